@@ -1,0 +1,17 @@
+// Each file here checks the shapes and indices that Python passes, then calls kernels without the
+// GIL. No argument may reach memory that it should not.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+namespace unpad {
+
+namespace nb = nanobind;
+
+template <class Element, int Dimensions = 1>
+using Array = nb::ndarray<Element, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+
+void bind_runtime(nb::module_& module);
+
+}  // namespace unpad

@@ -1,0 +1,7 @@
+#include "bindings/bindings.h"
+
+NB_MODULE(_native, module) {
+  // A daemon thread may still hold an engine when the interpreter exits.
+  nanobind::set_leak_warnings(false);
+  unpad::bind_runtime(module);
+}

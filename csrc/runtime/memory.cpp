@@ -1,0 +1,43 @@
+#include "runtime/memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <new>
+
+#include "runtime/check.h"
+
+namespace unpad {
+namespace {
+constexpr int64_t kHugePage = 2 << 20;
+}
+
+Memory::Memory(int64_t bytes) : size_(bytes) {
+  require(bytes >= 0 && bytes < int64_t{1} << 46, "memory size is out of range");
+  mapped_ = bytes + kHugePage;
+  mapping_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE,
+                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapping_ == MAP_FAILED) throw std::bad_alloc();
+  data_ = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<intptr_t>(mapping_), kHugePage));
+#ifdef MADV_HUGEPAGE
+  madvise(data_, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+Memory::~Memory() { munmap(mapping_, mapped_); }
+
+uint8_t* Memory::range(int64_t offset, int64_t bytes) const {
+  require(offset >= 0 && bytes >= 0 && offset <= size_ && bytes <= size_ - offset,
+          "range lies outside its memory");
+  require(offset % 64 == 0, "range is not aligned");
+  return data_ + offset;
+}
+
+void Memory::discard(int64_t offset, int64_t bytes) {
+  range(offset, bytes);
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  const int64_t begin = round_up(offset, page), end = (offset + bytes) / page * page;
+  if (begin < end) madvise(data_ + begin, end - begin, MADV_DONTNEED);
+}
+
+}  // namespace unpad

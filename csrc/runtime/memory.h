@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace unpad {
+
+// Zeroed address space that takes memory only as it is touched, in huge pages where it can.
+class Memory {
+ public:
+  explicit Memory(int64_t bytes);
+  ~Memory();
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+
+  uint8_t* data() const { return data_; }
+  int64_t size() const { return size_; }
+
+  // The start of a range, after checking that it lies inside and is aligned for vectors.
+  uint8_t* range(int64_t offset, int64_t bytes) const;
+
+  // Gives the whole system pages inside a range back. Their content is undefined afterwards.
+  void discard(int64_t offset, int64_t bytes);
+
+ private:
+  void* mapping_;
+  size_t mapped_;
+  uint8_t* data_;
+  int64_t size_;
+};
+
+}  // namespace unpad

@@ -1,0 +1,130 @@
+#include "runtime/thread_pool.h"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <condition_variable>
+
+#include "runtime/check.h"
+
+namespace unpad {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Long enough to bridge the Python between two steps; waking a sleeper costs about 100 us.
+constexpr auto kSpinBeforeSleep = std::chrono::microseconds(1000);
+constexpr int kSpinsPerYield = 128;
+
+// Spins, but lets a thread that has real work take the core now and then.
+bool relax(unsigned& spins) {
+  if (++spins % kSpinsPerYield == 0) {
+    std::this_thread::yield();
+    return true;
+  }
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+  return false;
+}
+
+// Takes the first or last task of a range; -1 when it is empty.
+int claim(std::atomic<uint64_t>& bounds, bool from_front) {
+  uint64_t seen = bounds.load(std::memory_order_relaxed);
+  for (;;) {
+    const uint32_t next = uint32_t(seen), end = uint32_t(seen >> 32);
+    if (next >= end) return -1;
+    const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t{1} << 32);
+    if (bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire))
+      return from_front ? next : end - 1;
+  }
+}
+
+}  // namespace
+
+struct ThreadPool::Workers {
+  const pid_t process = getpid();
+  std::vector<std::thread> threads;
+  std::mutex mutex;
+  std::condition_variable wake;
+};
+
+ThreadPool::ThreadPool(int threads) : threads_(threads), workers_(new Workers) {
+  require(threads >= 1 && threads <= kMaxThreads, "thread count is out of range");
+  ranges_.reset(new Range[threads]);
+  try {
+    for (int thread = 1; thread < threads; ++thread)
+      workers_->threads.emplace_back([this, thread] { work(thread); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() {
+  if (workers_->process == getpid())
+    stop();
+  else
+    (void)workers_.release();  // joining threads that a fork left behind would never return
+}
+
+void ThreadPool::stop() {
+  {
+    std::lock_guard guard(workers_->mutex);
+    stopping_ = true;
+    ++jobs_;
+  }
+  workers_->wake.notify_all();
+  for (auto& thread : workers_->threads) thread.join();
+}
+
+void ThreadPool::run_job(int tasks, const void* context, Call call) {
+  context_ = context;
+  call_ = call;
+  unfinished_.store(tasks, std::memory_order_relaxed);
+  for (int thread = 0; thread < threads_; ++thread) {
+    const uint64_t begin = ceil_div(int64_t{tasks} * thread, threads_);
+    const uint64_t end = ceil_div(int64_t{tasks} * (thread + 1), threads_);
+    ranges_[thread].bounds.store(end << 32 | begin, std::memory_order_release);
+  }
+  ++jobs_;
+  if (sleepers_ > 0 && workers_->process == getpid()) {
+    std::lock_guard guard(workers_->mutex);
+    workers_->wake.notify_all();
+  }
+  drain(0);
+  for (unsigned spins = 0; unfinished_.load(std::memory_order_acquire) > 0;) relax(spins);
+}
+
+// The job is read only after a claim: an unfinished task keeps it alive.
+void ThreadPool::drain(int thread) {
+  int finished = 0;
+  for (int distance = 0; distance < threads_; ++distance) {
+    auto& bounds = ranges_[(thread + distance) % threads_].bounds;
+    for (int task; (task = claim(bounds, distance == 0)) >= 0; ++finished)
+      call_(context_, task, thread);
+  }
+  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+}
+
+void ThreadPool::work(int thread) {
+  for (uint32_t seen = 0;;) {
+    Clock::time_point idle_since{};
+    for (unsigned spins = 0; jobs_.load(std::memory_order_acquire) == seen;) {
+      if (!relax(spins)) continue;
+      if (idle_since == Clock::time_point{}) idle_since = Clock::now();
+      if (Clock::now() - idle_since < kSpinBeforeSleep) continue;
+      std::unique_lock guard(workers_->mutex);
+      ++sleepers_;
+      workers_->wake.wait(guard, [&] { return jobs_ != seen; });
+      --sleepers_;
+    }
+    seen = jobs_.load(std::memory_order_acquire);
+    if (stopping_) return;
+    drain(thread);
+  }
+}
+
+}  // namespace unpad

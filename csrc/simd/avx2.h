@@ -1,0 +1,47 @@
+// AVX2 with FMA and F16C. simd.h describes the functions.
+#pragma once
+
+#include <immintrin.h>
+
+#define UNPAD_SIMD avx2
+#define UNPAD_VECTOR_BYTES 32
+#include "simd/types.h"
+
+namespace unpad::avx2 {
+
+constexpr Isa kIsa = Isa::kAvx2;
+constexpr int kRegisters = 16;
+
+UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+UNPAD_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+UNPAD_INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
+UNPAD_INLINE I32 round_to_int(F32 x) { return (I32)_mm256_cvtps_epi32(x); }
+UNPAD_INLINE uint32_t lanes_at_least(F32 a, F32 b) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ));
+}
+
+UNPAD_INLINE F32 load_half(const uint16_t* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from));
+}
+UNPAD_INLINE void store_half(uint16_t* to, F32 x) {
+  _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+  _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(words, words));
+}
+
+UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
+  return (I16)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
+}
+UNPAD_INLINE I32 widen_pairs(I16 x) {
+  return (I32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
+}
+
+template <class Vector>
+UNPAD_INLINE void pin(Vector& x) {
+  asm volatile("" : "+x"(x));
+}
+
+}  // namespace unpad::avx2

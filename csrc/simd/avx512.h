@@ -1,0 +1,43 @@
+// AVX-512 (F, BW, DQ, VL). simd.h describes the functions.
+#pragma once
+
+#include <immintrin.h>
+
+#define UNPAD_SIMD avx512
+#define UNPAD_VECTOR_BYTES 64
+#include "simd/types.h"
+
+namespace unpad::avx512 {
+
+constexpr Isa kIsa = Isa::kAvx512;
+constexpr int kRegisters = 32;
+
+UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+UNPAD_INLINE F32 max(F32 a, F32 b) { return _mm512_maskz_max_ps(-1, a, b); }
+UNPAD_INLINE F32 min(F32 a, F32 b) { return _mm512_maskz_min_ps(-1, a, b); }
+UNPAD_INLINE I32 round_to_int(F32 x) { return (I32)_mm512_maskz_cvtps_epi32(-1, x); }
+UNPAD_INLINE uint32_t lanes_at_least(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+
+UNPAD_INLINE F32 load_half(const uint16_t* from) {
+  return _mm512_maskz_cvtph_ps(-1, _mm256_loadu_si256((const __m256i*)from));
+}
+UNPAD_INLINE void store_half(uint16_t* to, F32 x) {
+  _mm256_storeu_si256((__m256i*)to, _mm512_maskz_cvtps_ph(-1, x, _MM_FROUND_TO_NEAREST_INT));
+}
+UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
+  _mm_storeu_si128((__m128i*)to, _mm512_maskz_cvtepi32_epi8(-1, (__m512i)x));
+}
+
+UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
+  return (I16)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
+}
+UNPAD_INLINE I32 widen_pairs(I16 x) {
+  return (I32)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
+}
+
+template <class Vector>
+UNPAD_INLINE void pin(Vector& x) {
+  asm volatile("" : "+v"(x));
+}
+
+}  // namespace unpad::avx512

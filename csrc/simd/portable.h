@@ -1,0 +1,60 @@
+// Any processor, through the compiler's 128-bit vectors. simd.h describes the functions.
+#pragma once
+
+#define UNPAD_SIMD portable
+#define UNPAD_VECTOR_BYTES 16
+#include "simd/types.h"
+
+namespace unpad::portable {
+
+constexpr Isa kIsa = Isa::kPortable;
+constexpr int kRegisters = 16;
+
+UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
+UNPAD_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
+UNPAD_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
+
+// Adding 1.5 * 2^23 leaves the rounded value in the low bits of the mantissa.
+UNPAD_INLINE I32 round_to_int(F32 x) { return (I32)((U32)(x + 12582912.0f) - 0x4b400000); }
+
+UNPAD_INLINE uint32_t lanes_at_least(F32 a, F32 b) {
+  const I32 bits = (a >= b) & I32{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+}
+
+UNPAD_INLINE F32 load_half(const uint16_t* from) {
+  const U32 half = {from[0], from[1], from[2], from[3]};
+  const U32 magnitude = half & 0x7fff;
+  const U32 normal = (magnitude << 13) + (112 << 23);
+  const U32 subnormal = (U32)(__builtin_convertvector((I32)magnitude, F32) * 0x1p-24f);
+  const U32 bits = magnitude < 0x400    ? subnormal
+                   : magnitude < 0x7c00 ? normal
+                                        : normal | 0x7f800000;
+  return (F32)(bits | (half & 0x8000) << 16);
+}
+
+UNPAD_INLINE void store_half(uint16_t* to, F32 x) {
+  const U32 magnitude = (U32)x & 0x7fffffff;
+  const U32 normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const U32 subnormal = (U32)round_to_int((F32)magnitude * 0x1p24f);
+  const U32 special = magnitude > 0x7f800000 ? U32{} + 0x7e00 : U32{} + 0x7c00;
+  const U32 bits = magnitude < (113 << 23) ? subnormal : magnitude < (143 << 23) ? normal : special;
+  const U32 half = bits | ((U32)x >> 16 & 0x8000);
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = half[lane];
+}
+
+UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = x[lane];
+}
+
+UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
+  const U16 left = (U16)unsigned_bytes, right = (U16)signed_bytes;
+  return (I16)((left & 0xff) * (U16)((I16)(right << 8) >> 8) +
+               (left >> 8) * (U16)((I16)right >> 8));
+}
+UNPAD_INLINE I32 widen_pairs(I16 x) { return ((I32)((U32)x << 16) >> 16) + ((I32)x >> 16); }
+
+template <class Vector>
+UNPAD_INLINE void pin(Vector&) {}
+
+}  // namespace unpad::portable

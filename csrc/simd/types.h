@@ -1,0 +1,22 @@
+// Vector types of the instruction set being compiled. Arithmetic, comparisons and ?: work on them
+// lane by lane, and a cast between them keeps the bits.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/isa.h"
+
+#define UNPAD_INLINE inline __attribute__((always_inline))
+#define UNPAD_UNROLL _Pragma("GCC unroll 32")
+
+namespace unpad::UNPAD_SIMD {
+
+constexpr int kLanes = UNPAD_VECTOR_BYTES / 4;
+
+typedef float F32 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
+typedef int32_t I32 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
+typedef uint32_t U32 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
+typedef int16_t I16 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
+typedef uint16_t U16 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
+
+}  // namespace unpad::UNPAD_SIMD

@@ -1,0 +1,1 @@
+"""The PyTorch back end, and the plain torch reference of each op."""

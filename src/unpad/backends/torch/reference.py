@@ -1,0 +1,191 @@
+"""What each op means, in plain torch. Slow on purpose: it is the oracle for every kernel.
+
+Every sequence of the batch starts here from empty state. Autograd works through all of it.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from unpad.graph import Cache, Graph, Node, Rows, Value, Weight, ops
+from unpad.ragged import RaggedBatch
+
+FUNCTIONS: Mapping[ops.Function, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
+}
+
+
+def run_reference(graph: Graph, weights: Mapping[str, Tensor], batch: RaggedBatch) -> Tensor:
+    """The last node's value. Weights go by name, in transformers' shapes."""
+    reference = _Reference(weights, batch)
+    values: dict[Value | None, Tensor | None] = {}
+    for node in graph.nodes:
+        values[node.output] = reference.run(node, *(values[value] for value in node.inputs))  # type: ignore[arg-type]
+    result = values[graph.nodes[-1].output]
+    assert result is not None
+    return result
+
+
+def norm(op: ops.Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    groups = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, op.group))
+    if op.centred:
+        groups = groups - groups.mean(-1, keepdim=True)
+    groups = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + op.eps)
+    if weight is not None:
+        groups = groups * (op.offset + weight.to(groups.dtype)).view(-1, op.group)
+    if bias is not None:
+        groups = groups + bias.view(-1, op.group)
+    return groups.flatten(-2).to(x.dtype)
+
+
+def rotary_angles(op: ops.RotaryAngles, positions: Tensor) -> Tensor:
+    angles = positions[:, None].float() * torch.tensor(op.frequencies, device=positions.device)
+    return torch.cat([angles.cos(), angles.sin()], -1) * op.scale
+
+
+def rope(x: Tensor, angles: Tensor, head_size: int) -> Tensor:
+    cos, sin = angles[:, None].to(x.dtype).chunk(2, -1)
+    half = cos.shape[-1]
+    low, high, rest = x.unflatten(-1, (-1, head_size)).split([half, half, head_size - 2 * half], -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(-2)
+
+
+class _Reference:
+    def __init__(self, weights: Mapping[str, Tensor], batch: RaggedBatch) -> None:
+        self._weights = weights
+        self._tokens = torch.tensor(batch.tokens).long()
+        self._positions = torch.tensor(batch.positions).long()
+        self._spans = list(pairwise(batch.offsets.tolist()))
+        self._rows = {
+            Rows.TOKENS: torch.arange(len(batch.tokens)),
+            Rows.OUTPUTS: torch.tensor(batch.output_rows).long(),
+        }
+        self._caches: dict[Cache, tuple[Tensor, Tensor]] = {}
+
+    def run(self, node: Node, *inputs: Tensor) -> Tensor | None:
+        rows = self._rows[node.output.rows if node.output else Rows.TOKENS]
+        match op := node.op:
+            case ops.Embed():
+                index = self._tokens if op.index == "tokens" else self._positions
+                return self._weights[op.table.name][index[rows]]
+            case ops.Linear():
+                return self._linear(op, inputs[0])
+            case ops.Head():
+                return self._linear(ops.Linear(op.weight), inputs[0])
+            case ops.Projection():
+                return self._projection(op, *inputs)
+            case ops.Norm():
+                return self._norm(op, inputs[0])
+            case ops.Activation():
+                return FUNCTIONS[op.function](inputs[0])
+            case ops.Gate():
+                return FUNCTIONS[op.function](inputs[0]) * inputs[1]
+            case ops.Add():
+                return inputs[0] + inputs[1]
+            case ops.Scale():
+                return inputs[0] * op.factor
+            case ops.Columns():
+                return inputs[0][:, op.start : op.stop]
+            case ops.Dropout():
+                return inputs[0]
+            case ops.SelectRows():
+                return inputs[0][rows]
+            case ops.RotaryAngles():
+                return rotary_angles(op, self._positions[rows])
+            case ops.Rope():
+                return rope(inputs[0], inputs[1], op.head_size)
+            case ops.WriteCache():
+                keys, values, *angles = inputs
+                keys = rope(keys, angles[0], op.cache.head_size) if angles else keys
+                self._caches[op.cache] = keys, values
+                return None
+            case ops.Attend():
+                queries, *angles = inputs
+                queries = rope(queries, angles[0], op.cache.head_size) if angles else queries
+                return self._attend(op, queries, rows)
+            case ops.CausalConv():
+                return self._conv(op, inputs[0])
+            case ops.SelectiveScan():
+                return self._selective_scan(op, *inputs)
+            case ops.HeadScan():
+                return self._head_scan(op, *inputs)
+        raise NotImplementedError(type(op).__name__)
+
+    def _optional(self, weight: Weight | None) -> Tensor | None:
+        return self._weights[weight.name] if weight else None
+
+    def _norm(self, op: ops.Norm, x: Tensor) -> Tensor:
+        return norm(op, x, self._optional(op.weight), self._optional(op.bias))
+
+    def _linear(self, op: ops.Linear, x: Tensor) -> Tensor:
+        weight = self._weights[op.weight.name]
+        weight = weight.T if op.weight.transposed else weight
+        return functional.linear(x, weight, self._optional(op.bias))
+
+    def _projection(self, op: ops.Projection, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        x = self._norm(op.norm, x) if op.norm else x
+        parts = [self._linear(linear, x) for linear in op.linears]
+        y = FUNCTIONS[op.function](parts[0]) if op.function else torch.cat(parts, -1)
+        y = y * parts[1] if op.gated else y
+        return y if residual is None else y + residual
+
+    def _attend(self, op: ops.Attend, queries: Tensor, rows: Tensor) -> Tensor:
+        size = op.cache.head_size
+        heads = queries.shape[1] // size
+        keys, values = (
+            x.unflatten(-1, (-1, size)).repeat_interleave(heads // op.cache.heads, 1)
+            for x in self._caches[op.cache]
+        )
+        slopes = torch.tensor(op.alibi_slopes or (0.0,) * heads)[:, None]
+        results = [queries[:0]]
+        for query, row in zip(queries, rows.tolist(), strict=True):
+            start = next(start for start, stop in self._spans if row < stop)
+            seen = slice(max(start, row + 1 - (op.cache.window or row + 1)), row + 1)
+            scores = torch.einsum("hd,khd->hk", query.view(heads, size), keys[seen]) * op.scale
+            scores = scores + slopes * (torch.arange(seen.start, seen.stop) - row)
+            mixed = torch.einsum("hk,khd->hd", scores.softmax(-1), values[seen])
+            results.append(mixed.reshape(1, -1))
+        return torch.cat(results)
+
+    def _conv(self, op: ops.CausalConv, x: Tensor) -> Tensor:
+        weight, bias = self._weights[op.weight.name], self._optional(op.bias)
+        columns, _, taps = weight.shape
+        padded = (functional.pad(x[start:stop].T, (taps - 1, 0)) for start, stop in self._spans)
+        results = [functional.conv1d(part, weight, bias, groups=columns).T for part in padded]
+        return functional.silu(torch.cat(results))
+
+    def _selective_scan(
+        self, op: ops.SelectiveScan, x: Tensor, dt: Tensor, b: Tensor, c: Tensor
+    ) -> Tensor:
+        rate, skip = -self._weights[op.a_log.name].exp(), self._weights[op.skip.name]
+        return self._recur(x, functional.softplus(dt), rate, b[:, None], c[:, None]) + skip * x
+
+    def _head_scan(self, op: ops.HeadScan, x: Tensor, dt: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        step = functional.softplus(dt + self._weights[op.dt_bias.name]).clamp(*op.dt_limits)
+        step, rate, skip = (
+            per_head.repeat_interleave(op.state.shape[1], -1)
+            for per_head in (step, -self._weights[op.a_log.name].exp(), self._weights[op.skip.name])
+        )
+        b, c = (
+            per_group.unflatten(-1, (op.groups, -1)).repeat_interleave(x.shape[1] // op.groups, 1)
+            for per_group in (b, c)
+        )
+        return self._recur(x, step, rate[:, None], b, c) + skip * x
+
+    def _recur(self, x: Tensor, step: Tensor, rate: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        results = []
+        for start, stop in self._spans:
+            state = x.new_zeros(x.shape[1], b.shape[-1])
+            for row in range(start, stop):
+                decay = torch.exp(step[row, :, None] * rate)
+                state = decay * state + (step[row] * x[row])[:, None] * b[row]
+                results.append((state * c[row]).sum(-1))
+        return torch.stack(results)

@@ -1,0 +1,36 @@
+"""Lays buffers out in one block of memory, reusing the space of those that are dead."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int
+    first_use: int
+    last_use: int
+    offset: int = 0
+
+
+def lay_out(buffers: Sequence[Buffer]) -> int:
+    """Sets each buffer's offset, largest first at the lowest free place. Returns the bytes used."""
+    live: dict[int, list[Buffer]] = {}
+    total = 0
+    for buffer in sorted(buffers, key=lambda buffer: -buffer.size):
+        times = range(buffer.first_use, buffer.last_use + 1)
+        neighbours = {other for time in times for other in live.get(time, ())}
+        buffer.offset = 0
+        for other in sorted(neighbours, key=lambda other: other.offset):
+            if buffer.offset + buffer.size <= other.offset:
+                break
+            buffer.offset = max(buffer.offset, aligned(other.offset + other.size))
+        for time in times:
+            live.setdefault(time, []).append(buffer)
+        total = max(total, buffer.offset + buffer.size)
+    return aligned(total)
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,141 @@
+"""What a model's function calls, once, to record its graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import Literal
+
+from unpad.graph import ops
+from unpad.graph.structure import Cache, Graph, Node, Op, State, Value, Weight
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Appends nodes under a scope, which is a module's path in transformers' model."""
+
+    path: str = ""
+    nodes: list[Node] = field(default_factory=list)
+
+    def scope(self, name: str) -> "Builder":
+        return replace(self, path=self._child(name))
+
+    def weight(self, name: str, *shape: int, transposed: bool = False) -> Weight:
+        return Weight(self._child(name), shape, transposed)
+
+    def emit(self, op: Op, width: int, *inputs: Value) -> Value:
+        output = Value(width)
+        self.nodes.append(Node(op, inputs, output, self.path))
+        return output
+
+    def embed(
+        self, name: str, entries: int, width: int, index: Literal["tokens", "positions"] = "tokens"
+    ) -> Value:
+        g = self.scope(name)
+        return g.emit(ops.Embed(g.weight("weight", entries, width), index), width)
+
+    def linear(
+        self, name: str, x: Value, width: int, *, bias: bool = False, transposed: bool = False
+    ) -> Value:
+        g = self.scope(name)
+        shape = (x.width, width) if transposed else (width, x.width)
+        weight = g.weight("weight", *shape, transposed=transposed)
+        return g.emit(ops.Linear(weight, g.weight("bias", width) if bias else None), width, x)
+
+    def rms_norm(self, name: str, x: Value, eps: float, *, group: int | None = None) -> Value:
+        g = self.scope(name)
+        return g.emit(ops.Norm(g.weight("weight", x.width), eps, group or x.width), x.width, x)
+
+    def layer_norm(self, name: str, x: Value, eps: float) -> Value:
+        g = self.scope(name)
+        weight, bias = g.weight("weight", x.width), g.weight("bias", x.width)
+        return g.emit(ops.Norm(weight, eps, x.width, centred=True, bias=bias), x.width, x)
+
+    def activation(self, function: ops.Function, x: Value) -> Value:
+        return self.emit(ops.Activation(function), x.width, x)
+
+    def gate(self, function: ops.Function, gate: Value, x: Value) -> Value:
+        return self.emit(ops.Gate(function), _same_width(gate, x), gate, x)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self.emit(ops.Add(), _same_width(a, b), a, b)
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return x if factor == 1 else self.emit(ops.Scale(factor), x.width, x)
+
+    def dropout(self, x: Value, rate: float) -> Value:
+        return self.emit(ops.Dropout(rate), x.width, x) if rate else x
+
+    def split(self, x: Value, *widths: int) -> list[Value]:
+        if sum(widths) != x.width:
+            raise ValueError(f"cannot split {x.width} columns into {widths}")
+        edges = pairwise(accumulate(widths, initial=0))
+        return [self.emit(ops.Columns(start, stop), stop - start, x) for start, stop in edges]
+
+    def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0) -> Value:
+        return self.emit(ops.RotaryAngles(tuple(frequencies), scale), 2 * len(frequencies))
+
+    def rope(self, x: Value, angles: Value, head_size: int) -> Value:
+        return self.emit(ops.Rope(head_size), x.width, x, angles)
+
+    def write_cache(
+        self, keys: Value, values: Value, head_size: int, window: int | None = None
+    ) -> Cache:
+        cache = Cache(self.path, _same_width(keys, values) // head_size, head_size, window)
+        self.nodes.append(Node(ops.WriteCache(cache), (keys, values), None, self.path))
+        return cache
+
+    def attend(
+        self,
+        queries: Value,
+        cache: Cache,
+        scale: float,
+        *,
+        alibi_slopes: Sequence[float] = (),
+        dropout: float = 0.0,
+    ) -> Value:
+        op = ops.Attend(cache, scale, tuple(alibi_slopes), dropout)
+        return self.emit(op, queries.width, queries)
+
+    def causal_conv(self, name: str, x: Value, taps: int, *, bias: bool) -> Value:
+        g = self.scope(name)
+        op = ops.CausalConv(
+            g.weight("weight", x.width, 1, taps),
+            g.weight("bias", x.width) if bias else None,
+            State(g.path, (taps - 1, x.width)),
+        )
+        return g.emit(op, x.width, x)
+
+    def selective_scan(self, x: Value, dt: Value, b: Value, c: Value) -> Value:
+        shape = (_same_width(x, dt), _same_width(b, c))
+        op = ops.SelectiveScan(
+            self.weight("A_log", *shape), self.weight("D", x.width), State(self.path, shape)
+        )
+        return self.emit(op, x.width, x, dt, b, c)
+
+    def head_scan(
+        self, x: Value, dt: Value, b: Value, c: Value, groups: int, dt_limits: tuple[float, float]
+    ) -> Value:
+        heads = dt.width
+        a_log, skip, dt_bias = (self.weight(name, heads) for name in ("A_log", "D", "dt_bias"))
+        state = State(self.path, (heads, x.width // heads, _same_width(b, c) // groups))
+        op = ops.HeadScan(a_log, skip, dt_bias, dt_limits, groups, state)
+        return self.emit(op, x.width, x, dt, b, c)
+
+    def head(self, name: str, x: Value, vocab_size: int, *, tied: bool) -> Graph:
+        """Ends the graph. A tied head reuses the table of the first token embedding."""
+        g = self.scope(name)
+        weight = g.weight("weight", vocab_size, x.width)
+        if tied:
+            embeds = (node.op for node in self.nodes if isinstance(node.op, ops.Embed))
+            weight = next(op.table for op in embeds if op.index == "tokens")
+        g.emit(ops.Head(weight), vocab_size, x)
+        return Graph(tuple(self.nodes))
+
+    def _child(self, name: str) -> str:
+        return f"{self.path}.{name}" if self.path else name
+
+
+def _same_width(a: Value, b: Value) -> int:
+    if a.width != b.width:
+        raise ValueError(f"widths {a.width} and {b.width} differ")
+    return a.width

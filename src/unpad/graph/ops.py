@@ -1,0 +1,191 @@
+"""The op vocabulary. backends/torch/reference.py defines what each one computes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from unpad.graph.structure import Cache, Op, State, Weight
+
+Function = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class Embed(Op):
+    """() -> the table's row for each token id or position."""
+
+    table: Weight
+    index: Literal["tokens", "positions"] = "tokens"
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    """(x) -> x W' + b."""
+
+    weight: Weight
+    bias: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Norm(Op):
+    """(x) -> RMS norm, or layer norm if `centred`, over each `group` columns.
+
+    The weight covers one group or the whole row, and scales by `offset + weight`.
+    """
+
+    weight: Weight | None
+    eps: float
+    group: int
+    centred: bool = False
+    bias: Weight | None = None
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Activation(Op):
+    """(x) -> function(x)."""
+
+    function: Function
+
+
+@dataclass(frozen=True)
+class Gate(Op):
+    """(gate, x) -> function(gate) * x."""
+
+    function: Function
+
+
+@dataclass(frozen=True)
+class Add(Op):
+    """(a, b) -> a + b."""
+
+
+@dataclass(frozen=True)
+class Scale(Op):
+    """(x) -> factor * x."""
+
+    factor: float
+
+
+@dataclass(frozen=True)
+class Columns(Op):
+    """(x) -> x[:, start:stop], without a copy."""
+
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Dropout(Op):
+    """(x) -> x, except in training."""
+
+    rate: float
+
+
+@dataclass(frozen=True)
+class RotaryAngles(Op):
+    """() -> scale * (cosines, then sines) of position x frequency. One step's worth, no table."""
+
+    frequencies: tuple[float, ...]
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Rope(Op):
+    """(x, angles) -> x with columns i and i + n of each head rotated, for n frequencies."""
+
+    head_size: int
+
+
+@dataclass(frozen=True)
+class WriteCache(Op):
+    """(keys, values) -> nothing. Once fused, (keys, values, angles) rotates the keys first."""
+
+    cache: Cache
+
+
+@dataclass(frozen=True)
+class Attend(Op):
+    """(queries) -> causal attention within each sequence, over the cache's window.
+
+    Once fused, (queries, angles) rotates the queries first.
+    """
+
+    cache: Cache
+    scale: float
+    alibi_slopes: tuple[float, ...] = ()  # per query head
+    dropout: float = 0.0  # in training only
+
+
+@dataclass(frozen=True)
+class CausalConv(Op):
+    """(x) -> silu of each column's convolution over its own sequence.
+
+    The weight is [columns, 1, taps], and the state the last taps - 1 inputs.
+    """
+
+    weight: Weight
+    bias: Weight | None
+    state: State
+
+
+@dataclass(frozen=True)
+class SelectiveScan(Op):
+    """(x, dt, B, C) -> Mamba's scan. The state h is [columns, size].
+
+    With d = softplus(dt): h = exp(-d exp(a_log)) h + d x B, and y = h C + skip x.
+    """
+
+    a_log: Weight  # [columns, size]
+    skip: Weight  # [columns]
+    state: State
+
+
+@dataclass(frozen=True)
+class HeadScan(Op):
+    """(x, dt, B, C) -> Mamba-2's scan. The state is [heads, head size, size].
+
+    As SelectiveScan, but with one dt, a_log and skip per head, B and C per group of heads, and
+    d = clamp(softplus(dt + dt_bias), *dt_limits).
+    """
+
+    a_log: Weight
+    skip: Weight
+    dt_bias: Weight
+    dt_limits: tuple[float, float]
+    groups: int
+    state: State
+
+
+@dataclass(frozen=True)
+class Head(Op):
+    """(x) -> logits. Back ends compute them a few rows at a time and reduce them at once."""
+
+    weight: Weight
+
+
+# Passes make the ops below. Models do not use them.
+
+
+@dataclass(frozen=True)
+class SelectRows(Op):
+    """(x) -> the output rows of x."""
+
+
+@dataclass(frozen=True)
+class Projection(Op):
+    """(x) or (x, residual) -> several linear maps of norm(x), side by side.
+
+    With a function, the result is function(first) * second for two maps and function(first) for
+    one. The residual is added last.
+    """
+
+    linears: tuple[Linear, ...]
+    norm: Norm | None = None
+    function: Function | None = None
+
+    @property
+    def gated(self) -> bool:
+        return self.function is not None and len(self.linears) == 2
+
+
+# These read or write other rows' state, so they need every row of the step.
+SEQUENCE_OPS = (WriteCache, CausalConv, SelectiveScan, HeadScan)

@@ -1,0 +1,157 @@
+"""Rewrites that every back end shares."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from unpad.graph import ops
+from unpad.graph.structure import Graph, Node, Rows, Value, Weight
+
+# Matrices with equal keys can be stored as one.
+MergeKey = Callable[[Weight], Hashable]
+
+
+def optimise(graph: Graph, merge_key: MergeKey, *, narrow: bool = True) -> Graph:
+    """The graph for inference. Without `narrow`, rows are selected just before the head."""
+    graph = select_rows(drop_dropout(graph), early=narrow)
+    return fuse_norms(fuse_epilogues(merge_linears(fuse_rope(graph), merge_key)))
+
+
+def drop_dropout(graph: Graph) -> Graph:
+    same: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        inputs = tuple(same.get(value, value) for value in node.inputs)
+        if isinstance(node.op, ops.Dropout) and node.output:
+            same[node.output] = inputs[0]
+        else:
+            nodes.append(replace(node, inputs=inputs))
+    return Graph(tuple(nodes))
+
+
+def select_rows(graph: Graph, *, early: bool = True) -> Graph:
+    """Runs on the output rows alone whatever no later token depends on.
+
+    In a transformer that is all of the last block but its keys and values.
+    """
+    wide: set[Node] = set()
+    needed_wide: set[Value] = set()
+    for node in reversed(graph.nodes[:-1]):
+        if not early or isinstance(node.op, ops.SEQUENCE_OPS) or node.output in needed_wide:
+            wide.add(node)
+            needed_wide.update(node.inputs)
+
+    narrowed: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        if node in wide or node.output is None:
+            nodes.append(node)
+            continue
+        for value in node.inputs:
+            if value not in narrowed:
+                narrowed[value] = Value(value.width, Rows.OUTPUTS)
+                nodes.append(Node(ops.SelectRows(), (value,), narrowed[value], node.scope))
+        narrowed[node.output] = Value(node.output.width, Rows.OUTPUTS)
+        inputs = tuple(narrowed[value] for value in node.inputs)
+        nodes.append(replace(node, inputs=inputs, output=narrowed[node.output]))
+    return Graph(tuple(nodes))
+
+
+def fuse_rope(graph: Graph) -> Graph:
+    """Rotates keys as they are written and queries as they are read."""
+    edit = _Edit(graph)
+    for node in graph.nodes:
+        if isinstance(node.op, ops.WriteCache | ops.Attend):
+            rope = edit.private_producer(node.inputs[0])
+            if rope and isinstance(rope.op, ops.Rope):
+                x, angles = rope.inputs
+                edit.replace(rope)
+                edit.replace(node, replace(node, inputs=(x, *node.inputs[1:], angles)))
+    return edit.result()
+
+
+def merge_linears(graph: Graph, merge_key: MergeKey) -> Graph:
+    """Turns the linear maps of one input into one projection, gated where they feed a gate."""
+    edit = _Edit(graph)
+    siblings: dict[Hashable, list[tuple[Node, ops.Linear]]] = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Linear):
+            siblings[node.inputs[0], merge_key(node.op.weight)].append((node, node.op))
+
+    for members in siblings.values():
+        linears = dict(members)
+        first, *others = linears
+        for node in others:
+            edit.replace(node)
+        gate = edit.consumers[first.output][0] if first.output in edit.consumers else first
+        sources = [edit.private_producer(value) for value in gate.inputs]
+        if isinstance(gate.op, ops.Gate) and others and set(sources) == set(linears):
+            pair = tuple(linears[source] for source in sources if source)
+            op = ops.Projection(pair, function=gate.op.function)
+            edit.replace(first, replace(first, op=op, output=gate.output))
+            edit.replace(gate)
+        elif others:
+            width = sum(linear.weight.outputs for linear in linears.values())
+            joined = Value(width, first.inputs[0].rows)
+            nodes = [replace(first, op=ops.Projection(tuple(linears.values())), output=joined)]
+            start = 0
+            for node, linear in members:
+                columns = ops.Columns(start, start + linear.weight.outputs)
+                nodes.append(replace(node, op=columns, inputs=(joined,)))
+                start = columns.stop
+            edit.replace(first, *nodes)
+        else:
+            edit.replace(first, replace(first, op=ops.Projection((linears[first],))))
+    return edit.result()
+
+
+def fuse_epilogues(graph: Graph) -> Graph:
+    """Lets a projection apply the activation, or add the residual, that follows it."""
+    edit = _Edit(graph)
+    for node in graph.nodes:
+        if not isinstance(node.op, ops.Activation | ops.Add):
+            continue
+        source = edit.private_producer(node.inputs[-1])
+        if not source or not isinstance(source.op, ops.Projection) or len(source.op.linears) > 1:
+            continue
+        if isinstance(node.op, ops.Activation):
+            op, inputs = replace(source.op, function=node.op.function), source.inputs
+        else:
+            op, inputs = source.op, (*source.inputs, node.inputs[0])
+        edit.replace(source)
+        edit.replace(node, Node(op, inputs, node.output, source.scope))
+    return edit.result()
+
+
+def fuse_norms(graph: Graph) -> Graph:
+    """Lets a projection norm its own input, so that the normed rows are never stored."""
+    edit = _Edit(graph)
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Projection):
+            source = edit.private_producer(node.inputs[0])
+            if source and isinstance(source.op, ops.Norm):
+                op, inputs = replace(node.op, norm=source.op), (*source.inputs, *node.inputs[1:])
+                edit.replace(source)
+                edit.replace(node, replace(node, op=op, inputs=inputs))
+    return edit.result()
+
+
+class _Edit:
+    """Replacements for some of a graph's nodes, applied together."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._producers = graph.producers()
+        self._replacements: dict[Node, tuple[Node, ...]] = {}
+        self.consumers = graph.consumers()
+
+    def private_producer(self, value: Value) -> Node | None:
+        """The node that makes a value, if only one node reads it."""
+        return self._producers[value] if len(self.consumers[value]) == 1 else None
+
+    def replace(self, node: Node, *replacements: Node) -> None:
+        self._replacements[node] = replacements
+
+    def result(self) -> Graph:
+        nodes = (self._replacements.get(node, (node,)) for node in self._graph.nodes)
+        return Graph(tuple(node for group in nodes for node in group))

@@ -1,0 +1,80 @@
+"""What this process may really use: cores, memory and instruction sets."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from unpad.errors import OptionError
+
+INSTRUCTION_SET_VARIABLE = "UNPAD_INSTRUCTION_SET"
+_ROOT = Path("/")
+
+
+def instruction_set() -> str:
+    """The best set that the processor has, unless the environment forces another."""
+    from unpad import _native
+
+    usable: list[str] = _native.instruction_sets()
+    forced = os.environ.get(INSTRUCTION_SET_VARIABLE)
+    if forced and forced not in usable:
+        raise OptionError(
+            f"{INSTRUCTION_SET_VARIABLE} is {forced!r}, but this processor runs {', '.join(usable)}"
+        )
+    return forced or usable[0]
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    """Physical cores in the affinity mask, capped by the cgroup's CPU quota."""
+    if hasattr(os, "sched_getaffinity"):
+        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        # Two hardware threads of one core share its multipliers, so they count once.
+        cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    else:
+        cores = os.cpu_count() or 1
+    for folder in _cgroup_folders(root, "cpu"):
+        quota = _read(folder / "cpu.max").split() or [
+            _read(folder / "cpu.cfs_quota_us"),
+            _read(folder / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2 and all(part.isdigit() and int(part) for part in quota):
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return cores
+
+
+def free_memory(root: Path = _ROOT) -> int:
+    """Bytes that can be taken without swapping or passing the cgroup's limit."""
+    available = _fields(root / "proc/meminfo").get("MemAvailable:")
+    if available is None:
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        free = available * 1024
+    for folder in _cgroup_folders(root, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # The group's file cache is given up on demand, so only its own pages count.
+            usage = _fields(folder / "memory.stat")
+            free = min(free, int(limit) - usage.get("anon", usage.get("total_rss", 0)))
+    return max(free, 0)
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors, in cgroup version 2 and version 1."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            path = Path(group.lstrip("/"))
+            for part in (path, *path.parents):
+                yield root / "sys/fs/cgroup" / (controller if controllers else "") / part
+
+
+def _fields(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except (OSError, UnicodeDecodeError):
+        return ""

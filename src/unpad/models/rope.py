@@ -1,0 +1,117 @@
+"""Rotary frequencies under each kind of scaling, in float32 as transformers computes them."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from unpad.errors import CheckpointError, UnsupportedError
+from unpad.graph import Builder, Value
+from unpad.models.architecture import Tensors
+from unpad.models.config import Config
+from unpad.models.weights import Floats
+
+
+def rotary_angles(g: Builder, config: Config, size: int) -> Value:
+    """The angles that rotate `size` columns of each head."""
+    if size % 2:
+        raise CheckpointError(f"config: RoPE needs an even head size, not {size}")
+    rope = _parameters(config)
+    theta = rope.number("rope_theta", 10000.0)
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    # Through float64: numpy's float32 power is not correctly rounded on every processor.
+    frequencies: Floats = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    scale = 1.0
+    match rope.get("rope_type"):
+        case "default":
+            pass
+        case "linear":
+            frequencies = frequencies / np.float32(rope.number("factor"))
+        case "llama3":
+            frequencies = _llama3(frequencies, rope)
+        case "yarn":
+            frequencies, scale = _yarn(frequencies, rope, theta)
+        case kind:
+            raise UnsupportedError(
+                f"RoPE scaling {kind!r} is not supported; unpad has linear, llama3 and yarn"
+            )
+    if rope.get("frequency_divisors") is not None:
+        frequencies = frequencies / np.array(rope.numbers("frequency_divisors", size // 2), "f4")
+    return g.rotary_angles(frequencies.tolist(), scale)
+
+
+def scaled_context(config: Config, default: int) -> int:
+    """max_position_embeddings, or what YaRN stretches the original context to if that is more."""
+    context = config.size("max_position_embeddings", default, most=2**31 - 1)
+    rope = _parameters(config)
+    if rope.get("rope_type") == "yarn":
+        original = rope.size("original_max_position_embeddings", context)
+        context = max(context, int(min(original * rope.number("factor", 1.0), 2**31 - 1)))
+    return context
+
+
+def parameters_from_gguf(metadata: Config, tensors: Tensors) -> dict[str, Any]:
+    metadata.require("rope.scaling.attn_factor", 1.0)
+    metadata.require("rope.scaling.yarn_ext_factor", 1.0, -1.0)
+    metadata.require("rope.scaling.yarn_log_multiplier", 0.0)
+    factor = metadata.get("rope.scaling.factor") or metadata.get("rope.scale_linear")
+    kind = metadata.get("rope.scaling.type", "linear" if factor else "none")
+    divisors = tensors.get("rope_freqs.weight")
+    parameters = {
+        "rope_type": "default" if kind == "none" else kind,
+        "rope_theta": metadata.number("rope.freq_base", 10000.0),
+        "factor": None if kind == "none" else factor or 1.0,
+        "original_max_position_embeddings": metadata.get("rope.scaling.original_context_length"),
+        "attention_factor": metadata.get("rope.scaling.yarn_attn_factor"),
+        "beta_fast": metadata.get("rope.scaling.yarn_beta_fast"),
+        "beta_slow": metadata.get("rope.scaling.yarn_beta_slow"),
+        "truncate": metadata.get("rope.scaling.yarn_truncate"),
+        "frequency_divisors": divisors.to_float32().ravel().tolist() if divisors else None,
+    }
+    return {key: value for key, value in parameters.items() if value is not None}
+
+
+def _parameters(config: Config) -> Config:
+    """One view of the spellings that transformers has used."""
+    rope = dict(config.section("rope_scaling") or config.section("rope_parameters"))
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    rope.setdefault("rope_theta", config.get("rope_theta"))
+    rope["max_position_embeddings"] = config.get("max_position_embeddings")
+    original = "original_max_position_embeddings"
+    rope[original] = config.get(original, rope.get(original, rope["max_position_embeddings"]))
+    return Config(rope)
+
+
+def _llama3(frequencies: Floats, rope: Config) -> Floats:
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    turns = rope.size("original_max_position_embeddings") / (2 * math.pi / frequencies)
+    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    blended: Floats = (1 - kept) * frequencies / rope.number("factor") + kept * frequencies
+    return blended
+
+
+def _yarn(frequencies: Floats, rope: Config, theta: float) -> tuple[Floats, float]:
+    if theta <= 1:
+        raise rope.error("rope_theta", "above 1")
+    original = rope.size("original_max_position_embeddings")
+    factor = rope.number("factor", rope.size("max_position_embeddings", original) / original)
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(original / (times * 2 * math.pi)) / math.log(theta)
+
+    low = pair_that_turns(rope.number("beta_fast", 32, zero=True) or 32)
+    high = pair_that_turns(rope.number("beta_slow", 1, zero=True) or 1)
+    if rope.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    stretched = np.clip((np.arange(pairs, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+    blended: Floats = frequencies / factor * stretched + frequencies * (1 - stretched)
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    scale = sharpening(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        scale = sharpening(rope.number("mscale")) / sharpening(rope.number("mscale_all_dim"))
+    return blended, rope.number("attention_factor", scale)

@@ -1,0 +1,68 @@
+"""A step is a ragged batch: sequences laid end to end, with no padding."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int32]
+
+PAGE_TOKENS = 32
+NOWHERE = -1
+
+
+def indices(values: Iterable[int]) -> Indices:
+    return np.fromiter(values, np.int32)
+
+
+@dataclass(frozen=True, slots=True)
+class RaggedBatch:
+    """Lengths 3 and 2 have offsets [0, 3, 5] and, from scratch, positions [0, 1, 2, 0, 1]."""
+
+    tokens: Indices
+    positions: Indices
+    offsets: Indices
+    output_rows: Indices  # ascending; the rows that need logits
+
+    @classmethod
+    def of(
+        cls,
+        sequences: Sequence[Sequence[int]],
+        starts: Sequence[int] | None = None,
+        output_rows: Iterable[int] | None = None,
+    ) -> "RaggedBatch":
+        """By default every sequence starts at position 0 and every row is an output."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        offsets = [0]
+        for sequence, start in zip(sequences, starts or [0] * len(sequences), strict=True):
+            tokens += sequence
+            positions += range(start, start + len(sequence))
+            offsets.append(len(tokens))
+        rows = range(len(tokens)) if output_rows is None else output_rows
+        return cls(indices(tokens), indices(positions), indices(offsets), indices(rows))
+
+
+@dataclass(frozen=True, slots=True)
+class PageTable:
+    """Where one cache group keeps each sequence's keys and values.
+
+    Position p of sequence s is in page `pages[offsets[s] + p // PAGE_TOKENS]`. A page that has
+    left the group's window is NOWHERE.
+    """
+
+    pages: Indices
+    offsets: Indices
+    copies: Indices  # source, target, source, target...: copied in order, before the step
+
+
+@dataclass(frozen=True, slots=True)
+class StateMap:
+    """Where the sequences of a batch keep their state."""
+
+    tables: tuple[PageTable, ...]  # one per cache group
+    # A recurrent op starts from the source slot (zeros if NOWHERE) and leaves its state in the
+    # target slot. A slot that is written is no other sequence's source. Empty without such ops.
+    source_slots: Indices
+    target_slots: Indices
