@@ -1,0 +1,97 @@
+"""How stored element types are laid out, and how they turn into float32."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpad.errors import UnsupportedError
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+# Elements in a block, and the block's bytes.
+BLOCKS: dict[str, tuple[int, int]] = {
+    **dict.fromkeys(("bool", "u8", "i8", "f8_e4m3", "f8_e5m2", "f8_e8m0"), (1, 1)),
+    **dict.fromkeys(("f8_e4m3fnuz", "f8_e5m2fnuz"), (1, 1)),
+    **dict.fromkeys(("u16", "i16", "f16", "bf16"), (1, 2)),
+    **dict.fromkeys(("u32", "i32", "f32"), (1, 4)),
+    **dict.fromkeys(("u64", "i64", "f64", "c64"), (1, 8)),
+    "f4": (2, 1),
+    "f6_e2m3": (4, 3),
+    "f6_e3m2": (4, 3),
+    "q1_0": (128, 18),
+    "q4_0": (32, 18),
+    "q4_1": (32, 20),
+    "q5_0": (32, 22),
+    "q5_1": (32, 24),
+    "q8_0": (32, 34),
+    "q2_k": (256, 84),
+    "q3_k": (256, 110),
+    "q4_k": (256, 144),
+    "q5_k": (256, 176),
+    "q6_k": (256, 210),
+    "q8_k": (256, 292),
+    "iq1_s": (256, 50),
+    "iq1_m": (256, 56),
+    "iq2_xxs": (256, 66),
+    "iq2_xs": (256, 74),
+    "iq2_s": (256, 82),
+    "iq3_xxs": (256, 98),
+    "iq3_s": (256, 110),
+    "iq4_nl": (32, 18),
+    "iq4_xs": (256, 136),
+    "tq1_0": (256, 54),
+    "tq2_0": (256, 66),
+    "mxfp4": (32, 17),
+    "nvfp4": (64, 36),
+}
+
+
+def row_bytes(dtype: str, columns: int) -> int:
+    """The bytes that `columns` elements of `dtype` take."""
+    if dtype not in BLOCKS:
+        raise UnsupportedError(f"unknown tensor type {dtype!r}")
+    elements, size = BLOCKS[dtype]
+    if columns % elements:
+        raise UnsupportedError(f"{dtype} needs rows of a multiple of {elements}, not of {columns}")
+    return columns // elements * size
+
+
+def _from_bf16(blocks: Bytes) -> Floats:
+    return np.left_shift(blocks.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+
+
+def _scaled(blocks: Bytes, levels: NDArray[np.int8]) -> Floats:
+    values = levels.astype(np.float32)
+    with np.errstate(invalid="ignore"):  # an infinite scale is for the engine to report
+        values *= blocks[:, :2].view("<f2").astype(np.float32)
+    return values
+
+
+def _from_q4_0(blocks: Bytes) -> Floats:
+    # Low nibbles hold elements 0 to 15, high nibbles 16 to 31.
+    nibbles = np.concatenate([blocks[:, 2:] & 15, blocks[:, 2:] >> 4], axis=1)
+    return _scaled(blocks, nibbles.view(np.int8) - np.int8(8))
+
+
+# Each takes [blocks, block bytes] and gives [blocks, block elements].
+DECODERS: dict[str, Callable[[Bytes], Floats]] = {
+    "f32": lambda blocks: blocks.view(np.float32),
+    "f16": lambda blocks: blocks.view("<f2").astype(np.float32),
+    "bf16": _from_bf16,
+    "q8_0": lambda blocks: _scaled(blocks, blocks[:, 2:].view(np.int8)),
+    "q4_0": _from_q4_0,
+}
+
+
+def dequantize(raw: Bytes, dtype: str) -> Floats:
+    """Turn [rows, row bytes] into [rows, columns]. For f32 the result shares `raw`'s memory."""
+    if dtype not in DECODERS:
+        raise UnsupportedError(f"type {dtype} is not supported; these are: {', '.join(DECODERS)}")
+    elements, size = BLOCKS[dtype]
+    *rows, width = raw.shape
+    if width % size:
+        raise UnsupportedError(f"rows of {width} bytes do not hold whole {dtype} blocks")
+    values = DECODERS[dtype](np.ascontiguousarray(raw).reshape(-1, size))
+    return values.reshape(*rows, width // size * elements)

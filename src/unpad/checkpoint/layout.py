@@ -1,0 +1,126 @@
+"""Which of a folder's or repository's files make up the checkpoint, judged by their names."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from unpad.checkpoint.gguf import part_names
+from unpad.errors import CheckpointError, UnsupportedError
+
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+_SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+)
+# Families that transformers implements itself, so that their `auto_map` is only a leftover.
+_NATIVE_MODEL_TYPE = re.compile(
+    r"llama.*|gpt2|gpt_.+|gptj|mistral.*|mixtral|ministral.*|qwen\d.*|phi\d?|phimoe|gemma.*"
+    r"|mamba2?|falcon.*|bloom|mpt|granite.*|olmo.*|smollm\d|stablelm|starcoder2|deepseek_v\d"
+)
+
+
+def side_files(files: Collection[str]) -> list[str]:
+    """The configuration and tokenizer files that are read."""
+    wanted = _SIDE_FILES + (() if "tokenizer.json" in files else ("vocab.json", "merges.txt"))
+    if "tokenizer.json" not in files and "vocab.json" not in files:
+        wanted += ("tokenizer.model",)
+    return [name for name in wanted if name in files]
+
+
+def _safetensors_candidates(files: Collection[str]) -> list[str]:
+    for usual in ("model.safetensors", "model.safetensors.index.json"):
+        if usual in files:
+            return [usual]
+    top = [name for name in files if "/" not in name and not name.startswith((".", "adapter_"))]
+    indexes = [name for name in top if name.endswith(".safetensors.index.json")]
+    return sorted(indexes or (name for name in top if name.endswith(".safetensors")))
+
+
+def choose_safetensors(source: str, files: Collection[str]) -> str:
+    """The one weights file, or the index of the shards."""
+    candidates = _safetensors_candidates(files)
+    if len(candidates) == 1 and not re.search(r"-\d+-of-0*(?!1\.)[1-9]\d*\.", candidates[0]):
+        return candidates[0]
+    if candidates:
+        raise CheckpointError(
+            f"{source} holds {_listed(candidates)} but no model.safetensors.index.json"
+        )
+    if "adapter_config.json" in files:
+        raise UnsupportedError(f"{source} holds only an adapter: merge it into its base model")
+    if pickles := [n for n in files if n.endswith(PICKLE_SUFFIXES) and n != "training_args.bin"]:
+        raise pickle_refusal(f"{source} has only pickled weights ({_listed(pickles)})")
+    raise CheckpointError(f"{source} holds no weights: no .safetensors or .gguf file")
+
+
+def choose_gguf(source: str, files: Collection[str], tag: str | None, weights: bool) -> str | None:
+    """The GGUF file (its first part) that `tag` picks, or None if the checkpoint is not GGUF."""
+    models = sorted({_first_part(name) for name in files if _is_gguf_model(name)})
+    if tag is None:
+        has_tokenizer = "tokenizer.json" in files or "vocab.json" in files
+        if not models or _safetensors_candidates(files) or (has_tokenizer and not weights):
+            return None
+        if len(models) > 1:
+            raise CheckpointError(
+                f"{source} holds several GGUF files; pick one by the end of its name, "
+                f"as in {source}:{_tag(models[0])}. It has {_listed(models)}"
+            )
+        return models[0]
+    if not models:
+        raise CheckpointError(f"{source} holds no GGUF file for ':{tag}' to pick")
+    wanted = _stem(tag)
+    # "Q4_0" is the end of a name, and so is neither "IQ4_0" nor the start of "Q4_0_4_4".
+    patterns = [re.escape(wanted), rf".*[-./]{re.escape(wanted)}", rf".*_{re.escape(wanted)}"]
+    for pattern in patterns:
+        if matches := [name for name in models if re.fullmatch(pattern, _stem(name))]:
+            shortest = min(matches, key=len)
+            # Prefer "x-Q8_0" to "x-UD-Q8_0", but never choose between different models.
+            base = _stem(shortest).removesuffix(wanted)
+            if all(_stem(name).startswith(base) for name in matches):
+                return shortest
+            raise CheckpointError(f"'{tag}' fits several files of {source}: {_listed(matches)}")
+    raise CheckpointError(f"{source} has no GGUF file for '{tag}'. It has {_listed(models)}")
+
+
+def refuse_remote_code(source: str, config: Mapping[str, Any]) -> None:
+    model_type = config.get("model_type")
+    if config.get("auto_map") and not _NATIVE_MODEL_TYPE.fullmatch(str(model_type)):
+        raise UnsupportedError(
+            f"{source} (model type {model_type!r}) needs its own Python code, named by auto_map "
+            "in config.json; unpad never runs remote code"
+        )
+
+
+def pickle_refusal(finding: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{finding}. Loading a pickle can run code, so unpad never does: convert it to safetensors"
+    )
+
+
+def _is_gguf_model(name: str) -> bool:
+    base = name.rpartition("/")[2].lower()
+    companion = "mmproj" in base or base.startswith((".", "imatrix")) or ".imatrix." in base
+    return base.endswith(".gguf") and not companion
+
+
+def _first_part(name: str) -> str:
+    return part_names(name)[0]
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", name.lower())
+
+
+def _tag(name: str) -> str:
+    return re.split(r"[-./]", _stem(name))[-1].upper()
+
+
+def _listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - 40} more" if len(names) > 40 else ""
+    return ", ".join(sorted(names)[:40]) + more

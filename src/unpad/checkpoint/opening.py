@@ -1,0 +1,146 @@
+"""From what a user names to an open checkpoint."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from unpad.checkpoint import gguf, layout
+from unpad.checkpoint.defaults import folder_defaults, gguf_defaults
+from unpad.checkpoint.files import read_json
+from unpad.checkpoint.safetensors import read_safetensors
+from unpad.checkpoint.tensors import StoredTensor
+from unpad.errors import CheckpointError, OptionError, UnpadError
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".json", ".safetensors", *layout.PICKLE_SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # for messages
+    format: Literal["safetensors", "gguf"]
+    path: Path  # the folder, or the .gguf file
+    config: Mapping[str, Any] = field(repr=False)  # config.json, or the GGUF metadata
+    tensors: Mapping[str, StoredTensor] = field(repr=False)
+    generation_defaults: Mapping[str, Any]
+
+
+def open_checkpoint(source: str | os.PathLike[str], *, weights: bool = True) -> Checkpoint:
+    """Open a hub id, "hub-id:Q8_0", a folder or a GGUF file. Only headers are read.
+
+    With `weights=False`, only the configuration and tokenizer are needed, and `source` may be a
+    config.json; `tensors` is then empty unless all the weights happen to be there.
+    """
+    name = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if not isinstance(name, str) or not name.strip() or "\0" in name:
+        raise OptionError(f"a model is a hub id, a folder or a .gguf file, not {source!r:.60}")
+    try:
+        return _open(name, weights, may_be_on_hub=isinstance(source, str))
+    except (OSError, UnicodeError) as error:
+        raise CheckpointError(f"cannot open {name!r:.300}: {error}") from error
+
+
+def _open(name: str, weights: bool, may_be_on_hub: bool) -> Checkpoint:
+    place, tag = name, None
+    if ":" in name and not _local(name).exists():
+        place, _, tag = name.rpartition(":")
+    path = _local(place)
+    if place and path.is_dir():
+        return _open_folder(name, place, path, tag, weights)
+    if tag is None and path.exists():
+        return _open_file(name, path, weights)
+    if not may_be_on_hub or not _HUB_ID.fullmatch(place) or place.lower().endswith(_FILE_SUFFIXES):
+        raise CheckpointError(_no_such_path(name))
+
+    from unpad.checkpoint import hub
+
+    try:
+        path = hub.fetch(place, tag, weights)
+    except hub.NotFetchedError as error:
+        if path.parent.is_dir():  # "models/smol" beside a folder "models" was meant as a path
+            raise CheckpointError(_no_such_path(name)) from error
+        raise CheckpointError(f"{name} is not a local file or folder, and {error}") from error
+    if path.is_dir():
+        return _open_safetensors(name, path, weights)
+    return _open_gguf(name, path, weights)
+
+
+def _local(name: str) -> Path:
+    # Links are not resolved: a file's neighbours in the hub's cache are beside the link.
+    return Path(os.path.expanduser(name)).absolute()
+
+
+def _no_such_path(name: str) -> str:
+    import difflib
+
+    path = _local(name)
+    message = f"no such file or folder: {name}"
+    if path.is_symlink():
+        return f"{name} is a link to {os.readlink(path)}, which does not exist"
+    siblings = os.listdir(path.parent) if path.parent.is_dir() else []
+    if close := difflib.get_close_matches(path.name, siblings, 1):
+        return f"{message}. Did you mean {os.path.join(os.path.dirname(name), close[0])}?"
+    if "://" in name or "/" not in name:
+        return f"{message} (a model to download is written owner/name)"
+    return message
+
+
+def _open_file(name: str, path: Path, weights: bool) -> Checkpoint:
+    suffix = path.suffix.lower()
+    if suffix in (".json", ".safetensors"):
+        if weights or suffix != ".json":
+            raise CheckpointError(f"{name} is only a part of a checkpoint: name its folder instead")
+        config = read_json(path)
+        defaults = folder_defaults(path, config)
+        return Checkpoint(name, "safetensors", path.parent, config, {}, defaults)
+    if suffix in layout.PICKLE_SUFFIXES and path.is_file():
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise layout.pickle_refusal(f"{name} looks like pickled weights")
+    return _open_gguf(name, path, weights)
+
+
+def _open_folder(name: str, place: str, folder: Path, tag: str | None, weights: bool) -> Checkpoint:
+    files = os.listdir(folder)
+    if tag is not None:  # large quantisations each come in a folder of their own
+        files += [path.relative_to(folder).as_posix() for path in folder.glob("*/*.gguf")]
+    if chosen := layout.choose_gguf(place, files, tag, weights):
+        return _open_gguf(name, folder / chosen, weights)
+    return _open_safetensors(name, folder, weights)
+
+
+def _open_safetensors(name: str, folder: Path, weights: bool) -> Checkpoint:
+    files = os.listdir(folder)
+    config_path = folder / "config.json"
+    config = read_json(config_path) if "config.json" in files else {}
+    if weights:
+        layout.refuse_remote_code(name, config)
+    tensors = _tensors(
+        lambda: read_safetensors(folder / layout.choose_safetensors(name, files)), weights
+    )
+    if "config.json" not in files and (weights or not layout.side_files(files)):
+        raise CheckpointError(f"{name} has no config.json")
+    defaults = folder_defaults(config_path, config)
+    return Checkpoint(name, "safetensors", folder, config, tensors, defaults)
+
+
+def _open_gguf(name: str, path: Path, weights: bool) -> Checkpoint:
+    header = gguf.read_header(path)
+    if header.integer("split.no", 0) > 0:  # only the first part has the metadata
+        path = path.with_name(gguf.part_names(path.name)[0])
+        header = gguf.read_header(path)
+    tensors = _tensors(lambda: gguf.read_tensors(header), weights)
+    defaults = gguf_defaults(path, header.metadata)
+    return Checkpoint(name, "gguf", path, header.metadata, tensors, defaults)
+
+
+def _tensors(read: Callable[[], dict[str, StoredTensor]], needed: bool) -> dict[str, StoredTensor]:
+    try:
+        return read()
+    except UnpadError:
+        if needed:
+            raise
+        return {}

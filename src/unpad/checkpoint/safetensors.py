@@ -1,0 +1,107 @@
+"""Safetensors: the length of a JSON header, the header, then the tensors' bytes."""
+
+import json
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from unpad.checkpoint.dtypes import BLOCKS
+from unpad.checkpoint.files import OpenFile, read_json
+from unpad.checkpoint.tensors import MAX_DIMENSIONS, StoredTensor, index_tensors, locate
+from unpad.errors import CheckpointError, UnsupportedError
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of one file, or of all the shards that an index (`.json`) names."""
+    if path.suffix != ".json":
+        return _read_file(path)
+    homes = _weight_map(path)
+    shards = {name: _read_file(path.parent / name) for name in sorted(set(homes.values()))}
+    for name, shard in homes.items():
+        if name not in shards[shard]:
+            raise CheckpointError(
+                f"{path.parent / shard} lacks tensor {name!r}, which {path.name} places there"
+            )
+    # Like transformers, keep what the index forgot; where a name repeats, the index decides.
+    found = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
+    return found | {name: shards[shard][name] for name, shard in homes.items()}
+
+
+def shard_names(index: Path) -> list[str]:
+    return sorted(set(_weight_map(index).values()))
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    homes = read_json(index).get("weight_map")
+    if not isinstance(homes, dict) or not homes:
+        raise CheckpointError(f"{index} has no weight_map")
+    for name, shard in homes.items():
+        if not _is_shard_name(shard):
+            raise CheckpointError(
+                f"{index} places tensor {name!r:.200} in {shard!r:.200}, "
+                "which is not a safetensors file inside its folder"
+            )
+    return homes
+
+
+def _is_shard_name(name: object) -> bool:
+    return (
+        isinstance(name, str)
+        and name.endswith(".safetensors")
+        and name.isprintable()
+        and "\\" not in name
+        and not name.startswith("/")
+        and ".." not in PurePosixPath(name).parts
+    )
+
+
+def _read_file(path: Path) -> dict[str, StoredTensor]:
+    file = OpenFile(path)
+    file.refuse_placeholder()
+    start = file.read(0, 9, "the header")
+    length = int.from_bytes(start[:8], "little")
+    if length > _MAX_HEADER_BYTES or start[8] not in b"{ \t\r\n":
+        raise CheckpointError(f"{path} is not a safetensors file")
+    if 8 + length > file.size:
+        raise file.cut_off("the header")
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in members:
+                raise file.damaged(f"{key!r:.200} appears twice in its header")
+            members[key] = value
+        return members
+
+    try:
+        text = file.read(8, length, "the header").decode()
+        header = json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise file.damaged(f"its header is not valid JSON ({error})") from error
+    if not isinstance(header, dict):
+        raise file.damaged("its header is not a JSON object")
+    header.pop("__metadata__", None)
+    return index_tensors(file, (_tensor(file, *item, 8 + length) for item in header.items()))
+
+
+def _are_sizes(values: object) -> bool:
+    return isinstance(values, list) and all(type(v) is int and 0 <= v < 1 << 64 for v in values)
+
+
+def _tensor(file: OpenFile, name: str, entry: object, data_start: int) -> StoredTensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
+            shape
+        ) <= MAX_DIMENSIONS and _are_sizes([*shape, begin, end]):
+            if dtype.lower() not in BLOCKS:
+                raise UnsupportedError(
+                    f"tensor {name!r:.200} of {file.path} has the unknown type {dtype!r:.40}"
+                )
+            tensor = locate(file, name, dtype.lower(), tuple(shape), data_start + begin)
+            if tensor.nbytes != end - begin:
+                raise file.damaged(
+                    f"tensor {name!r:.200} needs {tensor.nbytes:,} bytes but has {end - begin:,}"
+                )
+            return tensor
+    raise file.damaged(f"tensor {name!r:.200} has no valid dtype, shape and data_offsets")

@@ -1,0 +1,72 @@
+"""A tensor as it lies in a file."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from unpad.checkpoint.dtypes import BLOCKS, DECODERS, Bytes, Floats, dequantize
+from unpad.checkpoint.files import OpenFile
+from unpad.errors import UnsupportedError
+
+MAX_DIMENSIONS = 8
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]  # rows first, for GGUF too
+    path: Path
+    offset: int
+    nbytes: int
+    _file: OpenFile = field(repr=False, compare=False)
+
+    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
+        """The slice `start:stop` of the first axis, as [rows, row bytes]. Thread-safe.
+
+        A tensor of fewer than two dimensions is one row.
+        """
+        total = self.shape[0] if len(self.shape) > 1 else 1
+        rows = range(total)[start:stop]
+        width = self.nbytes // max(total, 1)
+        raw = np.empty(len(rows) * width, np.uint8)
+        self._file.read_into(raw.data, self.offset + rows.start * width, f"tensor {self.name!r}")
+        return raw.reshape(len(rows), width)
+
+    def to_float32(self) -> Floats:
+        if self.dtype not in DECODERS:
+            raise UnsupportedError(
+                f"tensor {self.name!r} of {self.path} has type {self.dtype}; "
+                f"the supported types are {', '.join(DECODERS)}"
+            )
+        return dequantize(self.read(), self.dtype).reshape(self.shape)
+
+
+def locate(
+    file: OpenFile, name: str, dtype: str, shape: tuple[int, ...], offset: int
+) -> StoredTensor:
+    """The tensor that a header describes, if its shape makes sense."""
+    elements, size = BLOCKS[dtype]
+    # Zeros are left out, so that an empty tensor cannot hide an absurd axis.
+    if prod(filter(None, shape)) > 1 << 48 or prod(shape[-1:]) % elements:
+        raise file.damaged(f"tensor {name!r:.200} of type {dtype} cannot have the shape {shape}")
+    return StoredTensor(name, dtype, shape, file.path, offset, prod(shape) // elements * size, file)
+
+
+def index_tensors(file: OpenFile, tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
+    """One file's tensors by name, once each is known to have bytes of its own inside the file."""
+    by_name: dict[str, StoredTensor] = {}
+    previous, end = "", 0
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
+        if tensor.name in by_name:
+            raise file.damaged(f"tensor {tensor.name!r:.200} appears twice")
+        if tensor.offset < end:
+            raise file.damaged(f"tensors {previous!r:.200} and {tensor.name!r:.200} overlap")
+        previous, end = tensor.name, tensor.offset + tensor.nbytes
+        if end > file.size:
+            raise file.cut_off(f"tensor {tensor.name!r:.200}")
+        by_name[tensor.name] = tensor
+    return by_name

@@ -1,0 +1,119 @@
+"""Chat templates, run in a sandbox with the dialect of Jinja that transformers defines."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+import jinja2.utils
+from jinja2 import nodes
+
+from unpad.errors import TemplateError
+from unpad.text.messages import checked_messages, checked_tools, plain
+
+
+class ChatTemplates:
+    def __init__(self, source: str, templates: Mapping[str, str]) -> None:
+        self._subject = f"the chat template of {source}"
+        self._templates = templates
+        self._compiled: dict[str, jinja2.Template] = {}
+
+    def render(self, messages: object, tools: object, variables: Mapping[str, Any]) -> str:
+        conversation = checked_messages(messages)
+        context = {"documents": None} | {k: plain(v, k) for k, v in variables.items()}
+        context["tools"] = checked_tools(tools)
+        uses_tools = tools is not None and "tool_use" in self._templates
+        template = self._template("tool_use" if uses_tools else "default")
+        try:
+            return self._run(template, context | {"messages": conversation})
+        except TemplateError:
+            if all("content" in message for message in conversation):
+                raise
+        # A reply made of tool calls has no content, which many templates do not expect.
+        filled = [{**message, "content": message.get("content", "")} for message in conversation]
+        return self._run(template, context | {"messages": filled})
+
+    def _template(self, name: str) -> jinja2.Template:
+        if name not in self._templates:
+            names = ", ".join(self._templates)
+            raise TemplateError(f"{self._subject} has no default variant, only: {names}")
+        if name not in self._compiled:
+            try:
+                self._compiled[name] = _environment().from_string(self._templates[name])
+            except Exception as error:
+                line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+                raise TemplateError(f"{self._subject} is broken{line}: {error}") from error
+        return self._compiled[name]
+
+    def _run(self, template: jinja2.Template, context: Mapping[str, Any]) -> str:
+        try:
+            return template.render(context)
+        except _RejectionError as error:
+            raise TemplateError(f"{self._subject} rejects the conversation: {error}") from None
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise TemplateError(f"{self._subject} failed: {error}") from error
+
+
+class _RejectionError(Exception):
+    pass
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training, and prints its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Refuses special names, through which a template could pose as an object of any kind."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.sandbox.SecurityError(f"a namespace may not hold {name!r}")
+        super().__setitem__(name, value)
+
+
+def _reject(message: object) -> NoReturn:
+    raise _RejectionError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, this neither escapes HTML nor sorts keys."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(
+        raise_exception=_reject,
+        strftime_now=lambda pattern: datetime.now().strftime(pattern),
+        # Functions, not classes: `dict.update(message, ...)` would get past the sandbox.
+        dict=lambda *args, **kwargs: dict(*args, **kwargs),
+        namespace=lambda *args, **kwargs: _Namespace(*args, **kwargs),
+    )
+    return environment
