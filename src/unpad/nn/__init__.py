@@ -1,0 +1,1 @@
+"""Mamba layers and sequence ops for PyTorch that honour the boundaries of packed sequences."""

@@ -1,0 +1,258 @@
+"""Sequence ops over a ragged batch: sequences laid end to end, as tokens x columns.
+
+`offsets` is an integer tensor [sequences + 1] that rises from 0 to the number of tokens. Nothing
+crosses a boundary, forward or backward. Arguments may have any float dtype and may be column
+slices of a wider tensor. Sums run in f32, and a result has the dtype of the first argument.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from unpad.errors import OptionError
+from unpad.nn import ops
+
+
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    offsets: Tensor,
+    *,
+    silu: bool = True,
+    history: Tensor | None = None,
+) -> Tensor:
+    """Depthwise convolution of x [T, D] by weight [D, taps]; the last tap meets the current token.
+
+    `history` [sequences, D, at least taps - 1] holds the inputs before each sequence, oldest first.
+    """
+    tokens, width = _expect("x", x, x, None, None)
+    taps = _expect("weight", weight, x, width, None)[1]
+    _expect("bias", bias, x, width)
+    offsets = _offsets(offsets, x)
+    _require(taps > 0, "weight needs at least one tap")
+    if history is None or taps == 1:
+        return ops.causal_conv(x, weight, bias, offsets, silu)  # type: ignore[no-any-return]
+
+    sequences, lead = offsets.shape[0] - 1, taps - 1
+    known = _expect("history", history, x, sequences, width, None)[2]
+    _require(known >= lead, "history is shorter than the convolution reaches")
+    # Each sequence is lengthened by its history, whose outputs are then left out.
+    longer = offsets + lead * torch.arange(sequences + 1, device=x.device, dtype=torch.int32)
+    rows = torch.arange(tokens, device=x.device)
+    rows = rows + lead * torch.searchsorted(offsets[:-1], rows, right=True)
+    lead_rows = (longer[:-1, None] + torch.arange(lead, device=x.device)).flatten()
+    joined = x.new_zeros(tokens + sequences * lead, width)
+    joined[rows] = x
+    joined[lead_rows] = history[..., -lead:].transpose(1, 2).flatten(0, 1).to(x.dtype)
+    return ops.causal_conv(joined, weight, bias, longer, silu)[rows]  # type: ignore[no-any-return]
+
+
+def last_inputs(x: Tensor, offsets: Tensor, count: int, history: Tensor | None = None) -> Tensor:
+    """The convolution's state [sequences, D, count]: each sequence's last rows of x [T, D].
+
+    A shorter sequence is preceded by the end of its `history`, or by zeros.
+    """
+    offsets = _offsets(offsets, x).long()
+    positions = offsets.diff()[:, None] + torch.arange(-count, 0, device=x.device)
+    rows = (offsets[:-1, None] + positions).clamp(0, max(x.shape[0] - 1, 0))
+    latest = (x if x.shape[0] else x.new_zeros(1, x.shape[1]))[rows].transpose(1, 2)
+    inside = positions[:, None] >= 0
+    if history is None:
+        return torch.where(inside, latest, 0)
+    known = _expect("history", history, x, offsets.shape[0] - 1, x.shape[1], None)[2]
+    _require(known >= count, "history is shorter than the state")
+    earlier = (known + positions).clamp(max=known - 1)[:, None].expand_as(latest)
+    return torch.where(inside, latest, history.gather(2, earlier).to(x.dtype))
+
+
+# fmt: off
+@overload
+def selective_scan(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, offsets: Tensor, *,
+    dt_bias: Tensor | None = ..., gate: Tensor | None = ..., softplus: bool = ...,
+    initial_state: Tensor | None = ..., return_state: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def selective_scan(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, offsets: Tensor, *,
+    dt_bias: Tensor | None = ..., gate: Tensor | None = ..., softplus: bool = ...,
+    initial_state: Tensor | None = ..., return_state: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+# fmt: on
+def selective_scan(
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    skip: Tensor | None,
+    offsets: Tensor,
+    *,
+    dt_bias: Tensor | None = None,
+    gate: Tensor | None = None,
+    softplus: bool = True,
+    initial_state: Tensor | None = None,
+    return_state: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Mamba's scan. With step = softplus(dt + dt_bias), for each token:
+
+        state = exp(step * a) * state + step * x * b
+        y = (sum(state * c) + skip * x) * silu(gate)
+
+    x, dt and gate are [T, D]; a is [D, N], already -exp(A_log); b and c are [T, N]; skip and
+    dt_bias are [D]. The initial and the returned final state are [sequences, D, N].
+    """
+    tokens, width = _expect("x", x, x, None, None)
+    size = _expect("a", a, x, width, None)[1]
+    offsets = _offsets(offsets, x)
+    _expect("dt", dt, x, tokens, width)
+    _expect("gate", gate, x, tokens, width)
+    _expect("b", b, x, tokens, size)
+    _expect("c", c, x, tokens, size)
+    _expect("skip", skip, x, width)
+    _expect("dt_bias", dt_bias, x, width)
+    _expect("initial_state", initial_state, x, offsets.shape[0] - 1, width, size)
+    y: Tensor
+    y, state = ops.selective_scan(
+        x, dt, a, b, c, skip, dt_bias, gate, initial_state, offsets, softplus, return_state
+    )
+    return (y, state) if return_state else y
+
+
+# fmt: off
+@overload
+def head_scan(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, offsets: Tensor, *,
+    groups: int = ..., dt_bias: Tensor | None = ..., dt_limits: Sequence[float] = ...,
+    softplus: bool = ..., initial_state: Tensor | None = ..., return_state: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def head_scan(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, offsets: Tensor, *,
+    groups: int = ..., dt_bias: Tensor | None = ..., dt_limits: Sequence[float] = ...,
+    softplus: bool = ..., initial_state: Tensor | None = ..., return_state: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+# fmt: on
+def head_scan(
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    skip: Tensor | None,
+    offsets: Tensor,
+    *,
+    groups: int = 1,
+    dt_bias: Tensor | None = None,
+    dt_limits: Sequence[float] = (0.0, math.inf),
+    softplus: bool = True,
+    initial_state: Tensor | None = None,
+    return_state: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Mamba-2's scan: `selective_scan` with one step, clamped to `dt_limits`, and decay per head.
+
+    x is [T, H * P]; dt is [T, H]; a, skip and dt_bias are [H]; b and c are [T, groups * N], each
+    group serving H / groups adjacent heads. States are [sequences, H * P, N].
+    """
+    tokens, width = _expect("x", x, x, None, None)
+    heads = _expect("a", a, x, None)[0]
+    columns = _expect("b", b, x, tokens, None)[1]
+    offsets = _offsets(offsets, x)
+    _require(heads > 0 and width % heads == 0, "the heads must divide the columns of x")
+    _require(
+        groups > 0 and heads % groups == 0 and columns % groups == 0,
+        "groups must divide the heads and the columns of b",
+    )
+    _require(len(dt_limits) == 2 and dt_limits[0] <= dt_limits[1], "dt_limits must be (low, high)")
+    _expect("dt", dt, x, tokens, heads)
+    _expect("c", c, x, tokens, columns)
+    _expect("skip", skip, x, heads)
+    _expect("dt_bias", dt_bias, x, heads)
+    _expect("initial_state", initial_state, x, offsets.shape[0] - 1, width, columns // groups)
+    options = groups, float(dt_limits[0]), float(dt_limits[1]), softplus, return_state
+    y: Tensor
+    y, state = ops.head_scan(x, dt, a, b, c, skip, dt_bias, initial_state, offsets, *options)
+    return (y, state) if return_state else y
+
+
+def gated_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, *, group: int | None = None, eps: float = 1e-5
+) -> Tensor:
+    """RMS norm of x * silu(gate), both [T, D], in groups of `group` columns, times weight [D]."""
+    tokens, width = _expect("x", x, x, None, None)
+    _expect("gate", gate, x, tokens, width)
+    _expect("weight", weight, x, width)
+    group = width if group is None else group
+    _require(group > 0 and width % group == 0, "group must divide the columns of x")
+    return ops.gated_norm(x, gate, weight, group, eps)  # type: ignore[no-any-return]
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    *,
+    head_size: int,
+    scale: float,
+    window: int | None = None,
+    alibi_slopes: Tensor | Sequence[float] | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Causal attention within each sequence, in memory linear in the tokens.
+
+    q is [T, heads * head_size]; k and v are [T, kv_heads * head_size]. A token sees itself and the
+    `window - 1` before it. `alibi_slopes` [heads] are constants: they get no gradient. Dropout
+    follows torch's random generator.
+    """
+    tokens, width = _expect("q", q, q, None, None)
+    kv_width = _expect("k", k, q, tokens, None)[1]
+    _expect("v", v, q, tokens, kv_width)
+    _require(
+        head_size > 0 and kv_width > 0 and kv_width % head_size == 0 and width % kv_width == 0,
+        "head_size must divide the columns of k, and those the columns of q",
+    )
+    _require(window is None or window > 0, "window must be positive")
+    _require(0 <= dropout < 1, "dropout must be at least 0 and below 1")
+    slopes = None
+    if alibi_slopes is not None:
+        slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32, device=q.device).detach()
+        _expect("alibi_slopes", slopes, q, width // head_size)
+    seed = torch.randint(1 << 31, (), device=q.device) if dropout else None
+    options = head_size, float(scale), window or 0, float(dropout)
+    return ops.attention(q, k, v, _offsets(offsets, q), slopes, seed, *options)[0]  # type: ignore[no-any-return]
+
+
+def _expect(name: str, x: Tensor | None, first: Tensor, *shape: int | None) -> tuple[int, ...]:
+    """The tensor's shape, once it is checked. None stands for any size."""
+    if x is None:
+        return ()
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.device != first.device:
+        raise OptionError(f"{name} must be a floating-point tensor on the device of the others")
+    sizes = zip(shape, x.shape, strict=False)
+    if x.dim() != len(shape) or any(want is not None and want != got for want, got in sizes):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise OptionError(f"{name} must have shape [{wanted}], not {list(x.shape)}")
+    return x.shape
+
+
+def _offsets(offsets: Tensor, x: Tensor) -> Tensor:
+    """The kernels check the values: reading them here would stall a GPU and break compilation."""
+    _require(
+        isinstance(offsets, Tensor)
+        and offsets.dtype in (torch.int32, torch.int64)
+        and offsets.dim() == 1
+        and offsets.shape[0] > 1
+        and offsets.device == x.device,
+        "offsets must be an int32 or int64 tensor [sequences + 1] on the device of the others",
+    )
+    return offsets if offsets.dtype == torch.int32 else offsets.clamp(-1, 2**31 - 1).int()
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise OptionError(message)
