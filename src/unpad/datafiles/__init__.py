@@ -1,0 +1,7 @@
+"""Users' JSONL, JSON, CSV, Parquet and text files, as streams of rows."""
+
+from unpad.datafiles.opening import DataFile, open_data
+from unpad.datafiles.rows import BadRow, Row
+from unpad.datafiles.tables import Dialect
+
+__all__ = ["BadRow", "DataFile", "Dialect", "Row", "open_data"]

@@ -1,0 +1,185 @@
+"""JSON objects, one a line or in an array. The content decides which, never the file's name."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from unpad.datafiles.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Row
+from unpad.datafiles.source import Source, is_decoration
+
+_CHUNK = 1 << 16
+_FILLER = re.compile(r"(?:[\s,\ufeff]+|(?://|```)[^\n]*(?:\n|\Z))*")
+_WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|examples|items|train)"\s*:\s*\[')
+_KINDS = {type(None): "null", bool: "true or false", str: "a string", list: "an array"}
+
+
+def looks_like_json(head: str) -> bool:
+    """For a file whose name says otherwise, or nothing."""
+    text = _significant(head)
+    try:
+        return isinstance(_decoder().raw_decode(text.removeprefix("[").lstrip())[0], dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def read_json(source: Source) -> Iterator[Row | BadRow]:
+    return _read_lines(source) if _is_one_a_line(source.head()) else _read_document(source)
+
+
+def _is_one_a_line(head: str) -> bool:
+    first, _, rest = _significant(head).partition("\n")
+    more = bool(_significant(rest))
+    if _is_json(first.rstrip().removesuffix(",")):
+        return more or not (first.startswith("[") or _WRAPPER.match(first))
+    if first.startswith("[") or first.strip() == "{" or (_WRAPPER.match(first) and not more):
+        return False
+    # Either a damaged first row, or an object that goes on over indented lines.
+    return not (first.startswith("{") and rest.startswith((" ", "\t", '"')))
+
+
+def _read_lines(source: Source) -> Iterator[Row | BadRow]:
+    decoder = _decoder()
+    for number, line in source.lines():
+        text = line.strip()
+        if is_decoration(text) or text.startswith("//"):
+            continue
+        try:
+            item = _row(source, number, decoder.decode(text.removesuffix(",")))
+        except (ValueError, RecursionError) as error:
+            item = BadRow(source.place(number), _explain(error, text))
+        yield source.undecodable(number, text) or item
+
+
+def _read_document(source: Source) -> Iterator[Row | BadRow]:
+    """An array, `{"data": [...]}`, or indented objects one after another."""
+    with source.open() as file:
+        cursor = _Cursor(source, file)
+        closers = ""
+        while character := cursor.peek():
+            if closers.startswith(character):
+                closers = closers[1:]
+                cursor.advance(1)
+            elif closers == "}":
+                raise cursor.error("more follows the array of rows; save the array alone")
+            elif not closers and character == "[":
+                closers = "]"
+                cursor.advance(1)
+            elif not closers and cursor.skip(_WRAPPER):
+                closers = "]}"
+            else:
+                yield cursor.row()
+        if closers:
+            raise cursor.error(f"the file ends before its closing {closers[0]}; was it cut off?")
+
+
+class _Cursor:
+    """A place in a document, of which little more than one row is in memory."""
+
+    def __init__(self, source: Source, file: IO[str]) -> None:
+        self._source, self._file = source, file
+        self._decoder = _decoder()
+        self._text, self._at, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that matters, or nothing at the end."""
+        while True:
+            filler = _FILLER.match(self._text, self._at)
+            end = filler.end() if filler else self._at
+            # Look far enough ahead to recognise a comment or a wrapper at a chunk's edge.
+            if end + 256 < len(self._text) or not self._read_more():
+                self.advance(end - self._at)
+                return self._text[end : end + 1]
+
+    def skip(self, pattern: re.Pattern[str]) -> bool:
+        match = pattern.match(self._text, self._at)
+        self.advance(len(match.group()) if match else 0)
+        return match is not None
+
+    def advance(self, count: int) -> None:
+        self._line += self._text.count("\n", self._at, self._at + count)
+        self._at += count
+
+    def row(self) -> Row | BadRow:
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                if _ran_out(error) and self._read_more():
+                    continue
+                # There is no telling where the next row starts, so the stream ends here.
+                cause = _explain(error, self._text[self._at : error.pos + 1])
+                self.advance(error.pos - self._at)
+                raise self.error(cause) from None
+            except (ValueError, RecursionError) as error:
+                raise self.error(_explain(error, "")) from None
+        line, text = self._line, self._text[self._at : end]
+        self.advance(len(text))
+        return self._source.undecodable(line, text) or _row(self._source, line, value)
+
+    def error(self, cause: str) -> Exception:
+        return self._source.place(self._line).error(cause)
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._at
+        if held > MAX_ROW_CHARACTERS:
+            raise self.error(TOO_LONG)
+        more = self._file.read(max(_CHUNK, held))  # doubling keeps a long row's parsing linear
+        if more:
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+
+def _decoder() -> json.JSONDecoder:
+    # Not strict: a tab typed inside a string can mean only one thing.
+    return json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"the key {key!r} appears twice")
+        fields[key] = value
+    return fields
+
+
+def _row(source: Source, line: int, value: Any) -> Row | BadRow:
+    if isinstance(value, dict):
+        return Row(source.place(line), value)
+    kind = _KINDS.get(type(value), "a number")
+    return BadRow(source.place(line), f"a row must be a JSON object, but this is {kind}")
+
+
+def _significant(text: str) -> str:
+    return _FILLER.sub("", text, count=1)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _ran_out(error: json.JSONDecodeError) -> bool:
+    # A cut inside `-Infinity` or a pair of \u escapes is reported where that token starts.
+    return error.msg.startswith("Unterminated string") or error.pos >= len(error.doc) - 12
+
+
+def _explain(error: Exception, text: str) -> str:
+    if isinstance(error, RecursionError):
+        return "the JSON is nested too deeply"
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    found = error.doc[error.pos : error.pos + 1]
+    if not found or error.msg.startswith("Unterminated string"):
+        return "the JSON stops in the middle of a row; was it cut off?"
+    if found in "}]" and error.doc[: error.pos].rstrip().endswith(","):
+        return f"invalid JSON: remove the comma before {found}"
+    cause = f"invalid JSON at {error.doc[error.pos : error.pos + 20]!r}: {error.msg.lower()}"
+    if found in "'“”‘’" or text.startswith("{'"):
+        cause += ' (JSON needs straight double quotes: ")'
+    return cause
