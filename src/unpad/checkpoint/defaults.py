@@ -91,9 +91,9 @@ def _checked(source: Mapping[str, Any], path: Path) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name, kind in _KINDS.items():
         value = source.get(name)
-        values = value if isinstance(value, list) else [value]
         if value is None:
             continue
+        values = value if isinstance(value, list) else [value]
         if name == "eos_token_id" and all(map(_is_whole, values)):
             if ids := [int(id_) for id_ in dict.fromkeys(values) if _is_id(id_)]:
                 options[name] = ids

@@ -59,7 +59,8 @@ def row_bytes(dtype: str, columns: int) -> int:
 
 
 def _from_bf16(blocks: Bytes) -> Floats:
-    return np.left_shift(blocks.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+    bits: NDArray[np.uint32] = np.left_shift(blocks.view("<u2"), 16, dtype=np.uint32)
+    return bits.view(np.float32)
 
 
 def _scaled(blocks: Bytes, levels: NDArray[np.int8]) -> Floats:

@@ -12,7 +12,6 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
 from pathlib import Path
 
 from unpad.checkpoint import layout
@@ -140,6 +139,8 @@ def _replace(path: Path, text: str) -> None:
 
 def _list(repo: str, patience: float) -> tuple[str, dict[str, int]]:
     """The newest commit, and the size of each of its files."""
+    from concurrent.futures import Future
+
     import huggingface_hub
 
     answer: Future[huggingface_hub.ModelInfo] = Future()
@@ -147,7 +148,7 @@ def _list(repo: str, patience: float) -> tuple[str, dict[str, int]]:
     def ask() -> None:
         try:
             answer.set_result(
-                huggingface_hub.model_info(repo, files_metadata=True, timeout=patience)
+                huggingface_hub.HfApi().model_info(repo, files_metadata=True, timeout=patience)
             )
         except Exception as error:
             answer.set_exception(error)

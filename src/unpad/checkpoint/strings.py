@@ -4,7 +4,6 @@ A vocabulary and its merges are up to a million strings, each an 8-byte length a
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import pairwise
 from typing import overload
 
@@ -26,40 +25,45 @@ class StringArray(Sequence[str]):
     def __getitem__(self, index: slice) -> list[str]: ...
     def __getitem__(self, index: int | slice) -> str | list[str]:
         if isinstance(index, slice):
-            return self._strings[index]
+            return self._strings()[index]
         index = range(len(self))[index]
         return self._data[self._bounds[index] + 8 : self._bounds[index + 1]].decode(
             errors="replace"
         )
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._strings)
+        return iter(self._strings())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, StringArray | list) and self._strings == list(other)
+        return isinstance(other, StringArray | list) and self._strings() == list(other)
 
     def __repr__(self) -> str:
         return f"<{len(self)} strings>"
 
-    def joined(self) -> bytes | None:
+    def words(self) -> list[str]:
+        """All the strings, each cut at its spaces, as one flat list."""
+        if (joined := self._joined()) is None:
+            return " ".join(self).split(" ")
+        return joined.replace(b" ", b"\0").decode(errors="replace").split("\0")[1:]
+
+    def _joined(self) -> bytes | None:
         """The strings with a zero byte before each, or None if one holds a zero byte itself."""
         data = np.frombuffer(self._data, np.uint8).copy()
-        words = _words(data)
-        words[self._bounds[:-1]] = 0
+        _lengths(data)[self._bounds[:-1]] = 0
         keep = data != 0
         keep[self._bounds[:-1]] = True
         joined = data[keep].tobytes()
         return joined if len(joined) == len(data) - 7 * len(self) else None
 
-    @cached_property
     def _strings(self) -> list[str]:
-        if (joined := self.joined()) is not None:
+        # Not kept: a tokenizer has its own copy, and these would weigh tens of megabytes.
+        if (joined := self._joined()) is not None:
             return joined.decode(errors="replace").split("\0")[1:]
         spans = pairwise(self._bounds.tolist())
         return [self._data[start + 8 : stop].decode(errors="replace") for start, stop in spans]
 
 
-def _words(data: NDArray[np.uint8]) -> NDArray[np.uint64]:
+def _lengths(data: NDArray[np.uint8]) -> NDArray[np.uint64]:
     """A view of the 64-bit number that starts at each byte."""
     return np.ndarray(max(len(data) - 7, 0), "<u8", data.data, strides=(1,))
 

@@ -60,6 +60,14 @@ _FAMILIES = {
 SCHEMES = {name: scheme for names, scheme in _FAMILIES.items() for name in names.split()}
 
 
+def merge_pairs(halves: list[str], count: int) -> list[tuple[str, str]]:
+    """Pair up the words of `count` merges. One split of all is twice as fast as one for each."""
+    if len(halves) != 2 * count:
+        raise ValueError("each merge must be two tokens with a space between them")
+    alternating = iter(halves)
+    return list(zip(alternating, alternating, strict=True))
+
+
 def configure_byte_level(
     backend: tokenizers.Tokenizer, scheme: Scheme, space_prefix: bool = False
 ) -> None:

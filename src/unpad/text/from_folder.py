@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, models, pre_tokenizers
+from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from unpad.checkpoint import Checkpoint
 from unpad.checkpoint.files import OpenFile, read_json, read_text
 from unpad.errors import CheckpointError, UnsupportedError
-from unpad.text.byte_level import SCHEMES, configure_byte_level
+from unpad.text.byte_level import SCHEMES, configure_byte_level, merge_pairs
 from unpad.text.sentencepiece import sentencepiece_decoder
 from unpad.text.tokenizer import TokenizerParts, surround
 
@@ -42,8 +42,8 @@ def parts_from_folder(checkpoint: Checkpoint) -> TokenizerParts | None:
     family = _family(settings, checkpoint.config)
     if has_json:
         backend = _from_json(folder / "tokenizer.json")
-        if family == "Llama" and getattr(backend.model, "byte_fallback", False):
-            _mark_spaces_as_llama(backend, settings)
+        if checkpoint.config.get("model_type") in (None, "llama", "gpt2"):
+            _split_as_class(backend, family, settings)
     else:
         backend = _from_vocabulary(folder, family, settings)
 
@@ -103,13 +103,19 @@ def _from_json(path: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def _mark_spaces_as_llama(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    """For this class transformers follows tokenizer_config.json, whatever tokenizer.json says."""
-    prefix = settings.get("add_prefix_space") is not False
-    scheme = "never" if not prefix else "always" if settings.get("legacy") else "first"
-    backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    backend.decoder = sentencepiece_decoder(prefix)
+def _split_as_class(
+    backend: tokenizers.Tokenizer, family: str, settings: Mapping[str, Any]
+) -> None:
+    """For these classes transformers 5 splits text its own way, whatever tokenizer.json says."""
+    if family == "GPT2" and isinstance(backend.decoder, decoders.ByteLevel):
+        backend.normalizer = None
+        configure_byte_level(backend, SCHEMES["gpt-2"], settings.get("add_prefix_space") is True)
+    elif family == "Llama" and getattr(backend.model, "byte_fallback", False):
+        prefix = settings.get("add_prefix_space") is not False
+        scheme = "never" if not prefix else "always" if settings.get("legacy") else "first"
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        backend.decoder = sentencepiece_decoder(prefix)
 
 
 def _from_vocabulary(
@@ -121,7 +127,8 @@ def _from_vocabulary(
             f"({family or 'none is named'}) splits words"
         )
     lines = read_text(folder / "merges.txt").replace("\r\n", "\n").split("\n")
-    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    lines = [line for line in lines if line and not line.startswith("#version")]
+    merges = merge_pairs([half for line in lines for half in line.split(" ")], len(lines))
     backend = tokenizers.Tokenizer(models.BPE(read_json(folder / "vocab.json"), merges))
     prefix = settings.get("add_prefix_space") is True
     configure_byte_level(backend, SCHEMES[_SCHEME_OF_CLASS[family]], prefix)
@@ -150,9 +157,13 @@ def _add_tokens(
     spellings = {token.content for token in special}
 
     present = {token.content: token for token in backend.get_added_tokens_decoder().values()}
-    listed = sorted((settings["added_tokens_decoder"] or {}).items(), key=lambda item: int(item[0]))
+    listed = settings["added_tokens_decoder"] or {}
+    if not isinstance(listed, dict) or not all(str(id_).isdecimal() for id_ in listed):
+        raise CheckpointError(
+            f"{folder / 'tokenizer_config.json'}: added_tokens_decoder must map ids to tokens"
+        )
     wanted: dict[str, AddedToken] = {}
-    for _, entry in listed:
+    for _, entry in sorted(listed.items(), key=lambda item: int(item[0])):
         token = _token(entry, folder)
         if isinstance(entry, str) and entry in present:
             continue

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, models
 from unpad.checkpoint import Checkpoint
 from unpad.checkpoint.strings import StringArray
 from unpad.errors import CheckpointError, UnsupportedError
-from unpad.text.byte_level import SCHEMES, Scheme, configure_byte_level
+from unpad.text.byte_level import SCHEMES, Scheme, configure_byte_level, merge_pairs
 from unpad.text.sentencepiece import sentencepiece_backend
 from unpad.text.tokenizer import TokenizerParts, surround
 
@@ -68,11 +68,18 @@ def parts_from_gguf(checkpoint: Checkpoint) -> TokenizerParts | None:
     tokens: list[str] = list(metadata.require("tokens", StringArray))
     kinds = metadata.per_token("token_type", len(tokens), _NORMAL)
     named = _named_tokens(metadata, tokens, _SENTENCEPIECE_IDS if model == "llama" else {})
+    vocabulary = dict(zip(tokens, range(len(tokens)), strict=True))
+    # Converters pad the list to the embedding's rows, with names that must never be printed.
+    for id_ in np.flatnonzero(kinds == _UNUSED).tolist():
+        if vocabulary.get(tokens[id_]) == id_ and tokens[id_] not in named.values():
+            del vocabulary[tokens[id_]]
     if model == "gpt2":
         scheme = _scheme(metadata)
-        backend = _byte_level(metadata, tokens, scheme)
+        backend = _byte_level(metadata, vocabulary, scheme)
     else:
-        backend = _sentencepiece(metadata, tokens, kinds, named.get("unk_token"))
+        ranked = _ranked_pieces(metadata, tokens, kinds)
+        space_prefix = bool(metadata.get("add_space_prefix", int, True))
+        backend = sentencepiece_backend(vocabulary, ranked, named.get("unk_token"), space_prefix)
     backend.add_tokens(_added_tokens(checkpoint, tokens, kinds, named))
 
     adds_bos = metadata.get("add_bos_token", int, model == "llama" or scheme.adds_bos)
@@ -83,7 +90,8 @@ def parts_from_gguf(checkpoint: Checkpoint) -> TokenizerParts | None:
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     sources = {name: checkpoint.config.get(key) for name, key in keys.items()}
     templates = {name: text for name, text in sources.items() if isinstance(text, str) and text}
-    return TokenizerParts(checkpoint.name, backend, named, templates)
+    size = max(vocabulary.values(), default=-1) + 1
+    return TokenizerParts(checkpoint.name, backend, named, templates, size=size)
 
 
 def _named_tokens(
@@ -105,26 +113,21 @@ def _scheme(metadata: _Metadata) -> Scheme:
     return SCHEMES[pre]
 
 
-def _vocabulary(tokens: list[str]) -> dict[str, int]:
-    return dict(zip(tokens, range(len(tokens)), strict=True))
-
-
-def _byte_level(metadata: _Metadata, tokens: list[str], scheme: Scheme) -> tokenizers.Tokenizer:
-    merges = [tuple(merge.split(" ")) for merge in metadata.require("merges", StringArray)]
-    model = models.BPE(_vocabulary(tokens), merges, ignore_merges=scheme.whole_words)
-    backend = tokenizers.Tokenizer(model)
+def _byte_level(
+    metadata: _Metadata, vocabulary: dict[str, int], scheme: Scheme
+) -> tokenizers.Tokenizer:
+    merges = metadata.require("merges", StringArray)
+    pairs = merge_pairs(merges.words(), len(merges))
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=scheme.whole_words))
     configure_byte_level(backend, scheme)
     return backend
 
 
-def _sentencepiece(
-    metadata: _Metadata, tokens: list[str], kinds: NDArray[Any], unknown: str | None
-) -> tokenizers.Tokenizer:
-    scores = metadata.per_token("scores", len(tokens), 0)
-    order = np.argsort(-scores.astype(np.float64), kind="stable")
-    ranked = [tokens[id_] for id_ in order[kinds[order] == _NORMAL].tolist()]
-    space_prefix = bool(metadata.get("add_space_prefix", int, True))
-    return sentencepiece_backend(_vocabulary(tokens), ranked, unknown, space_prefix)
+def _ranked_pieces(metadata: _Metadata, tokens: list[str], kinds: NDArray[Any]) -> list[str]:
+    scores = metadata.per_token("scores", len(tokens), 0).astype(np.float64)
+    # Llama's runs of spaces share one score. The longer first makes a run grow from its left end.
+    order = np.lexsort((-np.fromiter(map(len, tokens), np.int64), -scores))
+    return [tokens[id_] for id_ in order[kinds[order] == _NORMAL].tolist()]
 
 
 def _added_tokens(

@@ -85,4 +85,4 @@ def _is_sentencepiece_step(step: dict[str, Any]) -> bool:
 
 
 def _drops_first_space(step: dict[str, Any]) -> bool:
-    return step["type"] == "Strip" or step.get("prepend_scheme", "never") != "never"
+    return bool(step["type"] == "Strip" or step.get("prepend_scheme", "never") != "never")

@@ -4,19 +4,22 @@ SentencePiece has no list of merges. It joins whichever neighbours make the piec
 score, so every way to cut a piece into two pieces is a merge, ranked by that score.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import tokenizers
 from tokenizers import decoders, models, normalizers
 
+_LONGEST_PIECE = 512  # SentencePiece trains none longer, and the work grows with the square
+
 
 def sentencepiece_backend(
-    vocabulary: Mapping[str, int], ranked: Sequence[str], unknown: str | None, space_prefix: bool
+    vocabulary: dict[str, int], ranked: Sequence[str], unknown: str | None, space_prefix: bool
 ) -> tokenizers.Tokenizer:
     """`ranked` holds the pieces that merging may produce, best first."""
     merges = [
         (left, right)
         for piece in ranked
+        if len(piece) <= _LONGEST_PIECE
         # Longer left halves first: among equals, SentencePiece merges from the left.
         for cut in range(len(piece) - 1, 0, -1)
         if (left := piece[:cut]) in vocabulary and (right := piece[cut:]) in vocabulary

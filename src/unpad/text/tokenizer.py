@@ -24,6 +24,7 @@ class TokenizerParts:
     named_tokens: Mapping[str, str]  # "bos_token" and the like, which templates may use
     templates: Mapping[str, str]  # Jinja source by name: "default", "tool_use"
     template_fault: str | None = None  # why the templates could not be read
+    size: int = 0  # the highest id plus one, if the vocabulary may have gaps
 
 
 def surround(backend: tokenizers.Tokenizer, bos: str | None, eos: str | None) -> None:
@@ -49,6 +50,7 @@ class Tokenizer:
         self.eos_token_id = self._named_id("eos_token")
         self.chat_template: str | None = parts.templates.get("default")
         self.vocab_size: int = max(
+            parts.size,
             parts.backend.get_vocab_size(with_added_tokens=False),
             max(parts.backend.get_added_tokens_decoder(), default=-1) + 1,
         )

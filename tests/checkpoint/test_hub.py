@@ -1,0 +1,186 @@
+"""The real hub client against a small local server."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from tests.support.checkpoint_files import (
+    add_sample_arrays,
+    assert_holds_sample,
+    write_folder,
+    write_gguf,
+)
+from unpad.checkpoint import open_checkpoint
+from unpad.errors import CheckpointError, UnsupportedError
+
+REPO, COMMIT = "owner/model", "c0ffee00" * 5
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests += 1
+        hub.awake.wait()
+        name = path.removeprefix(f"/{REPO}/resolve/{COMMIT}/")
+        files = {p.relative_to(hub.folder).as_posix(): p for p in hub.folder.rglob("*.*")}
+        if path == f"/api/models/{REPO}":
+            siblings = [{"rfilename": n, "size": p.stat().st_size} for n, p in files.items()]
+            self.reply(200, json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode())
+        elif name not in files:
+            self.reply(404, b"", "RepoNotFound")
+        elif name in hub.refusals:
+            self.reply(403, b"", hub.refusals[name])
+        else:
+            if self.command == "GET":
+                hub.sent.append(name)
+            self.reply(200, files[name].read_bytes())
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, error_code=""):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", error_code)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.folder, server.cache = tmp_path / "repo", tmp_path / "cache"
+    server.folder.mkdir()
+    server.requests, server.sent, server.refusals, server.awake = 0, [], {}, threading.Event()
+    server.awake.set()
+    server.handle_error = lambda *_: None  # clients that gave up
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setenv("HF_ENDPOINT", endpoint)
+    monkeypatch.setenv("HF_HUB_CACHE", str(server.cache))
+    monkeypatch.chdir(tmp_path)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.awake.set()
+    server.shutdown()
+    server.server_close()
+
+
+def add_files(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps({"name": name}))
+
+
+def test_only_the_needed_files_are_downloaded(hub, capsys):
+    needed = {path.name for path in write_folder(hub.folder, sharded=True).iterdir()}
+    add_files(hub.folder, "tokenizer.json", "vocab.json", "merges.txt", "pytorch_model.bin")
+    add_files(hub.folder, "consolidated.safetensors", "onnx/model.onnx", "m.gguf", "modeling.py")
+    assert open_checkpoint(REPO, weights=False).tensors == {}
+    assert sorted(hub.sent) == ["config.json", "tokenizer.json"]
+    assert_holds_sample(open_checkpoint(REPO))
+    assert sorted(hub.sent) == sorted({*needed, "tokenizer.json"})
+    assert capsys.readouterr().out == ""
+
+
+def test_a_cached_model_opens_without_the_hub_or_its_client(hub):
+    write_folder(hub.folder)
+    open_checkpoint(REPO)
+    requests = hub.requests
+    script = (
+        "import sys; from unpad.checkpoint import open_checkpoint; import unpad.text;"
+        f"print(len(open_checkpoint('{REPO}').tensors),"
+        "{'huggingface_hub', 'jinja2', 'rich', 'torch', 'transformers'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "3 set()\n"
+    assert hub.requests == requests
+
+
+def test_a_tag_downloads_one_gguf_model_with_all_its_parts(hub):
+    write_gguf(hub.folder / "m-Q4_0.gguf", add_sample_arrays)
+    (hub.folder / "Q8_0").mkdir()
+    write_gguf(hub.folder / "Q8_0/m-Q8_0.gguf", add_sample_arrays, split_max_tensors=2)
+    assert_holds_sample(open_checkpoint(f"{REPO}:Q8_0"))
+    assert hub.sent == [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    for source in (REPO, f"{REPO}:Q5_0"):
+        with pytest.raises(CheckpointError, match=r"It has Q8_0/m-Q8_0.*, m-Q4_0.gguf"):
+            open_checkpoint(source)
+    assert open_checkpoint(f"{REPO}:Q4_0").path.name == "m-Q4_0.gguf"
+
+
+def test_pickles_and_remote_code_are_refused_before_any_weights_come(hub):
+    write_folder(hub.folder, model_type="custom", auto_map={"AutoConfig": "x.X"})
+    with pytest.raises(UnsupportedError, match="remote code"):
+        open_checkpoint(REPO)
+    shutil.rmtree(hub.cache)
+    (write_folder(hub.folder) / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
+    with pytest.raises(UnsupportedError, match=r"pytorch_model.bin"):
+        open_checkpoint(REPO)
+    assert set(hub.sent) == {"config.json"}
+
+
+def test_an_interrupted_download_goes_on_where_it_stopped(hub):
+    write_folder(hub.folder, sharded=True)
+    hub.refusals["model-00002-of-00003.safetensors"] = ""
+    with pytest.raises(CheckpointError, match="could not download model-00002"):
+        open_checkpoint(REPO)
+    hub.refusals.clear()
+    assert_holds_sample(open_checkpoint(REPO))
+    assert len(hub.sent) == len(set(hub.sent))
+
+
+def test_a_cache_that_another_client_filled_in_part_is_completed(hub):
+    add_files(write_folder(hub.folder), "tokenizer.json")
+    tokenizer = open_checkpoint(REPO).path / "tokenizer.json"
+    tokenizer.unlink()
+    shutil.rmtree(next(hub.cache.glob("*/unpad")))
+    open_checkpoint(REPO)
+    assert tokenizer.exists()
+
+
+def test_a_silent_hub_is_given_up_on(hub, monkeypatch):
+    write_folder(hub.folder)
+    open_checkpoint(REPO)
+    shutil.rmtree(next(hub.cache.glob("*/unpad")))
+    hub.awake.clear()
+    monkeypatch.setattr("unpad.checkpoint.hub._PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("unpad.checkpoint.hub._PATIENCE_WITH_CACHE_SECONDS", 0.1)
+    assert_holds_sample(open_checkpoint(REPO))
+    with pytest.raises(CheckpointError, match="hub cannot be reached"):
+        open_checkpoint("owner/other")
+
+
+def test_gated_missing_and_offline_each_say_so(hub, monkeypatch):
+    write_folder(hub.folder)
+    hub.refusals["config.json"] = "GatedRepo"
+    with pytest.raises(CheckpointError, match="is gated: accept its terms"):
+        open_checkpoint(REPO)
+    with pytest.raises(CheckpointError, match=r"not a local file or folder.*no such model"):
+        open_checkpoint("owner/other")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE"):
+        open_checkpoint(REPO)
+
+
+def test_a_typo_inside_a_local_folder_is_reported_as_a_path(hub, tmp_path):
+    write_folder(tmp_path / "models/smol")
+    with pytest.raises(CheckpointError, match=r"^no such file .* Did you mean models/smol\?$"):
+        open_checkpoint("models/smoll")
