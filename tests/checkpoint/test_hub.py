@@ -98,7 +98,9 @@ def test_only_the_needed_files_are_downloaded(hub, capsys):
     assert sorted(hub.sent) == ["config.json", "tokenizer.json"]
     assert_holds_sample(open_checkpoint(REPO))
     assert sorted(hub.sent) == sorted({*needed, "tokenizer.json"})
-    assert capsys.readouterr().out == ""
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert f"Downloading {REPO}/model-00003-of-00003.safetensors" in printed.err
 
 
 def test_a_cached_model_opens_without_the_hub_or_its_client(hub):

@@ -173,8 +173,9 @@ def _download(repo: str, commit: str, name: str, size: int) -> None:
     import huggingface_hub
 
     # The client draws its bar only on a terminal; a log still gets a line for each long wait.
-    if size >= 10_000_000:
-        print(f"Downloading {repo}/{name} ({size / 1e6:,.0f} MB)", file=sys.stderr, flush=True)
+    if name.lower().endswith((".safetensors", ".gguf")):
+        amount = f" ({size / 1e6:,.0f} MB)" if size else ""  # mirrors may not tell
+        print(f"Downloading {repo}/{name}{amount}", file=sys.stderr, flush=True)
     try:
         huggingface_hub.hf_hub_download(repo, name, revision=commit, cache_dir=_cache_folder())
     except Exception as error:
