@@ -1,0 +1,1 @@
+"""`unpad train`: packed training over the graph that inference runs. `run.train` is the way in."""

@@ -1,0 +1,91 @@
+"""Finds the assistant's tokens in a rendered conversation.
+
+Few templates mark them, so each answer is found as what its message adds to the prompt for it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from unpad.errors import PromptError
+from unpad.text import Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+
+_PROBE = "Zq7"
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation")
+
+
+def end_of_turn(tokenizer: Tokenizer, eos: int | None) -> int | None:
+    """The first special token that the template writes after an answer."""
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PROBE}]
+    _, found, tail = tokenizer.render_chat(chat, add_generation_prompt=False).rpartition(_PROBE)
+    for token in tokenizer.encode(tail, add_special_tokens=False) if found else ():
+        if token == eos or tokenizer.decode([token], True) != tokenizer.decode([token]):
+            return token
+    return None
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, eos: int) -> None:
+        self._tokenizer = tokenizer
+        ending = end_of_turn(tokenizer, eos)
+        self._template_ends_turns = ending is not None
+        self._ending = tokenizer.decode([eos if ending is None else ending]).strip()
+
+    def encode(
+        self, messages: Messages, tools: Messages | None
+    ) -> list[tuple[list[int], list[bool]]]:
+        """Token ids, and which of them are answers.
+
+        Usually that is one sequence. Where the template rewrites earlier turns, an answer that the
+        whole conversation does not show as it was generated gets a sequence of its own.
+        """
+        whole = self._render(messages, tools)
+        spans: dict[str, list[tuple[int, int]]] = {}
+        for index in reversed(_answers(messages)):
+            prompt = self._render(messages[:index], tools, prompt=True)
+            turn = self._render(messages[: index + 1], tools)
+            start = _shared(prompt, turn)
+            if not self._template_ends_turns:
+                turn += self._ending  # or the model would never learn to stop
+            elif (at := turn.rfind(self._ending, start)) >= 0:
+                turn = turn[: at + len(self._ending)]
+            text = next((text for text in (whole, *spans) if text.startswith(turn)), turn)
+            spans.setdefault(text, []).append((start, len(turn)))
+        return [self._marked(text, found) for text, found in reversed(spans.items())]
+
+    def _marked(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[bool]]:
+        tokens = self._ids(text)
+        targets = [False] * len(tokens)
+        for span in spans:
+            start, stop = (_shared(self._ids(text[:edge]), tokens) for edge in span)
+            targets[start:stop] = [True] * (stop - start)
+        return tokens, targets
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def _render(self, messages: Messages, tools: Messages | None, prompt: bool = False) -> str:
+        return self._tokenizer.render_chat(messages, tools=tools, add_generation_prompt=prompt)
+
+
+def _answers(messages: Messages) -> list[int]:
+    """Not a greeting that opens the chat, nor a message with OpenAI's `"weight": 0`."""
+    found = []
+    for index, message in enumerate(messages):
+        if message["role"] not in _ROLES:  # a misspelt answer would go untrained
+            raise PromptError(f"message {index} has the unknown role {message['role']!r}")
+        if index and message["role"] == "assistant" and message.get("weight") != 0:
+            if not message.get("content") and not message.get("tool_calls"):
+                raise PromptError(f"message {index}, an answer, is empty")
+            found.append(index)
+    if not found:
+        raise PromptError("the conversation has no answer by the assistant to learn from")
+    return found
+
+
+def _shared(a: Sequence[object], b: Sequence[object]) -> int:
+    """The length of the common prefix."""
+    if b[: len(a)] == a:
+        return len(a)
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))

@@ -1,0 +1,226 @@
+"""All of a run's sequences, tokenized once into a temporary file that is then mapped."""
+
+import hashlib
+import tempfile
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpad.datafiles import BadRow, DataFile, Row, open_data
+from unpad.datafiles.rows import Place
+from unpad.errors import DataError, OptionError, PromptError, TemplateError
+from unpad.training.examples import Encoder, Example
+from unpad.training.options import Options
+
+Counts = NDArray[np.int64]
+
+_RECORD = np.dtype([("token", "<i4"), ("target", "?")])
+_BAD_ROWS_SHOWN = 20
+_USUAL_HOLDOUT, _FEWEST_TO_HOLD_OUT_FROM, _MOST_HELD_OUT = 0.05, 100, 256
+
+
+@dataclass(frozen=True)
+class Corpus:
+    records: NDArray[Any]  # a token, and whether it is predicted from those before it
+    starts: Counts
+    lengths: Counts
+    targets: Counts
+    digest: str
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def sequence(self, index: int) -> NDArray[Any]:
+        return self.records[self.starts[index] : self.starts[index] + self.lengths[index]]
+
+    def split(self, share: float | None, seed: int) -> tuple["Corpus", "Corpus | None"]:
+        """The sequences to train on, and those held out."""
+        if share is None:
+            usual = min(round(_USUAL_HOLDOUT * len(self)), _MOST_HELD_OUT)
+            count = usual if len(self) >= _FEWEST_TO_HOLD_OUT_FROM else 0
+        else:
+            count = max(1, round(share * len(self))) if share else 0
+        if not count:
+            return self, None
+        if count >= len(self):
+            raise DataError(f"--holdout {share} leaves none of {len(self)} sequences to train on")
+        order = np.random.RandomState(seed).permutation(len(self))
+        return self._subset(np.sort(order[count:])), self._subset(np.sort(order[:count]))
+
+    def _subset(self, at: Counts) -> "Corpus":
+        starts, lengths, targets = self.starts[at], self.lengths[at], self.targets[at]
+        return replace(self, starts=starts, lengths=lengths, targets=targets)
+
+
+def read_corpus(
+    paths: Sequence[Path],
+    encoder: Encoder,
+    options: Options,
+    *,
+    max_length: int,
+    vocab_size: int,
+    tell: Callable[[str], None],
+) -> Corpus:
+    """Tells of every row that is not trained on whole."""
+    expect = encoder.columns.names()
+    files = [open_data(path, expect=expect, encoding=options.encoding) for path in paths]
+    try:
+        with tempfile.TemporaryFile() as store:
+            writer = _Writer(store, encoder, max_length, vocab_size, options.skip_bad_rows, tell)
+            for file in files:
+                writer.add_file(file)
+            return writer.finish(", ".join(map(str, paths)))
+    except OSError as error:
+        raise DataError(
+            f"cannot keep the tokens in {tempfile.gettempdir()}: {error.strerror}; set TMPDIR"
+        ) from None
+
+
+class _Writer:
+    def __init__(
+        self,
+        store: IO[bytes],
+        encoder: Encoder,
+        max_length: int,
+        vocab_size: int,
+        skip_bad_rows: bool,
+        tell: Callable[[str], None],
+    ) -> None:
+        self._store, self._encoder, self._tell = store, encoder, tell
+        self._max_length, self._vocab_size, self._skip_bad = max_length, vocab_size, skip_bad_rows
+        self._lengths, self._targets = array("q"), array("q")
+        self._digest = hashlib.sha256()
+        self._counts: Counter[str] = Counter()  # rows by what happened to them
+        self._first: dict[str, Place] = {}
+        self._kinds: Counter[str] = Counter()
+
+    def add_file(self, file: DataFile) -> None:
+        as_document = file.format == "text"
+        for note in file.notes:
+            self._tell(note)
+        self._kinds.clear()
+        rows = self._good(file.items())
+        if as_document:
+            self._add_document(file, rows)
+        else:
+            for row in rows:
+                self._add_row(row)
+        if not self._kinds:
+            raise DataError(f"{file.path} has no rows to train on")
+        found = (f"{count:,} rows of {kind}" for kind, count in self._kinds.items())
+        self._tell(f"{file.path}: {'one text' if as_document else ', '.join(found)}")
+
+    def finish(self, name: str) -> Corpus:
+        for event, count in self._counts.items():
+            rows = "1 row" if count == 1 else f"{count:,} rows"
+            self._tell(f"{rows} {event} (first: {self._first[event]})")
+        if not self._lengths:
+            cut = any("--max-length" in event for event in self._counts)
+            cause = f": the limit of {self._max_length} tokens cuts off every answer" if cut else ""
+            raise DataError(f"{name} has no tokens to predict{cause}")
+        self._store.flush()
+        records = np.memmap(self._store, _RECORD, "r").view(np.ndarray)
+        lengths, targets = np.array(self._lengths), np.array(self._targets)
+        self._digest.update(lengths.tobytes())
+        starts = np.cumsum(lengths) - lengths
+        return Corpus(records, starts, lengths, targets, self._digest.hexdigest())
+
+    def _good(self, items: Iterable[Row | BadRow]) -> Iterator[Row]:
+        for item in items:
+            if isinstance(item, BadRow):
+                self._refuse(item.place, item.cause)
+            else:
+                yield item
+
+    def _refuse(self, place: Place, cause: str) -> None:
+        if not self._skip_bad:
+            raise place.error(f"{cause} (--skip-bad-rows leaves such rows out)")
+        if self._count("skipped as bad", place) <= _BAD_ROWS_SHOWN:
+            self._tell(f"{place}: skipped: {cause}")
+
+    def _count(self, event: str, place: Place) -> int:
+        self._first.setdefault(event, place)
+        self._counts[event] += 1
+        return self._counts[event]
+
+    def _add_document(self, file: DataFile, lines: Iterable[Row]) -> None:
+        if not self._encoder.columns.allow_plain_text:
+            raise OptionError(
+                f"{file.path} is read as plain text, which has no --columns; "
+                "a table's name must end in .csv or .tsv"
+            )
+        rest: list[int] = []
+        for block in self._encoder.encode_document(lines):
+            self._kinds["text"] = 1
+            self._check(block, str(file.path))
+            rest = self._write_pieces(rest + block)
+        self._write(rest)
+
+    def _add_row(self, row: Row) -> None:
+        try:
+            kind = self._encoder.columns.kind(row)
+            if kind in ("chat messages", "user and assistant"):
+                _ = self._encoder.chat  # a missing or broken template is no fault of this row
+        except PromptError as error:
+            return self._refuse(row.place, str(error))
+        try:
+            examples = self._encoder.encode(row, kind)
+        except (PromptError, TemplateError) as error:
+            return self._refuse(row.place, str(error))
+        self._kinds[kind] += 1
+
+        limit = f"{self._max_length:,} tokens (see --max-length)"
+        events, written = set(), 0
+        for example in examples:
+            self._check(example.tokens, str(row.place))
+            written += self._add_example(example)
+            if len(example.tokens) > self._max_length:
+                if example.targets is None:
+                    events.add(f"split into pieces of {limit}")
+                elif any(example.targets[self._max_length :]):
+                    events.add(f"cut to {limit}")
+        if not written:
+            cause = f"no answer starts within {limit}" if events else "nothing to predict"
+            events = {f"skipped: {cause}"}
+        for event in sorted(events):
+            self._count(event, row.place)
+
+    def _add_example(self, example: Example) -> bool:
+        if example.targets is not None:
+            kept = slice(self._max_length)
+            return self._write(example.tokens[kept], example.targets[kept])
+        return self._write(self._write_pieces(example.tokens))
+
+    def _write_pieces(self, tokens: list[int]) -> list[int]:
+        """Returns the last piece. They overlap by one token, so that each is predicted once."""
+        start = 0
+        while len(tokens) - start > self._max_length:
+            self._write(tokens[start : start + self._max_length])
+            start += self._max_length - 1
+        return tokens[start:]
+
+    def _write(self, tokens: list[int], targets: list[bool] | None = None) -> bool:
+        records = np.empty(len(tokens), _RECORD)
+        records["token"], records["target"] = tokens, True if targets is None else targets
+        records["target"][:1] = False
+        count = int(records["target"].sum())
+        if count:
+            self._store.write(records.tobytes())
+            self._digest.update(records.tobytes())
+            self._lengths.append(len(tokens))
+            self._targets.append(count)
+        return count > 0
+
+    def _check(self, tokens: list[int], place: str) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._vocab_size:
+                raise DataError(
+                    f"{place}: token id {token} is outside the model's vocab_size of "
+                    f"{self._vocab_size}; do the tokenizer and the model belong together?"
+                )

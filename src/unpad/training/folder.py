@@ -1,0 +1,214 @@
+"""The output folder: a checkpoint that always loads, and what it takes to resume.
+
+The optimiser's state goes into a file named for its step. The weights then replace the old ones in
+one rename and say which step they are from, so a crash at any point leaves a matching pair.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from unpad.checkpoint.files import read_json
+from unpad.errors import CheckpointError, OptionError
+
+FORMAT_VERSION = 1
+WEIGHTS, RECORD, METRICS, PLOT = "model.safetensors", "training.json", "metrics.jsonl", "loss.png"
+
+_PARTIAL = ".partial"  # a folder, for whatever is not yet whole
+_STATES = "resume"
+# Weights first, so that they never lie beside another model's config. What is not listed stays.
+_REPLACED = (
+    WEIGHTS, "model.safetensors.index.json", RECORD, METRICS, PLOT, "config.json",
+    "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
+    "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
+    "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja",
+)  # fmt: skip
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock: int | None = None
+
+    def check(self, *, resume: bool, overwrite: bool) -> None:
+        """Changes nothing, so it can come before the slow work."""
+        with self._writing():
+            if not self.path.exists():
+                return
+            if not self.path.is_dir():
+                raise OptionError(f"--out {self.path} is a file, not a folder")
+            ours = (self.path / RECORD).exists()
+            if set(os.listdir(self.path)) - {_PARTIAL} and not overwrite and not (resume and ours):
+                go_on = "--resume to go on with its run, " if ours else ""
+                what = "holds no run to resume" if resume else "is not empty"
+                raise OptionError(
+                    f"{self.path} {what}; use {go_on}another --out, "
+                    "or --overwrite to replace the checkpoint in it"
+                )
+
+    def start(
+        self, run: Mapping[str, Any], files: Mapping[str, bytes], *, resume: bool, overwrite: bool
+    ) -> int:
+        """Returns how many steps are already done. `run` is what a resumed run must repeat."""
+        with self._writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._take_lock()
+            self.check(resume=resume, overwrite=overwrite)
+            shutil.rmtree(self.path / _PARTIAL, ignore_errors=True)
+            if resume and (self.path / RECORD).exists():
+                self._compare(run)
+            else:
+                for name in _REPLACED:
+                    (self.path / name).unlink(missing_ok=True)
+                self._drop_states()
+                record = {"format_version": FORMAT_VERSION, "run": run}
+                self.write(RECORD, (json.dumps(record, indent=2) + "\n").encode())
+            step = self._saved_step()
+            for name, content in files.items() if step == 0 else ():
+                self.write(name, content)
+            return step
+
+    def close(self) -> None:
+        if self._lock is not None:
+            shutil.rmtree(self.path / _PARTIAL, ignore_errors=True)
+            os.close(self._lock)
+            self._lock = None
+
+    def save(self, step: int, weights: dict[str, Tensor], state: dict[str, Tensor]) -> None:
+        """A finished run has no state."""
+        metadata = {"format": "pt", "unpad_format_version": str(FORMAT_VERSION), "step": str(step)}
+        with self._writing():
+            with (self.path / METRICS).open("ab") as metrics:
+                os.fsync(metrics.fileno())
+            if state:
+                self._replace(_state_name(step), lambda path: save_file(state, path, metadata))
+            self._replace(WEIGHTS, lambda path: save_file(weights, path, metadata))
+            self._drop_states(but=_state_name(step))
+
+    @contextmanager
+    def saved_tensors(self, step: int) -> Iterator[Callable[[str], Tensor]]:
+        with ExitStack() as stack:
+            files = [stack.enter_context(self._opened(n)) for n in (WEIGHTS, _state_name(step))]
+            owners = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+
+            def read(name: str) -> Tensor:
+                if name not in owners:
+                    raise CheckpointError(f"cannot resume: {self.path} lacks the tensor {name}")
+                tensor: Tensor = owners[name].get_tensor(name)
+                return tensor
+
+            yield read
+
+    def log(self, entry: Mapping[str, Any]) -> None:
+        with self._writing(), (self.path / METRICS).open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+    def history(self) -> Iterator[dict[str, Any]]:
+        with self._writing(), suppress(FileNotFoundError), (self.path / METRICS).open("rb") as file:
+            for line in file:
+                with suppress(ValueError):  # a crash can leave half a line
+                    entry = json.loads(line)
+                    if isinstance(entry, dict) and "step" in entry:
+                        yield entry
+
+    def rewind(self, step: int) -> None:
+        """Forgets the metrics that a run from this step will write again."""
+        kept = (e for e in self.history() if e["step"] < step + ("loss" in e))
+        self.write(METRICS, "".join(json.dumps(entry) + "\n" for entry in kept).encode())
+
+    def write(self, name: str, content: bytes) -> None:
+        with self._writing():
+            self._replace(name, lambda path: path.write_bytes(content))
+
+    def _replace(self, name: str, write: Callable[[Path], object]) -> None:
+        target = self.path / name
+        partial = self.path / _PARTIAL / target.name
+        for folder in (partial.parent, target.parent):
+            folder.mkdir(exist_ok=True)
+        write(partial)
+        partial.chmod(partial.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+        _flush(partial)
+        partial.replace(target)
+        _flush(target.parent)
+
+    def _take_lock(self) -> None:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise OptionError(f"another run is writing to {self.path}") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        self._lock = descriptor
+
+    def _compare(self, run: Mapping[str, Any]) -> None:
+        record = read_json(self.path / RECORD)
+        self._check_version(record.get("format_version"), RECORD)
+        saved = record["run"] if isinstance(record.get("run"), dict) else {}
+        changes = []
+        for name, value in run.items():
+            if saved.get(name) != value:
+                was = "not given" if saved.get(name) is None else saved[name]
+                changes.append(f"{name} was {was}" if name.startswith("--") else f"{name} changed")
+        if changes:
+            raise OptionError(f"cannot resume the run in {self.path}: {'; '.join(changes)}")
+
+    def _saved_step(self) -> int:
+        if not (self.path / WEIGHTS).exists():
+            return 0
+        with self._opened(WEIGHTS) as file:
+            return int(file.metadata()["step"])
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Any]:
+        try:
+            file = safe_open(self.path / name, "pt")
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"cannot resume from {self.path / name}: {error}") from None
+        with file:
+            self._check_version((file.metadata() or {}).get("unpad_format_version"), name)
+            yield file
+
+    def _check_version(self, version: object, name: str) -> None:
+        if str(version) != str(FORMAT_VERSION):
+            raise CheckpointError(
+                f"cannot resume: {self.path / name} has format version {version}, "
+                f"and this unpad reads version {FORMAT_VERSION}"
+            )
+
+    def _drop_states(self, but: str = "") -> None:
+        for path in (self.path / _STATES).glob("step-*.safetensors"):
+            if path != self.path / but:
+                path.unlink()
+        with suppress(OSError):
+            (self.path / _STATES).rmdir()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise CheckpointError(f"cannot write to {self.path}: {cause}") from None
+
+
+def _state_name(step: int) -> str:
+    return f"{_STATES}/step-{step}.safetensors"
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,56 @@
+"""The head and its cross-entropy, a few rows at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Logits held at once. A GPU needs larger pieces to be kept busy.
+CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 26}
+
+
+def cross_entropy_sum(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """Of the logits x W', for x [rows, width] and weight [vocabulary, width]."""
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    with torch.autocast(device, enabled=False):
+        loss: Tensor = _CrossEntropy.apply(  # type: ignore[no-untyped-call]
+            x, weight, targets, dtype, torch.is_grad_enabled()
+        )
+    return loss
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Takes the gradients while a chunk's logits are at hand, so that none is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype, learning: bool
+    ) -> Tensor:
+        dx = torch.empty_like(x) if learning and ctx.needs_input_grad[0] else None
+        dweight = torch.zeros_like(weight) if learning and ctx.needs_input_grad[1] else None
+        matrix = weight.to(dtype)
+        total = x.new_zeros((), dtype=torch.float32)
+        rows = max(1, CHUNK_LOGITS[x.device.type] // len(weight))
+        for start in range(0, len(x), rows):
+            chunk = slice(start, start + rows)
+            hidden, wanted = x[chunk].to(dtype), targets[chunk, None]
+            scores = torch.log_softmax(hidden @ matrix.T, 1, dtype=torch.float32)
+            chosen = scores.gather(1, wanted)
+            total -= chosen.sum()
+            if dx is None and dweight is None:
+                continue
+            dlogits = scores.exp_().scatter_(1, wanted, chosen.expm1()).to(dtype)
+            if dx is not None:
+                dx[chunk] = dlogits @ matrix
+            if dweight is not None and dweight.dtype == dtype:
+                dweight.addmm_(dlogits.T, hidden)
+            elif dweight is not None:
+                dweight += dlogits.T @ hidden
+        ctx.save_for_backward(dx, dweight)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = (None if saved is None else saved * upstream for saved in ctx.saved_tensors)
+        return *gradients, None, None, None

@@ -1,0 +1,184 @@
+"""The graph as a tree of modules, one for each scope, with transformers' parameter names.
+
+Each module uses its weights inside its own `forward`, which recomputation and FSDP2 rely on.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from unpad.errors import UnsupportedError
+from unpad.graph import Graph, Weight, ops
+from unpad.training.batches import Batch
+from unpad.training.calls import Call, lower
+from unpad.training.initial import generator_for
+from unpad.training.rules import RULES
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    seed: int = 0
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+@dataclass(frozen=True)
+class _Visit:
+    """Calls that follow one another in a scope and the scopes below it."""
+
+    name: str  # of the scope, within its parent
+    steps: tuple["Call | _Visit", ...]
+    inputs: tuple[Hashable, ...]
+    outputs: tuple[Hashable, ...]
+    spent: tuple[tuple[Hashable, ...], ...]  # for each step, the values that it reads last
+    block: bool  # one of the repeated layers
+
+
+class Scope(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self._visits: list[_Visit] = []
+        self._recompute = False
+        self._lora_scale = 0.0
+
+    def tensor(self, weight: Weight) -> Tensor:
+        tensor: Tensor = getattr(self, _leaf(weight))
+        return tensor
+
+    def optional(self, weight: Weight | None) -> Tensor | None:
+        return weight and self.tensor(weight)
+
+    def adapter(self, weight: Weight) -> tuple[Tensor, Tensor, float] | None:
+        if not self._lora_scale:
+            return None
+        down, up = (getattr(self, name) for name in adapter_names(_leaf(weight)))
+        return down, up, self._lora_scale
+
+    def forward(self, number: int, batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """The outputs of this scope's visit with that number, and then its losses."""
+        if self._recompute and torch.is_grad_enabled():
+            return tuple(checkpoint(self._run, number, batch, *inputs, use_reentrant=False))
+        return self._run(number, batch, *inputs)
+
+    def _run(self, number: int, batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
+        visit = self._visits[number]
+        values = dict(zip(visit.inputs, inputs, strict=True))
+        losses: list[Tensor] = []
+        for step, spent in zip(visit.steps, visit.spent, strict=True):
+            arguments = [values[key] for key in step.inputs]
+            if isinstance(step, Call):
+                results = RULES[type(step.op)](step.op, self, batch, *arguments)
+                results = results if isinstance(results, tuple) else (results,)
+            else:
+                child = getattr(self, step.name)
+                number = next(at for at, own in enumerate(child._visits) if own is step)
+                results = child(number, batch, *arguments)
+            values.update(zip(step.outputs, results, strict=False))
+            losses += results[len(step.outputs) :]
+            for key in spent:
+                del values[key]
+        return *(values[key] for key in visit.outputs), *losses
+
+
+class Network(Scope):
+    """Called with a batch, it gives the loss summed over the batch's targets."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        load: Callable[[Weight], Tensor],
+        *,
+        lora: Lora | None = None,
+        recompute: bool = False,
+    ) -> None:
+        super().__init__()
+        calls = lower(graph)
+        for call in calls:
+            if type(call.op) not in RULES:
+                raise UnsupportedError(f"{call.scope}: {type(call.op).__name__} cannot be trained")
+        self._lora = lora
+        self._blocks: list[Scope] = []
+        self._shared: dict[Weight, nn.Parameter] = {}
+        last_reads = {key: at for at, call in enumerate(calls) for key in call.inputs}
+        self._build(self, _visit("", list(enumerate(calls)), 0, last_reads, False), load)
+        self._shared.clear()  # or sharding could not free them
+        for block in self._blocks:
+            block._recompute = recompute
+
+    def forward(self, batch: Batch) -> Tensor:  # type: ignore[override]
+        return torch.stack(self._run(0, batch)).sum()
+
+    def blocks(self) -> Iterator[nn.Module]:
+        return iter(self._blocks)
+
+    def _build(self, scope: Scope, visit: _Visit, load: Callable[[Weight], Tensor]) -> None:
+        scope._visits.append(visit)
+        if visit.block and scope not in self._blocks:
+            self._blocks.append(scope)
+        for step in visit.steps:
+            if isinstance(step, _Visit):
+                if step.name not in scope._modules:
+                    scope.add_module(step.name, Scope())
+                self._build(getattr(scope, step.name), step, load)
+                continue
+            for weight in step.op.find(Weight):
+                if weight not in self._shared:
+                    self._shared[weight] = nn.Parameter(load(weight), self._lora is None)
+                scope.register_parameter(_leaf(weight), self._shared[weight])
+            if self._lora and isinstance(step.op, ops.Linear):
+                _adapt(scope, step.op.weight, self._lora)
+
+
+def adapter_names(name: str) -> tuple[str, str]:
+    return f"{name}_lora_down", f"{name}_lora_up"
+
+
+def _adapt(scope: Scope, weight: Weight, lora: Lora) -> None:
+    bound = weight.inputs**-0.5
+    down = torch.empty(lora.rank, weight.inputs)
+    down.uniform_(-bound, bound, generator=generator_for(lora.seed, weight.name))
+    tensors = down, torch.zeros(weight.outputs, lora.rank)
+    for name, tensor in zip(adapter_names(_leaf(weight)), tensors, strict=True):
+        scope.register_parameter(name, nn.Parameter(tensor))
+    scope._lora_scale = lora.scale
+
+
+def _leaf(weight: Weight) -> str:
+    return weight.name.rpartition(".")[2]
+
+
+def _visit(
+    name: str,
+    calls: list[tuple[int, Call]],
+    depth: int,
+    last_reads: dict[Hashable, int],
+    inside_block: bool,
+) -> _Visit:
+    def child_of(numbered: tuple[int, Call]) -> str:
+        return "".join(numbered[1].scope.split(".")[depth : depth + 1])
+
+    steps: list[Call | _Visit] = []
+    for child, group in groupby(calls, child_of):
+        if child:
+            nested = inside_block or name.isdigit()
+            steps.append(_visit(child, list(group), depth + 1, last_reads, nested))
+        else:
+            steps += (call for _, call in group)
+
+    made = dict.fromkeys(key for step in steps for key in step.outputs)
+    readers = {key: at for at, step in enumerate(steps) for key in step.inputs}
+    inputs = tuple(key for key in readers if key not in made)
+    outputs = tuple(key for key in made if last_reads.get(key, 0) > calls[-1][0])
+    spent = tuple(
+        tuple({key for key in step.inputs if readers[key] == at and key not in outputs})
+        for at, step in enumerate(steps)
+    )
+    return _Visit(name, tuple(steps), inputs, outputs, spent, name.isdigit() and not inside_block)

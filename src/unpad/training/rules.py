@@ -1,0 +1,132 @@
+"""How each op is computed under autograd. A new op needs one entry in `RULES`.
+
+A rule takes the op, its scope, the batch and the op's inputs. It returns the call's outputs, and
+after them any losses, each summed over the batch's targets: so do the head and a router.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from unpad.backends.torch.reference import FUNCTIONS, norm, rope, rotary_angles
+from unpad.graph import Weight, ops
+from unpad.graph.structure import Op
+from unpad.nn import packed
+from unpad.training.batches import Batch
+from unpad.training.calls import GatedNorm, Split
+from unpad.training.loss import cross_entropy_sum
+
+
+class Weights(Protocol):
+    training: bool
+
+    def tensor(self, weight: Weight) -> Tensor: ...
+    def optional(self, weight: Weight | None) -> Tensor | None: ...
+    def adapter(self, weight: Weight) -> tuple[Tensor, Tensor, float] | None: ...
+
+
+def _embed(op: ops.Embed, w: Weights, batch: Batch) -> Tensor:
+    index = batch.tokens if op.index == "tokens" else batch.positions
+    return functional.embedding(index, w.tensor(op.table)).float()
+
+
+def _linear(op: ops.Linear, w: Weights, batch: Batch, x: Tensor) -> Tensor:
+    weight = w.tensor(op.weight)
+    y = functional.linear(x, weight.T if op.weight.transposed else weight, w.optional(op.bias))
+    if adapter := w.adapter(op.weight):
+        down, up, scale = adapter
+        y = torch.addmm(y, functional.linear(x, down), up.T, alpha=scale)
+    return y
+
+
+def _norm(op: ops.Norm, w: Weights, batch: Batch, x: Tensor) -> Tensor:
+    weight, bias = w.optional(op.weight), w.optional(op.bias)
+    if op.centred and op.group == x.shape[1] and not op.offset:  # torch has one kernel for it
+        return functional.layer_norm(x.float(), (op.group,), weight, bias, op.eps)
+    return norm(op, x, weight, bias)
+
+
+def _gated_norm(op: GatedNorm, w: Weights, batch: Batch, gate: Tensor, x: Tensor) -> Tensor:
+    assert op.norm.weight
+    weight = w.tensor(op.norm.weight)
+    return packed.gated_norm(x, gate, weight, group=op.norm.group, eps=op.norm.eps)
+
+
+def _attend(op: ops.Attend, w: Weights, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return packed.attention(
+        q,
+        k,
+        v,
+        batch.offsets,
+        head_size=op.cache.head_size,
+        scale=op.scale,
+        window=op.cache.window,
+        alibi_slopes=op.alibi_slopes or None,
+        dropout=op.dropout if w.training else 0.0,
+    )
+
+
+def _conv(op: ops.CausalConv, w: Weights, batch: Batch, x: Tensor) -> Tensor:
+    return packed.causal_conv(x, w.tensor(op.weight).squeeze(1), w.optional(op.bias), batch.offsets)
+
+
+def _selective_scan(
+    op: ops.SelectiveScan,
+    w: Weights,
+    batch: Batch,
+    x: Tensor,
+    dt: Tensor,
+    b: Tensor,
+    c: Tensor,
+    gate: Tensor | None = None,
+) -> Tensor:
+    a = -w.tensor(op.a_log).float().exp()
+    return packed.selective_scan(x, dt, a, b, c, w.tensor(op.skip), batch.offsets, gate=gate)
+
+
+def _head_scan(
+    op: ops.HeadScan, w: Weights, batch: Batch, x: Tensor, dt: Tensor, b: Tensor, c: Tensor
+) -> Tensor:
+    return packed.head_scan(
+        x,
+        dt,
+        -w.tensor(op.a_log).exp(),
+        b,
+        c,
+        w.tensor(op.skip),
+        batch.offsets,
+        groups=op.groups,
+        dt_bias=w.tensor(op.dt_bias),
+        dt_limits=op.dt_limits,
+    )
+
+
+def _head(op: ops.Head, w: Weights, batch: Batch, x: Tensor) -> Tensor:
+    rows = x.index_select(0, batch.output_rows)
+    return cross_entropy_sum(rows, w.tensor(op.weight), batch.targets)
+
+
+RULES: Mapping[type[Op], Callable[..., Any]] = {
+    ops.Embed: _embed,
+    ops.Linear: _linear,
+    ops.Norm: _norm,
+    ops.Activation: lambda op, w, batch, x: FUNCTIONS[op.function](x),
+    ops.Gate: lambda op, w, batch, gate, x: FUNCTIONS[op.function](gate) * x,
+    ops.Add: lambda op, w, batch, a, b: a + b,
+    ops.Scale: lambda op, w, batch, x: x * op.factor,
+    ops.Columns: lambda op, w, batch, x: x[:, op.start : op.stop],
+    ops.Dropout: lambda op, w, batch, x: functional.dropout(x, op.rate, w.training),
+    ops.RotaryAngles: lambda op, w, batch: rotary_angles(op, batch.positions),
+    ops.Rope: lambda op, w, batch, x, angles: rope(x, angles, op.head_size),
+    ops.WriteCache: lambda op, w, batch, keys, values: (keys, values),
+    ops.Attend: _attend,
+    ops.CausalConv: _conv,
+    ops.SelectiveScan: _selective_scan,
+    ops.HeadScan: _head_scan,
+    ops.Head: _head,
+    Split: lambda op, w, batch, x: x.split(op.widths, 1),
+    GatedNorm: _gated_norm,
+}

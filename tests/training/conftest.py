@@ -1,0 +1,28 @@
+import functools
+
+import pytest
+import torch
+
+from tests.training.setups import pair_rows, save_model, write_rows
+from unpad.training import run
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    """Drawing takes longer than a tiny run. The command's tests draw for real."""
+    torch.set_num_threads(1)
+    monkeypatch.setattr(run, "loss_plot", lambda history: b"")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    @functools.cache
+    def make(kind, **changes):
+        return save_model(tmp_path_factory.mktemp(kind), kind, **changes)
+
+    return make
+
+
+@pytest.fixture
+def pairs(tmp_path):
+    return write_rows(tmp_path / "pairs.jsonl", pair_rows(24))
