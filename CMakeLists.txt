@@ -20,7 +20,7 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp)
 nanobind_add_module(_native NB_STATIC ${host_sources})
 target_include_directories(_native PRIVATE csrc)
 target_compile_options(_native PRIVATE ${common_flags} -O2)
-target_link_libraries(_native PRIVATE Threads::Threads)
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # Kernels are compiled once per instruction set. Keep the weakest first: of an inline function
 # that several objects share, the linker takes the first copy.

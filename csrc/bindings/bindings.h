@@ -13,5 +13,6 @@ template <class Element, int Dimensions = 1>
 using Array = nb::ndarray<Element, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 
 void bind_runtime(nb::module_& module);
+void bind_training(nb::module_& module);
 
 }  // namespace unpad

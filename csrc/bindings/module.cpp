@@ -4,4 +4,5 @@ NB_MODULE(_native, module) {
   // A daemon thread may still hold an engine when the interpreter exits.
   nanobind::set_leak_warnings(false);
   unpad::bind_runtime(module);
+  unpad::bind_training(module);
 }

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from unpad.errors import OptionError
-from unpad.nn import ops
+from unpad.nn import cpu, ops  # noqa: F401  (cpu registers its kernels)
 
 
 def causal_conv(

@@ -1,0 +1,141 @@
+#include "kernels/train_parts.h"
+
+namespace unpad::UNPAD_SIMD::training {
+namespace {
+
+constexpr int64_t kSpanTokens = 512;
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+
+template <int Distance = kLanes / 2>
+UNPAD_INLINE void transpose_square(F32* rows) {
+  if constexpr (Distance > 0) {
+    UNPAD_UNROLL
+    for (int row = 0; row < kLanes; ++row) {
+      if (row & Distance) continue;
+      swap_lanes<Distance>(rows[row], rows[row + Distance],
+                           std::make_integer_sequence<int, kLanes>{});
+    }
+    transpose_square<Distance / 2>(rows);
+  }
+}
+
+void transpose_block(Matrix to, Matrix from) {
+  F32 rows[kLanes];
+  UNPAD_UNROLL
+  for (int row = 0; row < kLanes; ++row) rows[row] = load(from[row]);
+  transpose_square(rows);
+  UNPAD_UNROLL
+  for (int row = 0; row < kLanes; ++row) store(to[row], rows[row]);
+}
+
+template <int Rows, int Vectors>
+UNPAD_INLINE void multiply_tile(Matrix to, Left left, Matrix right, int64_t depth, Matrix base,
+                                float keep) {
+  F32 sums[Rows][Vectors] = {};
+  for (; depth > 0; --depth, left.data += left.depth_stride, right.data += right.stride) {
+    F32 columns[Vectors];
+    UNPAD_UNROLL
+    for (int v = 0; v < Vectors; ++v) columns[v] = load(right.data + v * kLanes);
+    UNPAD_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const F32 factor = splat(left.data[row * left.row_stride]);
+      UNPAD_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[row][v] = fma(factor, columns[v], sums[row][v]);
+    }
+  }
+  UNPAD_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    UNPAD_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      if (base) sums[row][v] = fma(splat(keep), load(base[row] + v * kLanes), sums[row][v]);
+      store(to[row] + v * kLanes, sums[row][v]);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Span> spans_of(const Offsets& offsets) {
+  std::vector<Span> spans;
+  for (int64_t end = 1, first = 0, last = offsets.size() - 1; end <= last; ++end) {
+    const int64_t tokens = offsets[end] - offsets[first];
+    if (tokens < kSpanTokens && end < last) continue;
+    spans.push_back({first, end, tokens});
+    first = end;
+  }
+  std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) {
+    return a.tokens != b.tokens ? a.tokens > b.tokens : a.first < b.first;
+  });
+  return spans;
+}
+
+int64_t longest_sequence(const Offsets& offsets) {
+  int64_t longest = 0;
+  for (size_t end = 1; end < offsets.size(); ++end)
+    longest = std::max(longest, offsets[end] - offsets[end - 1]);
+  return longest;
+}
+
+void sum_parts(float* to, Matrix parts, int64_t count, int64_t width) {
+  for (int64_t at = 0; at < width; at += kLanes) {
+    F32 sum{};
+    for (int64_t part = 0; part < count; ++part) sum += load_first(parts[part] + at, width - at);
+    store_first(to + at, sum, width - at);
+  }
+}
+
+void pack(Matrix to, Matrix from, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row)
+    for (int64_t at = 0; at < columns; at += kLanes)
+      store(to[row] + at, load_first(from[row] + at, columns - at));
+}
+
+void unpack(Matrix to, Matrix from, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row)
+    for (int64_t at = 0; at < columns; at += kLanes)
+      store_first(to[row] + at, load(from[row] + at), columns - at);
+}
+
+void transpose(Matrix to, Matrix from, int64_t rows, int64_t columns, bool pad) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    const int64_t height = std::min<int64_t>(kLanes, rows - row);
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      const int64_t width = std::min<int64_t>(kLanes, columns - column);
+      if (height == kLanes && width == kLanes) {
+        transpose_block(to.at(column, row), from.at(row, column));
+        continue;
+      }
+      F32 square[kLanes] = {};
+      const Matrix edge{(float*)square, kLanes};
+      pack(edge, from.at(row, column), height, width);
+      transpose_block(edge, edge);
+      unpack(to.at(column, row), edge, width, pad ? kLanes : height);
+    }
+  }
+}
+
+void multiply(Matrix to, Left left, Matrix right, Product shape, Matrix base, float keep) {
+  for (int64_t column = 0; column < shape.columns; column += kTileVectors * kLanes) {
+    for (int64_t row = 0, end; row < shape.rows; row = end) {
+      // Two tiles of 4 rows keep the multipliers busier than one of 6 and one of 2.
+      const int64_t rest = shape.rows - row;
+      end = row + (rest <= kTileRows ? rest : rest < 2 * kTileRows ? (rest + 1) / 2 : kTileRows);
+      const int64_t first = shape.triangle == Triangle::kUpperLeft ? row : 0;
+      const int64_t depth = (shape.triangle == Triangle::kLowerLeft ? end : shape.depth) - first;
+      const int64_t columns = shape.triangle == Triangle::kLowerResult ? end : shape.columns;
+      if (column >= columns) continue;
+      Left corner = left;
+      corner.data += row * left.row_stride + first * left.depth_stride;
+      const int vectors = std::min<int64_t>(kTileVectors, ceil_div(columns - column, kLanes));
+      with_constant<kTileRows>(end - row, [&](auto rows) {
+        with_constant<kTileVectors>(vectors, [&](auto width) {
+          multiply_tile<decltype(rows)::value, decltype(width)::value>(
+              to.at(row, column), corner, right.at(first, column), depth, base.at(row, column),
+              keep);
+        });
+      });
+    }
+  }
+}
+
+}  // namespace unpad::UNPAD_SIMD::training
