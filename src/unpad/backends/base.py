@@ -16,7 +16,7 @@ Floats = NDArray[np.float32]
 class Readout:
     """What to make of one row's logits. The stages run in the order of the fields."""
 
-    # Log-probabilities under the model itself, before any of the changes below.
+    # Logits and log-probabilities under the model itself, before any of the changes below.
     keep_logits: bool = False
     logprobs: int | None = None  # that of the token, and this many of the likeliest
     target: int | None = None  # the token is given, and nothing below applies
@@ -38,6 +38,8 @@ class Readout:
     # Returns this many best ids with their scores in place of one token. With a temperature, best
     # means by score plus Gumbel noise seeded by `draw`: a sample without replacement.
     candidates: int = 0
+    # Or, in place of `draw`, several: the candidates are then one independent sample for each.
+    draws: NDArray[np.float64] | None = None
 
 
 @dataclass(frozen=True, slots=True)

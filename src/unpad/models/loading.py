@@ -68,7 +68,8 @@ def _identify(checkpoint: Checkpoint) -> tuple[Architecture, Config]:
         raise CheckpointError(f"{checkpoint.name} does not say which architecture it holds")
     if name not in known:
         raise UnsupportedError(
-            f"{checkpoint.name} has the architecture {name!r}; unpad runs {', '.join(sorted(known))}"
+            f"{checkpoint.name} has the architecture {name!r}; "
+            f"unpad runs {', '.join(sorted(known))}"
         )
     architecture = known[name]
     if checkpoint.format == "gguf":

@@ -78,6 +78,16 @@ class Tokenizer:
             del ids[0]
         return ids
 
+    def encode_plain(self, texts: Sequence[str]) -> list[list[int]]:
+        """Many texts at once, with no special tokens added."""
+        try:
+            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        except Exception:
+            return [
+                self.encode(text, add_special_tokens=False) for text in texts
+            ]  # names the fault
+        return [encoding.ids for encoding in encodings]
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         checked = self._checked(ids)
         pieces = self._pieces

@@ -35,7 +35,7 @@ def run_reference(graph: Graph, weights: Mapping[str, Tensor], batch: RaggedBatc
 
 
 def norm(op: ops.Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    groups = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, op.group))
+    groups: Tensor = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, op.group))
     if op.centred:
         groups = groups - groups.mean(-1, keepdim=True)
     groups = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + op.eps)

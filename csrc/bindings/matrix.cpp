@@ -1,0 +1,64 @@
+#include "kernels/matrix.h"
+
+#include "bindings/bindings.h"
+#include "kernels/projection.h"
+#include "runtime/memory.h"
+#include "runtime/processor.h"
+
+namespace unpad {
+
+using namespace nb::literals;
+
+namespace {
+
+Matrix shaped(Format format, int channels, int inputs) {
+  require(channels >= 1 && inputs >= 1 && channels <= 1 << 26 && inputs <= 1 << 24,
+          "a matrix's shape is out of range");
+  require(!is_quantised(format) || inputs % kBlock == 0, "quantised rows come in whole blocks");
+  return {format, channels, inputs, nullptr};
+}
+
+void fill(const Matrix& matrix, const Processor& processor, Array<const uint8_t, 2> raw,
+          Format format, int first, int half) {
+  require(format == matrix.format || is_quantised(matrix.format), "rows can only be quantised");
+  require(raw.shape(0) >= 1 && raw.shape(0) <= size_t(matrix.channels), "too many rows, or none");
+  require(raw.shape(1) * kBlock == size_t(matrix.inputs) * channel_block_bytes(format),
+          "rows have the wrong length");
+  const StoredRows rows{format, raw.data(), int(raw.shape(0)), int64_t(raw.shape(1)), first, half};
+  require(first >= 0 && half >= -1 && half <= 1 && rows.channel(rows.count - 1) < matrix.channels,
+          "rows lie outside the matrix");
+  nb::gil_scoped_release unlocked;
+  UNPAD_DISPATCH(processor.isa, pack_rows, rows, matrix);
+}
+
+}  // namespace
+
+void bind_matrix(nb::module_& module) {
+  nb::enum_<Format>(module, "Format")
+      .value("f32", Format::kF32)
+      .value("f16", Format::kF16)
+      .value("bf16", Format::kBf16)
+      .value("q8_0", Format::kQ8_0)
+      .value("q4_0", Format::kQ4_0);
+
+  // The bytes of the matrix, of one staged row, and of each thread's scratch.
+  module.def("matrix_sizes", [](Format format, int channels, int inputs) {
+    const Matrix matrix = shaped(format, channels, inputs);
+    return nb::make_tuple(matrix.bytes(), staged_row_bytes(matrix),
+                          projection_scratch_bytes(matrix));
+  });
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, Memory& memory, int64_t offset, Format format, int channels,
+             int inputs) {
+            Matrix matrix = shaped(format, channels, inputs);
+            matrix.data = memory.range(offset, matrix.bytes());
+            new (self) Matrix(matrix);
+          },
+          nb::keep_alive<1, 2>())
+      .def("fill", &fill, "processor"_a, "rows"_a, "format"_a, "first"_a, "half"_a);
+}
+
+}  // namespace unpad

@@ -1,0 +1,208 @@
+// Instructions that keep state from one step to the next: attention, convolution and scans.
+#include "bindings/instructions.h"
+#include "kernels/attention.h"
+#include "kernels/recurrent.h"
+
+namespace unpad {
+namespace {
+
+struct CacheSettings {
+  int group;
+  int64_t offset;  // within a page
+  int heads, head_size;
+  bool half;
+};
+
+Pool pool_in(Memory& memory, int64_t stride, int count, int window) {
+  require(
+      stride > 0 && stride % 64 == 0 && count > 0 && window >= 0 && stride <= memory.size() / count,
+      "a pool does not fit its memory");
+  return {memory.data(), stride, count, window};
+}
+
+uint8_t* part_of(const Pool& pool, int64_t offset, int64_t bytes) {
+  require(pool.data && offset >= 0 && offset % 64 == 0 && offset <= pool.stride - bytes,
+          "state lies outside its page or slot");
+  return pool.data + offset;
+}
+
+Cache shaped_cache(int heads, int head_size, bool half) {
+  require(heads >= 1 && heads <= 1 << 16 && head_size >= 1 && head_size <= kMaxHeadSize,
+          "a cache's shape is out of range");
+  return {nullptr, 0, heads, head_size, 0, half};
+}
+
+Cache placed_cache(const Program& program, const CacheSettings& settings) {
+  require(size_t(settings.group) < program.limits.page_pools.size(), "no such cache group");
+  const Pool& pool = program.limits.page_pools[settings.group];
+  Cache cache = shaped_cache(settings.heads, settings.head_size, settings.half);
+  cache.data = part_of(pool, settings.offset, cache.heads * cache.head_bytes());
+  cache.page_stride = pool.stride, cache.window = pool.window;
+  return cache;
+}
+
+void check_angles(const Program& program, const View& angles, const Cache& cache, const View& x) {
+  check_beside(program, angles, angles.width, x, true);
+  require(angles.width % 2 == 0 && angles.width <= cache.head_size, "angles do not fit the head");
+}
+
+Places places(const Frame& frame, const View& view, int group) {
+  const RowIndices& rows = frame.indices(view);
+  const PageTable& table = frame.step.tables[group];
+  return {rows.positions.data(), rows.sequences.data(), table.offsets.data(), table.pages.data()};
+}
+
+void add_write_cache(Program& program, CacheSettings settings, View keys, View values,
+                     View angles) {
+  const Cache cache = placed_cache(program, settings);
+  program.check(keys, cache.heads * cache.head_size);
+  check_beside(program, values, keys.width, keys);
+  check_angles(program, angles, cache, keys);
+  program.add("write cache", [=](const Frame& frame) {
+    const CacheWrite op{cache, places(frame, keys, settings.group), frame.rows(keys),
+                        frame.rows(values), frame.rows(angles)};
+    UNPAD_DISPATCH(frame.isa, write_cache, op, frame.workspace);
+  });
+}
+
+void add_attend(Program& program, CacheSettings settings, float scale, Floats slope_array,
+                bool share_pages, View queries, View angles, View out, int64_t shared_offset) {
+  const Cache cache = placed_cache(program, settings);
+  const int group = std::max(1, out.width / (cache.heads * cache.head_size));
+  program.check(out, group * cache.heads * cache.head_size);
+  check_beside(program, queries, out.width, out);
+  check_angles(program, angles, cache, out);
+  program.need_scratch(attention_scratch_bytes(cache, group));
+  const float* slopes = keep(program, slope_array, group * cache.heads, true);
+  uint8_t* shared =
+      program.arena_range(shared_offset, attention_shared_bytes(cache, program.limits.rows));
+  program.add("attend", [=](const Frame& frame) {
+    const Attention op{cache,
+                       places(frame, out, settings.group),
+                       frame.rows(queries),
+                       frame.rows(out),
+                       frame.rows(angles),
+                       scale,
+                       slopes,
+                       share_pages,
+                       shared};
+    UNPAD_DISPATCH(frame.isa, attend, op, frame.workspace);
+  });
+}
+
+// Checks a recurrent op's input, output and state. Returns how to find its slots in a step.
+auto recurrent_slots(const Program& program, const View& x, const View& out, int64_t offset,
+                     int64_t floats) {
+  program.check(out, out.width);
+  check_beside(program, x, out.width, out);
+  require(!out.outputs, "a recurrent op needs every row");
+  uint8_t* data = part_of(program.limits.slots, offset, floats * 4);
+  return [data, stride = program.limits.slots.stride](const Step& step) {
+    return Slots{data,
+                 stride,
+                 step.sequences(),
+                 step.offsets.data(),
+                 step.source_slots.data(),
+                 step.target_slots.data()};
+  };
+}
+
+void add_convolution(Program& program, int64_t state, int taps, Floats weight_array,
+                     Floats bias_array, View x, View out) {
+  require(taps >= 1 && taps <= 64, "a convolution has 1 to 64 taps");
+  const auto slots = recurrent_slots(program, x, out, state, int64_t{taps - 1} * out.width);
+  const float* weight = keep(program, weight_array, int64_t{taps} * out.width);
+  const float* bias = keep(program, bias_array, out.width, true);
+  program.add("convolution", [=](const Frame& frame) {
+    const Convolution op{slots(frame.step), frame.rows(x), frame.rows(out), taps, weight, bias};
+    UNPAD_DISPATCH(frame.isa, convolve, op, frame.workspace.pool);
+  });
+}
+
+void add_selective_scan(Program& program, int64_t state, Floats rate_array, Floats skip_array,
+                        View x, View dt, View b, View c, View out) {
+  check_beside(program, dt, out.width, out);
+  check_beside(program, b, b.width, out);
+  check_beside(program, c, b.width, out);
+  const int64_t floats = scan_state_floats(1, out.width, b.width);
+  const auto slots = recurrent_slots(program, x, out, state, floats);
+  const float *rates = keep(program, rate_array, floats),
+              *skip = keep(program, skip_array, out.width);
+  program.add("selective scan", [=](const Frame& frame) {
+    const SelectiveScan op{slots(frame.step), frame.rows(x),   frame.rows(dt), frame.rows(b),
+                           frame.rows(c),     frame.rows(out), rates,          skip};
+    UNPAD_DISPATCH(frame.isa, selective_scan, op, frame.workspace.pool);
+  });
+}
+
+void add_head_scan(Program& program, int64_t state, int groups, Floats rate_array,
+                   Floats skip_array, Floats bias_array, float dt_low, float dt_high, View x,
+                   View dt, View b, View c, View out) {
+  const int heads = dt.width;
+  check_beside(program, dt, heads, out);
+  check_beside(program, b, b.width, out);
+  check_beside(program, c, b.width, out);
+  require(groups >= 1 && out.width % heads == 0 && heads % groups == 0 && b.width % groups == 0,
+          "a scan's heads and groups do not fit its values");
+  const auto slots = recurrent_slots(program, x, out, state,
+                                     scan_state_floats(heads, out.width / heads, b.width / groups));
+  const float *rates = keep(program, rate_array, heads), *skip = keep(program, skip_array, heads);
+  const float* dt_bias = keep(program, bias_array, heads);
+  program.add("head scan", [=](const Frame& frame) {
+    const HeadScan op{slots(frame.step),
+                      frame.rows(x),
+                      frame.rows(dt),
+                      frame.rows(b),
+                      frame.rows(c),
+                      frame.rows(out),
+                      groups,
+                      rates,
+                      skip,
+                      dt_bias,
+                      dt_low,
+                      dt_high};
+    UNPAD_DISPATCH(frame.isa, head_scan, op, frame.workspace.pool);
+  });
+}
+
+}  // namespace
+
+void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& program) {
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  module.attr("CHANNEL_GROUP") = kChannelGroup;
+  nb::class_<CacheSettings>(module, "Cache").def(nb::init<int, int64_t, int, int, bool>());
+
+  module.def("cache_page_bytes", [](int heads, int head_size, bool half) {
+    return heads * shaped_cache(heads, head_size, half).head_bytes();
+  });
+  // The bytes of the buffer that threads share, and of each thread's scratch.
+  module.def("attention_sizes", [](int head_size, int group, int rows) {
+    require(group >= 1 && rows >= 1 && rows <= 1 << 20, "attention needs queries");
+    const Cache cache = shaped_cache(1, head_size, true);
+    return nb::make_tuple(attention_shared_bytes(cache, rows),
+                          attention_scratch_bytes(cache, group));
+  });
+
+  program
+      .def(
+          "add_page_pool",
+          [](Program& self, Memory& memory, int64_t page_bytes, int pages, int window) {
+            self.limits.page_pools.push_back(pool_in(memory, page_bytes, pages, window));
+          },
+          nb::keep_alive<1, 2>())
+      .def(
+          "set_slot_pool",
+          [](Program& self, Memory& memory, int64_t slot_bytes, int slots) {
+            require(!self.limits.slots.data, "a program has one pool of slots");
+            self.limits.slots = pool_in(memory, slot_bytes, slots, 0);
+          },
+          nb::keep_alive<1, 2>())
+      .def("add_write_cache", &add_write_cache)
+      .def("add_attend", &add_attend)
+      .def("add_convolution", &add_convolution)
+      .def("add_selective_scan", &add_selective_scan)
+      .def("add_head_scan", &add_head_scan);
+}
+
+}  // namespace unpad

@@ -1,0 +1,341 @@
+#include "kernels/attention.h"
+
+#include "kernels/float_tile.h"
+#include "simd/math.h"
+
+namespace unpad {
+using namespace simd;
+
+namespace {
+
+// One head, rotated if there are angles, and padded with zeros to whole chunks.
+void read_head(const float* x, int size, const Rows& angles, int row, float* out) {
+  for (int i = 0; i < round_up(size, kStrip); i += kLanes)
+    store(out + i, load_first(x + i, size - i));
+  const int half = angles.width / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    const int left = half - i;
+    const F32 cos = load_first(angles[row] + i, left), low = load_first(x + i, left);
+    const F32 sin = load_first(angles[row] + half + i, left), high = load_first(x + half + i, left);
+    store_first(out + i, low * cos - high * sin, left);
+    store_first(out + half + i, high * cos + low * sin, left);
+  }
+}
+
+template <class Element>
+void write_head(const CacheWrite& op, int row, int head) {
+  const Cache& cache = op.cache;
+  const int size = cache.head_size, position = op.places.positions[row];
+  const int slot = position % kPageTokens;
+  Element* keys = (Element*)cache.keys(op.places.pages(row)[position / kPageTokens], head);
+  Element* values = keys + size * kPageTokens;
+  const auto convert = [](Element* to, F32 x) {
+    if constexpr (sizeof(Element) == 2)
+      store_half(to, x);
+    else
+      store(to, x);
+  };
+
+  float key[kMaxHeadSize];
+  read_head(op.keys[row] + head * size, size, op.angles, row, key);
+  for (int i = 0; i < size; i += kLanes) {
+    Element lanes[kLanes];
+    convert(lanes, load(key + i));
+    for (int lane = 0; lane < std::min(kLanes, size - i); ++lane)
+      keys[(i + lane) * kPageTokens + slot] = lanes[lane];
+  }
+  for (int i = 0; i < cache.chunks() * kStrip; i += kLanes) {
+    Element* to = values + (i / kStrip * kPageTokens + slot) * kStrip + i % kStrip;
+    convert(to, load_first(op.values[row] + head * size + i, size - i));
+  }
+}
+
+// Softmax-weighted sums of some keys' values, not yet divided by the weights' total.
+struct Mixture {
+  float* values;  // [chunk][query][32]
+  int queries, chunks;
+
+  static int64_t floats(int queries, int chunks) { return queries * (chunks * kStrip + 16); }
+  float* chunk(int index, int query) const { return values + (index * queries + query) * kStrip; }
+  float& peak(int query) const { return chunk(chunks, 0)[2 * query]; }
+  float& total(int query) const { return chunk(chunks, 0)[2 * query + 1]; }
+
+  void clear() const {
+    std::fill_n(values, chunks * queries * kStrip, 0.0f);
+    for (int query = 0; query < queries; ++query) peak(query) = -kInfinity, total(query) = 0;
+  }
+
+  void merge(const Mixture& next) const {
+    for (int query = 0; query < queries; ++query) {
+      if (next.total(query) == 0) continue;
+      const F32 top = max(splat(peak(query)), splat(next.peak(query)));
+      const F32 kept = exp(peak(query) - top), added = exp(next.peak(query) - top);
+      peak(query) = top[0];
+      total(query) = total(query) * kept[0] + next.total(query) * added[0];
+      for (int index = 0; index < chunks; ++index) {
+        float *to = chunk(index, query), *from = next.chunk(index, query);
+        for (int i = 0; i < kStrip; i += kLanes)
+          store(to + i, fma(load(from + i), added, load(to + i) * kept));
+      }
+    }
+  }
+};
+
+// Some consecutive rows' queries for one head of keys.
+class Block {
+ public:
+  Block(const Attention& op, int first_row, int end_row, int head, float* scratch)
+      : op_(op),
+        cache_(op.cache),
+        first_row_(first_row),
+        rows_(end_row - first_row),
+        head_(head),
+        group_(op.queries.width / (cache_.heads * cache_.head_size)),
+        count_(rows_ * group_),
+        scores_(scratch),
+        queries_{scratch + count_ * kSpan, count_, cache_.chunks()} {
+    for (int row = 0; row < rows_; ++row) {
+      first_key_ = std::min(first_key_, cache_.first_visible(position(row)));
+      last_key_ = std::max(last_key_, position(row));
+    }
+  }
+
+  int first_span() const { return first_key_ / kSpan; }
+  int end_span() const { return last_key_ / kSpan + 1; }
+  Mixture mixture(float* memory) const { return {memory, count_, cache_.chunks()}; }
+  Mixture scratch_mixture(int index) const {
+    const int64_t start = cache_.chunks() * count_ * kStrip;
+    return mixture(queries_.values + start + index * Mixture::floats(count_, cache_.chunks()));
+  }
+
+  void read_queries() const {
+    for (int query = 0; query < count_; ++query) {
+      const int row = first_row_ + query / group_;
+      float rotated[kMaxHeadSize];
+      read_head(op_.queries[row] + column(query), cache_.head_size, op_.angles, row, rotated);
+      for (int i = 0; i < cache_.chunks() * kStrip; i += kLanes)
+        store(queries_.chunk(i / kStrip, query) + i % kStrip, load(rotated + i) * op_.scale);
+    }
+  }
+
+  void mix_span(int span, const Mixture& out) const {
+    out.clear();
+    const int begin = std::max(span * kSpanPages, first_key_ / kPageTokens);
+    const int end = std::min((span + 1) * kSpanPages, last_key_ / kPageTokens + 1);
+    for (int page = begin; page < end; ++page) {
+      for_each_run(page, [&](int first, int last, int) {
+        const uint8_t* next = page + 1 < end ? keys(last, page + 1) : nullptr;
+        if (!next) next = keys(last, begin) ? keys(last, begin) + cache_.key_bytes() : nullptr;
+        multiply(first, last, next, [&](int query) {
+          return FloatTile{queries_.chunk(0, query), count_ * kStrip,     keys(first, page),
+                           cache_.head_size,         scores(page, query), false};
+        });
+      });
+    }
+    for (int query = 0; query < count_; ++query) weigh(span, query, out);
+    for (int page = begin; page < end; ++page) {
+      for_each_run(page, [&](int first, int last, int depth) {
+        const uint8_t* next = keys(last, page + 1);
+        if (next && page + 1 < end) next += cache_.key_bytes();
+        for (int chunk = 0; chunk < cache_.chunks(); ++chunk) {
+          const int64_t offset = chunk * cache_.chunk_bytes();
+          const uint8_t* values = keys(first, page) + cache_.key_bytes() + offset;
+          multiply(first, last, next ? next + offset : nullptr, [&](int query) {
+            return FloatTile{scores(page, query), 0, values, depth, out.chunk(chunk, query), true};
+          });
+        }
+      });
+    }
+  }
+
+  void write_output(const Mixture& mixture) const {
+    for (int query = 0; query < count_; ++query) {
+      float* out = op_.out[first_row_ + query / group_] + column(query);
+      const float inverse = 1 / mixture.total(query);
+      for (int i = 0; i < cache_.head_size; i += kLanes) {
+        const F32 sum = load(mixture.chunk(i / kStrip, query) + i % kStrip);
+        store_first(out + i, sum * inverse, cache_.head_size - i);
+      }
+    }
+  }
+
+ private:
+  int position(int row) const { return op_.places.positions[first_row_ + row]; }
+  int column(int query) const { return (head_ * group_ + query % group_) * cache_.head_size; }
+  float* scores(int page, int query) const {
+    return scores_ + (page % kSpanPages * count_ + query) * kPageTokens;
+  }
+
+  // Null if the row sees nothing of the page.
+  const uint8_t* keys(int row, int page) const {
+    const int last = position(row);
+    if (page > last / kPageTokens || page < cache_.first_visible(last) / kPageTokens)
+      return nullptr;
+    return cache_.keys(op_.places.pages(first_row_ + row)[page], head_);
+  }
+
+  // Calls body(first row, last row, keys in use) for each run of rows that see the same page.
+  // Keys past those may be another request's, and NaN.
+  template <class Body>
+  void for_each_run(int page, const Body& body) const {
+    for (int first = 0, last = 0; first < rows_; first = ++last) {
+      const uint8_t* shared = keys(first, page);
+      if (!shared) continue;
+      int newest = position(first);
+      while (last + 1 < rows_ && keys(last + 1, page) == shared)
+        newest = std::max(newest, position(++last));
+      body(first, last, std::min(kPageTokens, newest + 1 - page * kPageTokens));
+    }
+  }
+
+  template <class MakeTile>
+  void multiply(int first_row, int last_row, const uint8_t* next, const MakeTile& tile) const {
+    Prefetch prefetch{next, next ? int(cache_.chunk_bytes() / 64) : 0};
+    const int end = (last_row + 1) * group_;
+    for (int query = first_row * group_; query < end; query += kFloatTileRows, prefetch = {}) {
+      const int queries = std::min(kFloatTileRows, end - query);
+      if (cache_.half)
+        multiply_floats<F16Weights>(queries, tile(query), prefetch);
+      else
+        multiply_floats<F32Weights>(queries, tile(query), prefetch);
+    }
+  }
+
+  // Turns one query's scores into weights, which are 0 for keys that it does not see.
+  void weigh(int span, int query, const Mixture& out) const {
+    const int own = position(query / group_);
+    const int first = std::max(span * kSpan, cache_.first_visible(own));
+    const int last = std::min(span * kSpan + (kSpan - 1), own);
+    if (first > last) return;
+    const int begin = first / kPageTokens, end = last / kPageTokens + 1;
+    const auto adjust = [&](int page, const auto& change) {
+      float* at = scores(page, query);
+      for (int i = 0; i < kPageTokens; i += kLanes)
+        store(at + i, change(load(at + i), lane_indices() + (page * kPageTokens + i)));
+    };
+    const auto hide = [&](F32 x, I32 key) {
+      return key < first ? -kInfinity : key > last ? -kInfinity : x;
+    };
+    if (op_.slopes) {
+      const F32 slope = splat(op_.slopes[head_ * group_ + query % group_]);
+      for (int page = begin; page < end; ++page)
+        adjust(page, [&](F32 x, I32 key) { return fma(slope, to_float(key - own), x); });
+    }
+    if (first % kPageTokens) adjust(begin, hide);
+    if (last % kPageTokens != kPageTokens - 1) adjust(end - 1, hide);
+
+    F32 peak = splat(-kInfinity), total{};
+    for (int page = begin; page < end; ++page) {
+      for (int i = 0; i < kPageTokens; i += kLanes) peak = max(load(scores(page, query) + i), peak);
+    }
+    peak = spread_max(peak);
+    for (int page = begin; page < end; ++page) {
+      adjust(page, [&](F32 x, I32) {
+        const F32 weight = exp(x - peak);
+        total += weight;
+        return weight;
+      });
+    }
+    out.peak(query) = peak[0];
+    out.total(query) = reduce_sum(total);
+  }
+
+  const Attention& op_;
+  const Cache cache_;
+  const int first_row_, rows_, head_, group_, count_;
+  float* const scores_;  // [page of the span][query][32]
+  const Mixture queries_;
+  int first_key_ = INT32_MAX, last_key_ = 0;
+};
+
+// Cuts the rows into blocks that can share pages. Returns how many; `starts` gets one more.
+int cut_into_blocks(const Attention& op, int most_rows, int32_t* starts) {
+  const Places& places = op.places;
+  int blocks = 0;
+  for (int row = 0; row < op.queries.count; ++row) {
+    bool joins = row > 0 && row - starts[blocks - 1] < most_rows;
+    if (joins && places.sequences[row] != places.sequences[row - 1]) {
+      const int page = op.cache.first_visible(places.positions[row]) / kPageTokens;
+      joins = op.share_pages && page <= places.positions[row - 1] / kPageTokens &&
+              places.pages(row)[page] == places.pages(row - 1)[page];
+    }
+    if (!joins) starts[blocks++] = row;
+  }
+  starts[blocks] = op.queries.count;
+  return blocks;
+}
+
+}  // namespace
+
+template <>
+void write_cache<kIsa>(const CacheWrite& op, const Workspace& workspace) {
+  // A page's worth of rows to a task, since neighbouring keys share cache lines.
+  const int rows = op.keys.count, heads = op.cache.heads, runs = ceil_div(rows, kPageTokens);
+  workspace.pool.run(runs * heads, [&](int task, int) {
+    const int first = task / heads * kPageTokens;
+    for (int row = first; row < std::min(rows, first + kPageTokens); ++row)
+      op.cache.half ? write_head<uint16_t>(op, row, task % heads)
+                    : write_head<float>(op, row, task % heads);
+  });
+}
+
+template <>
+void attend<kIsa>(const Attention& op, const Workspace& workspace) {
+  const int rows = op.queries.count, heads = op.cache.heads, chunks = op.cache.chunks();
+  if (rows == 0) return;
+  const int group = op.queries.width / (heads * op.cache.head_size);
+  float* const waiting = (float*)op.shared;
+  int32_t* const starts = (int32_t*)(waiting + Mixture::floats(kWaitingResults, chunks));
+  const int blocks = cut_into_blocks(op, block_rows(group), starts), units = blocks * heads;
+  const auto block_of = [&](int unit, int thread) {
+    return Block(op, starts[unit % blocks], starts[unit % blocks + 1], unit / blocks,
+                 workspace.scratch<float>(thread));
+  };
+
+  int first_span = INT32_MAX, end_span = 0;
+  for (int row = 0; row < rows; ++row) {
+    first_span = std::min(first_span, op.cache.first_visible(op.places.positions[row]) / kSpan);
+    end_span = std::max(end_span, op.places.positions[row] / kSpan + 1);
+  }
+  const int64_t queries = int64_t{rows} * heads * group;
+  const int spans_per_wave = kWaitingResults / queries - 1;
+  ThreadPool& pool = workspace.pool;
+  const bool split = pool.threads() > 1 && units < 8 * pool.threads() && spans_per_wave >= 2 &&
+                     end_span - first_span > 1;
+  if (!split) {
+    return pool.run(units, [&](int unit, int thread) {
+      const Block block = block_of(unit, thread);
+      const Mixture sum = block.scratch_mixture(0), part = block.scratch_mixture(1);
+      block.read_queries();
+      sum.clear();
+      for (int span = block.first_span(); span < block.end_span(); ++span) {
+        block.mix_span(span, part);
+        sum.merge(part);
+      }
+      block.write_output(sum);
+    });
+  }
+
+  // Too few blocks to go round, so spans are tasks too. Layer 0 of `waiting` is the running sum.
+  const auto result = [&](int unit, int layer) {
+    const int before = (unit / blocks * rows + starts[unit % blocks]) * group;
+    return waiting + Mixture::floats(layer * queries + before, chunks);
+  };
+  for (int wave = first_span; wave < end_span; wave += spans_per_wave) {
+    const int spans = std::min(spans_per_wave, end_span - wave);
+    pool.run(units * spans, [&](int task, int thread) {
+      const Block block = block_of(task / spans, thread);
+      block.read_queries();
+      block.mix_span(wave + task % spans, block.mixture(result(task / spans, 1 + task % spans)));
+    });
+    pool.run(units, [&](int unit, int thread) {
+      const Block block = block_of(unit, thread);
+      const Mixture sum = block.mixture(result(unit, 0));
+      if (wave == first_span) sum.clear();
+      for (int span = 0; span < spans; ++span) sum.merge(block.mixture(result(unit, 1 + span)));
+      if (wave + spans == end_span) block.write_output(sum);
+    });
+  }
+}
+
+}  // namespace unpad

@@ -1,0 +1,108 @@
+// The float product at the heart of matrix products and attention: a few rows of broadcast
+// activations against 32 channels that lie across lanes, summed in order of input.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/matrix.h"
+#include "simd/simd.h"
+
+namespace unpad::UNPAD_SIMD {
+
+constexpr int kStripVectors = kStrip / kLanes;
+constexpr int kFloatTileRows = kRegisters == 32 ? 12 : 6;
+
+// The widest part of a strip whose sums fit in `registers`, for this many rows.
+constexpr int tile_vectors(int rows, int registers) {
+  int vectors = kStripVectors;
+  while (vectors > 1 && rows * vectors > registers) vectors /= 2;
+  return vectors;
+}
+
+// Asks for memory a few lines at a time from inside a product, so that waiting and work overlap.
+struct Prefetch {
+  const uint8_t* next = nullptr;
+  int lines = 0;  // per block
+
+  UNPAD_INLINE void advance() {
+    for (int line = 0; line < lines; ++line, next += 64) __builtin_prefetch(next, 0, 2);
+  }
+};
+
+// Readers of one input's weights, for the channels of one vector.
+struct F32Weights {
+  static constexpr int kBlockBytes = kBlock * kStrip * 4;
+  static UNPAD_INLINE F32 at(const uint8_t* block, int input, int vector) {
+    return load(block + (input * kStrip + vector * kLanes) * 4);
+  }
+};
+struct F16Weights {
+  static constexpr int kBlockBytes = kBlock * kStrip * 2;
+  static UNPAD_INLINE F32 at(const uint8_t* block, int input, int vector) {
+    return load_half((const uint16_t*)block + input * kStrip + vector * kLanes);
+  }
+};
+struct Bf16Weights {
+  static constexpr int kBlockBytes = kBlock * kStrip * 2;
+  static UNPAD_INLINE F32 at(const uint8_t* block, int input, int vector) {
+    const U32 pairs = load<U32>(block + ((input >> 1) * kStrip + vector * kLanes) * 4);
+    return (F32)(input & 1 ? pairs & 0xffff0000 : pairs << 16);
+  }
+};
+
+struct FloatTile {
+  const float* x;  // [block][row][32]
+  int64_t x_block_stride;
+  const uint8_t* weights;
+  int depth;    // inputs
+  float* sums;  // [row][32]
+  bool accumulate;
+};
+
+template <class Weights, int kRows>
+void multiply_floats(const FloatTile& tile, Prefetch prefetch) {
+  constexpr int kVectors = tile_vectors(kRows, kRegisters * 3 / 4);
+  for (int first = 0; first < kStripVectors; first += kVectors, prefetch.lines = 0) {
+    F32 sums[kRows][kVectors];
+    UNPAD_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      UNPAD_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        sums[r][v] = tile.accumulate ? load(tile.sums + r * kStrip + (first + v) * kLanes) : F32{};
+    }
+    const float* x = tile.x;
+    const uint8_t* block = tile.weights;
+    const auto add_input = [&](int input) __attribute__((always_inline)) {
+      F32 weights[kVectors];
+      UNPAD_UNROLL
+      for (int v = 0; v < kVectors; ++v) weights[v] = Weights::at(block, input, first + v);
+      UNPAD_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const F32 activation = splat(x[r * kBlock + input]);
+        UNPAD_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(activation, weights[v], sums[r][v]);
+      }
+    };
+    for (int left = tile.depth; left > 0; left -= kBlock) {
+      prefetch.advance();
+      const int inputs = std::min(left, kBlock);
+      for (int pair = 0; pair < inputs / 2; ++pair) add_input(2 * pair), add_input(2 * pair + 1);
+      if (inputs & 1) add_input(inputs - 1);
+      x += tile.x_block_stride, block += Weights::kBlockBytes;
+    }
+    UNPAD_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      UNPAD_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        store(tile.sums + r * kStrip + (first + v) * kLanes, sums[r][v]);
+    }
+  }
+}
+
+template <class Weights>
+void multiply_floats(int rows, const FloatTile& tile, Prefetch prefetch) {
+  with_constant<kFloatTileRows>(
+      rows, [&](auto count) { multiply_floats<Weights, count()>(tile, prefetch); });
+}
+
+}  // namespace unpad::UNPAD_SIMD

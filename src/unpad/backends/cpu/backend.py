@@ -1,0 +1,90 @@
+"""Runs a step as one native call, without the GIL."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+from unpad import _native, machine
+from unpad.backends.base import Footprint, Ranking, Reading, Readout
+from unpad.backends.cpu.lowering import Lowering
+from unpad.errors import MemoryBudgetError, OptionError
+from unpad.models import Model
+from unpad.ragged import RaggedBatch, StateMap
+
+
+class NativeBackend:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        quant: str | None,
+        kv_dtype: str,
+        threads: int,
+        step_tokens: int,
+        share_pages: bool = True,
+    ) -> None:
+        self._lowering: Lowering | None = Lowering(model, quant, kv_dtype, step_tokens, share_pages)
+        self._instruction_set = machine.instruction_set()
+        self._threads = threads
+        self._rows = step_tokens
+        self.program: Any = None
+        self.seconds = 0.0
+        self.description = (
+            f"native, {self._instruction_set}, {threads} thread{'s' if threads > 1 else ''}"
+        )
+        self.footprint = Footprint(
+            weights=self._lowering.weight_bytes,
+            compute=self._lowering.arena_bytes + threads * self._lowering.scratch_bytes,
+            page_bytes=tuple(self._lowering.state.page_bytes),
+            windows=tuple(self._lowering.state.windows),
+            slot_bytes=self._lowering.state.slot_bytes,
+            available=machine.free_memory(),
+        )
+
+    def load(self, pages: Sequence[int], slots: int, context: int) -> None:
+        lowering, self._lowering = self._lowering, None
+        assert lowering is not None, "a back end loads once"
+        footprint = self.footprint
+        try:
+            processor = _native.Processor(self._instruction_set, self._threads)
+        except RuntimeError as error:
+            raise OptionError(f"cannot start {self._threads} threads: {error}") from None
+        try:
+            program = _native.Program(
+                processor, self._rows, lowering.arena_bytes, lowering.scratch_bytes
+            )
+            for size, count, window in zip(
+                footprint.page_bytes, pages, footprint.windows, strict=True
+            ):
+                program.add_page_pool(_native.Memory(size * count), size, count, window or 0)
+            if size := footprint.slot_bytes:
+                program.set_slot_pool(_native.Memory(size * slots), size, slots)
+            lowering.matrices.load(processor)
+        except MemoryError:
+            raise MemoryBudgetError(
+                "the system refused to reserve the planned memory; set a lower memory="
+            ) from None
+        lowering.emit(program)
+        self.program = program
+
+    def run(
+        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
+    ) -> list[Reading] | None:
+        start = perf_counter()
+        answers = self.program.run(batch, state, readouts)
+        self.seconds += perf_counter() - start
+        if answers is None:
+            return None
+        return [
+            Reading(
+                token, logprob, likeliest and Ranking(*likeliest), best and Ranking(*best), *rest
+            )
+            for token, logprob, likeliest, best, *rest in answers
+        ]
+
+    def interrupt(self, wanted: bool = True) -> None:
+        if program := self.program:
+            program.interrupt(wanted)
+
+    def close(self) -> None:
+        self.program = None

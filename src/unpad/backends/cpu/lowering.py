@@ -1,0 +1,240 @@
+"""From a graph to the executor's instructions.
+
+Sizes come first, from shapes alone, so that memory is known before any weight is read. Each node
+leaves a function that adds its instruction once the arena is laid out and the weights are in.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from unpad import _native
+from unpad.backends.cpu.matrices import Matrices, Stack, choose_formats
+from unpad.backends.cpu.state_layout import StateLayout, whole_groups
+from unpad.graph import Node, Rows, Value, Weight, ops, passes
+from unpad.graph.arena import Buffer, aligned, lay_out
+from unpad.models import Model
+from unpad.models.weights import Floats
+
+_NOTHING = np.empty(0, np.float32)
+
+# Logits exist for this many bytes of rows at a time, but for enough rows that the head's product
+# is bound by arithmetic and not by reading its weights.
+_HEAD_TILE_BYTES = 7 << 20
+_HEAD_TILE_ROWS = range(24, 97, 12)
+
+# Called with the program, then views of the node's inputs and output.
+Emit = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class _Place:
+    buffer: Buffer
+    column: int
+    stride: int
+
+
+class Lowering:
+    def __init__(
+        self, model: Model, quant: str | None, kv_dtype: str, rows: int, share_pages: bool
+    ) -> None:
+        self._sources = model.weights
+        self._formats = choose_formats(model.graph, model.weights, quant)
+        self._rows = rows
+        self._share_pages = share_pages
+        self._places: dict[Value, _Place] = {}
+        self._buffers: list[Buffer] = []
+        self._emits: list[tuple[Node, Emit]] = []
+        self._now = 0
+        self.scratch_bytes = 0  # for each thread
+
+        graph = passes.optimise(model.graph, self._formats.__getitem__)
+        self.matrices = Matrices(model.weights)
+        self.state = StateLayout(graph, kv_dtype)
+        for self._now, node in enumerate(graph.nodes):
+            self._place(node)
+            if not isinstance(node.op, ops.Columns):
+                self._emits.append((node, self._lower(node)))
+        self.arena_bytes = lay_out(self._buffers)
+        vectors = (weight for weight in model.weights if weight not in self._formats)
+        self.weight_bytes = self.matrices.size + sum(4 * math.prod(v.shape) for v in vectors)
+
+    def emit(self, program: Any) -> None:
+        for node, emit in self._emits:
+            values = (*node.inputs, node.output)
+            emit(program, *(self._view(value) for value in values if value in self._places))
+
+    def _place(self, node: Node) -> None:
+        for value in node.inputs:
+            self._places[value].buffer.last_use = self._now
+        if node.output is None or isinstance(node.op, ops.Head):
+            return
+        if isinstance(node.op, ops.Columns):
+            whole = self._places[node.inputs[0]]
+            self._places[node.output] = _Place(
+                whole.buffer, whole.column + node.op.start, whole.stride
+            )
+            return
+        stride = aligned(4 * node.output.width) // 4
+        if stride % 512 == 0:
+            stride += 16  # or a column of the rows would fall in one or two cache sets
+        self._places[node.output] = _Place(self._buffer(4 * stride * self._rows), 0, stride)
+
+    def _buffer(self, size: int) -> Buffer:
+        self._buffers.append(Buffer(size, self._now, self._now))
+        return self._buffers[-1]
+
+    def _view(self, value: Value) -> Any:
+        place = self._places[value]
+        offset = place.buffer.offset + 4 * place.column
+        return _native.View(offset, value.width, place.stride, value.rows is Rows.OUTPUTS)
+
+    def _need_scratch(self, size: int) -> None:
+        self.scratch_bytes = max(self.scratch_bytes, aligned(size))
+
+    def _floats(self, weight: Weight | None) -> Floats:
+        return self._sources[weight].to_float32().ravel() if weight else _NOTHING
+
+    def _lower(self, node: Node) -> Emit:
+        width = node.inputs[0].width if node.inputs else 0
+        match op := node.op:
+            case ops.Embed():
+                table = self._stack(op.table)
+                by_position = op.index == "positions"
+                return lambda p, out: p.add_embed(self.matrices[table], by_position, out)
+            case ops.Projection():
+                return self._projection(op, width, with_residual=len(node.inputs) > 1)
+            case ops.Head():
+                return self._head(op)
+            case ops.Norm():
+                return lambda p, x, out: p.add_norm(self._norm(op, width), x, out)
+            case ops.Activation():
+                return lambda p, x, out: p.add_elementwise(x, out, _function(op.function))
+            case ops.Gate():
+                return lambda p, a, b, out: p.add_elementwise(
+                    a, out, _function(op.function), times=b
+                )
+            case ops.Add():
+                return lambda p, a, b, out: p.add_elementwise(a, out, plus=b)
+            case ops.Scale():
+                return lambda p, x, out: p.add_elementwise(x, out, factor=op.factor)
+            case ops.SelectRows():
+                return lambda p, x, out: p.add_select_rows(x, out)
+            case ops.RotaryAngles():
+                frequencies = np.array(op.frequencies, np.float32)
+                return lambda p, out: p.add_rotary_angles(frequencies, op.scale, out)
+            case ops.WriteCache():
+                cache = self.state.caches[op.cache]
+                return lambda p, k, v, angles=None: p.add_write_cache(
+                    cache, k, v, angles or _native.View()
+                )
+            case ops.Attend():
+                return self._attend(op, width)
+            case ops.CausalConv():
+                return self._convolution(op)
+            case ops.SelectiveScan():
+                return self._selective_scan(op)
+            case ops.HeadScan():
+                return self._head_scan(op)
+        raise NotImplementedError(f"the native back end has no {type(op).__name__}")
+
+    def _stack(self, *weights: Weight, gated: bool = False) -> Stack:
+        stack = Stack(weights, self._formats[weights[0]], gated)
+        self.matrices.add(stack)
+        return stack
+
+    def _staging(self, stack: Stack, rows: int) -> Buffer:
+        _, row_bytes, scratch_bytes = _native.matrix_sizes(*stack.shape)
+        self._need_scratch(scratch_bytes)
+        return self._buffer(rows * row_bytes)
+
+    def _norm(self, op: ops.Norm, width: int) -> Any:
+        weight = self._floats(op.weight) + op.offset if op.weight else np.ones(1, np.float32)
+        bias = np.resize(self._floats(op.bias), width) if op.bias else _NOTHING
+        return _native.Norm(op.group, op.eps, op.centred, np.resize(weight, width), bias)
+
+    def _projection(self, op: ops.Projection, width: int, *, with_residual: bool) -> Emit:
+        stack = self._stack(*(linear.weight for linear in op.linears), gated=op.gated)
+        staged = self._staging(stack, self._rows)
+
+        def emit(program: Any, x: Any, *views: Any) -> None:
+            biases = [self._floats(linear.bias) for linear in op.linears]
+            program.add_projection(
+                self.matrices[stack],
+                norm=op.norm and self._norm(op.norm, width),
+                bias=stack.by_channel(biases) if any(map(len, biases)) else _NOTHING,
+                function=_function(op.function),
+                gated=op.gated,
+                x=x,
+                residual=views[0] if with_residual else _native.View(),
+                out=views[-1],
+                staged=staged.offset,
+            )
+
+        return emit
+
+    def _head(self, op: ops.Head) -> Emit:
+        stack = self._stack(op.weight)
+        row_bytes, scratch_bytes = _native.readout_sizes(op.weight.outputs)
+        self._need_scratch(scratch_bytes)
+        fitting = [rows for rows in _HEAD_TILE_ROWS if rows * row_bytes <= _HEAD_TILE_BYTES]
+        rows = min(max(fitting, default=_HEAD_TILE_ROWS[0]), self._rows)
+        logits, staged = self._buffer(rows * row_bytes), self._staging(stack, rows)
+        return lambda p, x: p.add_head(self.matrices[stack], x, rows, logits.offset, staged.offset)
+
+    def _attend(self, op: ops.Attend, width: int) -> Emit:
+        group = width // (op.cache.heads * op.cache.head_size)
+        shared_bytes, scratch_bytes = _native.attention_sizes(op.cache.head_size, group, self._rows)
+        self._need_scratch(scratch_bytes)
+        shared = self._buffer(shared_bytes)
+
+        def emit(program: Any, queries: Any, *views: Any) -> None:
+            angles = views[0] if len(views) > 1 else _native.View()
+            settings = self.state.caches[op.cache], op.scale, np.array(op.alibi_slopes, np.float32)
+            program.add_attend(
+                *settings, self._share_pages, queries, angles, views[-1], shared.offset
+            )
+
+        return emit
+
+    def _convolution(self, op: ops.CausalConv) -> Emit:
+        def emit(program: Any, *views: Any) -> None:
+            taps = op.weight.shape[-1]
+            by_tap = self._floats(op.weight).reshape(-1, taps).T.ravel()
+            program.add_convolution(
+                self.state.states[op.state], taps, by_tap, self._floats(op.bias), *views
+            )
+
+        return emit
+
+    def _selective_scan(self, op: ops.SelectiveScan) -> Emit:
+        def emit(program: Any, *views: Any) -> None:
+            channels, size = op.state.shape
+            rates = np.zeros((whole_groups(channels), size), np.float32)
+            rates[:channels] = -np.exp(self._floats(op.a_log)).reshape(channels, size)
+            as_state = rates.reshape(-1, _native.CHANNEL_GROUP, size).swapaxes(1, 2).ravel()
+            program.add_selective_scan(
+                self.state.states[op.state], as_state, self._floats(op.skip), *views
+            )
+
+        return emit
+
+    def _head_scan(self, op: ops.HeadScan) -> Emit:
+        def emit(program: Any, *views: Any) -> None:
+            by_head = (
+                -np.exp(self._floats(op.a_log)),
+                self._floats(op.skip),
+                self._floats(op.dt_bias),
+            )
+            program.add_head_scan(
+                self.state.states[op.state], op.groups, *by_head, *op.dt_limits, *views
+            )
+
+        return emit
+
+
+def _function(name: ops.Function | None) -> Any:
+    return _native.Function[name or "identity"]

@@ -1,0 +1,129 @@
+"""Weights in the kernels' own layout: where each matrix goes, and reading it there."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from unpad import _native
+from unpad.checkpoint import row_bytes
+from unpad.graph import Graph, Weight, ops
+from unpad.graph.arena import aligned
+from unpad.models import WeightSource
+
+BLOCK = 32  # inputs that share a scale
+STRIP = 32  # channels that are stored together
+
+_READ_BYTES = 1 << 19  # at a time, so that rows are repacked while they are in the cache
+_TASK_BYTES = 1 << 23
+_BITS = {"q4_0": 4, "q8_0": 8}
+
+
+def choose_formats(
+    graph: Graph, sources: Mapping[Weight, WeightSource], quant: str | None
+) -> dict[Weight, str]:
+    """The type that each matrix is kept in. `quant` never widens one."""
+    formats = {}
+    for node in graph.nodes:
+        match op := node.op:
+            case ops.Embed(index="positions"):
+                weight, wanted = op.table, None
+            case ops.Embed(table=weight) | ops.Head(weight=weight):
+                # Four bits here cost far more accuracy than anywhere else.
+                wanted = quant and "q8_0"
+            case ops.Linear():
+                weight, wanted = op.weight, quant
+            case _:
+                continue
+        stored = sources[weight].dtype
+        if wanted and weight.inputs % BLOCK == 0 and _BITS[wanted] < _BITS.get(stored, 16):
+            stored = wanted
+        formats[weight] = stored
+    return formats
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Weights that are stored as one matrix: one after another, or interleaved if gated."""
+
+    weights: tuple[Weight, ...]
+    format: str
+    gated: bool = False
+
+    @property
+    def channels(self) -> int:
+        if self.gated:
+            return -(-2 * self.weights[0].outputs // STRIP) * STRIP
+        return sum(weight.outputs for weight in self.weights)
+
+    @property
+    def shape(self) -> tuple[Any, int, int]:
+        return _native.Format[self.format], self.channels, self.weights[0].inputs
+
+    def places(self) -> Iterator[tuple[Weight, int, int]]:
+        """Each weight, its first row, and which half of the strips it takes, or -1."""
+        first = 0
+        for index, weight in enumerate(self.weights):
+            yield (weight, 0, index) if self.gated else (weight, first, -1)
+            first += weight.outputs
+
+    def by_channel(self, vectors: list[Any]) -> Any:
+        """One vector per weight, such as biases, in the order of the channels."""
+        result = np.zeros(-(-self.channels // STRIP) * STRIP, np.float32)
+        for (_, first, half), vector in zip(self.places(), vectors, strict=True):
+            rows = first + np.arange(len(vector))
+            size = STRIP // 2
+            result[rows if half < 0 else rows // size * STRIP + half * size + rows % size] = vector
+        return result
+
+
+class Matrices:
+    """One block of memory, in the order of first use, so that a step reads it as one stream."""
+
+    def __init__(self, sources: Mapping[Weight, WeightSource]) -> None:
+        self._sources = sources
+        self._offsets: dict[Stack, int] = {}
+        self._loaded: dict[Stack, Any] = {}
+        self.size = 0
+
+    def add(self, stack: Stack) -> None:
+        if stack not in self._offsets:
+            self._offsets[stack] = self.size
+            self.size += aligned(_native.matrix_sizes(*stack.shape)[0])
+
+    def __getitem__(self, stack: Stack) -> Any:
+        return self._loaded[stack]
+
+    def load(self, processor: Any) -> None:
+        memory = _native.Memory(self.size)
+        for stack, offset in self._offsets.items():
+            self._loaded[stack] = _native.Matrix(memory, offset, *stack.shape)
+
+        def fill(matrix: Any, source: WeightSource, first: int, half: int, rows: range) -> None:
+            read, stored = source.open(), _native.Format[source.dtype]
+            for start in rows:
+                raw = read(start, min(start + rows.step, rows.stop))
+                matrix.fill(processor, raw, stored, first + start, half)
+
+        pool = ThreadPoolExecutor(min(processor.threads, 8), "unpad-load")
+        try:
+            tasks = [
+                pool.submit(fill, matrix, self._sources[weight], first, half, rows)
+                for stack, matrix in self._loaded.items()
+                for weight, first, half in stack.places()
+                for rows in _row_ranges(self._sources[weight])
+            ]
+            for task in tasks:
+                task.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _row_ranges(source: WeightSource) -> Iterator[range]:
+    step = max(1, _READ_BYTES // row_bytes(source.dtype, source.columns) // STRIP) * STRIP
+    # A transposed weight is read whole by whoever opens it.
+    span = source.rows if source.weight.transposed else step * (_TASK_BYTES // _READ_BYTES)
+    for start in range(0, source.rows, span):
+        yield range(start, min(start + span, source.rows), step)

@@ -1,0 +1,45 @@
+"""Where each layer's state lies within a page or a slot."""
+
+from typing import Any
+
+from unpad import _native
+from unpad.errors import UnsupportedError
+from unpad.graph import Cache, Graph, State, ops
+from unpad.graph.arena import aligned
+
+
+class StateLayout:
+    """A page holds all of its group's layers, so a short sequence touches little memory."""
+
+    def __init__(self, graph: Graph, kv_dtype: str) -> None:
+        half = kv_dtype == "float16"
+        self.caches: dict[Cache, Any] = {}
+        self.page_bytes: list[int] = []
+        self.windows: list[int | None] = []
+        for group, caches in enumerate(graph.cache_groups()):
+            size = 0
+            for cache in caches:
+                if cache.head_size > _native.MAX_HEAD_SIZE:
+                    raise UnsupportedError(
+                        f"the head size is {cache.head_size}; the limit is {_native.MAX_HEAD_SIZE}"
+                    )
+                self.caches[cache] = _native.Cache(group, size, cache.heads, cache.head_size, half)
+                size += aligned(_native.cache_page_bytes(cache.heads, cache.head_size, half))
+            self.page_bytes.append(size)
+            self.windows.append(caches[0].window)
+
+        self.states: dict[State, int] = {}
+        self.slot_bytes = 0
+        for node in graph.nodes:
+            for state in node.op.find(State):
+                self.states[state] = self.slot_bytes
+                *heads, channels, size = state.shape
+                if not isinstance(node.op, ops.CausalConv):
+                    channels = whole_groups(channels)
+                self.slot_bytes += aligned(4 * (heads[0] if heads else 1) * channels * size)
+
+
+def whole_groups(channels: int) -> int:
+    """A scan's state pads its channels to the width of the widest vectors."""
+    group: int = _native.CHANNEL_GROUP
+    return -(-channels // group) * group

@@ -1,0 +1,1 @@
+"""How a request turns logits into tokens: one policy to a file."""

@@ -1,0 +1,41 @@
+"""Scores every label exactly by walking their trie, so that shared beginnings run once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from unpad.backends.base import Reading, Readout
+from unpad.decoding.catalogue import Catalogue
+from unpad.decoding.policy import Move
+
+
+class LabelScoring:
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._frontier = [(catalogue.root, 0.0)]
+        self._logprobs: dict[str, float] = {}
+
+    def readout(self, sequence: int) -> Readout:
+        allowed = self._frontier[sequence][0].allowed()
+        return Readout(normalise=True, allowed=allowed, candidates=len(allowed))
+
+    def advance(self, readings: Sequence[Reading]) -> list[Move]:
+        frontier, moves = [], []
+        for parent, ((node, so_far), reading) in enumerate(
+            zip(self._frontier, readings, strict=True)
+        ):
+            assert reading.candidates
+            ids, scores = reading.candidates.ids.tolist(), reading.candidates.scores.tolist()
+            for token, score in zip(ids, scores, strict=True):
+                child = node.after(token)
+                if child.text is None:
+                    frontier.append((child, so_far + score))
+                    moves.append(Move(parent, token))
+                else:  # with several EOS tokens, a label ends in several ways
+                    earlier = self._logprobs.get(child.text, -np.inf)
+                    self._logprobs[child.text] = float(np.logaddexp(earlier, so_far + score))
+        self._frontier = frontier
+        return moves
+
+    def probabilities(self, labels: Sequence[str]) -> dict[str, float]:
+        total = np.logaddexp.reduce(list(self._logprobs.values()))
+        return {label: float(np.exp(self._logprobs[label] - total)) for label in labels}

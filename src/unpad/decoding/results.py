@@ -1,0 +1,64 @@
+"""What requests return."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, taken from the prefix cache
+    completion_tokens: int  # over all outputs
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str  # without the EOS token or the stop string
+    token_ids: list[int]  # with the EOS token, if one was produced
+    finish_reason: FinishReason
+    score: float | None = None  # for beams, transformers' sequences_scores
+    # With logprobs=: each token's log-probability under the model, before penalties, temperature
+    # and filters, and at each position the likeliest ids with theirs.
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: list[Output]  # best first
+    usage: Usage
+
+    @property
+    def text(self) -> str:
+        return self.outputs[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.outputs[0].token_ids
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self.outputs[0].finish_reason
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """What an output gained in one step. Text can lag its tokens, and so be empty."""
+
+    text: str
+    token_ids: list[int] = field(default_factory=list)
+    index: int = 0  # which output
+    finish_reason: FinishReason | None = None  # on an output's last piece
+    usage: Usage | None = None  # on the request's last piece
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+
+
+@dataclass(frozen=True)
+class Classification:
+    label: str
+    confidence: float
+    probabilities: dict[str, float]  # in the labels' order; they sum to 1
+    usage: Usage

@@ -1,0 +1,172 @@
+"""What sampling and beam search share: an output under way, and the rules for its next token."""
+
+import math
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from unpad.backends.base import Ranking, Readout
+from unpad.decoding.options import GenerationOptions
+from unpad.decoding.policy import Constraint
+from unpad.decoding.results import FinishReason, Output
+from unpad.ragged import Indices, indices
+from unpad.text import TextStream, Tokenizer
+
+_MASK = 2**64 - 1
+_COLDEST = 1e-6  # any colder is greedy anyway, and would overflow
+
+
+@dataclass(slots=True)
+class Draft:
+    """One output so far."""
+
+    stream: TextStream | None
+    constraint: Constraint | None
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def fork(self) -> "Draft":
+        return replace(
+            self,
+            stream=self.stream and self.stream.fork(),
+            token_ids=self.token_ids.copy(),
+            logprobs=self.logprobs.copy(),
+            top_logprobs=self.top_logprobs.copy(),
+        )
+
+
+class Writer:
+    """One request's rules."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        options: GenerationOptions,
+        max_new_tokens: int,
+        tokenizer: Tokenizer | None,
+        constraint: Constraint | None,
+    ) -> None:
+        self.options = options
+        self.max_new_tokens = max_new_tokens
+        self._prompt = prompt
+        self._tokenizer = tokenizer
+        self._constraint = constraint
+        self._end_ids = options.end_ids
+        self._seed = secrets.randbits(64) if options.seed is None else _mix(options.seed)
+        self._prompt_ids = indices(prompt) if options.no_repeat_ngram_size else None
+        self._prompt_set = frozenset(prompt) if options.repetition_penalty != 1 else None
+        self._distinct_prompt_ids = indices(self._prompt_set or ())
+        self._settings: dict[str, Any] = {"logprobs": options.logprobs}
+        if options.do_sample:
+            self._settings.update(
+                temperature=max(options.temperature, _COLDEST),
+                top_k=options.top_k,
+                top_p=options.top_p,
+                min_p=options.min_p,
+            )
+
+    def begin(self, *, with_text: bool) -> Draft:
+        """Text costs time at every token, so a draft has it only if it is needed as it goes."""
+        return Draft(
+            self._new_stream() if with_text or self.options.stop else None, self._constraint
+        )
+
+    def draw(self, sequence: int, position: int) -> float:
+        """A number in [0, 1) that nothing but the seed and the arguments decides."""
+        return (_mix(self._seed + (sequence << 32) + position) >> 11) * 2.0**-53
+
+    def readout(self, draft: Draft, sequence: int, **extra: Any) -> Readout:
+        options, written = self.options, draft.token_ids
+        if options.do_sample:
+            extra["draw"] = self.draw(sequence, len(written))
+        if self._prompt_set is not None:
+            new = indices(set(written) - self._prompt_set)
+            extra["repeated"] = np.concatenate([self._distinct_prompt_ids, new])
+            extra["repetition_penalty"] = options.repetition_penalty
+        if biases := self._biases(written):
+            extra["biased"] = indices(token for token, _ in biases)
+            extra["biases"] = np.array([bias for _, bias in biases], np.float32)
+        if draft.constraint:
+            extra["allowed"] = draft.constraint.allowed()
+        return Readout(**self._settings, **extra)
+
+    def append(
+        self, draft: Draft, token: int, logprob: float | None, likeliest: Ranking | None
+    ) -> str:
+        """Adds a token, finishing the draft if it ends there. Returns the text that it frees."""
+        draft.token_ids.append(token)
+        if logprob is not None:
+            draft.logprobs.append(logprob)
+            pairs = (likeliest.ids.tolist(), likeliest.scores.tolist()) if likeliest else ([], [])
+            draft.top_logprobs.append(dict(zip(*pairs, strict=True)))
+        if draft.constraint:
+            draft.constraint = draft.constraint.after(token)
+        stream, ended = draft.stream, token in self._end_ids
+        text = stream.push(token) if stream and not ended else ""
+        if ended or (stream and stream.stopped) or (draft.constraint and draft.constraint.complete):
+            draft.finish_reason = "stop"
+        elif len(draft.token_ids) >= self.max_new_tokens:
+            draft.finish_reason = "length"
+        return text + stream.finish() if stream and draft.finish_reason else text
+
+    def output(self, draft: Draft, score: float | None = None) -> Output:
+        text = draft.constraint.text if draft.constraint else None
+        if text is None and draft.stream:
+            text = draft.stream.text
+        elif text is None and (stream := self._new_stream()):
+            shown = (token for token in draft.token_ids if token not in self._end_ids)
+            text = "".join(map(stream.push, shown)) + stream.finish()
+        listed = self.options.logprobs is not None
+        return Output(
+            text or "",
+            draft.token_ids,
+            draft.finish_reason or "length",
+            score,
+            draft.logprobs if listed else None,
+            draft.top_logprobs if listed else None,
+        )
+
+    def _new_stream(self) -> TextStream | None:
+        if self._tokenizer is None:
+            return None
+        return TextStream(self._tokenizer, self._prompt, self.options.stop)
+
+    def _biases(self, written: list[int]) -> list[tuple[int, float]]:
+        options = self.options
+        biases = list(options.logit_bias.items())
+        if options.presence_penalty or options.frequency_penalty:
+            biases += [
+                (token, -options.presence_penalty - options.frequency_penalty * count)
+                for token, count in Counter(written).items()
+            ]
+        if len(written) < options.min_new_tokens:
+            biases += [(token, -math.inf) for token in self._end_ids]
+        if self._prompt_ids is not None:
+            tokens = np.concatenate([self._prompt_ids, indices(written)])
+            repeats = _ngram_completions(tokens, options.no_repeat_ngram_size)
+            biases += [(token, -math.inf) for token in set(repeats.tolist())]
+        return biases
+
+
+def _ngram_completions(tokens: Indices, size: int) -> Indices:
+    """The tokens that have followed the last size - 1 before."""
+    ends = np.arange(size - 1, len(tokens))
+    for back in range(1, size):
+        if not len(ends):
+            break
+        ends = ends[tokens[ends - back] == tokens[-back]]
+    return tokens[ends]
+
+
+def _mix(value: int) -> int:
+    """SplitMix64's output for the counter `value`."""
+    value = (value + 1) * 0x9E3779B97F4A7C15 & _MASK
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
+    return value ^ value >> 31

@@ -1,0 +1,235 @@
+"""The thread that runs steps. It starts with the first request and ends with the last."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from unpad.backends.base import ALL_BANNED, NOT_FINITE, Backend, Reading, Readout
+from unpad.engine.request import Request
+from unpad.engine.scheduler import Chunk, Scheduler
+from unpad.errors import EngineClosedError, NumericalError, OptionError
+from unpad.ragged import RaggedBatch
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Running totals, then the present moment."""
+
+    steps: int
+    tokens_computed: int
+    logit_rows: int
+    cached_tokens: int
+    drafted: int
+    accepted: int
+    preemptions: int
+    backend_seconds: float
+    running: int
+    waiting: int
+    live_bytes: int  # of the cache, held by requests
+    cached_bytes: int  # held by the prefix cache; a page can count in both
+
+
+class Engine:
+    """Other threads call submit, cancel, stats and close. All else is the engine thread's."""
+
+    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
+        self._backend = backend
+        self._scheduler = scheduler
+        self._process = os.getpid()
+        self._steps = self._tokens_computed = self._logit_rows = 0
+
+        self._lock = threading.RLock()  # a collected stream may cancel from inside any call
+        self._arrivals: list[Request] = []
+        self._in_step: list[Chunk] = []
+        self._any_cancelled = False
+        self._closed = False
+        self._thread: threading.Thread | None = None
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        if self._process != os.getpid():
+            raise EngineClosedError("an LLM does not survive a fork; make one in each process")
+        with self._lock:
+            if self._closed:
+                raise EngineClosedError("the LLM is closed")
+            self._arrivals += requests
+            if self._thread is None:
+                thread = threading.Thread(target=self._serve, name="unpad-engine", daemon=True)
+                thread.start()
+                self._thread = self._thread or thread
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        """Frees their state after the step under way, which stops early if it is theirs alone."""
+        if self._process != os.getpid():
+            return
+        with self._lock:
+            for request in requests:
+                request.cancelled = self._any_cancelled = True
+            if self._in_step and all(chunk.request.cancelled for chunk in self._in_step):
+                self._backend.interrupt()
+
+    def close(self) -> None:
+        if self._process != os.getpid():
+            return
+        with self._lock:
+            self._closed = True
+            self._backend.interrupt()
+            thread = self._thread
+        if thread is None:
+            self._backend.close()
+        elif thread is not threading.current_thread():
+            thread.join()
+
+    def stats(self) -> Stats:
+        scheduler, pools = self._scheduler, self._scheduler.store.pools
+        return Stats(
+            steps=self._steps,
+            tokens_computed=self._tokens_computed,
+            logit_rows=self._logit_rows,
+            cached_tokens=scheduler.cached_tokens,
+            drafted=0,
+            accepted=0,
+            preemptions=scheduler.preemptions,
+            backend_seconds=self._backend.seconds,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(self._arrivals),
+            live_bytes=sum(len(pool.live) * pool.unit_bytes for pool in pools),
+            cached_bytes=sum(len(pool.cached) * pool.unit_bytes for pool in pools),
+        )
+
+    def _serve(self) -> None:
+        with self._lock:
+            # Ctrl-C can strike submit between starting a thread and recording it.
+            self._thread = self._thread or threading.current_thread()
+            if self._thread is not threading.current_thread():
+                return
+        while True:
+            try:
+                if not self._take_arrivals():
+                    return
+                self._step()
+            except BaseException as error:  # callers would otherwise wait for ever
+                self._fail_all(error)
+
+    def _take_arrivals(self) -> bool:
+        """False when there is nothing left to do, and the thread has signed off."""
+        scheduler = self._scheduler
+        with self._lock:
+            arrivals, self._arrivals = self._arrivals, []
+            for request in arrivals:
+                scheduler.add(request)
+            if self._any_cancelled:
+                self._any_cancelled = False
+                scheduler.drop_cancelled()
+            if self._closed:
+                self._fail_all(EngineClosedError("the LLM was closed during the call"))
+                self._backend.close()
+            if scheduler.running or scheduler.waiting:
+                return True
+            self._thread = None
+            return False
+
+    def _step(self) -> None:
+        scheduler = self._scheduler
+        chunks = scheduler.schedule()
+        assert chunks, "the oldest request always fits"
+        batch, readouts, counts = _assemble(chunks)
+        state = scheduler.store.map([chunk.state for chunk in chunks])
+        with self._lock:
+            self._in_step = chunks
+            self._backend.interrupt(self._closed or all(c.request.cancelled for c in chunks))
+        readings = self._backend.run(batch, state, readouts)
+        self._in_step = []
+        if readings is None:
+            for chunk in chunks:
+                scheduler.store.abandon(chunk.state)
+            return
+
+        self._steps += 1
+        self._tokens_computed += len(batch.tokens)
+        self._logit_rows += len(readouts)
+        start = 0
+        for chunk, count in zip(chunks, counts, strict=True):
+            scheduler.commit(chunk)
+            _deliver(chunk, readings[start : start + count])
+            start += count
+        for request in dict.fromkeys(chunk.request for chunk in chunks):
+            try:
+                self._advance(request)
+            except Exception as error:
+                self._end(request, error)
+
+    def _advance(self, request: Request) -> None:
+        unread = request.positions_to_read
+        if request.prompt_readings and request.prompt_readings[-1].token == NOT_FINITE:
+            raise _not_finite()
+        if request.policy is None:
+            return None if unread else self._end(request, None)
+        readings = [branch.reading for branch in request.branches if branch.reading]
+        if len(readings) < len(request.branches):
+            return
+        if any(reading.token == NOT_FINITE for reading in readings):
+            raise _not_finite()
+        if any(reading.token == ALL_BANNED and not reading.candidates for reading in readings):
+            raise OptionError("the options ban every token that could come next")
+        if moves := request.policy.advance(readings):
+            self._scheduler.follow(request, moves)
+        else:
+            self._end(request, None)
+
+    def _end(self, request: Request, error: BaseException | None) -> None:
+        if request.running:
+            self._scheduler.remove(request, keep_work=error is None)
+        if isinstance(error, NumericalError):
+            self._scheduler.reuse.forget()  # its checkpoints may hold NaN
+        if request.on_end and not request.cancelled:
+            with contextlib.suppress(Exception):  # such as an event loop that has closed
+                request.on_end(error)
+
+    def _fail_all(self, error: BaseException) -> None:
+        scheduler = self._scheduler
+        self._in_step = []
+        requests = [*scheduler.running, *scheduler.waiting]
+        scheduler.waiting.clear()
+        scheduler.reuse.forget()
+        for request in requests:
+            self._end(request, error)
+
+
+def _assemble(chunks: list[Chunk]) -> tuple[RaggedBatch, list[Readout], list[int]]:
+    """The batch, its readouts, and how many of those are each chunk's."""
+    sequences, starts, output_rows, readouts, counts = [], [], [], [], []
+    row = 0
+    for chunk in chunks:
+        request, start = chunk.request, chunk.state.length
+        stop, before = start + chunk.rows, len(readouts)
+        if request.prompt_readout:
+            unread = request.positions_to_read
+            for position in range(max(start, unread.start), min(stop, unread.stop)):
+                output_rows.append(row + position - start)
+                readouts.append(request.prompt_readout(position))
+        row += chunk.rows
+        if request.policy and stop == len(request.prompt) + len(chunk.branch.tokens):
+            output_rows.append(row - 1)
+            readouts.append(request.policy.readout(chunk.index))
+        sequences.append(request.tokens(chunk.branch, start, stop))
+        starts.append(start)
+        counts.append(len(readouts) - before)
+    return RaggedBatch.of(sequences, starts, output_rows), readouts, counts
+
+
+def _deliver(chunk: Chunk, readings: list[Reading]) -> None:
+    request, branch = chunk.request, chunk.branch
+    if request.policy and chunk.state.length == len(request.prompt) + len(branch.tokens):
+        branch.reading = readings.pop()
+    request.prompt_readings += readings
+    if any(reading.token == NOT_FINITE for reading in readings):
+        request.prompt_readings[-1] = Reading(NOT_FINITE)
+
+
+def _not_finite() -> NumericalError:
+    return NumericalError(
+        "the model's logits hold NaN or infinity: its weights are damaged, or its keys and values "
+        'overflow 16 bits, which kv_dtype="float32" avoids'
+    )

@@ -1,0 +1,59 @@
+"""A prompt, the policy that continues it, and how far its sequences have come."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from unpad.backends.base import Reading, Readout
+from unpad.decoding.policy import Policy
+from unpad.state import SequenceState
+
+
+@dataclass(eq=False, slots=True)
+class Branch:
+    """One sequence: the request's prompt, then tokens of its own."""
+
+    tokens: list[int] = field(default_factory=list)
+    state: SequenceState | None = None  # None until admitted, and after preemption
+    reading: Reading | None = None  # of its last token, while it waits for the round to end
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list[int]
+    policy: Policy | None  # None only reads the prompt
+    # What to read at each position of the prompt. With a policy, the last position is the policy's.
+    prompt_readout: Callable[[int], Readout] | None = None
+    width: int = 1  # the most sequences that it will have at once
+    streamed: bool = False  # someone watches each token arrive
+    # Lengths at which a later prompt is likely to part from this one.
+    checkpoints: list[int] = field(default_factory=list)
+    # Called once, on the engine's thread, unless the request is cancelled.
+    on_end: Callable[[BaseException | None], None] | None = None
+
+    prompt_readings: list[Reading] = field(default_factory=list)
+    cached_tokens: int | None = None  # known once it is admitted
+    cancelled: bool = False
+
+    # The scheduler's own.
+    branches: list[Branch] = field(default_factory=lambda: [Branch()])
+    key: bytes = b""  # the prompt, as the prefix cache knows it
+    running: bool = False
+    leader: "tuple[Request, int] | None" = None  # who is computing its prefix, and how much of it
+
+    def tokens(self, branch: Branch, start: int, stop: int) -> list[int]:
+        length = len(self.prompt)
+        if start >= length:
+            return branch.tokens[start - length : stop - length]
+        return self.prompt[start:stop] + branch.tokens[: max(stop - length, 0)]
+
+    @property
+    def computed(self) -> int:
+        """Tokens of the first sequence, which alone computes the prompt."""
+        state = self.branches[0].state
+        return state.length if state else 0
+
+    @property
+    def positions_to_read(self) -> range:
+        """The prompt's positions that still lack their reading."""
+        stop = len(self.prompt) - bool(self.policy) if self.prompt_readout else 0
+        return range(len(self.prompt_readings), stop)

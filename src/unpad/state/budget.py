@@ -1,0 +1,132 @@
+"""Divides one budget of bytes between weights, compute, pages and slots."""
+
+import logging
+import re
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from unpad.backends.base import Footprint
+from unpad.errors import MemoryBudgetError, OptionError
+from unpad.ragged import PAGE_TOKENS
+from unpad.state.store import pages_for
+
+logger = logging.getLogger("unpad")
+
+# With no budget given: the share of free memory that may be taken, the share of what the weights
+# leave that the pools aim for, and what the prefix cache may keep for requests that never come.
+_MOST_OF_FREE = 0.9
+_POOL_SHARE = 0.6
+_IDLE_CACHE_BYTES = 1 << 30
+# Pools beyond one full context are split as sequences of this length would fill them.
+_TYPICAL_TOKENS = 2048
+_TYPICAL_SLOTS = 3  # one in use and two checkpoints
+_MOST_SEQUENCES = 4096
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Memory in bytes. The cache is reserved at load and touched only as it fills."""
+
+    weights: int
+    cache: int
+    compute: int
+    runtime: int  # an allowance for the interpreter and the tokenizer
+    total: int
+    context: int  # the longest sequence, in tokens
+
+
+@dataclass(frozen=True)
+class Budget:
+    plan: Plan
+    units: tuple[int, ...]  # pages for each cache group, then slots if there are any
+    prefix_cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Needs:
+    """How many pages and slots requests can take at worst, in the order of Budget.units."""
+
+    footprint: Footprint
+    step_tokens: int
+
+    @property
+    def unit_bytes(self) -> tuple[int, ...]:
+        slot = self.footprint.slot_bytes
+        return (*self.footprint.page_bytes, slot) if slot else self.footprint.page_bytes
+
+    def of(self, prompt: int, new: int = 0, width: int = 1) -> tuple[int, ...]:
+        """A prompt that forks into `width` sequences, each of which computes `new` more tokens."""
+        units = []
+        for window in self.footprint.windows:
+            shared = prompt // PAGE_TOKENS
+            own = pages_for(prompt + new) - shared
+            pages = shared + width * own
+            if window:
+                pages = min(pages, width * (pages_for(window + self.step_tokens) + 1))
+            units.append(pages)
+        if self.footprint.slot_bytes:
+            units.append(1 if width == 1 else 2 * width)
+        return tuple(units)
+
+    def bytes(self, units: tuple[int, ...]) -> int:
+        return sum(count * size for count, size in zip(units, self.unit_bytes, strict=True))
+
+
+def divide_budget(
+    needs: Needs, runtime: int, memory: int | None, context: int | None, model_context: int
+) -> Budget:
+    footprint = needs.footprint
+    fixed = footprint.weights + footprint.compute + runtime
+    limit = int(footprint.available * _MOST_OF_FREE) if memory is None else memory
+    room = limit - fixed
+
+    def cost(tokens: int) -> int:
+        return needs.bytes(needs.of(tokens))
+
+    longest = bisect_right(range(1, (context or model_context) + 1), room, key=cost)
+    if longest < (context or min(model_context, PAGE_TOKENS)):
+        wanted = context or min(model_context, PAGE_TOKENS)
+        source = "free memory allows" if memory is None else "memory= allows"
+        way_out = f"context={longest} would fit" if longest else "quant= shrinks the weights"
+        raise MemoryBudgetError(
+            f"a context of {wanted:,} tokens needs {show_bytes(fixed + cost(wanted))} (weights "
+            f"{show_bytes(footprint.weights)}, cache {show_bytes(cost(wanted))}, compute "
+            f"{show_bytes(footprint.compute)}, runtime {show_bytes(runtime)}), but {source} "
+            f"{show_bytes(limit)}; {way_out}"
+        )
+    if context is None and longest < model_context:
+        logger.warning(
+            f"The context is lowered from {model_context:,} to {longest:,} tokens "
+            f"to fit {show_bytes(limit)} of memory."
+        )
+
+    spare = (room if memory else max(int(room * _POOL_SHARE), cost(longest))) - cost(longest)
+    typical = list(needs.of(min(longest, _TYPICAL_TOKENS)))
+    if footprint.slot_bytes:
+        typical[-1] = _TYPICAL_SLOTS
+    typical_bytes = needs.bytes(tuple(typical))
+    units = tuple(
+        min(first + spare * share // typical_bytes, _MOST_SEQUENCES * max(first, share))
+        for first, share in zip(needs.of(longest), typical, strict=True)
+    )
+    cache = needs.bytes(units)
+    plan = Plan(footprint.weights, cache, footprint.compute, runtime, fixed + cache, longest)
+    return Budget(plan, units, cache if memory else max(_IDLE_CACHE_BYTES, cost(longest)))
+
+
+def parse_bytes(size: int | str) -> int:
+    found = re.fullmatch(
+        r"\s*(\d{1,18}(?:\.\d{0,18})?)\s*(?:([kmgt])(i?))?(b?)\s*", str(size).lower()
+    )
+    if not found or not float(found[1]):
+        raise OptionError(f'memory must be a number of bytes or a size like "6GiB", not {size!r}')
+    number, prefix, binary, spelled_out = found.groups()
+    base = 1000 if spelled_out and not binary else 1024
+    return max(1, int(float(number) * base ** " kmgt".index(prefix or " ")))
+
+
+def show_bytes(size: int) -> str:
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size >= 1 << power:
+            return f"{size / (1 << power):.{2 if power >= 30 else 1}f} {unit}"
+    return f"{size} bytes"
