@@ -91,6 +91,19 @@ def test_answers_that_the_template_later_rewrites_are_learnt_as_they_were_given(
     assert read.learnt(read([{"messages": chat}])) == ["hmm|a mat<|im_end|>", "the dog<|im_end|>"]
 
 
+def test_a_system_message_that_moves_to_the_last_question_stays_out_of_the_answers(tmp_path):
+    moving = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}"
+        "[{{ messages[0].content + ': ' if loop.last }}{{ m.content }}]"
+        "{% else %}{{ m.content }}<|im_end|></s>{% endif %}{% endfor %}"
+    )
+    read = Reader(tmp_path, template=moving)
+    corpus = read([{"messages": CHAT}])
+    assert read.learnt(corpus) == ["a mat<|im_end|></s>", "the dog<|im_end|></s>"]
+    prompt = read.tokenizer.encode_chat(CHAT[:-1])
+    assert corpus.sequence(1)["token"][: len(prompt)].tolist() == prompt
+
+
 def test_a_template_without_an_end_of_turn_gets_eos(tmp_path):
     plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}.{% endfor %}"
     read = Reader(tmp_path, template=plain + "{{ 'assistant:' if add_generation_prompt }}")

@@ -12,17 +12,23 @@ from unpad.text import Tokenizer
 Messages = Sequence[Mapping[str, Any]]
 
 _PROBE = "Zq7"
+_QUESTION, _ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PROBE}
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation")
 
 
 def end_of_turn(tokenizer: Tokenizer, eos: int | None) -> int | None:
-    """The first special token that the template writes after an answer."""
-    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PROBE}]
-    _, found, tail = tokenizer.render_chat(chat, add_generation_prompt=False).rpartition(_PROBE)
-    for token in tokenizer.encode(tail, add_special_tokens=False) if found else ():
-        if token == eos or tokenizer.decode([token], True) != tokenizer.decode([token]):
-            return token
-    return None
+    """EOS if the template writes it after every answer, or else the first special token there."""
+
+    def after_answer(*later: Mapping[str, str]) -> list[int]:
+        chat = [_QUESTION, _ANSWER, *later]
+        _, found, tail = tokenizer.render_chat(chat, add_generation_prompt=False).rpartition(_PROBE)
+        tail = tail.partition(_QUESTION["content"])[0]
+        return tokenizer.encode(tail, add_special_tokens=False) if found else []
+
+    tail = after_answer()
+    if eos in tail and eos in after_answer(_QUESTION):
+        return eos
+    return next((t for t in tail if tokenizer.decode([t], True) != tokenizer.decode([t])), None)
 
 
 class ChatEncoder:
@@ -43,9 +49,7 @@ class ChatEncoder:
         whole = self._render(messages, tools)
         spans: dict[str, list[tuple[int, int]]] = {}
         for index in reversed(_answers(messages)):
-            prompt = self._render(messages[:index], tools, prompt=True)
-            turn = self._render(messages[: index + 1], tools)
-            start = _shared(prompt, turn)
+            turn, start = self._turn(messages[:index], messages[index], tools)
             if not self._template_ends_turns:
                 turn += self._ending  # or the model would never learn to stop
             elif (at := turn.rfind(self._ending, start)) >= 0:
@@ -53,6 +57,19 @@ class ChatEncoder:
             text = next((text for text in (whole, *spans) if text.startswith(turn)), turn)
             spans.setdefault(text, []).append((start, len(turn)))
         return [self._marked(text, found) for text, found in reversed(spans.items())]
+
+    def _turn(
+        self, history: Messages, answer: Mapping[str, Any], tools: Messages | None
+    ) -> tuple[str, int]:
+        """The text up to the answer's end, and where the answer starts in it."""
+        prompt = self._render(history, tools, prompt=True)
+        turn = self._render([*history, answer], tools)
+        start = _shared(prompt, turn)
+        if start == len(prompt) or start >= len(self._render(history, tools)):
+            return turn, start
+        # The answer changes how its own question is written: Mistral's system message moves.
+        opening = self._render([*history, _ANSWER], tools).rpartition(_PROBE)[0]
+        return prompt + turn[_shared(opening, turn) :], len(prompt)
 
     def _marked(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[bool]]:
         tokens = self._ids(text)

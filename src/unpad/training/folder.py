@@ -172,7 +172,7 @@ class Folder:
     @contextmanager
     def _opened(self, name: str) -> Iterator[Any]:
         try:
-            file = safe_open(self.path / name, "pt")
+            file: Any = safe_open(self.path / name, "pt")
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"cannot resume from {self.path / name}: {error}") from None
         with file:

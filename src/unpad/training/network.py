@@ -54,7 +54,7 @@ class Scope(nn.Module):
         return tensor
 
     def optional(self, weight: Weight | None) -> Tensor | None:
-        return weight and self.tensor(weight)
+        return self.tensor(weight) if weight else None
 
     def adapter(self, weight: Weight) -> tuple[Tensor, Tensor, float] | None:
         if not self._lora_scale:
