@@ -29,3 +29,19 @@ def assert_near(found, expected, tolerance=1e-4, floor=1e-7):
         if mine.numel():
             error, size = (mine.double() - theirs.double()).abs().max(), theirs.abs().max()
             assert error <= tolerance * size + floor, f"tensor {place} is off by {error} of {size}"
+
+
+def tiny_mamba(kind, **changes):
+    """transformers' Mamba or Mamba-2, with weights large enough for the scan to matter."""
+    import transformers
+
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "state_size": 6}
+    if kind == "mamba2":
+        sizes |= {"num_heads": 4, "head_dim": 8, "n_groups": 2, "chunk_size": 8}
+    config = transformers.AutoConfig.for_model(kind, **{**sizes, "time_step_max": 1.0, **changes})
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.2 * torch.randn_like(parameter)
+    return model

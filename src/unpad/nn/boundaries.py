@@ -66,8 +66,7 @@ def _offsets(
             found[name] = _from_tokens(name, form, mask, batch, length)
     (first, offsets), *others = found.items()
     for name, other in others:
-        starts = offsets.unique().tolist(), other.unique().tolist()
-        if disputed := set(starts[0]) ^ set(starts[1]):
+        if disputed := set(offsets.tolist()) ^ set(other.tolist()):
             raise OptionError(
                 f"{first} and {name} disagree on whether token {min(disputed)} starts a sequence"
             )

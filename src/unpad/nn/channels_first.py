@@ -3,6 +3,8 @@
 They take [batch, channels, length]. A transposed view of [batch, length, channels] is not copied.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -70,11 +72,11 @@ def selective_scan_fn(
     if not (into and out_of) or groups % len(into) or groups % len(out_of) or u.shape[1] % groups:
         raise OptionError("the groups of B and C must divide each other and the channels")
 
-    def part(tensor: Tensor | None, dim: int, group: int) -> Tensor | None:
+    def part(tensor: Tensor | None, dim: int, group: int) -> Any:
         return tensor if tensor is None or groups == 1 else tensor.tensor_split(groups, dim)[group]
 
     results = [
-        packed.selective_scan(  # type: ignore[call-overload]
+        packed.selective_scan(
             part(x, 1, group),
             part(dt, 1, group),
             part(A, 0, group),
@@ -85,13 +87,12 @@ def selective_scan_fn(
             dt_bias=part(delta_bias, 0, group),
             gate=part(gate, 1, group),
             softplus=delta_softplus,
-            return_state=return_last_state,
+            return_state=True,
         )
         for group in range(groups)
     ]
-    if not return_last_state:
-        return _like(u, _joined(results))
-    return _like(u, _joined([y for y, _ in results])), _joined([state for _, state in results])
+    y = _like(u, _joined([y for y, _ in results]))
+    return (y, _joined([state for _, state in results])) if return_last_state else y
 
 
 def _offsets(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unpad.nn import packed
+from unpad.nn import cpu, packed
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def mamba(
     layer: Any, x: Tensor, offsets: Tensor, state: State | None = None, mask: Tensor | None = None
 ) -> tuple[Tensor, State | None]:
     """x is [tokens, width] and mask [tokens, 1]. Given a state, it also returns the next one."""
-    inner, gate = layer.in_proj(_masked(x, mask)).chunk(2, 1)
+    inner, gate = _split(layer.in_proj(_masked(x, mask)), *[layer.A_log.shape[0]] * 2)
     inner, conv_state = _convolve(layer.conv1d, inner, offsets, state)
     inner = _masked(inner, mask)
     size, projected = layer.A_log.shape[1], layer.x_proj(inner)
@@ -64,9 +64,9 @@ def mamba2(
     projected = layer.in_proj(_masked(x, mask))
     heads, convolved, mlp = layer.A_log.shape[0], layer.conv1d.weight.shape[0], options.mlp_width
     width = projected.shape[1] - 2 * mlp - convolved - heads
-    mlp_gate, mlp_input, gate, inner, dt = projected.split([mlp, mlp, width, convolved, heads], 1)
+    mlp_gate, mlp_input, gate, inner, dt = _split(projected, mlp, mlp, width, convolved, heads)
     inner, conv_state = _convolve(layer.conv1d, inner, offsets, state)
-    inner, b, c = _masked(inner, mask).split([width, *[(convolved - width) // 2] * 2], 1)
+    inner, b, c = _split(_masked(inner, mask), width, *[(convolved - width) // 2] * 2)
 
     skip_by_head = layer.D.shape[0] == heads
     scanned = (
@@ -110,6 +110,30 @@ def is_bare(linear: nn.Module) -> bool:
         and not (linear._forward_hooks or linear._forward_pre_hooks)
         and not (linear._backward_hooks or linear._backward_pre_hooks)
     )
+
+
+class _SplitColumns(torch.autograd.Function):
+    """Joins the gradients in huge pages. Faults in small ones take a tenth of a layer's time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *widths: int) -> tuple[Tensor, ...]:
+        return x.split_with_sizes(widths, 1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        joined = cpu.empty(len(grads[0]), sum(grad.shape[1] for grad in grads))
+        for part, grad in zip(
+            joined.split_with_sizes([g.shape[1] for g in grads], 1), grads, strict=True
+        ):
+            part.copy_(grad)
+        return joined, *[None] * len(grads)
+
+
+def _split(x: Tensor, *widths: int) -> tuple[Tensor, ...]:
+    if x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
+        return _SplitColumns.apply(x, *widths)  # type: ignore[no-untyped-call,no-any-return]
+    return x.split_with_sizes(widths, 1)
 
 
 def _masked(x: Tensor, mask: Tensor | None) -> Tensor:

@@ -240,7 +240,9 @@ class Mamba2(_Layer):
             return self._run(u, inference_params, **boundaries)
         if seqlen < 1 or u.shape[0] % seqlen:
             raise OptionError(f"seqlen ({seqlen}) must divide the input's {u.shape[0]} rows")
-        return self._run(u.unflatten(0, (-1, seqlen)), inference_params, **boundaries).flatten(0, 1)
+        return self._run(
+            torch.unflatten(u, 0, (-1, seqlen)), inference_params, **boundaries
+        ).flatten(0, 1)
 
     def _mix(self, x: Tensor, offsets: Tensor, state: State | None) -> tuple[Tensor, State | None]:
         options = mixers.Mamba2Options(

@@ -91,14 +91,14 @@ def head_scan(
     size = x.shape[1] // len(a)
     step = _step(dt, dt_bias, softplus).clamp(dt_min, dt_max).repeat_interleave(size, 1)
     rate = a.repeat_interleave(size).view(groups, -1, 1)
-    by_group = [part.unflatten(1, (groups, -1)) for part in (x, step, b, c)]
+    by_group = [torch.unflatten(part, 1, (groups, -1)) for part in (x, step, b, c)]
     y, final = _recur(by_group[0], by_group[1], rate, by_group[2], by_group[3], initial, offsets)
     y = y if skip is None else y + skip.repeat_interleave(size) * x
     return y, final if keep_state else x.new_empty(0)
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float) -> Tensor:
-    gated = (x * functional.silu(gate)).unflatten(1, (-1, group))
+    gated = torch.unflatten(x * functional.silu(gate), 1, (-1, group))
     return (gated * torch.rsqrt(gated.square().mean(-1, keepdim=True) + eps)).flatten(1) * weight
 
 
@@ -149,8 +149,8 @@ def _attend(
     window: int,
     dropout: float,
 ) -> tuple[Tensor, Tensor]:
-    k, v = (x.unflatten(1, (-1, head_size)) for x in (k, v))
-    q = q.unflatten(1, (k.shape[1], -1, head_size))
+    k, v = (torch.unflatten(x, 1, (-1, head_size)) for x in (k, v))
+    q = torch.unflatten(q, 1, (k.shape[1], -1, head_size))
     queries = torch.arange(rows.start, rows.stop, device=q.device)[:, None]
     keys = torch.arange(seen.start, seen.stop, device=q.device)
     distance = queries - keys
@@ -162,7 +162,7 @@ def _attend(
     if seed is not None:
         heads = torch.arange(len(scores), device=q.device)[:, None, None]
         shares = shares * (dropout_draws(seed, heads, queries, keys) >= dropout) / (1 - dropout)
-    y = torch.einsum("grqk,kgs->qgrs", shares.unflatten(0, (k.shape[1], -1)), v)
+    y = torch.einsum("grqk,kgs->qgrs", torch.unflatten(shares, 0, (k.shape[1], -1)), v)
     return y.flatten(1), scores.logsumexp(-1).T
 
 

@@ -1,0 +1,17 @@
+"""Bridges to transformers. Each is imported when it is first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unpad.hf.packing import enable_packing
+
+__all__ = ["enable_packing"]
+
+_MODULES = {"enable_packing": "packing"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
