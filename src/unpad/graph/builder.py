@@ -41,9 +41,20 @@ class Builder:
         weight = g.weight("weight", *shape, transposed=transposed)
         return g.emit(ops.Linear(weight, g.weight("bias", width) if bias else None), width, x)
 
-    def rms_norm(self, name: str, x: Value, eps: float, *, group: int | None = None) -> Value:
+    def rms_norm(
+        self, name: str, x: Value, eps: float, *, group: int | None = None, offset: float = 0.0
+    ) -> Value:
         g = self.scope(name)
-        return g.emit(ops.Norm(g.weight("weight", x.width), eps, group or x.width), x.width, x)
+        op = ops.Norm(g.weight("weight", x.width), eps, group or x.width, offset=offset)
+        return g.emit(op, x.width, x)
+
+    def head_norm(
+        self, name: str | None, x: Value, eps: float, size: int, *, offset: float = 0.0
+    ) -> Value:
+        """An RMS norm of each `size` columns with one weight for all, or none without a name."""
+        g = self.scope(name) if name else self
+        weight = g.weight("weight", size) if name else None
+        return g.emit(ops.Norm(weight, eps, size, offset=offset), x.width, x)
 
     def layer_norm(self, name: str, x: Value, eps: float) -> Value:
         g = self.scope(name)
@@ -54,13 +65,18 @@ class Builder:
         return self.emit(ops.Activation(function), x.width, x)
 
     def gate(self, function: ops.Function, gate: Value, x: Value) -> Value:
-        return self.emit(ops.Gate(function), _same_width(gate, x), gate, x)
+        width = x.width if gate.width == 1 else _same_width(gate, x)
+        return self.emit(ops.Gate(function), width, gate, x)
 
     def add(self, a: Value, b: Value) -> Value:
         return self.emit(ops.Add(), _same_width(a, b), a, b)
 
     def scale(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self.emit(ops.Scale(factor), x.width, x)
+
+    def scale_by(self, name: str, x: Value) -> Value:
+        weight = Weight(self._child(name), (1,), fixed=True)
+        return self.emit(ops.Scale(1.0, weight), x.width, x)
 
     def dropout(self, x: Value, rate: float) -> Value:
         return self.emit(ops.Dropout(rate), x.width, x) if rate else x
@@ -70,6 +86,13 @@ class Builder:
             raise ValueError(f"cannot split {x.width} columns into {widths}")
         edges = pairwise(accumulate(widths, initial=0))
         return [self.emit(ops.Columns(start, stop), stop - start, x) for start, stop in edges]
+
+    def split_heads(self, x: Value, size: int, parts: int) -> list[Value]:
+        """For heads that each hold several parts of this size: every head's first, and so on."""
+        return [
+            self.emit(ops.HeadColumns(start, start + size, parts * size), x.width // parts, x)
+            for start in range(0, parts * size, size)
+        ]
 
     def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0) -> Value:
         return self.emit(ops.RotaryAngles(tuple(frequencies), scale), 2 * len(frequencies))
@@ -121,14 +144,44 @@ class Builder:
         op = ops.HeadScan(a_log, skip, dt_bias, dt_limits, groups, state)
         return self.emit(op, x.width, x, dt, b, c)
 
-    def head(self, name: str, x: Value, vocab_size: int, *, tied: bool) -> Graph:
+    def delta_scan(
+        self, q: Value, k: Value, v: Value, a: Value, b: Value, key_size: int, *, tiled: bool
+    ) -> Value:
+        heads = _same_width(a, b)
+        state = State(self.path, (heads, key_size, v.width // heads))
+        op = ops.DeltaScan(self.weight("A_log", heads), self.weight("dt_bias", heads), state, tiled)
+        return self.emit(op, v.width, q, k, v, a, b)
+
+    def route(
+        self,
+        scores: Value,
+        active: int,
+        *,
+        normalise: bool,
+        scale: str | None = None,
+        balance: float = 0.0,
+    ) -> Value:
+        weight = self.weight(scale, scores.width) if scale else None
+        return self.emit(ops.Route(active, normalise, weight, balance), 2 * active, scores)
+
+    def experts(
+        self, name: str, x: Value, routes: Value, count: int, hidden: int, function: ops.Function
+    ) -> Value:
+        g = self.scope(name)
+        gate_up = Weight(g._child("gate_up_proj"), (count, 2 * hidden, x.width), stacked=True)
+        down = Weight(g._child("down_proj"), (count, x.width, hidden), stacked=True)
+        return g.emit(ops.Experts(gate_up, down, function), x.width, x, routes)
+
+    def head(
+        self, name: str, x: Value, vocab_size: int, *, tied: bool, cap: float | None = None
+    ) -> Graph:
         """Ends the graph. A tied head reuses the table of the first token embedding."""
         g = self.scope(name)
         weight = g.weight("weight", vocab_size, x.width)
         if tied:
             embeds = (node.op for node in self.nodes if isinstance(node.op, ops.Embed))
             weight = next(op.table for op in embeds if op.index == "tokens")
-        g.emit(ops.Head(weight), vocab_size, x)
+        g.emit(ops.Head(weight, cap), vocab_size, x)
         return Graph(tuple(self.nodes))
 
     def _child(self, name: str) -> str:

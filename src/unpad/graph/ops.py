@@ -48,7 +48,7 @@ class Activation(Op):
 
 @dataclass(frozen=True)
 class Gate(Op):
-    """(gate, x) -> function(gate) * x."""
+    """(gate, x) -> function(gate) * x. The gate is as wide as x, or one column for all of it."""
 
     function: Function
 
@@ -60,9 +60,10 @@ class Add(Op):
 
 @dataclass(frozen=True)
 class Scale(Op):
-    """(x) -> factor * x."""
+    """(x) -> factor * x, times the weight's one number if there is a weight."""
 
     factor: float
+    weight: Weight | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,15 @@ class Columns(Op):
 
     start: int
     stop: int
+
+
+@dataclass(frozen=True)
+class HeadColumns(Op):
+    """(x) -> columns start to stop of each head of x, side by side."""
+
+    start: int
+    stop: int
+    head_size: int
 
 
 @dataclass(frozen=True)
@@ -156,10 +166,50 @@ class HeadScan(Op):
 
 
 @dataclass(frozen=True)
+class DeltaScan(Op):
+    """(q, k, v, a, b) -> Gated DeltaNet's scan. The state S is [heads, key size, value size].
+
+    a and b have a column for each head of v. q and k may have fewer heads, each of which serves a
+    run of neighbours, or with `tiled` every key-heads-th one. Each head of q and k is divided by
+    sqrt(its sum of squares + 1e-6), and q also by sqrt(key size). Then, row by row:
+    S *= exp(-exp(a_log) softplus(a + dt_bias)); S += k' sigmoid(b) (v - k S); y = q S.
+    """
+
+    a_log: Weight  # [heads]
+    dt_bias: Weight  # [heads]
+    state: State
+    tiled: bool = False  # the order of the heads in a GGUF file
+
+
+@dataclass(frozen=True)
+class Route(Op):
+    """(scores) -> the ids of each row's `active` best experts, then their shares, in float32.
+
+    Best comes first, and the lowest id of equals. Shares are the softmax of the scores, over the
+    chosen alone if `normalise`, times each expert's `scale`.
+    """
+
+    active: int
+    normalise: bool
+    scale: Weight | None = None  # [experts]
+    balance: float = 0.0  # in training only: the weight of the load-balancing loss
+
+
+@dataclass(frozen=True)
+class Experts(Op):
+    """(x, routes) -> the sum, over a row's experts, of share * down(function(gate x) * up x)."""
+
+    gate_up: Weight  # [experts, 2 * hidden, width]: each expert's gate rows, then its up rows
+    down: Weight  # [experts, width, hidden]
+    function: Function
+
+
+@dataclass(frozen=True)
 class Head(Op):
     """(x) -> logits. Back ends compute them a few rows at a time and reduce them at once."""
 
     weight: Weight
+    cap: float | None = None  # the logits become cap * tanh(logits / cap)
 
 
 # Passes make the ops below. Models do not use them.
@@ -188,4 +238,4 @@ class Projection(Op):
 
 
 # These read or write other rows' state, so they need every row of the step.
-SEQUENCE_OPS = (WriteCache, CausalConv, SelectiveScan, HeadScan)
+SEQUENCE_OPS = (WriteCache, CausalConv, SelectiveScan, HeadScan, DeltaScan)

@@ -85,7 +85,8 @@ def merge_linears(graph: Graph, merge_key: MergeKey) -> Graph:
             edit.replace(node)
         gate = edit.consumers[first.output][0] if first.output in edit.consumers else first
         sources = [edit.private_producer(value) for value in gate.inputs]
-        if isinstance(gate.op, ops.Gate) and others and set(sources) == set(linears):
+        paired = len({linear.weight.outputs for linear in linears.values()}) == 1
+        if isinstance(gate.op, ops.Gate) and others and paired and set(sources) == set(linears):
             pair = tuple(linears[source] for source in sources if source)
             op = ops.Projection(pair, function=gate.op.function)
             edit.replace(first, replace(first, op=op, output=gate.output))

@@ -29,14 +29,21 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     transposed: bool = False  # a matrix stored as inputs x outputs, as GPT-2's are
+    stacked: bool = False  # one matrix for each expert: experts x outputs x inputs
+    fixed: bool = False  # a buffer in transformers: saved, but not trained
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.stacked or len(self.shape) == 2
 
     @property
     def outputs(self) -> int:
-        return self.shape[self.transposed]
+        """For a stacked weight, those of all experts together."""
+        return self.shape[0] * self.shape[1] if self.stacked else self.shape[self.transposed]
 
     @property
     def inputs(self) -> int:
-        return self.shape[not self.transposed]
+        return self.shape[0 if self.transposed else -1]
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,22 @@ def rope(x: Tensor, angles: Tensor, head_size: int) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(-2)
 
 
+def head_columns(op: ops.HeadColumns, x: Tensor) -> Tensor:
+    heads: Tensor = x.unflatten(-1, (-1, op.head_size))
+    return heads[..., op.start : op.stop].flatten(-2)
+
+
+def route(op: ops.Route, scores: Tensor, scale: Tensor | None) -> Tensor:
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    ids = scores.argsort(dim=-1, descending=True, stable=True)[:, : op.active]
+    shares = scores.gather(1, ids).softmax(1) if op.normalise else scores.softmax(1).gather(1, ids)
+    return torch.cat([ids.to(shares.dtype), shares if scale is None else shares * scale[ids]], 1)
+
+
+def cap_logits(op: ops.Head, logits: Tensor) -> Tensor:
+    return torch.tanh(logits / op.cap) * op.cap if op.cap else logits
+
+
 class _Reference:
     def __init__(self, weights: Mapping[str, Tensor], batch: RaggedBatch) -> None:
         self._weights = weights
@@ -79,7 +95,7 @@ class _Reference:
             case ops.Linear():
                 return self._linear(op, inputs[0])
             case ops.Head():
-                return self._linear(ops.Linear(op.weight), inputs[0])
+                return cap_logits(op, self._linear(ops.Linear(op.weight), inputs[0]))
             case ops.Projection():
                 return self._projection(op, *inputs)
             case ops.Norm():
@@ -91,7 +107,9 @@ class _Reference:
             case ops.Add():
                 return inputs[0] + inputs[1]
             case ops.Scale():
-                return inputs[0] * op.factor
+                return inputs[0] * op.factor * (self._weights[op.weight.name] if op.weight else 1)
+            case ops.HeadColumns():
+                return head_columns(op, inputs[0])
             case ops.Columns():
                 return inputs[0][:, op.start : op.stop]
             case ops.Dropout():
@@ -117,6 +135,12 @@ class _Reference:
                 return self._selective_scan(op, *inputs)
             case ops.HeadScan():
                 return self._head_scan(op, *inputs)
+            case ops.DeltaScan():
+                return self._delta_scan(op, *inputs)
+            case ops.Route():
+                return route(op, inputs[0], self._optional(op.scale))
+            case ops.Experts():
+                return self._experts(op, *inputs)
         raise NotImplementedError(type(op).__name__)
 
     def _optional(self, weight: Weight | None) -> Tensor | None:
@@ -179,6 +203,37 @@ class _Reference:
             for per_group in (b, c)
         )
         return self._recur(x, step, rate[:, None], b, c) + skip * x
+
+    def _delta_scan(
+        self, op: ops.DeltaScan, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor
+    ) -> Tensor:
+        heads, key_size, _ = op.state.shape
+        key_heads, head = k.shape[1] // key_size, torch.arange(heads)
+        key_head = head % key_heads if op.tiled else head // (heads // key_heads)
+        q, k = (x.unflatten(-1, (-1, key_size))[:, key_head] for x in (q, k))
+        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+        v = v.unflatten(-1, (heads, -1))
+        step = functional.softplus(a + self._weights[op.dt_bias.name])
+        decay = torch.exp(-self._weights[op.a_log.name].exp() * step)
+        results = []
+        for start, stop in self._spans:
+            state = v.new_zeros(op.state.shape)
+            for row in range(start, stop):
+                state = state * decay[row, :, None, None]
+                error = v[row] - torch.einsum("hk,hkv->hv", k[row], state)
+                state = state + k[row, :, :, None] * (error * b[row, :, None].sigmoid())[:, None]
+                results.append(torch.einsum("hk,hkv->hv", q[row], state).flatten())
+        return torch.stack(results) * key_size**-0.5
+
+    def _experts(self, op: ops.Experts, x: Tensor, routes: Tensor) -> Tensor:
+        gate_up, down = self._weights[op.gate_up.name], self._weights[op.down.name]
+        ids, shares = routes.chunk(2, 1)
+        result = torch.zeros_like(x)
+        for expert in range(len(down)):
+            gate, up = functional.linear(x, gate_up[expert]).chunk(2, 1)
+            y = functional.linear(FUNCTIONS[op.function](gate) * up, down[expert])
+            result = result + y * (shares * (ids == expert)).sum(1, keepdim=True)
+        return result
 
     def _recur(self, x: Tensor, step: Tensor, rate: Tensor, b: Tensor, c: Tensor) -> Tensor:
         results = []
