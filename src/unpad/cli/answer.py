@@ -1,0 +1,92 @@
+"""Prints one answer and its speed, for `generate` and `chat`."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from unpad.cli import terminal
+from unpad.cli.text_input import checked_text
+
+if TYPE_CHECKING:
+    from unpad.llm import LLM
+
+Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Ending:
+    speed: str
+    context_full: bool
+
+
+def opening_messages(system: str | None) -> Messages:
+    if system is None:
+        return []
+    return [{"role": "system", "content": checked_text(system, "--system")}]
+
+
+def print_answer(
+    llm: "LLM",
+    prompt: str | Messages,
+    options: dict[str, Any],
+    as_json: bool,
+    on_text: Callable[[str], object] = lambda text: None,
+) -> Ending:
+    """`on_text` hears the best output as it is printed, so Ctrl-C loses none of it."""
+    if as_json or max(options.get("num_beams", 1), options.get("num_return_sequences", 1)) > 1:
+        return _print_whole(llm, prompt, options, as_json, on_text)
+    return _print_stream(llm, prompt, options, on_text)
+
+
+def _print_stream(
+    llm: "LLM", prompt: str | Messages, options: dict[str, Any], on_text: Callable[[str], object]
+) -> Ending:
+    start = time.perf_counter()
+    arrivals: list[float] = []  # of each token
+    try:
+        with closing(llm.stream(prompt, **options)) as pieces:
+            for piece in pieces:
+                if piece.index == 0:  # a checkpoint's defaults can ask for more outputs
+                    arrivals += [time.perf_counter()] * len(piece.token_ids)
+                    on_text(piece.text)
+                    terminal.write(piece.text)
+    finally:
+        if arrivals:
+            terminal.write("\n")
+    assert piece.usage is not None
+    speed = f"{piece.usage.prompt_tokens} prompt tokens"
+    if arrivals:
+        speed += f", first token in {arrivals[0] - start:.2f} s; {len(arrivals)} new tokens"
+        if seconds := arrivals[-1] - arrivals[0]:
+            speed += f" at {(len(arrivals) - 1) / seconds:.1f} tokens/s"
+    length = piece.usage.prompt_tokens + len(arrivals)
+    return Ending(speed, piece.finish_reason == "length" and length >= llm.context)
+
+
+def _print_whole(
+    llm: "LLM",
+    prompt: str | Messages,
+    options: dict[str, Any],
+    as_json: bool,
+    on_text: Callable[[str], object],
+) -> Ending:
+    start = time.perf_counter()
+    if isinstance(prompt, str):
+        result = llm.generate(prompt, **options)
+    else:
+        result = llm.chat(prompt, **options)
+    seconds = time.perf_counter() - start
+    on_text(result.text)
+    if as_json:
+        names = ("text", "token_ids", "finish_reason", "outputs", "usage")
+        terminal.write_json({name: getattr(result, name) for name in names})
+    else:
+        terminal.write("\n---\n".join(output.text for output in result.outputs) + "\n")
+    usage = result.usage
+    return Ending(
+        f"{usage.prompt_tokens} prompt tokens, {usage.completion_tokens} new in {seconds:.2f} s",
+        result.finish_reason == "length"
+        and usage.prompt_tokens + len(result.token_ids) >= llm.context,
+    )

@@ -1,0 +1,63 @@
+"""Gathers the commands, and turns a user's mistake into one message."""
+
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+import unpad
+from unpad.cli import terminal
+from unpad.cli.flags import expand_flag_groups
+
+# Each is a module of this package with a function of the same name. All are imported for --help,
+# so they import the engine and anything else that is slow inside their functions.
+COMMANDS = (
+    "generate",
+    "chat",
+    "perplexity",
+    "bench",
+)
+
+
+def run(arguments: list[str]) -> None:
+    terminal.prepare_streams()
+    wanted = [name for name in COMMANDS if arguments[:1] == [name]] or list(COMMANDS)
+    try:
+        build_app(wanted)(arguments, prog_name="unpad")
+    except unpad.UnpadError as error:
+        terminal.error(str(error))
+        sys.exit(1)
+    except MemoryError:
+        terminal.error("out of memory; try a smaller --context, or --quant")
+        sys.exit(1)
+
+
+def build_app(commands: list[str]) -> typer.Typer:
+    # Plain help and errors: rich's take longer to import than a model takes to load.
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for name in commands:
+        app.command(name)(expand_flag_groups(getattr(import_module(f"unpad.cli.{name}"), name)))
+    return app
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        terminal.write(f"unpad {unpad.__version__}\n")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Run language models without computing what nobody asked for."""

@@ -1,0 +1,43 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from unpad.cli import terminal
+from unpad.cli.answer import Messages, opening_messages, print_answer
+from unpad.cli.flags import Encoding, EngineFlags, GenerationFlags, Json, Model, System
+from unpad.cli.loading import loaded
+from unpad.cli.text_input import checked_text, read_standard_input
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="Default: standard input.")
+    ] = None,
+    *,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Send the prompt as a user message.")
+    ] = False,
+    system: System = None,
+    encoding: Encoding = None,
+    json: Json = False,
+    options: GenerationFlags,
+    engine: EngineFlags,
+) -> None:
+    """Continue a prompt, printing the text as it comes.
+
+    Generation options that are left out take the checkpoint's values.
+    """
+    if prompt is None:
+        if sys.stdin.isatty():
+            terminal.note("Type the prompt, then Ctrl-D.")
+        prompt = read_standard_input(encoding)
+    request: str | Messages = checked_text(prompt, "the prompt")
+    if chat or system is not None:
+        request = [*opening_messages(system), {"role": "user", "content": prompt}]
+    with loaded(model, engine) as llm:
+        ending = print_answer(llm, request, options, json)
+        if ending.context_full:
+            terminal.warning(f"the text ends here because the context of {llm.context} is full")
+        terminal.note(f"{ending.speed} ({llm.description})")

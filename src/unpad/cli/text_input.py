@@ -1,0 +1,68 @@
+"""Text from files, standard input and arguments, however it was saved."""
+
+import codecs
+import locale
+import sys
+from pathlib import Path
+
+from unpad.errors import DataError, OptionError, PromptError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
+_BYTE_ORDER_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "UTF-16"),
+    ((codecs.BOM_UTF8,), "UTF-8"),
+)
+
+
+def read_text_file(path: Path, encoding: str | None = None) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from error
+    return _decode(data, str(path), encoding, "UTF-8")
+
+
+def read_standard_input(encoding: str | None = None) -> str:
+    try:
+        data = sys.stdin.buffer.read()
+    except OSError as error:
+        raise DataError(f"cannot read standard input: {error.strerror}") from error
+    local = locale.getpreferredencoding(do_setlocale=False)
+    usual = "UTF-8" if codecs.lookup(local).name in ("ascii", "utf-8") else local
+    return _decode(data, "standard input", encoding, usual)
+
+
+def checked_text(text: str, what: str) -> str:
+    """Refuse the stand-ins that Python leaves for undecodable bytes in arguments and lines."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(
+            f"{what} is not valid {sys.getfilesystemencoding().upper()} at character "
+            f"{error.start + 1}; check that the terminal's encoding matches the locale"
+        ) from None
+    return text
+
+
+def _decode(data: bytes, source: str, encoding: str | None, usual: str) -> str:
+    """The text with no byte-order mark, `\\n` for line ends, and without its last line end."""
+    marked = (name for marks, name in _BYTE_ORDER_MARKS if data.startswith(marks))
+    encoding = encoding or next(marked, usual)
+    advice = "if it is text, name its encoding, as in --encoding"
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise OptionError(f"--encoding: {encoding!r} is not a known text encoding") from None
+    except UnicodeDecodeError as error:
+        line = _unix_lines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
+        raise DataError(f"{source}, line {line}: not valid {encoding}; {advice} cp1252") from None
+    except UnicodeError as error:
+        raise DataError(f"{source}: not valid {encoding}: {error}") from None
+    if "\0" in text:
+        raise DataError(f"{source} holds NUL bytes; {advice} utf-16-le")
+    return _unix_lines(text).removeprefix("\ufeff").removesuffix("\n")
+
+
+def _unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
