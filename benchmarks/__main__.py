@@ -1,0 +1,117 @@
+"""Alternate unpad and its peers on the same weights, and print how they compare."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+import unpad
+from benchmarks import report
+from benchmarks.measure import Result, measure
+from benchmarks.models import gguf_file
+from benchmarks.workload import Setup, Workload
+from benchmarks.workloads import select
+from benchmarks.workspace import BenchmarkError, Workspace, default_folder, note, processor_name
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Exit status 1 means that something could not run; a missed target is only reported."""
+    arguments = _parser().parse_args(argv)
+    workspace = Workspace(arguments.work_dir, arguments.llama_cpp)
+    try:
+        workloads = select(arguments.workloads)
+        if arguments.list:
+            print("\n".join(workload.name for workload in workloads))
+        elif arguments.make:
+            for name in arguments.make:
+                print(gguf_file(workspace, name))
+        else:
+            setup = Setup(workspace, arguments.threads, arguments.pairs, arguments.text)
+            return _run(_runnable(workloads, setup), setup, arguments.json)
+    except (BenchmarkError, OSError) as error:
+        note(f"error: {error}")
+        return 1
+    return 0
+
+
+def _runnable(workloads: list[Workload], setup: Setup) -> list[Workload]:
+    if setup.text:
+        if not setup.text.is_file():
+            raise BenchmarkError(f"--text: {setup.text} is not a file")
+        return workloads
+    runnable = [workload for workload in workloads if not workload.needs_text]
+    if not runnable:
+        raise BenchmarkError("these workloads need --text FILE")
+    if skipped := [workload.name for workload in workloads if workload.needs_text]:
+        note(f"Without --text, skipping {', '.join(skipped)}")
+    return runnable
+
+
+def _run(workloads: list[Workload], setup: Setup, json_file: Path | None) -> int:
+    results: list[Result] = []
+    try:
+        for workload in workloads:
+            note(workload.name)
+            try:
+                results.append(measure(workload, setup))
+            except (BenchmarkError, unpad.UnpadError) as error:
+                note(f"error: {error}")
+            if json_file:
+                _save(results, setup, json_file)
+    except KeyboardInterrupt:
+        return 130
+    finally:  # whatever ends a long run, what it measured is shown
+        if results:
+            print(f"{processor_name()}, {setup.threads} threads, medians of {setup.pairs}\n")
+            print(report.table(results))
+    return int(len(results) < len(workloads))
+
+
+def _save(results: list[Result], setup: Setup, path: Path) -> None:
+    document = {
+        "version": report.JSON_VERSION,
+        "unpad": unpad.__version__,
+        "processor": processor_name(),
+        "threads": setup.threads,
+        "workloads": [report.record(result) for result in results],
+    }
+    path.write_text(json.dumps(document, indent=2) + "\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", help="names, or patterns such as 'decode-*' (default: all)")
+    add("--pairs", type=_positive, default=5, metavar="N", help="samples of each (default: 5)")
+    add("--threads", type=_positive, default=2, metavar="N", help="for each engine (default: 2)")
+    add(
+        "--llama-cpp",
+        type=Path,
+        default=os.environ.get("UNPAD_LLAMA_CPP") or None,
+        metavar="DIR",
+        help="source tree with a native build in build/ (default: $UNPAD_LLAMA_CPP, or build one)",
+    )
+    add(
+        "--work-dir",
+        type=Path,
+        default=os.environ.get("UNPAD_BENCHMARK_DIR") or default_folder(),
+        metavar="DIR",
+        help="keeps models, llama.cpp and peers' best settings "
+        "(default: $UNPAD_BENCHMARK_DIR, or ~/.cache/unpad/benchmarks)",
+    )
+    add("--text", type=Path, metavar="FILE", help="text for perplexity, 40 kB or more")
+    add("--json", type=Path, metavar="FILE", help="also write every sample here")
+    add("--list", action="store_true", help="name the workloads and stop")
+    add("--make", nargs="+", metavar="MODEL", help="make GGUF files such as 135m-q8_0 and stop")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,155 @@
+"""The benchmarks' models, made on demand by llama.cpp's own converter and quantiser.
+
+A GGUF file is named `<model>-<type>`, as in `135m-q8_0`. A new model is an entry in `MODELS`.
+"""
+
+import json
+import shutil
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from benchmarks.workspace import BenchmarkError, Workspace, note, run
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WEIGHTS = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A Llama's sizes, under its config's names."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    vocab_size: int = 49152
+
+    @property
+    def kv_width(self) -> int:
+        return self.hidden_size // self.num_attention_heads * self.num_key_value_heads
+
+    @property
+    def block_matrices(self) -> dict[str, tuple[int, int]]:
+        width, mlp = self.hidden_size, self.intermediate_size
+        return {
+            "self_attn.q_proj": (width, width),
+            "self_attn.k_proj": (self.kv_width, width),
+            "self_attn.v_proj": (self.kv_width, width),
+            "self_attn.o_proj": (width, width),
+            "mlp.gate_proj": (mlp, width),
+            "mlp.up_proj": (mlp, width),
+            "mlp.down_proj": (width, mlp),
+        }
+
+
+@dataclass(frozen=True)
+class Model:
+    hub_id: str
+    stored_type: str
+    shape: Shape | None = None
+    random_weights: bool = False
+    """Take only the tokenizer and the rest of the config from `hub_id`."""
+    unused_suffix: str | None = None
+    """Marks stored tensors that are not weights, and that llama.cpp's converter refuses."""
+
+
+MODELS = {
+    "135m": Model(SMOLLM2, "bf16", Shape(576, 1536, 30, 9, 3)),
+    "1b": Model(SMOLLM2, "bf16", Shape(2048, 8192, 16, 32, 8), random_weights=True),
+    "gpt2": Model("openai-community/gpt2", "f32", unused_suffix=".attn.bias"),
+}
+
+
+def shape_of(gguf_name: str) -> Shape | None:
+    return _model(gguf_name.rpartition("-")[0]).shape
+
+
+def checkpoint_folder(workspace: Workspace, name: str) -> Path:
+    """The model as safetensors, which is what peers with converters of their own start from."""
+    model = _model(name)
+    if not model.random_weights and not model.unused_suffix:
+        return _download(model.hub_id, WEIGHTS)
+    folder = workspace.folder / name
+    if not folder.exists():
+        note(f"Making {folder}")
+        with workspace.creating(folder) as partial:
+            shutil.copytree(_download(model.hub_id), partial, ignore=_weight_files)
+            if model.random_weights and model.shape:
+                config = json.loads((partial / "config.json").read_text()) | asdict(model.shape)
+                (partial / "config.json").write_text(json.dumps(config, indent=2))
+                _write_random_llama(model.shape, partial / WEIGHTS)
+            elif model.unused_suffix:
+                source = _download(model.hub_id, WEIGHTS) / WEIGHTS
+                _copy_without(model.unused_suffix, source, partial / WEIGHTS)
+    return folder
+
+
+def gguf_file(workspace: Workspace, name: str) -> Path:
+    path = workspace.folder / f"{name}.gguf"
+    if path.exists():
+        return path
+    model_name, _, dtype = name.rpartition("-")
+    stored_type = _model(model_name).stored_type
+    if dtype == stored_type:
+        converter = workspace.llama_cpp() / "convert_hf_to_gguf.py"
+        folder = checkpoint_folder(workspace, model_name)
+        note(f"Making {path}")
+        with workspace.creating(path) as partial:
+            run(sys.executable, converter, folder, "--outtype", dtype, "--outfile", partial)
+    else:
+        quantiser = workspace.llama_cpp_tool("llama-quantize")
+        source = gguf_file(workspace, f"{model_name}-{stored_type}")
+        # Left alone, a Q4_0 file keeps its embedding in Q6_K, which unpad does not read.
+        embedding = ("--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0")
+        note(f"Making {path}")
+        with workspace.creating(path) as partial:
+            run(quantiser, *(embedding if dtype == "q4_0" else ()), source, partial, dtype)
+    return path
+
+
+def _model(name: str) -> Model:
+    if name not in MODELS:
+        raise BenchmarkError(f"unknown model {name!r}; the models are {', '.join(MODELS)}")
+    return MODELS[name]
+
+
+def _download(hub_id: str, *weights: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "*.txt", "*.jinja", *weights]
+    return Path(snapshot_download(hub_id, allow_patterns=wanted, ignore_patterns=["*/*"]))
+
+
+def _weight_files(folder: str, names: list[str]) -> list[str]:
+    return [name for name in names if not name.endswith((".json", ".txt", ".jinja"))]
+
+
+def _copy_without(suffix: str, source: Path, target: Path) -> None:
+    from safetensors.numpy import load_file, save_file
+
+    save_file({k: v for k, v in load_file(source).items() if not k.endswith(suffix)}, target)
+
+
+def _write_random_llama(shape: Shape, path: Path) -> None:
+    import ml_dtypes
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    width = shape.hidden_size
+    matrices = {"embed_tokens": (shape.vocab_size, width)}
+    norms = ["norm"]
+    for layer in range(shape.num_hidden_layers):
+        matrices |= {f"layers.{layer}.{name}": size for name, size in shape.block_matrices.items()}
+        norms += [f"layers.{layer}.{at}_layernorm" for at in ("input", "post_attention")]
+
+    # Each matrix is a different window on one pool: drawing a billion numbers is slow.
+    rng = np.random.default_rng(0)
+    slack = 1 << 20
+    largest = max(rows * columns for rows, columns in matrices.values())
+    pool = (0.02 * rng.standard_normal(largest + slack, np.float32)).astype(ml_dtypes.bfloat16)
+    tensors = {name: np.ones(width, pool.dtype) for name in norms}
+    for name, (rows, columns) in matrices.items():
+        tensors[name] = pool[rng.integers(slack) :][: rows * columns].reshape(rows, columns)
+    save_file({f"model.{name}.weight": tensor for name, tensor in tensors.items()}, path)

@@ -1,0 +1,84 @@
+"""Work that any engine can be asked to do, on the GGUF file `model` or its like, in tokens/s."""
+
+from dataclasses import dataclass
+
+from benchmarks.models import Shape, gguf_file, shape_of
+from benchmarks.workload import Demand
+from benchmarks.workspace import Workspace
+
+F16_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Decode:
+    """One sequence generates `tokens` after `depth` others, which are not timed."""
+
+    model: str
+    tokens: int
+    depth: int = 0
+
+    def demand(self, workspace: Workspace) -> Demand:
+        read = float(gguf_file(workspace, self.model).stat().st_size)
+        if shape := shape_of(self.model):
+            cached_per_token = 2 * shape.num_hidden_layers * shape.kv_width * F16_BYTES
+            read += (self.depth + self.tokens / 2) * cached_per_token
+        return {"read": read}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One prompt of `tokens` is read, up to the logits of its last."""
+
+    model: str
+    tokens: int
+
+    def demand(self, workspace: Workspace) -> Demand:
+        return _operations(self.model, self.tokens, outputs=1, units=self.tokens)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Several prompts are read and continued together; the rate counts generated tokens."""
+
+    model: str
+    sequences: int
+    prompt_tokens: int
+    new_tokens: int
+
+    def demand(self, workspace: Workspace) -> Demand:
+        rows = self.prompt_tokens + self.new_tokens - 1
+        return _operations(self.model, rows, outputs=self.new_tokens, units=self.new_tokens)
+
+
+Task = Decode | Prompt | Batch
+
+
+def _operations(model: str, rows: int, outputs: int, units: int) -> Demand:
+    shape = shape_of(model)
+    if shape is None:
+        return {}
+    matrices, attention = needed_operations(shape, rows, outputs)
+    if model.endswith(("f16", "f32")):
+        return {"f32": (matrices + attention) / units}
+    return {"int8": matrices / units, "f32": attention / units}
+
+
+def needed_operations(shape: Shape, rows: int, outputs: int) -> tuple[int, int]:
+    """Operations in matrices and in attention, for logits of the last `outputs` of `rows`.
+
+    Of the other rows the last block needs only keys and values. Counting more would credit an
+    engine with work that it skips.
+    """
+    width, earlier_blocks = shape.hidden_size, shape.num_hidden_layers - 1
+    block = sum(m * n for m, n in shape.block_matrices.values())
+    keys_and_values = 2 * shape.kv_width * width
+    every_row = earlier_blocks * block + keys_and_values
+    output_row = block - keys_and_values + shape.vocab_size * width
+    pairs = (
+        earlier_blocks * _causal_pairs(rows) + _causal_pairs(rows) - _causal_pairs(rows - outputs)
+    )
+    return 2 * (rows * every_row + outputs * output_row), 4 * width * pairs
+
+
+def _causal_pairs(rows: int) -> int:
+    return rows * (rows + 1) // 2

@@ -1,0 +1,55 @@
+"""What a workload is: contenders that each yield samples of one quantity, and what to aim for."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from benchmarks.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Setup:
+    workspace: Workspace
+    threads: int
+    pairs: int
+    text: Path | None = None
+
+
+@dataclass(frozen=True)
+class Sampler:
+    sample: Callable[[], float]
+    """Does the work once and returns the result, in the workload's unit. Idle between calls."""
+    settings: str = ""
+
+
+Contender = Callable[[Setup], AbstractContextManager[Sampler]]
+"""Loads and warms up on entry, so that every pair pays for neither."""
+
+Resource = Literal["read", "int8", "f32"]
+Demand = Mapping[Resource, float]
+"""Bytes read, or operations by type, that one unit of a rate (such as one token) needs."""
+
+
+@dataclass(frozen=True)
+class Target:
+    measure: Literal["ratio", "share", "value"]
+    bound: float
+    at_most: bool = False
+    peer: str | None = None
+    """Whom a ratio is against; the best peer by default."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    unit: str
+    ours: Contender
+    peers: Mapping[str, Contender]
+    targets: tuple[Target, ...] = ()
+    demand: Callable[[Workspace], Demand] | None = None
+    lower_is_better: bool = False
+    timed: bool = True
+    """False where a second sample would only repeat the first."""
+    needs_text: bool = False

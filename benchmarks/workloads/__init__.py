@@ -1,0 +1,17 @@
+"""Every workload. A new family is a module with a `WORKLOADS` list, named here."""
+
+from fnmatch import fnmatchcase
+
+from benchmarks.workload import Workload
+from benchmarks.workloads import generation, overheads, perplexity
+from benchmarks.workspace import BenchmarkError
+
+WORKLOADS = [*generation.WORKLOADS, *overheads.WORKLOADS, *perplexity.WORKLOADS]
+
+
+def select(patterns: list[str]) -> list[Workload]:
+    """The workloads that match any of the shell-style patterns, or all of them."""
+    for pattern in patterns:
+        if not any(fnmatchcase(workload.name, pattern) for workload in WORKLOADS):
+            raise BenchmarkError(f"no workload matches {pattern!r}; --list names them")
+    return [w for w in WORKLOADS if any(fnmatchcase(w.name, p) for p in patterns or ["*"])]
