@@ -9,12 +9,15 @@ import transformers
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import unpad
 from tests.training.setups import CONFIGS, VOCAB_SIZE, config_of, id_rows, run, weights, write_rows
+from unpad.backends.torch.reference import run_reference
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import UnsupportedError
-from unpad.graph import Graph, Weight, ops
+from unpad.graph import Builder, Graph, Weight, ops
 from unpad.graph.structure import Op
 from unpad.models import load_model
+from unpad.ragged import RaggedBatch
 from unpad.training import loss, rules
 from unpad.training.batches import Batch
 from unpad.training.initial import initial_weights
@@ -66,7 +69,7 @@ def test_packed_gradients_equal_transformers_under_its_names(checkpoint, kind):
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_ten_steps_follow_transformers_and_the_result_loads_there(checkpoint, kind, tmp_path):
+def test_ten_steps_follow_transformers_and_the_result_loads_in_both(checkpoint, kind, tmp_path):
     rows = id_rows([2, 19, 7])
     data, out = write_rows(tmp_path / "ids.jsonl", rows), tmp_path / "out"
     ours = run(checkpoint(kind), data, out, steps=10, warmup_steps=0, weight_decay=0.5)
@@ -93,6 +96,10 @@ def test_ten_steps_follow_transformers_and_the_result_loads_there(checkpoint, ki
     saved, report = load_peer(out, output_loading_info=True)
     assert not any(report.values())
     assert_close(peer_loss(saved, rows), peer_loss(peer, rows), rtol=1e-4, atol=0)
+    ids = rows[1]["input_ids"]
+    with unpad.LLM(str(out), kv_dtype="float32", threads=1, context=64) as llm:
+        logits = torch.tensor(llm.logits([ids])[0])
+    assert_close(logits, saved(torch.tensor([ids])).logits[0], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mamba"])
@@ -171,7 +178,8 @@ def test_recomputation_keeps_few_activations_and_the_same_dropout(checkpoint):
     assert_close(found, expected)
 
 
-def test_logits_never_exist_for_all_tokens(monkeypatch):
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_logits_never_exist_for_all_tokens(monkeypatch, cap):
     class Largest(TorchDispatchMode):
         size = 0
 
@@ -185,11 +193,28 @@ def test_logits_never_exist_for_all_tokens(monkeypatch):
     inputs = [torch.randn(rows, 4, requires_grad=True) for rows in (100, VOCAB_SIZE)]
     targets = torch.randint(VOCAB_SIZE, (100,))
     with Largest() as largest:
-        found = loss.cross_entropy_sum(*inputs, targets)
+        found = loss.cross_entropy_sum(*inputs, targets, cap)
         gradients = torch.autograd.grad(found / 3, inputs)
-    expected = torch.nn.functional.cross_entropy(inputs[0] @ inputs[1].T, targets, reduction="sum")
+    logits = inputs[0] @ inputs[1].T
+    logits = cap * (logits / cap).tanh() if cap else logits
+    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
     assert largest.size == 7 * VOCAB_SIZE
     assert_close((found, gradients), (expected, torch.autograd.grad(expected / 3, inputs)))
+
+
+def test_ops_outside_the_tested_architectures_follow_the_reference():
+    g = Builder()
+    x = g.embed("table", 40, 16)
+    first, second = g.split_heads(g.scale_by("factor", x), 4, 2)
+    x = g.gate("silu", g.linear("gate", first, 1), g.head_norm(None, second, 1e-5, 4))
+    graph = g.head("head", g.rms_norm("norm", x, 1e-5, offset=1), 40, tied=False, cap=3.0)
+    torch.manual_seed(0)
+    network, rows = Network(graph, lambda weight: torch.randn(weight.shape)), id_rows([7, 4])
+    batch, named = batch_of(rows), dict(network.named_parameters())
+    logits = run_reference(graph, named, RaggedBatch.of([row["input_ids"] for row in rows]))
+    expected = torch.nn.functional.cross_entropy(logits[batch.output_rows], batch.targets)
+    assert_close(network(batch) / 9, expected)
+    assert not named["factor"].requires_grad
 
 
 def test_a_new_op_with_a_loss_of_its_own_needs_one_rule(checkpoint, monkeypatch):

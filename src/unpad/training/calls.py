@@ -73,6 +73,8 @@ def _fuse_gates(graph: Graph, calls: dict[Node, Call]) -> None:
         if node.op != ops.Gate("silu") or node.output is None:
             continue
         gate, x = node.inputs
+        if gate.width != x.width:
+            continue
         source, readers = producers[x], consumers[node.output]
         if isinstance(source.op, ops.SelectiveScan) and len(consumers[x]) == 1:
             calls[node] = Call(source.op, (*source.inputs, gate), (node.output,), source.scope)

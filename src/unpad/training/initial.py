@@ -51,6 +51,8 @@ def _special(
     match op := node.op:
         case ops.Norm(weight=Weight() as weight):
             yield weight, _constant(1 - op.offset)
+        case ops.Scale(weight=Weight() as weight):
+            yield weight, _constant(1)
         case ops.CausalConv():
             yield op.weight, _uniform(op.weight.shape[-1] ** -0.5)
         case ops.HeadScan():

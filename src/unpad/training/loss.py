@@ -9,13 +9,15 @@ from torch import Tensor
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 26}
 
 
-def cross_entropy_sum(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """Of the logits x W', for x [rows, width] and weight [vocabulary, width]."""
+def cross_entropy_sum(
+    x: Tensor, weight: Tensor, targets: Tensor, cap: float | None = None
+) -> Tensor:
+    """Of the logits x W', or cap * tanh(x W' / cap), for a weight [vocabulary, width]."""
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
     with torch.autocast(device, enabled=False):
         loss: Tensor = _CrossEntropy.apply(  # type: ignore[no-untyped-call]
-            x, weight, targets, dtype, torch.is_grad_enabled()
+            x, weight, targets, cap, dtype, torch.is_grad_enabled()
         )
     return loss
 
@@ -25,7 +27,13 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype, learning: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        cap: float | None,
+        dtype: torch.dtype,
+        learning: bool,
     ) -> Tensor:
         dx = torch.empty_like(x) if learning and ctx.needs_input_grad[0] else None
         dweight = torch.zeros_like(weight) if learning and ctx.needs_input_grad[1] else None
@@ -35,12 +43,18 @@ class _CrossEntropy(torch.autograd.Function):
         for start in range(0, len(x), rows):
             chunk = slice(start, start + rows)
             hidden, wanted = x[chunk].to(dtype), targets[chunk, None]
-            scores = torch.log_softmax(hidden @ matrix.T, 1, dtype=torch.float32)
+            logits = hidden @ matrix.T
+            if cap:
+                logits = logits.float().div_(cap).tanh_().mul_(cap)
+            scores = torch.log_softmax(logits, 1, dtype=torch.float32)
             chosen = scores.gather(1, wanted)
             total -= chosen.sum()
             if dx is None and dweight is None:
                 continue
-            dlogits = scores.exp_().scatter_(1, wanted, chosen.expm1()).to(dtype)
+            dlogits = scores.exp_().scatter_(1, wanted, chosen.expm1())
+            if cap:
+                dlogits *= 1 - (logits / cap).square()
+            dlogits = dlogits.to(dtype)
             if dx is not None:
                 dx[chunk] = dlogits @ matrix
             if dweight is not None and dweight.dtype == dtype:
@@ -53,4 +67,4 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients = (None if saved is None else saved * upstream for saved in ctx.saved_tensors)
-        return *gradients, None, None, None
+        return *gradients, None, None, None, None

@@ -131,7 +131,9 @@ class Network(Scope):
                 continue
             for weight in step.op.find(Weight):
                 if weight not in self._shared:
-                    self._shared[weight] = nn.Parameter(load(weight), self._lora is None)
+                    self._shared[weight] = nn.Parameter(
+                        load(weight), not (self._lora or weight.fixed)
+                    )
                 scope.register_parameter(_leaf(weight), self._shared[weight])
             if self._lora and isinstance(step.op, ops.Linear):
                 _adapt(scope, step.op.weight, self._lora)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unpad.backends.torch.reference import FUNCTIONS, norm, rope, rotary_angles
+from unpad.backends.torch.reference import FUNCTIONS, head_columns, norm, rope, rotary_angles
 from unpad.graph import Weight, ops
 from unpad.graph.structure import Op
 from unpad.nn import packed
@@ -47,6 +47,10 @@ def _norm(op: ops.Norm, w: Weights, batch: Batch, x: Tensor) -> Tensor:
     if op.centred and op.group == x.shape[1] and not op.offset:  # torch has one kernel for it
         return functional.layer_norm(x.float(), (op.group,), weight, bias, op.eps)
     return norm(op, x, weight, bias)
+
+
+def _scale(op: ops.Scale, w: Weights, batch: Batch, x: Tensor) -> Tensor:
+    return x * (op.factor * w.tensor(op.weight) if op.weight else op.factor)
 
 
 def _gated_norm(op: GatedNorm, w: Weights, batch: Batch, gate: Tensor, x: Tensor) -> Tensor:
@@ -106,7 +110,7 @@ def _head_scan(
 
 def _head(op: ops.Head, w: Weights, batch: Batch, x: Tensor) -> Tensor:
     rows = x.index_select(0, batch.output_rows)
-    return cross_entropy_sum(rows, w.tensor(op.weight), batch.targets)
+    return cross_entropy_sum(rows, w.tensor(op.weight), batch.targets, op.cap)
 
 
 RULES: Mapping[type[Op], Callable[..., Any]] = {
@@ -116,7 +120,8 @@ RULES: Mapping[type[Op], Callable[..., Any]] = {
     ops.Activation: lambda op, w, batch, x: FUNCTIONS[op.function](x),
     ops.Gate: lambda op, w, batch, gate, x: FUNCTIONS[op.function](gate) * x,
     ops.Add: lambda op, w, batch, a, b: a + b,
-    ops.Scale: lambda op, w, batch, x: x * op.factor,
+    ops.Scale: _scale,
+    ops.HeadColumns: lambda op, w, batch, x: head_columns(op, x),
     ops.Columns: lambda op, w, batch, x: x[:, op.start : op.stop],
     ops.Dropout: lambda op, w, batch, x: functional.dropout(x, op.rate, w.training),
     ops.RotaryAngles: lambda op, w, batch: rotary_angles(op, batch.positions),

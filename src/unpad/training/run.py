@@ -87,6 +87,11 @@ class _Run:
         columns = Columns(options.columns)
         base = Base.open(options)
         _refuse_own_input(folder.path, base)
+        if "frequency_divisors" in (base.model.config.get("rope_parameters") or {}):
+            observer.tell(
+                "this GGUF file gives its RoPE scaling as a table, which only unpad will read from "
+                "the result; for transformers, start from the safetensors checkpoint"
+            )
         self._corpus, self._held_out = self._read(base, Encoder(base.tokenizer, base.eos, columns))
         self._plan = Plan(
             self._corpus.lengths,
