@@ -9,7 +9,7 @@ from benchmarks.workspace import Workspace, note, processor_name
 
 CHOICES_FILE = "peer-settings.v1.json"
 TRIAL_SAMPLES = 2
-NOISE = 0.15
+NOISE = 0.3
 """Settings this close to the best get another sample: one unlucky run must not hobble a peer."""
 
 
