@@ -14,15 +14,18 @@ namespace {
 Matrix shaped(Format format, int channels, int inputs) {
   require(channels >= 1 && inputs >= 1 && channels <= 1 << 26 && inputs <= 1 << 24,
           "a matrix's shape is out of range");
-  require(!is_quantised(format) || inputs % kBlock == 0, "quantised rows come in whole blocks");
+  require(!is_quantised(format) || inputs % unit_inputs(format) == 0,
+          "quantised rows come in whole blocks");
   return {format, channels, inputs, nullptr};
 }
 
 void fill(const Matrix& matrix, const Processor& processor, Array<const uint8_t, 2> raw,
           Format format, int first, int half) {
-  require(format == matrix.format || is_quantised(matrix.format), "rows can only be quantised");
+  const bool quantises =
+      format <= Format::kQ8_0 && (matrix.format == Format::kQ8_0 || matrix.format == Format::kQ4_0);
+  require(format == matrix.format || quantises, "rows cannot be converted to that format");
   require(raw.shape(0) >= 1 && raw.shape(0) <= size_t(matrix.channels), "too many rows, or none");
-  require(raw.shape(1) * kBlock == size_t(matrix.inputs) * channel_block_bytes(format),
+  require(raw.shape(1) * unit_inputs(format) == size_t(matrix.inputs) * unit_file_bytes(format),
           "rows have the wrong length");
   const StoredRows rows{format, raw.data(), int(raw.shape(0)), int64_t(raw.shape(1)), first, half};
   require(first >= 0 && half >= -1 && half <= 1 && rows.channel(rows.count - 1) < matrix.channels,
@@ -39,7 +42,17 @@ void bind_matrix(nb::module_& module) {
       .value("f16", Format::kF16)
       .value("bf16", Format::kBf16)
       .value("q8_0", Format::kQ8_0)
-      .value("q4_0", Format::kQ4_0);
+      .value("q4_0", Format::kQ4_0)
+      .value("q4_1", Format::kQ4_1)
+      .value("q5_0", Format::kQ5_0)
+      .value("q5_1", Format::kQ5_1)
+      .value("iq4_nl", Format::kIq4Nl)
+      .value("iq4_xs", Format::kIq4Xs)
+      .value("q2_k", Format::kQ2K)
+      .value("q3_k", Format::kQ3K)
+      .value("q4_k", Format::kQ4K)
+      .value("q5_k", Format::kQ5K)
+      .value("q6_k", Format::kQ6K);
 
   // The bytes of the matrix, of one staged row, and of each thread's scratch.
   module.def("matrix_sizes", [](Format format, int channels, int inputs) {

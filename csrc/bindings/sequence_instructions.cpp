@@ -10,7 +10,7 @@ struct CacheSettings {
   int group;
   int64_t offset;  // within a page
   int heads, head_size;
-  bool half;
+  CacheType type;
 };
 
 Pool pool_in(Memory& memory, int64_t stride, int count, int window) {
@@ -26,16 +26,16 @@ uint8_t* part_of(const Pool& pool, int64_t offset, int64_t bytes) {
   return pool.data + offset;
 }
 
-Cache shaped_cache(int heads, int head_size, bool half) {
+Cache shaped_cache(int heads, int head_size, CacheType type) {
   require(heads >= 1 && heads <= 1 << 16 && head_size >= 1 && head_size <= kMaxHeadSize,
           "a cache's shape is out of range");
-  return {nullptr, 0, heads, head_size, 0, half};
+  return {nullptr, 0, heads, head_size, 0, type};
 }
 
 Cache placed_cache(const Program& program, const CacheSettings& settings) {
   require(size_t(settings.group) < program.limits.page_pools.size(), "no such cache group");
   const Pool& pool = program.limits.page_pools[settings.group];
-  Cache cache = shaped_cache(settings.heads, settings.head_size, settings.half);
+  Cache cache = shaped_cache(settings.heads, settings.head_size, settings.type);
   cache.data = part_of(pool, settings.offset, cache.heads * cache.head_bytes());
   cache.page_stride = pool.stride, cache.window = pool.window;
   return cache;
@@ -171,15 +171,19 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   module.attr("CHANNEL_GROUP") = kChannelGroup;
-  nb::class_<CacheSettings>(module, "Cache").def(nb::init<int, int64_t, int, int, bool>());
+  nb::enum_<CacheType>(module, "CacheType")
+      .value("float32", CacheType::kFloat32)
+      .value("float16", CacheType::kFloat16)
+      .value("q8_0", CacheType::kQ8_0);
+  nb::class_<CacheSettings>(module, "Cache").def(nb::init<int, int64_t, int, int, CacheType>());
 
-  module.def("cache_page_bytes", [](int heads, int head_size, bool half) {
-    return heads * shaped_cache(heads, head_size, half).head_bytes();
+  module.def("cache_page_bytes", [](int heads, int head_size, CacheType type) {
+    return heads * shaped_cache(heads, head_size, type).head_bytes();
   });
   // The bytes of the buffer that threads share, and of each thread's scratch.
   module.def("attention_sizes", [](int head_size, int group, int rows) {
     require(group >= 1 && rows >= 1 && rows <= 1 << 20, "attention needs queries");
-    const Cache cache = shaped_cache(1, head_size, true);
+    const Cache cache = shaped_cache(1, head_size, CacheType::kFloat16);
     return nb::make_tuple(attention_shared_bytes(cache, rows),
                           attention_scratch_bytes(cache, group));
   });

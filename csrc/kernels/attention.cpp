@@ -1,6 +1,7 @@
 #include "kernels/attention.h"
 
 #include "kernels/float_tile.h"
+#include "kernels/rotary.h"
 #include "simd/math.h"
 
 namespace unpad {
@@ -8,47 +9,16 @@ using namespace simd;
 
 namespace {
 
-// One head, rotated if there are angles, and padded with zeros to whole chunks.
-void read_head(const float* x, int size, const Rows& angles, int row, float* out) {
-  for (int i = 0; i < round_up(size, kStrip); i += kLanes)
-    store(out + i, load_first(x + i, size - i));
-  const int half = angles.width / 2;
-  for (int i = 0; i < half; i += kLanes) {
-    const int left = half - i;
-    const F32 cos = load_first(angles[row] + i, left), low = load_first(x + i, left);
-    const F32 sin = load_first(angles[row] + half + i, left), high = load_first(x + half + i, left);
-    store_first(out + i, low * cos - high * sin, left);
-    store_first(out + half + i, high * cos + low * sin, left);
+template <bool kKeys>
+struct Q8Weights {
+  static constexpr int kBlockBytes = kPageTokens * (kStrip + 4);
+  static UNPAD_INLINE F32 at(const uint8_t* block, int input, int vector) {
+    const float* scales = (const float*)block;
+    const F32 levels =
+        to_float(load_int8(block + 4 * kPageTokens + input * kStrip + vector * kLanes));
+    return levels * (kKeys ? load(scales + vector * kLanes) : splat(scales[input]));
   }
-}
-
-template <class Element>
-void write_head(const CacheWrite& op, int row, int head) {
-  const Cache& cache = op.cache;
-  const int size = cache.head_size, position = op.places.positions[row];
-  const int slot = position % kPageTokens;
-  Element* keys = (Element*)cache.keys(op.places.pages(row)[position / kPageTokens], head);
-  Element* values = keys + size * kPageTokens;
-  const auto convert = [](Element* to, F32 x) {
-    if constexpr (sizeof(Element) == 2)
-      store_half(to, x);
-    else
-      store(to, x);
-  };
-
-  float key[kMaxHeadSize];
-  read_head(op.keys[row] + head * size, size, op.angles, row, key);
-  for (int i = 0; i < size; i += kLanes) {
-    Element lanes[kLanes];
-    convert(lanes, load(key + i));
-    for (int lane = 0; lane < std::min(kLanes, size - i); ++lane)
-      keys[(i + lane) * kPageTokens + slot] = lanes[lane];
-  }
-  for (int i = 0; i < cache.chunks() * kStrip; i += kLanes) {
-    Element* to = values + (i / kStrip * kPageTokens + slot) * kStrip + i % kStrip;
-    convert(to, load_first(op.values[row] + head * size + i, size - i));
-  }
-}
+};
 
 // Softmax-weighted sums of some keys' values, not yet divided by the weights' total.
 struct Mixture {
@@ -126,7 +96,7 @@ class Block {
       for_each_run(page, [&](int first, int last, int) {
         const uint8_t* next = page + 1 < end ? keys(last, page + 1) : nullptr;
         if (!next) next = keys(last, begin) ? keys(last, begin) + cache_.key_bytes() : nullptr;
-        multiply(first, last, next, [&](int query) {
+        multiply<true>(first, last, next, [&](int query) {
           return FloatTile{queries_.chunk(0, query), count_ * kStrip,     keys(first, page),
                            cache_.head_size,         scores(page, query), false};
         });
@@ -140,7 +110,7 @@ class Block {
         for (int chunk = 0; chunk < cache_.chunks(); ++chunk) {
           const int64_t offset = chunk * cache_.chunk_bytes();
           const uint8_t* values = keys(first, page) + cache_.key_bytes() + offset;
-          multiply(first, last, next ? next + offset : nullptr, [&](int query) {
+          multiply<false>(first, last, next ? next + offset : nullptr, [&](int query) {
             return FloatTile{scores(page, query), 0, values, depth, out.chunk(chunk, query), true};
           });
         }
@@ -188,13 +158,15 @@ class Block {
     }
   }
 
-  template <class MakeTile>
+  template <bool kKeys, class MakeTile>
   void multiply(int first_row, int last_row, const uint8_t* next, const MakeTile& tile) const {
     Prefetch prefetch{next, next ? int(cache_.chunk_bytes() / 64) : 0};
     const int end = (last_row + 1) * group_;
     for (int query = first_row * group_; query < end; query += kFloatTileRows, prefetch = {}) {
       const int queries = std::min(kFloatTileRows, end - query);
-      if (cache_.half)
+      if (cache_.type == CacheType::kQ8_0)
+        multiply_floats<Q8Weights<kKeys>>(queries, tile(query), prefetch);
+      else if (cache_.type == CacheType::kFloat16)
         multiply_floats<F16Weights>(queries, tile(query), prefetch);
       else
         multiply_floats<F32Weights>(queries, tile(query), prefetch);
@@ -266,18 +238,6 @@ int cut_into_blocks(const Attention& op, int most_rows, int32_t* starts) {
 }
 
 }  // namespace
-
-template <>
-void write_cache<kIsa>(const CacheWrite& op, const Workspace& workspace) {
-  // A page's worth of rows to a task, since neighbouring keys share cache lines.
-  const int rows = op.keys.count, heads = op.cache.heads, runs = ceil_div(rows, kPageTokens);
-  workspace.pool.run(runs * heads, [&](int task, int) {
-    const int first = task / heads * kPageTokens;
-    for (int row = first; row < std::min(rows, first + kPageTokens); ++row)
-      op.cache.half ? write_head<uint16_t>(op, row, task % heads)
-                    : write_head<float>(op, row, task % heads);
-  });
-}
 
 template <>
 void attend<kIsa>(const Attention& op, const Workspace& workspace) {

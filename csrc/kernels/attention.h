@@ -18,6 +18,9 @@ constexpr int kMaxHeadSize = 1024;
 constexpr int kSpanPages = 8;
 constexpr int kSpan = kSpanPages * kPageTokens;
 
+// A Q8_0 chunk of keys or values starts with a float scale for each token.
+enum class CacheType { kFloat32, kFloat16, kQ8_0 };
+
 // One layer's part of every page of a pool.
 struct Cache {
   uint8_t* data;
@@ -25,12 +28,17 @@ struct Cache {
   int heads;
   int head_size;
   int window;  // 0 for none
-  bool half;
+  CacheType type;
 
   int chunks() const { return ceil_div(head_size, kStrip); }
-  int64_t element_bytes() const { return half ? 2 : 4; }
-  int64_t key_bytes() const { return head_size * kPageTokens * element_bytes(); }
-  int64_t chunk_bytes() const { return kStrip * kPageTokens * element_bytes(); }
+  int64_t chunk_bytes() const {
+    return kPageTokens * (type == CacheType::kQ8_0      ? kStrip + 4
+                          : type == CacheType::kFloat16 ? 2 * kStrip
+                                                        : 4 * kStrip);
+  }
+  int64_t key_bytes() const {
+    return type == CacheType::kQ8_0 ? chunks() * chunk_bytes() : head_size * chunk_bytes() / kStrip;
+  }
   int64_t head_bytes() const { return key_bytes() + chunks() * chunk_bytes(); }
   uint8_t* keys(int64_t page, int head) const {
     return data + page * page_stride + head * head_bytes();

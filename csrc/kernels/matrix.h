@@ -6,8 +6,7 @@
 //
 //   F32, F16   [32 inputs][32 channels]
 //   BF16       [16 input pairs][32 channels][2], so a shift or a mask widens a vector
-//   Q8_0       32 f16 scales, then [8 input quads][32 channels][4] bytes holding q + 128
-//   Q4_0       32 f16 scales, then [4 quads][32 channels][4] bytes: input i low, i + 16 high
+//   quantised  see Quantisation
 #pragma once
 
 #include "kernels/rows.h"
@@ -16,15 +15,86 @@ namespace unpad {
 
 constexpr int kStrip = 32;
 constexpr int kBlock = 32;
+constexpr int kQuads = kBlock / 4;
+constexpr int kQuadBytes = kStrip * 4;
 
-enum class Format { kF32, kF16, kBf16, kQ8_0, kQ4_0 };
+enum class Format {
+  kF32,
+  kF16,
+  kBf16,
+  kQ8_0,
+  kQ4_0,
+  kQ4_1,
+  kQ5_0,
+  kQ5_1,
+  kIq4Nl,
+  kIq4Xs,
+  kQ2K,
+  kQ3K,
+  kQ4K,
+  kQ5K,
+  kQ6K,
+};
+constexpr int kFirstQuantised = int(Format::kQ8_0), kFormats = int(Format::kQ6K) + 1;
 
-constexpr bool is_quantised(Format format) { return format >= Format::kQ8_0; }
+constexpr bool is_quantised(Format format) { return int(format) >= kFirstQuantised; }
 
-// Bytes of one channel's block: the same here as in a file.
-constexpr int channel_block_bytes(Format format) {
-  constexpr int kBytes[] = {128, 64, 64, 34, 18};
-  return kBytes[int(format)];
+// Every quantised type is an unsigned level for each weight, and a scale for each group of inputs:
+// weight = scale * (level - zero point), or scale * level + minimum.
+//
+// A unit of 1 or 8 blocks starts with an f16 scale for each channel, then an f16 minimum if the
+// type has one. In a unit of 8, each block starts with bytes that multiply those, for each group.
+// Then come the levels, in one or two planes. A plane of b bits is [b][32 channels][4] bytes, and
+// holds the four inputs of quad q in row q % b, at bit q / b * b.
+struct Quantisation {
+  int file_bytes;  // of one channel's unit
+  int unit_blocks;
+  int low_bits, high_bits;
+  int groups;      // in a block
+  int zero_point;  // 0 for a type with minima
+  bool look_up = false;
+
+  constexpr bool has_minima() const { return zero_point == 0; }
+  constexpr int level_bits() const { return look_up ? 8 : low_bits + high_bits; }
+  // Q2_K's two multipliers are four bits each, and share a byte.
+  constexpr bool shares_multipliers() const { return low_bits + high_bits == 2; }
+  constexpr int multiplier_rows() const {
+    return unit_blocks == 1 ? 0 : groups * (has_minima() && !shares_multipliers() ? 2 : 1);
+  }
+  constexpr int header_bytes() const { return kStrip * (has_minima() ? 4 : 2); }
+  constexpr int levels_offset() const { return multiplier_rows() * kStrip; }
+  constexpr int block_bytes() const {
+    return levels_offset() + (low_bits + high_bits) * kQuadBytes;
+  }
+  constexpr int unit_bytes() const { return header_bytes() + unit_blocks * block_bytes(); }
+};
+
+constexpr Quantisation kQuantisations[] = {
+    {34, 1, 8, 0, 1, 128},         // Q8_0
+    {18, 1, 4, 0, 1, 8},           // Q4_0
+    {20, 1, 4, 0, 1, 0},           // Q4_1
+    {22, 1, 4, 1, 1, 16},          // Q5_0
+    {24, 1, 4, 1, 1, 0},           // Q5_1
+    {18, 1, 4, 0, 1, 128, true},   // IQ4_NL
+    {136, 8, 4, 0, 1, 128, true},  // IQ4_XS
+    {84, 8, 2, 0, 2, 0},           // Q2_K
+    {110, 8, 2, 1, 2, 4},          // Q3_K
+    {144, 8, 4, 0, 1, 0},          // Q4_K
+    {176, 8, 4, 1, 1, 0},          // Q5_K
+    {210, 8, 4, 2, 2, 32},         // Q6_K
+};
+
+constexpr Quantisation quantisation(Format format) {
+  return kQuantisations[int(format) - kFirstQuantised];
+}
+
+// The inputs in a unit, and the bytes that a file gives one channel's.
+constexpr int unit_inputs(Format format) {
+  return kBlock * (is_quantised(format) ? quantisation(format).unit_blocks : 1);
+}
+constexpr int unit_file_bytes(Format format) {
+  if (is_quantised(format)) return quantisation(format).file_bytes;
+  return kBlock * (format == Format::kF32 ? 4 : 2);
 }
 
 struct Matrix {
@@ -35,8 +105,12 @@ struct Matrix {
 
   int strips() const { return ceil_div(channels, kStrip); }
   int blocks() const { return ceil_div(inputs, kBlock); }
-  int64_t block_bytes() const { return kStrip * channel_block_bytes(format); }
-  int64_t strip_bytes() const { return blocks() * block_bytes(); }
+  int units() const { return unit_inputs(format) == kBlock ? blocks() : blocks() / 8; }
+  int64_t unit_bytes() const {
+    return is_quantised(format) ? quantisation(format).unit_bytes()
+                                : kStrip * unit_file_bytes(format);
+  }
+  int64_t strip_bytes() const { return units() * unit_bytes(); }
   int64_t bytes() const { return strips() * strip_bytes(); }
   uint8_t* strip(int64_t index) const { return data + index * strip_bytes(); }
 };
@@ -58,7 +132,7 @@ struct StoredRows {
   }
 };
 
-// Converts to the matrix's format if the rows have another.
+// Rows of another format are quantised, which takes floats or Q8_0 to Q8_0 or Q4_0.
 template <Isa>
 void pack_rows(const StoredRows& rows, const Matrix& matrix);
 

@@ -19,16 +19,23 @@ struct Projection {
 };
 
 inline int64_t staged_row_bytes(const Matrix& matrix) {
-  return int64_t{matrix.blocks()} * (is_quantised(matrix.format) ? kBlock + 8 : kBlock * 4);
+  return int64_t{matrix.blocks()} * (is_quantised(matrix.format) ? kBlock + 12 : kBlock * 4);
 }
 
 // A normed row, or a strip spread into bytes.
 inline int64_t projection_scratch_bytes(const Matrix& matrix) {
   const bool unpacks = is_quantised(matrix.format) && matrix.format != Format::kQ8_0;
-  return int64_t{matrix.blocks()} * (unpacks ? kStrip * 34 : kBlock * 4);
+  return int64_t{matrix.blocks()} * (unpacks ? (kQuads + 4) * kQuadBytes : kBlock * 4);
 }
 
 template <Isa>
 void project(const Projection& op, const Workspace& workspace);
+
+// The same on the calling thread, for ops that deal out their own tasks: stage all the rows, then
+// multiply them by each strip in any order.
+template <Isa>
+void stage_rows(const Projection& op, uint8_t* scratch);
+template <Isa>
+void multiply_strip(const Projection& op, int strip, uint8_t* scratch);
 
 }  // namespace unpad

@@ -32,6 +32,14 @@ UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
   _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(words, words));
 }
 
+UNPAD_INLINE I32 load_int8(const void* from) {
+  return (I32)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+}
+UNPAD_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
+  const __m256i repeated = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+  return (U32)_mm256_shuffle_epi8(repeated, (__m256i)indices);
+}
+
 UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
   return (I16)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
 }

@@ -28,6 +28,14 @@ UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
   _mm_storeu_si128((__m128i*)to, _mm512_maskz_cvtepi32_epi8(-1, (__m512i)x));
 }
 
+UNPAD_INLINE I32 load_int8(const void* from) {
+  return (I32)_mm512_maskz_cvtepi8_epi32(-1, _mm_loadu_si128((const __m128i*)from));
+}
+UNPAD_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
+  const __m512i repeated = _mm512_maskz_broadcast_i32x4(-1, _mm_loadu_si128((const __m128i*)table));
+  return (U32)_mm512_shuffle_epi8(repeated, (__m512i)indices);
+}
+
 UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
   return (I16)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
 }

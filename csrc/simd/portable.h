@@ -47,6 +47,17 @@ UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = x[lane];
 }
 
+UNPAD_INLINE I32 load_int8(const void* from) {
+  const int8_t* bytes = (const int8_t*)from;
+  return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+UNPAD_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
+  typedef uint8_t U8 __attribute__((vector_size(16)));
+  U8 bytes = (U8)indices;
+  for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+  return (U32)bytes;
+}
+
 UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
   const U16 left = (U16)unsigned_bytes, right = (U16)signed_bytes;
   return (I16)((left & 0xff) * (U16)((I16)(right << 8) >> 8) +

@@ -6,7 +6,8 @@
 //   round_to_int(x)         to nearest even, for |x| < 2^22
 //   lanes_at_least(a, b)    a bit for each lane where a >= b
 //   load_half, store_half   IEEE binary16
-//   store_int8              the low byte of each lane
+//   load_int8, store_int8   a signed byte for each lane
+//   look_up_bytes           each byte, below 16, replaced by that entry of a table
 //   multiply_byte_pairs     u8 x s8, adjacent products summed; the sums must fit 16 bits
 //   widen_pairs             adjacent 16-bit lanes summed into 32 bits
 //   pin(x)                  keeps x in a register, so that the compiler leaves a sum's order alone

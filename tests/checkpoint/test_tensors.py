@@ -35,11 +35,11 @@ def test_rows_that_are_not_whole_blocks_are_refused():
 
 
 def test_an_unsupported_type_opens_but_names_itself_when_converted(tmp_path):
-    raw = np.zeros((2, 144), np.uint8)
-    path = write_gguf(tmp_path / "m.gguf", lambda w: w.add_tensor("w", raw, raw_dtype=Type.Q4_K))
+    raw = np.zeros((2, 110), np.uint8)
+    path = write_gguf(tmp_path / "m.gguf", lambda w: w.add_tensor("w", raw, raw_dtype=Type.IQ3_S))
     tensor = open_checkpoint(path).tensors["w"]
-    assert (tensor.shape, tensor.read().shape) == ((2, 256), (2, 144))
-    with pytest.raises(UnsupportedError, match=r"'w'.*q4_k"):
+    assert (tensor.shape, tensor.read().shape) == ((2, 256), (2, 110))
+    with pytest.raises(UnsupportedError, match=r"'w'.*iq3_s"):
         tensor.to_float32()
 
 

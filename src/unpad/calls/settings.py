@@ -29,7 +29,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         one_of("quant", self.quant, (None, "q8_0", "q4_0"))
-        one_of("kv_dtype", self.kv_dtype, ("float16", "float32"))
+        one_of("kv_dtype", self.kv_dtype, ("float16", "float32", "q8_0"))
         one_of("backend", self.backend, ("auto", "native", "torch"))
         one_of("prefix_cache", self.prefix_cache, (True, False))
         one_of("random_weights", self.random_weights, (True, False))

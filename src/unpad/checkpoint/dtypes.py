@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from unpad.checkpoint.quantised import QUANTISED_DECODERS
 from unpad.errors import UnsupportedError
 
 Bytes = NDArray[np.uint8]
@@ -63,26 +64,12 @@ def _from_bf16(blocks: Bytes) -> Floats:
     return bits.view(np.float32)
 
 
-def _scaled(blocks: Bytes, levels: NDArray[np.int8]) -> Floats:
-    values = levels.astype(np.float32)
-    with np.errstate(invalid="ignore"):  # an infinite scale is for the engine to report
-        values *= blocks[:, :2].view("<f2").astype(np.float32)
-    return values
-
-
-def _from_q4_0(blocks: Bytes) -> Floats:
-    # Low nibbles hold elements 0 to 15, high nibbles 16 to 31.
-    nibbles = np.concatenate([blocks[:, 2:] & 15, blocks[:, 2:] >> 4], axis=1)
-    return _scaled(blocks, nibbles.view(np.int8) - np.int8(8))
-
-
 # Each takes [blocks, block bytes] and gives [blocks, block elements].
 DECODERS: dict[str, Callable[[Bytes], Floats]] = {
     "f32": lambda blocks: blocks.view(np.float32),
     "f16": lambda blocks: blocks.view("<f2").astype(np.float32),
     "bf16": _from_bf16,
-    "q8_0": lambda blocks: _scaled(blocks, blocks[:, 2:].view(np.int8)),
-    "q4_0": _from_q4_0,
+    **QUANTISED_DECODERS,
 }
 
 
@@ -94,5 +81,6 @@ def dequantize(raw: Bytes, dtype: str) -> Floats:
     *rows, width = raw.shape
     if width % size:
         raise UnsupportedError(f"rows of {width} bytes do not hold whole {dtype} blocks")
-    values = DECODERS[dtype](np.ascontiguousarray(raw).reshape(-1, size))
+    with np.errstate(invalid="ignore"):  # an infinite scale is for the engine to report
+        values = DECODERS[dtype](np.ascontiguousarray(raw).reshape(-1, size))
     return values.reshape(*rows, width // size * elements)

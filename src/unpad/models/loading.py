@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from unpad.checkpoint import Checkpoint, StoredTensor
+from unpad.checkpoint.dtypes import DECODERS
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight, ops
 from unpad.models import gpt2, llama, mamba, mamba2, weights
@@ -21,7 +22,7 @@ ARCHITECTURES = (
     mamba.ARCHITECTURE,
     mamba2.ARCHITECTURE,
 )
-WEIGHT_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
+WEIGHT_TYPES = tuple(DECODERS)
 
 _GGUF_SETTINGS_TENSORS = ("rope_freqs.weight",)
 

@@ -18,13 +18,14 @@ STRIP = 32  # channels that are stored together
 
 _READ_BYTES = 1 << 19  # at a time, so that rows are repacked while they are in the cache
 _TASK_BYTES = 1 << 23
-_BITS = {"q4_0": 4, "q8_0": 8}
+# What quant= converts. A file's other types are already small, and rounding twice costs accuracy.
+_QUANTISABLE = ("f32", "f16", "bf16", "q8_0")
 
 
 def choose_formats(
     graph: Graph, sources: Mapping[Weight, WeightSource], quant: str | None
 ) -> dict[Weight, str]:
-    """The type that each matrix is kept in. `quant` never widens one."""
+    """The type that each matrix is kept in."""
     formats = {}
     for node in graph.nodes:
         match op := node.op:
@@ -38,7 +39,7 @@ def choose_formats(
             case _:
                 continue
         stored = sources[weight].dtype
-        if wanted and weight.inputs % BLOCK == 0 and _BITS[wanted] < _BITS.get(stored, 16):
+        if wanted and weight.inputs % BLOCK == 0 and stored in _QUANTISABLE:
             stored = wanted
         formats[weight] = stored
     return formats

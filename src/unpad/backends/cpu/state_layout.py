@@ -12,7 +12,7 @@ class StateLayout:
     """A page holds all of its group's layers, so a short sequence touches little memory."""
 
     def __init__(self, graph: Graph, kv_dtype: str) -> None:
-        half = kv_dtype == "float16"
+        kind = _native.CacheType[kv_dtype]
         self.caches: dict[Cache, Any] = {}
         self.page_bytes: list[int] = []
         self.windows: list[int | None] = []
@@ -23,8 +23,8 @@ class StateLayout:
                     raise UnsupportedError(
                         f"the head size is {cache.head_size}; the limit is {_native.MAX_HEAD_SIZE}"
                     )
-                self.caches[cache] = _native.Cache(group, size, cache.heads, cache.head_size, half)
-                size += aligned(_native.cache_page_bytes(cache.heads, cache.head_size, half))
+                self.caches[cache] = _native.Cache(group, size, cache.heads, cache.head_size, kind)
+                size += aligned(_native.cache_page_bytes(cache.heads, cache.head_size, kind))
             self.page_bytes.append(size)
             self.windows.append(caches[0].window)
 

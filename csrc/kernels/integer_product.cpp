@@ -1,0 +1,161 @@
+#include "kernels/integer_product.h"
+
+#include "kernels/quantised_weights.h"
+
+namespace unpad::UNPAD_SIMD {
+namespace {
+
+// The most rows for which a type is unpacked in registers, tile after tile.
+constexpr int most_direct_rows(Format format) {
+  if (format == Format::kQ8_0) return INT32_MAX;
+  return format == Format::kQ4_0 || format == Format::kQ4K ? 3 * kIntegerTileRows : 4;
+}
+
+// The bits of a magnitude order as integers do, with NaN on top, so a NaN reaches the scale.
+template <int Distance = kLanes / 2>
+UNPAD_INLINE I32 spread_largest(I32 x) {
+  if constexpr (Distance > 0) {
+    const I32 other = (I32)exchange<Distance>((F32)x);
+    return spread_largest<Distance / 2>(x > other ? x : other);
+  }
+  return x;
+}
+
+// Levels of more than four bits keep their sums within 16 bits only if two adjacent activations
+// add up to at most 128. Leaving that headroom costs about a third of a bit, and lets one
+// instruction do twice the work that 16-bit operands would.
+template <bool kHeadroom, int kGroups>
+void quantise_blocks(const float* x, int blocks, float offset_factor, QuantisedBlock* to,
+                     int stride) {
+  constexpr int kParts = kBlock / kLanes;
+  // In two passes: each is a long chain, and short loops let several be under way at once.
+  for (int index = 0; index < blocks; ++index) {
+    I32 largest{};
+    UNPAD_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      const F32 values = load(x + index * kBlock + part * kLanes);
+      F32 magnitude = abs(values);
+      if (kHeadroom) magnitude = max(abs(values + exchange<1>(values)) * (127.0f / 128), magnitude);
+      largest = largest > (I32)magnitude ? largest : (I32)magnitude;
+    }
+    to[index * stride].scale = ((F32)spread_largest(largest))[0] * (1.0f / 127);
+  }
+  for (int index = 0; index < blocks; ++index, x += kBlock, to += stride) {
+    const float scale = to->scale, inverse = scale > 1e-30f ? 1 / scale : 0;
+    U32 sums[kGroups] = {};
+    UNPAD_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      const I32 levels = round_to_int(load(x + part * kLanes) * inverse);
+      store_int8(to->levels + part * kLanes, levels);
+      sums[part * kGroups / kParts] += (U32)levels;
+    }
+    for (int group = 0; group < kGroups; ++group)
+      to->offsets[group] = reduce_sum(to_float((I32)sums[group])) * offset_factor * scale;
+  }
+}
+
+template <class Block, int kRows, int kVectors>
+UNPAD_INLINE void add_group(const Block& block, int group, int first, const QuantisedBlock* x,
+                            float* sums) {
+  constexpr int kGroupQuads = kQuads / Block::kGroups;
+  U32 dots[kRows][kVectors];
+  UNPAD_UNROLL
+  for (int step = 0; step < kGroupQuads; ++step) {
+    const int quad = group * kGroupQuads + step;
+    U32 levels[kVectors];
+    UNPAD_UNROLL
+    for (int v = 0; v < kVectors; ++v) levels[v] = block.levels(quad, first + v);
+    UNPAD_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const U32 activations = splat_word(x[r].levels + 4 * quad);
+      UNPAD_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const I16 pairs = multiply_byte_pairs(levels[v], activations);
+        U32& dot = dots[r][v];
+        if constexpr (Block::kNarrow)
+          dot = step ? (U32)((U16)dot + (U16)pairs) : (U32)pairs;
+        else
+          dot = step ? dot + (U32)widen_pairs(pairs) : (U32)widen_pairs(pairs);
+        pin(dot);
+      }
+    }
+  }
+  F32 scales[kVectors], minima[kVectors];
+  UNPAD_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    scales[v] = block.scales(group, first + v);
+    if (Block::kHasMinima) minima[v] = block.minima(group, first + v);
+  }
+  UNPAD_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const F32 scale = splat(x[r].scale), offset = splat(x[r].offsets[group]);
+    UNPAD_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const F32 dot = to_float(Block::kNarrow ? widen_pairs((I16)dots[r][v]) : (I32)dots[r][v]);
+      float* sum = sums + r * kStrip + (first + v) * kLanes;
+      if constexpr (Block::kHasMinima)
+        store(sum, fma(dot * scale, scales[v], fma(offset, minima[v], load(sum))));
+      else
+        store(sum, fma(fma(dot, scale, offset), scales[v], load(sum)));
+    }
+  }
+}
+
+template <class Block, int kRows>
+void multiply_integers(const IntegerTile& tile, Prefetch prefetch) {
+  constexpr int kVectors = tile_vectors(kRows, 12);
+  const auto [first_x, weights, blocks, sums] = tile;
+  for (int i = 0; i < kRows * kStrip; i += kLanes) store(sums + i, F32{});
+  const QuantisedBlock* x = first_x;
+  for (int index = 0; index < blocks; ++index, x += kRows) {
+    prefetch.advance();
+    const Block block(weights, index);
+    _Pragma("GCC unroll 1") for (int first = 0; first < kStripVectors; first += kVectors) {
+      add_group<Block, kRows, kVectors>(block, 0, first, x, sums);
+      if constexpr (Block::kGroups == 2)
+        add_group<Block, kRows, kVectors>(block, 1, first, x, sums);
+    }
+  }
+}
+
+template <class Block, int kMostRows>
+IntegerProduct product_for(int rows) {
+  IntegerProduct product;
+  with_constant<kMostRows>(rows, [&](auto count) { product = multiply_integers<Block, count()>; });
+  return product;
+}
+
+}  // namespace
+
+void quantise_row(Format weights, const float* x, int width, QuantisedBlock* to, int stride) {
+  const Quantisation q = quantisation(weights);
+  const bool headroom = q.level_bits() > 4;
+  const auto quantise = q.groups == 2
+                            ? (headroom ? quantise_blocks<true, 2> : quantise_blocks<false, 2>)
+                            : (headroom ? quantise_blocks<true, 1> : quantise_blocks<false, 1>);
+  quantise(x, width / kBlock, q.has_minima() ? 1 : -q.zero_point, to, stride);
+}
+
+bool should_spread(Format format, int rows) { return rows > most_direct_rows(format); }
+
+void spread_strip(const Matrix& matrix, const uint8_t* strip, uint8_t* spread) {
+  const int blocks = matrix.blocks();
+  with_format(matrix.format, [&]<Format kFormat>() {
+    using Stored = StoredBlock<kFormat>;
+    for (int index = 0; index < blocks; ++index)
+      SpreadOf<Stored>(spread, index).fill(Stored(strip, index));
+  });
+}
+
+IntegerProduct integer_product(Format format, bool spread, int rows) {
+  IntegerProduct product = nullptr;
+  with_format(format, [&]<Format kFormat>() {
+    using Stored = StoredBlock<kFormat>;
+    constexpr int kMostDirect = std::min(most_direct_rows(kFormat), kIntegerTileRows);
+    product = spread ? product_for<SpreadOf<Stored>, kIntegerTileRows>(rows)
+                     : product_for<Stored, kMostDirect>(rows);
+  });
+  return product;
+}
+
+}  // namespace unpad::UNPAD_SIMD

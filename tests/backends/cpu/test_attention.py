@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+
+from tests.support.graphs import LOGITS, Bench
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
+ROWS = 700
+
+
+def attention(heads, kv_heads, size, *, window=None, alibi=False, rotary=0, fill=None, **arguments):
+    generator, bench = np.random.default_rng(0), Bench()
+    g = bench.g
+    tables = [generator.standard_normal((ROWS, n * size)) for n in (heads, kv_heads, kv_heads)]
+    if fill:
+        fill(*tables)
+    q, k, v = (bench.input(name, table) for name, table in zip("qkv", tables, strict=True))
+    if rotary:
+        angles = g.rotary_angles([0.7**index for index in range(rotary // 2)], 1.1)
+        q, k = g.rope(q, angles, size), g.rope(k, angles, size)
+    slopes = [2.0 ** -(head + 1) for head in range(heads)] if alibi else ()
+    mixed = g.attend(q, g.write_cache(k, v, size, window), size**-0.5, alibi_slopes=slopes)
+    return bench.start(mixed, **{"rows": ROWS, **arguments})
+
+
+SHAPES = [
+    dict(heads=6, kv_heads=2, size=16, rotary=16),
+    dict(heads=3, kv_heads=3, size=80, alibi=True),
+    dict(heads=50, kv_heads=1, size=6, rotary=2),
+    dict(heads=2, kv_heads=1, size=33, window=4),
+    dict(heads=4, kv_heads=2, size=64, window=270, rotary=32),
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_attention_matches_the_reference(shape):
+    sequences = [range(300), range(300, 301), range(301, 340)]
+    exact = attention(**shape)
+    expected = exact.reference([list(sequence) for sequence in sequences])
+    np.testing.assert_allclose(exact.step(sequences), expected, atol=2e-5)
+    for kv_dtype, tolerance in (("float16", 1e-3), ("q8_0", 1.5e-2)):
+        error = attention(**shape, kv_dtype=kv_dtype).step(sequences) - expected
+        assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("kv_dtype", ["float16", "q8_0"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_splitting_keys_and_sharing_pages_change_no_bit(shape, kv_dtype):
+    whole = attention(**shape, kv_dtype=kv_dtype)
+    bench = attention(**shape, kv_dtype=kv_dtype, threads=4)
+    trunk = bench.store.new()
+    parts = [bench.step([range(*edges)], [trunk]) for edges in [(0, 255), (255, 257), (257, 600)]]
+    assert np.array_equal(np.concatenate(parts), whole.step([range(600)]))
+
+    forks = [bench.store.fork(trunk) for _ in range(3)]
+    bench.step([[601], [602, 603], [604]], forks)
+    together = bench.step([[650]] * 3, forks)
+    for row, own in zip(together, [[601], [602, 603], [604]], strict=True):
+        assert np.array_equal(row, whole.step([[*range(600), *own, 650]])[-1])
+
+
+def test_more_spans_than_can_wait_are_merged_in_waves():
+    shape = dict(heads=150, kv_heads=1, size=2, pages=128)
+    ids = [row % ROWS for row in range(1600)]
+    results = []
+    for threads in (1, 2):
+        bench = attention(**shape, threads=threads)
+        state = bench.store.new()
+        for start in range(0, 1600, 400):
+            bench.step([ids[start : start + 400]], [state])
+        results.append(bench.step([[1, 2]], [state]))
+    assert np.array_equal(*results)
+
+
+def test_a_window_of_four_sees_three_tokens_back_and_not_four():
+    bench = attention(2, 1, 16, window=4)
+    ids = list(range(40))
+    for row in (31, 32, 35, 36):
+        before = bench.step([ids])[row]
+        for back, reacts in ((4, False), (3, True)):
+            changed = [*ids[: row - back], 99, *ids[row - back + 1 :]]
+            assert np.array_equal(bench.step([changed])[row], before) != reacts
+
+
+def test_huge_scores_stay_finite_in_half_precision():
+    def fill(q, k, v):
+        q[:], k[:] = 40, 40
+
+    bench = attention(2, 1, 64, fill=fill, kv_dtype="float16")
+    np.testing.assert_allclose(
+        bench.step([range(70)]), bench.reference([list(range(70))]), atol=2e-3
+    )
+
+
+@pytest.mark.parametrize("kv_dtype", ["float32", "float16", "q8_0"])
+def test_nan_left_in_a_freed_page_reaches_nobody(kv_dtype):
+    def fill(q, k, v):
+        k[0], v[0] = np.nan, np.nan
+
+    bench = attention(2, 1, 16, fill=fill, kv_dtype=kv_dtype, pages=2)
+    poisoned = bench.store.new()
+    readings = bench.step([[0] * 64], [poisoned], [LOGITS] * 64)
+    assert {reading.token for reading in readings} == {-1}
+    bench.store.release(poisoned)
+    fresh = attention(2, 1, 16, fill=fill, kv_dtype=kv_dtype)
+    assert np.array_equal(bench.step([range(1, 36)]), fresh.step([range(1, 36)]))

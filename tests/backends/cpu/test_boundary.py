@@ -1,0 +1,85 @@
+"""No index from Python reaches memory that it should not."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support.zoo import VOCAB, tiny
+from unpad import _native
+from unpad.backends.base import Readout
+from unpad.ragged import PAGE_TOKENS, PageTable, RaggedBatch, StateMap, indices
+
+WILD = [-(2**31), -2, -1, 0, 1, 3, 33, VOCAB, 2**20, 2**31 - 1]
+
+
+def test_python_and_the_kernels_agree_on_the_page_size():
+    assert _native.PAGE_TOKENS == PAGE_TOKENS
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mamba2"])
+def test_a_damaged_step_runs_or_is_refused(name):
+    generator = np.random.default_rng(0)
+
+    def damaged(record):
+        field = generator.choice([f for f in record.__slots__ if f != "tables"])
+        values = getattr(record, field).tolist()
+        at = generator.integers(len(values) + 1)
+        values[at : at + generator.integers(2)] = generator.choice(WILD, generator.integers(2))
+        return replace(record, **{field: indices(values)})
+
+    refused = 0
+    with tiny(name).llm(step_tokens=64, context=128) as llm:
+        backend = llm._engine._backend
+        for _ in range(1500):
+            batch = RaggedBatch.of([[1] * 34, [2] * 3], output_rows=[33, 36])
+            table = PageTable(indices([0, 1, 2]), indices([0, 2, 3]), indices([0, 3]))
+            state = StateMap((), indices([-1, 0]), indices([1, 0]))
+            match generator.integers(3):
+                case 0:
+                    batch = damaged(batch)
+                case 1:
+                    table = damaged(table)
+                case 2:
+                    state = damaged(state)
+            state = replace(state, tables=(table,) if name == "gpt2" else ())
+            try:
+                backend.run(batch, state, [Readout()] * 2)
+            except ValueError:
+                refused += 1
+    assert 300 < refused < 1500
+
+
+@pytest.mark.parametrize(
+    "readout",
+    [
+        Readout(target=VOCAB),
+        Readout(repeated=indices([-1])),
+        Readout(allowed=indices([VOCAB])),
+        Readout(biased=indices([1, 2]), biases=np.float32([0])),
+        Readout(biased=indices([1]), biases=np.float32([np.nan])),
+        Readout(temperature=float("nan")),
+        Readout(top_k=-1),
+        Readout(draws=np.array([0.5])),
+        Readout(allowed=np.array([1], np.int64)),
+    ],
+)
+def test_a_bad_readout_is_refused(readout):
+    with tiny("mamba").llm() as llm, pytest.raises(ValueError):
+        state = StateMap((), indices([-1]), indices([0]))
+        llm._engine._backend.run(RaggedBatch.of([[1]]), state, [readout])
+
+
+def test_an_instruction_outside_its_memory_is_refused():
+    program = _native.Program(_native.Processor("portable", 1), 8, 1024, 64)
+    inside, f32 = _native.View(0, 32, 32, False), _native.Format.f32
+    program.add_elementwise(inside, inside)
+    for view in [(4, 32, 32), (-4, 32, 32), (0, 32, 33), (0, 31, 32), (2**62, 32, 32)]:
+        with pytest.raises(ValueError):
+            program.add_elementwise(_native.View(*view, False), inside)
+    with pytest.raises(ValueError):
+        _native.Matrix(_native.Memory(4095), 0, f32, 32, 32)
+    matrix = _native.Matrix(_native.Memory(4096), 0, f32, 32, 32)
+    for shape, first in [((2, 128), 31), ((1, 124), 0), ((1, 128), -1)]:
+        with pytest.raises(ValueError):
+            matrix.fill(_native.Processor("portable", 1), np.zeros(shape, np.uint8), f32, first, -1)

@@ -1,0 +1,95 @@
+from functools import cache
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support.graphs import LOGITS, Bench, gguf_values, random_blocks
+from unpad.checkpoint import dequantize
+from unpad.checkpoint.quantised import QUANTISED_DECODERS
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
+QUANTISED = list(QUANTISED_DECODERS)
+FLOATS = ["f32", "f16", "bf16"]
+
+
+@cache
+def matrix(dtype, rows=45):
+    """Stored bytes, and their values according to the gguf package."""
+    generator = np.random.default_rng(0)
+    if dtype in FLOATS:
+        values = generator.standard_normal((rows, 77), np.float32)
+        raw = gguf.quantize(values, gguf.GGMLQuantizationType[dtype.upper()]).view(np.uint8)
+    else:
+        raw = random_blocks(dtype, rows, 512, generator)
+    return raw, gguf_values(raw, dtype)
+
+
+def product(x, raw, dtype, **arguments):
+    bench = Bench()
+    bench.set("w.weight", raw, dtype)
+    return bench.start(bench.g.linear("w", bench.input("x", x), len(raw)), **arguments)
+
+
+@pytest.mark.parametrize("dtype", FLOATS + QUANTISED)
+def test_weights_keep_the_values_that_the_gguf_package_reads(dtype):
+    raw, values = matrix(dtype)
+    assert np.array_equal(dequantize(raw, dtype), values)
+    bench = Bench()
+    bench.set("table.weight", raw, dtype)
+    bench.start(bench.g.embed("table", *values.shape))
+    assert np.array_equal(bench.step([range(len(values))]), values)
+
+
+@pytest.mark.parametrize("dtype", FLOATS + QUANTISED)
+def test_a_product_is_right_and_the_same_bits_for_any_number_of_rows(dtype):
+    raw, values = matrix(dtype)
+    x = np.random.default_rng(1).standard_normal((70, values.shape[1]), np.float32)
+    bench = product(x, raw, dtype, threads=3)
+    together = bench.step([range(70)])
+    # Rounding to a step of about 3 / 127 of a deviation leaves an error of that over sqrt(12).
+    tolerance = 1e-6 if dtype in FLOATS else 0.008
+    assert np.linalg.norm(together - x @ values.T) < tolerance * np.linalg.norm(x @ values.T)
+    for rows in [*range(1, 15), 18, 19, 25]:
+        assert np.array_equal(bench.step([range(rows)]), together[:rows])
+
+
+@pytest.mark.parametrize("dtype", QUANTISED)
+def test_extreme_operands_do_not_saturate(dtype):
+    raw, _ = matrix(dtype)
+    # Every level at its highest or lowest, wherever that leaves the scales finite.
+    rows = np.array([np.full_like(raw[0], byte) for byte in (0xFF, 0x7F, 0x81, 0x80, 0x00)])
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype.upper()]][1]
+    at = {"q2_k": [81, 83], "q3_k": [109], "q6_k": [209]}.get(dtype, [1])
+    at = [1, 3] if dtype in ("q4_1", "q5_1", "q4_k", "q5_k") else at
+    rows.reshape(len(rows), -1, size)[:, :, at] = 0x20
+    values = gguf_values(rows, dtype).astype(np.float64)
+    x = np.array([[127] * 512, [-127] * 512, [127, -127] * 256, [127, 127, -127, -127] * 128], "f4")
+    scale = 127 * np.abs(values).sum(1).max()
+    np.testing.assert_allclose(
+        product(x, rows, dtype).step([range(4)]), x @ values.T, atol=1e-6 * scale
+    )
+
+
+@pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("stored", FLOATS)
+def test_quantising_at_load_gives_the_weights_of_a_converted_file(stored, quant):
+    values = np.random.default_rng(2).standard_normal((48, 96), np.float32)
+    values[0], values[1, :32], values[2, :2] = 0, np.arange(32) - 16, (5, -5)
+    raw = gguf.quantize(values, gguf.GGMLQuantizationType[stored.upper()]).view(np.uint8)
+    converted = gguf.quantize(gguf_values(raw, stored), gguf.GGMLQuantizationType[quant.upper()])
+    x = np.eye(96, dtype=np.float32)
+    at_load = product(x, raw, stored, quant=quant).step([range(96)])
+    # The input table and the head are quantised too, so both sides get quant=.
+    assert np.array_equal(at_load, product(x, converted, quant, quant=quant).step([range(96)]))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "q8_0", "q4_0", "q6_k"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_row_that_is_not_finite_stays_so_and_spoils_no_other(dtype, bad):
+    raw, values = matrix(dtype)
+    x = np.ones((3, values.shape[1]), np.float32)
+    x[1, 37] = bad
+    readings = product(x, raw, dtype).step([range(3)], readouts=[LOGITS] * 3)
+    assert [reading.token for reading in readings] == [0, -1, 0]

@@ -1,0 +1,92 @@
+"""Runs a few ops on the native back end, so that a kernel can be held against its reference."""
+
+from dataclasses import dataclass, field
+
+import gguf
+import numpy as np
+
+from unpad.backends.base import Readout
+from unpad.backends.cpu.backend import NativeBackend
+from unpad.checkpoint.dtypes import BLOCKS
+from unpad.graph import Builder, Weight
+from unpad.models import Model, WeightSource
+from unpad.ragged import RaggedBatch
+from unpad.state import StateStore
+from unpad.state.pool import Pool
+
+LOGITS = Readout(keep_logits=True, target=0)
+
+
+@dataclass
+class Bench:
+    """Inputs are rows of embedding tables, and the output passes through an identity head."""
+
+    g: Builder = field(default_factory=Builder)
+    stored: dict = field(default_factory=dict)  # name: (type, rows as bytes)
+
+    def set(self, name, values, dtype="f32"):
+        values = values.astype(np.float32) if values.dtype == np.float64 else values
+        self.stored[name] = dtype, np.ascontiguousarray(np.atleast_2d(values)).view(np.uint8)
+
+    def input(self, name, rows):
+        self.set(f"{name}.weight", rows)
+        return self.g.embed(name, *rows.shape)
+
+    def start(self, output, *, quant=None, kv_dtype="float32", threads=1, rows=512, pages=256):
+        self.set("head.weight", np.eye(output.width))
+        self.graph = self.g.head("head", output, output.width, tied=False)
+        self.sources = {weight: self._source(weight) for weight in self.graph.find(Weight)}
+        self.backend = NativeBackend(
+            Model({}, self.graph, self.sources, 1 << 20),
+            quant=quant,
+            kv_dtype=kv_dtype,
+            threads=threads,
+            step_tokens=rows,
+        )
+        footprint = self.backend.footprint
+        self.backend.load([pages] * len(footprint.page_bytes), 16, 1 << 20)
+        slots = Pool(16, footprint.slot_bytes) if footprint.slot_bytes else None
+        pools = [Pool(pages, size) for size in footprint.page_bytes]
+        self.store = StateStore(pools, footprint.windows, slots)
+        return self
+
+    def step(self, sequences, states=None, readouts=None):
+        """Each sequence lists the input rows that it takes. Returns the output rows, or readings."""
+        states = states or [self.store.new() for _ in sequences]
+        batch = RaggedBatch.of([list(s) for s in sequences], [state.length for state in states])
+        for sequence, state in zip(sequences, states, strict=True):
+            self.store.reserve(state, len(sequence))
+        wanted = readouts or [LOGITS] * len(batch.tokens)
+        readings = self.backend.run(batch, self.store.map(states), wanted)
+        for sequence, state in zip(sequences, states, strict=True):
+            self.store.commit(state, len(sequence))
+        return readings if readouts else np.array([reading.logits for reading in readings])
+
+    def reference(self, sequences):
+        import torch
+
+        from unpad.backends.torch.reference import run_reference
+
+        weights = {w.name: torch.tensor(source.to_float32()) for w, source in self.sources.items()}
+        return run_reference(self.graph, weights, RaggedBatch.of(sequences)).numpy()
+
+    def _source(self, weight):
+        dtype, rows = self.stored[weight.name]
+        return WeightSource(weight, dtype, lambda: lambda start, stop: rows[start:stop])
+
+
+def random_blocks(dtype, rows, columns, generator):
+    """Random bytes are valid blocks of any type, once those with wild scales are drawn again."""
+    elements, size = BLOCKS[dtype]
+    blocks = np.empty((rows * columns // elements, size), np.uint8)
+    wild = np.ones(len(blocks), bool)
+    while wild.any():
+        blocks[wild] = generator.integers(256, size=(wild.sum(), size))
+        largest = np.abs(gguf_values(blocks[wild], dtype)).max(1)
+        wild[wild] = ~((largest > 0.1) & (largest < 10))
+    return blocks.reshape(rows, -1)
+
+
+def gguf_values(raw, dtype):
+    with np.errstate(all="ignore"):
+        return gguf.dequantize(raw, gguf.GGMLQuantizationType[dtype.upper()])
