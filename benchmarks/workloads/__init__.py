@@ -3,10 +3,15 @@
 from fnmatch import fnmatchcase
 
 from benchmarks.workload import Workload
-from benchmarks.workloads import generation, overheads, perplexity
+from benchmarks.workloads import generation, overheads, perplexity, whole_training
 from benchmarks.workspace import BenchmarkError
 
-WORKLOADS = [*generation.WORKLOADS, *overheads.WORKLOADS, *perplexity.WORKLOADS]
+WORKLOADS = [
+    *generation.WORKLOADS,
+    *overheads.WORKLOADS,
+    *perplexity.WORKLOADS,
+    *whole_training.WORKLOADS,
+]
 
 
 def select(patterns: list[str]) -> list[Workload]:
