@@ -12,6 +12,7 @@ from unpad.backends.base import Floats, Readout
 from unpad.calls.prompts import Encoded, PromptReader
 from unpad.decoding.beams import BeamSearch
 from unpad.decoding.catalogue import Catalogue
+from unpad.decoding.handing_over import HandingOver
 from unpad.decoding.labels import LabelScoring
 from unpad.decoding.options import MAX_WIDTH, GenerationOptions, resolve_options, strings
 from unpad.decoding.policy import Constraint
@@ -79,13 +80,19 @@ class JobMaker:
         writer = Writer(prompt.ids, options, limit, self.prompts.tokenizer, task.constraint)
         policy = BeamSearch(writer) if options.num_beams > 1 else Sampling(writer, on_piece)
         request = Request(prompt.ids, policy, width=options.width, streamed=on_piece is not None)
-        request.checkpoints = [prompt.turn_end] if prompt.turn_end else []
+        request.checkpoints = list(prompt.turn_ends)
 
         def result() -> Result:
             outputs = policy.outputs()
             return Result(outputs, _usage(request, sum(len(out.token_ids) for out in outputs)))
 
         return Job(request, result, needs_engine=limit > 0)
+
+    def steered(self, prompt: Encoded, new_tokens: int, width: int) -> Job[list[Floats]]:
+        """Pauses with each sequence's logits after every round; see calls/steering.py."""
+        self._token_limit(len(prompt.ids), new_tokens, None, width)
+        policy = HandingOver()
+        return Job(Request(prompt.ids, policy, width=width, pauses=True), lambda: policy.logits)
 
     def labels(self, labels: Any) -> tuple[Sequence[str], Catalogue]:
         listed = strings("labels", labels)
@@ -110,6 +117,7 @@ class JobMaker:
         self._require_room(length, catalogue.longest, len(labels))
         policy = LabelScoring(catalogue)
         request = Request(prompt.ids, policy, width=len(labels))
+        request.checkpoints = list(prompt.turn_ends)
 
         def result() -> Classification:
             probabilities = policy.probabilities(labels)

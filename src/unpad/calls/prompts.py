@@ -1,12 +1,15 @@
 """Whatever a caller gives as a prompt, as checked token ids."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from unpad.errors import ContextLengthError, OptionError, PromptError
+from unpad.errors import ContextLengthError, OptionError, PromptError, TemplateError
+from unpad.state import common_length, key_of
 from unpad.text import Tokenizer
+from unpad.text.messages import checked_messages
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -18,7 +21,8 @@ _MOST_CHARACTERS_PER_TOKEN = 256
 @dataclass(frozen=True)
 class Encoded:
     ids: list[int]
-    turn_end: int | None = None  # where the last message ends; the next turn's prompt may part here
+    # Where the last user message and the last message end: a later turn's prompt may part there.
+    turn_ends: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -93,9 +97,15 @@ class PromptReader:
         ids = self._checked(self._encode(tokenizer.render_chat(messages, **arguments)))
         if not self.finds_turn_ends:
             return Encoded(ids)
-        history = tokenizer.encode_chat(messages, **{**arguments, "add_generation_prompt": False})
-        parted = (at for at, (a, b) in enumerate(zip(ids, history, strict=False)) if a != b)
-        return Encoded(ids, next(parted, min(len(ids), len(history))))
+        # Templates that drop reasoning rewrite a whole tool loop once the user speaks again.
+        messages = checked_messages(messages)
+        users = [count for count, message in enumerate(messages, 1) if message["role"] == "user"]
+        arguments["add_generation_prompt"], ends = False, []
+        for count in {*users[-1:], len(messages)}:
+            with suppress(TemplateError, PromptError):  # it need not accept half a conversation
+                history = tokenizer.encode_chat(messages[:count], **arguments)
+                ends.append(common_length(key_of(ids), key_of(history)))
+        return Encoded(ids, tuple(ends))
 
     def read_either(self, prompt: Any, settings: ChatSettings) -> Encoded:
         if is_conversation(prompt):

@@ -38,8 +38,10 @@ class BeamSearch:
         options, width = self._options, self._options.num_beams
         self._length += 1
         going_on: list[tuple[float, Draft, Move]] = []
-        for rank, (score, parent, index) in enumerate(self._best_candidates(readings)):
-            if len(going_on) == width and not options.do_sample:
+        last = self._length >= self._writer.max_new_tokens
+        rank, chosen = 0, set()
+        for score, parent, index in self._best_candidates(readings):
+            if len(going_on) == width or (last and rank == width):
                 break
             reading = readings[parent]
             assert reading.candidates
@@ -47,13 +49,17 @@ class BeamSearch:
             draft = self._running[parent][1].fork()
             logprob = None if logprobs is None else float(logprobs[index])
             self._writer.append(draft, token, logprob, reading.likeliest)
+            if choice := draft.constraint and draft.constraint.text:
+                if choice in chosen:  # by another EOS token: each choice is returned once
+                    continue
+                chosen.add(choice)
             if not draft.finish_reason:
                 going_on.append((score, draft, Move(parent, token)))
             elif rank < width:
                 self._finished.append((score / self._length**options.length_penalty, draft))
+            rank += 1
 
         self._finished = sorted(self._finished, key=lambda beam: -beam[0])[:width]
-        going_on = sorted(going_on, key=lambda beam: -beam[0])[:width]
         if not going_on or not self._can_improve(going_on[0][0]):
             if not self._finished:
                 raise OptionError("the options ban every token, so no beam can finish")
@@ -68,7 +74,7 @@ class BeamSearch:
         return [self._writer.output(draft, score) for score, draft in best]
 
     def _best_candidates(self, readings: Sequence[Reading]) -> Iterator[tuple[float, int, int]]:
-        """Each one's running score, its beam, and its place in that beam's ranking."""
+        """Best first: each one's running score, its beam, and its place in that beam's ranking."""
         rankings = [reading.candidates for reading in readings if reading.candidates]
         counts = np.array([len(ranking.ids) for ranking in rankings])
         parents = np.repeat(np.arange(len(counts)), counts)
@@ -77,8 +83,10 @@ class BeamSearch:
         best = np.arange(len(keys))
         if len(keys) > self._candidates:
             best = np.sort(np.argpartition(keys, self._candidates - 1)[: self._candidates])
-        best = best[np.argsort(keys[best], kind="stable")]
+        # When sampling, noise decides which are drawn, but scores alone decide their order.
         scores = so_far[best] + np.concatenate([ranking.scores for ranking in rankings])[best]
+        order = np.argsort(-scores, kind="stable")
+        best, scores = best[order], scores[order]
         places = best - (np.cumsum(counts) - counts)[parents[best]]
         return zip(scores.tolist(), parents[best].tolist(), places.tolist(), strict=True)
 

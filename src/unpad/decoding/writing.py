@@ -4,7 +4,7 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -32,12 +32,13 @@ class Draft:
     finish_reason: FinishReason | None = None
 
     def fork(self) -> "Draft":
-        return replace(
-            self,
-            stream=self.stream and self.stream.fork(),
-            token_ids=self.token_ids.copy(),
-            logprobs=self.logprobs.copy(),
-            top_logprobs=self.top_logprobs.copy(),
+        return Draft(
+            self.stream and self.stream.fork(),
+            self.constraint,
+            self.token_ids.copy(),
+            self.logprobs.copy(),
+            self.top_logprobs.copy(),
+            self.finish_reason,
         )
 
 

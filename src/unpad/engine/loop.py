@@ -68,6 +68,8 @@ class Engine:
                 request.cancelled = self._any_cancelled = True
             if self._in_step and all(chunk.request.cancelled for chunk in self._in_step):
                 self._backend.interrupt()
+            if self._scheduler.paused and not self._closed:
+                self.submit(())  # there may be no thread to free them
 
     def close(self) -> None:
         if self._process != os.getpid():
@@ -179,7 +181,9 @@ class Engine:
             self._end(request, None)
 
     def _end(self, request: Request, error: BaseException | None) -> None:
-        if request.running:
+        if request.pauses and error is None:
+            self._scheduler.pause(request)
+        elif request.running:
             self._scheduler.remove(request, keep_work=error is None)
         if isinstance(error, NumericalError):
             self._scheduler.reuse.forget()  # its checkpoints may hold NaN

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from unpad.backends.base import Reading, Readout
-from unpad.decoding.policy import Policy
+from unpad.decoding.policy import Move, Policy
 from unpad.state import SequenceState
 
 
@@ -27,7 +27,10 @@ class Request:
     streamed: bool = False  # someone watches each token arrive
     # Lengths at which a later prompt is likely to part from this one.
     checkpoints: list[int] = field(default_factory=list)
-    # Called once, on the engine's thread, unless the request is cancelled.
+    # Where it would end, it pauses: its caller sets `moves` and submits it again, or cancels it.
+    pauses: bool = False
+    moves: list[Move] = field(default_factory=list)
+    # Called once for each submission, on the engine's thread, unless the request is cancelled.
     on_end: Callable[[BaseException | None], None] | None = None
 
     prompt_readings: list[Reading] = field(default_factory=list)

@@ -6,6 +6,7 @@ from itertools import islice
 
 from unpad.engine.request import Request
 from unpad.state import PrefixCache, SequenceState, StateStore, common_length, key_of
+from unpad.state.prefixes import begin_alike
 
 # Fewer shared tokens than this are cheaper to compute again than to wait for, or to cut a step at.
 WORTHWHILE_TOKENS = 8
@@ -19,7 +20,7 @@ class Reuse:
         self._store = store
         self._cache = cache
 
-    def prepare(self, request: Request) -> None:
+    def prepare(self, request: Request, running: Sequence[Request]) -> None:
         wanted, request.checkpoints = request.checkpoints, []
         if self._cache is None:
             return
@@ -30,6 +31,9 @@ class Reuse:
         # The last token must run again for its logits, so a repeated prompt resumes before it.
         for length in sorted({*wanted, len(request.prompt) - 1}):
             self._add_checkpoint(request, length)
+        # A long prompt under way fills every step, and would pass the parting before we are seen.
+        for other in running:
+            self._follow(request, other)
 
     def should_wait(self, request: Request, running: Sequence[Request]) -> bool:
         """Whether a running request is about to compute much of this prompt, and will cache it."""
@@ -45,8 +49,15 @@ class Reuse:
         return request.leader is not None
 
     def on_admission(self, request: Request, waiting: Iterable[Request]) -> None:
-        """State that cannot be cut back must learn where others part before it passes there."""
-        if self._cache is not None and not self._store.rewinds:
+        if self._cache is None:
+            return
+        passed = bisect_right(request.checkpoints, request.computed)
+        # No turn of a tool loop resumes from the user's last message, but the turn after it will.
+        for length in request.checkpoints[:passed]:
+            self._cache.refresh(request.key, length)
+        del request.checkpoints[:passed]
+        # State that cannot be cut back must learn where others part before it passes there.
+        if not self._store.rewinds:
             for other in islice(waiting, _LOOKAHEAD):
                 self._follow(other, request)
 
@@ -56,7 +67,6 @@ class Reuse:
         match = self._cache.match(request.key, self._most_reusable(request))
         if match.seen >= match.length + WORTHWHILE_TOKENS:
             self._add_checkpoint(request, match.seen)  # two prompts part here; a third may too
-        request.checkpoints = [length for length in request.checkpoints if length > match.length]
         return self._cache.restore(match)
 
     def next_cut(self, request: Request, length: int) -> int | None:
@@ -72,7 +82,9 @@ class Reuse:
             self._remember(request, state)
 
     def on_leaving(self, request: Request) -> None:
-        if self._cache is not None and (state := request.branches[0].state):
+        # One of several sequences is unlikely to be continued, and recurrent state is large.
+        worthwhile = self._store.rewinds or len(request.branches) == 1
+        if self._cache is not None and worthwhile and (state := request.branches[0].state):
             self._remember(request, state)
 
     def evict(self) -> bool:
@@ -88,11 +100,14 @@ class Reuse:
 
     def _follow(self, request: Request, leader: Request) -> None:
         assert self._cache is not None
-        if leader.computed >= len(leader.prompt):
+        if leader.computed >= len(leader.prompt) or not begin_alike(
+            request.key, leader.key, WORTHWHILE_TOKENS
+        ):
             return
         most = self._most_reusable(request)
         shared = min(common_length(request.key, leader.key), most)
-        if shared <= max(leader.computed, request.leader[1] if request.leader else 0):
+        too_late = 0 if self._store.rewinds else leader.computed
+        if shared <= max(too_late, request.leader[1] if request.leader else 0):
             return
         worthwhile = shared >= self._cache.match(request.key, most).length + WORTHWHILE_TOKENS
         if worthwhile and (length := self._checkpoint_for(leader, shared)):
@@ -101,8 +116,8 @@ class Reuse:
     def _checkpoint_for(self, leader: Request, shared: int) -> int | None:
         """Has the leader leave a checkpoint that serves `shared` tokens, and says when it will."""
         if self._store.rewinds:
-            insort(leader.checkpoints, shared)
-            return shared
+            insort(leader.checkpoints, length := max(shared, leader.computed + 1))
+            return length
         return self._add_checkpoint(leader, shared)
 
     @staticmethod

@@ -1,8 +1,8 @@
 """Chooses each step's rows, and follows the policies' forks. It holds no tensors.
 
 Older requests come first for rows and for memory. When a pool runs dry, cached prefixes go, then
-the youngest request, which later computes its tokens again to the same bits. The oldest request
-fits by itself, so there is always progress.
+paused requests' state, then the youngest request. Those later compute their tokens again, to the
+same bits. The oldest request fits by itself, so there is always progress.
 """
 
 from collections import deque
@@ -34,12 +34,21 @@ class Scheduler:
         self._step_tokens = needs.step_tokens
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # in order of admission
+        self.paused: list[Request] = []  # between rounds, and holding state
         self.preemptions = 0
         self.cached_tokens = 0
 
     def add(self, request: Request) -> None:
-        self.reuse.prepare(request)
-        self.waiting.append(request)
+        if request.moves:
+            self.follow(request, request.moves)
+        else:
+            self.reuse.prepare(request, self.running)
+        if request in self.paused:
+            self.paused.remove(request)
+            self.running.append(request)
+            request.running = True
+        else:
+            self.waiting.append(request)
 
     def schedule(self) -> list[Chunk]:
         """Reserves state for one step's chunks."""
@@ -48,6 +57,8 @@ class Scheduler:
         if any(request.streamed for request in decoding):
             # Short steps keep streams flowing while a long prompt is read.
             prompt_rows = min(prompt_rows, max(self._step_tokens // 4, 64))
+        if self.running and self.running[0].computed < len(self.running[0].prompt):
+            prompt_rows = max(prompt_rows, 1)  # younger requests may be waiting for its memory
 
         chunks: list[Chunk] = []
         rows, place, preemptions = self._step_tokens, 0, self.preemptions
@@ -99,18 +110,23 @@ class Scheduler:
                 self.store.release(branch.state)
 
     def remove(self, request: Request, *, keep_work: bool = True) -> None:
-        """Takes a running request out, leaving what it computed in the prefix cache."""
+        """Takes a running or paused request out, leaving what it computed in the prefix cache."""
         if keep_work:
             self.reuse.on_leaving(request)
         for branch in request.branches:
             if branch.state:
                 self.store.release(branch.state)
             branch.state = branch.reading = None
+        (self.running if request.running else self.paused).remove(request)
+        request.running = False
+
+    def pause(self, request: Request) -> None:
         self.running.remove(request)
+        self.paused.append(request)
         request.running = False
 
     def drop_cancelled(self) -> None:
-        for request in [request for request in self.running if request.cancelled]:
+        for request in [request for request in self.running + self.paused if request.cancelled]:
             self.remove(request)
         self.waiting = deque(request for request in self.waiting if not request.cancelled)
 
@@ -133,6 +149,10 @@ class Scheduler:
     def _make_room(self, state: SequenceState, rows: int, protected: int) -> bool:
         while pool := self.store.shortfall(state, rows):
             if pool.cached and self.reuse.evict():
+                continue
+            if self.paused:
+                self.remove(self.paused[-1], keep_work=False)
+                self.preemptions += 1
                 continue
             if len(self.running) == protected:
                 return False

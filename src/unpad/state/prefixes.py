@@ -35,6 +35,11 @@ def common_length(a: bytes, b: bytes) -> int:
     return first if differs[first] else length
 
 
+def begin_alike(a: bytes, b: bytes, tokens: int) -> bool:
+    """Much quicker than common_length, for ruling pairs out."""
+    return a[: tokens * _TOKEN_BYTES] == b[: tokens * _TOKEN_BYTES]
+
+
 @dataclass(frozen=True, slots=True)
 class Match:
     key: bytes  # of the checkpoint to restore
@@ -70,6 +75,11 @@ class PrefixCache:
             return self._store.new()
         self._states.move_to_end(match.key)
         return self._store.fork(self._states[match.key], match.length)
+
+    def refresh(self, key: bytes, length: int) -> None:
+        """Counts the checkpoint of the key's first `length` tokens, if there is one, as used."""
+        if (key := key[: length * _TOKEN_BYTES]) in self._states:
+            self._states.move_to_end(key)
 
     def remember(self, key: bytes, state: SequenceState) -> None:
         """`key` holds the state's tokens, and may go on past them."""
