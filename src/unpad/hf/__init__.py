@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from unpad.hf.model import AutoModelForCausalLM
     from unpad.hf.packing import enable_packing
 
-__all__ = ["enable_packing"]
+__all__ = ["AutoModelForCausalLM", "enable_packing"]
 
-_MODULES = {"enable_packing": "packing"}
+_MODULES = {"AutoModelForCausalLM": "model", "enable_packing": "packing"}
 
 
 def __getattr__(name: str) -> Any:

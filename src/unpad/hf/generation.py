@@ -1,0 +1,110 @@
+"""transformers' `generate`, run by the engine alone wherever no option needs a callback."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from unpad.calls.jobs import Task
+from unpad.calls.steering import Steering
+from unpad.errors import OptionError, PromptError
+from unpad.hf.options import Arguments
+from unpad.hf.padding import Padded
+from unpad.llm import LLM, _each
+
+
+def generate(llm: LLM, ids: Any, mask: Any, arguments: Arguments) -> Any:
+    prompts = _prompts(ids, mask, arguments)
+    rows = prompts.rows()
+    room = llm.context - max(map(len, rows))
+    options = arguments.for_engine(prompts.width, room, llm.vocab_size)
+    task = llm._jobs.task(options)
+    streamer = arguments.values.get("streamer")
+    as_dict = bool(arguments.values.get("return_dict_in_generate"))
+    beams = task.options.num_beams > 1
+    if streamer is not None and beams:
+        raise OptionError("streamer cannot go with num_beams: beams are known only at the end")
+
+    # Only transformers' loop has beam indices, and a token for every row at every step.
+    several = len(rows) * task.options.width > 1
+    if arguments.stepwise or (beams and as_dict) or (streamer is not None and several):
+        return _step_by_step(llm, prompts, arguments, options, task)
+    if streamer is None:
+        outputs = _all_at_once(llm, rows, task)
+    else:
+        outputs = [_streamed(llm, prompts, streamer, {**options, "seed": _seed(task)})]
+    ends = arguments.token_ids("eos_token_id")
+    # Beams there never fill with id 0.
+    fills = [pad for pad in arguments.token_ids("pad_token_id") if pad or not beams] + ends
+    sequences: Any = prompts.followed_by(outputs, fills[0] if fills else 0)
+    return GenerateDecoderOnlyOutput(sequences=sequences) if as_dict else sequences
+
+
+def _prompts(ids: Any, mask: Any, arguments: Arguments) -> Padded:
+    prompts = Padded.of(torch.zeros((1, 0)) if ids is None else ids, None if ids is None else mask)
+    if not prompts.width:
+        if not (start := arguments.token_ids("bos_token_id")):
+            raise PromptError("there is no prompt, and no bos_token_id to start from")
+        return Padded.of(prompts.ids.new_full((len(prompts.ids), 1), start[0]), None)
+    if not (filled := prompts.mask.any(1)).all():
+        raise PromptError(f"attention_mask hides all of row {filled.tolist().index(False)}")
+    return prompts
+
+
+def _seed(task: Task) -> int | None:
+    """From torch's generator, so that torch.manual_seed repeats a call."""
+    return int(torch.randint(2**62, ())) if task.options.do_sample else None
+
+
+def _all_at_once(llm: LLM, rows: list[list[int]], task: Task) -> list[list[int]]:
+    def job(row: list[int]) -> Any:
+        seeded = replace(task, options=replace(task.options, seed=_seed(task)))
+        return llm._jobs.generate(llm._prompts.read(row), seeded)
+
+    outputs: list[list[int]] = []
+    for result in llm._wait(*_each(rows, job)):
+        outputs += [output.token_ids for output in result.outputs]
+        # Fewer beams finish than were asked for if the options ban all the others.
+        outputs += [[]] * (task.options.num_return_sequences - len(result.outputs))
+    return outputs
+
+
+def _streamed(llm: LLM, prompts: Padded, streamer: Any, options: dict[str, Any]) -> list[int]:
+    pieces = llm.stream(prompts.rows()[0], **options)
+    tokens: list[int] = []
+    try:
+        streamer.put(prompts.ids.cpu())
+        for piece in pieces:
+            for token in piece.token_ids:
+                tokens.append(token)
+                streamer.put(torch.tensor([token]))
+    finally:
+        pieces.close()
+    streamer.end()
+    return tokens
+
+
+def _step_by_step(
+    llm: LLM, prompts: Padded, arguments: Arguments, options: dict[str, Any], task: Task
+) -> Any:
+    from unpad.hf.stepwise import StandIn  # transformers' model classes take seconds to import
+
+    width, new_tokens = task.options.width, options["max_new_tokens"]
+    jobs, _ = _each(
+        prompts.rows(), lambda row: llm._jobs.steered(llm._prompts.read(row), new_tokens, width)
+    )
+    pads = arguments.token_ids("pad_token_id")
+    passed = ("streamer", "tokenizer", "return_dict_in_generate")
+    given = {name: arguments.values.get(name) for name in passed}
+    given |= {**options, **arguments.stepwise, "do_sample": task.options.do_sample}
+    given |= {
+        "min_new_tokens": options["min_new_tokens"] or None,
+        "min_p": options.get("min_p") or None,
+        "eos_token_id": options["eos_token_id"] or None,
+        "pad_token_id": next(iter(pads + options["eos_token_id"]), None),
+    }
+    with Steering(llm._engine, jobs) as steering:
+        return StandIn(llm.vocab_size, steering, width).continue_rows(
+            prompts, {name: value for name, value in given.items() if value is not None}
+        )

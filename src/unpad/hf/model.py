@@ -1,0 +1,203 @@
+"""A model that takes and returns what transformers' do, and runs on the engine."""
+
+import os
+from functools import cache
+from typing import Any, Self
+
+import torch
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from unpad.checkpoint import Checkpoint, open_checkpoint
+from unpad.checkpoint.files import read_json
+from unpad.decoding.options import whole_number
+from unpad.errors import CheckpointError, OptionError, PromptError, UnsupportedError
+from unpad.hf import generation
+from unpad.hf.options import Arguments, is_off
+from unpad.hf.padding import Padded
+from unpad.llm import LLM
+from unpad.models import load_model
+
+_IGNORED_LABEL = -100
+_CACHE_TYPES = {
+    "auto": "float32",
+    "float32": "float32",
+    "float16": "float16",
+    "bfloat16": "float16",
+}
+# They choose how transformers loads or computes, and change no result.
+_LOADING_HINTS = (
+    "attn_implementation",
+    "low_cpu_mem_usage",
+    "trust_remote_code",
+    "use_safetensors",
+)
+
+
+class AutoModelForCausalLM(torch.nn.Module):
+    """For inference only: the weights live in the engine, `llm`, and are not parameters."""
+
+    main_input_name = "input_ids"
+    input_modalities = "text"
+    output_modalities = ("text",)
+    device = torch.device("cpu")  # of the tensors that it takes and returns
+    dtype = torch.float32
+
+    def __init__(
+        self, llm: LLM, config: PreTrainedConfig, generation_config: GenerationConfig
+    ) -> None:
+        super().__init__()
+        self.llm = llm
+        self.config = config
+        self.generation_config = generation_config
+        self.name_or_path = config.name_or_path
+        self.eval()
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str], **arguments: Any
+    ) -> Self:
+        """Takes what `unpad.LLM` takes, and transformers' `dtype` and `device_map`."""
+        arguments = _llm_arguments(arguments)
+        llm = LLM(pretrained_model_name_or_path, **arguments)
+        try:
+            config, defaults = _configs(
+                open_checkpoint(pretrained_model_name_or_path, weights=False)
+            )
+        except BaseException:
+            llm.close()
+            raise
+        name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type, cls.__name__)
+        model: Self = _named(cls, name)(llm, config, defaults)  # type: ignore[arg-type]
+        return model
+
+    def can_generate(self) -> bool:
+        return True
+
+    def generate(
+        self,
+        inputs: torch.Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        logits_processor: Any = None,
+        stopping_criteria: Any = None,
+        prefix_allowed_tokens_fn: Any = None,
+        *,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """As transformers'. docs/transformers.md lists the options and the few differences."""
+        if inputs is not None and input_ids is not None:
+            raise PromptError("pass the prompts as inputs or as input_ids, not as both")
+        keywords.update(
+            logits_processor=logits_processor,
+            stopping_criteria=stopping_criteria,
+            prefix_allowed_tokens_fn=prefix_allowed_tokens_fn,
+        )
+        arguments = Arguments.merge(self.generation_config, generation_config, keywords)
+        ids = input_ids if inputs is None else inputs
+        return generation.generate(self.llm, ids, attention_mask, arguments)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        *,
+        position_ids: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        logits_to_keep: int = 0,
+        use_cache: bool | None = None,
+        return_dict: bool | None = None,
+        **others: Any,
+    ) -> Any:
+        """Logits, zero at padding, and with `labels` the loss. No cache is returned."""
+        if refused := sorted(name for name, value in others.items() if not is_off(name, value)):
+            raise UnsupportedError(f"forward does not support {', '.join(refused)}")
+        prompts = Padded.of(input_ids, attention_mask)
+        kept = whole_number("logits_to_keep", logits_to_keep, 0)
+        if position_ids is not None:
+            _check_positions(position_ids, prompts)
+        logits = torch.zeros((*prompts.ids.shape, self.llm.vocab_size), device=prompts.ids.device)
+        rows = {index: row for index, row in enumerate(prompts.rows()) if row}
+        for index, found in zip(rows, self.llm.logits(list(rows.values())), strict=True):
+            logits[index, prompts.mask[index]] = torch.from_numpy(found).to(logits.device)
+        loss = None if labels is None else _loss(logits, labels, prompts)
+        fields: dict[str, Any] = {"loss": loss, "logits": logits[:, -kept:]}
+        output = CausalLMOutputWithPast(**fields)
+        return output.to_tuple() if return_dict is False else output
+
+    def compute_transition_scores(
+        self,
+        sequences: torch.Tensor,
+        scores: tuple[torch.Tensor],
+        beam_indices: torch.Tensor | None = None,
+        normalize_logits: bool = False,
+    ) -> Any:
+        from unpad.hf.stepwise import StandIn
+
+        stand_in: Any = StandIn(self.llm.vocab_size)
+        return stand_in.compute_transition_scores(sequences, scores, beam_indices, normalize_logits)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            raise UnsupportedError("this model cannot train; `unpad train` does")
+        return super().train(False)
+
+
+@cache
+def _named(base: type, name: str) -> type:
+    """Pipelines tell by a model's class name whether they support it."""
+    return type(name, (base,), {"__module__": __name__})
+
+
+def _llm_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    arguments = {name: value for name, value in given.items() if name not in _LOADING_HINTS}
+    old, new = arguments.pop("torch_dtype", None), arguments.pop("dtype", None)
+    dtype = str(new or old or "auto").removeprefix("torch.")
+    if dtype not in _CACHE_TYPES:
+        raise OptionError(f"dtype must be one of {', '.join(_CACHE_TYPES)}, not {dtype}")
+    arguments.setdefault("kv_dtype", _CACHE_TYPES[dtype])
+    if (place := arguments.pop("device_map", None)) is not None:
+        if not isinstance(place, str | torch.device):
+            raise UnsupportedError(f'device_map must be "auto" or one device, not {place!r:.60}')
+        arguments.setdefault("device", str(place))
+    return arguments
+
+
+def _configs(checkpoint: Checkpoint) -> tuple[PreTrainedConfig, GenerationConfig]:
+    gguf = checkpoint.format == "gguf"
+    values = dict(load_model(checkpoint).config if gguf else checkpoint.config)
+    saved = checkpoint.path / "generation_config.json"
+    try:
+        config = AutoConfig.for_model(values.pop("model_type"), **values)
+        if gguf:
+            defaults = GenerationConfig(**checkpoint.generation_defaults)
+        elif saved.exists():
+            defaults = GenerationConfig.from_dict(dict(read_json(saved)))
+        else:
+            defaults = GenerationConfig.from_model_config(config)
+    except Exception as error:  # its checks raise errors of several packages
+        raise CheckpointError(
+            f"transformers rejects the configuration of {checkpoint.name}: {error}"
+        ) from error
+    config.name_or_path = checkpoint.name
+    return config, defaults
+
+
+def _check_positions(positions: Any, prompts: Padded) -> None:
+    counted = prompts.mask.cumsum(1) - 1
+    shapes = (counted.shape, (1, prompts.width))
+    fits = isinstance(positions, torch.Tensor) and positions.shape in shapes
+    if not fits or ((positions != counted) & prompts.mask).any():
+        raise UnsupportedError("position_ids must count each row's unmasked tokens from 0")
+
+
+def _loss(logits: torch.Tensor, labels: Any, prompts: Padded) -> torch.Tensor:
+    if not isinstance(labels, torch.Tensor) or labels.shape != prompts.ids.shape:
+        raise PromptError(f"labels must be a tensor shaped as input_ids, {list(prompts.ids.shape)}")
+    # Padding predicts nothing.
+    targets = labels[:, 1:].long().masked_fill(~prompts.mask[:, :-1], _IGNORED_LABEL)
+    if (((targets < 0) & (targets != _IGNORED_LABEL)) | (targets >= logits.shape[-1])).any():
+        raise PromptError(f"labels must be token ids, or {_IGNORED_LABEL} to ignore")
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets.flatten())
