@@ -50,7 +50,10 @@ class _Family:
 
 def _mamba2(layer: Any, *arguments: Any) -> tuple[Tensor, State | None]:
     options = mixers.Mamba2Options(
-        layer.n_groups, tuple(layer.time_step_limit), layer.norm.variance_epsilon
+        layer.intermediate_size,
+        layer.n_groups,
+        tuple(layer.time_step_limit),
+        layer.norm.variance_epsilon,
     )
     return mixers.mamba2(layer, options, *arguments)
 

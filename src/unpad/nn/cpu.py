@@ -41,12 +41,10 @@ class Call:
         self._run({**others, "y": y}, None)
         return y.to(first.dtype)
 
-    def backward(self, known: Named, **others: Tensor | None) -> list[Tensor]:
-        """`known` has the outputs' gradients, and may say where an input's f32 gradient goes."""
+    def backward(self, upstream: Named, **others: Tensor | None) -> list[Tensor]:
         given = {name: x for name, x in self.inputs.items() if x is not None}
-        grads: dict[str, Any] = {n: empty(*x.shape) for n, x in given.items() if n not in known}
-        grads.update(known)
-        self._run(others, grads)
+        grads = {name: empty(*x.shape) for name, x in given.items()}
+        self._run(others, {**grads, **upstream})
         return [grads[name].to(x.dtype) for name, x in given.items()]
 
     def _run(self, others: Named, grads: Named | None) -> None:

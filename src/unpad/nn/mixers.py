@@ -3,6 +3,7 @@
 mamba-ssm and transformers give a layer's parts the same names, so these serve layers of both.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unpad.nn import cpu, packed
+from unpad.nn import packed
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class State:
 
 @dataclass(frozen=True)
 class Mamba2Options:
+    width: int  # columns that are scanned
     groups: int
     dt_limits: tuple[float, float]
     eps: float | None  # None: no norm
@@ -34,12 +36,12 @@ def mamba(
     layer: Any, x: Tensor, offsets: Tensor, state: State | None = None, mask: Tensor | None = None
 ) -> tuple[Tensor, State | None]:
     """x is [tokens, width] and mask [tokens, 1]. Given a state, it also returns the next one."""
-    inner, gate = _split(layer.in_proj(_masked(x, mask)), *[layer.A_log.shape[0]] * 2)
-    inner, conv_state = _convolve(layer.conv1d, inner, offsets, state)
+    inner, gate = _project(layer.in_proj, _masked(x, mask), [layer.A_log.shape[0]] * 2)
+    (inner,), conv_state = _convolve(layer.conv1d, [inner], offsets, state)
     inner = _masked(inner, mask)
     size, projected = layer.A_log.shape[1], layer.x_proj(inner)
     dt, b, c = projected.split([projected.shape[1] - 2 * size, size, size], 1)
-    if is_bare(layer.dt_proj):  # the scan adds the bias for free, and in f32
+    if _is_bare(layer.dt_proj):  # the scan adds the bias for free, and in f32
         dt, dt_bias = functional.linear(dt, layer.dt_proj.weight), layer.dt_proj.bias
     else:
         dt, dt_bias = layer.dt_proj(dt), None
@@ -61,23 +63,17 @@ def mamba2(
     mask: Tensor | None = None,
 ) -> tuple[Tensor, State | None]:
     """As `mamba`."""
-    projected = layer.in_proj(_masked(x, mask))
-    heads, convolved, mlp = layer.A_log.shape[0], layer.conv1d.weight.shape[0], options.mlp_width
-    width = projected.shape[1] - 2 * mlp - convolved - heads
-    mlp_gate, mlp_input, gate, inner, dt = _split(projected, mlp, mlp, width, convolved, heads)
-    inner, conv_state = _convolve(layer.conv1d, inner, offsets, state)
-    inner, b, c = _split(_masked(inner, mask), width, *[(convolved - width) // 2] * 2)
+    heads, width, mlp = layer.A_log.shape[0], options.width, options.mlp_width
+    shared = layer.conv1d.weight.shape[0] - width  # the columns of b and c
+    widths = [mlp, mlp] * bool(mlp) + [width, width, shared + heads]
+    *bypass, gate, inner, rest = _project(layer.in_proj, _masked(x, mask), widths)
+    bc, dt = rest.split_with_sizes([shared, heads], 1)
+    (inner, bc), conv_state = _convolve(layer.conv1d, [inner, bc], offsets, state)
+    inner, (b, c) = _masked(inner, mask), _masked(bc, mask).chunk(2, 1)
 
     skip_by_head = layer.D.shape[0] == heads
-    scanned = (
-        inner,
-        dt,
-        -layer.A_log.float().exp(),
-        b,
-        c,
-        layer.D if skip_by_head else None,
-        offsets,
-    )
+    skip = layer.D if skip_by_head else None
+    scanned = inner, dt, -layer.A_log.float().exp(), b, c, skip, offsets
     settings = {"groups": options.groups, "dt_bias": layer.dt_bias, "dt_limits": options.dt_limits}
     if state is None:
         y = packed.head_scan(*scanned, **settings)
@@ -98,51 +94,59 @@ def mamba2(
         group = width // options.groups
         y = packed.gated_norm(y, gate, layer.norm.weight, group=group, eps=options.eps)
     if mlp:
-        y = torch.cat([functional.silu(mlp_gate) * mlp_input, y], 1)
+        y = torch.cat([functional.silu(bypass[0]) * bypass[1], y], 1)
     return layer.out_proj(y), state
 
 
-def is_bare(linear: nn.Module) -> bool:
-    """Whether using its weights is the same as calling it: no adapter, and no hook."""
+def _is_bare(linear: nn.Module) -> bool:
+    """Whether using its weights is the same as calling it: no adapter, quantised weight or hook."""
     return (
         type(linear) is nn.Linear
+        and type(linear.weight) in (nn.Parameter, Tensor)
         and "forward" not in linear.__dict__
         and not (linear._forward_hooks or linear._forward_pre_hooks)
         and not (linear._backward_hooks or linear._backward_pre_hooks)
     )
 
 
-class _SplitColumns(torch.autograd.Function):
-    """Joins the gradients in huge pages. Faults in small ones take a tenth of a layer's time."""
+def _project(linear: Any, x: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    """The projection's columns in parts.
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *widths: int) -> tuple[Tensor, ...]:
-        return x.split_with_sizes(widths, 1)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        joined = cpu.empty(len(grads[0]), sum(grad.shape[1] for grad in grads))
-        for part, grad in zip(
-            joined.split_with_sizes([g.shape[1] for g in grads], 1), grads, strict=True
-        ):
-            part.copy_(grad)
-        return joined, *[None] * len(grads)
+    With a product for each part, backward need not join their gradients, which is a tenth of a
+    layer's time. It joins the weight's instead, so this pays once the tokens outnumber the inputs.
+    """
+    if not _is_bare(linear) or torch.compiler.is_compiling() or x.shape[0] < x.shape[1]:
+        whole: Tensor = linear(x)
+        return whole.split_with_sizes(widths, 1)
+    return [functional.linear(x, *part) for part in _parameters(linear.weight, linear.bias, widths)]
 
 
-def _split(x: Tensor, *widths: int) -> tuple[Tensor, ...]:
-    if x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
-        return _SplitColumns.apply(x, *widths)  # type: ignore[no-untyped-call,no-any-return]
-    return x.split_with_sizes(widths, 1)
+def _convolve(
+    conv: Any, parts: list[Tensor], offsets: Tensor, state: State | None
+) -> tuple[list[Tensor], Tensor | None]:
+    """Convolves adjacent runs of channels, and gives the state of them all."""
+    widths, taps = [x.shape[1] for x in parts], conv.weight.shape[2]
+    parameters = _parameters(conv.weight.squeeze(1), conv.bias, widths)
+    histories = _pieces(state.conv if state else None, widths, 1)
+    results = [
+        packed.causal_conv(x, weight, bias, offsets, history=history)
+        for x, (weight, bias), history in zip(parts, parameters, histories, strict=True)
+    ]
+    if state is None:
+        return results, None
+    pairs = zip(parts, histories, strict=True)
+    return results, torch.cat([packed.last_inputs(x, offsets, taps, past) for x, past in pairs], 1)
+
+
+def _parameters(
+    weight: Tensor, bias: Tensor | None, widths: list[int]
+) -> list[tuple[Tensor, Tensor | None]]:
+    return list(zip(weight.split_with_sizes(widths), _pieces(bias, widths, 0), strict=True))
+
+
+def _pieces(x: Tensor | None, widths: list[int], dim: int) -> Sequence[Tensor | None]:
+    return [None] * len(widths) if x is None else x.split_with_sizes(widths, dim)
 
 
 def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
     return x if mask is None else x * mask.to(x.dtype)
-
-
-def _convolve(
-    conv: Any, x: Tensor, offsets: Tensor, state: State | None
-) -> tuple[Tensor, Tensor | None]:
-    weight, history = conv.weight.squeeze(1), state.conv if state else None
-    y = packed.causal_conv(x, weight, conv.bias, offsets, history=history)
-    return y, packed.last_inputs(x, offsets, weight.shape[1], history) if state else None

@@ -246,6 +246,7 @@ class Mamba2(_Layer):
 
     def _mix(self, x: Tensor, offsets: Tensor, state: State | None) -> tuple[Tensor, State | None]:
         options = mixers.Mamba2Options(
+            width=self.d_ssm,
             groups=self.ngroups,
             dt_limits=self.dt_limit,
             eps=self.norm.eps if self.rmsnorm else None,
