@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 
 from benchmarks.workload import Workload
-from benchmarks.workloads import generation, overheads, perplexity, whole_training
+from benchmarks.workloads import generation, overheads, perplexity, training, whole_training
 from benchmarks.workspace import BenchmarkError
 
 WORKLOADS = [
@@ -11,6 +11,7 @@ WORKLOADS = [
     *overheads.WORKLOADS,
     *perplexity.WORKLOADS,
     *whole_training.WORKLOADS,
+    *training.WORKLOADS,
 ]
 
 

@@ -144,7 +144,7 @@ def _enter(
     if torch.compiler.is_compiling():  # the number of sequences is not known while tracing
         packed = bool(forms) and not cached
         if cached:
-            torch._check(offsets.shape[0] == batch + 1)  # type: ignore[no-untyped-call]
+            torch._check(offsets.shape[0] == batch + 1)
     else:
         packed = len(offsets) > batch + 1
     if packed:
