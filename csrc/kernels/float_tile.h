@@ -59,8 +59,9 @@ struct FloatTile {
   bool accumulate;
 };
 
+// Not inlined: the sums need every register.
 template <class Weights, int kRows>
-void multiply_floats(const FloatTile& tile, Prefetch prefetch) {
+__attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch prefetch) {
   constexpr int kVectors = tile_vectors(kRows, kRegisters * 3 / 4);
   for (int first = 0; first < kStripVectors; first += kVectors, prefetch.lines = 0) {
     F32 sums[kRows][kVectors];

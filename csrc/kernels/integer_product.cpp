@@ -58,6 +58,8 @@ template <class Block, int kRows, int kVectors>
 UNPAD_INLINE void add_group(const Block& block, int group, int first, const QuantisedBlock* x,
                             float* sums) {
   constexpr int kGroupQuads = kQuads / Block::kGroups;
+  // Otherwise GCC keeps broadcasts from one part of a strip for the next, on the stack.
+  asm volatile("" : "+r"(x));
   U32 dots[kRows][kVectors];
   UNPAD_UNROLL
   for (int step = 0; step < kGroupQuads; ++step) {

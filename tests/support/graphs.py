@@ -51,7 +51,7 @@ class Bench:
         return self
 
     def step(self, sequences, states=None, readouts=None):
-        """Each sequence lists the input rows that it takes. Returns the output rows, or readings."""
+        """Each sequence lists the input rows that it takes. Returns output rows, or readings."""
         states = states or [self.store.new() for _ in sequences]
         batch = RaggedBatch.of([list(s) for s in sequences], [state.length for state in states])
         for sequence, state in zip(sequences, states, strict=True):

@@ -1,0 +1,62 @@
+from collections import Counter
+from itertools import combinations
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from unpad.graph import Rows, ops, passes
+from unpad.graph.arena import ALIGNMENT, Buffer, lay_out
+from unpad.models import llama
+from unpad.models.config import Config
+
+CONFIG = Config(
+    dict(
+        vocab_size=50,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+    )
+)
+
+
+def test_a_block_becomes_four_projections_and_attention():
+    graph = passes.optimise(llama.build(CONFIG), lambda weight: None)
+    block = [node.op for node in graph.nodes if node.scope.startswith("model.layers.1")]
+    kinds = Counter(type(op) for op in block if not isinstance(op, ops.Columns))
+    assert kinds == {ops.Projection: 4, ops.WriteCache: 1, ops.Attend: 1}
+
+
+def test_the_last_block_computes_only_keys_and_values_for_every_row():
+    graph = passes.optimise(llama.build(CONFIG), lambda weight: None)
+    wide = [
+        linear.weight.name.split(".")[-2]
+        for node in graph.nodes
+        if node.scope.startswith("model.layers.2") and isinstance(node.op, ops.Projection)
+        for linear in node.op.linears
+        if node.output.rows is Rows.TOKENS
+    ]
+    assert wide == ["k_proj", "v_proj"]
+
+
+def test_matrices_of_different_types_are_not_merged():
+    graph = passes.optimise(
+        llama.build(CONFIG), lambda w: "v_proj" in w.name or "up_proj" in w.name
+    )
+    block = [node.op for node in graph.nodes if node.scope.startswith("model.layers.0")]
+    assert [len(op.linears) for op in block if isinstance(op, ops.Projection)] == [2, 1, 1, 1, 1, 1]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(1, 999), st.integers(0, 9), st.integers(0, 4)), max_size=20))
+def test_buffers_that_live_together_never_overlap(shapes):
+    buffers = [Buffer(size, start, start + life) for size, start, life in shapes]
+    total = lay_out(buffers)
+    assert all(b.offset % ALIGNMENT == 0 and b.offset + b.size <= total for b in buffers)
+    for a, b in combinations(buffers, 2):
+        if a.first_use <= b.last_use and b.first_use <= a.last_use:
+            assert a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
+
+
+def test_dead_buffers_are_reused():
+    assert lay_out([Buffer(640, time, time + 1) for time in range(50)]) == 2 * 640

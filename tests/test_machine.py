@@ -1,0 +1,71 @@
+import os
+
+import pytest
+
+from unpad import machine
+from unpad.errors import OptionError
+from unpad.state.budget import parse_bytes
+
+
+def system(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "250000 100000"}, 3),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, 8),
+        (
+            {
+                "proc/self/cgroup": "3:cpu,cpuacct:/docker/x",
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+            },
+            1,
+        ),
+        (
+            {
+                f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},x"
+                for cpu in range(8)
+            },
+            4,
+        ),
+    ],
+)
+def test_cores_respect_affinity_quota_and_siblings(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    assert machine.usable_cores(system(tmp_path, files)) == cores
+
+
+def test_free_memory_respects_the_cgroup(tmp_path):
+    assert machine.free_memory(system(tmp_path, {"proc/meminfo": "MemAvailable: 900 kB"})) == 921600
+    limited = {
+        "proc/self/cgroup": "0::/",
+        "sys/fs/cgroup/memory.max": "500000",
+        "sys/fs/cgroup/memory.stat": "anon 100000\nfile 300000",
+    }
+    assert machine.free_memory(system(tmp_path, limited)) == 400000
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv(machine.INSTRUCTION_SET_VARIABLE, "mmx")
+    with pytest.raises(OptionError, match=r"'mmx'.*portable"):
+        machine.instruction_set()
+
+
+def test_sizes_are_read_as_people_write_them():
+    sizes = [123, "123", "6GiB", "6 gb", "1.5G", "512MiB", 6e9]
+    assert list(map(parse_bytes, sizes)) == [
+        123,
+        123,
+        6 << 30,
+        6 * 10**9,
+        3 << 29,
+        1 << 29,
+        6 * 10**9,
+    ]
