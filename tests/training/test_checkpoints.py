@@ -153,6 +153,16 @@ def test_a_new_model_is_saved_with_its_tokenizer_template_and_end_of_turn(kind, 
     assert model.config.vocab_size == len(given)
 
 
+@pytest.mark.parametrize("kind", ["mamba", "mamba2"])
+def test_transformers_does_not_rescale_the_saved_weights(checkpoint, pairs, tmp_path, kind):
+    config, out = tmp_path / "config.json", tmp_path / "out"
+    settings = {"model_type": kind, "rescale_prenorm_residual": True, **CONFIGS[kind]}
+    config.write_text(json.dumps(settings))
+    run(config, pairs, out, tokenizer=str(checkpoint(kind)), steps=1, batch_tokens=60)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(out).state_dict()
+    assert_close({name: loaded[name] for name in weights(out)}, weights(out), rtol=0, atol=0)
+
+
 def test_a_model_too_large_for_memory_is_refused(pairs, checkpoint, tmp_path):
     huge = CONFIGS["llama"] | {"model_type": "llama", "hidden_size": 1 << 20}
     (tmp_path / "config.json").write_text(json.dumps(huge))

@@ -58,6 +58,9 @@ class Base:
         """Everything of the trained checkpoint but its weights, by file name."""
         config = {key: value for key, value in self.model.config.items() if key not in _STALE_KEYS}
         config["dtype"] = "float32"
+        if config.get("rescale_prenorm_residual"):
+            # It is meant for new weights, but transformers also scales the ones that it loads.
+            config["rescale_prenorm_residual"] = False
         if not config.get("architectures") and config["model_type"] in _CLASSES:
             config["architectures"] = [_CLASSES[config["model_type"]]]
         generation = dict(self.checkpoint.generation_defaults)
