@@ -53,12 +53,25 @@ class Model:
     """Take only the tokenizer and the rest of the config from `hub_id`."""
     unused_suffix: str | None = None
     """Marks stored tensors that are not weights, and that llama.cpp's converter refuses."""
+    config: dict[str, object] | None = None
+    """With random weights, a whole config for transformers to initialise."""
 
 
 MODELS = {
     "135m": Model(SMOLLM2, "bf16", Shape(576, 1536, 30, 9, 3)),
     "1b": Model(SMOLLM2, "bf16", Shape(2048, 8192, 16, 32, 8), random_weights=True),
     "gpt2": Model("openai-community/gpt2", "f32", unused_suffix=".attn.bias"),
+    "mamba": Model(
+        SMOLLM2,
+        "bf16",
+        random_weights=True,
+        config={
+            "model_type": "mamba",
+            "vocab_size": 50280,
+            "hidden_size": 768,
+            "num_hidden_layers": 24,
+        },
+    ),
 }
 
 
@@ -76,7 +89,9 @@ def checkpoint_folder(workspace: Workspace, name: str) -> Path:
         note(f"Making {folder}")
         with workspace.creating(folder) as partial:
             shutil.copytree(_download(model.hub_id), partial, ignore=_weight_files)
-            if model.random_weights and model.shape:
+            if model.config:
+                _write_initialised(model.config, partial)
+            elif model.random_weights and model.shape:
                 config = json.loads((partial / "config.json").read_text()) | asdict(model.shape)
                 (partial / "config.json").write_text(json.dumps(config, indent=2))
                 _write_random_llama(model.shape, partial / WEIGHTS)
@@ -101,11 +116,9 @@ def gguf_file(workspace: Workspace, name: str) -> Path:
     else:
         quantiser = workspace.llama_cpp_tool("llama-quantize")
         source = gguf_file(workspace, f"{model_name}-{stored_type}")
-        # Left alone, a Q4_0 file keeps its embedding in Q6_K, which unpad does not read.
-        embedding = ("--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0")
         note(f"Making {path}")
         with workspace.creating(path) as partial:
-            run(quantiser, *(embedding if dtype == "q4_0" else ()), source, partial, dtype)
+            run(quantiser, source, partial, dtype)
     return path
 
 
@@ -130,6 +143,15 @@ def _copy_without(suffix: str, source: Path, target: Path) -> None:
     from safetensors.numpy import load_file, save_file
 
     save_file({k: v for k, v in load_file(source).items() if not k.endswith(suffix)}, target)
+
+
+def _write_initialised(config: dict[str, object], folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    model.to(torch.bfloat16).save_pretrained(folder)
 
 
 def _write_random_llama(shape: Shape, path: Path) -> None:

@@ -3,12 +3,13 @@
 from fnmatch import fnmatchcase
 
 from benchmarks.workload import Workload
-from benchmarks.workloads import generation, overheads, perplexity, training, whole_training
+from benchmarks.workloads import generation, memory, overheads, perplexity, training, whole_training
 from benchmarks.workspace import BenchmarkError
 
 WORKLOADS = [
     *generation.WORKLOADS,
     *overheads.WORKLOADS,
+    *memory.WORKLOADS,
     *perplexity.WORKLOADS,
     *whole_training.WORKLOADS,
     *training.WORKLOADS,

@@ -51,5 +51,5 @@ WORKLOADS = [
         timed=False,
         needs_text=True,
     )
-    for model in ("135m-q8_0", "135m-q4_0", "gpt2-q8_0")
+    for model in ("135m-q8_0", "135m-q4_0", "gpt2-q8_0", "gpt2-q4_k_m")
 ]

@@ -12,7 +12,8 @@ namespace {
 template <bool kKeys>
 struct Q8Weights {
   static constexpr int kBlockBytes = kPageTokens * (kStrip + 4);
-  static UNPAD_INLINE F32 at(const uint8_t* block, int input, int vector) {
+  static UNPAD_INLINE F32 at(const uint8_t* block, int64_t pair, int odd, int vector) {
+    const int64_t input = 2 * pair + odd;
     const float* scales = (const float*)block;
     const F32 levels =
         to_float(load_int8(block + 4 * kPageTokens + input * kStrip + vector * kLanes));

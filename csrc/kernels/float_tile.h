@@ -29,24 +29,24 @@ struct Prefetch {
   }
 };
 
-// Readers of one input's weights, for the channels of one vector.
+// Readers of the weights of input 2 * pair + odd, for the channels of one vector.
 struct F32Weights {
   static constexpr int kBlockBytes = kBlock * kStrip * 4;
-  static UNPAD_INLINE F32 at(const uint8_t* block, int input, int vector) {
-    return load(block + (input * kStrip + vector * kLanes) * 4);
+  static UNPAD_INLINE F32 at(const uint8_t* block, int64_t pair, int odd, int vector) {
+    return load(block + ((2 * pair + odd) * kStrip + vector * kLanes) * 4);
   }
 };
 struct F16Weights {
   static constexpr int kBlockBytes = kBlock * kStrip * 2;
-  static UNPAD_INLINE F32 at(const uint8_t* block, int input, int vector) {
-    return load_half((const uint16_t*)block + input * kStrip + vector * kLanes);
+  static UNPAD_INLINE F32 at(const uint8_t* block, int64_t pair, int odd, int vector) {
+    return load_half((const uint16_t*)block + (2 * pair + odd) * kStrip + vector * kLanes);
   }
 };
 struct Bf16Weights {
   static constexpr int kBlockBytes = kBlock * kStrip * 2;
-  static UNPAD_INLINE F32 at(const uint8_t* block, int input, int vector) {
-    const U32 pairs = load<U32>(block + ((input >> 1) * kStrip + vector * kLanes) * 4);
-    return (F32)(input & 1 ? pairs & 0xffff0000 : pairs << 16);
+  static UNPAD_INLINE F32 at(const uint8_t* block, int64_t pair, int odd, int vector) {
+    const U32 pairs = load<U32>(block + (pair * kStrip + vector * kLanes) * 4);
+    return (F32)(odd ? pairs & 0xffff0000 : pairs << 16);
   }
 };
 
@@ -62,7 +62,7 @@ struct FloatTile {
 // Not inlined: the sums need every register.
 template <class Weights, int kRows>
 __attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch prefetch) {
-  constexpr int kVectors = tile_vectors(kRows, kRegisters * 3 / 4);
+  constexpr int kVectors = tile_vectors(kRows + 1, kRegisters - 2);  // a row's worth holds weights
   for (int first = 0; first < kStripVectors; first += kVectors, prefetch.lines = 0) {
     F32 sums[kRows][kVectors];
     UNPAD_UNROLL
@@ -73,13 +73,13 @@ __attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch p
     }
     const float* x = tile.x;
     const uint8_t* block = tile.weights;
-    const auto add_input = [&](int input) __attribute__((always_inline)) {
+    const auto add_input = [&](int64_t pair, int odd) __attribute__((always_inline)) {
       F32 weights[kVectors];
       UNPAD_UNROLL
-      for (int v = 0; v < kVectors; ++v) weights[v] = Weights::at(block, input, first + v);
+      for (int v = 0; v < kVectors; ++v) weights[v] = Weights::at(block, pair, odd, first + v);
       UNPAD_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const F32 activation = splat(x[r * kBlock + input]);
+        const F32 activation = splat(x[r * kBlock + 2 * pair + odd]);
         UNPAD_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(activation, weights[v], sums[r][v]);
       }
@@ -87,8 +87,8 @@ __attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch p
     for (int left = tile.depth; left > 0; left -= kBlock) {
       prefetch.advance();
       const int inputs = std::min(left, kBlock);
-      for (int pair = 0; pair < inputs / 2; ++pair) add_input(2 * pair), add_input(2 * pair + 1);
-      if (inputs & 1) add_input(inputs - 1);
+      for (int64_t pair = 0; pair < inputs / 2; ++pair) add_input(pair, 0), add_input(pair, 1);
+      if (inputs & 1) add_input(inputs / 2, 0);
       x += tile.x_block_stride, block += Weights::kBlockBytes;
     }
     UNPAD_UNROLL

@@ -137,7 +137,8 @@ void for_each_unit(const StoredRows& rows, const Matrix& matrix, const Pack& pac
 
 template <class Weights>
 void unpack_floats(const uint8_t* strip, int inputs, int lane, float* out) {
-  for (int i = 0; i < inputs; ++i) out[i] = Weights::at(strip, i, lane / kLanes)[lane % kLanes];
+  for (int i = 0; i < inputs; ++i)
+    out[i] = Weights::at(strip, i / 2, i % 2, lane / kLanes)[lane % kLanes];
 }
 
 }  // namespace

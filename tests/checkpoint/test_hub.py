@@ -9,7 +9,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
+import safetensors.numpy
 from huggingface_hub import constants
 
 from tests.support.checkpoint_files import (
@@ -186,3 +188,27 @@ def test_a_typo_inside_a_local_folder_is_reported_as_a_path(hub, tmp_path):
     write_folder(tmp_path / "models/smol")
     with pytest.raises(CheckpointError, match=r"^no such file .* Did you mean models/smol\?$"):
         open_checkpoint("models/smoll")
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_a_preview_has_the_headers_and_caches_no_weights(hub, tmp_path, kind):
+    table = np.ones((4096, 1024), np.float32)
+    if kind == "gguf":
+
+        def fill(writer):
+            writer.add_array("long", ["word" * 10] * 40000)  # past the first megabyte
+            writer.add_tensor("table", table)
+            writer.add_tensor("rope_freqs.weight", np.float32([2, 3]))
+
+        write_gguf(hub.folder / "model-F32.gguf", fill)
+    else:
+        (hub.folder / "config.json").write_text('{"model_type": "llama"}')
+        safetensors.numpy.save_file({"table": table}, hub.folder / "model.safetensors")
+
+    preview = open_checkpoint(REPO, previews=tmp_path / "previews")
+    assert preview.tensors["table"].shape == table.shape
+    assert not preview.tensors["table"].read(4095).any()
+    assert not hub.cache.exists()
+    if kind == "gguf":
+        assert len(preview.config["long"]) == 40000
+        assert preview.tensors["rope_freqs.weight"].to_float32().tolist() == [2, 3]

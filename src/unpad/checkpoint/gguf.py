@@ -175,7 +175,7 @@ def part_names(name: str) -> list[str]:
 
 def read_tensors(first: Header) -> dict[str, StoredTensor]:
     """The tensors of a file and, if it is split, of its later parts."""
-    tensors = _read_table(first)
+    tensors = read_own_tensors(first)
     parts = first.integer("split.count", 1)
     if parts <= 1:
         return tensors
@@ -190,7 +190,7 @@ def read_tensors(first: Header) -> dict[str, StoredTensor]:
         part = read_header(path.with_name(name))
         if (part.integer("split.no", -1), part.integer("split.count", -1)) != (number, parts):
             raise CheckpointError(f"{part.file.path} is not part {number + 1} of {parts}")
-        more = _read_table(part)
+        more = read_own_tensors(part)
         if repeated := more.keys() & tensors.keys():
             raise part.file.damaged(f"tensor {min(repeated)!r} is in an earlier part too")
         tensors |= more
@@ -199,7 +199,7 @@ def read_tensors(first: Header) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _read_table(header: Header) -> dict[str, StoredTensor]:
+def read_own_tensors(header: Header) -> dict[str, StoredTensor]:
     file = header.file
     alignment = header.integer("general.alignment", 32)
     if alignment <= 0 or alignment & (alignment - 1):

@@ -17,6 +17,7 @@ from pathlib import Path
 from unpad.checkpoint import layout
 from unpad.checkpoint.files import read_json
 from unpad.checkpoint.gguf import part_names
+from unpad.checkpoint.previews import write_preview
 from unpad.checkpoint.safetensors import shard_names
 from unpad.errors import CheckpointError, UnpadError
 
@@ -33,8 +34,11 @@ class _NotCachedError(CheckpointError):
     pass
 
 
-def fetch(repo: str, tag: str | None, weights: bool) -> Path:
-    """The cached folder or GGUF file, downloaded as far as necessary."""
+def fetch(repo: str, tag: str | None, weights: bool, previews: Path | None = None) -> Path:
+    """The cached folder or GGUF file, downloaded as far as necessary.
+
+    Given a folder for previews, a checkpoint that is not cached gets only its headers, there.
+    """
     home = _cache_folder() / f"models--{repo.replace('/', '--')}"
     fallback = None
     if commit := _cached_commit(home):
@@ -54,13 +58,15 @@ def fetch(repo: str, tag: str | None, weights: bool) -> Path:
 
     try:
         commit, sizes = _list(repo, _PATIENCE_WITH_CACHE_SECONDS if fallback else _PATIENCE_SECONDS)
-        snapshot = home / "snapshots" / commit
+        snapshot = previews or home / "snapshots" / commit
 
         def download(names: Collection[str]) -> None:
             for name in names:
                 if name not in sizes:
                     raise CheckpointError(f"{repo} is incomplete: it lacks {name}")
-                if not (snapshot / name).is_file():
+                if previews:
+                    _preview(repo, commit, name, previews / name)
+                elif not (snapshot / name).is_file():
                     _download(repo, commit, name, sizes[name])
 
         path = _gather(repo, snapshot, sizes, tag, weights, download)
@@ -68,6 +74,8 @@ def fetch(repo: str, tag: str | None, weights: bool) -> Path:
         if fallback:
             return fallback
         raise
+    if previews:
+        return path
     with contextlib.suppress(OSError):  # a read-only cache still works
         record = {"format_version": _LISTING_VERSION, "files": sorted(sizes)}
         _replace(home / "unpad" / f"{commit}.json", json.dumps(record))
@@ -180,6 +188,34 @@ def _download(repo: str, commit: str, name: str, size: int) -> None:
         huggingface_hub.hf_hub_download(repo, name, revision=commit, cache_dir=_cache_folder())
     except Exception as error:
         raise _explain(repo, error, name) from error
+
+
+def _preview(repo: str, commit: str, name: str, path: Path) -> None:
+    import huggingface_hub
+
+    url = huggingface_hub.hf_hub_url(repo, name, revision=commit)
+
+    def fetch_range(start: int, stop: int) -> tuple[bytes, int]:
+        wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        headers = huggingface_hub.utils.build_hf_headers() | wanted
+        try:
+            with huggingface_hub.get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=_PATIENCE_SECONDS
+            ) as reply:
+                huggingface_hub.utils.hf_raise_for_status(reply)
+                size = reply.headers.get("Content-Range", "").rpartition("/")[2]
+                first = start if size else 0  # a mirror may ignore the range
+                data = bytearray()
+                for chunk in reply.iter_bytes():
+                    data += chunk
+                    if len(data) >= stop - first:
+                        break
+                total = int(size or reply.headers.get("Content-Length") or len(data))
+                return bytes(data[start - first : stop - first]), total
+        except Exception as error:
+            raise _explain(repo, error, name) from error
+
+    write_preview(path, fetch_range)
 
 
 def _explain(repo: str, error: Exception, file: str | None) -> CheckpointError:

@@ -28,22 +28,25 @@ class Checkpoint:
     generation_defaults: Mapping[str, Any]
 
 
-def open_checkpoint(source: str | os.PathLike[str], *, weights: bool = True) -> Checkpoint:
+def open_checkpoint(
+    source: str | os.PathLike[str], *, weights: bool = True, previews: Path | None = None
+) -> Checkpoint:
     """Open a hub id, "hub-id:Q8_0", a folder or a GGUF file. Only headers are read.
 
     With `weights=False`, only the configuration and tokenizer are needed, and `source` may be a
-    config.json; `tensors` is then empty unless all the weights happen to be there.
+    config.json; `tensors` is then empty unless all the weights happen to be there. With a folder
+    for `previews`, a hub model's weights are not downloaded: its tensors then read as zeros.
     """
     name = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise OptionError(f"a model is a hub id, a folder or a .gguf file, not {source!r:.60}")
     try:
-        return _open(name, weights, may_be_on_hub=isinstance(source, str))
+        return _open(name, weights, isinstance(source, str), previews)
     except (OSError, UnicodeError) as error:
         raise CheckpointError(f"cannot open {name!r:.300}: {error}") from error
 
 
-def _open(name: str, weights: bool, may_be_on_hub: bool) -> Checkpoint:
+def _open(name: str, weights: bool, may_be_on_hub: bool, previews: Path | None) -> Checkpoint:
     place, tag = name, None
     if ":" in name and not _local(name).exists():
         place, _, tag = name.rpartition(":")
@@ -58,7 +61,7 @@ def _open(name: str, weights: bool, may_be_on_hub: bool) -> Checkpoint:
     from unpad.checkpoint import hub
 
     try:
-        path = hub.fetch(place, tag, weights)
+        path = hub.fetch(place, tag, weights, previews)
     except hub.NotFetchedError as error:
         if path.parent.is_dir():  # "models/smol" beside a folder "models" was meant as a path
             raise CheckpointError(_no_such_path(name)) from error

@@ -16,6 +16,7 @@ COMMANDS = (
     "generate",
     "chat",
     "train",
+    "plan",
     "perplexity",
     "bench",
 )

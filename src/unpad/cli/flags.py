@@ -90,7 +90,7 @@ def _logit_bias(entries: list[str]) -> dict[int, float]:
 
 ENGINE = (
     Flag("quant", str, "TYPE", "Quantise at load: q8_0 or q4_0. Default: as stored."),
-    Flag("kv_dtype", str, "TYPE", "Type of cached keys and values: float16 or float32."),
+    Flag("kv_dtype", str, "TYPE", "Type of cached keys and values: float16, float32 or q8_0."),
     Flag("device", str, "NAME", "Where to run. Default: auto."),
     Flag("backend", str, "NAME", "auto, native or torch."),
     Flag("threads", int, "N", "Default: the cores that this process may use."),

@@ -17,13 +17,18 @@ class _Warnings(logging.Handler):
 
 
 @contextmanager
-def loaded(model: str, arguments: dict[str, Any]) -> Iterator["LLM"]:
-    from unpad.llm import LLM
-
+def showing_warnings() -> Iterator[None]:
     logger, handler = logging.getLogger("unpad"), _Warnings(logging.WARNING)
     logger.addHandler(handler)
     try:
-        with LLM(model, **arguments) as llm:
-            yield llm
+        yield
     finally:
         logger.removeHandler(handler)
+
+
+@contextmanager
+def loaded(model: str, arguments: dict[str, Any]) -> Iterator["LLM"]:
+    from unpad.llm import LLM
+
+    with showing_warnings(), LLM(model, **arguments) as llm:
+        yield llm

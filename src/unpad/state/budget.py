@@ -40,6 +40,7 @@ class Budget:
     plan: Plan
     units: tuple[int, ...]  # pages for each cache group, then slots if there are any
     prefix_cache_bytes: int
+    longest_context: int  # that would fit, up to the model's
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,10 @@ def divide_budget(
     def cost(tokens: int) -> int:
         return needs.bytes(needs.of(tokens))
 
-    longest = bisect_right(range(1, (context or model_context) + 1), room, key=cost)
+    def fitting(most: int) -> int:
+        return bisect_right(range(1, most + 1), room, key=cost)
+
+    longest = fitting(context or model_context)
     if longest < (context or min(model_context, PAGE_TOKENS)):
         wanted = context or min(model_context, PAGE_TOKENS)
         source = "free memory allows" if memory is None else "memory= allows"
@@ -111,7 +115,8 @@ def divide_budget(
     )
     cache = needs.bytes(units)
     plan = Plan(footprint.weights, cache, footprint.compute, runtime, fixed + cache, longest)
-    return Budget(plan, units, cache if memory else max(_IDLE_CACHE_BYTES, cost(longest)))
+    kept = cache if memory else max(_IDLE_CACHE_BYTES, cost(longest))
+    return Budget(plan, units, kept, max(longest, fitting(model_context)))
 
 
 def parse_bytes(size: int | str) -> int:

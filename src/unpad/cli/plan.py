@@ -1,0 +1,82 @@
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING
+
+from unpad.cli import terminal
+from unpad.cli.flags import EngineFlags, Json, Model
+from unpad.cli.loading import showing_warnings
+
+if TYPE_CHECKING:
+    from unpad.calls.planning import Planned
+
+BAR_WIDTH = 32
+
+
+def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
+    """Show the memory that a model needs, from its headers alone.
+
+    A model on the hub is not downloaded.
+    """
+    from pathlib import Path
+    from tempfile import TemporaryDirectory
+
+    from unpad.calls.planning import plan_engine
+    from unpad.calls.settings import Settings
+    from unpad.checkpoint import open_checkpoint
+    from unpad.models import load_model
+
+    names = {field.name for field in fields(Settings)}
+    settings = Settings(**{name: value for name, value in engine.items() if name in names})
+    with showing_warnings(), TemporaryDirectory(prefix="unpad-plan-") as folder:
+        checkpoint = open_checkpoint(
+            model, weights=not settings.random_weights, previews=Path(folder)
+        )
+        planned = plan_engine(
+            load_model(checkpoint, random_weights=settings.random_weights), settings
+        )
+    figures = _figures(planned)
+    if json:
+        terminal.write_json(figures)
+    else:
+        _print_table(figures, planned.backend.description)
+
+
+def _figures(planned: "Planned") -> dict[str, int]:
+    from unpad.ragged import PAGE_TOKENS
+
+    needs, footprint, plan = planned.needs, planned.backend.footprint, planned.budget.plan
+    groups = zip(footprint.page_bytes, footprint.windows, strict=True)
+    one_sequence = needs.bytes(needs.of(plan.context))
+    return {
+        **asdict(plan),
+        "cache_per_token": sum(size for size, window in groups if not window) // PAGE_TOKENS,
+        "recurrent_state": footprint.slot_bytes,
+        "cache_for_one_sequence": one_sequence,
+        "least_total": plan.total - plan.cache + one_sequence,
+        "longest_context": planned.budget.longest_context,
+    }
+
+
+def _print_table(figures: dict[str, int], description: str) -> None:
+    from unpad.state.budget import show_bytes
+
+    context, state = figures["context"], figures["recurrent_state"]
+    parts = {
+        "Weights": figures["weights"],
+        f"Keys and values, {context:,} tokens": figures["cache_for_one_sequence"] - state,
+        "Recurrent state": state,
+        "Compute buffer": figures["compute"],
+        "Interpreter and tokenizer": figures["runtime"],
+    }
+    lines = []
+    for name, size in parts.items():
+        bar = "#" * max(round(BAR_WIDTH * size / max(parts.values())), size > 0)
+        lines.append(f"{name:<36}{show_bytes(size):>12}  {bar}".rstrip())
+    totals = {
+        "One sequence in all": show_bytes(figures["least_total"]),
+        "With the whole cache in use": show_bytes(figures["total"]),
+        "Cache per token": show_bytes(figures["cache_per_token"]),
+        "Longest context that fits": f"{figures['longest_context']:,}",
+    }
+    lines += ["", *(f"{name:<36}{value:>12}" for name, value in totals.items())]
+    terminal.write("\n".join(lines) + "\n")
+    terminal.note(description)
