@@ -3,11 +3,20 @@
 from fnmatch import fnmatchcase
 
 from benchmarks.workload import Workload
-from benchmarks.workloads import generation, memory, overheads, perplexity, training, whole_training
+from benchmarks.workloads import (
+    beams,
+    generation,
+    memory,
+    overheads,
+    perplexity,
+    training,
+    whole_training,
+)
 from benchmarks.workspace import BenchmarkError
 
 WORKLOADS = [
     *generation.WORKLOADS,
+    *beams.WORKLOADS,
     *overheads.WORKLOADS,
     *memory.WORKLOADS,
     *perplexity.WORKLOADS,
