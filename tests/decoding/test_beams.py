@@ -211,6 +211,18 @@ def test_mixed_requests_in_tight_memory_change_no_bit(name, step_tokens):
         assert_nothing_leaked(llm)
 
 
+@pytest.mark.parametrize("kind", [dict(num_beams=3), dict(temperature=1.0)])
+def test_groups_that_outgrow_the_memory_take_turns(kind):
+    prompts = [random_ids(5, seed) for seed in range(4)]
+    options = dict(kind, num_return_sequences=3, max_new_tokens=150, seed=0, logprobs=True)
+    with tiny("llama").llm() as llm:
+        expected = [result.outputs for result in llm.generate(prompts, **options)]
+    with tiny("llama").llm(context=160, memory=memory_for(tiny("llama"), 160, 5, 150, 3)) as llm:
+        assert [result.outputs for result in llm.generate(prompts, **options)] == expected
+        assert llm.stats.preemptions > 0
+        assert_nothing_leaked(llm)
+
+
 @pytest.mark.parametrize("name", ["llama", "mamba"])
 @pytest.mark.parametrize("every", [4, 7])
 def test_a_group_can_be_preempted_at_any_step(name, every):

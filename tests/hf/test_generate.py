@@ -3,12 +3,14 @@
 import logging
 import threading
 
+import gguf
 import pytest
 import torch
 import transformers
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 import unpad.hf
+from tests.support.checkpoint_files import write_gguf
 from tests.support.decoding import END, assert_nothing_leaked, memory_for, speaking
 from tests.support.zoo import random_ids
 from unpad import errors
@@ -321,3 +323,27 @@ def test_loading_takes_transformers_arguments_and_names_the_rest():
         load(load_in_8bit=True)
     with pytest.raises(errors.UnsupportedError, match="cannot train"):
         model.train()
+
+
+def test_a_gguf_file_loads_with_a_config_and_its_defaults(theirs, tmp_path):
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+
+    def fill(writer):
+        writer.add_block_count(2)
+        writer.add_context_length(64)
+        writer.add_embedding_length(96)
+        writer.add_feed_forward_length(168)
+        writer.add_head_count(6)
+        writer.add_head_count_kv(2)
+        writer.add_layer_norm_rms_eps(theirs.config.rms_norm_eps)
+        writer.add_eos_token_id(END)
+        for name, weight in theirs.state_dict().items():
+            if "q_proj" in name or "k_proj" in name:  # GGUF interleaves each head's halves
+                weight = weight.view(-1, 2, 8, 96).transpose(1, 2).reshape(-1, 96)
+            writer.add_tensor(names.get_name(name, (".weight",)), weight.numpy())
+
+    path = write_gguf(tmp_path / "model.gguf", fill)
+    model = unpad.hf.AutoModelForCausalLM.from_pretrained(path, threads=1)
+    assert (model.config.hidden_size, model.generation_config.eos_token_id) == (96, [END])
+    options = dict(padded(), **BEAMS, max_new_tokens=5)
+    assert_same(model.generate(**options), theirs.generate(**options))
