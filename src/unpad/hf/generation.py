@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from unpad.calls.jobs import Task
 from unpad.calls.steering import Steering

@@ -172,7 +172,7 @@ def _configs(checkpoint: Checkpoint) -> tuple[PreTrainedConfig, GenerationConfig
     try:
         config = AutoConfig.for_model(values.pop("model_type"), **values)
         if gguf:
-            defaults = GenerationConfig(**checkpoint.generation_defaults)
+            defaults = GenerationConfig.from_dict(dict(checkpoint.generation_defaults))
         elif saved.exists():
             defaults = GenerationConfig.from_dict(dict(read_json(saved)))
         else:

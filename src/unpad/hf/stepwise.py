@@ -16,18 +16,18 @@ from unpad.errors import OptionError, UnpadError
 from unpad.hf.padding import Padded
 
 
-class StandIn(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
+class StandIn(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
     """Serves one call, in which each prompt has `width` rows."""
 
     def __init__(self, vocab_size: int, steering: Steering | None = None, width: int = 1) -> None:
-        super().__init__(PreTrainedConfig(vocab_size=vocab_size))
+        super().__init__(PreTrainedConfig.from_dict({"vocab_size": vocab_size}))
         self.steering = steering
         self.rows_per_prompt = width
         self.last_rows: dict[tuple[int, bytes], int] = {}  # by prompt and tokens
         # transformers finds a model's device and type from its parameters.
         self.placeholder = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self, input_ids: torch.Tensor, attention_mask: Any = None, **kwargs: Any
     ) -> dict[str, Any]:
         return {"input_ids": input_ids}
