@@ -40,6 +40,7 @@ class LLM:
         kv_dtype: str = "float16",
         device: str = "auto",
         backend: str = "auto",
+        dtype: str = "auto",
         threads: int | None = None,
         context: int | None = None,
         memory: int | str | None = None,
@@ -47,6 +48,9 @@ class LLM:
         prefix_cache: bool = True,
         draft: str | os.PathLike[str] | None = "auto",
         tensor_parallel: int = 1,
+        bucket_size: int = 128,
+        max_graphs: int = 64,
+        warm_up: bool = False,
         tokenizer: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
         random_weights: bool = False,
@@ -59,6 +63,7 @@ class LLM:
             kv_dtype=kv_dtype,
             device=device,
             backend=backend,
+            dtype=dtype,
             threads=threads,
             context=context,
             memory=memory,
@@ -66,11 +71,14 @@ class LLM:
             prefix_cache=prefix_cache,
             draft=draft,
             tensor_parallel=tensor_parallel,
+            bucket_size=bucket_size,
+            max_graphs=max_graphs,
+            warm_up=warm_up,
             random_weights=random_weights,
         )
         checkpoint = open_checkpoint(model, weights=not random_weights)
         loaded = load_model(checkpoint, random_weights=random_weights)
-        planned = plan_engine(loaded, settings)
+        planned = plan_engine(loaded, settings, os.fspath(model))
         text_source = checkpoint if tokenizer is None else open_checkpoint(tokenizer, weights=False)
         with ThreadPoolExecutor(1, "unpad-tokenizer") as helper:
             building = helper.submit(load_tokenizer, text_source, chat_template)

@@ -1,8 +1,8 @@
 """The seam between the engine, which holds no tensors, and a back end, which holds them all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +78,8 @@ class Footprint:
     windows: tuple[int | None, ...]  # per cache group
     slot_bytes: int  # 0 without recurrent state
     available: int  # free memory where the back end runs
+    runtime: int = 0  # what its libraries take
+    on_device: bool = False  # all of this is a GPU's memory, so the host's use does not count
 
 
 class Backend(Protocol):
@@ -99,3 +101,19 @@ class Backend(Protocol):
         """From any thread: makes steps end as soon as they can, until called with False."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Overlapping(Protocol):
+    """A back end whose steps can run while the host works on."""
+
+    overlaps: bool
+    filler_rows: int  # added to fill buckets, so far
+
+    def start(
+        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout], *, fed: bool = False
+    ) -> Callable[[], list[Reading]]:
+        """Queues a step, and returns what waits for its readings.
+
+        With `fed`, its tokens are not the batch's but those that the step before it chooses.
+        """

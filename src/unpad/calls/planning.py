@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from unpad import machine
 from unpad.backends.base import Backend
+from unpad.calls import devices
 from unpad.calls.settings import MAX_CONTEXT, Settings
 from unpad.engine import Engine, Scheduler
 from unpad.engine.reuse import Reuse
-from unpad.errors import OptionError, UnsupportedError
+from unpad.errors import OptionError
 from unpad.graph import ops
 from unpad.models import Model
 from unpad.state import PrefixCache, StateStore
@@ -27,7 +28,8 @@ class Planned:
     budget: Budget
 
 
-def plan_engine(model: Model, settings: Settings) -> Planned:
+def plan_engine(model: Model, settings: Settings, source: str = "") -> Planned:
+    """`source` names the checkpoint, for other ranks to open."""
     memory = None if settings.memory is None else parse_bytes(settings.memory)
     context = settings.context and int(settings.context)
     tables = (node.op for node in model.graph.nodes if isinstance(node.op, ops.Embed))
@@ -35,9 +37,11 @@ def plan_engine(model: Model, settings: Settings) -> Planned:
         raise OptionError(
             f"context is {context}, but the model has learned only {model.context} positions"
         )
-    backend = _choose_backend(model, settings)
+    backend = _choose_backend(model, settings, source, memory)
     needs = Needs(backend.footprint, int(settings.step_tokens))
-    runtime = _INTERPRETER_BYTES + _BYTES_PER_VOCABULARY_ENTRY * model.vocab_size
+    runtime = backend.footprint.runtime
+    if not backend.footprint.on_device:
+        runtime += _INTERPRETER_BYTES + _BYTES_PER_VOCABULARY_ENTRY * model.vocab_size
     budget = divide_budget(needs, runtime, memory, context, min(model.context, MAX_CONTEXT))
     return Planned(backend, needs, budget)
 
@@ -54,10 +58,10 @@ def start_engine(planned: Planned, *, prefix_cache: bool) -> tuple[Engine, State
     return Engine(backend, Scheduler(store, needs, Reuse(store, cache))), store
 
 
-def _choose_backend(model: Model, settings: Settings) -> Backend:
-    on_gpu = str(settings.device).startswith("cuda")
-    if on_gpu or settings.backend == "torch" or settings.tensor_parallel > 1:
-        raise UnsupportedError("this release runs on the CPU, with the native back end")
+def _choose_backend(model: Model, settings: Settings, source: str, memory: int | None) -> Backend:
+    gpu = devices.choose_gpu(settings)
+    if devices.wants_torch(settings, gpu):
+        return devices.torch_backend(model, settings, source, gpu, memory)
     from unpad.backends.cpu.backend import NativeBackend
 
     return NativeBackend(

@@ -9,6 +9,7 @@ from unpad.errors import OptionError
 
 MAX_THREADS = 1024
 MAX_STEP_TOKENS = 65536
+MAX_GRAPHS = 4096
 MAX_CONTEXT = 1 << 24  # past this, float32 cannot tell positions apart
 
 
@@ -18,6 +19,7 @@ class Settings:
     kv_dtype: str = "float16"
     device: str = "auto"
     backend: str = "auto"
+    dtype: str = "auto"
     threads: int | None = None
     context: int | None = None
     memory: int | str | None = None
@@ -25,12 +27,17 @@ class Settings:
     prefix_cache: bool = True
     draft: str | os.PathLike[str] | None = "auto"
     tensor_parallel: int = 1
+    bucket_size: int = 128
+    max_graphs: int = 64
+    warm_up: bool = False
     random_weights: bool = False
 
     def __post_init__(self) -> None:
         one_of("quant", self.quant, (None, "q8_0", "q4_0"))
         one_of("kv_dtype", self.kv_dtype, ("float16", "float32", "q8_0"))
         one_of("backend", self.backend, ("auto", "native", "torch"))
+        one_of("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32"))
+        one_of("warm_up", self.warm_up, (True, False))
         one_of("prefix_cache", self.prefix_cache, (True, False))
         one_of("random_weights", self.random_weights, (True, False))
         one_of("draft", self.draft, ("auto", None, "none"))
@@ -40,6 +47,8 @@ class Settings:
             )
         whole_number("step_tokens", self.step_tokens, 1, MAX_STEP_TOKENS)
         whole_number("tensor_parallel", self.tensor_parallel, 1, 1024)
+        whole_number("bucket_size", self.bucket_size, 1, MAX_CONTEXT)
+        whole_number("max_graphs", self.max_graphs, 0, MAX_GRAPHS)
         if self.threads is not None:
             whole_number("threads", self.threads, 1, MAX_THREADS)
         if self.context is not None:

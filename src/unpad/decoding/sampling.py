@@ -1,6 +1,7 @@
 """Greedy decoding and sampling. Several samples fork from one pass over the prompt."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,6 +26,21 @@ class Sampling:
             draws = np.array([self._writer.draw(sample, 0) for sample in self._active])
             return self._writer.readout(self._drafts[0], 0, draws=draws)
         return self._writer.readout(self._drafts[index], index)
+
+    def foresee(self, sequence: int) -> Readout | None:
+        """Next round's readout, if it may be needed and does not depend on this round's token."""
+        index, options = self._active[sequence], self._writer.options
+        draft = self._drafts[index]
+        if (
+            len(draft.token_ids) + 1 >= self._writer.max_new_tokens
+            or draft.constraint
+            or options.repetition_penalty != 1
+            or options.presence_penalty
+            or options.frequency_penalty
+            or options.no_repeat_ngram_size
+        ):
+            return None
+        return self._writer.readout(replace(draft, token_ids=[*draft.token_ids, 0]), index)
 
     def advance(self, readings: Sequence[Reading]) -> list[Move]:
         moves, active = [], []

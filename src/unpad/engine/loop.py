@@ -6,7 +6,8 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from unpad.backends.base import ALL_BANNED, NOT_FINITE, Backend, Reading, Readout
+from unpad.backends.base import ALL_BANNED, NOT_FINITE, Backend, Overlapping, Reading, Readout
+from unpad.engine.ahead import Flight, is_steady, start_next
 from unpad.engine.request import Request
 from unpad.engine.scheduler import Chunk, Scheduler
 from unpad.errors import EngineClosedError, NumericalError, OptionError
@@ -24,6 +25,7 @@ class Stats:
     drafted: int
     accepted: int
     preemptions: int
+    filler_rows: int  # computed for nothing: to fill a bucket, or ahead of a sequence's end
     backend_seconds: float
     running: int
     waiting: int
@@ -38,7 +40,10 @@ class Engine:
         self._backend = backend
         self._scheduler = scheduler
         self._process = os.getpid()
-        self._steps = self._tokens_computed = self._logit_rows = 0
+        self._steps = self._tokens_computed = self._logit_rows = self._unwanted_rows = 0
+        self._device = backend if isinstance(backend, Overlapping) else None
+        self._flight: Flight | None = None
+        self._unscheduled = False  # requests have arrived since the scheduler last chose
 
         self._lock = threading.RLock()  # a collected stream may cancel from inside any call
         self._arrivals: list[Request] = []
@@ -93,6 +98,7 @@ class Engine:
             drafted=0,
             accepted=0,
             preemptions=scheduler.preemptions,
+            filler_rows=self._unwanted_rows + (self._device.filler_rows if self._device else 0),
             backend_seconds=self._backend.seconds,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals),
@@ -121,6 +127,7 @@ class Engine:
             arrivals, self._arrivals = self._arrivals, []
             for request in arrivals:
                 scheduler.add(request)
+                self._unscheduled = True
             if self._any_cancelled:
                 self._any_cancelled = False
                 scheduler.drop_cancelled()
@@ -134,10 +141,14 @@ class Engine:
 
     def _step(self) -> None:
         scheduler = self._scheduler
-        chunks = scheduler.schedule()
+        if self._flight:
+            return self._land(self._flight)
+        chunks, self._unscheduled = scheduler.schedule(), False
         assert chunks, "the oldest request always fits"
         batch, readouts, counts = _assemble(chunks)
         state = scheduler.store.map([chunk.state for chunk in chunks])
+        if self._device and self._device.overlaps and is_steady(chunks, scheduler):
+            return self._land(Flight(chunks, self._device.start(batch, state, readouts)))
         with self._lock:
             self._in_step = chunks
             self._backend.interrupt(self._closed or all(c.request.cancelled for c in chunks))
@@ -156,6 +167,28 @@ class Engine:
             scheduler.commit(chunk)
             _deliver(chunk, readings[start : start + count])
             start += count
+        self._advance_all(chunks)
+
+    def _land(self, flight: Flight) -> None:
+        """Ends a step that is under way, having first started the next if that can be done."""
+        assert self._device
+        self._flight = None
+        # A sequence that has ended or been cancelled since the step began has no state left.
+        wanted = {row: chunk for row, chunk in enumerate(flight.chunks) if chunk.state.length}
+        for chunk in wanted.values():
+            self._scheduler.commit(chunk)
+        if len(wanted) == len(flight.chunks) and not (self._unscheduled or self._arrivals):
+            self._flight = start_next(flight.chunks, self._scheduler, self._device)
+        readings = flight.readings()
+        self._steps += bool(wanted)
+        self._tokens_computed += len(wanted)
+        self._logit_rows += len(wanted)
+        self._unwanted_rows += len(flight.chunks) - len(wanted)
+        for row, chunk in wanted.items():
+            chunk.branch.reading = readings[row]
+        self._advance_all(wanted.values())
+
+    def _advance_all(self, chunks: Iterable[Chunk]) -> None:
         for request in dict.fromkeys(chunk.request for chunk in chunks):
             try:
                 self._advance(request)
@@ -193,7 +226,7 @@ class Engine:
 
     def _fail_all(self, error: BaseException) -> None:
         scheduler = self._scheduler
-        self._in_step = []
+        self._in_step, self._flight = [], None
         requests = [*scheduler.running, *scheduler.waiting]
         scheduler.waiting.clear()
         scheduler.reuse.forget()

@@ -25,7 +25,10 @@ _MOST_SEQUENCES = 4096
 
 @dataclass(frozen=True)
 class Plan:
-    """Memory in bytes. The cache is reserved at load and touched only as it fills."""
+    """Memory in bytes. On a CPU, the cache is reserved at load and touched only as it fills.
+
+    On GPUs it is that of each one, where `runtime` is for CUDA and its graphs.
+    """
 
     weights: int
     cache: int
@@ -92,6 +95,8 @@ def divide_budget(
         wanted = context or min(model_context, PAGE_TOKENS)
         source = "free memory allows" if memory is None else "memory= allows"
         way_out = f"context={longest} would fit" if longest else "quant= shrinks the weights"
+        if footprint.on_device and not longest:
+            way_out = 'tensor_parallel= splits the weights between GPUs, and device="cpu" uses none'
         raise MemoryBudgetError(
             f"a context of {wanted:,} tokens needs {show_bytes(fixed + cost(wanted))} (weights "
             f"{show_bytes(footprint.weights)}, cache {show_bytes(cost(wanted))}, compute "
@@ -115,7 +120,7 @@ def divide_budget(
     )
     cache = needs.bytes(units)
     plan = Plan(footprint.weights, cache, footprint.compute, runtime, fixed + cache, longest)
-    kept = cache if memory else max(_IDLE_CACHE_BYTES, cost(longest))
+    kept = cache if memory or footprint.on_device else max(_IDLE_CACHE_BYTES, cost(longest))
     return Budget(plan, units, kept, max(longest, fitting(model_context)))
 
 

@@ -89,8 +89,8 @@ class StateStore:
             return self.slots
         return None
 
-    def reserve(self, state: SequenceState, rows: int) -> None:
-        """Readies a state for a step. There must be no shortfall."""
+    def reserve(self, state: SequenceState, rows: int, *, keep_slot: bool = False) -> None:
+        """Readies a state for a step. There must be no shortfall; `keep_slot` needs a free slot."""
         for pool, table, copies in zip(self.pages, state.tables, self._copies, strict=True):
             if self._must_copy(pool, table, state.length):
                 index = state.length // PAGE_TOKENS
@@ -102,7 +102,7 @@ class StateStore:
         if self.slots:
             # A chunk of a prompt keeps its source if it can, so that an interrupt loses little.
             in_place = self._owns_slot(state) and (rows == 1 or not self.slots.free)
-            state.next_slot = state.slot if in_place else self.slots.take()
+            state.next_slot = state.slot if in_place and not keep_slot else self.slots.take()
 
     def map(self, states: Sequence[SequenceState]) -> StateMap:
         """Describes the reserved states to a back end."""

@@ -1,0 +1,66 @@
+"""The tensors behind pages and slots, allocated once. Nothing reads what has not been written."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from torch import Tensor
+
+from unpad.graph import Cache, Graph, State
+from unpad.ragged import PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class Pages:
+    """One layer's keys and values, each [heads, pages, PAGE_TOKENS, head size]."""
+
+    keys: Tensor
+    values: Tensor
+    group: int
+    window: int | None
+
+
+def page_bytes(graph: Graph, dtype: torch.dtype) -> tuple[int, ...]:
+    return tuple(
+        sum(2 * cache.heads * PAGE_TOKENS * cache.head_size * dtype.itemsize for cache in caches)
+        for caches in graph.cache_groups()
+    )
+
+
+def slot_bytes(graph: Graph) -> int:
+    return sum(4 * prod(state.shape) for state in graph.find(State))
+
+
+class Pools:
+    def __init__(
+        self,
+        graph: Graph,
+        pages: Sequence[int],
+        slots: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.counts = tuple(pages)
+        self.caches: dict[Cache, Pages] = {}
+        # For each group: [heads of all layers of one head size, pages, PAGE_TOKENS, head size].
+        self.blocks: list[list[Tensor]] = []
+        for group, (caches, count) in enumerate(zip(graph.cache_groups(), pages, strict=True)):
+            by_size: dict[int, list[Cache]] = defaultdict(list)
+            for cache in caches:
+                by_size[cache.head_size].append(cache)
+            self.blocks.append([])
+            for size, members in by_size.items():
+                heads = [2 * cache.heads for cache in members]
+                block = torch.empty(
+                    sum(heads), count, PAGE_TOKENS, size, dtype=dtype, device=device
+                )
+                self.blocks[-1].append(block)
+                for cache, both in zip(members, block.split(heads), strict=True):
+                    keys, values = both.chunk(2)
+                    self.caches[cache] = Pages(keys, values, group, cache.window)
+        self.states = {
+            state: torch.empty(slots, *state.shape, dtype=torch.float32, device=device)
+            for state in graph.find(State)
+        }

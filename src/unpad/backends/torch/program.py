@@ -1,0 +1,227 @@
+"""Binds each node of a graph to a kernel and its weights, and runs them in order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from unpad.backends.torch import reference
+from unpad.backends.torch.plain import PlainKernels
+from unpad.backends.torch.pools import Pools
+from unpad.backends.torch.steps import Step
+from unpad.backends.torch.weights import Weights
+from unpad.errors import UnsupportedError
+from unpad.graph import Graph, Node, Rows, Value, Weight, ops
+from unpad.graph.arena import Buffer, lay_out
+from unpad.graph.sharding import AllReduce, EmbedPart
+
+# Called with the step, then the node's inputs.
+Call = Callable[..., Tensor | None]
+
+# These may return their input's own memory.
+_VIEWS = (ops.Columns, ops.HeadColumns, ops.SelectRows)
+_SCANS = (ops.SelectiveScan, ops.HeadScan, ops.DeltaScan)
+
+
+class Collective(Protocol):
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over all ranks, in place."""
+
+
+@dataclass(frozen=True)
+class _Instruction:
+    call: Call
+    inputs: tuple[Value, ...]
+    output: Value | None
+    dead: tuple[Value, ...]  # nothing later reads these
+
+
+class Program:
+    """Runs all of a graph but its head, which takes a few rows at a time."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Weights,
+        pools: Pools,
+        kernels: PlainKernels,
+        ranks: Collective | None,
+        device: torch.device,
+    ) -> None:
+        self._weights, self._pools, self._kernels = weights, pools, kernels
+        self._ranks, self._device = ranks, device
+        self._consumers, self._producers = graph.consumers(), graph.producers()
+        *body, head = graph.nodes
+        assert isinstance(head.op, ops.Head)
+        self._head, self._head_matrix = head.op, weights.matrix(head.op.weight)
+        self._result = head.inputs[0]
+        self._instructions = [
+            _Instruction(
+                self._bind(node),
+                node.inputs,
+                node.output,
+                tuple({value for value in node.inputs if self._consumers[value][-1] is node}),
+            )
+            for node in body
+        ]
+        # A step with no outputs ends where only they are left.
+        self._without_outputs = [
+            instruction
+            for instruction in self._instructions
+            if instruction.output is None or instruction.output.rows is Rows.TOKENS
+        ]
+
+    def run(self, step: Step) -> Tensor:
+        """The head's input."""
+        values: dict[Value | None, Tensor | None] = {}
+        wanted = step.output_rows is None or len(step.output_rows)
+        for it in self._instructions if wanted else self._without_outputs:
+            values[it.output] = it.call(step, *[values[value] for value in it.inputs])
+            for value in it.dead:
+                del values[value]
+        result = values.get(self._result)
+        return self._head_matrix[:0] if result is None else result
+
+    def logits(self, x: Tensor) -> Tensor:
+        return reference.cap_logits(self._head, self._kernels.logits(x, self._head_matrix))
+
+    def _bind(self, node: Node) -> Call:
+        k, weights = self._kernels, self._weights
+        rows = node.output.rows if node.output else Rows.TOKENS
+        match op := node.op:
+            case ops.Embed():
+                return self._embed(op, rows)
+            case ops.Projection():
+                loaded, reuse = weights.projection(op), self._may_overwrite(node)
+                return lambda step, x, residual=None: k.project(loaded, x, residual, reuse)
+            case ops.Norm():
+                norm = weights.norm(op, node.inputs[0].width)
+                return lambda step, x: k.norm(x, norm)
+            case ops.Activation() | ops.Gate():
+                return lambda step, *inputs: k.activate(op.function, *inputs)
+            case ops.Add():
+                return lambda step, a, b: a + b
+            case ops.Scale():
+                factor = op.factor * (float(weights.floats(op.weight)) if op.weight else 1)
+                return lambda step, x: x * factor
+            case ops.Columns():
+                return lambda step, x: x[:, op.start : op.stop]
+            case ops.HeadColumns():
+                return lambda step, x: reference.head_columns(op, x).contiguous()
+            case ops.SelectRows():
+                return lambda step, x: _select(step, x)
+            case ops.RotaryAngles():
+                return self._rotary_angles(op, rows)
+            case ops.Rope():
+                return lambda step, x, by: reference.rope(x.float(), by, op.head_size).to(x.dtype)
+            case ops.WriteCache():
+                pages = self._pools.caches[op.cache]
+                return lambda step, keys, values, angles=None: k.write_cache(
+                    step, pages, keys, values, angles
+                )
+            case ops.Attend():
+                pages = self._pools.caches[op.cache]
+                slopes = self._floats(op.alibi_slopes) if op.alibi_slopes else None
+                return lambda step, queries, angles=None: k.attend(
+                    step, step.rows[rows], pages, op.scale, slopes, queries, angles
+                )
+            case ops.CausalConv():
+                taps = weights.floats(op.weight)[:, 0].T.contiguous()
+                slots, bias = self._pools.states[op.state], weights.optional(op.bias)
+                return lambda step, x: k.convolve(step, slots, taps, bias, x)
+            case ops.SelectiveScan() | ops.HeadScan():
+                slots, rates = self._pools.states[op.state], -weights.floats(op.a_log).exp()
+                skip = weights.floats(op.skip)
+                bias = weights.floats(op.dt_bias) if isinstance(op, ops.HeadScan) else None
+                return lambda step, *inputs: k.scan(step, slots, op, rates, skip, bias, *inputs)
+            case ops.DeltaScan():
+                slots, rates = self._pools.states[op.state], -weights.floats(op.a_log).exp()
+                dt_bias = weights.floats(op.dt_bias)
+                return lambda step, *inputs: k.delta_scan(step, slots, op, rates, dt_bias, *inputs)
+            case ops.Route():
+                scale = weights.optional(op.scale)
+                return lambda step, scores: k.route(op, scale, scores)
+            case ops.Experts():
+                gate_up, down = (weights.matrix(w).view(w.shape) for w in (op.gate_up, op.down))
+                return lambda step, x, routes: k.experts(op.function, gate_up, down, x, routes)
+            case AllReduce():
+                ranks = self._ranks
+                assert ranks
+                return lambda step, x: ranks.all_reduce(x)
+        raise UnsupportedError(f"the torch back end does not run {type(op).__name__}")
+
+    def _may_overwrite(self, node: Node) -> bool:
+        """Whether a projection's residual dies with it, and shares its memory with nothing."""
+        residual = node.inputs[-1]
+        users = [self._producers[residual], *self._consumers[residual]]
+        private = not any(isinstance(user.op, _VIEWS) for user in users)
+        return private and users[-1] is node and residual is not node.inputs[0]
+
+    def _floats(self, values: tuple[float, ...]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self._device)
+
+    def _embed(self, op: ops.Embed, rows: Rows) -> Call:
+        table = self._weights.matrix(op.table)
+
+        def embed(step: Step) -> Tensor:
+            if op.index == "positions":
+                return table.index_select(0, step.rows[rows].positions)
+            ids = step.tokens if rows is Rows.TOKENS else _select(step, step.tokens)
+            if not isinstance(op, EmbedPart):
+                return table.index_select(0, ids)
+            ours = (ids - op.first).clamp(0, len(table) - 1)
+            return table.index_select(0, ours).masked_fill_((ours != ids - op.first)[:, None], 0)
+
+        return embed
+
+    def _rotary_angles(self, op: ops.RotaryAngles, rows: Rows) -> Call:
+        frequencies = self._floats(op.frequencies)
+
+        def angles(step: Step) -> Tensor:
+            turned = step.rows[rows].positions[:, None] * frequencies
+            both = torch.cat([turned.cos(), turned.sin()], 1)
+            return both if op.scale == 1 else both * op.scale
+
+        return angles
+
+
+def _select(step: Step, x: Tensor) -> Tensor:
+    return x if step.output_rows is None else x.index_select(0, step.output_rows)
+
+
+def weight_bytes(graph: Graph, dtype: torch.dtype) -> int:
+    """Matrices are held in the model's type, and all else in float32."""
+    sizes = {}
+    for node in graph.nodes:
+        for weight in node.op.find(Weight):
+            matrix = weight.is_matrix and not isinstance(node.op, _SCANS)
+            sizes[weight] = prod(weight.shape) * (dtype.itemsize if matrix else 4)
+    return sum(sizes.values())
+
+
+def row_bytes(graph: Graph, dtype: torch.dtype) -> int:
+    """The most that is live at once for each row of a step."""
+    buffers: dict[Value, Buffer] = {}
+    passing = []
+    for now, node in enumerate(graph.nodes[:-1]):
+        for value in node.inputs:
+            buffers[value].last_use = now
+        if node.output and isinstance(node.op, ops.Columns):
+            buffers[node.output] = buffers[node.inputs[0]]
+        elif node.output:
+            buffers[node.output] = Buffer(node.output.width * dtype.itemsize, now, now)
+        passing.append(Buffer(_passing_width(node) * dtype.itemsize, now, now))
+    return lay_out([*set(buffers.values()), *passing])
+
+
+def _passing_width(node: Node) -> int:
+    """Of what an op holds only while it runs."""
+    if isinstance(op := node.op, ops.Projection):
+        unactivated = sum(linear.weight.outputs for linear in op.linears) if op.function else 0
+        return unactivated + (node.inputs[0].width if op.norm else 0)
+    if isinstance(op, ops.Experts):
+        return node.inputs[1].width // 2 * sum(op.down.shape[1:])
+    return 0

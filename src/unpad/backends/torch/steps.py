@@ -1,0 +1,101 @@
+"""A step's indices on the device. They travel as one array, whose parts start on 16 bytes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor
+
+from unpad.backends.torch.device import Device
+from unpad.graph import Rows
+from unpad.ragged import Indices, RaggedBatch, StateMap
+
+TILE_ROWS = 64  # the most queries that pass over their keys together
+_SHORTEST_TILED_RUN = 5
+
+
+@dataclass(frozen=True)
+class RowSet:
+    """The rows of a value: all of the step's tokens, or its outputs."""
+
+    positions: Tensor
+    sequences: Tensor
+    singles: Tensor  # the rows that attend one by one
+    tiles: Tensor  # the first row and the length of each run that attends together, flat
+
+
+@dataclass(frozen=True)
+class Table:
+    """As ragged.PageTable. A filler row's page is NOWHERE, so it writes and reads nothing."""
+
+    pages: Tensor
+    offsets: Tensor
+
+
+@dataclass(frozen=True)
+class Step:
+    tokens: Tensor
+    offsets: Tensor
+    output_rows: Tensor | None  # None if all are
+    rows: dict[Rows, RowSet]
+    tables: tuple[Table, ...]
+    sources: Tensor
+    targets: Tensor  # NOWHERE for a filler row
+    context: int  # no sequence is longer
+    static: bool = False  # its work depends on its bucket alone
+    unbucketed: bool = False  # the benchmarks' baseline: every row reads `context` keys
+
+    @property
+    def decodes(self) -> bool:
+        return len(self.tokens) == len(self.offsets) - 1
+
+
+def starts_of(sizes: Sequence[int]) -> list[int]:
+    """Where each part begins, then the size of the whole."""
+    return list(accumulate((-(-size // 4) * 4 for size in sizes), initial=0))
+
+
+def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
+    """A step at its true size."""
+    lengths = np.diff(batch.offsets)
+    sequences = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    outputs = batch.output_rows
+    arrays = [
+        *_row_set(batch.positions, sequences),
+        *_row_set(batch.positions[outputs], sequences[outputs]),
+        *(batch.tokens, batch.offsets, outputs, state.source_slots, state.target_slots),
+        *(array for table in state.tables for array in (table.pages, table.offsets)),
+    ]
+    starts = starts_of([len(array) for array in arrays])
+    places = [slice(start, start + len(a)) for start, a in zip(starts, arrays, strict=False)]
+    packed = np.zeros(starts[-1], np.int32)
+    for place, array in zip(places, arrays, strict=True):
+        packed[place] = array
+    whole = device.upload(packed)
+    parts = [whole[place] for place in places]
+    tokens, offsets, output_rows, sources, targets, *tables = parts[8:]
+    return Step(
+        tokens,
+        offsets,
+        None if len(outputs) == len(tokens) else output_rows,
+        {Rows.TOKENS: RowSet(*parts[:4]), Rows.OUTPUTS: RowSet(*parts[4:8])},
+        tuple(map(Table, tables[::2], tables[1::2])),
+        sources,
+        targets,
+        context=int(batch.positions.max()) + 1,
+    )
+
+
+def _row_set(positions: Indices, sequences: Indices) -> tuple[Indices, ...]:
+    firsts = np.flatnonzero(np.diff(sequences, prepend=-1))
+    lengths = np.diff(firsts, append=len(sequences))
+    tiled = lengths >= _SHORTEST_TILED_RUN
+    tiles = [
+        (row, min(TILE_ROWS, first + length - row))
+        for first, length in zip(firsts[tiled].tolist(), lengths[tiled].tolist(), strict=True)
+        for row in range(first, first + length, TILE_ROWS)
+    ]
+    tiles.sort(key=lambda tile: -positions[tile[0]])  # the longest start first
+    singles = np.flatnonzero(np.repeat(~tiled, lengths)).astype(np.int32)
+    return positions, sequences, singles, np.array(tiles, np.int32).ravel()

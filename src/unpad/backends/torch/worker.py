@@ -1,0 +1,73 @@
+"""The ranks after the first: they load their share and follow rank 0's orders."""
+
+import json
+import os
+import sys
+import threading
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from unpad.backends.torch.device import Device
+from unpad.backends.torch.link import Link, Order, unflatten_step
+from unpad.backends.torch.rank import Options, Rank
+from unpad.checkpoint import open_checkpoint
+from unpad.errors import UnpadError
+from unpad.models import load_model
+
+
+def serve(rank: Rank, options: Options, device: Device, link: Link) -> bool:
+    """Until rank 0 closes. False if this rank failed, which rank 0 has then been told."""
+    failure = ""
+    try:
+        _follow(rank, options, device, link)
+    except Exception as error:
+        failure = str(error) if isinstance(error, UnpadError) else repr(error)
+    link.sign_off(failure)
+    if not failure:
+        link.close()
+    return not failure
+
+
+def _follow(rank: Rank, options: Options, device: Device, link: Link) -> None:
+    order, (pages, sizes) = link.hear()
+    runner = rank.load(pages.tolist(), int(sizes[0]), int(sizes[1]), device, link)
+    link.meet()
+    with device.active():
+        if options.warm_up:
+            runner.static.warm_up()
+        while order is not Order.CLOSE:
+            order, arrays = link.hear()
+            if order is Order.UNBUCKETED:
+                runner.static.set_unbucketed(bool(arrays[0][0]))
+            elif order is not Order.CLOSE:
+                batch, state = unflatten_step(arrays)
+                fed = None
+                if order is Order.FED_STEP:
+                    fed = torch.empty(len(batch.tokens), dtype=torch.int64, device=device.place)
+                runner.launch(batch, state, None, fed)
+    device.finish()
+
+
+def leave(*_: Any) -> None:
+    """Rank 0 is gone. This rank may be waiting inside a library, so only this ends it."""
+    os._exit(1)
+
+
+def main() -> None:
+    """Started by rank 0, which writes one line to its input and keeps that open while it lives."""
+    job = json.loads(sys.stdin.readline())
+    threading.Thread(target=lambda: leave(os.read(0, 1)), daemon=True).start()
+    options, number = Options(**job["options"]), job["rank"]
+    checkpoint = open_checkpoint(job["source"], weights=not options.random_weights)
+    model = load_model(checkpoint, random_weights=options.random_weights)
+    device = Device(None if options.gpu is None else options.gpu + number, options.threads)
+    store = dist.FileStore(job["store"], -1)
+    store.set(f"ready/{number}", "")
+    link = Link(store, number, options.ranks, device, leave, one_machine=True)
+    os._exit(0 if serve(Rank(model, options, number), options, device, link) else 1)
+
+
+if __name__ == "__main__":
+    main()

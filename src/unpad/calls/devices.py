@@ -1,0 +1,89 @@
+"""Decides where a model runs. PyTorch is imported only if it may be needed."""
+
+import logging
+import os
+from importlib.util import find_spec
+
+from unpad.backends.base import Backend
+from unpad.calls.settings import Settings
+from unpad.errors import OptionError, UnsupportedError
+from unpad.models import Model
+
+logger = logging.getLogger("unpad")
+
+_NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is Windows', under WSL
+
+
+def choose_gpu(settings: Settings) -> int | None:
+    """The first GPU to use, if any."""
+    if str(settings.device).startswith("cuda"):
+        if settings.backend == "native":
+            raise OptionError('the native back end runs on the CPU; leave backend as "auto"')
+        return int(str(settings.device).partition(":")[2] or 0)
+    if settings.device != "auto" or settings.backend == "native" or _native_only(settings):
+        return None
+    if not any(map(os.path.exists, _NVIDIA_DEVICES)):
+        return None
+    try:
+        _require_torch()
+        from unpad.backends.torch.device import check_gpus
+
+        check_gpus(0, 1)
+    except UnsupportedError as error:
+        logger.info(f"Running on the CPU, since {error}.")
+        return None
+    return 0
+
+
+def wants_torch(settings: Settings, gpu: int | None) -> bool:
+    if settings.backend == "native" and settings.tensor_parallel > 1:
+        raise OptionError('tensor_parallel needs the torch back end; leave backend as "auto"')
+    if gpu is not None or settings.backend == "torch" or settings.tensor_parallel > 1:
+        return True
+    if settings.dtype not in ("auto", "float32"):
+        raise OptionError(
+            f"the native back end computes in float32; dtype={settings.dtype!r} needs a GPU or "
+            'backend="torch"'
+        )
+    return False
+
+
+def torch_backend(
+    model: Model, settings: Settings, source: str, gpu: int | None, memory: int | None
+) -> Backend:
+    if argument := _native_only(settings):
+        raise UnsupportedError(
+            f"the torch back end does not support {argument}; leave it out, or run on the CPU "
+            'with backend="native"'
+        )
+    _require_torch()
+    from unpad.backends.torch.backend import TorchBackend
+    from unpad.backends.torch.rank import Options
+
+    options = Options(
+        gpu=gpu,
+        dtype=settings.dtype,
+        kv_dtype=settings.kv_dtype,
+        threads=settings.threads and int(settings.threads),
+        step_tokens=int(settings.step_tokens),
+        bucket_size=int(settings.bucket_size),
+        max_graphs=int(settings.max_graphs),
+        warm_up=bool(settings.warm_up),
+        ranks=int(settings.tensor_parallel),
+        random_weights=bool(settings.random_weights),
+    )
+    return TorchBackend(model, source, options, memory)
+
+
+def _native_only(settings: Settings) -> str | None:
+    if settings.quant:
+        return f"quant={settings.quant!r}"
+    return None if settings.kv_dtype.startswith("float") else f"kv_dtype={settings.kv_dtype!r}"
+
+
+def _require_torch() -> None:
+    if find_spec("torch") is None:
+        raise UnsupportedError(
+            "GPUs, tensor parallelism and the torch back end need PyTorch: "
+            "pip install 'unpad[torch]'"
+        )

@@ -1,0 +1,287 @@
+"""Tensor parallelism: one rank's graph, made from the whole one. Models know nothing of it.
+
+A linear map of a value that every rank has is split by its outputs, and the next one by its inputs,
+with a sum over the ranks after it. Going backwards from that second map, each op then works out
+which columns of its inputs this rank's share needs. So a KV head is held by every rank that has one
+of its queries, and an op that cannot be split (a norm over whole rows) is computed by all.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpad.errors import OptionError
+from unpad.graph import ops
+from unpad.graph.passes import drop_dropout
+from unpad.graph.structure import Cache, Graph, Node, Op, State, Value, Weight
+
+Index = NDArray[np.int64]  # ascending
+
+_SPLIT_BY_FIRST_INPUT = (
+    *(ops.Norm, ops.Columns, ops.HeadColumns, ops.Rope, ops.Attend, ops.Scale, ops.Activation),
+    *(ops.CausalConv, ops.SelectiveScan, ops.HeadScan, ops.DeltaScan),
+)
+
+
+@dataclass(frozen=True)
+class AllReduce(Op):
+    """(x) -> the sum of every rank's x."""
+
+
+@dataclass(frozen=True)
+class EmbedPart(ops.Embed):
+    """() -> as Embed, for a table that starts at id `first`; zeros for the ids that it lacks."""
+
+    first: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Of a matrix, these outputs and inputs; of another weight, these places on its first axis."""
+
+    whole: Weight
+    rows: Index | None = None
+    columns: Index | None = None
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The head gives the logits of `vocabulary_share` alone."""
+
+    graph: Graph
+    parts: Mapping[Weight, Part]
+
+
+def vocabulary_share(size: int, rank: int, ranks: int) -> range:
+    return range(size * rank // ranks, size * (rank + 1) // ranks)
+
+
+def shard(graph: Graph, rank: int, ranks: int) -> Shard:
+    if ranks == 1:
+        return Shard(graph, {})
+    graph = drop_dropout(graph)
+    sharder = _Sharder(graph, rank, ranks)
+    if fault := sharder.fault(ranks):
+        fitting = [str(count) for count in range(1, 65) if count == 1 or not sharder.fault(count)]
+        raise OptionError(
+            f"tensor_parallel={ranks} does not divide {fault}; use {' or '.join(fitting)}"
+        )
+    return sharder.result()
+
+
+def _units(columns: Index, size: int) -> Index:
+    """The heads or groups that these columns lie in."""
+    return np.unique(columns // size)
+
+
+def _columns(units: Index, size: int) -> Index:
+    return (units[:, None] * size + np.arange(size)).ravel()
+
+
+class _Sharder:
+    def __init__(self, graph: Graph, rank: int, ranks: int) -> None:
+        self._graph, self._rank, self._ranks = graph, rank, ranks
+        self._parts: dict[Weight, Part] = {}
+        self._cache_heads: dict[Cache, Index] = {}
+        self._split: set[Value | None] = set()
+        for node in graph.nodes:
+            inputs = [value in self._split for value in node.inputs]
+            if (
+                (isinstance(node.op, ops.Linear) and not inputs[0])
+                or (isinstance(node.op, ops.Gate | ops.Add) and all(inputs))
+                or (isinstance(node.op, _SPLIT_BY_FIRST_INPUT) and inputs[0])
+            ):
+                self._split.add(node.output)
+
+    def fault(self, ranks: int) -> str | None:
+        """What this many ranks cannot share evenly."""
+        for node in self._graph.nodes:
+            shared: list[tuple[str, int]] = []
+            kept = 1  # heads that the others read: they are divided or else replicated
+            match op := node.op:
+                case ops.Attend():
+                    shared = [("attention heads", node.inputs[0].width // op.cache.head_size)]
+                    kept = op.cache.heads
+                case ops.HeadScan():
+                    shared, kept = [("scan heads", op.state.shape[0])], op.groups
+                case ops.DeltaScan():
+                    shared = [("linear-attention heads", op.state.shape[0])]
+                    kept = node.inputs[0].width // op.state.shape[1]
+                case ops.Experts():
+                    shared = [("columns in each expert", op.down.inputs)]
+                case ops.Linear() if node.inputs[0] in self._split:
+                    shared = [(f"inputs of {node.scope}", op.weight.inputs)]
+                case ops.Head() if op.weight.outputs < ranks:
+                    shared = [("tokens", op.weight.outputs)]
+            if kept % ranks and ranks % kept:
+                shared.append(("key heads", kept))
+            for what, count in shared:
+                if count % ranks:
+                    return f"the model's {count} {what}"
+        return None
+
+    def result(self) -> Shard:
+        wanted: dict[Value | None, list[Index]] = defaultdict(list)
+        plans = []
+        for node in reversed(self._graph.nodes):
+            asked = wanted[node.output] or [np.arange(node.output.width if node.output else 0)]
+            op, held, needs = self._plan(node, np.unique(np.concatenate(asked)))
+            plans.append((node, op, held, needs))
+            for value, need in zip(node.inputs, needs, strict=True):
+                wanted[value].append(need)
+
+        nodes: list[Node] = []
+        made: dict[Value | None, tuple[Value, Index]] = {}
+        for node, op, held, needs in reversed(plans):
+            inputs = tuple(
+                _take(*made[value], need, node.scope, nodes)
+                for value, need in zip(node.inputs, needs, strict=True)
+            )
+            if op is None:
+                made[node.output] = inputs[0], held
+                continue
+            output = node.output and Value(len(held))
+            nodes.append(Node(op, inputs, output, node.scope))
+            if output and self._is_summed(node):
+                nodes.append(Node(AllReduce(), (output,), Value(output.width), node.scope))
+            if last := nodes[-1].output:
+                made[node.output] = last, held
+        return Shard(Graph(tuple(nodes)), self._parts)
+
+    def _is_summed(self, node: Node) -> bool:
+        match op := node.op:
+            case ops.Linear():
+                return node.inputs[0] in self._split
+            case ops.Embed():
+                return op.index == "tokens"
+        return isinstance(op, ops.Experts)
+
+    def _share(self, count: int) -> Index:
+        return np.array(vocabulary_share(count, self._rank, self._ranks))
+
+    def _plan(self, node: Node, wanted: Index) -> tuple[Op | None, Index, list[Index]]:
+        """The rank's op (None passes its input on), the columns that it gives, and its inputs'."""
+        everything = np.arange(node.output.width if node.output else 0)
+        whole = [np.arange(value.width) for value in node.inputs]
+        match op := node.op:
+            case ops.Embed() if op.index == "tokens":
+                ids = self._share(op.table.outputs)
+                return EmbedPart(self._matrix(op.table, ids), first=int(ids[0])), everything, []
+            case ops.Head():
+                ids = self._share(op.weight.outputs)
+                return replace(op, weight=self._matrix(op.weight, ids)), ids, whole
+            case ops.Linear() if self._is_summed(node):
+                inputs = self._share(op.weight.inputs)
+                bias = None if self._rank else op.bias
+                return ops.Linear(self._matrix(op.weight, None, inputs), bias), everything, [inputs]
+            case ops.Linear():
+                bias = op.bias and self._vector(op.bias, wanted)
+                return ops.Linear(self._matrix(op.weight, wanted), bias), wanted, whole
+            case ops.Experts():
+                return self._experts(op), everything, whole
+            case ops.Activation() | ops.Gate() | ops.Add() | ops.Scale():
+                return op, wanted, [wanted if len(all_) > 1 else all_ for all_ in whole]
+            case ops.Columns():
+                return None, wanted, [wanted + op.start]
+            case ops.HeadColumns():
+                heads = _units(wanted, op.stop - op.start)
+                return op, _columns(heads, op.stop - op.start), [_columns(heads, op.head_size)]
+            case ops.Rope():
+                held = _columns(_units(wanted, op.head_size), op.head_size)
+                return op, held, [held, whole[1]]
+            case ops.Norm():
+                held = _columns(_units(wanted, op.group), op.group)
+                weight, bias = (
+                    self._vector(w, held) if w and w.shape[0] > op.group else w
+                    for w in (op.weight, op.bias)
+                )
+                return replace(op, weight=weight, bias=bias), held, [held]
+            case ops.Attend():
+                return self._attend(op, wanted, len(everything))
+            case ops.WriteCache():
+                heads = self._cache_heads.get(op.cache, np.arange(op.cache.heads))
+                held = _columns(heads, op.cache.head_size)
+                return ops.WriteCache(replace(op.cache, heads=len(heads))), held, [held, held]
+            case ops.CausalConv():
+                state = State(op.state.name, (op.state.shape[0], len(wanted)))
+                bias = op.bias and self._vector(op.bias, wanted)
+                conv = replace(op, weight=self._vector(op.weight, wanted), bias=bias, state=state)
+                return conv, wanted, [wanted]
+            case ops.SelectiveScan():
+                a_log, skip = (self._vector(w, wanted) for w in (op.a_log, op.skip))
+                scan = replace(op, a_log=a_log, skip=skip, state=State(op.state.name, a_log.shape))
+                return scan, wanted, [wanted, wanted, *whole[2:]]
+            case ops.HeadScan():
+                return self._head_scan(op, wanted)
+            case ops.DeltaScan():
+                return self._delta_scan(op, wanted, len(whole[0]))
+        return op, everything, whole
+
+    def _attend(self, op: ops.Attend, wanted: Index, width: int) -> tuple[Op, Index, list[Index]]:
+        size = op.cache.head_size
+        heads = _units(wanted, size)
+        kept = _units(heads, width // size // op.cache.heads)
+        assert np.array_equal(self._cache_heads.setdefault(op.cache, kept), kept)
+        slopes = tuple(op.alibi_slopes[head] for head in heads) if op.alibi_slopes else ()
+        held = _columns(heads, size)
+        cache = replace(op.cache, heads=len(kept))
+        return replace(op, cache=cache, alibi_slopes=slopes), held, [held]
+
+    def _head_scan(self, op: ops.HeadScan, wanted: Index) -> tuple[Op, Index, list[Index]]:
+        count, head_size, size = op.state.shape
+        heads = _units(wanted, head_size)
+        groups = _units(heads, count // op.groups)
+        a_log, skip, dt_bias = (self._vector(w, heads) for w in (op.a_log, op.skip, op.dt_bias))
+        state = State(op.state.name, (len(heads), head_size, size))
+        held, shared = _columns(heads, head_size), _columns(groups, size)
+        scan = ops.HeadScan(a_log, skip, dt_bias, op.dt_limits, len(groups), state)
+        return scan, held, [held, heads, shared, shared]
+
+    def _delta_scan(
+        self, op: ops.DeltaScan, wanted: Index, key_width: int
+    ) -> tuple[Op, Index, list[Index]]:
+        count, key_size, size = op.state.shape
+        heads, key_heads = _units(wanted, size), key_width // key_size
+        kept = np.unique(heads % key_heads) if op.tiled else _units(heads, count // key_heads)
+        if op.tiled and not np.array_equal(np.resize(kept, len(heads)), heads % key_heads):
+            heads, kept = np.arange(count), np.arange(key_heads)
+        a_log, dt_bias = (self._vector(w, heads) for w in (op.a_log, op.dt_bias))
+        state = State(op.state.name, (len(heads), key_size, size))
+        held, keys = _columns(heads, size), _columns(kept, key_size)
+        scan = replace(op, a_log=a_log, dt_bias=dt_bias, state=state)
+        return scan, held, [keys, keys, held, heads, heads]
+
+    def _experts(self, op: ops.Experts) -> Op:
+        count, width, hidden = op.down.shape
+        ours = self._share(hidden)
+        rows = (np.arange(2 * count)[:, None] * hidden + ours).ravel()
+        gate_up = replace(op.gate_up, shape=(count, 2 * len(ours), width))
+        down = replace(op.down, shape=(count, width, len(ours)))
+        self._parts[gate_up], self._parts[down] = Part(op.gate_up, rows), Part(op.down, None, ours)
+        return replace(op, gate_up=gate_up, down=down)
+
+    def _matrix(self, whole: Weight, rows: Index | None, columns: Index | None = None) -> Weight:
+        outputs = whole.outputs if rows is None else len(rows)
+        weight = Weight(whole.name, (outputs, whole.inputs if columns is None else len(columns)))
+        self._parts[weight] = Part(whole, rows, columns)
+        return weight
+
+    def _vector(self, whole: Weight, rows: Index) -> Weight:
+        weight = replace(whole, shape=(len(rows), *whole.shape[1:]))
+        self._parts[weight] = Part(whole, rows)
+        return weight
+
+
+def _take(value: Value, held: Index, wanted: Index, scope: str, nodes: list[Node]) -> Value:
+    """The wanted columns of a value that holds more."""
+    if len(wanted) == len(held):
+        return value
+    start, last = np.searchsorted(held, wanted[[0, -1]]).tolist()
+    if last + 1 - start != len(wanted):
+        raise OptionError(f"{scope} cannot be split between ranks; use tensor_parallel=1")
+    taken = Value(len(wanted))
+    nodes.append(Node(ops.Columns(start, last + 1), (value,), taken, scope))
+    return taken
