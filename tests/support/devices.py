@@ -1,10 +1,13 @@
 """Tests of the torch back end run on the CPU, and again on a GPU if there is one."""
 
+import pytest
 import torch
 
 from tests.support.zoo import tiny
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+GPU = torch.cuda.is_available()
+DEVICES = ["cpu", "cuda"] if GPU else ["cpu"]
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
 def on_torch(name, device="cpu", **arguments):

@@ -48,8 +48,8 @@ class TorchBackend:
             self._require_memory(pages, slots, self._available(device))
         if (launched := self._launched) and launched.rank:
             place = launched.store(), launched.rank, options.ranks
-            link = Link(*place, device, worker.leave, one_machine=False)
-            if not worker.serve(self._rank, options, device, link):
+            to_leader = Link(*place, device, worker.leave, one_machine=False)
+            if not worker.serve(self._rank, options, device, to_leader):
                 worker.leave()
             sys.exit(0)
         if options.ranks > 1:
@@ -57,11 +57,10 @@ class TorchBackend:
         try:
             with self._guarded():
                 self._tell(Order.LOAD, [pages, [slots, context]])
-                self.runner = self._rank.load(
-                    pages, slots, context, device, self._crew and self._crew.link
-                )
-                if self._crew:
-                    self._crew.link.meet()
+                link = self._crew.link if self._crew else None
+                self.runner = self._rank.load(pages, slots, context, device, link)
+                if link:
+                    link.meet()
                 if options.warm_up:
                     with device.active():
                         self.runner.static.warm_up()

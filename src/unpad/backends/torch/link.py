@@ -49,10 +49,11 @@ class Link:
         self.rank, self.size = rank, size
 
         def gloo(name: str) -> Any:
-            named, group = dist.PrefixStore(f"unpad/{name}", store), dist.ProcessGroupGloo
+            named = dist.PrefixStore(f"unpad/{name}", store)
+            group: Any = dist.ProcessGroupGloo
             if not one_machine:
                 return group(named, rank, size, STEP_TIMEOUT)
-            options: Any = group._Options()
+            options = group._Options()
             options._devices = [group.create_device(hostname="127.0.0.1")]
             options._timeout = STEP_TIMEOUT
             return group(named, rank, size, options)

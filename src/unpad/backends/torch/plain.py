@@ -166,7 +166,7 @@ class PlainKernels:
                 state += k[row].mT * ((values[row] - k[row] @ state) * share[row])
                 result[row] = q[row] @ state
             target.copy_(state)
-        return (result.flatten(1) * key_size**-0.5).to(v.dtype)
+        return result.flatten(1).mul_(key_size**-0.5).to(v.dtype)
 
     def route(self, op: ops.Route, scale: Tensor | None, scores: Tensor) -> Tensor:
         return reference.route(op, scores, scale)

@@ -103,7 +103,8 @@ class Weights:
                 for linear in op.linears
             ]
             bias = torch.cat(biases).to(self._dtype)
-        return Projection(op, matrix, bias, op.norm and self.norm(op.norm, matrix.shape[1]))
+        norm = self.norm(op.norm, matrix.shape[1]) if op.norm else None
+        return Projection(op, matrix, bias, norm)
 
     def _part(self, weight: Weight) -> Part:
         return self._parts.get(weight) or Part(weight)

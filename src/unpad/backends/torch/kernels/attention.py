@@ -1,0 +1,292 @@
+"""Paged, ragged attention. What a query sees comes from its position, so no mask is stored.
+
+A program takes a tile of queries that read the same keys: up to 64 rows of one head in a prompt,
+or all the heads of one KV head in a decode row. Decode rows are too few to fill the GPU, so their
+keys are split between programs, whose partial results a second kernel merges.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from unpad.backends.torch.kernels.common import PAGE, as_block, blocks, load_heads, padded
+from unpad.backends.torch.pools import Pages
+from unpad.backends.torch.steps import TILE_ROWS, RowSet, Step
+from unpad.graph import Rows
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+MOST_SPLITS = 64
+_MERGED_COLUMNS = 64
+
+
+class Shape(NamedTuple):
+    keys: int  # taken at a time
+    warps: int
+    stages: int
+
+
+@triton.jit(do_not_specialize=["head_stride"])
+def _write_cache(
+    keys,
+    key_stride,
+    values,
+    value_stride,
+    angles,
+    key_pool,
+    value_pool,
+    head_stride,
+    positions,
+    sequences,
+    pages,
+    page_offsets,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    position = tl.load(positions + row)
+    page = tl.load(pages + tl.load(page_offsets + tl.load(sequences + row)) + position // PAGE)
+    real = head < HEADS
+    if HALF > 0:
+        angles += row * 2 * HALF
+    k = load_heads(keys + row * key_stride + head * SIZE, angles, real, SIZE, BLOCK, HALF)
+    v = load_heads(values + row * value_stride + head * SIZE, angles, real, SIZE, BLOCK, 0)
+    place = ((head.to(tl.int64) * head_stride + page) * PAGE + position % PAGE) * SIZE + column
+    written = real & (column < SIZE) & (as_block(page) >= 0)
+    tl.store(key_pool + place, k, written)
+    tl.store(value_pool + place, v, written)
+
+
+def write_cache(
+    step: Step, pages: Pages, keys: Tensor, values: Tensor, angles: Tensor | None
+) -> None:
+    heads, count, _, size = pages.keys.shape
+    rows, table, block = step.rows[Rows.TOKENS], step.tables[pages.group], padded(size)
+    together = min(padded(heads), max(512 // block, 1))
+    _write_cache[len(keys), blocks(heads, together)](
+        *(keys, keys.stride(0), values, values.stride(0), angles, pages.keys, pages.values, count),
+        *(rows.positions, rows.sequences, table.pages, table.offsets),
+        *(heads, size, _frequencies(angles), together, block),
+    )
+
+
+@triton.jit(do_not_specialize=["head_stride", "count"])
+def _copy_pages(block, head_stride, copies, count, ELEMENTS: tl.constexpr, BLOCK: tl.constexpr):
+    """A thread takes the same elements of every page, so the copies keep their order."""
+    head = block + tl.program_id(0).to(tl.int64) * head_stride * ELEMENTS
+    element = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    for copy in range(count):
+        source = tl.load(copies + 2 * copy).to(tl.int64) * ELEMENTS
+        target = tl.load(copies + 2 * copy + 1).to(tl.int64) * ELEMENTS
+        real = element < ELEMENTS
+        tl.store(head + target + element, tl.load(head + source + element, real), real)
+
+
+def copy_pages(block: Tensor, copies: Tensor) -> None:
+    heads, count, tokens, size = block.shape
+    _copy_pages[heads, blocks(tokens * size, 1024)](
+        block, count, copies, len(copies) // 2, tokens * size, 1024
+    )
+
+
+@triton.jit(do_not_specialize=["head_stride", "splits", "reserved"])
+def _attend(
+    queries,
+    query_stride,
+    angles,
+    slopes,
+    key_pool,
+    value_pool,
+    head_stride,
+    tiles,
+    positions,
+    sequences,
+    pages,
+    page_offsets,
+    out,
+    partials,
+    log_masses,
+    scale,
+    splits,
+    reserved,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    HALF: tl.constexpr,
+    WINDOW: tl.constexpr,
+    UNBUCKETED: tl.constexpr,
+    DECODE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    lane = tl.arange(0, QUERIES)
+    if DECODE:
+        tile, kv_head = tl.program_id(0) // (HEADS // GROUP), tl.program_id(0) % (HEADS // GROUP)
+        first_row = tl.load(tiles + tile)
+        last_row = first_row
+        member = tl.program_id(2) * QUERIES + lane
+        row, head, real = first_row + 0 * lane, kv_head * GROUP + member, member < GROUP
+    else:
+        tile, kv_head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS // GROUP
+        first_row = tl.load(tiles + 2 * tile)
+        last_row = first_row + tl.load(tiles + 2 * tile + 1) - 1
+        row = first_row + tl.program_id(2) * QUERIES + lane
+        head, real = tl.program_id(0) % HEADS + 0 * lane, row <= last_row
+        row = tl.minimum(row, last_row)
+    position = tl.load(positions + row)[:, None]
+    table = pages + tl.load(page_offsets + tl.load(sequences + first_row))
+    length = tl.load(positions + last_row) + 1
+    begin = 0
+    if WINDOW is not None:
+        begin = tl.maximum(tl.load(positions + first_row) + 1 - WINDOW, 0) // PAGE * PAGE
+    end = length
+    if UNBUCKETED and WINDOW is None:
+        end = reserved
+    share = tl.cdiv(tl.cdiv(end - begin, splits), KEYS) * KEYS
+    begin += tl.program_id(1) * share
+    end = tl.minimum(end, begin + share)
+
+    row = row.to(tl.int64)
+    if HALF > 0:
+        angles += row[:, None] * 2 * HALF
+    q = queries + (row * query_stride + head * SIZE)[:, None]
+    q = load_heads(q, angles, real[:, None], SIZE, BLOCK, HALF).to(key_pool.dtype.element_ty)
+    if slopes is not None:
+        slope = tl.load(slopes + head, real, 0)[:, None] * LOG2_E
+    column = tl.arange(0, BLOCK)[None, :]
+    first_page = kv_head.to(tl.int64) * head_stride
+
+    top = tl.full((QUERIES,), -1e30, tl.float32)
+    mass = tl.zeros((QUERIES,), tl.float32)
+    mixed = tl.zeros((QUERIES, BLOCK), tl.float32)
+    for start in range(begin, end, KEYS):
+        key = start + tl.arange(0, KEYS)
+        page = tl.load(table + key // PAGE, key < end, -1)
+        place = (((first_page + page) * PAGE + key % PAGE) * SIZE)[:, None] + column
+        held = (page >= 0)[:, None] & (column < SIZE)
+        k = tl.load(key_pool + place, held, 0)
+        v = tl.load(value_pool + place, held, 0)
+        if UNBUCKETED:
+            v = tl.where((key < length)[:, None], v, 0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
+        ahead = key[None, :] - position
+        if slopes is not None:
+            scores += slope * ahead
+        seen = ahead <= 0
+        if WINDOW is not None:
+            seen &= ahead > -WINDOW
+        scores = tl.where(seen, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        mass, top = mass * decay + tl.sum(weights, 1), new_top
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
+
+    mass = tl.where(mass == 0, 1.0, mass)  # a split past the end, whose top gives it no weight
+    stored = real[:, None] & (column < SIZE)
+    if partials is None:
+        tl.store(out + (row * HEADS + head)[:, None] * SIZE + column, mixed / mass[:, None], stored)
+    else:
+        part = (tile * HEADS + head) * splits + tl.program_id(1)
+        tl.store(partials + part[:, None] * SIZE + column, mixed / mass[:, None], stored)
+        tl.store(log_masses + part, top + tl.log2(mass), real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    partials,
+    log_masses,
+    rows,
+    out,
+    splits,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    query, split = tl.program_id(0), tl.arange(0, SPLITS)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    part = query * splits + split
+    log_mass = tl.load(log_masses + part, split < splits, float("-inf"))
+    real = (split < splits)[:, None] & (column < SIZE)[None, :]
+    mixed = tl.load(partials + part[:, None] * SIZE + column[None, :], real, 0)
+    weights = tl.exp2(log_mass - tl.max(log_mass))
+    mixed = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights)
+    row = tl.load(rows + query // HEADS).to(tl.int64)
+    tl.store(out + (row * HEADS + query % HEADS) * SIZE + column, mixed, column < SIZE)
+
+
+def decode_shape(head_bytes: int) -> Shape:
+    return Shape(max(min(16384 // head_bytes, 64), 16), 4, 3 if head_bytes <= 512 else 2)
+
+
+def prompt_shape(head_bytes: int) -> Shape:
+    return Shape(max(min(16384 // head_bytes, 64), 16), 4 if head_bytes <= 256 else 8, 2)
+
+
+def count_splits(programs: int, keys: int, processors: int) -> int:
+    """Enough to keep every processor loading, but none with too few keys to be worth merging."""
+    return max(min(4 * processors // programs, keys // 64, MOST_SPLITS), 1)
+
+
+def attend(
+    step: Step,
+    rows: RowSet,
+    pages: Pages,
+    scale: float,
+    slopes: Tensor | None,
+    queries: Tensor,
+    angles: Tensor | None,
+    processors: int,
+) -> Tensor:
+    kv_heads, count, _, size = pages.keys.shape
+    heads, table, block = queries.shape[1] // size, step.tables[pages.group], padded(size, 16)
+    head_bytes, out = block * pages.keys.itemsize, queries.new_empty(queries.shape)
+
+    def launch(
+        grid: tuple[int, int, int],
+        tiles: Tensor,
+        lanes: int,
+        shape: Shape,
+        partials: Tensor | None = None,
+        log_masses: Tensor | None = None,
+    ) -> None:
+        _attend[grid](
+            *(queries, queries.stride(0), angles, slopes, pages.keys, pages.values, count, tiles),
+            *(rows.positions, rows.sequences, table.pages, table.offsets),
+            *(out, partials, log_masses, scale, grid[1], step.context),
+            *(heads, heads // kv_heads, size, _frequencies(angles), pages.window),
+            *(step.unbucketed, tiles is rows.singles, lanes, shape.keys, block),
+            num_warps=shape.warps,
+            num_stages=shape.stages,
+        )
+
+    if tiles := len(rows.tiles) // 2:
+        lanes = max(min(32768 // head_bytes, TILE_ROWS), 16)
+        launch((tiles * heads, 1, TILE_ROWS // lanes), rows.tiles, lanes, prompt_shape(head_bytes))
+    if singles := len(rows.singles):
+        keys = min(step.context, pages.window or step.context)
+        splits = count_splits(singles * kv_heads, keys, processors)
+        grid = singles * kv_heads, splits, blocks(heads // kv_heads, 16)
+        if splits == 1:
+            launch(grid, rows.singles, 16, decode_shape(head_bytes))
+            return out
+        partials = queries.new_empty(singles * heads * splits, size, dtype=torch.float32)
+        log_masses = partials.new_empty(len(partials))
+        launch(grid, rows.singles, 16, decode_shape(head_bytes), partials, log_masses)
+        _merge[singles * heads, blocks(size, _MERGED_COLUMNS)](
+            *(partials, log_masses, rows.singles, out, splits),
+            *(heads, size, MOST_SPLITS, _MERGED_COLUMNS),
+        )
+    return out
+
+
+def _frequencies(angles: Tensor | None) -> int:
+    return 0 if angles is None else angles.shape[1] // 2

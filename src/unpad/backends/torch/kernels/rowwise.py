@@ -1,0 +1,180 @@
+"""Norms, gates, and the fused product of a matrix with a single row."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from unpad.backends.torch.kernels.common import apply, blocks, padded
+from unpad.backends.torch.weights import Norm, Projection
+from unpad.graph import ops
+
+
+class MatvecShape(NamedTuple):
+    outputs: int
+    inputs: int
+    warps: int
+
+
+@triton.jit
+def _norm(
+    x,
+    stride,
+    weight,
+    bias,
+    out,
+    eps,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    CENTRED: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    within = tl.arange(0, BLOCK)[None, :]
+    column = (tl.program_id(1) * GROUPS + tl.arange(0, GROUPS))[:, None] * GROUP + within
+    real = (within < GROUP) & (column < WIDTH)
+    y = tl.load(x + row * stride + column, real, 0).to(tl.float32)
+    scale = tl.load(weight + column, real, 0)
+    if CENTRED:
+        y = tl.where(real, y - tl.sum(y, 1)[:, None] / GROUP, 0)
+    y = y * tl.rsqrt(tl.sum(y * y, 1)[:, None] / GROUP + eps) * scale
+    if bias is not None:
+        y += tl.load(bias + column, real, 0)
+    tl.store(out + row * WIDTH + column, y, real)
+
+
+def norm(x: Tensor, loaded: Norm) -> Tensor:
+    (rows, width), op, out = x.shape, loaded.op, x.new_empty(x.shape)
+    block = padded(op.group)
+    groups = min(max(1024 // block, 1), padded(width // op.group))
+    _norm[rows, blocks(width, groups * op.group)](
+        *(x, x.stride(0), loaded.weight, loaded.bias, out, op.eps),
+        *(width, op.group, op.centred, groups, block),
+        num_warps=min(max(block // 512, 4), 16),
+    )
+    return out
+
+
+@triton.jit
+def _activate(
+    gate,
+    gate_stride,
+    x,
+    x_stride,
+    out,
+    WIDTH: tl.constexpr,
+    ONE_GATE: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    real = column < WIDTH
+    y = tl.load(gate + row * gate_stride + column * (0 if ONE_GATE else 1), real, 0)
+    y = apply(y.to(tl.float32), FUNCTION)
+    if x is not None:
+        y *= tl.load(x + row * x_stride + column, real, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, y, real)
+
+
+def activate(function: ops.Function, gate: Tensor, x: Tensor | None) -> Tensor:
+    wide = gate if x is None else x
+    (rows, width), out = wide.shape, wide.new_empty(wide.shape)
+    _activate[rows, blocks(width, 1024)](
+        gate, gate.stride(0), x, wide.stride(0), out, width, gate.shape[1] == 1, function, 1024
+    )
+    return out
+
+
+@triton.jit
+def multiply_row(
+    x,
+    matrix,
+    scale,
+    eps,
+    output,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+):
+    """The row times these outputs' weights, and if GATED times those OUTPUTS rows further on.
+
+    With a `scale` the row is RMS-normed, which commutes with the product and so costs no pass.
+    """
+    weights = matrix + tl.minimum(output, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS
+    first = tl.zeros((output.shape[0], BLOCK_IN), tl.float32)
+    second = tl.zeros((output.shape[0], BLOCK_IN), tl.float32)
+    squares = tl.zeros((1, BLOCK_IN), tl.float32)
+    for start in range(0, INPUTS, BLOCK_IN):
+        column = start + tl.arange(0, BLOCK_IN)[None, :]
+        real = column < INPUTS
+        w = tl.load(weights + column, real, 0, eviction_policy="evict_first")
+        if GATED:
+            u = tl.load(weights + OUTPUTS * INPUTS + column, real, 0, eviction_policy="evict_first")
+        values = tl.load(x + column, real, 0).to(tl.float32)
+        if scale is not None:
+            squares += values * values
+            values *= tl.load(scale + column, real, 0)
+        first += w.to(tl.float32) * values
+        if GATED:
+            second += u.to(tl.float32) * values
+    factor = 1.0
+    if scale is not None:
+        factor = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    return tl.sum(first, 1) * factor, tl.sum(second, 1) * factor
+
+
+@triton.jit
+def _matvec(
+    x,
+    matrix,
+    scale,
+    bias,
+    residual,
+    out,
+    eps,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+):
+    output = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
+    real = output < OUTPUTS
+    y, up = multiply_row(x, matrix, scale, eps, output, OUTPUTS, INPUTS, GATED, BLOCK_IN)
+    if bias is not None:
+        y += tl.load(bias + output, real, 0).to(tl.float32)
+        if GATED:
+            up += tl.load(bias + OUTPUTS + output, real, 0).to(tl.float32)
+    if FUNCTION is not None:
+        y = apply(y, FUNCTION)
+    if GATED:
+        y *= up
+    if residual is not None:
+        y += tl.load(residual + output, real, 0).to(tl.float32)
+    tl.store(out + output, y, real)
+
+
+def matvec_shape(inputs: int, gated: bool) -> MatvecShape:
+    block = min(padded(inputs), 1024)
+    return MatvecShape(4096 // block // (1 + gated), block, 4)
+
+
+def matvec(p: Projection, x: Tensor, residual: Tensor | None) -> Tensor:
+    """A whole projection of one row in one launch, which reads the weights at memory's speed."""
+    fused = p.norm
+    if fused and (fused.op.centred or fused.bias is not None or fused.op.group != x.shape[1]):
+        x, fused = norm(x, fused), None
+    outputs, inputs = len(p.matrix) // (1 + p.op.gated), x.shape[1]
+    shape, out = matvec_shape(inputs, p.op.gated), x.new_empty(1, outputs)
+    _matvec[blocks(outputs, shape.outputs),](
+        *(x, p.matrix, fused and fused.weight, p.bias, residual, out),
+        *(fused.op.eps if fused else 0.0, outputs, inputs, p.op.function, p.op.gated),
+        *(shape.outputs, shape.inputs),
+        num_warps=shape.warps,
+    )
+    return out

@@ -1,0 +1,75 @@
+"""Every op against its reference: in plain torch, and in Triton on a GPU or its interpreter."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.devices import GPU, needs_gpu
+from tests.support.op_graphs import LARGE, SMALL, model_of, run_steps
+from unpad.backends.torch import rank
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """The options that run Triton's kernels."""
+    pytest.importorskip("triton")
+    if GPU:
+        return {"gpu": 0}
+    from unpad.backends.torch.kernels import TritonKernels
+
+    monkeypatch.setattr(rank, "choose_kernels", lambda device: TritonKernels(processors=4))
+    return {}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_plain_ops_match_the_reference(name):
+    np.testing.assert_allclose(*run_steps(model_of(SMALL[name]), 100), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_triton_kernels_match_the_reference(name, triton_device):
+    # Attention needs two tiles of queries, and keys enough to split. The interpreter is slow.
+    length = 150 if GPU else {"attention": 72, "window-alibi": 40}.get(name, 9)
+    found, expected = run_steps(model_of(SMALL[name]), length, **triton_device)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_attention_in_float16_and_over_the_whole_context(triton_device, monkeypatch):
+    load = rank.Rank.load
+
+    def load_unbucketed(*arguments):
+        runner = load(*arguments)
+        runner.static.set_unbucketed(True)
+        return runner
+
+    monkeypatch.setattr(rank.Rank, "load", load_unbucketed)
+    options = dict(triton_device, dtype="float16", kv_dtype="float16")
+    np.testing.assert_allclose(*run_steps(model_of(SMALL["attention"]), 9, **options), atol=0.02)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 2e-5), ("bfloat16", 0.015)])
+@pytest.mark.parametrize("name", LARGE)
+def test_published_sizes_match_the_reference(name, dtype, error):
+    kv_dtype = "float32" if dtype == "float32" else "float16"
+    options = dict(gpu=0, dtype=dtype, kv_dtype=kv_dtype)
+    found, expected = run_steps(model_of(LARGE[name], 256), 300, **options)
+    wrong = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    if dtype == "bfloat16" and "experts" in name:  # rounding can choose another expert
+        wrong = np.median(wrong)
+    assert np.all(wrong < error)
+
+
+@pytest.mark.skipif(GPU, reason="the other tests compile them")
+def test_every_kernel_compiles_for_ampere_and_hopper():
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compile_kernels"]
+    root = Path(__file__).parents[3]
+    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.splitlines()[-1] == "not compiled: []"

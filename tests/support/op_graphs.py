@@ -1,0 +1,153 @@
+"""Small graphs that between them hold every op, and a way to step one on the torch back end."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from unpad.backends.base import Readout
+from unpad.backends.torch.backend import TorchBackend
+from unpad.backends.torch.rank import Options
+from unpad.backends.torch.reference import run_reference
+from unpad.graph import Builder, Weight
+from unpad.models import Model, WeightSource
+from unpad.ragged import RaggedBatch
+from unpad.state import StateStore
+from unpad.state.pool import Pool
+
+VOCAB = 50
+
+
+def attention(g, x, *, heads=6, kv_heads=2, size=24, turned=8, window=None, alibi=False):
+    q, k, v = (
+        g.linear(name, x, count * size)
+        for name, count in zip("qkv", (heads, kv_heads, kv_heads), strict=True)
+    )
+    if turned:
+        angles = g.rotary_angles([0.7**i for i in range(turned)], 1.1)
+        q, k = g.rope(q, angles, size), g.rope(k, angles, size)
+    cache = g.write_cache(k, v, size, window)
+    slopes = [0.5 ** (i + 1) for i in range(heads)] if alibi else ()
+    return g.linear("o", g.attend(q, cache, size**-0.5, alibi_slopes=slopes), x.width)
+
+
+def norms_and_gates(g, x, *, hidden=40):
+    h = g.rms_norm("norm", x, 1e-5, offset=1.0)
+    gate, up = (g.linear(name, h, hidden, bias=True) for name in ("gate", "up"))
+    x = g.add(x, g.linear("down", g.gate("silu", gate, up), x.width))
+    h = g.activation("gelu", g.linear("fc", g.layer_norm("centred", x, 1e-5), 2 * hidden))
+    a, b = g.split_heads(g.head_norm("heads", h, 1e-6, 10), 5, 2)
+    h = g.linear("out", g.gate("gelu_tanh", a, g.activation("relu", b)), x.width, bias=True)
+    return g.gate("sigmoid", g.linear("one", x, 1), g.scale_by("by", h))
+
+
+def mamba(g, x, *, inner=40, size=6):
+    h = g.causal_conv("conv", g.linear("in", x, inner), 4, bias=True)
+    dt, b, c = g.split(g.linear("x", h, 3 + 2 * size), 3, size, size)
+    return g.linear("out", g.selective_scan(h, g.linear("dt", dt, inner, bias=True), b, c), x.width)
+
+
+def mamba2(g, x, *, heads=4, head_size=5, size=6):
+    widths = heads * head_size, heads, 2 * size, 2 * size
+    h = g.head_scan(*g.split(g.linear("in", x, sum(widths)), *widths), 2, (0.3, 1.5))
+    return g.linear("out", h, x.width)
+
+
+def delta(g, x, *, heads=4, key_size=12, size=10, tiled=False):
+    widths = 2 * key_size, 2 * key_size, heads * size, heads, heads
+    h = g.delta_scan(*g.split(g.linear("in", x, sum(widths)), *widths), key_size, tiled=tiled)
+    return g.linear("out", h, x.width)
+
+
+def experts(g, x, *, count=5, active=2, hidden=24, normalise=True, scale=None):
+    routes = g.route(g.linear("router", x, count), active, normalise=normalise, scale=scale)
+    return g.experts("experts", x, routes, count, hidden, "silu")
+
+
+# Awkward sizes, small enough for Triton's interpreter.
+SMALL = {
+    "attention": attention,
+    "window-alibi": partial(attention, heads=2, turned=0, window=5, alibi=True),
+    "norms-and-gates": norms_and_gates,
+    "mamba": mamba,
+    "mamba2": mamba2,
+    "delta": delta,
+    "delta-tiled": partial(delta, tiled=True),
+    "experts": experts,
+    "experts-scaled": partial(experts, normalise=False, scale="scale"),
+}
+# The sizes of published models.
+LARGE = {
+    "attention-128": partial(attention, heads=8, kv_heads=8, size=128, turned=64),
+    "attention-80": partial(attention, heads=20, kv_heads=1, size=80, turned=0, alibi=True),
+    "attention-256": partial(attention, heads=8, size=256, turned=32, window=100),
+    "attention-512": partial(attention, heads=8, kv_heads=1, size=512, turned=256),
+    "norms-and-gates-wide": partial(norms_and_gates, hidden=2560),
+    "mamba-16": partial(mamba, inner=1536, size=16),
+    "mamba2-128": partial(mamba2, heads=24, head_size=64, size=128),
+    "delta-128": partial(delta, heads=16, key_size=128, size=128),
+    "experts-128": partial(experts, count=128, active=8, hidden=192),
+}
+
+
+def model_of(block, width=48):
+    g, generator = Builder(), np.random.default_rng(0)
+    x = g.embed("embed", VOCAB, width)
+    graph = g.head("head", g.add(x, block(g, x)), VOCAB, tied=False, cap=30.0)
+
+    def source(weight):
+        spread = 1 if weight.name == "embed.weight" else weight.shape[-1] ** -0.5
+        values = generator.standard_normal(weight.shape, np.float32) * np.float32(spread)
+        rows = values.reshape(weight.outputs if weight.is_matrix else 1, -1).view(np.uint8)
+        return WeightSource(weight, "f32", lambda: lambda start, stop: rows[start:stop])
+
+    return Model({}, graph, {weight: source(weight) for weight in graph.find(Weight)}, 4096)
+
+
+def run_steps(model, length, **options):
+    """A prompt in two chunks beside two short ones, a fork, then decode with filler and alone.
+
+    Returns the logits of some rows of each step, and the reference's.
+    """
+    options = Options(**{"dtype": "float32", "kv_dtype": "float32", "threads": 1, **options})
+    backend = TorchBackend(model, "", replace(options, step_tokens=length + 8), 1 << 32)
+    footprint, pages = backend.footprint, length // 32 + 8
+    backend.load([pages] * len(footprint.page_bytes), 8, length + 64)
+    with backend.runner.device.active():
+        pools = backend.runner.pools
+        for pool in [*pools.states.values(), *(b for group in pools.blocks for b in group)]:
+            pool.fill_(torch.nan)
+    slots = Pool(8, 1) if footprint.slot_bytes else None
+    store = StateStore([Pool(pages, 1) for _ in footprint.windows], footprint.windows, slots)
+    weights = {w.name: torch.tensor(source.to_float32()) for w, source in model.weights.items()}
+    generator, found, wanted = np.random.default_rng(1), [], []
+
+    def step(*chunks):
+        states, new = [], []
+        for (state, tokens), count in chunks:
+            new.append(generator.integers(VOCAB, size=count).tolist())
+            states.append(state)
+            store.reserve(state, count)
+            tokens += new[-1]
+            wanted.extend((tokens.copy(), back) for back in range(-min(count, 6), 0))
+        ends = np.cumsum([len(tokens) for tokens in new])
+        rows = [r for end, t in zip(ends, new, strict=True) for r in range(end - len(t), end)[-6:]]
+        batch = RaggedBatch.of(new, [state.length for state in states], rows)
+        readouts = [Readout(keep_logits=True, target=0)] * len(rows)
+        found.extend(r.logits for r in backend.run(batch, store.map(states), readouts))
+        for state, tokens in zip(states, new, strict=True):
+            store.commit(state, len(tokens))
+
+    long, short, single = ((store.new(), []) for _ in range(3))
+    step((short, 2), (long, length - 6), (single, 1))
+    step((long, 6), (short, 1))
+    fork = store.fork(long[0]), long[1].copy()
+    for _ in range(1 + (options.gpu is not None)):  # the second replays the first's graph
+        step((long, 1), (fork, 1), (single, 1))
+    step((fork, 1))
+    backend.close()
+
+    sequences = list(dict.fromkeys(tuple(tokens) for tokens, _ in wanted))
+    expected = {s: run_reference(model.graph, weights, RaggedBatch.of([s])) for s in sequences}
+    return found, np.array([expected[tuple(tokens)][back] for tokens, back in wanted])
