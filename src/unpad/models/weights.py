@@ -29,7 +29,7 @@ class WeightSource:
 
     @property
     def rows(self) -> int:
-        return self.weight.outputs if len(self.weight.shape) == 2 else 1
+        return self.weight.outputs if self.weight.is_matrix else 1
 
     @property
     def columns(self) -> int:

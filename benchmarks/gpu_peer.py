@@ -1,0 +1,72 @@
+"""transformers on the GPU workload, at the largest batch that fits.
+
+A whole run takes minutes, so decode steps are timed at evenly spaced depths and summed by the
+trapezoid rule. That leaves out generate()'s own work, which favours transformers. Its dynamic and
+static caches are each tried with each fused attention kernel, and the fastest counts.
+"""
+
+import os
+import time
+from itertools import product
+from statistics import median
+
+import numpy as np
+
+DEPTHS, STEPS = 5, 5
+
+
+def measure(config, most, prompt, new):
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # a larger batch
+    import torch
+    import transformers
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    config = transformers.AutoConfig.for_model(**config)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    heads, size = config.num_key_value_heads, config.head_dim
+
+    def new_cache(kind):
+        if kind == "static":
+            return transformers.StaticCache(config=config, max_cache_len=prompt + new)
+        return transformers.DynamicCache(config=config)
+
+    def forward_seconds(ids, cache):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        logits = model(ids, past_key_values=cache, logits_to_keep=1).logits
+        logits.argmax(-1).cpu()
+        return time.perf_counter() - start
+
+    def step_seconds(kind, batch, depth):
+        cache, ids = new_cache(kind), torch.randint(1000, (batch, 1), device="cuda")
+        past = torch.randn(batch, heads, depth, size, dtype=torch.bfloat16, device="cuda")
+        for layer in range(config.num_hidden_layers):
+            cache.update(past, past, layer)
+        del past
+        return median(forward_seconds(ids, cache) for _ in range(STEPS))
+
+    def rate(kind, batch):
+        # The deepest first, as it decides whether the batch fits.
+        depths = np.linspace(prompt + new - STEPS, prompt, DEPTHS).astype(int).tolist()
+        steps = [step_seconds(kind, batch, depth) for depth in depths]
+        ids = torch.randint(1000, (batch, prompt), device="cuda")
+        first = min(forward_seconds(ids, new_cache(kind)) for _ in range(2))
+        mean = (sum(steps) - (steps[0] + steps[-1]) / 2) / (DEPTHS - 1)
+        return batch * new / (first + mean * (new - 1))
+
+    kernels = {
+        "flash": [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION],
+        "cuDNN": [SDPBackend.CUDNN_ATTENTION],
+    }
+    tried = {}
+    for kind, kernel in product(("dynamic", "static"), kernels):
+        for batch in range(most + 2, 0, -1):
+            try:
+                with torch.inference_mode(), sdpa_kernel(kernels[kernel]):
+                    tried[f"{kind} cache, {kernel}, batch {batch}"] = rate(kind, batch)
+                break
+            except torch.OutOfMemoryError:
+                pass
+            torch.cuda.empty_cache()
+    return {"tokens/s": max(tried.values()), **tried, "version": transformers.__version__}
