@@ -166,6 +166,7 @@ void bind_program(nb::module_& module) {
       .def("profile", &Program::profile);
   bind_row_instructions(module, program);
   bind_sequence_instructions(module, program);
+  bind_expert_instructions(module, program);
 }
 
 }  // namespace unpad

@@ -4,6 +4,7 @@
 
 #include "bindings/instructions.h"
 #include "kernels/projection.h"
+#include "kernels/soft_cap.h"
 
 namespace unpad {
 
@@ -53,7 +54,7 @@ void add_norm(Program& program, const NormSettings& settings, View x, View out) 
 void add_elementwise(Program& program, View x, View out, Function function, float factor,
                      View times, View plus) {
   program.check(out, out.width);
-  check_beside(program, x, out.width, out);
+  check_beside(program, x, x.width == 1 ? 1 : out.width, out);
   check_beside(program, times, out.width, out, true);
   check_beside(program, plus, out.width, out, true);
   program.add("elementwise", [=](const Frame& frame) {
@@ -71,6 +72,22 @@ void add_select_rows(Program& program, View x, View out) {
     const Rows from = frame.rows(x), to = frame.rows(out);
     for_each_row(frame.workspace.pool, to.count, to.width, [&](int row, int) {
       std::memmove(to[row], from[frame.step.output_rows[row]], to.width * sizeof(float));
+    });
+  });
+}
+
+void add_head_columns(Program& program, int start, int size, int head_size, View x, View out) {
+  program.check(out, out.width);
+  check_beside(program, x, x.width, out);
+  require(start >= 0 && size >= 1 && head_size >= size && start <= head_size - size &&
+              x.width % head_size == 0 && out.width == x.width / head_size * size,
+          "the columns do not fit the heads");
+  program.add("head columns", [=](const Frame& frame) {
+    const Rows from = frame.rows(x), to = frame.rows(out);
+    for_each_row(frame.workspace.pool, to.count, to.width, [&](int row, int) {
+      for (int head = 0; head * size < to.width; ++head)
+        std::memmove(to[row] + head * size, from[row] + head * head_size + start,
+                     size * sizeof(float));
     });
   });
 }
@@ -117,7 +134,7 @@ void add_projection(Program& program, const Matrix& matrix, const NormSettings* 
 
 // Logits exist for `tile_rows` rows at a time, and are reduced before the next tile.
 void add_head(Program& program, const Matrix& matrix, View x, int tile_rows, int64_t logits,
-              int64_t staged) {
+              int64_t staged, float cap) {
   const int vocabulary = matrix.channels;
   const int64_t stride = readout_row_floats(vocabulary);
   program.check(x, matrix.inputs);
@@ -138,6 +155,7 @@ void add_head(Program& program, const Matrix& matrix, View x, int tile_rows, int
       op.x = rows.slice(first, op.out.count);
       UNPAD_DISPATCH(frame.isa, project, op, frame.workspace);
       frame.workspace.pool.run(op.out.count, [&](int row, int thread) {
+        if (cap > 0) UNPAD_DISPATCH(frame.isa, soft_cap, op.out[row], vocabulary, cap);
         UNPAD_DISPATCH(frame.isa, read_out, op.out[row], vocabulary, frame.readouts[first + row],
                        frame.workspace.scratch<uint8_t>(thread));
       });
@@ -167,10 +185,12 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
       .def("add_elementwise", &add_elementwise, "x"_a, "out"_a, "function"_a = Function::kIdentity,
            "factor"_a = 1.0f, "times"_a = View{}, "plus"_a = View{})
       .def("add_select_rows", &add_select_rows)
+      .def("add_head_columns", &add_head_columns)
       .def("add_rotary_angles", &add_rotary_angles)
       .def("add_projection", &add_projection, "matrix"_a, "norm"_a.none(), "bias"_a, "function"_a,
            "gated"_a, "x"_a, "residual"_a, "out"_a, "staged"_a, nb::keep_alive<1, 2>())
-      .def("add_head", &add_head, nb::keep_alive<1, 2>());
+      .def("add_head", &add_head, "matrix"_a, "x"_a, "tile_rows"_a, "logits"_a, "staged"_a,
+           "cap"_a = 0.0f, nb::keep_alive<1, 2>());
 }
 
 }  // namespace unpad

@@ -1,6 +1,7 @@
 // Instructions that keep state from one step to the next: attention, convolution and scans.
 #include "bindings/instructions.h"
 #include "kernels/attention.h"
+#include "kernels/delta_scan.h"
 #include "kernels/recurrent.h"
 
 namespace unpad {
@@ -165,6 +166,36 @@ void add_head_scan(Program& program, int64_t state, int groups, Floats rate_arra
   });
 }
 
+void add_delta_scan(Program& program, int64_t state, int key_size, bool tiled, Floats rate_array,
+                    Floats bias_array, View q, View k, View v, View a, View b, View out) {
+  const int heads = a.width;
+  check_beside(program, a, heads, out);
+  check_beside(program, b, heads, out);
+  check_beside(program, k, k.width, out);
+  check_beside(program, q, k.width, out);
+  require(key_size >= 1 && k.width % key_size == 0 && heads % (k.width / key_size) == 0 &&
+              out.width % heads == 0,
+          "a scan's heads do not fit its values");
+  const auto slots = recurrent_slots(program, v, out, state,
+                                     scan_state_floats(heads, out.width / heads, key_size));
+  const float *rates = keep(program, rate_array, heads),
+              *dt_bias = keep(program, bias_array, heads);
+  program.add("delta scan", [=](const Frame& frame) {
+    const DeltaScan op{slots(frame.step),
+                       frame.rows(q),
+                       frame.rows(k),
+                       frame.rows(v),
+                       frame.rows(a),
+                       frame.rows(b),
+                       frame.rows(out),
+                       key_size,
+                       tiled,
+                       rates,
+                       dt_bias};
+    UNPAD_DISPATCH(frame.isa, delta_scan, op, frame.workspace.pool);
+  });
+}
+
 }  // namespace
 
 void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& program) {
@@ -206,7 +237,8 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
       .def("add_attend", &add_attend)
       .def("add_convolution", &add_convolution)
       .def("add_selective_scan", &add_selective_scan)
-      .def("add_head_scan", &add_head_scan);
+      .def("add_head_scan", &add_head_scan)
+      .def("add_delta_scan", &add_delta_scan);
 }
 
 }  // namespace unpad

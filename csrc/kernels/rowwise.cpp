@@ -38,7 +38,9 @@ void elementwise<kIsa>(const Elementwise& op, ThreadPool& pool) {
   const int width = op.out.width;
   for_each_row(pool, op.out.count, width, [&](int row, int) {
     for (int i = 0; i < width; i += kLanes) {
-      F32 y = apply(op.function, load_first(op.x[row] + i, width - i) * op.factor);
+      // One column stands for the whole row.
+      const F32 x = op.x.width == 1 ? splat(op.x[row][0]) : load_first(op.x[row] + i, width - i);
+      F32 y = apply(op.function, x * op.factor);
       if (op.times.data) y *= load_first(op.times[row] + i, width - i);
       if (op.plus.data) y += load_first(op.plus[row] + i, width - i);
       store_first(op.out[row] + i, y, width - i);

@@ -77,7 +77,7 @@ class LLM:
             random_weights=random_weights,
         )
         checkpoint = open_checkpoint(model, weights=not random_weights)
-        loaded = load_model(checkpoint, random_weights=random_weights)
+        loaded = load_model(checkpoint, random_weights=random_weights, context=context)
         planned = plan_engine(loaded, settings, os.fspath(model))
         text_source = checkpoint if tokenizer is None else open_checkpoint(tokenizer, weights=False)
         with ThreadPoolExecutor(1, "unpad-tokenizer") as helper:

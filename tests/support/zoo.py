@@ -1,9 +1,11 @@
 """A small random model of every architecture, built by transformers. One entry adds a family."""
 
 import atexit
+import copy
+import json
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import numpy as np
 import unpad
 
 VOCAB = 211
+WEIGHTS = "model.safetensors"
 
 # Sizes are awkward on purpose: heads are not KV heads squared, and widths fill no whole vector.
 LLAMA = dict(
@@ -24,6 +27,40 @@ LLAMA = dict(
     max_position_embeddings=1024,
 )
 MAMBA = dict(hidden_size=40, num_hidden_layers=2, state_size=6)
+EXPERTS = dict(num_experts=7, num_experts_per_tok=3, moe_intermediate_size=40)
+QWEN3_5 = dict(
+    LLAMA,
+    num_hidden_layers=3,
+    head_dim=32,
+    layer_types=["linear_attention", "full_attention", "linear_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=6,
+    linear_key_head_dim=12,
+    linear_value_head_dim=20,
+)
+# The window is no multiple of a page, and shorter than most tests' sequences.
+GEMMA = dict(
+    LLAMA,
+    num_hidden_layers=2,
+    sliding_window=37,
+    layer_types=["sliding_attention", "full_attention"],
+    final_logit_softcapping=4.0,
+)
+GRANITE = dict(
+    LLAMA,
+    intermediate_size=32,
+    shared_intermediate_size=64,
+    layer_types=["linear_attention", "full_attention"],
+    num_local_experts=5,
+    mamba_n_heads=6,
+    mamba_n_groups=2,
+    mamba_d_state=6,
+    mamba_chunk_size=16,
+    embedding_multiplier=3.0,
+    residual_multiplier=0.6,
+    attention_multiplier=0.2,
+    logits_scaling=1.5,
+)
 
 # name: (model type, config)
 ZOO = {
@@ -31,6 +68,56 @@ ZOO = {
     "gpt2": ("gpt2", dict(n_embd=96, n_head=4, n_layer=2, n_positions=1024, n_ctx=1024)),
     "mamba": ("mamba", MAMBA),
     "mamba2": ("mamba2", dict(MAMBA, num_heads=4, head_dim=20, n_groups=2, chunk_size=16)),
+    "mistral": ("mistral", dict(LLAMA, sliding_window=37)),
+    "qwen2": ("qwen2", LLAMA),
+    "qwen3": ("qwen3", dict(LLAMA, head_dim=24, tie_word_embeddings=True)),
+    "qwen3_moe": ("qwen3_moe", dict(LLAMA, **EXPERTS, norm_topk_prob=True)),
+    "qwen3_5": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        dict(QWEN3_5, **EXPERTS, shared_expert_intermediate_size=64),
+    ),
+    "phi3": (
+        "phi3",
+        dict(
+            LLAMA,
+            sliding_window=64,
+            original_max_position_embeddings=1024,
+            partial_rotary_factor=0.75,
+        ),
+    ),
+    "bloom": ("bloom", dict(hidden_size=96, n_head=6, n_layer=2)),
+    "gemma3": ("gemma3_text", dict(GEMMA, query_pre_attn_scalar=16)),
+    # As the small published models: shared keys and values, and embeddings for each layer.
+    "gemma4": (
+        "gemma4_text",
+        dict(
+            GEMMA,
+            num_hidden_layers=4,
+            layer_types=["sliding_attention", "full_attention"] * 2,
+            global_head_dim=32,
+            num_kv_shared_layers=2,
+            use_double_wide_mlp=True,
+            hidden_size_per_layer_input=8,
+            vocab_size_per_layer_input=VOCAB,
+        ),
+    ),
+    # As the large ones: keys used as values, and experts.
+    "gemma4_moe": (
+        "gemma4_text",
+        dict(
+            GEMMA,
+            global_head_dim=32,
+            attention_k_eq_v=True,
+            num_global_key_value_heads=1,
+            hidden_size_per_layer_input=0,
+            enable_moe_block=True,
+            num_experts=6,
+            top_k_experts=2,
+            moe_intermediate_size=32,
+        ),
+    ),
+    "granite": ("granitemoehybrid", GRANITE),
 }
 
 
@@ -39,8 +126,30 @@ class Tiny:
     folder: Path
     model: object  # transformers', in float32
 
+    @property
+    def config(self):
+        return json.loads((self.folder / "config.json").read_text())
+
     def llm(self, **arguments):
         return unpad.LLM(self.folder, **{"kv_dtype": "float32", "threads": 1, **arguments})
+
+    def edited(self, config=None, tensors=None):
+        """A copy of the folder, after functions that change its config or tensors in place."""
+        from safetensors.numpy import load_file, save_file
+
+        folder, values, stored = scratch_folder(), self.config, load_file(self.folder / WEIGHTS)
+        for edit, target in ((config, values), (tensors, stored)):
+            if edit:
+                edit(target)
+        (folder / "config.json").write_text(json.dumps(values))
+        save_file(stored, folder / WEIGHTS)
+        return Tiny(folder, self.model)
+
+    def check(self, source=None, *, length=100, **arguments):
+        """That unpad, on the folder or on another form of it, has transformers' logits."""
+        ids = random_ids(length)
+        with replace(self, folder=source or self.folder).llm(step_tokens=45, **arguments) as llm:
+            np.testing.assert_allclose(llm.logits(ids), self.logits(ids), atol=2e-4)
 
     def logits(self, ids):
         import torch
@@ -55,6 +164,11 @@ def tiny(name):
     return build(model_type, **config)
 
 
+def variant(name, **changes):
+    model_type, config = ZOO[name]
+    return build(model_type, **{**config, **changes})
+
+
 def build(model_type, *, seed=0, **config):
     """Every weight is random, norms and biases too, so that none can be dropped unnoticed."""
     import torch
@@ -64,7 +178,7 @@ def build(model_type, *, seed=0, **config):
     torch.manual_seed(seed)
     transformers.utils.logging.disable_progress_bar()
     plain = dict(vocab_size=VOCAB, bos_token_id=None, eos_token_id=None, pad_token_id=None)
-    config = transformers.AutoConfig.for_model(model_type, **{**plain, **config})
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy({**plain, **config}))
     model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
     with torch.no_grad():
         for parameter in model.parameters():
@@ -72,6 +186,11 @@ def build(model_type, *, seed=0, **config):
                 parameter.add_(0.2 * torch.randn_like(parameter))
             else:
                 parameter.normal_(0, 1.2 * parameter.shape[-1] ** -0.5)
+        for name, tensor in model.state_dict().items():
+            if name.endswith("layer_scalar"):
+                tensor.uniform_(0.6, 1.2)
+            elif name.endswith("linear_attn.A_log"):  # as drawn, it would forget within a token
+                tensor.uniform_(-5, -1)
     folder = scratch_folder()
     model.save_pretrained(folder)
     return Tiny(folder, model)

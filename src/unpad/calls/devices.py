@@ -71,6 +71,7 @@ def torch_backend(
         warm_up=bool(settings.warm_up),
         ranks=int(settings.tensor_parallel),
         random_weights=bool(settings.random_weights),
+        context=settings.context and int(settings.context),
     )
     return TorchBackend(model, source, options, memory)
 

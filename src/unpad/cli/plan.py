@@ -31,7 +31,10 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
             model, weights=not settings.random_weights, previews=Path(folder)
         )
         planned = plan_engine(
-            load_model(checkpoint, random_weights=settings.random_weights), settings
+            load_model(
+                checkpoint, random_weights=settings.random_weights, context=settings.context
+            ),
+            settings,
         )
     figures = _figures(planned)
     if json:

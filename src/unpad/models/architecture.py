@@ -10,21 +10,29 @@ from unpad.models.config import Config
 from unpad.models.weights import WeightSource
 
 Tensors = Mapping[str, StoredTensor]
+Undo = Callable[[WeightSource, Config], WeightSource]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
-    model_types: tuple[str, ...]  # as in config.json
+    model_type: str  # as in config.json
+    class_name: str  # transformers' class with a head
     build: Callable[[Config], Graph]
     context: Callable[[Config], int]  # the longest sequence that the model was made for
-    base_prefix: str  # which a checkpoint saved without its head lacks
+    # transformers' values for what config.json leaves out. Published configs lean on them.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    inside: tuple[str, ...] = ()  # the multimodal model types whose text model this is
+    base_prefix: str = "model."  # which a checkpoint saved without its head lacks
+    # The ends of names that published checkpoints spell otherwise than transformers' modules.
+    stored_as: Mapping[str, str] = field(default_factory=dict)
 
-    gguf_type: str
+    gguf_types: tuple[str, ...]
     # GGUF metadata, with the "type." prefix implied, as config.json would say it.
     config_from_gguf: Callable[[Config, Tensors], dict[str, Any]]
     # transformers' names to GGUF's, less ".weight" and ".bias"; {} is a layer's number.
+    # Alternatives are separated by "|".
     gguf_names: Mapping[str, str]
     # What llama.cpp's converter did to a tensor, undone. Goes by the end of transformers' name.
-    undo_gguf: Mapping[str, Callable[[WeightSource, Config], WeightSource]] = field(
-        default_factory=dict
-    )
+    undo_gguf: Mapping[str, Undo] = field(default_factory=dict)
+    # Whether a layer's tensor, by number and name, may go unused without changing the output.
+    spare_in_gguf: Callable[[Config, int, str], bool] = lambda config, layer, name: False

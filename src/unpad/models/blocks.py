@@ -1,10 +1,16 @@
 """Parts that several architectures share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from unpad.errors import UnsupportedError
-from unpad.graph import Builder, Value, ops
-from unpad.models.config import Config, divide
+from unpad.graph import Builder, Cache, Graph, Value, ops
+from unpad.models.config import MAX_HEADS, Config, divide
+
+# Takes its layer's scope and the normed input.
+Block = Callable[[Builder, Value], Value]
+
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
 _FUNCTIONS: dict[str, ops.Function] = {
     "silu": "silu",
@@ -17,11 +23,65 @@ _FUNCTIONS: dict[str, ops.Function] = {
 }
 
 
-def activation_function(config: Config, key: str, default: str) -> ops.Function:
-    name = config.get(key, default)
+def activation_function(c: Config, key: str = "hidden_act", default: str = "silu") -> ops.Function:
+    name = c.get(key, default)
     if not isinstance(name, str) or name not in _FUNCTIONS:
-        raise UnsupportedError(f"{key} = {name!r} is not supported")
+        raise UnsupportedError(f"{key} = {name!r:.80} is not supported")
     return _FUNCTIONS[name]
+
+
+def epsilon(c: Config) -> float:
+    return c.number("rms_norm_eps", 1e-6)
+
+
+def embedding(c: Config) -> tuple[Builder, Value]:
+    """Starts a graph. Returns the scope "model" and the tokens' embeddings."""
+    g = Builder().scope("model")
+    return g, g.embed("embed_tokens", c.size("vocab_size"), c.size("hidden_size"))
+
+
+def layer(
+    g: Builder,
+    c: Config,
+    x: Value,
+    mixer: Block,
+    mlp: Block,
+    *,
+    offset: float = 0.0,
+    factor: float = 1.0,
+) -> Value:
+    """Two blocks, each with a norm before it, whose outputs times `factor` join the residual."""
+    for norm, block in (("input_layernorm", mixer), ("post_attention_layernorm", mlp)):
+        x = g.add(x, g.scale(block(g, g.rms_norm(norm, x, epsilon(c), offset=offset)), factor))
+    return x
+
+
+def head(
+    g: Builder,
+    c: Config,
+    x: Value,
+    *,
+    offset: float = 0.0,
+    factor: float = 1.0,
+    cap: float | None = None,
+) -> Graph:
+    x = g.scale(g.rms_norm("norm", x, epsilon(c), offset=offset), factor)
+    tied = c.flag("tie_word_embeddings", False)
+    return Builder(nodes=g.nodes).head("lm_head", x, c.size("vocab_size"), tied=tied, cap=cap)
+
+
+def layer_types(c: Config, other: str, period: int) -> list[str]:
+    """The config's list, or else full attention in every `period`-th layer."""
+    count = c.layers("num_hidden_layers")
+    if c.get("layer_types") is not None:
+        return c.choices("layer_types", count, (FULL, other))
+    return [other if (index + 1) % period else FULL for index in range(count)]
+
+
+def window(c: Config) -> int | None:
+    """None also for a window that no sequence can outgrow, as in Phi-4-mini's config."""
+    size = c.count("sliding_window", most=2**31 - 1)
+    return size if 0 < size < c.context else None
 
 
 @dataclass(frozen=True)
@@ -31,25 +91,94 @@ class Heads:
     size: int
 
     @classmethod
-    def of(cls, config: Config) -> "Heads":
-        queries = config.size("num_attention_heads")
-        keys = config.size("num_key_value_heads", queries)
+    def of(cls, c: Config) -> "Heads":
+        queries = c.size("num_attention_heads", most=MAX_HEADS)
+        keys = c.size("num_key_value_heads", queries)
         divide(queries, keys, "num_key_value_heads and num_attention_heads")
-        return cls(queries, keys, config.size("head_dim", config.size("hidden_size") // queries))
+        size = c.size("head_dim", c.size("hidden_size") // queries, most=MAX_HEADS)
+        return cls(queries, keys, size)
 
 
-def self_attention(
-    g: Builder, x: Value, angles: Value, heads: Heads, *, bias: bool, dropout: float
+@dataclass(frozen=True)
+class Attention:
+    """Llama's attention, and the ways in which its relatives differ. A Block."""
+
+    heads: Heads
+    angles: Value | None
+    dropout: float
+    bias: bool = False
+    output_bias: bool = False
+    window: int | None = None
+    scale: float | None = None  # None for 1 / sqrt(head size)
+    norm_eps: float | None = None  # with it, each head of the queries and keys is normed
+    norm_offset: float = 0.0
+    gated: bool = False  # q_proj also makes a gate for each head's output
+
+    @classmethod
+    def of(cls, c: Config, heads: Heads, angles: Value | None) -> "Attention":
+        bias = c.flag("attention_bias", False)
+        return cls(heads, angles, c.rate("attention_dropout"), bias, bias)
+
+    def __call__(self, g: Builder, x: Value) -> Value:
+        g, heads = g.scope("self_attn"), self.heads
+        queries = self.project(g, "q_proj", x, heads.queries * (1 + self.gated))
+        keys, values = (self.project(g, name, x, heads.keys) for name in ("k_proj", "v_proj"))
+        if self.gated:
+            queries, gate = g.split_heads(queries, heads.size, 2)
+        mixed = self.read(g, queries, self.write(g, keys, values))
+        return self.output(g, g.gate("sigmoid", gate, mixed) if self.gated else mixed, x.width)
+
+    def project(self, g: Builder, name: str, x: Value, heads: int) -> Value:
+        return g.linear(name, x, heads * self.heads.size, bias=self.bias)
+
+    def write(self, g: Builder, keys: Value, values: Value) -> Cache:
+        return g.write_cache(self._placed(g, "k_norm", keys), values, self.heads.size, self.window)
+
+    def read(self, g: Builder, queries: Value, cache: Cache) -> Value:
+        scale = self.scale or self.heads.size**-0.5
+        return g.attend(self._placed(g, "q_norm", queries), cache, scale, dropout=self.dropout)
+
+    def output(self, g: Builder, mixed: Value, width: int) -> Value:
+        return g.linear("o_proj", mixed, width, bias=self.output_bias)
+
+    def _placed(self, g: Builder, norm: str, x: Value) -> Value:
+        if self.norm_eps:
+            x = g.head_norm(norm, x, self.norm_eps, self.heads.size, offset=self.norm_offset)
+        return g.rope(x, self.angles, self.heads.size) if self.angles else x
+
+
+def gated_mlp(
+    g: Builder, x: Value, width: int, function: ops.Function, *, bias: bool = False
 ) -> Value:
-    queries = g.linear("q_proj", x, heads.queries * heads.size, bias=bias)
-    keys = g.linear("k_proj", x, heads.keys * heads.size, bias=bias)
-    values = g.linear("v_proj", x, heads.keys * heads.size, bias=bias)
-    cache = g.write_cache(g.rope(keys, angles, heads.size), values, heads.size)
-    mixed = g.attend(g.rope(queries, angles, heads.size), cache, heads.size**-0.5, dropout=dropout)
-    return g.linear("o_proj", mixed, x.width, bias=bias)
-
-
-def gated_mlp(g: Builder, x: Value, width: int, function: ops.Function, *, bias: bool) -> Value:
     gate = g.linear("gate_proj", x, width, bias=bias)
     up = g.linear("up_proj", x, width, bias=bias)
     return g.linear("down_proj", g.gate(function, gate, up), x.width, bias=bias)
+
+
+def joined_mlp(
+    g: Builder, x: Value, width: int, function: ops.Function, names: tuple[str, str]
+) -> Value:
+    """A gated MLP whose gate and up rows are one matrix."""
+    gate, up = g.split(g.linear(names[0], x, 2 * width), width, width)
+    return g.linear(names[1], g.gate(function, gate, up), x.width)
+
+
+def dense(c: Config, *, bias: bool = False) -> Block:
+    width, function = c.size("intermediate_size"), activation_function(c)
+    return lambda g, x: gated_mlp(g.scope("mlp"), x, width, function, bias=bias)
+
+
+def expert_counts(c: Config, active_key: str = "num_experts_per_tok") -> tuple[int, int]:
+    """How many experts a layer has, and how many each token uses."""
+    key = "num_experts" if c.get("num_local_experts") is None else "num_local_experts"
+    count = c.size(key, most=MAX_HEADS)
+    return count, c.size(active_key, most=count)
+
+
+def routed_experts(
+    g: Builder, c: Config, x: Value, router: str, hidden: int, *, normalise: bool = True
+) -> Value:
+    count, active = expert_counts(c)
+    balance = c.number("router_aux_loss_coef", 0.001, zero=True)
+    routes = g.route(g.linear(router, x, count), active, normalise=normalise, balance=balance)
+    return g.experts("experts", x, routes, count, hidden, activation_function(c))

@@ -1,16 +1,18 @@
 """A model's settings, read with their types checked."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from unpad.errors import CheckpointError, UnsupportedError
 
 MAX_SIZE = 1 << 24
+MAX_HEADS = 1 << 14  # and columns in a head, and experts
 MAX_LAYERS = 1024
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,21 @@ class Config:
 
     values: Mapping[str, Any]
     prefix: str = ""
+    # How the model will be used, which a few architectures must know.
+    context: int = MAX_SIZE  # no sequence is longer
+    gguf_order: bool = False  # weights that cannot be reordered exactly stay as GGUF has them
+
+    def changed(self, **values: Any) -> "Config":
+        return replace(self, values={**self.values, **values})
+
+    def spelling(self, *keys: str) -> str:
+        """The first of a setting's names that is present, or else the last."""
+        return next((key for key in keys if self.get(key) is not None), keys[-1])
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(self.prefix + key)
+        if isinstance(value, np.ndarray):
+            return value[: MAX_HEADS + 1].tolist()
         return default if value is None else value
 
     def size(self, key: str, default: int | None = None, *, most: int = MAX_SIZE) -> int:
@@ -30,12 +44,37 @@ class Config:
             raise self.error(key, f"a whole number from 1 to {most:,}")
         return value
 
+    def count(self, key: str, *, most: int = MAX_SIZE) -> int:
+        """As size, but it may be 0, which is also the default."""
+        value = self.get(key, 0)
+        if type(value) is not int or not 0 <= value <= most:
+            raise self.error(key, f"a whole number from 0 to {most:,}")
+        return value
+
+    def per_layer(self, key: str, layers: int) -> list[int]:
+        """One count for all layers, or one for each."""
+        values = self.get(key)
+        values = values if isinstance(values, list) else [values] * layers
+        if len(values) != layers or any(type(v) is not int or v < 0 for v in values):
+            raise self.error(key, f"a whole number, or a list of {layers}")
+        return values
+
+    def choices(self, key: str, count: int, supported: Sequence[T]) -> list[T]:
+        values = self.get(key)
+        if not isinstance(values, list) or len(values) != count:
+            raise self.error(key, f"a list of {count} items")
+        for value in values:
+            if value not in supported:
+                raise UnsupportedError(f"{value!r:.80} in {self.prefix}{key} is not supported")
+        return values
+
     def layers(self, key: str) -> int:
         return self.size(key, most=MAX_LAYERS)
 
     def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or zero):
+        # Kernels work in float32.
+        if type(value) not in (int, float) or not (1e-37 < value < 1e38 or (zero and value == 0)):
             raise self.error(key, "a number that is not negative" if zero else "a positive number")
         return float(value)
 
@@ -47,9 +86,8 @@ class Config:
 
     def numbers(self, key: str, count: int) -> list[float]:
         values = self.get(key)
-        if not isinstance(values, list | tuple | np.ndarray) or len(values) != count:
+        if not isinstance(values, list | tuple) or len(values) != count:
             raise self.error(key, f"a list of {count} numbers")
-        values = values.tolist() if isinstance(values, np.ndarray) else values
         return [Config({key: value}).number(key) for value in values]
 
     def flag(self, key: str, default: bool) -> bool:
@@ -67,7 +105,7 @@ class Config:
     def require(self, key: str, *supported: Any) -> None:
         """Refuses any other value of an option that would change the model's output."""
         if self.get(key, supported[0]) not in supported:
-            raise UnsupportedError(f"{self.prefix}{key} = {self.get(key)!r} is not supported")
+            raise UnsupportedError(f"{self.prefix}{key} = {self.get(key)!r:.80} is not supported")
 
     def error(self, key: str, expected: str) -> CheckpointError:
         found = "missing" if self.get(key) is None else repr(self.get(key))[:80]

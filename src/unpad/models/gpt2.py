@@ -62,11 +62,12 @@ def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
 
 
 ARCHITECTURE = Architecture(
-    model_types=("gpt2",),
+    model_type="gpt2",
+    class_name="GPT2LMHeadModel",
     build=build,
     context=context,
     base_prefix="transformer.",
-    gguf_type="gpt2",
+    gguf_types=("gpt2",),
     config_from_gguf=config_from_gguf,
     gguf_names={
         "transformer.wte": "token_embd",

@@ -1,35 +1,31 @@
-"""Matches a checkpoint to its architecture, and each weight of the graph to a stored tensor."""
+"""Matches a checkpoint to its architecture."""
 
-import re
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from unpad.checkpoint import Checkpoint, StoredTensor
+from unpad.checkpoint import Checkpoint
 from unpad.checkpoint.dtypes import DECODERS
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight, ops
-from unpad.models import gpt2, llama, mamba, mamba2, weights
+from unpad.models import weights
 from unpad.models.architecture import Architecture
 from unpad.models.config import Config
+from unpad.models.families import ARCHITECTURES
+from unpad.models.matching import Matcher, text_tensors
 from unpad.models.weights import WeightSource
 
-ARCHITECTURES = (
-    gpt2.ARCHITECTURE,
-    llama.ARCHITECTURE,
-    mamba.ARCHITECTURE,
-    mamba2.ARCHITECTURE,
-)
 WEIGHT_TYPES = tuple(DECODERS)
 
-_GGUF_SETTINGS_TENSORS = ("rope_freqs.weight",)
+logger = logging.getLogger("unpad")
 
 
 @dataclass(frozen=True)
 class Model:
-    config: Mapping[str, Any]  # as in config.json, for a GGUF file too
+    config: Mapping[str, Any]  # as in a text model's config.json, for a GGUF file too
     graph: Graph  # unfused, and with dropout
     weights: Mapping[Weight, WeightSource]
     context: int
@@ -41,140 +37,117 @@ class Model:
         return head.weight.outputs
 
 
-def load_model(checkpoint: Checkpoint, *, random_weights: bool = False) -> Model:
-    """Checks the checkpoint against its architecture. Weights are read later, by back ends."""
-    architecture, config = _identify(checkpoint)
+def load_model(
+    checkpoint: Checkpoint,
+    *,
+    random_weights: bool = False,
+    context: int | None = None,
+    for_saving: bool = False,
+) -> Model:
+    """Checks the checkpoint against its architecture. Weights are read later, by back ends.
+
+    No sequence may be longer than `context`, which is the model's own unless it is given. With
+    `for_saving`, every weight is laid out as in transformers, even if that means dequantising it.
+    """
+    gguf = checkpoint.format == "gguf"
+    architecture, values = _from_gguf(checkpoint) if gguf else _from_folder(checkpoint)
+    # llama.cpp's converter and vLLM go by the class, so a trained model must name the right one.
+    values = {**architecture.defaults, **values, "architectures": [architecture.class_name]}
+    longest = architecture.context(Config(values))
+    config = Config(values, context=context or longest, gguf_order=gguf and not for_saving)
     graph = architecture.build(config)
+    matcher = Matcher(checkpoint, architecture, WEIGHT_TYPES)
     if random_weights:
         sources = {weight: weights.random(weight) for weight in graph.find(Weight)}
-    elif checkpoint.format == "gguf":
-        sources = _gguf_sources(checkpoint, architecture, config, graph)
+    elif gguf:
+        sources = matcher.gguf(graph, config)
     else:
         if _has_own_head(checkpoint, graph):
-            config = Config({**config.values, "tie_word_embeddings": False})
+            config = config.changed(tie_word_embeddings=False)
             graph = architecture.build(config)
-        sources = _safetensors_sources(checkpoint, architecture, graph)
-    return Model(config.values, graph, sources, architecture.context(config))
+        sources = matcher.safetensors(graph)
+    return Model(config.values, graph, sources, longest)
 
 
-def _identify(checkpoint: Checkpoint) -> tuple[Architecture, Config]:
+def _from_gguf(checkpoint: Checkpoint) -> tuple[Architecture, Mapping[str, Any]]:
+    name = checkpoint.config.get("general.architecture")
+    known = {kind: item for item in ARCHITECTURES.values() for kind in item.gguf_types}
+    architecture = _find(checkpoint, name, known)
+    metadata = Config(checkpoint.config, f"{name}.")
+    metadata.require("attention.causal", True)
+    if rotated := next((key for key in checkpoint.config if "hadamard" in key), None):
+        raise UnsupportedError(f"{checkpoint.name} has rotated weights ({rotated:.80})")
+    embedding = checkpoint.tensors.get("token_embd.weight")
+    if embedding is None:
+        raise CheckpointError(f"{checkpoint.name} lacks the tensor token_embd.weight")
+    values = {
+        "model_type": architecture.model_type,
+        "vocab_size": embedding.shape[0] if embedding.shape else 0,
+        "tie_word_embeddings": "output.weight" not in checkpoint.tensors,
+        **architecture.config_from_gguf(metadata, checkpoint.tensors),
+    }
+    if values.get("intermediate_size") is None:  # a model of experts alone may have none
+        values.pop("intermediate_size", None)
+    return ARCHITECTURES[values["model_type"]], values
+
+
+def _from_folder(checkpoint: Checkpoint) -> tuple[Architecture, Mapping[str, Any]]:
     config = Config(checkpoint.config)
-    if checkpoint.format == "gguf":
-        name = config.get("general.architecture")
-        known = {architecture.gguf_type: architecture for architecture in ARCHITECTURES}
-    else:
-        name = config.get("model_type")
-        known = {kind: item for item in ARCHITECTURES for kind in item.model_types}
+    wrappers = {kind: item for item in ARCHITECTURES.values() for kind in item.inside}
+    architecture = _find(checkpoint, config.get("model_type"), {**ARCHITECTURES, **wrappers})
+    _refuse_quantised(checkpoint, config)
+    if config.get("model_type") in wrappers:
+        config = _text_config(checkpoint, config, architecture)
+    config.require("is_causal", True)
+    if not architecture.model_type.startswith("gemma4"):
+        config.require("per_layer_config", {})
+    return architecture, config.values
+
+
+def _text_config(checkpoint: Checkpoint, whole: Config, architecture: Architecture) -> Config:
+    if not whole.section("text_config"):  # some tools keep the outer type and drop the rest
+        return whole.changed(model_type=architecture.model_type)
+    text = Config(whole.section("text_config"))
+    if text.get("model_type", architecture.model_type) != architecture.model_type:
+        _find(checkpoint, text.get("model_type"), {})
+    _refuse_quantised(checkpoint, text)
+    logger.warning(f"{checkpoint.name} is multimodal. unpad loads its text model alone.")
+    text = text.changed(model_type=architecture.model_type)
+    # If it is wrongly tied, the head's own tensor says so.
+    if whole.flag("tie_word_embeddings", False):
+        text = text.changed(tie_word_embeddings=True)
+    return text
+
+
+def _find(checkpoint: Checkpoint, name: object, known: Mapping[str, Architecture]) -> Architecture:
     if not isinstance(name, str):
         raise CheckpointError(f"{checkpoint.name} does not say which architecture it holds")
     if name not in known:
         raise UnsupportedError(
-            f"{checkpoint.name} has the architecture {name!r}; "
-            f"unpad runs {', '.join(sorted(known))}"
+            f"{checkpoint.name} has the architecture {name!r:.80}; "
+            f"unpad runs {', '.join(sorted(known or ARCHITECTURES))}"
         )
-    architecture = known[name]
-    if checkpoint.format == "gguf":
-        metadata = Config(checkpoint.config, f"{name}.")
-        embedding = _tensor(checkpoint, "token_embd.weight")
-        config = Config(
-            {
-                "model_type": architecture.model_types[0],
-                "vocab_size": embedding.shape[0] if embedding.shape else 0,
-                "tie_word_embeddings": "output.weight" not in checkpoint.tensors,
-                **architecture.config_from_gguf(metadata, checkpoint.tensors),
-            }
-        )
-    elif config.get("quantization_config"):
+    return known[name]
+
+
+def _refuse_quantised(checkpoint: Checkpoint, config: Config) -> None:
+    if config.get("quantization_config"):
         method = config.section("quantization_config").get("quant_method", "an unknown method")
         raise UnsupportedError(
             f"{checkpoint.name} is quantised with {method}, which unpad does not read; "
             "use the unquantised checkpoint with quant=, or a GGUF file"
         )
-    return architecture, config
 
 
 def _has_own_head(checkpoint: Checkpoint, graph: Graph) -> bool:
     """Whether a head that the config calls tied is stored with values of its own."""
-    head = graph.nodes[-1]
+    head, tensors = graph.nodes[-1], text_tensors(checkpoint)
     assert isinstance(head.op, ops.Head)
-    own = checkpoint.tensors.get(f"{head.scope}.weight")
-    table = checkpoint.tensors.get(head.op.weight.name)
+    own = tensors.get(f"{head.scope}.weight")
+    table = tensors.get(head.op.weight.name)
     if own is None or table is None or own is table:
         return False
     if (own.dtype, own.shape) != (table.dtype, table.shape) or len(own.shape) != 2:
         return True
     ranges = ((start, min(start + 1024, own.shape[0])) for start in range(0, own.shape[0], 1024))
     return not all(np.array_equal(own.read(*rows), table.read(*rows)) for rows in ranges)
-
-
-def _safetensors_sources(
-    checkpoint: Checkpoint, architecture: Architecture, graph: Graph
-) -> dict[Weight, WeightSource]:
-    head = graph.nodes[-1]
-    sources = {}
-    for weight in graph.find(Weight):
-        names = [weight.name, weight.name.removeprefix(architecture.base_prefix)]
-        if weight in head.op.find(Weight):  # of a tied pair, either may have been kept
-            names.append(f"{head.scope}.weight")
-        name = next((name for name in names if name in checkpoint.tensors), weight.name)
-        tensor = _tensor(checkpoint, name)
-        _check(checkpoint, tensor, tensor.shape == weight.shape, weight.shape)
-        sources[weight] = weights.stored(weight, tensor, transposed=weight.transposed)
-    return sources
-
-
-def _gguf_sources(
-    checkpoint: Checkpoint, architecture: Architecture, config: Config, graph: Graph
-) -> dict[Weight, WeightSource]:
-    sources = {}
-    unused = set(checkpoint.tensors).difference(_GGUF_SETTINGS_TENSORS)
-    for weight in graph.find(Weight):
-        tensor = _tensor(checkpoint, _gguf_name(weight.name, architecture.gguf_names))
-        unused.discard(tensor.name)
-        shape = weight.shape[::-1] if weight.transposed else weight.shape
-        # The converter adds and drops axes of size 1, and folds a grouped norm's weight in two.
-        fits = _squeezed(tensor.shape) == _squeezed(shape) or (np.prod(tensor.shape),) == shape
-        _check(checkpoint, tensor, fits, shape)
-        sources[weight] = weights.stored(weight, tensor, transposed=False)
-        for ending, undo in architecture.undo_gguf.items():
-            if weight.name.endswith(ending):
-                sources[weight] = undo(sources[weight], config)
-    if unused:
-        raise UnsupportedError(
-            f"{checkpoint.name} has the tensor {min(unused)}, for which unpad's "
-            f"{architecture.gguf_type} has no use; the output would be wrong without it"
-        )
-    return sources
-
-
-def _gguf_name(name: str, names: Mapping[str, str]) -> str:
-    layer = re.search(r"(?<=\.)\d+(?=\.)", name)
-    pattern = f"{name[: layer.start()]}{{}}{name[layer.end() :]}" if layer else name
-    module, _, kind = pattern.rpartition(".")
-    translated = names[pattern] if pattern in names else f"{names[module]}.{kind}"
-    return translated.format(layer and layer.group())
-
-
-def _tensor(checkpoint: Checkpoint, name: str) -> StoredTensor:
-    if name not in checkpoint.tensors:
-        raise CheckpointError(f"{checkpoint.name} lacks the tensor {name}")
-    return checkpoint.tensors[name]
-
-
-def _check(
-    checkpoint: Checkpoint, tensor: StoredTensor, fits: bool, shape: tuple[int, ...]
-) -> None:
-    if not fits:
-        raise CheckpointError(
-            f"{checkpoint.name}: the tensor {tensor.name} has shape {list(tensor.shape)}, "
-            f"but the config implies {list(shape)}"
-        )
-    if tensor.dtype not in WEIGHT_TYPES:
-        raise UnsupportedError(
-            f"{checkpoint.name}: the tensor {tensor.name} has type {tensor.dtype.upper()}; "
-            f"unpad reads {', '.join(WEIGHT_TYPES).upper()}"
-        )
-
-
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]

@@ -88,11 +88,12 @@ GGUF_NAMES = {
 }
 
 ARCHITECTURE = Architecture(
-    model_types=("mamba",),
+    model_type="mamba",
+    class_name="MambaForCausalLM",
     build=build,
     context=lambda c: CONTEXT,
     base_prefix="backbone.",
-    gguf_type="mamba",
+    gguf_types=("mamba",),
     config_from_gguf=config_from_gguf,
     gguf_names=GGUF_NAMES,
     undo_gguf={"A_log": a_log_from_gguf},

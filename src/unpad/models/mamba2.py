@@ -53,11 +53,12 @@ def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
 
 
 ARCHITECTURE = Architecture(
-    model_types=("mamba2",),
+    model_type="mamba2",
+    class_name="Mamba2ForCausalLM",
     build=build,
     context=lambda c: mamba.CONTEXT,
     base_prefix="backbone.",
-    gguf_type="mamba2",
+    gguf_types=("mamba2",),
     config_from_gguf=config_from_gguf,
     gguf_names={
         **mamba.GGUF_NAMES,

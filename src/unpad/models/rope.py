@@ -8,42 +8,53 @@ import numpy as np
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Builder, Value
 from unpad.models.architecture import Tensors
-from unpad.models.config import Config
+from unpad.models.config import MAX_HEADS, Config
 from unpad.models.weights import Floats
 
 
-def rotary_angles(g: Builder, config: Config, size: int) -> Value:
-    """The angles that rotate `size` columns of each head."""
-    if size % 2:
-        raise CheckpointError(f"config: RoPE needs an even head size, not {size}")
-    rope = _parameters(config)
+def rotary_angles(g: Builder, config: Config, head_size: int, *, partial: bool = False) -> Value:
+    """The angles that rotate each head, or with `partial` the share of it that the config names."""
+    rope = parameters(config)
+    kind, share = rope.get("rope_type"), rope.number("partial_rotary_factor", 1.0)
+    if share > 1:
+        raise rope.error("partial_rotary_factor", "at most 1")
+    if not partial and kind != "proportional":
+        rope.require("partial_rotary_factor", 1.0)
+    rotated = int(head_size * share + 1e-9)  # the share may have come from a division
+    size = head_size if kind == "proportional" else rotated
+    if size % 2 or not size:
+        raise CheckpointError(f"config: RoPE needs an even number of columns in a head, not {size}")
     theta = rope.number("rope_theta", 10000.0)
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     # Through float64: numpy's float32 power is not correctly rounded on every processor.
     frequencies: Floats = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
     scale = 1.0
-    match rope.get("rope_type"):
+    match kind:
         case "default":
             pass
         case "linear":
             frequencies = frequencies / np.float32(rope.number("factor"))
+        case "proportional":  # the slowest pairs stand still
+            frequencies = frequencies / np.float32(rope.number("factor", 1.0))
+            frequencies[rotated // 2 :] = 0
         case "llama3":
             frequencies = _llama3(frequencies, rope)
         case "yarn":
             frequencies, scale = _yarn(frequencies, rope, theta)
-        case kind:
+        case "longrope":
+            frequencies, scale = _longrope(frequencies, rope, config.context)
+        case _:
             raise UnsupportedError(
-                f"RoPE scaling {kind!r} is not supported; unpad has linear, llama3 and yarn"
+                f"RoPE scaling {kind!r:.80} is not supported; "
+                "unpad has linear, llama3, yarn, longrope and proportional"
             )
-    if rope.get("frequency_divisors") is not None:
-        frequencies = frequencies / np.array(rope.numbers("frequency_divisors", size // 2), "f4")
     return g.rotary_angles(frequencies.tolist(), scale)
 
 
 def scaled_context(config: Config, default: int) -> int:
     """max_position_embeddings, or what YaRN stretches the original context to if that is more."""
     context = config.size("max_position_embeddings", default, most=2**31 - 1)
-    rope = _parameters(config)
+    rope = parameters(config)
     if rope.get("rope_type") == "yarn":
         original = rope.size("original_max_position_embeddings", context)
         context = max(context, int(min(original * rope.number("factor", 1.0), 2**31 - 1)))
@@ -51,31 +62,73 @@ def scaled_context(config: Config, default: int) -> int:
 
 
 def parameters_from_gguf(metadata: Config, tensors: Tensors) -> dict[str, Any]:
-    metadata.require("rope.scaling.attn_factor", 1.0)
     metadata.require("rope.scaling.yarn_ext_factor", 1.0, -1.0)
     metadata.require("rope.scaling.yarn_log_multiplier", 0.0)
     factor = metadata.get("rope.scaling.factor") or metadata.get("rope.scale_linear")
     kind = metadata.get("rope.scaling.type", "linear" if factor else "none")
-    divisors = tensors.get("rope_freqs.weight")
-    parameters = {
+    original = metadata.get("rope.scaling.original_context_length")
+    found = {
         "rope_type": "default" if kind == "none" else kind,
         "rope_theta": metadata.number("rope.freq_base", 10000.0),
         "factor": None if kind == "none" else factor or 1.0,
-        "original_max_position_embeddings": metadata.get("rope.scaling.original_context_length"),
+        "original_max_position_embeddings": original if kind == "yarn" else None,
         "attention_factor": metadata.get("rope.scaling.yarn_attn_factor"),
         "beta_fast": metadata.get("rope.scaling.yarn_beta_fast"),
         "beta_slow": metadata.get("rope.scaling.yarn_beta_slow"),
         "truncate": metadata.get("rope.scaling.yarn_truncate"),
-        "frequency_divisors": divisors.to_float32().ravel().tolist() if divisors else None,
     }
-    return {key: value for key, value in parameters.items() if value is not None}
+    # Llama 3's scaling comes as a divisor for each frequency, which is LongRoPE with one set.
+    divisors = _vector(tensors, "rope_freqs.weight")
+    short = _vector(tensors, "rope_factors_short.weight") or divisors
+    if long := _vector(tensors, "rope_factors_long.weight") or divisors:
+        metadata.require("rope.scaling.type", "none", "longrope")
+        if factor:
+            metadata.require("rope.scaling.factor", 1.0)
+            metadata.require("rope.scale_linear", 1.0)
+        context = metadata.size("context_length", 2048, most=2**31 - 1)
+        original = metadata.size("rope.scaling.original_context_length", context, most=2**31 - 1)
+        found |= {
+            "rope_type": "longrope",
+            "factor": context / original,
+            "original_max_position_embeddings": original,
+            "attention_factor": metadata.number("rope.scaling.attn_factor", 1.0),
+            "short_factor": short,
+            "long_factor": long,
+        }
+    else:
+        metadata.require("rope.scaling.attn_factor", 1.0)
+    return {key: value for key, value in found.items() if value is not None}
 
 
-def _parameters(config: Config) -> Config:
+def proportional_from_gguf(metadata: Config, tensors: Tensors) -> dict[str, Any]:
+    """The converter stops the slowest pairs by dividing their frequencies by 1e30."""
+    metadata.require("rope.scaling.type", "none")
+    divisors = _vector(tensors, "rope_freqs.weight") or [1.0]
+    turning = divisors.count(1.0)
+    if not all(divisor > 1e20 for divisor in divisors[turning:]):
+        raise UnsupportedError("rope_freqs.weight that scales Gemma 4's RoPE is not supported")
+    return {
+        "rope_type": "proportional",
+        "rope_theta": metadata.number("rope.freq_base"),
+        "partial_rotary_factor": turning / len(divisors),
+    }
+
+
+def _vector(tensors: Tensors, name: str) -> list[float] | None:
+    if name not in tensors:
+        return None
+    if math.prod(tensors[name].shape) > MAX_HEADS:
+        raise CheckpointError(f"the tensor {name} is far longer than a head")
+    values: list[float] = tensors[name].to_float32().ravel().tolist()
+    return values
+
+
+def parameters(config: Config) -> Config:
     """One view of the spellings that transformers has used."""
     rope = dict(config.section("rope_scaling") or config.section("rope_parameters"))
     rope.setdefault("rope_type", rope.get("type", "default"))
     rope.setdefault("rope_theta", config.get("rope_theta"))
+    rope.setdefault("partial_rotary_factor", config.get("partial_rotary_factor"))
     rope["max_position_embeddings"] = config.get("max_position_embeddings")
     original = "original_max_position_embeddings"
     rope[original] = config.get(original, rope.get(original, rope["max_position_embeddings"]))
@@ -115,3 +168,16 @@ def _yarn(frequencies: Floats, rope: Config, theta: float) -> tuple[Floats, floa
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         scale = sharpening(rope.number("mscale")) / sharpening(rope.number("mscale_all_dim"))
     return blended, rope.number("attention_factor", scale)
+
+
+def _longrope(frequencies: Floats, rope: Config, context: int) -> tuple[Floats, float]:
+    """One set of factors for the engine's life: changing it would spoil every cached key."""
+    for option in ("short_mscale", "long_mscale"):
+        rope.require(option, None)
+    original = rope.size("original_max_position_embeddings")
+    factors = rope.numbers(
+        "long_factor" if context > original else "short_factor", len(frequencies)
+    )
+    stretch = rope.number("factor", rope.size("max_position_embeddings", original) / original)
+    scale = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(max(original, 2)))
+    return frequencies / np.array(factors, np.float32), rope.number("attention_factor", scale)

@@ -2,9 +2,11 @@
 
 import math
 import zlib
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +16,10 @@ from unpad.graph import Weight
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+Order = NDArray[np.intp]
 Reader = Callable[[int, int], Bytes]
+
+_LONG_RUN = 16  # neighbouring rows that are worth a read of their own
 
 
 @dataclass(frozen=True)
@@ -40,16 +45,23 @@ class WeightSource:
         values = dequantize(self.open()(0, self.rows), self.dtype)
         return (values.T if self.weight.transposed else values).reshape(self.weight.shape)
 
-    def with_rows_from(self, order: NDArray[np.intp]) -> "WeightSource":
+    def with_rows_from(self, order: Order) -> "WeightSource":
         """Row i becomes stored row order[i]. For a vector, that goes for its elements."""
         if self.rows == 1:
             return self.with_values(lambda values: values[order])
+        return self.with_rows_at(order.take)
+
+    def with_rows_at(self, stored_rows: Callable[[Order], Order]) -> "WeightSource":
+        """As with_rows_from for a matrix, with a function in place of a long table."""
 
         def open_reordered() -> Reader:
             read = self.open()
 
             def read_reordered(start: int, stop: int) -> Bytes:
-                wanted = order[start:stop]
+                wanted = stored_rows(np.arange(start, stop))
+                runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+                if len(runs) * _LONG_RUN <= len(wanted):
+                    return np.concatenate([read(int(run[0]), int(run[-1]) + 1) for run in runs])
                 first = int(wanted.min())
                 return read(first, int(wanted.max()) + 1)[wanted - first]
 
@@ -71,12 +83,36 @@ def stored(weight: Weight, tensor: StoredTensor, *, transposed: bool) -> WeightS
         if transposed:
             element = f"u{row_bytes(tensor.dtype, 1)}"
             return _held(tensor.read().view(element).T)
-        if len(weight.shape) == 2 and tensor.shape == (weight.outputs, weight.inputs):
-            return tensor.read
+        if weight.is_matrix and tensor.shape[-1:] == (weight.inputs,) and len(tensor.shape) > 1:
+            return rows_of(tensor, 0, weight.outputs).read
         return _held(tensor.read().reshape(source.rows, -1))
 
     source = WeightSource(weight, tensor.dtype, open_stored)
     return source
+
+
+def joined(weight: Weight, pieces: Sequence[StoredTensor]) -> WeightSource:
+    """A matrix whose rows are those of several tensors of one type."""
+    edges = list(accumulate((piece.shape[0] for piece in pieces), initial=0))
+
+    def read(start: int, stop: int) -> Bytes:
+        wanted = range(bisect_right(edges, start) - 1, bisect_right(edges, stop - 1))
+        parts = [pieces[n].read(max(start - edges[n], 0), stop - edges[n]) for n in wanted]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    return WeightSource(weight, pieces[0].dtype, lambda: read)
+
+
+def rows_of(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
+    """Some elements of a vector, or some rows of a tensor whose leading axes count as one."""
+    row = tensor.shape[-1:] if len(tensor.shape) > 1 else ()
+    size = row_bytes(tensor.dtype, math.prod(row))
+    return replace(
+        tensor,
+        shape=(stop - start, *row),
+        offset=tensor.offset + start * size,
+        nbytes=(stop - start) * size,
+    )
 
 
 def random(weight: Weight) -> WeightSource:

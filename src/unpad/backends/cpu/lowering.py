@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from unpad import _native
+from unpad.backends.cpu.experts import in_whole_strips
 from unpad.backends.cpu.matrices import Matrices, Stack, choose_formats
 from unpad.backends.cpu.state_layout import StateLayout, whole_groups
 from unpad.graph import Node, Rows, Value, Weight, ops, passes
@@ -41,7 +42,7 @@ class Lowering:
     def __init__(
         self, model: Model, quant: str | None, kv_dtype: str, rows: int, share_pages: bool
     ) -> None:
-        self._sources = model.weights
+        self._sources = dict(model.weights)
         self._formats = choose_formats(model.graph, model.weights, quant)
         self._rows = rows
         self._share_pages = share_pages
@@ -52,7 +53,7 @@ class Lowering:
         self.scratch_bytes = 0  # for each thread
 
         graph = passes.optimise(model.graph, self._formats.__getitem__)
-        self.matrices = Matrices(model.weights)
+        self.matrices = Matrices(self._sources)
         self.state = StateLayout(graph, kv_dtype)
         for self._now, node in enumerate(graph.nodes):
             self._place(node)
@@ -120,7 +121,16 @@ class Lowering:
             case ops.Add():
                 return lambda p, a, b, out: p.add_elementwise(a, out, plus=b)
             case ops.Scale():
-                return lambda p, x, out: p.add_elementwise(x, out, factor=op.factor)
+                return lambda p, x, out: p.add_elementwise(
+                    x, out, factor=op.factor * self._floats(op.weight).prod()
+                )
+            case ops.HeadColumns():
+                settings = op.start, op.stop - op.start, op.head_size
+                return lambda p, x, out: p.add_head_columns(*settings, x, out)
+            case ops.Route():
+                return lambda p, x, out: p.add_route(op.normalise, self._floats(op.scale), x, out)
+            case ops.Experts():
+                return self._experts(op, active=node.inputs[1].width // 2)
             case ops.SelectRows():
                 return lambda p, x, out: p.add_select_rows(x, out)
             case ops.RotaryAngles():
@@ -139,6 +149,8 @@ class Lowering:
                 return self._selective_scan(op)
             case ops.HeadScan():
                 return self._head_scan(op)
+            case ops.DeltaScan():
+                return self._delta_scan(op)
         raise NotImplementedError(f"the native back end has no {type(op).__name__}")
 
     def _stack(self, *weights: Weight, gated: bool = False) -> Stack:
@@ -183,7 +195,32 @@ class Lowering:
         fitting = [rows for rows in _HEAD_TILE_ROWS if rows * row_bytes <= _HEAD_TILE_BYTES]
         rows = min(max(fitting, default=_HEAD_TILE_ROWS[0]), self._rows)
         logits, staged = self._buffer(rows * row_bytes), self._staging(stack, rows)
-        return lambda p, x: p.add_head(self.matrices[stack], x, rows, logits.offset, staged.offset)
+        return lambda p, x: p.add_head(
+            self.matrices[stack], x, rows, logits.offset, staged.offset, op.cap or 0.0
+        )
+
+    def _experts(self, op: ops.Experts, active: int) -> Emit:
+        count, width, hidden = op.down.shape
+        gate, up, down = in_whole_strips(self._sources[op.gate_up], self._sources[op.down])
+        self._sources |= {source.weight: source for source in (gate, up, down)}
+        stacks = (
+            Stack((gate.weight, up.weight), self._formats[op.gate_up], gated=True),
+            Stack((down.weight,), self._formats[op.down]),
+        )
+        for stack in stacks:
+            self.matrices.add(stack)
+        formats = (stack.shape[0] for stack in stacks)
+        shared_bytes, scratch_bytes = _native.experts_sizes(
+            *formats, width, hidden, count, active, self._rows
+        )
+        self._need_scratch(scratch_bytes)
+        shared = self._buffer(shared_bytes)
+
+        def emit(program: Any, *views: Any) -> None:
+            matrices = (self.matrices[stack] for stack in stacks)
+            program.add_experts(*matrices, count, _function(op.function), shared.offset, *views)
+
+        return emit
 
     def _attend(self, op: ops.Attend, width: int) -> Emit:
         group = width // (op.cache.heads * op.cache.head_size)
@@ -231,6 +268,15 @@ class Lowering:
             )
             program.add_head_scan(
                 self.state.states[op.state], op.groups, *by_head, *op.dt_limits, *views
+            )
+
+        return emit
+
+    def _delta_scan(self, op: ops.DeltaScan) -> Emit:
+        def emit(program: Any, *views: Any) -> None:
+            by_head = -np.exp(self._floats(op.a_log)), self._floats(op.dt_bias)
+            program.add_delta_scan(
+                self.state.states[op.state], op.state.shape[1], op.tiled, *by_head, *views
             )
 
         return emit

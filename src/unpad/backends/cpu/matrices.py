@@ -27,6 +27,7 @@ def choose_formats(
 ) -> dict[Weight, str]:
     """The type that each matrix is kept in."""
     formats = {}
+    scores = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Route)}
     for node in graph.nodes:
         match op := node.op:
             case ops.Embed(index="positions"):
@@ -35,14 +36,22 @@ def choose_formats(
                 # Four bits here cost far more accuracy than anywhere else.
                 wanted = quant and "q8_0"
             case ops.Linear():
-                weight, wanted = op.weight, quant
+                # A router is small, and its rounding errors would choose other experts.
+                weight, wanted = op.weight, None if node.output in scores else quant
+            case ops.Experts():
+                formats[op.gate_up] = _format(sources[op.gate_up], quant)
+                weight, wanted = op.down, quant
             case _:
                 continue
-        stored = sources[weight].dtype
-        if wanted and weight.inputs % BLOCK == 0 and stored in _QUANTISABLE:
-            stored = wanted
-        formats[weight] = stored
+        formats[weight] = _format(sources[weight], wanted)
     return formats
+
+
+def _format(source: WeightSource, wanted: str | None) -> str:
+    stored = source.dtype
+    if wanted and source.weight.inputs % BLOCK == 0 and stored in _QUANTISABLE:
+        return wanted
+    return stored
 
 
 @dataclass(frozen=True)

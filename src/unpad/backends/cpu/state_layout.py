@@ -34,6 +34,8 @@ class StateLayout:
             for state in node.op.find(State):
                 self.states[state] = self.slot_bytes
                 *heads, channels, size = state.shape
+                if isinstance(node.op, ops.DeltaScan):  # its channels are the values' columns
+                    channels, size = size, channels
                 if not isinstance(node.op, ops.CausalConv):
                     channels = whole_groups(channels)
                 self.slot_bytes += aligned(4 * (heads[0] if heads else 1) * channels * size)

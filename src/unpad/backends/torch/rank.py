@@ -41,6 +41,7 @@ class Options:
     warm_up: bool = False
     ranks: int = 1
     random_weights: bool = False
+    context: int | None = None  # as the user gave it: LongRoPE and windows depend on it
 
 
 class Rank:

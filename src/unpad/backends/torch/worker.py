@@ -61,7 +61,7 @@ def main() -> None:
     threading.Thread(target=lambda: leave(os.read(0, 1)), daemon=True).start()
     options, number = Options(**job["options"]), job["rank"]
     checkpoint = open_checkpoint(job["source"], weights=not options.random_weights)
-    model = load_model(checkpoint, random_weights=options.random_weights)
+    model = load_model(checkpoint, random_weights=options.random_weights, context=options.context)
     device = Device(None if options.gpu is None else options.gpu + number, options.threads)
     store = dist.FileStore(job["store"], -1)
     store.set(f"ready/{number}", "")

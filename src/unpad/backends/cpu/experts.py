@@ -1,0 +1,33 @@
+"""Experts' weights as the tall matrices that the kernel reads."""
+
+from dataclasses import replace
+
+from unpad.backends.cpu.matrices import STRIP
+from unpad.graph import Weight
+from unpad.models.weights import Order, WeightSource
+
+
+def in_whole_strips(
+    gate_up: WeightSource, down: WeightSource
+) -> tuple[WeightSource, WeightSource, WeightSource]:
+    """The gate, up and down rows of all experts, padded so that each expert starts a strip."""
+    _, width, hidden = down.weight.shape
+    return (
+        _each_experts_rows(gate_up, "gate", 0, hidden, STRIP // 2),
+        _each_experts_rows(gate_up, "up", hidden, hidden, STRIP // 2),
+        _each_experts_rows(down, "down", 0, width, STRIP),
+    )
+
+
+def _each_experts_rows(
+    source: WeightSource, name: str, first: int, count: int, multiple: int
+) -> WeightSource:
+    experts, rows, columns = source.weight.shape
+    padded = -(-count // multiple) * multiple
+
+    def stored_rows(wanted: Order) -> Order:
+        # The padding repeats the expert's first rows. Its outputs are dropped.
+        return wanted // padded * rows + first + wanted % padded % count
+
+    weight = Weight(f"{source.weight.name}.{name}", (experts * padded, columns))
+    return replace(source.with_rows_at(stored_rows), weight=weight)

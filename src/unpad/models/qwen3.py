@@ -1,0 +1,21 @@
+"""Qwen3: Qwen2 with a norm on each head of the queries and keys in place of biases."""
+
+from dataclasses import replace
+
+from unpad.graph import Graph
+from unpad.models import blocks, qwen2
+from unpad.models.config import Config
+
+
+def build(c: Config) -> Graph:
+    return qwen2.decoder(c, lambda index: blocks.dense(c), norm_eps=blocks.epsilon(c))
+
+
+ARCHITECTURE = replace(
+    qwen2.ARCHITECTURE,
+    model_type="qwen3",
+    class_name="Qwen3ForCausalLM",
+    build=build,
+    defaults={**qwen2.DEFAULTS, "head_dim": 128},
+    gguf_types=("qwen3",),
+)

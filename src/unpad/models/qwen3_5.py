@@ -1,0 +1,146 @@
+"""Qwen3.5: Gated DeltaNet in most layers, and attention with a gated output in the rest."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpad.graph import Builder, Graph, Value
+from unpad.models import blocks, llama, mamba, rope
+from unpad.models.architecture import Architecture, Tensors, Undo
+from unpad.models.config import MAX_HEADS, Config, divide
+from unpad.models.weights import WeightSource
+
+DEFAULTS = {
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+
+
+def build(c: Config) -> Graph:
+    return decoder(c, blocks.dense(c))
+
+
+def decoder(c: Config, mlp: blocks.Block) -> Graph:
+    c.require("hidden_act", "silu", "swish")  # the convolution's too
+    c.require("output_gate_type", "swish", "silu")
+    c.require("attn_output_gate", True)
+    c.require("mlp_only_layers", [])
+    heads = blocks.Heads.of(c)
+    g, x = blocks.embedding(c)
+    # For text, the three position axes of its multimodal RoPE are equal, which is plain RoPE.
+    angles = rope.rotary_angles(g, c, heads.size, partial=True)
+    attention = blocks.Attention.of(c, heads, angles)
+    mixers: dict[str, blocks.Block] = {
+        blocks.FULL: replace(attention, norm_eps=blocks.epsilon(c), norm_offset=1, gated=True),
+        blocks.LINEAR: lambda g, x: _delta_net(g.scope("linear_attn"), c, x),
+    }
+    kinds = blocks.layer_types(c, blocks.LINEAR, c.size("full_attention_interval", 4))
+    for index, kind in enumerate(kinds):
+        x = blocks.layer(g.scope(f"layers.{index}"), c, x, mixers[kind], mlp, offset=1)
+    return blocks.head(g, c, x, offset=1)
+
+
+def _delta_net(g: Builder, c: Config, x: Value) -> Value:
+    key_heads, key_size = c.size("linear_num_key_heads"), c.size("linear_key_head_dim")
+    heads, size = c.size("linear_num_value_heads", most=MAX_HEADS), c.size("linear_value_head_dim")
+    divide(heads, key_heads, "linear_num_key_heads and linear_num_value_heads")
+    widths = key_heads * key_size, key_heads * key_size, heads * size
+
+    joined, gate = g.linear("in_proj_qkv", x, sum(widths)), g.linear("in_proj_z", x, heads * size)
+    b, a = g.linear("in_proj_b", x, heads), g.linear("in_proj_a", x, heads)
+    joined = g.causal_conv("conv1d", joined, c.size("linear_conv_kernel_dim"), bias=False)
+    q, k, v = g.split(joined, *widths)
+    h = g.delta_scan(q, k, v, a, b, key_size, tiled=c.gguf_order)
+    h = g.gate("silu", gate, g.head_norm("norm", h, blocks.epsilon(c), size))
+    return g.linear("out_proj", h, x.width)
+
+
+def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
+    config, blocks_stored = llama.shape_from_gguf(m), m.layers("block_count")
+    # The count includes the layers of a multi-token-prediction head.
+    layers = blocks_stored - m.count("nextn_predict_layers", most=blocks_stored - 1)
+    if m.get("attention.recurrent_layers") is not None:
+        recurrent = m.choices("attention.recurrent_layers", blocks_stored, (False, True))
+        config["layer_types"] = [blocks.LINEAR if r else blocks.FULL for r in recurrent[:layers]]
+    heads = m.size("ssm.time_step_rank")
+    share = m.size("rope.dimension_count") / config["head_dim"]
+    return config | {
+        "num_hidden_layers": layers,
+        "full_attention_interval": m.size("full_attention_interval", 4),
+        "attention_bias": llama.has_attention_bias(tensors),
+        "rope_parameters": rope.parameters_from_gguf(m, tensors) | {"partial_rotary_factor": share},
+        "linear_conv_kernel_dim": m.size("ssm.conv_kernel"),
+        "linear_key_head_dim": m.size("ssm.state_size"),
+        "linear_value_head_dim": divide(m.size("ssm.inner_size"), heads, "ssm.inner_size"),
+        "linear_num_key_heads": m.size("ssm.group_count"),
+        "linear_num_value_heads": heads,
+    }
+
+
+def _regrouped(axis: int, *, whole_heads: bool = True, then: Undo | None = None) -> Undo:
+    """GGUF deals the value heads out to the key heads in turn; transformers keeps runs of them.
+
+    They stay as they are for inference, since a quantised block of out_proj can span two heads.
+    """
+
+    def undo(source: WeightSource, c: Config) -> WeightSource:
+        source = then(source, c) if then else source
+        if c.gguf_order:
+            return source
+        size = c.size("linear_value_head_dim") if whole_heads else 1
+        order: NDArray[np.intp] = np.arange(source.weight.shape[axis])
+        values = order[-c.size("linear_num_value_heads") * size :]  # they follow queries and keys
+        values[:] = (
+            values.reshape(-1, c.size("linear_num_key_heads"), size).swapaxes(0, 1).flatten()
+        )
+        return source.with_values(lambda stored: stored.take(order, axis))
+
+    return undo
+
+
+def less_one(source: WeightSource, c: Config) -> WeightSource:
+    """GGUF stores a norm's whole scale, where transformers stores its distance from 1."""
+    return source.with_values(lambda scale: scale - 1)
+
+
+_NORMS = ("layernorm.weight", "q_norm.weight", "k_norm.weight", "model.norm.weight")
+
+ARCHITECTURE = Architecture(
+    model_type="qwen3_5_text",
+    class_name="Qwen3_5ForCausalLM",
+    build=build,
+    context=lambda c: rope.scaled_context(c, 32768),
+    defaults=DEFAULTS,
+    inside=("qwen3_5",),
+    gguf_types=("qwen35",),
+    config_from_gguf=config_from_gguf,
+    gguf_names={
+        **llama.GGUF_NAMES,
+        "model.layers.{}.post_attention_layernorm": "blk.{}.post_attention_norm",
+        "model.layers.{}.linear_attn.in_proj_qkv": "blk.{}.attn_qkv",
+        "model.layers.{}.linear_attn.in_proj_z": "blk.{}.attn_gate",
+        "model.layers.{}.linear_attn.in_proj_b": "blk.{}.ssm_beta",
+        "model.layers.{}.linear_attn.in_proj_a": "blk.{}.ssm_alpha",
+        "model.layers.{}.linear_attn.conv1d": "blk.{}.ssm_conv1d",
+        "model.layers.{}.linear_attn.A_log": "blk.{}.ssm_a",
+        "model.layers.{}.linear_attn.dt_bias": "blk.{}.ssm_dt.bias",
+        "model.layers.{}.linear_attn.norm": "blk.{}.ssm_norm",
+        "model.layers.{}.linear_attn.out_proj": "blk.{}.ssm_out",
+    },
+    undo_gguf={
+        **dict.fromkeys(_NORMS, less_one),
+        **dict.fromkeys(("qkv.weight", "in_proj_z.weight", "conv1d.weight"), _regrouped(0)),
+        **dict.fromkeys(("_a.weight", "_b.weight", "dt_bias"), _regrouped(0, whole_heads=False)),
+        "A_log": _regrouped(0, whole_heads=False, then=mamba.a_log_from_gguf),
+        "out_proj.weight": _regrouped(1),
+    },
+    spare_in_gguf=lambda c, layer, name: layer >= c.layers("num_hidden_layers"),
+)

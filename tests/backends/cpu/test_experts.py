@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from tests.support.graphs import LOGITS, Bench, random_blocks
+from unpad.backends.base import NOT_FINITE
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
+ROWS = 300
+
+
+def experts(width, hidden, count, active, *, dtype="f32", normalise=True, edit=None, **arguments):
+    generator, bench = np.random.default_rng(0), Bench()
+    x, scores = generator.standard_normal((ROWS, width)), generator.standard_normal((ROWS, count))
+    scores[:, 1] += 3  # one expert takes most rows, and another none
+    scores[:, 2] -= 9
+    if edit:
+        edit(scores)
+    for name, rows, columns in (("gate_up_proj", 2 * hidden, width), ("down_proj", width, hidden)):
+        if dtype == "f32":
+            values = generator.standard_normal((count * rows, columns)) / columns**0.5
+        else:
+            values = random_blocks(dtype, count * rows, columns, generator)
+        bench.set(f"experts.{name}", values, dtype)
+    bench.set("scale", generator.uniform(0.5, 2, count))
+    routes = bench.g.route(
+        bench.input("scores", scores), active, normalise=normalise, scale="scale"
+    )
+    output = bench.g.experts("experts", bench.input("x", x), routes, count, hidden, "silu")
+    return bench.start(output, rows=ROWS, **arguments)
+
+
+SHAPES = [
+    dict(width=33, hidden=5, count=3, active=3),
+    dict(width=70, hidden=100, count=40, active=8, normalise=False),
+    dict(width=600, hidden=16, count=4, active=1),
+    dict(width=256, hidden=256, count=4, active=2, dtype="q4_k"),
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_experts_match_the_reference_with_the_same_bits_in_any_batch(shape):
+    bench = experts(**shape)
+    whole, expected = bench.step([range(ROWS)]), bench.reference([list(range(ROWS))])
+    error = np.linalg.norm(whole - expected) / np.linalg.norm(expected)
+    assert error < (0.05 if "dtype" in shape else 1e-5)
+    shared = experts(**shape, threads=3)
+    for rows in (range(1), range(5, 9), range(16), range(17), range(100, 229)):
+        assert np.array_equal(shared.step([rows]), whole[rows])
+
+
+def test_of_equal_scores_the_lowest_ids_win():
+    bench = experts(8, 8, 6, 2, edit=lambda scores: scores.round(out=scores))
+    np.testing.assert_allclose(
+        bench.step([range(60)]), bench.reference([list(range(60))]), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("normalise", [True, False])
+@pytest.mark.parametrize("expert", [0, 5])
+def test_a_score_that_is_not_a_number_spoils_its_own_row_alone(normalise, expert):
+    def spoil(scores):
+        scores[3, expert] = np.nan
+
+    bench = experts(8, 8, 6, 2, normalise=normalise, edit=spoil)
+    readings = bench.step([range(9)], readouts=[LOGITS] * 9)
+    assert [row for row, reading in enumerate(readings) if reading.token == NOT_FINITE] == [3]
