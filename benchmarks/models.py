@@ -55,11 +55,49 @@ class Model:
     """Marks stored tensors that are not weights, and that llama.cpp's converter refuses."""
     config: dict[str, object] | None = None
     """With random weights, a whole config for transformers to initialise."""
+    converter_flags: tuple[str, ...] = ()
 
+
+_COMMON: dict[str, object] = {
+    "vocab_size": 49152,
+    "hidden_size": 1024,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
+HYBRID = _COMMON | {
+    "model_type": "qwen3_5_text",
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "full_attention_interval": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+MOE = _COMMON | {
+    "model_type": "qwen3_moe",
+    "intermediate_size": 2048,
+    "num_hidden_layers": 12,
+    "head_dim": 128,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 512,
+    "norm_topk_prob": True,
+}
 
 MODELS = {
     "135m": Model(SMOLLM2, "bf16", Shape(576, 1536, 30, 9, 3)),
     "1b": Model(SMOLLM2, "bf16", Shape(2048, 8192, 16, 32, 8), random_weights=True),
+    "hybrid": Model(
+        SMOLLM2, "bf16", random_weights=True, config=HYBRID, converter_flags=("--no-mtp",)
+    ),
+    "moe": Model(SMOLLM2, "bf16", random_weights=True, config=MOE),
     "gpt2": Model("openai-community/gpt2", "f32", unused_suffix=".attn.bias"),
     "mamba": Model(
         SMOLLM2,
@@ -77,6 +115,18 @@ MODELS = {
 
 def shape_of(gguf_name: str) -> Shape | None:
     return _model(gguf_name.rpartition("-")[0]).shape
+
+
+def decode_bytes(workspace: Workspace, gguf_name: str) -> float:
+    """What one token reads of the file: all of it, but for the experts that it does not use."""
+    from unpad.checkpoint import open_checkpoint
+
+    path, config = gguf_file(workspace, gguf_name), _model(gguf_name.rpartition("-")[0]).config
+    if not config or "num_experts" not in config:
+        return path.stat().st_size
+    experts = sum(t.nbytes for t in open_checkpoint(path).tensors.values() if "_exps" in t.name)
+    unused: float = 1 - config["num_experts_per_tok"] / config["num_experts"]  # type: ignore[operator]
+    return path.stat().st_size - unused * experts
 
 
 def checkpoint_folder(workspace: Workspace, name: str) -> Path:
@@ -112,7 +162,8 @@ def gguf_file(workspace: Workspace, name: str) -> Path:
         folder = checkpoint_folder(workspace, model_name)
         note(f"Making {path}")
         with workspace.creating(path) as partial:
-            run(sys.executable, converter, folder, "--outtype", dtype, "--outfile", partial)
+            flags = "--outtype", dtype, "--outfile", partial, *_model(model_name).converter_flags
+            run(sys.executable, converter, folder, *flags)
     else:
         quantiser = workspace.llama_cpp_tool("llama-quantize")
         source = gguf_file(workspace, f"{model_name}-{stored_type}")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from benchmarks.models import Shape, gguf_file, shape_of
+from benchmarks.models import Shape, decode_bytes, shape_of
 from benchmarks.workload import Demand
 from benchmarks.workspace import Workspace
 
@@ -18,7 +18,7 @@ class Decode:
     depth: int = 0
 
     def demand(self, workspace: Workspace) -> Demand:
-        read = float(gguf_file(workspace, self.model).stat().st_size)
+        read = decode_bytes(workspace, self.model)
         if shape := shape_of(self.model):
             cached_per_token = 2 * shape.num_hidden_layers * shape.kv_width * F16_BYTES
             read += (self.depth + self.tokens / 2) * cached_per_token

@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 
 from benchmarks.workload import Workload
 from benchmarks.workloads import (
+    architectures,
     beams,
     generation,
     memory,
@@ -15,6 +16,7 @@ from benchmarks.workloads import (
 from benchmarks.workspace import BenchmarkError
 
 WORKLOADS = [
+    *architectures.WORKLOADS,
     *generation.WORKLOADS,
     *beams.WORKLOADS,
     *overheads.WORKLOADS,
