@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from typing import Any, Self, TypeVar
 
 from unpad.calls import waiting
@@ -14,7 +15,7 @@ from unpad.calls.prompts import ChatSettings, Conversation, Prompt, PromptReader
 from unpad.calls.settings import Settings
 from unpad.checkpoint import Checkpoint, open_checkpoint
 from unpad.decoding.results import Piece, Result
-from unpad.engine import Stats
+from unpad.engine import Engine, Stats
 from unpad.errors import CheckpointError, OptionError, PromptError, UnpadError
 from unpad.models import load_model
 from unpad.state.budget import Plan
@@ -116,7 +117,7 @@ class LLM:
         return self._wait(*self._generation_jobs(prompts, options))
 
     async def agenerate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> Any:
-        return await self._await(*self._generation_jobs(prompts, options))
+        return await self._await(self._generation_jobs, prompts, options)
 
     def chat(self, conversations: Conversation | Sequence[Conversation], **options: Any) -> Any:
         """Answers a list of messages. Also takes tools, thinking and chat_template_kwargs."""
@@ -125,14 +126,19 @@ class LLM:
     async def achat(
         self, conversations: Conversation | Sequence[Conversation], **options: Any
     ) -> Any:
-        return await self._await(*self._chat_jobs(conversations, options))
+        return await self._await(self._chat_jobs, conversations, options)
 
     def stream(self, prompt: Prompt | Conversation, **options: Any) -> Generator[Piece, None, None]:
         """Yields pieces as they are generated. Closing it cancels; the last piece has the usage."""
         return waiting.stream(self._engine, *self._stream_job(prompt, options))
 
-    def astream(self, prompt: Prompt | Conversation, **options: Any) -> AsyncGenerator[Piece, None]:
-        return waiting.astream(self._engine, *self._stream_job(prompt, options))
+    async def astream(
+        self, prompt: Prompt | Conversation, **options: Any
+    ) -> AsyncGenerator[Piece, None]:
+        job, mailbox = await waiting.off_loop(self._stream_job, prompt, options)
+        async with aclosing(waiting.astream(self._engine, job, mailbox)) as pieces:
+            async for piece in pieces:
+                yield piece
 
     def classify(
         self,
@@ -196,9 +202,15 @@ class LLM:
         results = waiting.wait(self._engine, jobs)
         return results[0] if single else results
 
-    async def _await(self, jobs: Sequence[Job[Any]], single: bool) -> Any:
+    async def _await(self, make_jobs: Callable[..., Any], *arguments: Any) -> Any:
+        jobs, single = await waiting.off_loop(make_jobs, *arguments)
         results = await waiting.await_all(self._engine, jobs)
         return results[0] if single else results
+
+
+def machinery(llm: LLM) -> tuple[JobMaker, Engine]:
+    """For unpad's own ways in, which submit jobs themselves. Not public."""
+    return llm._jobs, llm._engine
 
 
 def _each(given: Any, make: Callable[[Any], Job[T]]) -> tuple[list[Job[T]], bool]:

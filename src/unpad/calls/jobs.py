@@ -9,7 +9,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from unpad.backends.base import Floats, Readout
+from unpad.calls.constraints import Constraints
 from unpad.calls.prompts import Encoded, PromptReader
+from unpad.calls.replies import parsed_output, parsing
 from unpad.decoding.beams import BeamSearch
 from unpad.decoding.catalogue import Catalogue
 from unpad.decoding.handing_over import HandingOver
@@ -60,11 +62,14 @@ class JobMaker:
             return Catalogue(choices, tokenizer, end_ids, prompts.vocab_size)
 
         self._catalogue = catalogue
+        self._constraints = Constraints(prompts)
 
     def task(self, given: Mapping[str, Any]) -> Task:
         options = resolve_options(given, self._defaults, self.prompts.vocab_size)
         if options.stop:
             self.prompts.need_tokenizer("stop")
+        if options.json_schema is not None or options.regex is not None:
+            return Task(options, self._constraints.grammar(options))
         if options.choices is None:
             return Task(options)
         catalogue = self._catalogue(options.choices, options.end_ids)
@@ -73,17 +78,24 @@ class JobMaker:
     def generate(
         self, prompt: Encoded, task: Task, on_piece: Callable[[Piece], None] | None = None
     ) -> Job[Result]:
-        options = task.options
+        options, form = task.options, prompt.reply
+        if form:
+            constraint = self._constraints.for_reply(form, options, task.constraint)
+            task = task if constraint is task.constraint else Task(options, constraint)
+            on_piece = on_piece and parsing(on_piece, form)
         limit = self._token_limit(
             len(prompt.ids), options.max_new_tokens, task.longest, options.width
         )
-        writer = Writer(prompt.ids, options, limit, self.prompts.tokenizer, task.constraint)
+        markers = form.markers if form else ()
+        writer = Writer(
+            prompt.ids, options, limit, self.prompts.tokenizer, task.constraint, markers
+        )
         policy = BeamSearch(writer) if options.num_beams > 1 else Sampling(writer, on_piece)
         request = Request(prompt.ids, policy, width=options.width, streamed=on_piece is not None)
         request.checkpoints = list(prompt.turn_ends)
 
         def result() -> Result:
-            outputs = policy.outputs()
+            outputs = [parsed_output(out, form) if form else out for out in policy.outputs()]
             return Result(outputs, _usage(request, sum(len(out.token_ids) for out in outputs)))
 
         return Job(request, result, needs_engine=limit > 0)

@@ -10,6 +10,8 @@ from unpad.errors import ContextLengthError, OptionError, PromptError, TemplateE
 from unpad.state import common_length, key_of
 from unpad.text import Tokenizer
 from unpad.text.messages import checked_messages
+from unpad.text.replies import Reasoning, ReplyFormat
+from unpad.text.tool_prompts import read_tools, with_tools
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -23,6 +25,7 @@ class Encoded:
     ids: list[int]
     # Where the last user message and the last message end: a later turn's prompt may part there.
     turn_ends: tuple[int, ...] = ()
+    reply: ReplyFormat | None = None  # if the reply may hold reasoning or tool calls
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class ChatSettings:
     tools: Sequence[Mapping[str, Any]] | None = None
     thinking: bool | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
 
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> "ChatSettings":
@@ -44,7 +49,7 @@ class ChatSettings:
         if not isinstance(self.thinking, bool | None):
             raise OptionError(f"thinking must be True or False, not {self.thinking!r}")
         thinking = {} if self.thinking is None else {"enable_thinking": self.thinking}
-        return {**given, **thinking, "tools": self.tools}
+        return {**given, **thinking, "tools": None if self.tool_choice == "none" else self.tools}
 
 
 def as_list(prompts: Any) -> tuple[list[Any], bool]:
@@ -94,9 +99,16 @@ class PromptReader:
 
     def read_chat(self, messages: Any, settings: ChatSettings) -> Encoded:
         tokenizer, arguments = self.need_tokenizer("chat"), settings.template_arguments()
-        ids = self._checked(self._encode(tokenizer.render_chat(messages, **arguments)))
+        template = tokenizer.template_for(tools=arguments["tools"] is not None)
+        tools = read_tools(
+            settings.tools, settings.tool_choice, settings.parallel_tool_calls, template
+        )
+        messages = with_tools(messages, arguments["tools"], template)
+        text = tokenizer.render_chat(messages, **arguments)
+        ids, reasoning = self._checked(self._encode(text)), Reasoning.after(text, template)
+        reply = ReplyFormat(reasoning, tools) if reasoning or tools else None
         if not self.finds_turn_ends:
-            return Encoded(ids)
+            return Encoded(ids, reply=reply)
         # Templates that drop reasoning rewrite a whole tool loop once the user speaks again.
         messages = checked_messages(messages)
         users = [count for count, message in enumerate(messages, 1) if message["role"] == "user"]
@@ -105,7 +117,7 @@ class PromptReader:
             with suppress(TemplateError, PromptError):  # it need not accept half a conversation
                 history = tokenizer.encode_chat(messages[:count], **arguments)
                 ends.append(common_length(key_of(ids), key_of(history)))
-        return Encoded(ids, tuple(ends))
+        return Encoded(ids, tuple(ends), reply)
 
     def read_either(self, prompt: Any, settings: ChatSettings) -> Encoded:
         if is_conversation(prompt):

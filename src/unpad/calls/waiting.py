@@ -53,6 +53,9 @@ class Mailbox:
                 await arrived.wait()
         return self._events.get_nowait()
 
+    def drain(self) -> list[Piece | End]:
+        return [self._events.get_nowait() for _ in range(self._events.qsize())]
+
 
 class _Submission:
     def __init__(self, engine: Engine, jobs: Sequence[Job[Any]], mailbox: Mailbox) -> None:
@@ -95,6 +98,13 @@ def wait(engine: Engine, jobs: Sequence[Job[T]]) -> list[T]:
     return [job.result() for job in jobs]
 
 
+async def off_loop(work: Callable[..., T], *arguments: Any) -> T:
+    """Tokenizing and compiling grammars can take seconds, in which other tasks must go on."""
+    import asyncio
+
+    return await asyncio.to_thread(work, *arguments)
+
+
 async def await_all(engine: Engine, jobs: Sequence[Job[T]]) -> list[T]:
     mailbox = Mailbox()
     with _Submission(engine, jobs, mailbox) as submission:
@@ -125,6 +135,26 @@ async def astream(
         yield piece
 
 
+async def abatches(
+    engine: Engine, jobs: Sequence[Job[Any]], mailbox: Mailbox, patience: float
+) -> AsyncGenerator[list[Piece | End], None]:
+    """All the events that have come since the last batch; none, after `patience` seconds."""
+    import asyncio
+
+    with _Submission(engine, jobs, mailbox) as submission:
+        if idle := [End(index, None) for index, job in enumerate(jobs) if not job.needs_engine]:
+            yield [*idle]
+        while submission.open:
+            try:
+                async with asyncio.timeout(patience):
+                    events = [await mailbox.aget(), *mailbox.drain()]
+            except TimeoutError:
+                events = []
+            for event in events:
+                submission.note(event)
+            yield events
+
+
 class _Pieces:
     """Holds back the piece that finishes the last output, to give it the usage."""
 
@@ -146,15 +176,6 @@ class _Pieces:
         result = self._job.result()
         # Beams are known only at the end, and come whole.
         *others, final = self._held or (
-            Piece(
-                out.text,
-                out.token_ids,
-                index,
-                out.finish_reason,
-                None,
-                out.logprobs,
-                out.top_logprobs,
-            )
-            for index, out in enumerate(result.outputs)
+            out.as_piece(index) for index, out in enumerate(result.outputs)
         )
         return [*others, replace(final, usage=result.usage)]

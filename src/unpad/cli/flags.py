@@ -73,6 +73,16 @@ def _draft(text: str) -> str | None:
     return None if text == "none" else text
 
 
+def _schema(text: str) -> str:
+    if text.lstrip().startswith("{"):
+        return text
+    try:
+        with open(text, encoding="utf-8-sig") as file:
+            return file.read()
+    except (OSError, ValueError) as error:
+        raise OptionError(f"--json-schema takes JSON or a file that holds it: {error}") from None
+
+
 def _early_stopping(text: str) -> bool | str:
     return {"true": True, "false": False}.get(text.lower(), text.lower())
 
@@ -131,6 +141,8 @@ GENERATION = (
     Flag("eos_token_id", list[int], "ID", "End at this token. Repeatable."),
     Flag("ignore_eos", bool, None, "Carry on past end-of-sequence tokens."),
     Flag("choices", list[str], "TEXT", "Limit the output to one of these. Repeatable."),
+    Flag("json_schema", str, "JSON", "Limit the output to a JSON schema, or its file's.", _schema),
+    Flag("regex", str, "PATTERN", "Limit the output to a regular expression."),
     Flag("logprobs", int, "N", "Add log-probabilities, with N alternatives, to --json."),
 )
 

@@ -1,5 +1,6 @@
 """Generation options: their defaults, and what makes sense."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -11,6 +12,7 @@ from unpad.errors import OptionError
 
 MAX_WIDTH = 4096  # beams or samples of one request
 MAX_STOP_STRINGS = 256
+MAX_GRAMMAR_CHARACTERS = 1 << 18
 _LARGE = 2**31 - 1
 
 
@@ -38,6 +40,8 @@ class GenerationOptions:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     choices: tuple[str, ...] | None = None
+    json_schema: str | None = None  # as JSON
+    regex: str | None = None
 
     @property
     def width(self) -> int:
@@ -94,8 +98,11 @@ def _check_together(options: GenerationOptions, own: Mapping[str, Any]) -> None:
             f"min_new_tokens is {options.min_new_tokens}, "
             f"above max_new_tokens, which is {options.max_new_tokens}"
         )
-    if options.choices is not None and options.ignore_eos:
-        raise OptionError("choices end with an EOS token, so they cannot go with ignore_eos")
+    forms = [name for name in ("choices", "json_schema", "regex") if name in own]
+    if len(forms) > 1:
+        raise OptionError(f"{forms[0]} and {forms[1]} cannot go together")
+    if forms and options.ignore_eos:
+        raise OptionError(f"{forms[0]} cannot go with ignore_eos: an EOS token ends the output")
 
 
 def _checked(name: str, value: Any, vocab_size: int) -> Any:
@@ -139,6 +146,10 @@ def _checked(name: str, value: Any, vocab_size: int) -> Any:
             if choices := strings(name, value):
                 return choices
             raise OptionError("choices is empty, so nothing could be generated")
+        case "json_schema":
+            return _grammar_text(name, _schema(value))
+        case "regex":
+            return _grammar_text(name, value)
         case "logit_bias":
             return _biases(value, vocab_size)
     raise AssertionError(f"{name} has no check")
@@ -180,6 +191,30 @@ def _number(name: str, value: Any, low: float, high: float) -> float:
     ):
         return float(value)
     raise OptionError(f"{name} must be a number from {low:g} to {high:g}, not {_show(value)}")
+
+
+def _schema(value: Any) -> str:
+    """From a dict, its JSON, or a pydantic class."""
+    try:
+        schema = json.loads(value) if isinstance(value, str) else value
+        schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+        if isinstance(schema, Mapping):
+            return json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OptionError(f"json_schema is not valid JSON: {error}") from None
+    raise OptionError(f"json_schema must be a JSON object, not {_show(value)}")
+
+
+def _grammar_text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise OptionError(f"{name} must be a string, not {_show(value)}")
+    if len(value) > MAX_GRAMMAR_CHARACTERS:
+        raise OptionError(
+            f"{name} has {len(value):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}"
+        )
+    if value.encode(errors="replace").decode() != value:
+        raise OptionError(f"{name} holds a lone surrogate")
+    return value
 
 
 def _biases(value: Any, vocab_size: int) -> dict[int, float]:

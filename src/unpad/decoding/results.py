@@ -1,7 +1,7 @@
 """What requests return."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
 
@@ -23,6 +23,21 @@ class Output:
     # and filters, and at each position the likeliest ids with theirs.
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    # From a chat, where `text` holds neither. Calls have OpenAI's shape, with JSON `arguments`.
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+
+    def as_piece(self, index: int) -> "Piece":
+        return Piece(
+            self.text,
+            self.token_ids,
+            index,
+            self.finish_reason,
+            logprobs=self.logprobs,
+            top_logprobs=self.top_logprobs,
+            reasoning=self.reasoning or "",
+            tool_calls=[{"index": place, **call} for place, call in enumerate(self.tool_calls)],
+        )
 
 
 @dataclass(frozen=True)
@@ -54,6 +69,9 @@ class Piece:
     usage: Usage | None = None  # on the request's last piece
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    reasoning: str = ""
+    # As OpenAI streams them: the first entry of an `index` names the call, the rest add arguments.
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

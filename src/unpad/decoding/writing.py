@@ -52,12 +52,14 @@ class Writer:
         max_new_tokens: int,
         tokenizer: Tokenizer | None,
         constraint: Constraint | None,
+        markers: Sequence[str] = (),
     ) -> None:
         self.options = options
         self.max_new_tokens = max_new_tokens
         self._prompt = prompt
         self._tokenizer = tokenizer
         self._constraint = constraint
+        self._markers = markers
         self._end_ids = options.end_ids
         self._seed = secrets.randbits(64) if options.seed is None else _mix(options.seed)
         self._prompt_ids = indices(prompt) if options.no_repeat_ngram_size else None
@@ -136,7 +138,7 @@ class Writer:
     def _new_stream(self) -> TextStream | None:
         if self._tokenizer is None:
             return None
-        return TextStream(self._tokenizer, self._prompt, self.options.stop)
+        return TextStream(self._tokenizer, self._prompt, self.options.stop, self._markers)
 
     def _biases(self, written: list[int]) -> list[tuple[int, float]]:
         options = self.options

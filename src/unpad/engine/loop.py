@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -208,6 +209,7 @@ class Engine:
             raise _not_finite()
         if any(reading.token == ALL_BANNED and not reading.candidates for reading in readings):
             raise OptionError("the options ban every token that could come next")
+        request.first_token_at = request.first_token_at or time.perf_counter()
         if moves := request.policy.advance(readings):
             self._scheduler.follow(request, moves)
         else:

@@ -35,6 +35,7 @@ class Request:
 
     prompt_readings: list[Reading] = field(default_factory=list)
     cached_tokens: int | None = None  # known once it is admitted
+    first_token_at: float | None = None  # by time.perf_counter
     cancelled: bool = False
 
     # The scheduler's own.

@@ -12,11 +12,19 @@ _History: TypeAlias = "tuple[str, _History] | None"
 
 
 class TextStream:
-    """Gives the text that the generated ids add to the prompt's, without special tokens."""
+    """Gives the text that the generated ids add to the prompt's, without special tokens.
+
+    Those that begin one of `markers` are spelled out, for a parser further on.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str] = (),
+        markers: Sequence[str] = (),
     ) -> None:
+        self._markers = markers
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(text, str) and text for text in self._stops):
             raise OptionError(f"stop must hold non-empty strings, not {stop!r:.60}")
@@ -54,6 +62,8 @@ class TextStream:
             return ""
         pieces = self._pieces
         if (spelling := pieces.special.get(token_id)) is not None:
+            if any(marker.startswith(spelling) for marker in self._markers):
+                return self._release(self._characters(spelling.encode(), final=False), final=False)
             if not any(spelling in stop for stop in self._stops):
                 return ""
             self._marks += ((len(self._held), spelling),)

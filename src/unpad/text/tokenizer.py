@@ -14,6 +14,8 @@ from unpad.text.pieces import Pieces
 if TYPE_CHECKING:
     from unpad.text.chat import ChatTemplates
 
+_LONG_TEXT = 2048
+
 
 @dataclass(frozen=True)
 class TokenizerParts:
@@ -46,6 +48,7 @@ class Tokenizer:
         self._parts = parts
         self._backend = parts.backend
         self._pieces = Pieces(parts.backend)
+        self.special: Mapping[int, str] = self._pieces.special  # each special token's spelling
         self.bos_token_id = self._named_id("bos_token")
         self.eos_token_id = self._named_id("eos_token")
         self.chat_template: str | None = parts.templates.get("default")
@@ -66,7 +69,11 @@ class Tokenizer:
             raise PromptError(f"text must be a string, not {type(text).__name__}")
         try:
             text.encode()
-            encoding = self._backend.encode(text, add_special_tokens=bool(add_special_tokens))
+            special = bool(add_special_tokens)
+            if len(text) < _LONG_TEXT:
+                encoding = self._backend.encode(text, add_special_tokens=special)
+            else:  # only the batch methods let other threads run meanwhile
+                [encoding] = self._backend.encode_batch([text], add_special_tokens=special)
         except UnicodeEncodeError as error:
             raise PromptError(
                 f"the text holds a lone surrogate, {text[error.start]!r}, at index {error.start}"
@@ -97,6 +104,15 @@ class Tokenizer:
             return str(self._backend.decode(checked, skip_special_tokens=False))
         data = pieces.first(checked[0]) + b"".join(map(pieces.__getitem__, checked[1:]))
         return data.decode(errors="replace")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        return self._pieces[token_id]
+
+    def template_for(self, *, tools: bool) -> str:
+        """The source of the template that `render_chat` uses; empty if there is none."""
+        templates = self._parts.templates
+        return templates.get("tool_use" if tools and "tool_use" in templates else "default", "")
 
     def _checked(self, ids: Sequence[int]) -> list[int]:
         try:

@@ -1,0 +1,100 @@
+"""Holds a constraint back until the model's reasoning has ended."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from unpad.decoding.policy import Constraint
+from unpad.ragged import Indices, indices
+from unpad.text import Tokenizer
+from unpad.text.replies import GAP, Reasoning
+
+_GAPS = tuple(b"\n" * count for count in range(GAP + 1))
+
+
+class ReasoningTokens:
+    """What each token does to the reasoning. It reads the whole vocabulary, so it is kept."""
+
+    def __init__(
+        self, reasoning: Reasoning, tokenizer: Tokenizer, size: int, end_ids: Sequence[int]
+    ) -> None:
+        self.begun = reasoning.begun
+        self.closing = reasoning.closing.encode()
+        [self.opening] = tokenizer.encode_plain([reasoning.opening])
+        silent = {t for t, text in tokenizer.special.items() if text not in reasoning.closing}
+        self.data = [b"" if t in silent else tokenizer.token_bytes(t) for t in range(size)]
+        self.newline_first = np.array([data.startswith(b"\n") for data in self.data])
+        self.gaps = [
+            indices(t for t in np.flatnonzero(self.newline_first) if self.data[t] in _GAPS[: n + 1])
+            for n in range(GAP + 1)
+        ]
+        self._end_ids = list(end_ids)
+        self._closers = [t for t, data in enumerate(self.data) if self.closing[-1] in data]
+        self._allowed: dict[bytes, Indices] = {}
+
+    def allowed(self, tail: bytes) -> Indices:
+        """All but EOS, which would leave no answer, and tokens that run on into the answer."""
+        if tail not in self._allowed:
+            mask = np.ones(len(self.data), bool)
+            mask[self._end_ids] = False
+            for token in self._closers:
+                mask[token] &= (tail + self.data[token]).partition(self.closing)[2] in _GAPS
+            self._allowed[tail] = np.flatnonzero(mask).astype(self.gaps[0].dtype)
+        return self._allowed[tail]
+
+
+@dataclass(frozen=True, slots=True)
+class AfterReasoning:
+    tokens: ReasoningTokens
+    answer: Constraint
+    stage: Literal["opening", "inside", "gap"]
+    count: int = 0  # tokens of the opening that are written, or newlines that may still come
+    tail: bytes = b""  # as much of the closing as is written
+
+    complete = False
+    text = None
+
+    @classmethod
+    def start(cls, tokens: ReasoningTokens, answer: Constraint) -> "AfterReasoning":
+        return cls(tokens, answer, "inside" if tokens.begun else "opening")
+
+    def allowed(self) -> Indices | None:
+        tokens = self.tokens
+        if self.stage == "inside":
+            return tokens.allowed(self.tail)
+        if self.stage == "opening" and self.count:
+            return indices([tokens.opening[self.count]])
+        answers = self.answer.allowed()
+        if answers is None:
+            return None
+        if self.stage == "opening":
+            return np.union1d(answers, indices(tokens.opening[:1]))
+        # The parser takes newlines here for the gap, so the answer's own wait until it is full.
+        return np.union1d(answers[~tokens.newline_first[answers]], tokens.gaps[self.count])
+
+    def after(self, token: int) -> Constraint:
+        tokens, data = self.tokens, self.tokens.data[token]
+        if self.stage == "gap":
+            return (
+                self._gap(self.count - len(data)) if data[:1] == b"\n" else self.answer.after(token)
+            )
+        if self.stage == "opening":
+            if not self.count and self._begins_answer(token):
+                return self.answer.after(token)
+            opened = self.count + 1 == len(tokens.opening)
+            return replace(self, stage="inside" if opened else "opening", count=self.count + 1)
+        written, closed, rest = (self.tail + data).partition(tokens.closing)
+        if closed:
+            return self._gap(GAP - len(rest))
+        ends = (written[-size:] for size in range(len(tokens.closing) - 1, 0, -1))
+        tail = next((end for end in ends if tokens.closing.startswith(end)), b"")
+        return self if tail == self.tail else replace(self, tail=tail)
+
+    def _begins_answer(self, token: int) -> bool:
+        opening, answers = self.tokens.opening, self.answer.allowed()
+        return token != opening[0] or (len(opening) > 1 and (answers is None or token in answers))
+
+    def _gap(self, newlines: int) -> Constraint:
+        return replace(self, stage="gap", count=newlines) if newlines > 0 else self.answer

@@ -1,0 +1,159 @@
+"""One output as an entry of `choices`: whole, or piece by piece."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from unpad.decoding.results import Piece
+from unpad.text import Tokenizer
+
+Json = dict[str, Any]
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class Scored(NamedTuple):
+    token: int
+    logprob: float | None  # a prompt's first token has none
+    likeliest: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    tokenizer: Tokenizer | None
+    end_ids: Collection[int]
+
+    def data(self, token: int) -> bytes:
+        return self.tokenizer.token_bytes(token) if self.tokenizer else b""
+
+    def is_silent(self, token: int) -> bool:
+        """Whether it leaves no trace in the text."""
+        return token in self.end_ids or bool(self.tokenizer and token in self.tokenizer.special)
+
+    def name(self, token: int, data: bytes | None = None) -> str:
+        data = self.data(token) if data is None else data
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class ChatChoice:
+    def __init__(self, index: int, spelling: Spelling, *, clips: bool) -> None:
+        """With `clips`, tokens are listed only as far as the text goes, which a stop may cut."""
+        self._index = index
+        self._spelling = spelling
+        self._clips = clips
+        self._calls_tools = False
+        self._unlisted: list[Scored] = []
+        self._unlisted_bytes = 0  # of text that has been sent
+
+    def opening(self) -> Json | None:
+        delta = {"role": "assistant", "content": ""}
+        return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+    def part(self, piece: Piece) -> Json | None:
+        delta: Json = {"content": piece.text} if piece.text else {}
+        if piece.reasoning:
+            delta["reasoning_content"] = piece.reasoning
+        if piece.tool_calls:
+            delta["tool_calls"] = piece.tool_calls
+        choice = self._choice(piece, "delta", delta)
+        has_logprobs = choice["logprobs"] and choice["logprobs"]["content"]
+        return choice if delta or piece.finish_reason or has_logprobs else None
+
+    def whole(self, piece: Piece) -> Json:
+        message: Json = {"role": "assistant", "content": piece.text, "refusal": None}
+        if piece.reasoning:
+            message["reasoning_content"] = piece.reasoning
+        if piece.tool_calls:
+            message["content"] = piece.text or None
+            message["tool_calls"] = [
+                {key: value for key, value in call.items() if key != "index"}
+                for call in piece.tool_calls
+            ]
+        return self._choice(piece, "message", message)
+
+    def _choice(self, piece: Piece, key: str, message: Json) -> Json:
+        self._calls_tools |= bool(piece.tool_calls)
+        called = self._calls_tools and piece.finish_reason == "stop"
+        logprobs = None
+        if piece.logprobs is not None:
+            logprobs = {"content": list(self._entries(piece)), "refusal": None}
+        return {
+            "index": self._index,
+            key: message,
+            "logprobs": logprobs,
+            "finish_reason": "tool_calls" if called else piece.finish_reason,
+        }
+
+    def _entries(self, piece: Piece) -> Iterator[Json]:
+        spelling = self._spelling
+        waiting = self._unlisted + [s for s in _scored(piece) if not spelling.is_silent(s.token)]
+        self._unlisted = []
+        self._unlisted_bytes += len(piece.text.encode())
+        for place, (token, logprob, likeliest) in enumerate(waiting):
+            data = spelling.data(token)
+            if self._clips and len(data) > self._unlisted_bytes:
+                if not piece.finish_reason or not self._unlisted_bytes:
+                    self._unlisted = waiting[place:]
+                    return
+                data = data[: self._unlisted_bytes]
+            self._unlisted_bytes -= len(data)
+            others = [self._entry(t, spelling.data(t), value) for t, value in likeliest.items()]
+            yield self._entry(token, data, logprob or 0.0) | {"top_logprobs": others}
+
+    def _entry(self, token: int, data: bytes, logprob: float) -> Json:
+        name = self._spelling.name(token, data)
+        return {"token": name, "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(data)}
+
+
+class TextChoice:
+    def __init__(
+        self, index: int, spelling: Spelling, echo: tuple[str, list[Scored]] | None
+    ) -> None:
+        self._index = index
+        self._spelling = spelling
+        self._echo = echo
+        # Evaluations take the prompt's scores to be all but the last, even if that is an EOS.
+        self._lists_silent = echo is not None
+        self._offset = 0
+
+    def opening(self) -> Json | None:
+        return None
+
+    def part(self, piece: Piece) -> Json | None:
+        worth_sending = piece.text or piece.finish_reason or piece.logprobs or self._echo
+        return self.whole(piece) if worth_sending else None
+
+    def whole(self, piece: Piece) -> Json:
+        (text, scored), self._echo = self._echo or ("", []), None
+        return {
+            "index": self._index,
+            "text": text + piece.text,
+            "logprobs": None if piece.logprobs is None else self._table(scored + _scored(piece)),
+            "finish_reason": piece.finish_reason,
+        }
+
+    def _table(self, scored: list[Scored]) -> Json:
+        spelling = self._spelling
+        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token, logprob, likeliest in scored:
+            if spelling.is_silent(token) and not self._lists_silent:
+                continue
+            top: dict[str, float] | None = None
+            if logprob is not None:
+                top, logprob = {}, max(logprob, _IMPOSSIBLE)
+                for other, value in (*likeliest.items(), (token, logprob)):
+                    top.setdefault(spelling.name(other), max(value, _IMPOSSIBLE))
+            table["tokens"].append(spelling.name(token))
+            table["token_logprobs"].append(logprob)
+            table["top_logprobs"].append(top)
+            table["text_offset"].append(self._offset)
+            if not spelling.is_silent(token):  # a character counts at its first byte
+                self._offset += sum(byte & 0xC0 != 0x80 for byte in spelling.data(token))
+        return table
+
+
+def _scored(piece: Piece) -> list[Scored]:
+    return list(map(Scored, piece.token_ids, piece.logprobs or (), piece.top_logprobs or ()))
