@@ -155,6 +155,32 @@ void run_head_scan(const Place& place, nb::dict values, Gradients gradients,
                  place.team);
 }
 
+void run_delta_scan(const Place& place, nb::dict values, Gradients gradients,
+                    Array<const int32_t> edges, int64_t tokens, int64_t heads, int64_t key_heads,
+                    int64_t key_size, int64_t value_size, bool tiled) {
+  require_sizes({heads, key_heads, key_size, value_size});
+  require_sizes({heads * key_size, heads * value_size, key_size * value_size});
+  require(heads % key_heads == 0, "the key heads must divide the value heads");
+  const Offsets offsets = checked(edges, tokens);
+  const int64_t sequences = offsets.size() - 1, state = heads * key_size * value_size;
+  Arguments arguments(values, gradients);
+  DeltaTensors in, grads;
+  arguments.input("q", tokens, key_heads * key_size, in.q, grads.q);
+  arguments.input("k", tokens, key_heads * key_size, in.k, grads.k);
+  arguments.input("v", tokens, heads * value_size, in.v, grads.v);
+  arguments.input("dt", tokens, heads, in.dt, grads.dt);
+  arguments.input("a", 1, heads, in.a, grads.a);
+  arguments.input("beta", tokens, heads, in.beta, grads.beta);
+  arguments.input("dt_bias", 1, heads, in.dt_bias, grads.dt_bias, false);
+  arguments.input("initial", sequences, state, in.initial, grads.initial, false);
+  arguments.output("y", tokens, heads * value_size, in.y, grads.y);
+  arguments.output("final", sequences, state, in.final, grads.final, false);
+  const DeltaScanShape shape{heads, key_heads, key_size, value_size, tiled};
+  nb::gil_scoped_release release;
+  UNPAD_DISPATCH(place.isa, delta_scan, shape, offsets, in, gradients ? &grads : nullptr,
+                 place.team);
+}
+
 void run_norm(const Place& place, nb::dict values, Gradients gradients, int64_t tokens,
               int64_t channels, int64_t group, float eps) {
   require_sizes({channels, group});
@@ -217,6 +243,8 @@ void bind_training(nb::module_& module) {
            "tokens"_a, "channels"_a, "state"_a, "softplus"_a)
       .def("head_scan", &run_head_scan, "values"_a, "grads"_a.none(), "offsets"_a, "tokens"_a,
            "heads"_a, "head_size"_a, "groups"_a, "state"_a, "softplus"_a, "dt_min"_a, "dt_max"_a)
+      .def("delta_scan", &run_delta_scan, "values"_a, "grads"_a.none(), "offsets"_a, "tokens"_a,
+           "heads"_a, "key_heads"_a, "key_size"_a, "value_size"_a, "tiled"_a)
       .def("gated_norm", &run_norm, "values"_a, "grads"_a.none(), "tokens"_a, "channels"_a,
            "group"_a, "eps"_a)
       .def("attention", &run_attention, "values"_a, "grads"_a.none(), "offsets"_a, "tokens"_a,

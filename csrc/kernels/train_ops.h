@@ -51,6 +51,15 @@ struct HeadScanShape {
   float dt_min, dt_max;
 };
 
+// States have a row of heads x key size x value size for each sequence.
+struct DeltaTensors {
+  Matrix q, k, v, dt, a, beta, dt_bias, initial, y, final;
+};
+struct DeltaScanShape {
+  int64_t heads, key_heads, key_size, value_size;
+  bool tiled;
+};
+
 struct NormTensors {
   Matrix x, gate, weight, y;
 };
@@ -78,6 +87,9 @@ void selective_scan(const SelectiveScanShape&, const Offsets&, const ScanTensors
 template <Isa>
 void head_scan(const HeadScanShape&, const Offsets&, const ScanTensors&, const ScanTensors* grads,
                const Team&);
+template <Isa>
+void delta_scan(const DeltaScanShape&, const Offsets&, const DeltaTensors&,
+                const DeltaTensors* grads, const Team&);
 template <Isa>
 void gated_norm(const NormShape&, const NormTensors&, const NormTensors* grads, const Team&);
 template <Isa>

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from itertools import pairwise
 
 import pytest
@@ -154,6 +155,49 @@ class HeadScan(Case):
         return (y, state) if self.keep_state else (y,)
 
 
+class DeltaScan(Case):
+    softplus = True
+
+    def draw(self):
+        self.size, key_heads = self.pick(3, 5, 16, 35), self.pick(1, 2)
+        heads, value_size = key_heads * self.pick(1, 2, 3), self.pick(1, 4, 16, 21)
+        value_size = 70 if heads == 1 else value_size
+        self.tiled, self.keep_state = self.pick(True, False), self.pick(True, False)
+        self.rows = {"v": columns(self.tokens, heads * value_size)}
+        self.rows |= {name: columns(self.tokens, key_heads * self.size) for name in "qk"}
+        self.rows |= {name: columns(self.tokens, heads) for name in ("dt", "beta")}
+        state = torch.randn(self.sequences, heads * self.size, value_size)
+        self.starts = {"initial_state": self.pick(None, state)}
+        self.shared = {
+            "a": -(2 * torch.randn(heads) - 3).exp(),
+            "dt_bias": self.pick(None, torch.randn(heads)),
+        }
+
+    def packed(self, **tensors):
+        options = {"key_size": self.size, "tiled": self.tiled, "return_state": self.keep_state}
+        result = packed.delta_scan(**tensors, **options)
+        return result if self.keep_state else (result,)
+
+    def alone(self, q, k, v, dt, a, beta, dt_bias, initial_state):
+        q, k = (x.unflatten(1, (-1, self.size)) for x in (q, k))
+        q, k = (x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+        times = len(a) // k.shape[1]
+        q, k = (
+            x.repeat(1, times, 1) if self.tiled else x.repeat_interleave(times, 1) for x in (q, k)
+        )
+        decays = (a * functional.softplus(dt if dt_bias is None else dt + dt_bias)).exp()
+        state = v.new_zeros(len(a), self.size, v.shape[1] // len(a))
+        state = state if initial_state is None else initial_state.view(state.shape)
+        outputs = [v[:0]]
+        for query, key, value, decay, write in zip(q, k, v, decays, beta.sigmoid(), strict=True):
+            state = decay[:, None, None] * state
+            error = value.view(len(a), 1, -1) - key[:, None] @ state
+            state = state + (write[:, None] * key)[..., None] * error
+            outputs.append((query[:, None] @ state).view(1, -1) / math.sqrt(self.size))
+        y = torch.cat(outputs)
+        return (y, state.flatten(0, 1)[None]) if self.keep_state else (y,)
+
+
 class GatedNorm(Case):
     def draw(self):
         self.group = self.pick(3, 16, 37)
@@ -194,7 +238,7 @@ class Attention(Case):
         return (y.transpose(0, 1).flatten(1),)
 
 
-CASES = [Conv, SelectiveScan, HeadScan, GatedNorm, Attention]
+CASES = [Conv, SelectiveScan, HeadScan, DeltaScan, GatedNorm, Attention]
 each_op = pytest.mark.parametrize("kind", CASES)
 
 
@@ -255,8 +299,7 @@ def test_devices_without_a_kernel_get_the_same_results(kind, seed):
         return with_gradients(case.run(), case.leaves)
 
     expected = run()
-    name = {Conv: "causal_conv", SelectiveScan: "selective_scan", HeadScan: "head_scan"}.get(kind)
-    name = name or ("attention" if kind is Attention else "gated_norm")
+    name = "causal_conv" if kind is Conv else re.sub("(?<=.)(?=[A-Z])", "_", kind.__name__).lower()
     forward, backward = getattr(ops, name), getattr(ops, f"{name}_backward")
     with forward.set_kernel_enabled("cpu", False), backward.set_kernel_enabled("cpu", False):
         assert_near(run(), expected, floor=case.floor)
@@ -296,7 +339,7 @@ def test_a_batch_may_have_no_tokens(kind):
     assert all(x.isfinite().all() for x in found)
 
 
-@pytest.mark.parametrize("kind", [SelectiveScan, HeadScan])
+@pytest.mark.parametrize("kind", [SelectiveScan, HeadScan, DeltaScan])
 @pytest.mark.parametrize(("rate", "shift"), [(1e-4, -4.0), (30.0, 20.0)])
 def test_slow_and_sudden_decays_stay_accurate(kind, rate, shift, monkeypatch):
     case = next(
@@ -326,7 +369,7 @@ def test_dropout_drops_its_share_and_follows_the_generator():
     assert not torch.equal(run(1), y)
 
 
-@pytest.mark.parametrize("kind", [Conv, SelectiveScan, HeadScan, Attention])
+@pytest.mark.parametrize("kind", [Conv, SelectiveScan, HeadScan, DeltaScan, Attention])
 @pytest.mark.parametrize("edges", [[0, 3], [1, 9], [0, 12, 9], [0, -1, 9], [0, 2**32 + 9], [9]])
 def test_bad_offsets_are_refused(kind, edges):
     case = kind(0, [4, 5])

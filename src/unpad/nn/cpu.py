@@ -98,6 +98,16 @@ def head_scan(*arguments: Any) -> Call:
     return Call("head_scan", inputs, arguments, (len(offsets) - 1, width, size))
 
 
+def delta_scan(*arguments: Any) -> Call:
+    *tensors, offsets, key_size, tiled, _ = arguments
+    names = "v", "q", "k", "dt", "a", "beta", "dt_bias", "initial"
+    inputs = dict(zip(names, tensors, strict=True))
+    (tokens, width), heads = inputs["v"].shape, len(inputs["a"])
+    sizes = tokens, heads, inputs["k"].shape[1] // key_size, key_size, width // heads
+    state_shape = len(offsets) - 1, heads * key_size, width // heads
+    return Call("delta_scan", inputs, (offsets.contiguous(), *sizes, tiled), state_shape)
+
+
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float) -> Call:
     return Call("gated_norm", {"x": x, "gate": gate, "weight": weight}, (*x.shape, group, eps))
 
@@ -143,5 +153,6 @@ _register_simple(causal_conv)
 _register_simple(gated_norm)
 _register_scan(selective_scan)
 _register_scan(head_scan)
+_register_scan(delta_scan)
 ops.attention.register_kernel("cpu", _attention_forward)
 ops.attention_backward.register_kernel("cpu", _attention_backward)

@@ -6,7 +6,8 @@ does. `packed.py` documents and checks the shapes. What a kernel must hold to:
 
 - Arguments have any float dtype and strides. Sums run in f32. Results are new and contiguous.
 - An output has the dtype of the first argument. States and log-sums are f32; states are
-  [sequences, channels, state size], or empty without `keep_state`.
+  [sequences, channels, state size] (Gated DeltaNet's are [sequences, heads * key size, value
+  size]), or empty without `keep_state`.
 - A backward op takes the outputs' gradients, then the forward's arguments. It returns a gradient
   for each floating-point argument that is not None, in order and in that argument's dtype.
   Attention's also takes the forward's results, and returns gradients for q, k and v alone.
@@ -29,6 +30,10 @@ _SELECTIVE_SCAN = (
 _HEAD_SCAN = (
     f"{_SCAN}, Tensor? initial, Tensor offsets, int groups, float dt_min, float dt_max, "
     "bool softplus, bool keep_state"
+)
+_DELTA_SCAN = (
+    "Tensor v, Tensor q, Tensor k, Tensor dt, Tensor a, Tensor beta, Tensor? dt_bias, "
+    "Tensor? initial, Tensor offsets, SymInt key_size, bool tiled, bool keep_state"
 )
 _GATED_NORM = "Tensor x, Tensor gate, Tensor weight, SymInt group, float eps"
 # A window of 0 is none. `seed` is an int64 scalar for `plain.dropout_draws`, or None.
@@ -85,8 +90,12 @@ def _recomputing(
         named = dict(
             zip((part.split()[1] for part in signature.split(",")), arguments, strict=True)
         )
-        size = named["b"].shape[1] // named.get("groups", 1)
-        shape = (named["offsets"].shape[0] - 1, x.shape[1], size) if named["keep_state"] else (0,)
+        if "key_size" in named:
+            heads = named["a"].shape[0]
+            state = heads * named["key_size"], x.shape[1] // heads
+        else:
+            state = x.shape[1], named["b"].shape[1] // named.get("groups", 1)
+        shape = (named["offsets"].shape[0] - 1, *state) if named["keep_state"] else (0,)
         return _like(x), x.new_empty(shape, dtype=torch.float32)
 
     op = _operator(
@@ -119,6 +128,7 @@ selective_scan, selective_scan_backward = _recomputing(
     plain.selective_scan, _SELECTIVE_SCAN, scan=True
 )
 head_scan, head_scan_backward = _recomputing(plain.head_scan, _HEAD_SCAN, scan=True)
+delta_scan, delta_scan_backward = _recomputing(plain.delta_scan, _DELTA_SCAN, scan=True)
 gated_norm, gated_norm_backward = _recomputing(plain.gated_norm, _GATED_NORM)
 
 

@@ -2,7 +2,8 @@
 
 `offsets` is an integer tensor [sequences + 1] that rises from 0 to the number of tokens. Nothing
 crosses a boundary, forward or backward. Arguments may have any float dtype and may be column
-slices of a wider tensor. Sums run in f32, and a result has the dtype of the first argument.
+slices of a wider tensor. Sums run in f32, and a result has the dtype of x, or of v in
+`delta_scan` and of q in `attention`.
 """
 
 import math
@@ -176,6 +177,67 @@ def head_scan(
     options = groups, float(dt_limits[0]), float(dt_limits[1]), softplus, return_state
     y: Tensor
     y, state = ops.head_scan(x, dt, a, b, c, skip, dt_bias, initial_state, offsets, *options)
+    return (y, state) if return_state else y
+
+
+# fmt: off
+@overload
+def delta_scan(
+    q: Tensor, k: Tensor, v: Tensor, dt: Tensor, a: Tensor, beta: Tensor, offsets: Tensor, *,
+    key_size: int, dt_bias: Tensor | None = ..., tiled: bool = ...,
+    initial_state: Tensor | None = ..., return_state: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def delta_scan(
+    q: Tensor, k: Tensor, v: Tensor, dt: Tensor, a: Tensor, beta: Tensor, offsets: Tensor, *,
+    key_size: int, dt_bias: Tensor | None = ..., tiled: bool = ...,
+    initial_state: Tensor | None = ..., return_state: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+# fmt: on
+def delta_scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    beta: Tensor,
+    offsets: Tensor,
+    *,
+    key_size: int,
+    dt_bias: Tensor | None = None,
+    tiled: bool = False,
+    initial_state: Tensor | None = None,
+    return_state: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Gated DeltaNet's scan. With each head of q and k scaled to length 1, for each token:
+
+        state = exp(softplus(dt + dt_bias) * a) * state
+        state = state + outer(k, sigmoid(beta) * (v - k @ state))
+        y = q @ state / sqrt(key_size)
+
+    v and y are [T, H * V]; dt and beta are [T, H]; a, already -exp(A_log), and dt_bias are [H].
+    q and k are [T, G * key_size], each head serving H / G adjacent heads of v, or with `tiled`
+    every G-th. States are [sequences, H * key_size, V].
+    """
+    tokens, width = _expect("v", v, v, None, None)
+    heads = _expect("a", a, v, None)[0]
+    columns = _expect("k", k, v, tokens, None)[1]
+    offsets = _offsets(offsets, v)
+    _require(heads > 0 and width % heads == 0, "the heads must divide the columns of v")
+    _require(
+        0 < key_size <= columns and columns % key_size == 0 and heads % (columns // key_size) == 0,
+        "key_size must divide the columns of k, and the heads of k those of v",
+    )
+    _expect("q", q, v, tokens, columns)
+    _expect("dt", dt, v, tokens, heads)
+    _expect("beta", beta, v, tokens, heads)
+    _expect("dt_bias", dt_bias, v, heads)
+    state_shape = offsets.shape[0] - 1, heads * key_size, width // heads
+    _expect("initial_state", initial_state, v, *state_shape)
+    y: Tensor
+    y, state = ops.delta_scan(
+        v, q, k, dt, a, beta, dt_bias, initial_state, offsets, key_size, tiled, return_state
+    )
     return (y, state) if return_state else y
 
 

@@ -97,6 +97,40 @@ def head_scan(
     return y, final if keep_state else x.new_empty(0)
 
 
+def delta_scan(
+    v: Tensor,
+    q: Tensor,
+    k: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    beta: Tensor,
+    dt_bias: Tensor | None,
+    initial: Tensor | None,
+    offsets: Tensor,
+    key_size: int,
+    tiled: bool,
+    keep_state: bool,
+) -> tuple[Tensor, Tensor]:
+    heads, key_heads = torch.arange(len(a), device=v.device), k.shape[1] // key_size
+    served_by = heads % key_heads if tiled else heads // (len(a) // key_heads)
+    q, k = (torch.unflatten(x, 1, (-1, key_size, 1))[:, served_by] for x in (q, k))
+    q, k = (x * torch.rsqrt(x.square().sum(2, keepdim=True) + 1e-6) for x in (q, k))
+    decay, write = torch.exp(a * _step(dt, dt_bias, True))[..., None, None], beta.sigmoid()
+    tokens = list(zip(q, k, torch.unflatten(v, 1, (len(a), 1, -1)), decay, write, strict=True))
+    shape = len(a), key_size, v.shape[1] // len(a)
+    outputs, finals = [v[:0]], []
+    for sequence, (start, stop) in enumerate(_spans(offsets, v)):
+        state = v.new_zeros(shape) if initial is None else initial[sequence].reshape(shape)
+        for q_now, k_now, v_now, decay_now, write_now in tokens[start:stop]:
+            state = decay_now * state
+            error = v_now - (k_now * state).sum(1, keepdim=True)
+            state = state + k_now * (write_now[:, None, None] * error)
+            outputs.append((q_now * state).sum(1).view(1, -1))
+        finals.append(state.flatten(0, 1))
+    y = torch.cat(outputs) * key_size**-0.5
+    return y, torch.stack(finals) if keep_state else v.new_empty(0)
+
+
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float) -> Tensor:
     gated = torch.unflatten(x * functional.silu(gate), 1, (-1, group))
     return (gated * torch.rsqrt(gated.square().mean(-1, keepdim=True) + eps)).flatten(1) * weight
