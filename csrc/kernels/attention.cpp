@@ -52,6 +52,13 @@ struct Mixture {
   }
 };
 
+// Neighbouring queries that see the same page.
+struct Run {
+  const uint8_t* keys;
+  int page, first_query, end_query;
+  int depth;  // keys in use; those past them may be another request's, and NaN
+};
+
 // Some consecutive rows' queries for one head of keys.
 class Block {
  public:
@@ -93,29 +100,37 @@ class Block {
     out.clear();
     const int begin = std::max(span * kSpanPages, first_key_ / kPageTokens);
     const int end = std::min((span + 1) * kSpanPages, last_key_ / kPageTokens + 1);
-    for (int page = begin; page < end; ++page) {
-      for_each_run(page, [&](int first, int last, int) {
-        const uint8_t* next = page + 1 < end ? keys(last, page + 1) : nullptr;
-        if (!next) next = keys(last, begin) ? keys(last, begin) + cache_.key_bytes() : nullptr;
-        multiply<true>(first, last, next, [&](int query) {
-          return FloatTile{queries_.chunk(0, query), count_ * kStrip,     keys(first, page),
-                           cache_.head_size,         scores(page, query), false};
-        });
+    Run runs[kSpanPages * kBlockQueries];
+    int count = 0;
+    for (int page = begin; page < end; ++page) count += find_runs(page, runs + count);
+
+    // Pages lie far apart, so each product fetches for a later one: the runs' keys, their values,
+    // then the next span's first keys.
+    const auto upcoming = [&](int index) {
+      index += std::min(count, 2);
+      if (index < count) return runs[index].keys;
+      if (index < 2 * count) return runs[index - count].keys + cache_.key_bytes();
+      return keys(0, end + index - 2 * count);
+    };
+    for (int index = 0; index < count; ++index) {
+      const Run& run = runs[index];
+      multiply<true>(run, upcoming(index), [&](int query) {
+        return FloatTile{queries_.chunk(0, query), count_ * kStrip,         run.keys,
+                         cache_.head_size,         scores(run.page, query), false};
       });
     }
     for (int query = 0; query < count_; ++query) weigh(span, query, out);
-    for (int page = begin; page < end; ++page) {
-      for_each_run(page, [&](int first, int last, int depth) {
-        const uint8_t* next = keys(last, page + 1);
-        if (next && page + 1 < end) next += cache_.key_bytes();
-        for (int chunk = 0; chunk < cache_.chunks(); ++chunk) {
-          const int64_t offset = chunk * cache_.chunk_bytes();
-          const uint8_t* values = keys(first, page) + cache_.key_bytes() + offset;
-          multiply<false>(first, last, next ? next + offset : nullptr, [&](int query) {
-            return FloatTile{scores(page, query), 0, values, depth, out.chunk(chunk, query), true};
-          });
-        }
-      });
+    for (int index = 0; index < count; ++index) {
+      const Run& run = runs[index];
+      const uint8_t* next = upcoming(count + index);
+      for (int chunk = 0; chunk < cache_.chunks(); ++chunk) {
+        const int64_t offset = chunk * cache_.chunk_bytes();
+        const uint8_t* values = run.keys + cache_.key_bytes() + offset;
+        multiply<false>(run, next ? next + offset : nullptr, [&](int query) {
+          return FloatTile{scores(run.page, query), 0,   values, run.depth,
+                           out.chunk(chunk, query), true};
+        });
+      }
     }
   }
 
@@ -145,25 +160,28 @@ class Block {
     return cache_.keys(op_.places.pages(first_row_ + row)[page], head_);
   }
 
-  // Calls body(first row, last row, keys in use) for each run of rows that see the same page.
-  // Keys past those may be another request's, and NaN.
-  template <class Body>
-  void for_each_run(int page, const Body& body) const {
+  // Returns how many there are.
+  int find_runs(int page, Run* runs) const {
+    int count = 0;
     for (int first = 0, last = 0; first < rows_; first = ++last) {
       const uint8_t* shared = keys(first, page);
       if (!shared) continue;
       int newest = position(first);
       while (last + 1 < rows_ && keys(last + 1, page) == shared)
         newest = std::max(newest, position(++last));
-      body(first, last, std::min(kPageTokens, newest + 1 - page * kPageTokens));
+      const int depth = std::min(kPageTokens, newest + 1 - page * kPageTokens);
+      runs[count++] = {shared, page, first * group_, (last + 1) * group_, depth};
     }
+    return count;
   }
 
   template <bool kKeys, class MakeTile>
-  void multiply(int first_row, int last_row, const uint8_t* next, const MakeTile& tile) const {
-    Prefetch prefetch{next, next ? int(cache_.chunk_bytes() / 64) : 0};
-    const int end = (last_row + 1) * group_;
-    for (int query = first_row * group_; query < end; query += kFloatTileRows, prefetch = {}) {
+  void multiply(const Run& run, const uint8_t* next, const MakeTile& tile) const {
+    const int end = run.end_query, tiles = ceil_div(end - run.first_query, kFloatTileRows);
+    Prefetch prefetch{next, next ? (int(cache_.chunk_bytes() / 64) + tiles - 1) / tiles : 0};
+    const int share = prefetch.lines * 64 * (kKeys ? cache_.chunks() : 1);
+    for (int query = run.first_query; query < end;
+         query += kFloatTileRows, prefetch.next += share) {
       const int queries = std::min(kFloatTileRows, end - query);
       if (cache_.type == CacheType::kQ8_0)
         multiply_floats<Q8Weights<kKeys>>(queries, tile(query), prefetch);

@@ -63,7 +63,11 @@ struct FloatTile {
 template <class Weights, int kRows>
 __attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch prefetch) {
   constexpr int kVectors = tile_vectors(kRows + 1, kRegisters - 2);  // a row's worth holds weights
-  for (int first = 0; first < kStripVectors; first += kVectors, prefetch.lines = 0) {
+  // A burst of prefetches would stall, so they go a few to each pair of inputs, in every pass.
+  constexpr int kPrefetches = ceil_div(Weights::kBlockBytes * kVectors, kStripVectors * 16 * 64);
+  const int64_t hop = prefetch.lines * 64 * kVectors / (kStripVectors * 16 * kPrefetches);
+  const uint8_t* ahead = prefetch.lines ? prefetch.next : tile.weights;
+  for (int first = 0; first < kStripVectors; first += kVectors) {
     F32 sums[kRows][kVectors];
     UNPAD_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -85,9 +89,11 @@ __attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch p
       }
     };
     for (int left = tile.depth; left > 0; left -= kBlock) {
-      prefetch.advance();
       const int inputs = std::min(left, kBlock);
-      for (int64_t pair = 0; pair < inputs / 2; ++pair) add_input(pair, 0), add_input(pair, 1);
+      for (int64_t pair = 0; pair < inputs / 2; ++pair) {
+        for (int i = 0; i < kPrefetches; ++i, ahead += hop) __builtin_prefetch(ahead, 0, 2);
+        add_input(pair, 0), add_input(pair, 1);
+      }
       if (inputs & 1) add_input(inputs / 2, 0);
       x += tile.x_block_stride, block += Weights::kBlockBytes;
     }

@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from unpad.errors import OptionError
 
 INSTRUCTION_SET_VARIABLE = "UNPAD_INSTRUCTION_SET"
 _ROOT = Path("/")
+_THREAD_RESERVATIONS = 512 << 20  # address space for the stacks and heaps of threads yet to start
 
 
 def instruction_set() -> str:
@@ -43,7 +45,7 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 def free_memory(root: Path = _ROOT) -> int:
-    """Bytes that can be taken without swapping or passing the cgroup's limit."""
+    """Bytes that can be taken without swapping or passing a cgroup's or ulimit's limit."""
     available = _fields(root / "proc/meminfo").get("MemAvailable:")
     if available is None:
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -55,6 +57,10 @@ def free_memory(root: Path = _ROOT) -> int:
             # The group's file cache is given up on demand, so only its own pages count.
             usage = _fields(folder / "memory.stat")
             free = min(free, int(limit) - usage.get("anon", usage.get("total_rss", 0)))
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if address_space != resource.RLIM_INFINITY:
+        mapped = 1024 * _fields(root / "proc/self/status").get("VmSize:", 0)
+        free = min(free, address_space - mapped - _THREAD_RESERVATIONS)
     return max(free, 0)
 
 
