@@ -88,8 +88,10 @@ void multiply_tiles(const Projection& op, const Tiling& tiling, int first, int t
   const bool spread =
       is_quantised(matrix.format) &&
       should_spread(matrix.format, tiling.start(first + tiles) - tiling.start(first));
-  // Several tiles share out the fetching of the next strip.
-  Prefetch prefetch{tiles > 1 || spread ? next_strip : weights + kStreamAhead,
+  // Several tiles, or one's passes, share out the fetching of the next strip.
+  const bool one_pass =
+      tiles == 1 && !spread && (is_quantised(matrix.format) || tiling.size(first) <= 2);
+  Prefetch prefetch{one_pass ? weights + kStreamAhead : next_strip,
                     int(ceil_div(strip_bytes, int64_t{64} * matrix.blocks() * tiles))};
   if (spread) spread_strip(matrix, weights, scratch), weights = scratch;
   for (int tile = first; tile < first + tiles; ++tile) {
