@@ -4,7 +4,7 @@ import pytest
 
 from unpad import machine
 from unpad.errors import OptionError
-from unpad.state.budget import parse_bytes
+from unpad.sizes import parse_bytes
 
 
 def system(root, files):

@@ -12,6 +12,14 @@ PAGE_TOKENS = 32
 NOWHERE = -1
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def first_page_seen(position: int, window: int | None) -> int:
+    return max(0, position - window + 1) // PAGE_TOKENS if window else 0
+
+
 def indices(values: Iterable[int]) -> Indices:
     return np.fromiter(values, np.int32)
 

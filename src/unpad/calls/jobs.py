@@ -23,7 +23,8 @@ from unpad.decoding.sampling import Sampling
 from unpad.decoding.writing import Writer
 from unpad.engine import Request
 from unpad.errors import ContextLengthError, MemoryBudgetError, OptionError
-from unpad.state.budget import Budget, Needs, show_bytes
+from unpad.sizes import show_bytes
+from unpad.state.budget import Budget, Needs
 
 T = TypeVar("T")
 

@@ -11,8 +11,9 @@ from unpad.engine.reuse import Reuse
 from unpad.errors import OptionError
 from unpad.graph import ops
 from unpad.models import Model
+from unpad.sizes import parse_bytes
 from unpad.state import PrefixCache, StateStore
-from unpad.state.budget import Budget, Needs, divide_budget, parse_bytes
+from unpad.state.budget import Budget, Needs, divide_budget
 from unpad.state.pool import Pool
 
 # Resident memory of the interpreter with our imports, and of a tokenizer by the size of its

@@ -60,7 +60,7 @@ def _figures(planned: "Planned") -> dict[str, int]:
 
 
 def _print_table(figures: dict[str, int], description: str) -> None:
-    from unpad.state.budget import show_bytes
+    from unpad.sizes import show_bytes
 
     context, state = figures["context"], figures["recurrent_state"]
     parts = {

@@ -74,7 +74,7 @@ class Scheduler:
                     continue
                 count = min(rows, self._stop(request, branch) - branch.state.length)
                 if in_prompt := branch.state.length < len(request.prompt):
-                    count = min(count, max(prompt_rows, int(place == 1)))
+                    count = min(count, prompt_rows)
                 if count <= 0:
                     continue
                 if not self._make_room(branch.state, count, protected=place):

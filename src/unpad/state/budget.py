@@ -1,14 +1,13 @@
 """Divides one budget of bytes between weights, compute, pages and slots."""
 
 import logging
-import re
 from bisect import bisect_right
 from dataclasses import dataclass
 
 from unpad.backends.base import Footprint
-from unpad.errors import MemoryBudgetError, OptionError
-from unpad.ragged import PAGE_TOKENS
-from unpad.state.store import pages_for
+from unpad.errors import MemoryBudgetError
+from unpad.ragged import PAGE_TOKENS, pages_for
+from unpad.sizes import show_bytes
 
 logger = logging.getLogger("unpad")
 
@@ -122,21 +121,3 @@ def divide_budget(
     plan = Plan(footprint.weights, cache, footprint.compute, runtime, fixed + cache, longest)
     kept = cache if memory or footprint.on_device else max(_IDLE_CACHE_BYTES, cost(longest))
     return Budget(plan, units, kept, max(longest, fitting(model_context)))
-
-
-def parse_bytes(size: int | str) -> int:
-    found = re.fullmatch(
-        r"\s*(\d{1,18}(?:\.\d{0,18})?)\s*(?:([kmgt])(i?))?(b?)\s*", str(size).lower()
-    )
-    if not found or not float(found[1]):
-        raise OptionError(f'memory must be a number of bytes or a size like "6GiB", not {size!r}')
-    number, prefix, binary, spelled_out = found.groups()
-    base = 1000 if spelled_out and not binary else 1024
-    return max(1, int(float(number) * base ** " kmgt".index(prefix or " ")))
-
-
-def show_bytes(size: int) -> str:
-    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if size >= 1 << power:
-            return f"{size / (1 << power):.{2 if power >= 30 else 1}f} {unit}"
-    return f"{size} bytes"

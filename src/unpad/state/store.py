@@ -10,18 +10,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unpad.ragged import NOWHERE, PAGE_TOKENS, PageTable, StateMap, indices
+from unpad.ragged import (
+    NOWHERE,
+    PAGE_TOKENS,
+    PageTable,
+    StateMap,
+    first_page_seen,
+    indices,
+    pages_for,
+)
 from unpad.state.pool import Pool
 
 _NO_INDICES = indices(())
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
-def first_page_seen(position: int, window: int | None) -> int:
-    return max(0, position - window + 1) // PAGE_TOKENS if window else 0
 
 
 @dataclass(eq=False, slots=True)

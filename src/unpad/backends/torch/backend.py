@@ -20,7 +20,7 @@ from unpad.backends.torch.readout import Reduction
 from unpad.errors import MemoryBudgetError, UnsupportedError
 from unpad.models import Model
 from unpad.ragged import RaggedBatch, StateMap
-from unpad.state.budget import show_bytes
+from unpad.sizes import show_bytes
 
 
 class TorchBackend:

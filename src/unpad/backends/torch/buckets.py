@@ -16,8 +16,7 @@ from torch import Tensor
 from unpad.backends.torch.device import Device
 from unpad.backends.torch.steps import RowSet, Step, Table, starts_of
 from unpad.graph import Rows
-from unpad.ragged import NOWHERE, Indices, RaggedBatch, StateMap
-from unpad.state.store import pages_for
+from unpad.ragged import NOWHERE, Indices, RaggedBatch, StateMap, pages_for
 
 MOST_ROWS = 512  # a larger step is long enough to hide its launches
 

@@ -12,8 +12,7 @@ from unpad.backends.torch.pools import Pages
 from unpad.backends.torch.steps import RowSet, Step
 from unpad.backends.torch.weights import Norm, Projection
 from unpad.graph import Rows, ops
-from unpad.ragged import NOWHERE, PAGE_TOKENS
-from unpad.state.store import first_page_seen, pages_for
+from unpad.ragged import NOWHERE, PAGE_TOKENS, first_page_seen, pages_for
 
 
 class PlainKernels:
