@@ -7,7 +7,7 @@ import typer
 from unpad.cli import terminal
 from unpad.cli.flags import EngineFlags, GenerationFlags, Json, Model
 from unpad.cli.loading import loaded
-from unpad.errors import ContextLengthError
+from unpad.errors import ContextLengthError, OptionError
 
 if TYPE_CHECKING:
     from unpad.llm import LLM
@@ -20,6 +20,10 @@ ROWS = {
     "decode_tokens_per_second": "Decode (tokens/s)",
     "output_tokens_per_second": "Output over the whole run (tokens/s)",
 }
+BASELINE_ROWS = {
+    "baseline_tokens_per_second": "The same without buckets (tokens/s)",
+    "bucket_gain": "Gain from buckets",
+}
 
 
 def bench(
@@ -31,6 +35,12 @@ def bench(
     ] = 128,
     warmup: Annotated[int, typer.Option(min=0, metavar="N", help="Untimed iterations.")] = 1,
     n_iterations: Annotated[int, typer.Option(min=1, metavar="N", help="Timed iterations.")] = 3,
+    baseline: Annotated[
+        bool,
+        typer.Option(
+            "--baseline", help="With the torch back end, also attend over the whole reserved cache."
+        ),
+    ] = False,
     json: Json = False,
     options: GenerationFlags,
     engine: EngineFlags,
@@ -45,6 +55,13 @@ def bench(
     options = DEFAULT_OPTIONS | options
     new_tokens = options["max_new_tokens"]
     rng = random.Random(0)
+    rows = ROWS | BASELINE_ROWS if baseline else ROWS
+    if baseline:  # it reserves what the run needs, and no more
+        if engine.get("backend") == "native":
+            raise OptionError(
+                "--baseline compares the buckets of the torch back end: --backend torch"
+            )
+        engine = {"context": max_input_tokens + new_tokens, **engine, "backend": "torch"}
     with loaded(model, engine) as llm:
         if max_input_tokens + new_tokens > llm.context:
             raise ContextLengthError(
@@ -64,8 +81,15 @@ def bench(
                 whole = timed()
                 first = timed(max_new_tokens=1, min_new_tokens=0) if new_tokens > 1 else whole
                 runs.append(_figures(batch_size * max_input_tokens, first, whole))
+                if baseline:
+                    backend: Any = llm._engine._backend
+                    backend.set_unbucketed(True)
+                    seconds, tokens = timed()
+                    backend.set_unbucketed(False)
+                    runs[-1]["baseline_tokens_per_second"] = tokens / seconds
+                    runs[-1]["bucket_gain"] = whole[1] / whole[0] / (tokens / seconds)
                 advance(1)
-        samples = {name: [run[name] for run in runs[warmup:] if name in run] for name in ROWS}
+        samples = {name: [run[name] for run in runs[warmup:] if name in run] for name in rows}
         medians = {name: median(values) if values else None for name, values in samples.items()}
 
         if json:
@@ -115,9 +139,9 @@ def _print_table(medians: dict[str, float | None], samples: dict[str, list[float
 
     numbers = (Column(name, justify="right") for name in ("Median", "Lowest", "Highest"))
     table = Table("", *numbers, box=None, pad_edge=False)
-    for name, label in ROWS.items():
-        if values := samples[name]:
-            digits = 3 if name.endswith("_seconds") else 1
+    for name, label in (ROWS | BASELINE_ROWS).items():
+        if values := samples.get(name):
+            digits = 1 if name.endswith("_per_second") else 3
             figures = (medians[name], min(values), max(values))
             table.add_row(label, *(f"{figure:.{digits}f}" for figure in figures))
     console = Console(color_system=None, width=100)

@@ -40,7 +40,9 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
     if json:
         terminal.write_json(figures)
     else:
-        _print_table(figures, planned.backend.description)
+        _print_table(figures, planned.backend.description, planned.backend.footprint.on_device)
+        if settings.tensor_parallel > 1:
+            terminal.note(f"The figures are those of each of the {settings.tensor_parallel} ranks.")
 
 
 def _figures(planned: "Planned") -> dict[str, int]:
@@ -59,7 +61,7 @@ def _figures(planned: "Planned") -> dict[str, int]:
     }
 
 
-def _print_table(figures: dict[str, int], description: str) -> None:
+def _print_table(figures: dict[str, int], description: str, on_gpu: bool) -> None:
     from unpad.sizes import show_bytes
 
     context, state = figures["context"], figures["recurrent_state"]
@@ -68,7 +70,7 @@ def _print_table(figures: dict[str, int], description: str) -> None:
         f"Keys and values, {context:,} tokens": figures["cache_for_one_sequence"] - state,
         "Recurrent state": state,
         "Compute buffer": figures["compute"],
-        "Interpreter and tokenizer": figures["runtime"],
+        "CUDA and its graphs" if on_gpu else "Interpreter and tokenizer": figures["runtime"],
     }
     lines = []
     for name, size in parts.items():

@@ -34,6 +34,10 @@ class Order(IntEnum):
     CLOSE = 4
 
 
+class RankNotReadyError(RuntimeError):
+    """That rank sends its own news."""
+
+
 class Link:
     def __init__(
         self,
@@ -100,11 +104,13 @@ class Link:
         packed = self._broadcast(torch.zeros(count + total, dtype=torch.int32)).numpy()
         return Order(order), np.split(packed[count:], np.cumsum(packed[: count - 1]))
 
-    def meet(self) -> None:
-        """Returns once every rank has called it, however long that takes."""
-        options = dist.AllreduceOptions()
+    def meet(self, *, ready: bool = True) -> None:
+        """Waits for every rank, however long that takes. Raises if another is not ready."""
+        options, unready = dist.AllreduceOptions(), torch.tensor([float(not ready)])
         options.timeout = _IDLE_TIMEOUT
-        self._orders.allreduce([torch.zeros(1)], options).wait()
+        self._orders.allreduce([unready], options).wait()
+        if ready and unready:
+            raise RankNotReadyError
 
     def abort(self) -> None:
         """Ends sums that wait on the GPU for a rank that is gone."""

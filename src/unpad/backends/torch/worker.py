@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from unpad.backends.torch.device import Device
-from unpad.backends.torch.link import Link, Order, unflatten_step
+from unpad.backends.torch.link import Link, Order, RankNotReadyError, unflatten_step
 from unpad.backends.torch.rank import Options, Rank
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import UnpadError
@@ -22,6 +22,8 @@ def serve(rank: Rank, options: Options, device: Device, link: Link) -> bool:
     failure = ""
     try:
         _follow(rank, options, device, link)
+    except RankNotReadyError:
+        pass
     except Exception as error:
         failure = str(error) if isinstance(error, UnpadError) else repr(error)
     link.sign_off(failure)
@@ -32,7 +34,11 @@ def serve(rank: Rank, options: Options, device: Device, link: Link) -> bool:
 
 def _follow(rank: Rank, options: Options, device: Device, link: Link) -> None:
     order, (pages, sizes) = link.hear()
-    runner = rank.load(pages.tolist(), int(sizes[0]), int(sizes[1]), device, link)
+    try:
+        runner = rank.load(pages.tolist(), int(sizes[0]), int(sizes[1]), device, link)
+    except Exception:
+        link.meet(ready=False)
+        raise
     link.meet()
     with device.active():
         if options.warm_up:

@@ -1,0 +1,172 @@
+"""Tensor parallelism on gloo. Most tests run the ranks as threads, to import torch only once."""
+
+import json
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.devices import backend_of, needs_gpu, on_torch
+from tests.support.op_graphs import SMALL, model_of, run_steps
+from tests.support.zoo import ZOO, build, random_ids, tiny
+from unpad.backends.torch import worker
+from unpad.backends.torch.crew import Crew
+from unpad.backends.torch.device import Device
+from unpad.backends.torch.link import Link
+from unpad.backends.torch.rank import Rank
+from unpad.checkpoint import open_checkpoint
+from unpad.errors import EngineClosedError, OptionError
+from unpad.graph import Cache
+from unpad.graph.sharding import shard
+from unpad.models import load_model
+
+
+@pytest.fixture
+def ranks_as_threads(monkeypatch):
+    """Call it with the model that the other ranks are to hold."""
+    threads = []
+
+    def use(model):
+        def follow(store, number, options):
+            device = Device(None, 1)
+            link = Link(store, number, options.ranks, device, print, one_machine=True)
+            worker.serve(Rank(model, options, number), options, device, link)
+
+        def start(crew, source, options):
+            store = dist.HashStore()
+            for number in range(1, options.ranks):
+                threads.append(threading.Thread(target=follow, args=(store, number, options)))
+                threads[-1].start()
+            return store
+
+        monkeypatch.setattr(Crew, "start", start)
+
+    yield use
+    for thread in threads:
+        thread.join(20)
+        assert not thread.is_alive()
+
+
+def model_in(folder):
+    return load_model(open_checkpoint(folder))
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_every_op_gives_the_same_on_two_ranks(name, ranks_as_threads):
+    ranks_as_threads(model := model_of(SMALL[name]))
+    np.testing.assert_allclose(*run_steps(model, 9, ranks=2), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_every_architecture_gives_the_same_on_several_ranks(name, ranks_as_threads):
+    ranks_as_threads(model := model_in(tiny(name).folder))
+    try:
+        ranks = 2 if shard(model.graph, 0, 2) else 0
+    except OptionError:
+        ranks = 3
+    prompt = random_ids(20)
+    with on_torch(name, tensor_parallel=ranks) as llm, on_torch(name) as whole:
+        np.testing.assert_allclose(llm.logits(prompt), tiny(name).logits(prompt), atol=5e-4)
+        assert llm.plan.weights < 0.8 * whole.plan.weights
+
+
+@pytest.mark.parametrize(("ranks", "kv_heads"), [(2, 8), (4, 8), (8, 8), (4, 2)])
+def test_the_head_layout_of_70b_matches_one_rank(ranks, kv_heads, ranks_as_threads):
+    heads = dict(num_attention_heads=64, num_key_value_heads=kv_heads, head_dim=4)
+    small = build("llama", hidden_size=64, intermediate_size=48, num_hidden_layers=2, **heads)
+    ranks_as_threads(model := model_in(small.folder))
+    assert shard(model.graph, ranks - 1, ranks).graph.find(Cache)[0].heads == max(
+        kv_heads // ranks, 1
+    )
+
+    def answers(count):
+        with small.llm(backend="torch", device="cpu", context=64, tensor_parallel=count) as llm:
+            backend_of(llm).overlaps = True
+            prompts = [random_ids(7), random_ids(2), random_ids(30)]
+            results = llm.generate(prompts, max_new_tokens=5, temperature=1.0, seed=0)
+            results.append(llm.generate(prompts[0], max_new_tokens=3, num_beams=2))
+            return [result.token_ids for result in results], llm.logits(prompts[0])
+
+    (ids, logits), (expected_ids, expected) = answers(ranks), answers(1)
+    assert ids == expected_ids
+    np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+def test_the_ranks_parts_of_each_matrix_make_it_up_once():
+    graph = model_in(tiny("llama").folder).graph
+    held = {}
+    for rank in range(2):
+        for part in shard(graph, rank, 2).parts.values():
+            count = held.setdefault(part.whole, np.zeros(part.whole.shape))
+            count[part.rows if part.columns is None else (slice(None), part.columns)] += 1
+    assert len(held) == 2 + 2 * 7
+    assert all((count == 1).all() for count in held.values())
+
+
+def test_a_count_that_does_not_divide_the_model_is_refused_with_those_that_do():
+    with pytest.raises(
+        OptionError, match=r"=4 does not divide .* 6 attention heads; use 1 or 2 or 6"
+    ):
+        on_torch("llama", tensor_parallel=4)
+
+
+def test_a_rank_that_fails_to_load_says_why(ranks_as_threads):
+    def unreadable():
+        raise OSError("the disk is gone")
+
+    model = model_in(tiny("llama").folder)
+    broken = {weight: replace(source, open=unreadable) for weight, source in model.weights.items()}
+    ranks_as_threads(replace(model, weights=broken))
+    with pytest.raises(EngineClosedError, match=r"rank 1 of 2 failed: .*the disk is gone"):
+        on_torch("llama", tensor_parallel=2)
+
+
+def test_a_process_that_dies_fails_the_job_with_a_message():
+    prompt = random_ids(9)
+    with on_torch("llama", tensor_parallel=2) as llm:
+        np.testing.assert_allclose(llm.logits(prompt), tiny("llama").logits(prompt), atol=5e-4)
+        stream = llm.stream(prompt, max_new_tokens=1000)
+        next(stream)
+        backend_of(llm)._crew.processes[0].kill()
+        with pytest.raises(EngineClosedError, match="rank 1 of 2 failed"):
+            list(stream)
+        with pytest.raises(EngineClosedError, match="rank 1 of 2 failed"):
+            llm.generate(prompt)
+
+
+def test_under_torchrun_the_first_rank_answers_and_the_others_serve(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import sys, unpad\n"
+        "with unpad.LLM(sys.argv[1], device='cpu', kv_dtype='float32', tensor_parallel=2) as llm:\n"
+        "    print(llm.generate([1, 2, 3], max_new_tokens=4).token_ids)\n"
+    )
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    command += ["--local-addr", "127.0.0.1", script, tiny("llama").folder]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr[-3000:]
+    ids = json.loads(done.stdout)
+    assert ids == tiny("llama").logits([1, 2, 3, *ids[:-1]])[2:].argmax(-1).tolist()
+
+
+@needs_gpu
+def test_nccl_sums_can_be_captured():
+    device = Device(0)
+    link = Link(dist.HashStore(), 0, 1, device, print, one_machine=True)
+    with device.active():
+        x = torch.ones(2, 5, device=device.place)
+        link.share(link.all_reduce(x))
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        y = link.all_reduce(x * 2)
+        graph.capture_end()
+        graph.replay()
+        assert link.join_logits(y, 5).tolist() == [[2] * 5] * 2
+    del graph
+    link.close()
