@@ -51,7 +51,7 @@ def load(config, batch, context, **arguments):
         model = load_model(open_checkpoint(folder, weights=False), random_weights=True)
         planned = plan_engine(model, Settings(**arguments, memory=1 << 40))
         plan, needs = planned.budget.plan, planned.needs
-        memory = plan.total - plan.cache + batch * needs.bytes(needs.of(context + 1))
+        memory = plan.total - plan.cache + batch * needs.bytes(needs.of(context))
         return unpad.LLM(folder, memory=memory, **arguments)
 
 

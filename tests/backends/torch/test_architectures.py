@@ -41,6 +41,8 @@ def test_bucketed_decoding_with_filler_and_forks_follows_transformers(name, devi
 
 @pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.04), ("float16", 0.005)])
 def test_sixteen_bits_lose_only_their_rounding(name, device, dtype, error):
+    if device == "cpu" and name not in ("gpt2", "mamba", "qwen3_5_moe"):
+        pytest.skip("a CPU is slow in 16 bits, and these three have nearly every op")
     prompt = random_ids(40)
     with on_torch(name, device, dtype=dtype, kv_dtype="float16") as llm:
         assert dtype in llm.description

@@ -135,8 +135,10 @@ class StaticDecode:
         if not self._device.is_gpu:
             return None
         graph = torch.cuda.CUDAGraph()
-        # Other threads of the process may go on using CUDA meanwhile.
-        graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+        # Other threads may go on using CUDA meanwhile. The first capture of a process makes tensors
+        # for the random generator, which a program's own captures must be able to write.
+        with torch.inference_mode(False):
+            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
         try:
             self._compute(step)
         finally:
