@@ -28,6 +28,10 @@ class Shape(NamedTuple):
     stages: int
 
 
+_DECODE = Shape(64, 4, 3)  # for heads of 256 bytes
+_PROGRAMS_PER_PROCESSOR = 4
+
+
 @triton.jit(do_not_specialize=["head_stride"])
 def _write_cache(
     keys,
@@ -224,7 +228,9 @@ def _merge(
 
 
 def decode_shape(head_bytes: int) -> Shape:
-    return Shape(max(min(16384 // head_bytes, 64), 16), 4, 3 if head_bytes <= 512 else 2)
+    if head_bytes <= 256:
+        return _DECODE
+    return Shape(max(16384 // head_bytes, 16), 4, 3 if head_bytes <= 512 else 2)
 
 
 def prompt_shape(head_bytes: int) -> Shape:
@@ -233,7 +239,8 @@ def prompt_shape(head_bytes: int) -> Shape:
 
 def count_splits(programs: int, keys: int, processors: int) -> int:
     """Enough to keep every processor loading, but none with too few keys to be worth merging."""
-    return max(min(4 * processors // programs, keys // 64, MOST_SPLITS), 1)
+    wanted = _PROGRAMS_PER_PROCESSOR * processors // programs
+    return max(min(wanted, keys // 64, MOST_SPLITS), 1)
 
 
 def attend(

@@ -17,6 +17,10 @@ class MatvecShape(NamedTuple):
     warps: int
 
 
+_PLAIN = MatvecShape(4, 1024, 4)
+_GATED = MatvecShape(2, 1024, 4)
+
+
 @triton.jit
 def _norm(
     x,
@@ -160,8 +164,10 @@ def _matvec(
 
 
 def matvec_shape(inputs: int, gated: bool) -> MatvecShape:
-    block = min(padded(inputs), 1024)
-    return MatvecShape(4096 // block // (1 + gated), block, 4)
+    """A narrow matrix makes up for it in outputs."""
+    shape = _GATED if gated else _PLAIN
+    block = min(padded(inputs), shape.inputs)
+    return MatvecShape(shape.outputs * shape.inputs // block, block, shape.warps)
 
 
 def matvec(p: Projection, x: Tensor, residual: Tensor | None) -> Tensor:
