@@ -13,6 +13,29 @@ UNPAD_INLINE void keep(Vector x) {
   (void)sink;
 }
 
+constexpr int kChains = 12;
+
+template <bool kInt8>
+__attribute__((noinline)) void run_chains(int64_t rounds) {
+  using Sum = std::conditional_t<kInt8, U16, F32>;
+  Sum sums[kChains], all{};
+  UNPAD_UNROLL
+  for (int chain = 0; chain < kChains; ++chain) sums[chain] = (Sum)splat(chain);
+  const F32 factor = splat(1e-3f);
+  for (int64_t round = 0; round < rounds; ++round) {
+    UNPAD_UNROLL
+    for (Sum& sum : sums) {
+      if constexpr (kInt8)
+        sum += (U16)multiply_byte_pairs((U32)sum, (U32)factor);
+      else
+        sum = fma(factor, factor, sum);
+    }
+  }
+  UNPAD_UNROLL
+  for (Sum sum : sums) all += sum;
+  keep(all);
+}
+
 }  // namespace
 
 template <>
@@ -35,25 +58,8 @@ void read_memory<kIsa>(const uint8_t* data, int64_t bytes, int streams, ThreadPo
 
 template <>
 double multiply_registers<kIsa>(bool int8, int64_t rounds, ThreadPool& pool) {
-  constexpr int kChains = 12;
-  pool.run(pool.threads(), [&](int task, int) {
-    F32 sums[kChains], factor = splat(1e-3f + task);
-    for (int chain = 0; chain < kChains; ++chain) sums[chain] = splat(chain);
-    for (int64_t round = 0; round < rounds && !int8; ++round) {
-      UNPAD_UNROLL
-      for (F32& sum : sums) sum = fma(factor, factor, sum);
-    }
-    for (int64_t round = 0; round < rounds && int8; ++round) {
-      UNPAD_UNROLL
-      for (F32& sum : sums) {
-        pin(factor);
-        sum = (F32)((U16)sum + (U16)multiply_byte_pairs((U32)factor, (U32)factor));
-        pin(sum);
-      }
-    }
-    UNPAD_UNROLL
-    for (F32 sum : sums) keep(sum);
-  });
+  pool.run(pool.threads(),
+           [&](int, int) { int8 ? run_chains<true>(rounds) : run_chains<false>(rounds); });
   return 2.0 * kLanes * (int8 ? 4 : 1) * kChains * rounds * pool.threads();
 }
 

@@ -1,8 +1,8 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
+#include <algorithm>
 #include <new>
 
 #include "runtime/check.h"
@@ -33,11 +33,12 @@ uint8_t* Memory::range(int64_t offset, int64_t bytes) const {
   return data_ + offset;
 }
 
-void Memory::discard(int64_t offset, int64_t bytes) {
-  range(offset, bytes);
-  const int64_t page = sysconf(_SC_PAGESIZE);
-  const int64_t begin = round_up(offset, page), end = (offset + bytes) / page * page;
-  if (begin < end) madvise(data_ + begin, end - begin, MADV_DONTNEED);
+void Memory::populate() {
+#ifdef MADV_POPULATE_WRITE
+  // In pieces: each call locks the address space against other threads' mappings.
+  for (int64_t at = 0; at < size_; at += kHugePage)
+    madvise(data_ + at, std::min(kHugePage, size_ - at), MADV_POPULATE_WRITE);
+#endif
 }
 
 }  // namespace unpad

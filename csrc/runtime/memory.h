@@ -19,8 +19,8 @@ class Memory {
   // The start of a range, after checking that it lies inside and is aligned for vectors.
   uint8_t* range(int64_t offset, int64_t bytes) const;
 
-  // Gives the whole system pages inside a range back. Their content is undefined afterwards.
-  void discard(int64_t offset, int64_t bytes);
+  // Has the system supply all of it now, where it can. Other threads may write meanwhile.
+  void populate();
 
  private:
   void* mapping_;

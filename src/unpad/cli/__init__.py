@@ -5,6 +5,8 @@ import sys
 
 
 def main() -> None:
+    # numpy would start a spinning thread on each core, for products that we never ask of it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         from unpad.cli.app import run  # here, so that an early Ctrl-C shows no traceback either
 

@@ -1,5 +1,6 @@
 """Opens the engine for a command."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +29,15 @@ def showing_warnings() -> Iterator[None]:
 
 @contextmanager
 def loaded(model: str, arguments: dict[str, Any]) -> Iterator["LLM"]:
-    from unpad.llm import LLM
+    with showing_warnings():
+        # Loading makes many objects and no garbage; collecting would add a tenth to its time.
+        gc.disable()
+        try:
+            from unpad.llm import LLM
 
-    with showing_warnings(), LLM(model, **arguments) as llm:
-        yield llm
+            llm = LLM(model, **arguments)
+        finally:
+            gc.freeze()
+            gc.enable()
+        with llm:
+            yield llm

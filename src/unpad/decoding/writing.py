@@ -1,7 +1,7 @@
 """What sampling and beam search share: an output under way, and the rules for its next token."""
 
 import math
-import secrets
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -61,7 +61,7 @@ class Writer:
         self._constraint = constraint
         self._markers = markers
         self._end_ids = options.end_ids
-        self._seed = secrets.randbits(64) if options.seed is None else _mix(options.seed)
+        self._seed = int.from_bytes(os.urandom(8)) if options.seed is None else _mix(options.seed)
         self._prompt_ids = indices(prompt) if options.no_repeat_ngram_size else None
         self._prompt_set = frozenset(prompt) if options.repetition_penalty != 1 else None
         self._distinct_prompt_ids = indices(self._prompt_set or ())

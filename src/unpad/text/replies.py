@@ -1,6 +1,6 @@
 """Splits a reply into reasoning, text and tool calls, as it is generated."""
 
-import secrets
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -168,7 +168,7 @@ class ReplyParser:
             self._parts.tool_calls.append(
                 {
                     "index": self._calls - 1,
-                    "id": f"call_{secrets.token_hex(12)}",
+                    "id": f"call_{os.urandom(12).hex()}",
                     "type": "function",
                     "function": {"name": name, "arguments": ""},
                 }

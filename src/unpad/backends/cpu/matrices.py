@@ -18,6 +18,7 @@ STRIP = 32  # channels that are stored together
 
 _READ_BYTES = 1 << 19  # at a time, so that rows are repacked while they are in the cache
 _TASK_BYTES = 1 << 23
+_EAGER_BYTES = 1 << 30  # more would take long enough to delay a Ctrl-C
 # What quant= converts. A file's other types are already small, and rounding twice costs accuracy.
 _QUANTISABLE = ("f32", "f16", "bf16", "q8_0")
 
@@ -119,6 +120,9 @@ class Matrices:
 
         pool = ThreadPoolExecutor(min(processor.threads, 8), "unpad-load")
         try:
+            if self.size <= _EAGER_BYTES:
+                # Faulting pages in needs no GIL, so it goes on while the tokenizer holds that.
+                pool.submit(memory.populate)
             tasks = [
                 pool.submit(fill, matrix, self._sources[weight], first, half, rows)
                 for stack, matrix in self._loaded.items()
