@@ -145,3 +145,27 @@ def test_a_mutated_tokenizer_works_or_is_refused(small_folder, tmp_path):
 def test_a_file_may_have_no_tokenizer(tmp_path):
     path = write_gguf(tmp_path / "m.gguf", add_sample_arrays)
     assert load_tokenizer(open_checkpoint(path)) is None
+
+
+def test_gemma_4_equals_its_class_in_transformers(spm_model, tmp_path):
+    pieces = [spm_model.id_to_piece(id_) for id_ in range(len(spm_model))]
+    pieces = ["<unk>", "<bos>", "<eos>", *pieces[3:], "\n", "\n\n", "<pad>", "<mask>"]
+    vocabulary = {piece: id_ for id_, piece in enumerate(pieces)}
+    cuts = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
+    merges = [(left, right) for left, right in cuts if left in vocabulary and right in vocabulary]
+    theirs = transformers.GemmaTokenizer(vocab=vocabulary, merges=merges)
+
+    def fill(writer):
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_list(pieces)
+        writer.add_token_scores([-1000.0] * len(pieces))
+        writer.add_token_types([3 if piece in theirs.all_special_tokens else 1 for piece in pieces])
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+        writer.add_bos_token_id(1)
+        writer.add_unk_token_id(0)
+
+    ours = load_tokenizer(open_checkpoint(write_gguf(tmp_path / "m.gguf", fill)))
+    assert_same_ids(ours, theirs.backend_tokenizer)
+    text = " two  words\n\nand 🐢"
+    assert ours.encode(text) == [1, *ours.encode(text, False)]
+    assert ours.decode(ours.encode(text, False)) == text

@@ -37,7 +37,7 @@ _GGUF_KEYS = {
 # Converters record one EOS id and seldom the others, so these are known by their spelling.
 _TURN_ENDS = (
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>",
-    "<end_of_turn>", "<turn|>", "<|endoftext|>", "<|end_of_text|>",
+    "<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<|endoftext|>", "<|end_of_text|>",
 )  # fmt: skip
 _CONTROL, _USER_DEFINED = 3, 4
 

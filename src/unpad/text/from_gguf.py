@@ -12,7 +12,7 @@ from unpad.checkpoint import Checkpoint
 from unpad.checkpoint.strings import StringArray
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.text.byte_level import SCHEMES, Scheme, configure_byte_level, merge_pairs
-from unpad.text.sentencepiece import sentencepiece_backend
+from unpad.text.sentencepiece import backend_with_merges, sentencepiece_backend
 from unpad.text.tokenizer import TokenizerParts, surround
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
@@ -60,7 +60,7 @@ def parts_from_gguf(checkpoint: Checkpoint) -> TokenizerParts | None:
     model = metadata.get("model", str, "none")
     if model in ("none", "no_vocab"):
         return None
-    if model not in ("gpt2", "llama"):
+    if model not in ("gpt2", "llama", "gemma4"):
         raise UnsupportedError(
             f"{checkpoint.name} has a tokenizer of the unsupported kind {model!r}. "
             "Name the original checkpoint as the tokenizer instead"
@@ -76,13 +76,16 @@ def parts_from_gguf(checkpoint: Checkpoint) -> TokenizerParts | None:
     if model == "gpt2":
         scheme = _scheme(metadata)
         backend = _byte_level(metadata, vocabulary, scheme)
+    elif model == "gemma4":  # SentencePiece's pieces, with the merges listed
+        backend = backend_with_merges(vocabulary, _merges(metadata), named.get("unk_token"), False)
     else:
         ranked = _ranked_pieces(metadata, tokens, kinds)
         space_prefix = bool(metadata.get("add_space_prefix", int, True))
         backend = sentencepiece_backend(vocabulary, ranked, named.get("unk_token"), space_prefix)
     backend.add_tokens(_added_tokens(checkpoint, tokens, kinds, named))
 
-    adds_bos = metadata.get("add_bos_token", int, model == "llama" or scheme.adds_bos)
+    adds_bos = metadata.get("add_bos_token", int, model != "gpt2" or scheme.adds_bos)
+    adds_bos = adds_bos or model == "gemma4"  # early files wrongly say no
     adds_eos = metadata.get("add_eos_token", int, False)
     bos, eos = named.get("bos_token"), named.get("eos_token")
     surround(backend, bos if adds_bos else None, eos if adds_eos else None)
@@ -116,11 +119,15 @@ def _scheme(metadata: _Metadata) -> Scheme:
 def _byte_level(
     metadata: _Metadata, vocabulary: dict[str, int], scheme: Scheme
 ) -> tokenizers.Tokenizer:
-    merges = metadata.require("merges", StringArray)
-    pairs = merge_pairs(merges.words(), len(merges))
+    pairs = _merges(metadata)
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=scheme.whole_words))
     configure_byte_level(backend, scheme)
     return backend
+
+
+def _merges(metadata: _Metadata) -> list[tuple[str, str]]:
+    merges = metadata.require("merges", StringArray)
+    return merge_pairs(merges.words(), len(merges))
 
 
 def _ranked_pieces(metadata: _Metadata, tokens: list[str], kinds: NDArray[Any]) -> list[str]:

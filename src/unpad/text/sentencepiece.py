@@ -24,6 +24,15 @@ def sentencepiece_backend(
         for cut in range(len(piece) - 1, 0, -1)
         if (left := piece[:cut]) in vocabulary and (right := piece[cut:]) in vocabulary
     ]
+    return backend_with_merges(vocabulary, merges, unknown, space_prefix)
+
+
+def backend_with_merges(
+    vocabulary: dict[str, int],
+    merges: list[tuple[str, str]],
+    unknown: str | None,
+    space_prefix: bool,
+) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(
         models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
