@@ -191,6 +191,8 @@ def build(model_type, *, seed=0, **config):
                 tensor.uniform_(0.6, 1.2)
             elif name.endswith("linear_attn.A_log"):  # as drawn, it would forget within a token
                 tensor.uniform_(-5, -1)
+            elif name.endswith("q_norm.weight") and model_type.startswith("gemma4"):
+                tensor.mul_(len(tensor) ** -0.5)  # nothing else scales its scores
     folder = scratch_folder()
     model.save_pretrained(folder)
     return Tiny(folder, model)

@@ -14,13 +14,6 @@ from unpad.text.from_gguf import parts_from_gguf
 from unpad.training.answers import end_of_turn
 from unpad.training.options import Options
 
-# For a config that names none: llama.cpp's converter and vLLM go by the class.
-_CLASSES = {
-    "gpt2": "GPT2LMHeadModel",
-    "llama": "LlamaForCausalLM",
-    "mamba": "MambaForCausalLM",
-    "mamba2": "Mamba2ForCausalLM",
-}
 _STALE_KEYS = ("_name_or_path", "auto_map", "tokenizer_class", "torch_dtype")
 
 
@@ -45,7 +38,12 @@ class Base:
                 raise OptionError(f"{checkpoint.name} has no vocab_size; give it a --tokenizer")
             config = {**checkpoint.config, "vocab_size": tokenizer.vocab_size}
             checkpoint = replace(checkpoint, config=config)
-        model = load_model(checkpoint, random_weights=options.from_scratch)
+        model = load_model(
+            checkpoint,
+            random_weights=options.from_scratch,
+            context=options.max_length or options.batch_tokens,
+            for_saving=True,
+        )
         own = tokenizer is None or not (options.tokenizer or options.from_scratch)
         return cls(checkpoint, model, source, tokenizer, own)
 
@@ -61,8 +59,6 @@ class Base:
         if config.get("rescale_prenorm_residual"):
             # It is meant for new weights, but transformers also scales the ones that it loads.
             config["rescale_prenorm_residual"] = False
-        if not config.get("architectures") and config["model_type"] in _CLASSES:
-            config["architectures"] = [_CLASSES[config["model_type"]]]
         generation = dict(self.checkpoint.generation_defaults)
         if self.tokenizer:
             if not self.own_token_ids or self.checkpoint.format == "gguf":

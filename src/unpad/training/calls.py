@@ -42,6 +42,9 @@ def lower(graph: Graph) -> list[Call]:
             for node in slices[1:]:
                 del calls[node]
     _fuse_gates(graph, calls)
+    routers = {node: node.op for node in graph.nodes if isinstance(node.op, ops.Route)}
+    for node, op in routers.items():  # their losses are averaged
+        calls[node] = replace(calls[node], op=replace(op, balance=op.balance / len(routers)))
     return list(calls.values())
 
 

@@ -48,15 +48,19 @@ def _special(
     node: Node, producers: Mapping[Value, Node], c: Config
 ) -> Iterator[tuple[Weight, Fill]]:
     """The weights of an op that are neither a normal matrix nor a zero vector."""
+    mamba = c.get("model_type") in _MAMBAS
     match op := node.op:
         case ops.Norm(weight=Weight() as weight):
             yield weight, _constant(1 - op.offset)
-        case ops.Scale(weight=Weight() as weight):
+        case ops.Scale(weight=Weight() as weight) | ops.Route(scale=Weight() as weight):
             yield weight, _constant(1)
-        case ops.CausalConv():
+        case ops.DeltaScan():
+            yield from ((op.a_log, _log_of_uniform), (op.dt_bias, _constant(1)))
+        case ops.CausalConv() if mamba:
             yield op.weight, _uniform(op.weight.shape[-1] ** -0.5)
         case ops.HeadScan():
-            yield from ((op.a_log, _log_ramp), (op.skip, _constant(1)), (op.dt_bias, _steps(c)))
+            yield from ((op.a_log, _log_ramp), (op.skip, _constant(1)))
+            yield op.dt_bias, _steps(c) if mamba else _constant(1)
         case ops.SelectiveScan():
             yield from ((op.a_log, _log_ramp), (op.skip, _constant(1)))
             projection = producers[node.inputs[1]].op
@@ -100,6 +104,10 @@ def _uniform(bound: float) -> Fill:
 
 def _log_ramp(tensor: Tensor, generator: torch.Generator) -> None:
     tensor.copy_(torch.arange(1, tensor.shape[-1] + 1).log())
+
+
+def _log_of_uniform(tensor: Tensor, generator: torch.Generator) -> None:
+    tensor.uniform_(0.01, 16, generator=generator).log_()
 
 
 def _steps(c: Config) -> Fill:

@@ -149,7 +149,7 @@ class Learner:
 
         def load(weight: Weight) -> Tensor:
             source = model.weights[weight]
-            keep = narrow and source.dtype == "bf16" and len(weight.shape) == 2
+            keep = narrow and source.dtype == "bf16" and weight.is_matrix
             dtype = torch.bfloat16 if keep else torch.float32
             return torch.tensor(source.to_float32(), dtype=dtype).contiguous()
 

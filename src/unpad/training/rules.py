@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unpad.backends.torch.reference import FUNCTIONS, head_columns, norm, rope, rotary_angles
+from unpad.backends.torch.reference import FUNCTIONS, head_columns, norm, rope, rotary_angles, route
 from unpad.graph import Weight, ops
 from unpad.graph.structure import Op
 from unpad.nn import packed
+from unpad.training import experts
 from unpad.training.batches import Batch
 from unpad.training.calls import GatedNorm, Split
 from unpad.training.loss import cross_entropy_sum
@@ -108,6 +109,41 @@ def _head_scan(
     )
 
 
+def _delta_scan(
+    op: ops.DeltaScan,
+    w: Weights,
+    batch: Batch,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+) -> Tensor:
+    return packed.delta_scan(
+        q,
+        k,
+        v,
+        a,
+        -w.tensor(op.a_log).float().exp(),
+        b,
+        batch.offsets,
+        key_size=op.state.shape[1],
+        dt_bias=w.tensor(op.dt_bias),
+        tiled=op.tiled,
+    )
+
+
+def _route(op: ops.Route, w: Weights, batch: Batch, scores: Tensor) -> tuple[Tensor, ...]:
+    routes = route(op, scores, w.optional(op.scale))
+    if not (op.balance and w.training):
+        return (routes,)
+    return routes, op.balance * experts.imbalance(scores, routes[:, : op.active].long(), batch)
+
+
+def _experts(op: ops.Experts, w: Weights, batch: Batch, x: Tensor, routes: Tensor) -> Tensor:
+    return experts.mix(x, routes, w.tensor(op.gate_up), w.tensor(op.down), FUNCTIONS[op.function])
+
+
 def _head(op: ops.Head, w: Weights, batch: Batch, x: Tensor) -> Tensor:
     rows = x.index_select(0, batch.output_rows)
     return cross_entropy_sum(rows, w.tensor(op.weight), batch.targets, op.cap)
@@ -131,6 +167,9 @@ RULES: Mapping[type[Op], Callable[..., Any]] = {
     ops.CausalConv: _conv,
     ops.SelectiveScan: _selective_scan,
     ops.HeadScan: _head_scan,
+    ops.DeltaScan: _delta_scan,
+    ops.Route: _route,
+    ops.Experts: _experts,
     ops.Head: _head,
     Split: lambda op, w, batch, x: x.split(op.widths, 1),
     GatedNorm: _gated_norm,
