@@ -1,0 +1,163 @@
+"""Every architecture from a GGUF file, in each of the layouts that converters have written."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import unpad
+from tests.support.gguf_models import write_model
+from tests.support.zoo import ZOO, random_ids, tiny, variant
+from unpad.checkpoint import open_checkpoint
+from unpad.errors import CheckpointError, UnpadError, UnsupportedError
+from unpad.models import load_model
+
+
+def join(tensors, whole, *parts, axis=0):
+    for name in [name for name in tensors if f".{parts[-1]}." in name]:
+        pieces = [tensors.pop(name.replace(parts[-1], part)) for part in parts]
+        tensors[name.replace(parts[-1], whole)] = np.concatenate(pieces, axis)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_logits_match_transformers(name):
+    tiny(name).check(write_model(tiny(name)))
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_weights_and_config_for_saving_make_the_same_model_in_transformers(name):
+    import torch
+    import transformers
+
+    model = load_model(open_checkpoint(write_model(tiny(name))), for_saving=True)
+    config = transformers.AutoConfig.for_model(**{**model.config, "pad_token_id": None})
+    rebuilt = transformers.AutoModelForCausalLM.from_config(config).eval()
+    weights = {w.name: torch.tensor(source.to_float32()) for w, source in model.weights.items()}
+    report = rebuilt.load_state_dict(weights, strict=False)
+    assert not report.unexpected_keys and set(report.missing_keys) <= {"lm_head.weight"}
+    ids = random_ids(50)
+    with torch.no_grad():
+        logits = rebuilt(torch.tensor([ids]), use_cache=False).logits[0]
+    np.testing.assert_allclose(logits, tiny(name).logits(ids), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma4_moe", "bloom"])
+def test_a_quantised_file_has_the_bits_of_quantising_at_load(name):
+    ids = random_ids(40)
+    with (
+        unpad.LLM(write_model(tiny(name), quantise="q8_0"), kv_dtype="float32") as stored,
+        tiny(name).llm(quant="q8_0") as at_load,
+    ):
+        assert np.array_equal(stored.logits(ids), at_load.logits(ids))
+
+
+def test_joined_tensors_are_cut_apart():
+    def join_delta_net(metadata, tensors):
+        join(tensors, "attn_qkv_gate", "attn_qkv", "attn_gate")
+        join(tensors, "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
+        join(tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")
+        join(tensors, "ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", axis=1)
+
+    def join_attention(metadata, tensors):
+        join(tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")
+
+    tiny("qwen3_5_moe").check(write_model(tiny("qwen3_5_moe"), edit=join_delta_net))
+    for name in ("llama", "qwen2"):
+        tiny(name).check(write_model(tiny(name), edit=join_attention))
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_a_multi_token_prediction_head_is_left_out(stored):
+    def add_head(metadata, tensors):
+        metadata["block_count"] += 1
+        metadata["nextn_predict_layers"] = 1
+        metadata["attention.recurrent_layers"].append(False)
+        if stored:
+            tensors |= {
+                n.replace("blk.1.", "blk.3."): t for n, t in tensors.items() if "blk.1." in n
+            }
+            tensors["blk.3.nextn.eh_proj.weight"] = np.ones((96, 192), np.float32)
+
+    tiny("qwen3_5").check(write_model(tiny("qwen3_5"), edit=add_head))
+
+
+def test_gemma_4_may_keep_the_keys_of_layers_that_share():
+    def keep(metadata, tensors):
+        for name in ("attn_k", "attn_v", "attn_k_norm"):
+            tensors[f"blk.3.{name}.weight"] = tensors[f"blk.1.{name}.weight"]
+
+    tiny("gemma4").check(write_model(tiny("gemma4"), edit=keep))
+
+
+def test_layer_patterns_follow_from_the_type_where_the_file_has_none():
+    for name, layers, key in (
+        ("gemma3", 6, "attention.sliding_window_pattern"),
+        ("qwen3_5", 4, "attention.recurrent_layers"),
+    ):
+        model = variant(name, num_hidden_layers=layers, layer_types=None)
+        model.check(
+            write_model(model, edit=lambda metadata, _, key=key: metadata.pop(key)), length=60
+        )
+
+
+def test_granite_without_experts_and_with_rope():
+    model = variant("granite", num_local_experts=0, position_embedding_type="rope")
+    model.check()
+    model.check(write_model(model))
+
+
+def test_the_head_is_tied_only_if_the_file_has_none():
+    path = write_model(tiny("llama"), edit=lambda _, tensors: tensors.pop("output.weight"))
+    assert load_model(open_checkpoint(path)).config["tie_word_embeddings"]
+    assert not load_model(open_checkpoint(write_model(tiny("llama")))).config["tie_word_embeddings"]
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("llama", "blk.1.ffn_up.weight"),
+        ("qwen3_moe", "blk.1.ffn_up_exps.weight"),
+        ("granite", "blk.0.ffn_gate_shexp.weight"),
+        ("qwen3_5", "blk.2.ssm_a"),
+    ],
+)
+def test_a_missing_tensor_is_named(name, tensor):
+    path = write_model(tiny(name), edit=lambda _, tensors: tensors.pop(tensor))
+    with pytest.raises(CheckpointError, match=f"lacks the tensor {tensor}"):
+        unpad.LLM(path)
+
+
+def test_a_tensor_that_would_go_unused_is_named():
+    extra = {"blk.0.attn_sinks.weight": np.ones(6, np.float32)}
+    with pytest.raises(UnsupportedError, match=r"blk\.0\.attn_sinks"):
+        unpad.LLM(write_model(tiny("qwen3_5"), edit=lambda _, tensors: tensors.update(extra)))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("llama", "expert_count", 8),
+        ("llama", "rope.dimension_count", 8),
+        ("qwen3", "attention.causal", False),
+        ("qwen3_moe", "expert_gating_func", 2),
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("mamba", "ssm.dt_b_c_rms", True),
+    ],
+)
+def test_unsupported_metadata_is_refused_by_name(name, key, value):
+    path = write_model(tiny(name), edit=lambda metadata, _: metadata.update({key: value}))
+    with pytest.raises(UnsupportedError, match=key):
+        unpad.LLM(path)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_wrong_metadata_loads_or_gets_our_error(name):
+    checkpoint = open_checkpoint(write_model(tiny(name)))
+    for key in checkpoint.config:
+        for value in (None, 0, 1, -1, 2**32 - 1, float("nan"), "x", np.arange(3), np.ones(2)):
+            try:
+                load_model(replace(checkpoint, config={**checkpoint.config, key: value}))
+            except UnpadError:
+                continue
+            except Exception as error:
+                pytest.fail(f"{key} = {value!r}: {error!r}")

@@ -1,0 +1,215 @@
+"""Writes a model of transformers as a GGUF file, doing to it what llama.cpp's converter does.
+
+Tensors get their names from the `gguf` package's table, so that ours is checked against it.
+"""
+
+import math
+import re
+
+import gguf
+import numpy as np
+
+from tests.support.zoo import scratch_folder
+
+TYPES = {
+    "mistral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "granitemoehybrid": "granitehybrid",
+}
+# GGUF's key: config.json's, of which the first that is present counts.
+KEYS = {
+    "block_count": "num_hidden_layers n_layer",
+    "context_length": "max_position_embeddings n_positions hidden_size",
+    "embedding_length": "hidden_size n_embd",
+    "feed_forward_length": "intermediate_size n_inner",
+    "attention.head_count": "num_attention_heads n_head",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.value_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps layer_norm_epsilon",
+    "attention.layer_norm_epsilon": "layer_norm_epsilon",
+    "attention.scale": "attention_multiplier",
+    "attention.sliding_window": "sliding_window",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "expert_count": "num_local_experts num_experts",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size",
+    "ssm.conv_kernel": "conv_kernel mamba_d_conv linear_conv_kernel_dim",
+    "ssm.state_size": "state_size mamba_d_state linear_key_head_dim",
+    "ssm.group_count": "n_groups mamba_n_groups linear_num_key_heads",
+    "ssm.time_step_rank": "num_heads mamba_n_heads linear_num_value_heads time_step_rank",
+}
+
+
+def write_model(tiny, *, edit=None, quantise=None):
+    """`edit(metadata, tensors)` may change both. `quantise` is a type for the matrices."""
+    config = tiny.config
+    kind = TYPES.get(config["model_type"], config["model_type"])
+    metadata, tensors = _metadata(kind, config), _tensors(kind, config, tiny.model)
+    _add_rope(kind, config, tiny.model, metadata, tensors)
+    if edit:
+        edit(metadata, tensors)
+    path = scratch_folder() / "model.gguf"
+    writer = gguf.GGUFWriter(path, kind)
+    for key, value in metadata.items():
+        writer.add_key_value(f"{kind}.{key}", value, gguf.GGUFValueType.get_type(value))
+    for name, values in tensors.items():
+        dtype = gguf.GGMLQuantizationType.F32
+        if quantise and values.ndim > 1 and values.shape[-1] % 32 == 0 and "gate_inp" not in name:
+            dtype = gguf.GGMLQuantizationType[quantise.upper()]
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), dtype), raw_dtype=dtype)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _metadata(kind, c):
+    found = {}
+    for key, names in KEYS.items():
+        values = [c[name] for name in names.split() if c.get(name) is not None]
+        if values:
+            found[key] = values[0]
+    kinds = c.get("layer_types") or []
+    if kind == "gpt2":
+        found.setdefault("feed_forward_length", 4 * c["n_embd"])
+    if kind in ("mamba", "mamba2", "granitehybrid"):
+        found["ssm.inner_size"] = c.get("mamba_expand", c.get("expand")) * c["hidden_size"]
+    if kind == "granitehybrid":
+        heads = c["num_key_value_heads"]
+        found["attention.head_count_kv"] = [heads * (k == "full_attention") for k in kinds]
+        found["rope.scaling.finetuned"] = c["position_embedding_type"] == "rope"
+    if kind.startswith("qwen35"):
+        found["ssm.inner_size"] = c["linear_num_value_heads"] * c["linear_value_head_dim"]
+        found["attention.recurrent_layers"] = [k == "linear_attention" for k in kinds]
+    if kind.startswith("gemma"):
+        found["attention.sliding_window_pattern"] = [k == "sliding_attention" for k in kinds]
+    if kind == "gemma4":
+        whole = next(iter(c["per_layer_config"].values()))
+        heads = c["num_key_value_heads"], whole.get("num_key_value_heads", c["num_key_value_heads"])
+        found["attention.head_count_kv"] = [heads[k == "full_attention"] for k in kinds]
+        for name in ("attention.key_length", "attention.value_length"):
+            found[f"{name}_swa"], found[name] = found[name], whole["head_dim"]
+        if c["use_double_wide_mlp"]:
+            width, shared = c["intermediate_size"], c["num_kv_shared_layers"]
+            found["feed_forward_length"] = [width] * (len(kinds) - shared) + [2 * width] * shared
+    return found
+
+
+def _add_rope(kind, c, model, metadata, tensors):
+    rope = c.get("rope_parameters")
+    if not rope:
+        return
+    if "full_attention" in rope:
+        metadata["rope.freq_base_swa"] = float(rope["sliding_attention"]["rope_theta"])
+        rope = rope["full_attention"]
+    size, share = metadata["attention.key_length"], rope.get("partial_rotary_factor", 1)
+    metadata["rope.freq_base"] = float(rope["rope_theta"])
+    metadata["rope.dimension_count"] = size if kind == "gemma4" else int(size * share)
+    original = rope.get("original_max_position_embeddings")
+    if original and rope["rope_type"] != "llama3":
+        metadata["rope.scaling.original_context_length"] = original
+    match rope["rope_type"]:
+        case "linear" | "yarn":
+            metadata["rope.scaling.type"] = rope["rope_type"]
+            metadata["rope.scaling.factor"] = float(rope["factor"])
+        case "llama3":
+            plain = rope["rope_theta"] ** -(np.arange(0, size, 2) / size)
+            scaled = model.model.rotary_emb.inv_freq.numpy()
+            tensors["rope_freqs.weight"] = (plain / scaled).astype(np.float32)
+        case "proportional":
+            turning = np.arange(size // 2) < int(size * share / 2)
+            tensors["rope_freqs.weight"] = np.where(turning, 1, 1e30).astype(np.float32)
+        case "longrope":
+            stretch = math.log(c["max_position_embeddings"] / original) / math.log(original)
+            metadata["rope.scaling.attn_factor"] = math.sqrt(1 + stretch)
+            for length in ("short", "long"):
+                tensors[f"rope_factors_{length}.weight"] = np.float32(rope[f"{length}_factor"])
+
+
+def _tensors(kind, c, model):
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
+    table = gguf.get_tensor_name_map(architecture, 8)
+    found = {}
+    for name, tensor in model.state_dict().items():
+        if name == "lm_head.weight" and model.config.tie_word_embeddings:
+            continue
+        for part, values in _parts(kind, c, name, _changed(kind, c, name, tensor.numpy())):
+            stored = part if part.startswith("blk.") else table.get_name(part, (".weight", ".bias"))
+            found[
+                stored or table.get_name(part.removeprefix("transformer."), (".weight", ".bias"))
+            ] = values
+    assert None not in found
+    return found
+
+
+def _parts(kind, c, name, values):
+    """Tensors that are cut in two, or whose names the table does not know as they are."""
+    layer = re.search(r"\.(\d+)\.", name)
+    block = f"blk.{layer and layer[1]}."
+    shared = "_shexp" if c.get("num_local_experts") else ""
+    if name.endswith("experts.gate_up_proj") and kind != "gemma4":
+        halves = np.split(values, 2, axis=1)
+        return zip(
+            (f"{block}ffn_gate_exps.weight", f"{block}ffn_up_exps.weight"), halves, strict=True
+        )
+    if name.endswith("shared_mlp.input_linear.weight"):
+        names = f"{block}ffn_gate{shared}.weight", f"{block}ffn_up{shared}.weight"
+        return zip(names, np.split(values, 2), strict=True)
+    renamed = {
+        "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+        "experts.down_proj": "ffn_down_exps.weight",
+        "shared_mlp.output_linear.weight": f"ffn_down{shared}.weight",
+        "router.weight": "ffn_gate_inp.weight",
+        "router.scale": "ffn_gate_inp.scale",
+        "per_expert_scale": "ffn_down_exps.scale",
+        "layer_scalar": "layer_output_scale.weight",
+        "dt_bias": "ssm_dt.bias",
+    }
+    return [
+        (next((block + new for old, new in renamed.items() if name.endswith(old)), name), values)
+    ]
+
+
+def _changed(kind, c, name, values):
+    if kind in ("llama", "granitehybrid") and re.search(r"\.[qk]_proj\.", name):
+        values = _swapped(values, (-1, 2, c["head_dim"] // 2), 1)
+    if kind == "bloom" and "query_key_value" in name:
+        values = _swapped(values, (c["n_head"], 3, -1), 0)
+    if kind == "gpt2" and re.search(r"\.c_\w+\.weight", name):
+        values = values.T
+    if kind.startswith(("gemma3", "qwen35")) and re.search(r"(?<!linear_attn\.)norm\.weight", name):
+        values = values + 1
+    if name.endswith("A_log"):
+        values = -np.exp(values)
+    if name.endswith(("conv1d.weight", "shared_expert_gate.weight")):
+        values = values.squeeze()
+    if "linear_attn." in name and ".norm." not in name:
+        heads = c["linear_num_value_heads"]
+        size = c["linear_value_head_dim"] if re.search("qkv|_z|conv|out_proj", name) else 1
+        rows = (values.T if "out_proj" in name else values).copy()
+        tail = rows[-heads * size :]
+        tail[:] = _swapped(tail, (c["linear_num_key_heads"], -1, size), 0).copy()
+        values = rows.T if "out_proj" in name else rows
+    if kind in ("mamba2", "granitehybrid"):
+        if name.endswith(("A_log", ".D")):
+            values = values[:, None]
+        if name.endswith(("mixer.norm.weight", "mamba.norm.weight")):
+            values = values.reshape(c.get("n_groups") or c["mamba_n_groups"], -1)
+    return values
+
+
+def _swapped(values, shape, axis):
+    """With the rows seen in this shape, and one of its axes swapped with the next."""
+    return values[np.arange(len(values)).reshape(shape).swapaxes(axis, axis + 1).ravel()]
