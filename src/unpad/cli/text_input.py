@@ -5,14 +5,7 @@ import locale
 import sys
 from pathlib import Path
 
-from unpad.errors import DataError, OptionError, PromptError
-
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "UTF-16"),
-    ((codecs.BOM_UTF8,), "UTF-8"),
-)
+from unpad.errors import DataError, PromptError
 
 
 def read_text_file(path: Path, encoding: str | None = None) -> str:
@@ -47,13 +40,12 @@ def checked_text(text: str, what: str) -> str:
 
 def _decode(data: bytes, source: str, encoding: str | None, usual: str) -> str:
     """The text with no byte-order mark, `\\n` for line ends, and without its last line end."""
-    marked = (name for marks, name in _BYTE_ORDER_MARKS if data.startswith(marks))
-    encoding = encoding or next(marked, usual)
+    from unpad.datafiles.source import stated_encoding  # a prompt given as an argument needs none
+
+    encoding = (stated_encoding(data, encoding) or encoding or usual).upper().removesuffix("-SIG")
     advice = "if it is text, name its encoding, as in --encoding"
     try:
         text = data.decode(encoding)
-    except LookupError:
-        raise OptionError(f"--encoding: {encoding!r} is not a known text encoding") from None
     except UnicodeDecodeError as error:
         line = _unix_lines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
         raise DataError(f"{source}, line {line}: not valid {encoding}; {advice} cp1252") from None

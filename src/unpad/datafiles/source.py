@@ -116,17 +116,23 @@ def read_lines(source: Source) -> Iterator[Row | BadRow]:
             yield source.undecodable(number, line) or Row(source.place(number), fields)
 
 
-def _encoding(start: bytes, named: str | None) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
+def stated_encoding(start: bytes, named: str | None) -> str | None:
+    """What a byte-order mark says, or else the user. None if neither settles it."""
     if named:
         try:
             "".encode(named)
         except LookupError:
             raise OptionError(f"{named!r} is not a text encoding that Python knows") from None
-        if codecs.lookup(named).name not in ("utf-16", "utf-32"):  # these need the missing mark
-            return named
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    needs_mark = named and codecs.lookup(named).name in ("utf-16", "utf-32")
+    return None if needs_mark else named
+
+
+def _encoding(start: bytes, named: str | None) -> str:
+    if stated := stated_encoding(start, named):
+        return stated
     # Without a mark, UTF-16 shows in the zero half of each ASCII character.
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) / 16 and min(even, odd) < max(even, odd) / 4:
