@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from benchmarks.workload import Workload
 from benchmarks.workloads import (
     architectures,
+    batch_jobs,
     beams,
     generation,
     memory,
@@ -19,6 +20,7 @@ WORKLOADS = [
     *architectures.WORKLOADS,
     *generation.WORKLOADS,
     *beams.WORKLOADS,
+    *batch_jobs.WORKLOADS,
     *overheads.WORKLOADS,
     *memory.WORKLOADS,
     *perplexity.WORKLOADS,

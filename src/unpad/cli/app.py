@@ -15,6 +15,7 @@ from unpad.cli.flags import expand_flag_groups
 COMMANDS = (
     "generate",
     "chat",
+    "batch",
     "train",
     "plan",
     "perplexity",

@@ -1,0 +1,1 @@
+"""Batch jobs: rows in, a result for each out. From a file (`run`) or a Ray dataset (`ray`)."""

@@ -1,0 +1,155 @@
+"""The output file, which is also the record of how far a job has come.
+
+Beside it lies FILE.resume, which says whose results these are. That is written once, while the
+output is empty, and the output is only ever appended to. So there are no two things to keep in
+step, and a crash can leave nothing worse than a last record that is not whole.
+"""
+
+import fcntl
+import json
+import os
+import stat
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import accumulate, takewhile
+from pathlib import Path
+from typing import Any, Self
+
+from unpad.errors import DataError, OptionError, UnpadError
+from unpad.jobs.formats import Format
+
+FORMAT_VERSION = 1
+_SYNC_SECONDS = 5.0
+_START_AGAIN = "use another --out, or --overwrite to start again"
+
+
+class OutputFile:
+    """Nothing in an existing file changes before `begin`."""
+
+    def __init__(self, path: Path, form: Format, job: Mapping[str, Any], overwrite: bool) -> None:
+        self.rows = self.failed = 0  # that an earlier run left
+        self._path, self._format, self._job, self._overwrite = path, form, job, overwrite
+        self._state = Path(f"{os.path.realpath(path)}.resume")
+        self._size = 0  # of what is whole
+        self._synced = time.monotonic()
+
+    def __enter__(self) -> Self:
+        with self._writing():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._unused = not os.path.lexists(self._path)
+            self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            self.resumable = stat.S_ISREG(os.fstat(self._file).st_mode)
+        try:
+            if self.resumable:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._file)
+            raise OptionError(f"another job is writing {self._path}") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            if self._unused:
+                self._path.unlink()
+        with suppress(OSError):
+            os.close(self._file)
+
+    def recover(self, openings: Iterator[bytes]) -> None:
+        """Counts the rows that are done. `openings` says how each row's record must begin."""
+        if self._overwrite or not self.resumable or not os.fstat(self._file).st_size:
+            return
+        self._require_same_job()
+        with self._writing(), self._path.open("rb") as file:
+            # After a power cut, blocks that never reached the disk read as zeros.
+            records = self._format.records(takewhile(lambda line: b"\0" not in line, file))
+            if self._format.header and (header := next(records, None)):
+                if header != self._format.header:
+                    raise self._edited("its header")
+                self._size = len(header)
+            for record in records:
+                opening = next(openings, None)
+                try:
+                    if opening is None or not record.startswith(opening):
+                        raise ValueError
+                    self.failed += self._format.has_error(record)
+                except ValueError:
+                    raise self._edited(f"result {self.rows + 1:,}") from None
+                self.rows += 1
+                self._size += len(record)
+
+    def begin(self) -> None:
+        with self._writing():
+            if self.resumable and os.fstat(self._file).st_size != self._size:
+                os.ftruncate(self._file, self._size)
+                os.fsync(self._file)
+            if self.resumable and not self._size:
+                self._write_state()
+        self._unused = False
+        if not self._size:
+            self.append([self._format.header])
+
+    def append(self, records: Sequence[bytes]) -> None:
+        data, written = memoryview(b"".join(records)), 0
+        with self._writing():
+            try:
+                while written < len(data):
+                    written += os.write(self._file, data[written:])
+            except OSError:
+                whole = max(n for n in accumulate(map(len, records), initial=0) if n <= written)
+                with suppress(OSError):  # the next run would cut it off too
+                    os.ftruncate(self._file, self._size + whole)
+                raise
+        self._size += written
+        if written and time.monotonic() > self._synced + _SYNC_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        with self._writing():
+            if self.resumable:
+                os.fsync(self._file)
+                if not os.fstat(self._file).st_nlink:
+                    raise DataError(f"{self._path} was deleted or replaced while it was written")
+        self._synced = time.monotonic()
+
+    def _write_state(self) -> None:
+        # No rename is needed: while the output is empty, nobody reads this.
+        with self._state.open("w", encoding="ascii") as file:
+            json.dump({"format_version": FORMAT_VERSION, "job": self._job}, file, indent=2)
+            file.write("\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _require_same_job(self) -> None:
+        try:
+            state = json.loads(self._state.read_bytes())
+            if (version := state["format_version"]) != FORMAT_VERSION:
+                raise DataError(
+                    f"{self._state} has format version {version!r:.20}, but this release reads "
+                    f"{FORMAT_VERSION}; finish with the release that began it, {_START_AGAIN}"
+                )
+            earlier = dict(state["job"])
+        except FileNotFoundError:
+            raise OptionError(
+                f"{self._path} exists, and no {self._state.name} says what wrote it; {_START_AGAIN}"
+            ) from None
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            raise DataError(f"{self._state} is damaged or unreadable; {_START_AGAIN}") from None
+        if changed := [n for n in {**self._job, **earlier} if earlier.get(n) != self._job.get(n)]:
+            raise OptionError(
+                f"{self._path} holds results for a different {' and '.join(changed)}; "
+                f"repeat the command that began it, {_START_AGAIN}"
+            )
+
+    def _edited(self, part: str) -> DataError:
+        return DataError(f"{self._path} was changed after {part} was written; {_START_AGAIN}")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            name = error.filename or self._path
+            raise UnpadError(f"cannot write {name}: {error.strerror or error}") from error

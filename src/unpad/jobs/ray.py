@@ -1,0 +1,85 @@
+"""The same job as a stage of a Ray Data pipeline, for several machines."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from unpad.calls.settings import Settings
+from unpad.datafiles.rows import Place, Row
+from unpad.decoding.options import strings, whole_number
+from unpad.errors import UnsupportedError
+from unpad.jobs.formats import free_name, our_columns
+from unpad.jobs.recipe import Recipe
+from unpad.jobs.values import as_json
+from unpad.jobs.window import Limits, Window
+from unpad.jobs.worker import Worker
+from unpad.llm import LLM
+
+__all__ = ["process"]
+
+_NUMBERS = ("confidence", "score")
+_NESTED = ("outputs", "logprobs")  # found in `result`
+
+
+def process(
+    dataset: Any,
+    model: str | os.PathLike[str],
+    *,
+    template: str | None = None,
+    system: str | None = None,
+    chat: bool = False,
+    labels: Sequence[str] | None = None,
+    options: Mapping[str, Any] | None = None,
+    workers: int = 1,
+    threads: int = 1,
+    batch_size: int = 1024,
+    **arguments: Any,
+) -> Any:
+    """Returns the `ray.data.Dataset` with our columns added. docs/batch.md describes them.
+
+    Each worker reserves `threads` CPUs and loads `LLM(model, threads=threads, **arguments)`.
+    """
+    try:
+        from ray.data import ActorPoolStrategy
+    except ImportError:
+        raise UnsupportedError("this needs Ray: pip install 'unpad[ray]'") from None
+    listed = None if labels is None else strings("labels", labels)
+    recipe = Recipe(template, system, chat, listed, dict(options or {}))
+    arguments["threads"] = threads
+    # Mistakes are raised here where they can be: from a worker they come wrapped in Ray's errors.
+    _ = recipe.builder
+    Settings(**{k: v for k, v in arguments.items() if k in Settings.__dataclass_fields__})
+    return dataset.map_batches(
+        _Stage,
+        fn_constructor_args=(os.fspath(model), arguments, recipe),
+        batch_format="pyarrow",
+        batch_size=whole_number("batch_size", batch_size, 1),
+        compute=ActorPoolStrategy(size=whole_number("workers", workers, 1)),
+        num_cpus=threads,
+        num_gpus=int(str(arguments.get("device")).startswith("cuda")),
+    )
+
+
+class _Stage:
+    def __init__(self, model: str, arguments: dict[str, Any], recipe: Recipe) -> None:
+        self._worker = Worker(LLM(model, **arguments), model, recipe)
+        self._limits = Limits.for_steps_of(arguments.get("step_tokens", Settings.step_tokens))
+        self._columns = [name for name in our_columns(recipe) if name not in _NESTED]
+
+    def __call__(self, table: Any) -> Any:
+        import pyarrow
+
+        place, worker = Place("the dataset", 0, "row"), self._worker
+        works = (worker.work(Row(place, fields), None) for fields in table.to_pylist())
+        with closing(Window(worker.engine, works, self._limits).results()) as results:
+            records = [record for ready in results for record in ready]
+        columns = {name: [record.get(name) for record in records] for name in self._columns}
+        columns["error"] = [e["message"] if isinstance(e, dict) else e for e in columns["error"]]
+        columns["result"] = list(map(as_json, records))
+        for name, values in columns.items():
+            # Types are stated, or a block with no error would have a column of another type.
+            kind = pyarrow.float64() if name in _NUMBERS else pyarrow.string()
+            column = pyarrow.array(values, kind)
+            table = table.append_column(free_name(name, table.column_names), column)
+        return table

@@ -1,0 +1,97 @@
+"""A job from file to file."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from unpad.datafiles import BadRow, Row
+from unpad.errors import OptionError, UnpadError
+from unpad.jobs.formats import Format, choose_format
+from unpad.jobs.identity import identify
+from unpad.jobs.output import OutputFile
+from unpad.jobs.recipe import Recipe
+from unpad.jobs.survey import Input, survey
+from unpad.jobs.window import Limits, Window, Work
+from unpad.jobs.worker import Worker, record_head
+from unpad.llm import LLM
+
+
+@dataclass(frozen=True)
+class Progress:
+    rows: int
+    resumed: int  # done by earlier runs
+    finished: int  # these and the failed ones include earlier runs'
+    written: int
+    failed: int
+
+
+class FileJob:
+    def __init__(
+        self, source: Input, recipe: Recipe, form: Format, output: OutputFile, model: str
+    ) -> None:
+        self._source, self._recipe, self._format, self._output = source, recipe, form, output
+        self._model = model
+        output.recover(self._opening(item, number) for number, item in enumerate(source.items()))
+        self.resumable = output.resumable
+        self.progress = Progress(source.rows, output.rows, output.rows, output.rows, output.failed)
+        self._failed = output.failed
+
+    def run(self, llm: LLM, limits: Limits, on_progress: Callable[[Progress], None]) -> None:
+        source, output, start = self._source, self._output, self.progress.resumed
+        cells = source.data.format == "csv"
+        worker = Worker(llm, self._model, self._recipe, cells=cells, openai=source.has_requests)
+        output.begin()
+        rest = islice(enumerate(source.items()), start, None)
+        window = Window(worker.engine, (self._work(worker, item, n) for n, item in rest), limits)
+        with closing(window.results()) as results:
+            for records in results:
+                output.append(records)
+                self.progress = replace(
+                    self.progress,
+                    finished=start + window.finished,
+                    written=self.progress.written + len(records),
+                    failed=self._failed,
+                )
+                on_progress(self.progress)
+        output.sync()
+
+    def _work(self, worker: Worker, item: Row | BadRow, number: int) -> Work[bytes]:
+        opening = self._opening(item, number)
+        work = worker.work(self._source.as_read(item), number)
+
+        def finish(error: UnpadError | None) -> bytes:
+            record = work.finish(error)
+            self._failed += record.get("error") is not None
+            rest = {name: record[name] for name in record if name not in ("id", "custom_id")}
+            return opening + self._format.closing(rest)
+
+        return Work(work.requests, finish, len(opening))
+
+    def _opening(self, item: Row | BadRow, number: int) -> bytes:
+        is_request = self._recipe.is_request(item, self._source.has_requests)
+        return self._format.opening(item, record_head(item, number, is_request))
+
+
+@contextmanager
+def open_job(
+    model: str,
+    arguments: Mapping[str, Any],
+    data: Path,
+    out: Path,
+    recipe: Recipe,
+    *,
+    encoding: str | None = None,
+    overwrite: bool = False,
+) -> Iterator[FileJob]:
+    """Checks all that can be checked before the model loads, and finds where to go on."""
+    source, out = survey(data, recipe, encoding), out.expanduser()
+    if os.path.exists(out) and out.samefile(source.data.path):
+        raise OptionError(f"--out is the input itself, {data}; name another file")
+    form = choose_format(out, source, recipe)
+    identity = identify(model, arguments, source.data.path, encoding, recipe)
+    with OutputFile(out, form, identity, overwrite) as output:
+        yield FileJob(source, recipe, form, output, model)

@@ -1,0 +1,38 @@
+"""Values from files and models, as strict JSON and as text."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+def is_missing(value: Any) -> bool:
+    """Data frames write a missing number as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_json(value: Any) -> str:
+    """One line, in which a number that is not finite is null, and a date or the like is text."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=str)
+    except ValueError:
+        text = json.dumps(_finite(value), ensure_ascii=False, default=str)
+    for separator in "\x85\u2028\u2029":  # some readers end a line at these
+        text = text.replace(separator, f"\\u{ord(separator):04x}")
+    return text.encode(errors="backslashreplace").decode()  # a lone surrogate, as JSON's escape
+
+
+def as_text(value: Any) -> str:
+    if is_missing(value):
+        return ""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return as_json(value) if isinstance(value, bool | list | tuple | Mapping) else str(value)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

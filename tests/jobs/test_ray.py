@@ -1,0 +1,51 @@
+import json
+import shutil
+import tempfile
+
+import pytest
+
+from tests.support.batch_jobs import comparable, read_results, write_rows
+
+
+@pytest.fixture
+def local_ray(monkeypatch):
+    """An instance that talks to nothing but the loopback address."""
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback, on Linux too
+    import ray
+    from ray._private import node, ray_constants
+
+    assert not ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before it was configured"
+    # Even with reporting and the dashboard off, this process asks clouds' metadata services.
+    monkeypatch.setattr(node.Node, "start_api_server", lambda *_, **__: None)
+    folder = tempfile.mkdtemp(prefix="ray")  # pytest's paths are too long for its sockets
+    try:
+        ray.init(
+            "local",
+            num_cpus=2,
+            num_gpus=0,
+            include_dashboard=False,
+            object_store_memory=100 << 20,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=folder,
+        )
+        yield ray
+    finally:
+        ray.shutdown()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def test_the_stage_gives_the_commands_results(local_ray, batch, model, tmp_path):
+    from unpad.jobs.ray import process
+
+    rows = [dict(id=n, prompt=f"row {n}", num_beams=2 if n % 3 else None) for n in range(40)]
+    rows[5]["prompt"] = "x" * 600
+    data, out = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    batch(data, out, "--system", "Be brief", "--temperature", 0.9, "--seed", 1)
+    options = dict(max_new_tokens=4, temperature=0.9, seed=1)
+    dataset = local_ray.data.from_items(rows, override_num_blocks=4)
+    stage = process(dataset, model, system="Be brief", options=options, workers=2, batch_size=10)
+    found, expected = sorted(stage.take_all(), key=lambda row: row["id"]), read_results(out)
+    assert expected.pop(5)["error"].endswith(found.pop(5)["error"])
+    assert [comparable(json.loads(row["result"])) for row in found] == expected
+    assert [(row["text"], row["error"]) for row in found] == [(r["text"], None) for r in expected]
