@@ -20,7 +20,7 @@ def test_each_row_gets_what_it_would_alone_with_its_own_options(batch, llm, tmp_
     own = [dict(max_new_tokens=40), dict(temperature=0.8, seed=0), dict(max_new_tokens=0)]
     own += [dict(num_beams=3, num_return_sequences=2), dict(logprobs=1), dict(seed=None)]
     rows = [dict(id=f"r{n}", prompt=f"row {n}", **options) for n, options in enumerate(own)]
-    rows += [dict(messages=HI), dict(prompt=[1, 2, 3])]
+    rows += [dict(messages=HI), dict(prompt=[1, 2, 3], max_new_tokens="4")]
     out = tmp_path / "new" / "out.jsonl"
     assert batch(write_rows(tmp_path / "in.jsonl", rows), out).status == 0
     alone = [llm.generate(f"row {n}", **{"max_new_tokens": 4, **o}) for n, o in enumerate(own)]
@@ -48,8 +48,9 @@ def test_bad_rows_are_reported_and_the_rest_finish(batch, tmp_path):
     }
     rows = [row for line in bad for row in ({"prompt": "good", "topic": "data"}, line)]
     data, out = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
-    for _ in range(2):  # a finished job says the same again
+    for run in range(2):  # a finished job ends the same way again
         outcome = batch(data, out, "--json")
+        assert run or "line 2: a row must be a JSON object" in outcome.err
         assert (outcome.status, json.loads(outcome.out)["failed"]) == (3, len(bad))
     results = read_results(out)
     assert len({r["text"] for r in results[::2]}) == 1

@@ -84,7 +84,8 @@ def batch(
     if json:
         terminal.write_json({"rows": rows, "resumed": done, "failed": failed, **speed})
     if failed:
-        terminal.error(f"{failed:,} of {rows:,} rows failed; see `error` in {out}")
+        example = f". One is {job.first_error}" if job.first_error else ""
+        terminal.error(f"{failed:,} of {rows:,} rows failed; see `error` in {out}{example}")
         raise typer.Exit(SOME_ROWS_FAILED)
 
 

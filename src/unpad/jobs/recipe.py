@@ -47,7 +47,7 @@ class Recipe:
 
     def prompt(self, row: Row, *, cells: bool) -> Any:
         """Text, token ids or a conversation. `cells` says that every value is a table's text."""
-        prompt = self.builder.fill(row) if self.builder else _own_prompt(row, cells)
+        prompt: Any = self.builder.fill(row) if self.builder else _own_prompt(row, cells)
         if is_conversation(prompt):
             return self.with_system(prompt)
         if not self.chats:
@@ -71,7 +71,8 @@ class Recipe:
                 continue
             if name != plain_name(key):
                 raise OptionError(f"{key} is not a generation option; did you mean {name}?")
-            value = _from_cell(name, value) if cells else value
+            if isinstance(value, str) and (cells or name != "stop"):  # such as a quoted number
+                value = _from_cell(name, value)
             # A data frame turns a column of whole numbers with gaps into floats.
             options[name] = int(value) if isinstance(value, float) and value.is_integer() else value
         return options

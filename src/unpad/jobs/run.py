@@ -39,6 +39,7 @@ class FileJob:
         self.resumable = output.resumable
         self.progress = Progress(source.rows, output.rows, output.rows, output.rows, output.failed)
         self._failed = output.failed
+        self.first_error: str | None = None  # that this run met
 
     def run(self, llm: LLM, limits: Limits, on_progress: Callable[[Progress], None]) -> None:
         source, output, start = self._source, self._output, self.progress.resumed
@@ -65,7 +66,10 @@ class FileJob:
 
         def finish(error: UnpadError | None) -> bytes:
             record = work.finish(error)
-            self._failed += record.get("error") is not None
+            if (cause := record.get("error")) is not None:
+                self._failed += 1
+                message = cause["message"] if isinstance(cause, dict) else cause
+                self.first_error = self.first_error or message
             rest = {name: record[name] for name in record if name not in ("id", "custom_id")}
             return opening + self._format.closing(rest)
 
