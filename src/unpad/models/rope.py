@@ -27,7 +27,7 @@ def rotary_angles(g: Builder, config: Config, head_size: int, *, partial: bool =
     theta = rope.number("rope_theta", 10000.0)
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     # Through float64: numpy's float32 power is not correctly rounded on every processor.
-    frequencies: Floats = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies: Floats = np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
     scale = 1.0
     match kind:
         case "default":
@@ -139,8 +139,8 @@ def _llama3(frequencies: Floats, rope: Config) -> Floats:
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     turns = rope.size("original_max_position_embeddings") / (2 * math.pi / frequencies)
     kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
-    blended: Floats = (1 - kept) * frequencies / rope.number("factor") + kept * frequencies
-    return blended
+    blended = (1 - kept) * frequencies / rope.number("factor") + kept * frequencies
+    return blended.astype(np.float32)
 
 
 def _yarn(frequencies: Floats, rope: Config, theta: float) -> tuple[Floats, float]:
@@ -180,4 +180,6 @@ def _longrope(frequencies: Floats, rope: Config, context: int) -> tuple[Floats, 
     )
     stretch = rope.number("factor", rope.size("max_position_embeddings", original) / original)
     scale = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(max(original, 2)))
-    return frequencies / np.array(factors, np.float32), rope.number("attention_factor", scale)
+    return (frequencies / np.array(factors, np.float32)).astype(np.float32), rope.number(
+        "attention_factor", scale
+    )
