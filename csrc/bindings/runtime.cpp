@@ -19,7 +19,9 @@ void bind_runtime(nb::module_& module) {
 
   nb::class_<Memory>(module, "Memory")
       .def(nb::init<int64_t>(), "bytes"_a)
-      .def("populate", &Memory::populate, nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "populate", [](Memory& self, Processor& processor) { self.populate(processor.pool); },
+          nb::call_guard<nb::gil_scoped_release>())
       .def("bytes", [](Memory& self) {
         return nb::ndarray<nb::numpy, uint8_t>(self.data(), {size_t(self.size())}, nb::find(self));
       });

@@ -6,6 +6,7 @@
 #include <new>
 
 #include "runtime/check.h"
+#include "runtime/thread_pool.h"
 
 namespace unpad {
 namespace {
@@ -33,11 +34,13 @@ uint8_t* Memory::range(int64_t offset, int64_t bytes) const {
   return data_ + offset;
 }
 
-void Memory::populate() {
+void Memory::populate([[maybe_unused]] ThreadPool& pool) {
 #ifdef MADV_POPULATE_WRITE
-  // In pieces: each call locks the address space against other threads' mappings.
-  for (int64_t at = 0; at < size_; at += kHugePage)
-    madvise(data_ + at, std::min(kHugePage, size_ - at), MADV_POPULATE_WRITE);
+  const auto lock = pool.lock();
+  pool.run(ceil_div(size_, kHugePage), [&](int64_t page, int) {
+    madvise(data_ + page * kHugePage, std::min(kHugePage, size_ - page * kHugePage),
+            MADV_POPULATE_WRITE);
+  });
 #endif
 }
 

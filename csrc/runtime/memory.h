@@ -5,6 +5,8 @@
 
 namespace unpad {
 
+class ThreadPool;
+
 // Zeroed address space that takes memory only as it is touched, in huge pages where it can.
 class Memory {
  public:
@@ -19,8 +21,8 @@ class Memory {
   // The start of a range, after checking that it lies inside and is aligned for vectors.
   uint8_t* range(int64_t offset, int64_t bytes) const;
 
-  // Has the system supply all of it now, where it can. Other threads may write meanwhile.
-  void populate();
+  // Has the system supply all of it now, where it can.
+  void populate(ThreadPool& pool);
 
  private:
   void* mapping_;

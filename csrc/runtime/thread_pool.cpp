@@ -1,5 +1,6 @@
 #include "runtime/thread_pool.h"
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -14,6 +15,7 @@ using Clock = std::chrono::steady_clock;
 
 // Long enough to bridge the Python between two steps; waking a sleeper costs about 100 us.
 constexpr auto kSpinBeforeSleep = std::chrono::microseconds(1000);
+constexpr auto kTimeBetweenMoves = std::chrono::milliseconds(20);
 constexpr int kSpinsPerYield = 128;
 
 // Spins, but lets a thread that has real work take the core now and then.
@@ -28,6 +30,26 @@ bool relax(unsigned& spins) {
   asm volatile("yield");
 #endif
   return false;
+}
+
+int current_core() {
+#ifdef __linux__
+  return sched_getcpu();
+#else
+  return -1;
+#endif
+}
+
+// Linux often starts or wakes a worker on its caller's core, and can leave both there for tens of
+// milliseconds beside an idle one. A moment's change of affinity moves it at once.
+void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) < threads) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
 }
 
 // Takes the first or last task of a range; -1 when it is empty.
@@ -47,6 +69,7 @@ int claim(std::atomic<uint64_t>& bounds, bool from_front) {
 struct ThreadPool::Workers {
   const pid_t process = getpid();
   std::vector<std::thread> threads;
+  std::atomic<int> caller_core{-1};
   std::mutex mutex;
   std::condition_variable wake;
 };
@@ -81,6 +104,7 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::run_job(int tasks, const void* context, Call call) {
+  if (const int core = current_core(); core != workers_->caller_core) workers_->caller_core = core;
   context_ = context;
   call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
@@ -110,6 +134,7 @@ void ThreadPool::drain(int thread) {
 }
 
 void ThreadPool::work(int thread) {
+  Clock::time_point moved{};
   for (uint32_t seen = 0;;) {
     Clock::time_point idle_since{};
     for (unsigned spins = 0; jobs_.load(std::memory_order_acquire) == seen;) {
@@ -123,6 +148,11 @@ void ThreadPool::work(int thread) {
     }
     seen = jobs_.load(std::memory_order_acquire);
     if (stopping_) return;
+    const int core = current_core();
+    if (core >= 0 && core == workers_->caller_core && Clock::now() - moved > kTimeBetweenMoves) {
+      leave_core(core, threads_);
+      moved = Clock::now();
+    }
     drain(thread);
   }
 }

@@ -109,6 +109,8 @@ class Matrices:
 
     def load(self, processor: Any) -> None:
         memory = _native.Memory(self.size)
+        if self.size <= _EAGER_BYTES:
+            memory.populate(processor)  # needs no GIL, so it goes on while the tokenizer holds that
         for stack, offset in self._offsets.items():
             self._loaded[stack] = _native.Matrix(memory, offset, *stack.shape)
 
@@ -120,9 +122,6 @@ class Matrices:
 
         pool = ThreadPoolExecutor(min(processor.threads, 8), "unpad-load")
         try:
-            if self.size <= _EAGER_BYTES:
-                # Faulting pages in needs no GIL, so it goes on while the tokenizer holds that.
-                pool.submit(memory.populate)
             tasks = [
                 pool.submit(fill, matrix, self._sources[weight], first, half, rows)
                 for stack, matrix in self._loaded.items()
