@@ -1,6 +1,6 @@
 """All GPU tests, then the GPU benchmarks: python -m benchmarks.gpu [PART...] [--json FILE].
 
-It needs no network and no checkpoint. docs/gpu.md has the method and the results.
+It needs no network and no checkpoint. docs/gpu.md has the method.
 """
 
 import argparse
@@ -115,7 +115,7 @@ def transformers():
 
 def cpu_buckets():
     """The gain from buckets with the torch back end on a CPU, in alternating pairs."""
-    rows, new, ratios = 8, 384, []
+    rows, new, ratios = 4, 640, []
     with load(SMALL, rows, PROMPT + new, device="cpu", backend="torch", threads=2) as llm:
         tokens_per_second(llm, rows, 4)
         for _ in range(3):

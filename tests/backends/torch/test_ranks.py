@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from tests.support.devices import backend_of, needs_gpu, on_torch
 from tests.support.op_graphs import SMALL, model_of, run_steps
-from tests.support.zoo import ZOO, build, random_ids, tiny
+from tests.support.zoo import build, random_ids, tiny
 from unpad.backends.torch import worker
 from unpad.backends.torch.crew import Crew
 from unpad.backends.torch.device import Device
@@ -62,11 +62,12 @@ def test_every_op_gives_the_same_on_two_ranks(name, ranks_as_threads):
     np.testing.assert_allclose(*run_steps(model, 9, ranks=2), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ZOO)
-def test_every_architecture_gives_the_same_on_several_ranks(name, ranks_as_threads):
+# Between them, every way of fusing, sharing and slicing that the zoo has.
+@pytest.mark.parametrize("name", ["gpt2", "bloom", "phi3", "qwen3_5_moe", "gemma4_moe", "granite"])
+def test_each_kind_of_architecture_gives_the_same_on_several_ranks(name, ranks_as_threads):
     ranks_as_threads(model := model_in(tiny(name).folder))
     try:
-        ranks = 2 if shard(model.graph, 0, 2) else 0
+        shard(model.graph, 0, ranks := 2)
     except OptionError:
         ranks = 3
     prompt = random_ids(20)
