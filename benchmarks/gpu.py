@@ -26,10 +26,10 @@ LLAMA_7B = {
 }
 # Llama-2's heads at a size that a CPU runs in seconds.
 SMALL = LLAMA_7B | {
-    "hidden_size": 512,
-    "intermediate_size": 1376,
+    "hidden_size": 256,
+    "intermediate_size": 688,
     "num_hidden_layers": 1,
-    "num_attention_heads": 4,
+    "num_attention_heads": 2,
     "vocab_size": 1000,
 }
 BATCH, PROMPT, NEW = 60, 128, 2048
@@ -55,22 +55,22 @@ def load(config, batch, context, **arguments):
         return unpad.LLM(folder, memory=memory, **arguments)
 
 
-def tokens_per_second(llm, batch, new, **options):
+def tokens_per_second(llm, batch, new, clock=time.perf_counter, **options):
     """Generated tokens over the whole call, prompts included."""
     prompts = [random.choices(range(llm.vocab_size), k=PROMPT) for _ in range(batch)]
-    start = time.perf_counter()
+    start = clock()
     results = llm.generate(prompts, max_new_tokens=new, ignore_eos=True, **options)
-    seconds = time.perf_counter() - start
+    seconds = clock() - start
     assert sum(len(result.token_ids) for result in results) == batch * new
     assert not llm.stats.preemptions
     return batch * new / seconds
 
 
-def unbucketed_tokens_per_second(llm, batch, new):
+def unbucketed_tokens_per_second(llm, batch, new, clock=time.perf_counter):
     llm._engine._backend.set_unbucketed(True)
     try:
         tokens_per_second(llm, batch, 4)
-        return tokens_per_second(llm, batch, new)
+        return tokens_per_second(llm, batch, new, clock)
     finally:
         llm._engine._backend.set_unbucketed(False)
 
@@ -115,12 +115,12 @@ def transformers():
 
 def cpu_buckets():
     """The gain from buckets with the torch back end on a CPU, in alternating pairs."""
-    rows, new, ratios = 4, 640, []
-    with load(SMALL, rows, PROMPT + new, device="cpu", backend="torch", threads=2) as llm:
+    rows, new, ratios = 4, 512, []
+    with load(SMALL, rows, PROMPT + new, device="cpu", backend="torch", threads=1) as llm:
         tokens_per_second(llm, rows, 4)
         for _ in range(3):
-            ours = tokens_per_second(llm, rows, new)
-            ratios.append(ours / unbucketed_tokens_per_second(llm, rows, new))
+            ours = tokens_per_second(llm, rows, new, time.process_time)
+            ratios.append(ours / unbucketed_tokens_per_second(llm, rows, new, time.process_time))
     return dict(zip(("lowest gain", "median gain", "highest gain"), sorted(ratios), strict=True))
 
 
