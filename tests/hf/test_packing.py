@@ -7,8 +7,9 @@ import pytest
 import torch
 import transformers
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.packed import assert_near, offsets_of, positions_of, tiny_mamba
+from tests.support.packed import assert_near, offsets_of, positions_of, tiny_hybrid, tiny_mamba
 from unpad.errors import OptionError, UnsupportedError
 from unpad.hf import enable_packing
 
@@ -23,10 +24,22 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(params=["mamba", "mamba2"])
-def twins(request):
-    theirs = tiny_mamba(request.param, use_bias=True)
+MAMBAS = ["mamba", "mamba2"]
+HYBRIDS = ["granitemoehybrid", "qwen3_5_text", "qwen3_5_moe_text"]
+
+
+def only(*kinds):
+    return pytest.mark.parametrize("twins", kinds, indirect=True)
+
+
+def twins_of(theirs):
     return enable_packing(copy.deepcopy(theirs)), theirs
+
+
+@pytest.fixture(params=MAMBAS + HYBRIDS)
+def twins(request):
+    kind = request.param
+    return twins_of(tiny_mamba(kind, use_bias=True) if kind in MAMBAS else tiny_hybrid(kind))
 
 
 def documents(lengths=LENGTHS, seed=0):
@@ -49,7 +62,7 @@ def one_at_a_time(model, rows):
 def everything(model, logits, loss):
     model.zero_grad()
     loss.backward()
-    return [logits, loss, *(parameter.grad for parameter in model.parameters())]
+    return [logits, loss, *(p.grad for p in model.parameters() if p.grad is not None)]
 
 
 @pytest.mark.parametrize("form", ["position_ids", "seq_idx", "flash_attn_kwargs", "all"])
@@ -79,6 +92,7 @@ def test_a_recomputed_layer_sees_its_own_batch(twins, reentrant):
     assert_near(everything(ours, result.logits, result.loss), expected)
 
 
+@only(*MAMBAS, "qwen3_5_text")
 def test_trainer_follows_transformers_for_ten_steps(twins, tmp_path):
     ours, theirs = twins
     rows = documents([2, 3, 20, 9, 4, 6])
@@ -162,13 +176,15 @@ def test_every_way_in_honours_the_boundaries(twins):
     found = [
         enable_packing(ours).forward(tokens, position_ids=positions).logits,
         ours(inputs_embeds=embedded, cu_seqlens=offsets_of(LENGTHS)).logits,
-        ours.lm_head(ours.backbone(tokens, position_ids=positions)[0]),
+        ours.lm_head(ours.base_model(tokens, position_ids=positions)[0]),
     ]
-    ours.backbone.layers[0].mixer.D.zero_()
+    for parameter in ours.parameters():
+        parameter.zero_()
     found += [model(tokens, position_ids=positions).logits for model in copies]
     assert_near(found, [one_at_a_time(theirs, documents())[0]] * 5)
 
 
+@only(*MAMBAS, "qwen3_5_text")
 def test_a_patched_model_compiles_whole(twins):
     ours, theirs = twins
     result = torch.compile(ours.train(), fullgraph=True, backend="aot_eager")(
@@ -178,12 +194,93 @@ def test_a_patched_model_compiles_whole(twins):
     assert_near(everything(ours, result.logits, result.loss), expected)
 
 
+@only(*MAMBAS)
 def test_boundaries_that_disagree_or_get_lost_are_refused(twins):
     ours, tokens = twins[0], torch.ones(1, 5, dtype=torch.long)
     with pytest.raises(OptionError, match="disagree"):
         ours(tokens, position_ids=positions_of([2, 3]), cu_seq_lens_q=offsets_of([3, 2]))
     with pytest.raises(UnsupportedError, match="did not reach"):
         ours.backbone.layers[0](torch.ones(1, 5, 16))
+
+
+@only(*HYBRIDS)
+def test_no_gradient_crosses_a_boundary_and_no_square_is_built(twins):
+    class Shapes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert list(getattr(result, "shape", ())).count(sum(LENGTHS)) < 2, function
+            return result
+
+    ours = twins[0]
+    ours.set_attn_implementation("eager")
+    embedded = torch.randn(1, sum(LENGTHS), 16, requires_grad=True)
+    with Shapes():
+        logits = ours(inputs_embeds=embedded, position_ids=positions_of(LENGTHS)).logits
+    (grad,) = torch.autograd.grad(logits[0, 5:55].square().sum(), embedded)
+    assert grad[0].any(1).tolist() == [5 <= token < 55 for token in range(sum(LENGTHS))]
+
+
+@only(*HYBRIDS)
+@torch.no_grad()
+def test_attention_does_not_see_padding_on_the_left(twins):
+    ours, theirs = twins
+    rows = documents([3, 4])
+    tokens = functional.pad(torch.cat(rows), (2, 1))[None]
+    positions = functional.pad(positions_of([3, 4]), (2, 1))
+    logits = ours(tokens, attention_mask=tokens != 0, position_ids=positions).logits
+    assert_near([logits[tokens != 0]], [one_at_a_time(theirs, rows)[0][0]])
+
+
+def test_granite_may_have_rotary_positions_and_groups():
+    changes = {"position_embedding_type": "rope", "mamba_n_groups": 2, "num_local_experts": 0}
+    ours, theirs = twins_of(tiny_hybrid("granitemoehybrid", **changes))
+    result = ours(**flatten(documents(), return_position_ids=False, return_seq_idx=True))
+    expected = everything(theirs, *one_at_a_time(theirs, documents()))
+    assert_near(everything(ours, result.logits, result.loss), expected)
+
+
+@only("qwen3_5_text")
+@torch.no_grad()
+def test_a_static_cache_generates_as_before(twins):
+    options = {"max_new_tokens": 3, "cache_implementation": "static", "pad_token_id": 0}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    ours, theirs = (model.eval().generate(documents([5])[0][None], **options) for model in twins)
+    assert_near(ours.logits, theirs.logits)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])
+@torch.no_grad()
+def test_a_multimodal_model_packs_text_and_images(kind):
+    ours, theirs = twins_of(tiny_hybrid(kind, image_token_id=2).eval())
+    text, pictured = documents([4, 7])
+    pictured[1:5] = 2
+    image = {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    kinds = (pictured[None] == 2).int()
+    alone = theirs(text[None]), theirs(pictured[None], mm_token_type_ids=kinds, **image)
+    expected = torch.cat([result.logits for result in alone], 1)
+
+    tokens, flat = torch.cat([text, pictured])[None], positions_of([4, 7])
+    planes = theirs.model.get_rope_index(pictured[None], kinds, image["image_grid_thw"])[0]
+    planes = torch.cat([flat[:, :4].expand(3, 1, 4), planes], 2)
+    found = [
+        ours(tokens, position_ids=torch.cat([flat[None], planes]), **image).logits,
+        ours(tokens, position_ids=planes, cu_seq_lens_q=offsets_of([4, 7]), **image).logits,
+    ]
+    assert_near(found, [expected] * 2)
+    assert_near([ours(**flatten(documents())).loss], [one_at_a_time(theirs, documents())[1]])
+    with pytest.raises(OptionError, match="no plane for the text"):
+        ours(tokens, position_ids=planes, **image)
+
+
+def test_a_hybrid_that_would_leak_is_refused_by_name():
+    model = tiny_hybrid("qwen3_5_text")
+    with pytest.raises(UnsupportedError, match="ForSequenceClassification"):
+        enable_packing(transformers.AutoModelForSequenceClassification.from_config(model.config))
+    with pytest.raises(OptionError, match="attention_mask must be"):
+        twins_of(model)[0](**flatten(documents([2, 3])), attention_mask=torch.ones(1, 1, 5, 5))
+    model.model.layers[1].self_attn = torch.nn.MultiheadAttention(16, 1)
+    with pytest.raises(UnsupportedError, match="Qwen3_5Attention in every layer"):
+        enable_packing(model)
 
 
 def test_a_model_that_would_leak_is_refused_by_name():

@@ -17,7 +17,7 @@ def with_gradients(outputs, leaves):
     """The outputs, then each leaf's gradient under a fixed random weighting of the outputs."""
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     generator = torch.Generator().manual_seed(1)
-    loss = sum((y * torch.randn(y.shape, generator=generator)).sum() for y in outputs)
+    loss = sum((y * torch.randn(y.shape, generator=generator).to(y.device)).sum() for y in outputs)
     grads = torch.autograd.grad(loss, leaves, allow_unused=True, materialize_grads=True)
     return [*(y.detach() for y in outputs), *grads]
 
@@ -27,7 +27,7 @@ def assert_near(found, expected, tolerance=1e-4, floor=1e-7):
     for place, (mine, theirs) in enumerate(zip(found, expected, strict=True)):
         assert mine.shape == theirs.shape, place
         if mine.numel():
-            error, size = (mine.double() - theirs.double()).abs().max(), theirs.abs().max()
+            error, size = (mine.cpu().double() - theirs.cpu()).abs().max(), theirs.abs().max().cpu()
             assert error <= tolerance * size + floor, f"tensor {place} is off by {error} of {size}"
 
 
@@ -39,8 +39,43 @@ def tiny_mamba(kind, **changes):
     if kind == "mamba2":
         sizes |= {"num_heads": 4, "head_dim": 8, "n_groups": 2, "chunk_size": 8}
     config = transformers.AutoConfig.for_model(kind, **{**sizes, "time_step_max": 1.0, **changes})
+    return _randomised(transformers.AutoModelForCausalLM.from_config, config)
+
+
+def tiny_hybrid(kind, **changes):
+    """Granite 4 or Qwen3.5, with a recurrent layer before an attention layer."""
+    import transformers
+
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "intermediate_size": 8}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    sizes |= {"layer_types": ["linear_attention", "full_attention"], "attention_bias": True}
+    if kind == "granitemoehybrid":
+        sizes |= {"mamba_n_heads": 4, "mamba_d_state": 6, "mamba_chunk_size": 8}
+        sizes |= {
+            "num_local_experts": 3,
+            "shared_intermediate_size": 8,
+            "attention_multiplier": 0.4,
+        }
+    else:
+        sizes |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 24}
+        sizes |= {"linear_key_head_dim": 6, "linear_value_head_dim": 5, "num_experts": 3}
+        sizes |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+        rotary = {"rope_theta": 100.0, "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 1]}
+        sizes["rope_parameters"] = {"rope_type": "default", **rotary}
+    if kind == "granitemoehybrid" or kind.endswith("_text"):
+        config = transformers.AutoConfig.for_model(kind, **sizes | changes)
+        return _randomised(transformers.AutoModelForCausalLM.from_config, config)
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+    vision |= {"out_hidden_size": 16, "patch_size": 2, "num_position_embeddings": 4}
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=sizes, vision_config=vision, **changes
+    )
+    return _randomised(transformers.AutoModelForImageTextToText.from_config, config)
+
+
+def _randomised(build, config):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = build(config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.2 * torch.randn_like(parameter)

@@ -1,4 +1,4 @@
-"""Makes transformers' recurrent models honour the boundaries of packed sequences.
+"""Makes transformers' recurrent and hybrid models honour the boundaries of packed sequences.
 
 The model's `forward` reads the boundaries once, and they travel to each mixer as an argument, so a
 layer that is recomputed for checkpointing sees its own batch's. `forward` is replaced rather than
@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unpad.errors import OptionError, UnsupportedError
-from unpad.nn import mixers, to_cu_seqlens
+from unpad.hf.families import FAMILIES, Mix, Project
+from unpad.nn import to_cu_seqlens
 from unpad.nn.mixers import State
+from unpad.nn.packed import attention
 
 Model = TypeVar("Model", bound=nn.Module)
-Mix = Callable[[Any, Tensor, Tensor, State | None, Tensor | None], tuple[Tensor, State | None]]
 
 # transformers' names for the boundaries, and ours.
 _FORMS = {
@@ -29,73 +30,53 @@ _FORMS = {
     "cu_seq_lens_q": "cu_seqlens",
     "cu_seqlens": "cu_seqlens",
 }
-_CACHE_NAMES = "cache", "cache_params"
+_CACHE_NAMES = "cache", "cache_params", "past_key_values"
+_LAYER_KINDS = "full_attention", "linear_attention", "attention", "mamba"
 _NO_LABEL = -100
 
 
 @dataclass(frozen=True)
 class _Packing:
-    offsets: Tensor
-    mask: Tensor | None
-
-
-@dataclass(frozen=True)
-class _Family:
-    """How to pack a model type. A hybrid lists a mixer class for each kind of layer that it has."""
-
-    entries: tuple[str, ...]  # classes that users call
-    mixers: Mapping[str, Mix]  # every class that carries anything from one token to the next
-    carrier: str  # an argument that reaches the mixers untouched
-
-
-def _mamba2(layer: Any, *arguments: Any) -> tuple[Tensor, State | None]:
-    options = mixers.Mamba2Options(
-        layer.intermediate_size,
-        layer.n_groups,
-        tuple(layer.time_step_limit),
-        layer.norm.variance_epsilon,
-    )
-    return mixers.mamba2(layer, options, *arguments)
-
-
-_FAMILIES = {
-    "mamba": _Family(
-        ("MambaForCausalLM", "MambaModel"), {"MambaMixer": mixers.mamba}, "attention_mask"
-    ),
-    "mamba2": _Family(("Mamba2ForCausalLM", "Mamba2Model"), {"Mamba2Mixer": _mamba2}, "packing"),
-}
+    offsets: Tensor | None  # None: the layers are left to transformers
+    mask: Tensor | None = None
+    packed: bool = False  # whether any row may hold several sequences
+    real: tuple[Tensor, Tensor] | None = None  # the tokens that are not padding, and their offsets
 
 
 def enable_packing(model: Model) -> Model:
-    """Runs a transformers Mamba or Mamba-2 on unpad's kernels, in place, and returns it.
+    """Runs a transformers Mamba, Mamba-2, Granite 4 or Qwen3.5 on unpad's kernels, in place.
 
     It then takes `position_ids`, `seq_idx` or `cu_seq_lens_q`, as `DataCollatorWithFlattening`
-    makes them. Parameters and saved checkpoints are unchanged.
+    makes them. Parameters and saved checkpoints are unchanged. Returns the model.
     """
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     kind, name = getattr(config, "model_type", None), type(model).__name__
-    if not isinstance(model, nn.Module) or kind not in _FAMILIES:
+    if not isinstance(model, nn.Module) or kind not in FAMILIES:
         raise UnsupportedError(
             f"enable_packing cannot keep packed sequences apart in {name} (model type {kind!r}); "
-            f"it supports transformers' {' and '.join(_FAMILIES)}"
+            f"it supports transformers' {', '.join(FAMILIES)}"
         )
+    config, family = getattr(config, "text_config", config), FAMILIES[kind]
     if (activation := getattr(config, "hidden_act", None)) not in ("silu", "swish"):
         raise UnsupportedError(f"enable_packing needs hidden_act 'silu', not {activation!r}")
-    family = _FAMILIES[kind]
+    runs: dict[str, tuple[Any, Any]] = {key: (_mix, mix) for key, mix in family.mixers.items()}
+    runs |= {key: (_attend, project) for key, project in family.attention.items()}
     entries = [part for part in model.modules() if type(part).__name__ in family.entries]
-    layers = [part for part in model.modules() if type(part).__name__ in family.mixers]
+    layers = [part for part in model.modules() if type(part).__name__ in runs]
     outermost = next(
         (part for part in model.modules() if hasattr(type(part), "config_class")), None
     )
     if outermost not in entries or len(layers) != getattr(config, "num_hidden_layers", None):
         raise UnsupportedError(
             f"enable_packing cannot keep packed sequences apart in {name}: it is not one of "
-            f"{', '.join(family.entries)} with a {' or '.join(family.mixers)} in every layer"
+            f"{', '.join(family.entries)} with a {' or '.join(runs)} in every layer"
         )
     for entry in entries:
-        _replace_forward(entry, _enter, family.carrier, _FORMS)
+        innermost = type(entry).__name__ == family.entries[-1]
+        _replace_forward(entry, _enter, family.carrier, _FORMS, bool(family.attention), innermost)
     for layer in layers:
-        _replace_forward(layer, _mix, family.carrier, (), family.mixers[type(layer).__name__])
+        run, part = runs[type(layer).__name__]
+        _replace_forward(layer, run, family.carrier, (), part)
     return model
 
 
@@ -121,6 +102,8 @@ def _enter(
     original: Callable[..., Any],
     names: tuple[str, ...],
     carrier: str,
+    hybrid: bool,
+    innermost: bool,
     /,
     *args: Any,
     **kwargs: Any,
@@ -128,34 +111,130 @@ def _enter(
     given = dict(zip(names, args, strict=False), **kwargs)
     tokens = given.get("input_ids")
     tokens = given.get("inputs_embeds") if tokens is None else tokens
-    if tokens is None or isinstance(given.get(carrier), _Packing):
+    if tokens is None:
         return original(**given)
+    if not isinstance(given.get(carrier), _Packing):
+        given[carrier] = _take_boundaries(given, tokens, hybrid)
+    if hybrid and innermost and given[carrier].packed:
+        # Given a mask for each kind of layer, transformers builds none.
+        given["attention_mask"] = dict.fromkeys(_LAYER_KINDS)
+        if given.get("position_ids") is None:
+            given["position_ids"] = _positions(given[carrier].offsets, *tokens.shape[:2])
+    return original(**given)
 
+
+def _take_boundaries(given: dict[str, Any], tokens: Tensor, hybrid: bool) -> _Packing:
+    """Reads the model's arguments, and leaves them as transformers must see them."""
     batch, length = tokens.shape[:2]
+    cached = given.get("use_cache") or _cache(given) is not None
     forms = {ours: x for name, ours in _FORMS.items() if (x := given.pop(name, None)) is not None}
+    if hybrid and "position_ids" in forms:
+        given["position_ids"] = forms["position_ids"]
     mask = given.get("attention_mask")
     if mask is not None:
-        if mask.dim() != 2 or mask.shape[0] != batch or mask.shape[1] < length:
-            raise OptionError(f"attention_mask must be [{batch}, {length}], not {list(mask.shape)}")
+        shape = list(mask.shape) if isinstance(mask, Tensor) else []
+        if hybrid and len(shape) != 2 and _cache(given) is not None:
+            return _Packing(None)  # `generate` has built the masks of a static cache
+        if len(shape) != 2 or shape[0] != batch or shape[1] < length:
+            found = shape or f"a {type(mask).__name__}"
+            raise OptionError(f"attention_mask must be [{batch}, {length}], not {found}")
         mask = mask[:, -length:]  # while generating, it covers the cached tokens too
+    if hybrid:
+        _keep_text_positions(forms, mask)
     offsets = to_cu_seqlens(batch, length, **forms, mask=mask, device=tokens.device)
 
-    cached = given.get("use_cache") or _cache(given) is not None
     if torch.compiler.is_compiling():  # the number of sequences is not known while tracing
         packed = bool(forms) and not cached
         if cached:
             torch._check(offsets.shape[0] == batch + 1)
     else:
         packed = len(offsets) > batch + 1
-    if packed:
-        if cached:
-            raise OptionError("a cache has one state for each row, so packed rows cannot use one")
-        given["use_cache"] = False
-        if (labels := given.get("labels")) is not None:
-            # No token is predicted from the end of the sequence before it.
-            starts = offsets[:-1].long().clamp(max=batch * length - 1).to(labels.device)
-            given["labels"] = labels.flatten().index_fill(0, starts, _NO_LABEL).view(labels.shape)
-    return original(**{**given, carrier: _Packing(offsets, mask)})
+    if not packed:
+        return _Packing(offsets, mask)
+    if cached:
+        raise OptionError("a cache has one state for each row, so packed rows cannot use one")
+    given["use_cache"] = False
+    if (labels := given.get("labels")) is not None:
+        # No token is predicted from the end of the sequence before it.
+        starts = offsets[:-1].long().clamp(max=batch * length - 1).to(labels.device)
+        given["labels"] = labels.flatten().index_fill(0, starts, _NO_LABEL).view(labels.shape)
+    if not hybrid or mask is None:
+        return _Packing(offsets, mask, packed)
+    rows = mask.flatten().to(offsets.device).nonzero()[:, 0]
+    return _Packing(offsets, mask, packed, (rows, torch.searchsorted(rows, offsets.long()).int()))
+
+
+def _keep_text_positions(forms: dict[str, Tensor], mask: Tensor | None) -> None:
+    """Qwen3.5's positions may have three planes for images, and before them one for the text."""
+    planes = forms.get("position_ids")
+    if not isinstance(planes, Tensor) or planes.dim() != 3:
+        return
+    if len(planes) == 4:
+        forms["position_ids"] = planes[0]
+        return
+    del forms["position_ids"]
+    real = torch.ones_like(planes[0]).bool() if mask is None else mask != 0
+    if (
+        not forms
+        and planes.shape[2] > 1
+        and ((planes == 0).all(0) & real & (real.cumsum(1) > 1)).any()
+    ):
+        raise OptionError(
+            "position_ids return to 0 but have no plane for the text: "
+            "give four planes, or seq_idx or cu_seq_lens_q beside them"
+        )
+
+
+def _positions(offsets: Tensor, batch: int, length: int) -> Tensor:
+    rows = torch.arange(batch * length, device=offsets.device)
+    return (rows - offsets[torch.searchsorted(offsets, rows, right=True) - 1]).view(batch, length)
+
+
+def _arrived(layer: Any, packing: object) -> _Packing:
+    if not isinstance(packing, _Packing):
+        raise UnsupportedError(
+            f"the boundaries did not reach {type(layer).__name__}: call the model and not its "
+            "layers, and use a version of transformers that unpad supports"
+        )
+    return packing
+
+
+def _attend(
+    layer: Any,
+    original: Callable[..., Any],
+    names: tuple[str, ...],
+    carrier: str,
+    project: Project,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    given = dict(zip(names, args, strict=False), **kwargs)
+    packing, x = _arrived(layer, given.pop(carrier, None)), given["hidden_states"]
+    if packing.offsets is None or not packing.packed:
+        return original(**given)
+    q, k, v, gate = project(layer, x)
+    if (angles := given.get("position_embeddings")) is not None:
+        q, k = _rotated(q, *angles), _rotated(k, *angles)
+    # Under autocast, norms and rotation leave q and k wider than v.
+    q, k, v = (part.to(v.dtype).flatten(2).flatten(0, 1) for part in (q, k, v))
+    dropout = layer.attention_dropout if layer.training else 0.0
+    attend = partial(attention, head_size=layer.head_dim, scale=layer.scaling, dropout=dropout)
+    if packing.real is None:
+        y = attend(q, k, v, packing.offsets.to(x.device))
+    else:
+        rows, offsets = (part.to(x.device) for part in packing.real)
+        y = torch.zeros_like(q).index_copy(0, rows, attend(q[rows], k[rows], v[rows], offsets))
+    y = torch.unflatten(y, 0, x.shape[:2])
+    return layer.o_proj(y if gate is None else y * gate.flatten(2).sigmoid()), None
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The angles [batch, length, columns] may cover only the start of each head."""
+    half = cos.shape[2] // 2
+    first, second, rest = x.split_with_sizes([half, half, x.shape[3] - 2 * half], 3)
+    cos, sin = cos[:, :, None, :half], sin[:, :, None, :half]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 3)
 
 
 def _mix(
@@ -169,16 +248,13 @@ def _mix(
     **kwargs: Any,
 ) -> Any:
     given = dict(zip(names, args, strict=False), **kwargs)
-    packing, x, cache = given.pop(carrier, None), given["hidden_states"], _cache(given)
-    if not isinstance(packing, _Packing):
-        raise UnsupportedError(
-            f"the boundaries did not reach {type(layer).__name__}: call the model and not its "
-            "layers, and use a version of transformers that unpad supports"
-        )
-    index = layer.layer_idx
-    if cache is not None and (
+    packing, x = _arrived(layer, given.pop(carrier, None)), given["hidden_states"]
+    cache, index = _cache(given), layer.layer_idx
+    # An older kind of cache, or one that can roll back. Rows with a cache are never packed.
+    foreign = cache is not None and (
         not hasattr(cache, "get_recurrent_state") or cache.is_recording_past(index)
-    ):  # an older kind of cache, or one that can roll back; rows with a cache are never packed
+    )
+    if foreign or packing.offsets is None:
         return original(**{"attention_mask": packing.mask, **given})
 
     mask = None if packing.mask is None else packing.mask.reshape(-1, 1).to(x.device)

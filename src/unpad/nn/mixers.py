@@ -1,4 +1,4 @@
-"""What a Mamba or Mamba-2 layer computes over flat tokens.
+"""What a Mamba, Mamba-2 or Gated DeltaNet layer computes over flat tokens.
 
 mamba-ssm and transformers give a layer's parts the same names, so these serve layers of both.
 """
@@ -96,6 +96,26 @@ def mamba2(
     if mlp:
         y = torch.cat([functional.silu(bypass[0]) * bypass[1], y], 1)
     return layer.out_proj(y), state
+
+
+def gated_delta_net(
+    layer: Any, x: Tensor, offsets: Tensor, state: State | None = None, mask: Tensor | None = None
+) -> tuple[Tensor, State | None]:
+    """As `mamba`, for transformers' Qwen3.5."""
+    x, widths = _masked(x, mask), [layer.key_dim, layer.key_dim, layer.value_dim]
+    parts = list(_project(layer.in_proj_qkv, x, widths))
+    (q, k, v), conv_state = _convolve(layer.conv1d, parts, offsets, state)
+    scanned = q, k, v, layer.in_proj_a(x), -layer.A_log.float().exp(), layer.in_proj_b(x), offsets
+    settings = {"key_size": layer.head_k_dim, "dt_bias": layer.dt_bias}
+    if state is None:
+        y = packed.delta_scan(*scanned, **settings)
+    else:
+        y, last = packed.delta_scan(
+            *scanned, **settings, initial_state=state.scan, return_state=True
+        )
+        state = State(conv_state, last)
+    normed = layer.norm(*(part.reshape(-1, layer.head_v_dim) for part in (y, layer.in_proj_z(x))))
+    return layer.out_proj(normed.view(y.shape)), state
 
 
 def _is_bare(linear: nn.Module) -> bool:
