@@ -32,7 +32,12 @@ def to_cu_seqlens(
         if form is not None:
             _require_integers(name, form)
     offsets: Tensor = _offsets(batch, length, position_ids, cu_seqlens, seq_idx, mask)
-    return offsets.to(device)
+    return offsets if device is None else moved(offsets, torch.device(device))
+
+
+def moved(x: Tensor, device: torch.device) -> Tensor:
+    """A copy from ordinary host memory need not wait for the work that a GPU has queued."""
+    return x.to(device, non_blocking=device.type == "cuda")
 
 
 def to_position_ids(cu_seqlens: Tensor) -> Tensor:
@@ -58,6 +63,10 @@ def _offsets(
     seq_idx: Tensor | None,
     mask: Tensor | None,
 ) -> Tensor:
+    # Each check reads a value. On the host, a GPU is waited for once and not at every one.
+    forms = cu_seqlens, position_ids, seq_idx, mask
+    device = next(form.device for form in forms if form is not None)
+    cu_seqlens, position_ids, seq_idx, mask = (x if x is None else x.cpu() for x in forms)
     found = {}
     if cu_seqlens is not None:
         found["cu_seqlens"] = _with_row_starts(cu_seqlens, batch, length)
@@ -70,7 +79,7 @@ def _offsets(
             raise OptionError(
                 f"{first} and {name} disagree on whether token {min(disputed)} starts a sequence"
             )
-    return offsets.int()
+    return moved(offsets.int(), device)
 
 
 @_offsets.register_fake

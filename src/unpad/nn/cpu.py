@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unpad import _native, machine
+from unpad import machine
 from unpad.errors import OptionError
 from unpad.nn import ops
 
@@ -19,6 +19,8 @@ _HUGE_PAGE_FLOATS = (2 << 20) // 4
 
 def empty(*shape: int) -> Tensor:
     """Room for an f32 result. A large one asks for huge pages, which are far cheaper to touch."""
+    from unpad import _native  # not at the top: the other devices need no native module
+
     result = torch.empty(shape, dtype=torch.float32, device="cpu")
     if result.numel() >= 2 * _HUGE_PAGE_FLOATS:
         _native.training.prefer_huge_pages(_array(result.view(-1).view(torch.uint8)))
@@ -48,6 +50,8 @@ class Call:
         return [grads[name].to(x.dtype) for name, x in given.items()]
 
     def _run(self, others: Named, grads: Named | None) -> None:
+        from unpad import _native
+
         threads = min(torch.get_num_threads(), _native.MAX_THREADS)
         kernel = getattr(_native.training.Kernels(machine.instruction_set(), threads), self.kernel)
         arguments = (_array(x) if isinstance(x, Tensor) else x for x in self.arguments)

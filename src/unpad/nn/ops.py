@@ -2,7 +2,7 @@
 
 The bodies here are plain torch and run on any device. A device brings its own kernels with
 `ops.NAME.register_kernel(device)` and `ops.NAME_backward.register_kernel(device)`, as `cpu.py`
-does. `packed.py` documents and checks the shapes. What a kernel must hold to:
+and `cuda.py` do. `packed.py` documents and checks the shapes. What a kernel must hold to:
 
 - Arguments have any float dtype and strides. Sums run in f32. Results are new and contiguous.
 - An output has the dtype of the first argument. States and log-sums are f32; states are

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from unpad.errors import OptionError
-from unpad.nn import cpu, ops  # noqa: F401  (cpu registers its kernels)
+from unpad.nn import cpu, cuda, ops  # noqa: F401  (each device registers its kernels)
+from unpad.nn.boundaries import moved
 
 
 def causal_conv(
@@ -282,7 +283,7 @@ def attention(
     _require(0 <= dropout < 1, "dropout must be at least 0 and below 1")
     slopes = None
     if alibi_slopes is not None:
-        slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32, device=q.device).detach()
+        slopes = moved(torch.as_tensor(alibi_slopes, dtype=torch.float32).detach(), q.device)
         _expect("alibi_slopes", slopes, q, width // head_size)
     seed = torch.randint(1 << 31, (), device=q.device) if dropout else None
     options = head_size, float(scale), window or 0, float(dropout)
@@ -303,7 +304,7 @@ def _expect(name: str, x: Tensor | None, first: Tensor, *shape: int | None) -> t
 
 
 def _offsets(offsets: Tensor, x: Tensor) -> Tensor:
-    """The kernels check the values: reading them here would stall a GPU and break compilation."""
+    """Reading the values would stall a GPU: CPU kernels check them, and GPU kernels clamp them."""
     _require(
         isinstance(offsets, Tensor)
         and offsets.dtype in (torch.int32, torch.int64)

@@ -1,0 +1,275 @@
+"""Causal attention within sequences, with a running softmax and no mask in memory.
+
+A program takes a tile of queries, or in backward of keys, and BLOCK columns of one head. A wider
+head is shared by several programs, each of which finds the scores anew. PyTorch's variable-length
+kernel takes the batches that it suits.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from unpad.nn.kernels import common
+from unpad.nn.kernels.common import dot, kernel, locate, only_if, read, write
+
+CHUNK, BLOCK = 64, 128
+_HIDDEN = tl.constexpr(-1e30)  # finite, so that a row with no key in sight yet stays a number
+
+
+@triton.jit
+def _overlap(
+    a, a_stride, a_rows, b, b_stride, b_rows, end,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    total = tl.zeros((a_rows.shape[0], b_rows.shape[0]), tl.float32)
+    for column in range(0, SIZE, BLOCK):
+        columns = column + tl.arange(0, BLOCK)
+        left = read(a, a_stride, a_rows, a_rows < end, columns, SIZE)
+        right = read(b, b_stride, b_rows, b_rows < end, columns, SIZE)
+        total += dot(left, tl.trans(right), PRECISION)
+    return total
+
+
+@triton.jit
+def _scores(products, queries, keys, end, head, slopes, scale, window):
+    distance = queries.to(tl.int32) - keys.to(tl.int32)
+    scores = products * scale
+    if slopes is not None:
+        scores -= tl.load(slopes + head) * distance
+    return tl.where((distance >= 0) & (distance < window) & (queries < end), scores, _HIDDEN)
+
+
+@triton.jit
+def _mix(bits):
+    bits = (bits ^ (bits >> 15)) * 0x21F0AAAD
+    bits = (bits ^ (bits >> 15)) * 0x735A2D97
+    return bits ^ (bits >> 15)
+
+
+@triton.jit
+def _dropped(values, queries, keys, head, seed, dropout):
+    """By the draws of `plain.dropout_draws`."""
+    if seed is not None:
+        bits = _mix(_mix((tl.load(seed) + head).to(tl.uint32)) + queries.to(tl.uint32))
+        bits = _mix(bits ^ (keys * 0x9E3779B1).to(tl.uint32))
+        draws = (bits >> 8).to(tl.float32) * (1 / 16777216)
+        values = tl.where(draws >= dropout, values / (1 - dropout), 0.0)
+    return values
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens", "window"])
+def _attend(
+    offsets, sequences, tokens, q, q_stride, k, k_stride, v, v_stride, slopes, seed, scale, window,
+    dropout, y, log_sums, HEADS: tl.constexpr, SERVED: tl.constexpr, SIZE: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    _, start, end, first = locate(offsets, sequences, tokens, CHUNK)
+    if first >= end:
+        return
+    head, rows = tl.program_id(1), first + tl.arange(0, CHUNK)
+    columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    q += head * SIZE
+    k += head // SERVED * SIZE
+    v += head // SERVED * SIZE
+    highest, total = tl.full((CHUNK,), _HIDDEN, tl.float32), tl.zeros((CHUNK,), tl.float32)
+    output = tl.zeros((CHUNK, BLOCK), tl.float32)
+    for key in range(tl.maximum(start, first + 1 - window), tl.minimum(first + CHUNK, end), CHUNK):
+        keys = key + tl.arange(0, CHUNK).to(tl.int64)
+        scores = _overlap(q, q_stride, rows, k, k_stride, keys, end, SIZE, BLOCK, PRECISION)
+        scores = _scores(scores, rows[:, None], keys[None, :], end, head, slopes, scale, window)
+        higher = tl.maximum(highest, tl.max(scores, 1))
+        shares, kept = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
+        highest, total = higher, total * kept + tl.sum(shares, 1)
+        shares = _dropped(shares, rows[:, None], keys[None, :], head, seed, dropout)
+        values = read(v, v_stride, keys, keys < end, columns, SIZE)
+        output = output * kept[:, None] + dot(shares, values, PRECISION)
+    write(y + head * SIZE, HEADS * SIZE, rows, rows < end, columns, SIZE, output / total[:, None])
+    wanted = only_if(tl.program_id(2) == 0, rows < end)
+    tl.store(log_sums + rows * HEADS + head, highest + tl.log(total), wanted)
+
+
+@kernel
+def _align(
+    tokens, y, y_stride, dy, dy_stride, alongs, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """y . dy for each head, which the softmax takes from the gradient of each of its scores."""
+    head, rows = tl.program_id(1), tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
+    total = tl.zeros((CHUNK,), tl.float32)
+    for column in range(0, SIZE, BLOCK):
+        columns = column + tl.arange(0, BLOCK)
+        grad = read(dy + head * SIZE, dy_stride, rows, rows < tokens, columns, SIZE)
+        total += tl.sum(
+            grad * read(y + head * SIZE, y_stride, rows, rows < tokens, columns, SIZE), 1
+        )
+    tl.store(alongs + rows * HEADS + head, total, rows < tokens)
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens", "window"])
+def _differentiate_queries(
+    offsets, sequences, tokens, q, q_stride, k, k_stride, v, v_stride, slopes, seed, scale, window,
+    dropout, dy, dy_stride, log_sums, alongs, dq, HEADS: tl.constexpr, SERVED: tl.constexpr,
+    SIZE: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    _, start, end, first = locate(offsets, sequences, tokens, CHUNK)
+    if first >= end:
+        return
+    head, rows = tl.program_id(1), first + tl.arange(0, CHUNK)
+    columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    q += head * SIZE
+    dy += head * SIZE
+    k += head // SERVED * SIZE
+    v += head // SERVED * SIZE
+    log_sum = tl.load(log_sums + rows * HEADS + head, rows < end, 0.0)[:, None]
+    along = tl.load(alongs + rows * HEADS + head, rows < end, 0.0)[:, None]
+    total = tl.zeros((CHUNK, BLOCK), tl.float32)
+    for key in range(tl.maximum(start, first + 1 - window), tl.minimum(first + CHUNK, end), CHUNK):
+        keys = key + tl.arange(0, CHUNK).to(tl.int64)
+        scores = _overlap(q, q_stride, rows, k, k_stride, keys, end, SIZE, BLOCK, PRECISION)
+        scores = _scores(scores, rows[:, None], keys[None, :], end, head, slopes, scale, window)
+        dshares = _overlap(dy, dy_stride, rows, v, v_stride, keys, end, SIZE, BLOCK, PRECISION)
+        dshares = _dropped(dshares, rows[:, None], keys[None, :], head, seed, dropout)
+        dscores = tl.exp(scores - log_sum) * (dshares - along)
+        total += dot(dscores, read(k, k_stride, keys, keys < end, columns, SIZE), PRECISION)
+    write(dq + head * SIZE, HEADS * SIZE, rows, rows < end, columns, SIZE, total * scale)
+
+
+@triton.jit(do_not_specialize=["sequences", "tokens", "window"])
+def _differentiate_keys(
+    offsets, sequences, tokens, q, q_stride, k, k_stride, v, v_stride, slopes, seed, scale, window,
+    dropout, dy, dy_stride, log_sums, alongs, dk, dv, HEADS: tl.constexpr, SERVED: tl.constexpr,
+    SIZE: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    _, _, end, first = locate(offsets, sequences, tokens, CHUNK)
+    if first >= end:
+        return
+    own, keys = tl.program_id(1) * SIZE, first + tl.arange(0, CHUNK)
+    columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    dks, dvs = tl.zeros((CHUNK, BLOCK), tl.float32), tl.zeros((CHUNK, BLOCK), tl.float32)
+    for served in range(SERVED):
+        head = tl.program_id(1) * SERVED + served
+        qs, dys = q + head * SIZE, dy + head * SIZE
+        for row in range(first, tl.minimum(first + CHUNK - 1 + window, end), CHUNK):
+            rows = row + tl.arange(0, CHUNK).to(tl.int64)
+            live = rows < end
+            scores = _overlap(
+                k + own, k_stride, keys, qs, q_stride, rows, end, SIZE, BLOCK, PRECISION
+            )
+            scores = _scores(scores, rows[None, :], keys[:, None], end, head, slopes, scale, window)
+            shares = tl.exp(scores - tl.load(log_sums + rows * HEADS + head, live, 0.0)[None, :])
+            used = _dropped(shares, rows[None, :], keys[:, None], head, seed, dropout)
+            dvs += dot(used, read(dys, dy_stride, rows, live, columns, SIZE), PRECISION)
+            dused = _overlap(
+                v + own, v_stride, keys, dys, dy_stride, rows, end, SIZE, BLOCK, PRECISION
+            )
+            along = tl.load(alongs + rows * HEADS + head, live, 0.0)[None, :]
+            dscores = used * dused - shares * along
+            dks += dot(dscores, read(qs, q_stride, rows, live, columns, SIZE), PRECISION)
+    write(dk + own, HEADS // SERVED * SIZE, keys, keys < end, columns, SIZE, dks * scale)
+    write(dv + own, HEADS // SERVED * SIZE, keys, keys < end, columns, SIZE, dvs)
+
+
+class _Call:
+    """What every launch for one call of the op shares."""
+
+    def __init__(self, *arguments: Any) -> None:
+        q, k, v, offsets, slopes, seed, size, scale, window, dropout = arguments
+        self.heads, self.kv_heads = q.shape[1] // size, k.shape[1] // size
+        precision = common.precision(q)
+        # Sides in f32 take more registers and shared memory.
+        self.chunk = CHUNK if precision == "bf16" else min(CHUNK, 32)
+        self.block = common.block(size, most=BLOCK)
+        self.tiles, self.parts = common.tiles(offsets, q, self.chunk), common.cdiv(size, self.block)
+        options = common.dense(slopes), seed, scale, min(window or len(q), len(q)), dropout
+        self.inputs = *common.ragged(offsets, q), *common.strided(q, k, v), *options
+        self.shape = (
+            self.heads,
+            self.heads // self.kv_heads,
+            size,
+            self.chunk,
+            self.block,
+            precision,
+        )
+        self.stages = 2 if precision == "bf16" and self.parts == 1 else 1
+
+    def launch(self, function: Any, heads: int, *others: Any) -> None:
+        grid = self.tiles, heads, self.parts
+        function[grid](*self.inputs, *others, *self.shape, num_stages=self.stages)
+
+
+def suits_torch(*arguments: Any) -> bool:
+    """PyTorch's kernel sizes its grid by the longest sequence, which only the device knows.
+
+    The number of tokens stands in for that, which wastes little if sequences are few and long.
+    """
+    q, k, v, offsets, slopes, seed, size, *_ = arguments
+    return bool(
+        q.is_cuda
+        and q.dtype == k.dtype == v.dtype
+        and q.dtype in (torch.bfloat16, torch.float16)
+        and slopes is None
+        and seed is None
+        and size % 8 == 0
+        and size <= 128
+        and 64 * (len(offsets) - 1) ** 2 <= len(q)
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.backends.cuda.flash_sdp_enabled()
+        and torch.cuda.get_device_capability(q.device) >= (8, 0)
+        and not torch.are_deterministic_algorithms_enabled()  # its backward uses atomics
+    )
+
+
+def _by_head(size: int, *matrices: Tensor) -> list[Tensor]:
+    """PyTorch's kernel loads 16 bytes at a time."""
+    aligned = (
+        x.clone(memory_format=torch.contiguous_format)
+        if x.stride(1) != 1 or x.stride(0) % 8 or x.data_ptr() % 16
+        else x
+        for x in matrices
+    )
+    return [torch.unflatten(x, 1, (-1, size)) for x in aligned]
+
+
+def _torch_options(*arguments: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    q, _, _, offsets, _, _, _, scale, window, _ = arguments
+    offsets = offsets.clamp(0, len(q)).cummax(0).values  # as safe as our kernels
+    options = {"scale": scale}
+    if 0 < window < len(q):
+        options |= {"window_size_left": window - 1, "window_size_right": 0}
+    return (offsets, offsets, len(q), len(q), 0.0, True), options
+
+
+def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    q, size = arguments[0], arguments[6]
+    if suits_torch(*arguments):
+        ragged, options = _torch_options(*arguments)
+        y, log_sums, *_ = torch.ops.aten._flash_attention_forward(
+            *_by_head(size, *arguments[:3]), *ragged, False, **options
+        )
+        return y.flatten(1).contiguous(), log_sums.T.contiguous()
+    call = _Call(*arguments)
+    y, log_sums = common.like(q), common.floats(q, len(q), call.heads)
+    call.launch(_attend, call.heads, y, log_sums)
+    return y, log_sums
+
+
+def backward(dy: Tensor, y: Tensor, log_sums: Tensor, *arguments: Any) -> list[Tensor]:
+    (q, k, v), size = arguments[:3], arguments[6]
+    if suits_torch(*arguments):
+        ragged, options = _torch_options(*arguments)
+        no_draws = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
+        found = torch.ops.aten._flash_attention_backward(
+            *_by_head(size, dy, q, k, v, y), log_sums.T.contiguous(), *ragged, *no_draws, **options
+        )
+        return [grad.flatten(1).contiguous() for grad in found]
+    call, alongs = _Call(*arguments), common.like(log_sums)
+    _align[common.cdiv(len(q), call.chunk), call.heads](
+        len(q), *common.strided(y, dy), alongs, call.heads, size, call.chunk, call.block
+    )
+    known, (dq, dk, dv) = (*common.strided(dy), log_sums, alongs), map(common.like, (q, k, v))
+    call.launch(_differentiate_queries, call.heads, *known, dq)
+    call.launch(_differentiate_keys, call.kv_heads, *known, dk, dv)
+    return [dq, dk, dv]

@@ -1,0 +1,230 @@
+"""The Triton kernels against the float64 definitions: on a GPU, or tiny in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.devices import GPU, needs_gpu
+from tests.support.packed import assert_near, with_gradients
+from tests.support.packed_cases import (
+    CASES,
+    Attention,
+    Conv,
+    DeltaScan,
+    GatedNorm,
+    HeadScan,
+    SelectiveScan,
+)
+from unpad.errors import UnsupportedError
+from unpad.nn import cuda, ops
+
+pytest.importorskip("triton")
+DEVICE = "cuda" if GPU else "cpu"
+each_op = pytest.mark.parametrize("kind", CASES)
+
+# The interpreter is slow, so its tiles are small enough for a few tokens to fill several.
+SMALL_TILES = {
+    "conv": dict(CHUNK=4, CHANNELS=4),
+    "selective_scan": dict(CHUNK=4, RUN=2, CHANNELS=4),
+    "head_scan": dict(CHUNK=16, BLOCK=16),
+    "delta_scan": dict(CHUNK=16, BLOCK=16),
+    "attention": dict(CHUNK=16, BLOCK=16),
+}
+EVERYTHING = dict(optional=True, keep_state=True, softplus=True, silu=True)
+NOTHING = dict(optional=False, keep_state=False, softplus=False, silu=False)
+# Lengths, sizes that need several blocks, and sizes with several groups of heads.
+TINY = {
+    Conv: ([6, 0, 2], dict(width=5, taps=4), dict(width=3, taps=2)),
+    SelectiveScan: ([1, 0, 9], dict(width=5, size=3), dict(width=2, size=2)),
+    HeadScan: (
+        [3, 0, 34],
+        dict(groups=1, served=2, width=17, size=18, limits=(0.3, 1)),
+        dict(groups=2, served=2, width=2, size=3),
+    ),
+    DeltaScan: (
+        [3, 0, 34],
+        dict(groups=1, served=2, width=17, size=18, tiled=False),
+        dict(groups=2, served=2, width=2, size=3, tiled=True),
+    ),
+    GatedNorm: ([70], dict(size=37, groups=2), dict(size=3, groups=1)),
+    Attention: (
+        [3, 0, 34],
+        dict(groups=1, served=1, size=18, window=5),
+        dict(groups=2, served=2, size=3, window=None),
+    ),
+}
+# As in published models.
+REAL = [
+    (Conv, dict(width=256, taps=4)),
+    (SelectiveScan, dict(width=128, size=16)),
+    (HeadScan, dict(groups=2, served=2, width=64, size=128, limits=(0, torch.inf))),
+    (DeltaScan, dict(groups=2, served=2, width=128, size=128, tiled=False)),
+    (DeltaScan, dict(groups=1, served=2, width=32, size=256, optional=False, keep_state=False)),
+    (GatedNorm, dict(size=4096, groups=2)),
+    (Attention, dict(groups=2, served=3, size=64, window=None)),
+    (Attention, dict(groups=2, served=2, size=128, window=100, optional=False)),
+    (Attention, dict(groups=1, served=2, size=512, window=None, optional=False)),
+]
+
+
+@pytest.fixture(autouse=True)
+def interpreted_without_a_gpu(monkeypatch):
+    if GPU:
+        return
+    for name in cuda.MODULES:
+        for op in getattr(ops, name), getattr(ops, f"{name}_backward"):
+            monkeypatch.setitem(op._backend_fns, "cpu", op._backend_fns["cuda"])
+    for module, sizes in SMALL_TILES.items():
+        for name, size in sizes.items():
+            monkeypatch.setattr(import_module(f"unpad.nn.kernels.{module}"), name, size)
+
+
+def on_device(case, dtype=torch.float32):
+    """The case's arguments with their strides. Its own rows are rounded to the dtype too."""
+    moved = {"offsets": case.offsets.to(DEVICE)}
+    for name, x in case.tensors.items():
+        moved[name] = None
+        if x is not None:
+            narrow = dtype if name in case.rows else torch.float32
+            x.data.copy_(x.to(narrow))
+            storage = torch.empty(0).set_(x.untyped_storage()).to(DEVICE, narrow, copy=True)
+            moved[name] = storage.as_strided(x.shape, x.stride(), x.storage_offset())
+            moved[name].requires_grad_()
+    return moved
+
+
+def results(case, arguments):
+    leaves = [x for x in arguments.values() if x is not None and x.requires_grad]
+    return with_gradients(case.packed(**arguments), leaves)
+
+
+def check(case, dtype=torch.float32):
+    found = results(case, on_device(case, dtype))
+    assert found[0].dtype == dtype
+    tolerance = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}[dtype]
+    assert_near(found, with_gradients(case.run_alone(), case.leaves), tolerance, case.floor)
+
+
+@each_op
+def test_every_option_equals_one_at_a_time(kind):
+    lengths, blocks, _ = TINY[kind]
+    check(kind(0, lengths, **blocks, **EVERYTHING))
+
+
+@each_op
+def test_no_option_equals_one_at_a_time_in_f16(kind):
+    lengths, _, groups = TINY[kind]
+    check(kind(0, [lengths[-1] // 2 + 1, 2], **groups, **NOTHING), torch.float16)
+
+
+@needs_gpu
+@each_op
+@pytest.mark.parametrize("seed", range(3))
+def test_awkward_sizes_equal_one_at_a_time(kind, seed):
+    check(kind(seed))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("kind", "sizes"), REAL)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_real_sizes_equal_one_at_a_time(kind, sizes, dtype):
+    check(kind(0, [200, 1, 0, 64, 70], **EVERYTHING | sizes), dtype)
+
+
+@needs_gpu
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_few_long_sequences_go_to_the_kernel_of_torch(window, dtype, monkeypatch):
+    monkeypatch.delattr("unpad.nn.kernels.attention._Call")
+    sizes = dict(groups=2, served=2, size=64, window=window, optional=False)
+    check(Attention(0, [700, 0, 1, 330], **sizes), dtype)
+
+
+@each_op
+def test_nothing_crosses_a_boundary_or_waits_for_the_host(kind):
+    middle = 130 if GPU else 5
+    sizes = (
+        TINY[kind][1] | EVERYTHING if GPU else TINY[kind][2] | NOTHING | dict(groups=1, served=1)
+    )
+    case = kind(0, [2, middle, 1], **sizes)
+    own, runs = slice(2, 2 + middle), []
+    for poisoned in (False, True):
+        arguments = on_device(case)
+        rows = [arguments[name] for name in case.rows if arguments[name] is not None]
+        for x in rows if poisoned else ():
+            x.data[: own.start] = x.data[own.stop :] = torch.nan
+        if GPU:
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            y = case.packed(**arguments)[0][own]
+            runs.append([y, *torch.autograd.grad(y, rows, y.detach())])
+        finally:
+            if GPU:
+                torch.cuda.set_sync_debug_mode("default")
+    (y, *clean), (dirty_y, *dirty) = runs
+    assert torch.equal(y, dirty_y)
+    assert all(a[own].equal(b[own]) for a, b in zip(clean, dirty, strict=True))
+    assert all(x[own].any() and not x[: own.start].any() and not x[own.stop :].any() for x in clean)
+
+
+@pytest.mark.parametrize("kind", [SelectiveScan, HeadScan, DeltaScan])
+def test_sudden_decays_stay_accurate(kind):
+    sizes = TINY[kind][1] | EVERYTHING if GPU else TINY[kind][2] | EVERYTHING | dict(groups=1)
+    case = kind(
+        0, [300 if GPU else TINY[kind][0][-1] // 2 + 1], **sizes | dict(limits=(0, torch.inf))
+    )
+    with torch.no_grad():
+        case.shared["a"].fill_(-30)
+        case.rows["dt"].sub_(4)[::8] += 20
+    check(case)
+
+
+def test_dropout_draws_what_plain_torch_draws():
+    case = Attention(0, [2, 18], groups=1, served=2, size=4, window=None)
+    case.dropout, arguments = 0.3, on_device(case)
+    torch.manual_seed(5)
+    found = results(case, arguments)
+    torch.manual_seed(5)
+    with (
+        ops.attention.set_kernel_enabled(DEVICE, False),
+        ops.attention_backward.set_kernel_enabled(DEVICE, False),
+    ):
+        assert_near(found, results(case, arguments), floor=case.floor)
+
+
+@each_op
+def test_a_batch_may_have_no_tokens(kind):
+    case = kind(0, [0], **TINY[kind][1], **EVERYTHING)
+    check(case)
+
+
+@pytest.mark.parametrize("edges", [[-5, 99, 3], [2**31 - 1, -(2**31), 4]])
+def test_wrong_offsets_lead_to_no_row_outside(edges):
+    from unpad.nn.kernels import conv
+
+    rows = torch.full((300, 4), torch.nan, device=DEVICE)
+    x, y = rows[100:104].fill_(1), rows[200:204].fill_(0)
+    offsets = torch.tensor(edges, dtype=torch.int32, device=DEVICE)
+    conv._run(x, torch.ones(4, 2, device=DEVICE), None, offsets, y, False, 1)
+    assert rows.isfinite().sum() == x.numel() + y.numel()
+
+
+def test_a_key_too_large_for_a_program_is_refused():
+    case = DeltaScan(0, [1], size=257)
+    with pytest.raises(UnsupportedError, match="at most 256"):
+        case.packed(**on_device(case))
+
+
+@pytest.mark.skipif(GPU, reason="the other tests compile them")
+def test_every_kernel_compiles_for_ampere_and_hopper():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compile_training_kernels"]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.splitlines()[-1] == "not compiled: []"
