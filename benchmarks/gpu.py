@@ -33,7 +33,7 @@ SMALL = LLAMA_7B | {
     "vocab_size": 1000,
 }
 BATCH, PROMPT, NEW = 60, 128, 2048
-TESTS = ("tests/backends/torch", "tests/nn")
+TESTS = ("tests/backends/torch", "tests/nn/test_kernels.py", "tests/nn/test_models_on_a_gpu.py")
 ROOT = Path(__file__).parents[1]
 
 
@@ -113,6 +113,12 @@ def transformers():
     return gpu_peer.measure(LLAMA_7B, BATCH, PROMPT, NEW)
 
 
+def training():
+    from benchmarks import gpu_training
+
+    return gpu_training.measure()
+
+
 def cpu_buckets():
     """The gain from buckets with the torch back end on a CPU, in alternating pairs."""
     rows, new, ratios = 4, 512, []
@@ -126,8 +132,7 @@ def cpu_buckets():
 
 def run_tests():
     workers = min(os.cpu_count(), 12) if importlib.util.find_spec("xdist") else 0
-    paths = TESTS if importlib.util.find_spec("unpad._native") else TESTS[:1]
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *paths]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *TESTS]
     command += ["-n", str(workers)] if workers else []
     return {"failed": subprocess.run(command, cwd=ROOT, check=False).returncode}
 
@@ -139,7 +144,9 @@ def run_apart(name):
     return {"failed": done.returncode} if done.returncode else json.loads(done.stdout)
 
 
-PARTS = {part.__name__: part for part in (batch, single, unbucketed, transformers, cpu_buckets)}
+PARTS = {
+    part.__name__: part for part in (batch, single, unbucketed, transformers, training, cpu_buckets)
+}
 
 
 def main():

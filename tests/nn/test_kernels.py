@@ -76,6 +76,18 @@ REAL = [
 def interpreted_without_a_gpu(monkeypatch):
     if GPU:
         return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patch_and_call, seen = InterpretedFunction.__call__, set()
+
+    def call(function, *arguments, **options):
+        """The interpreter would patch its language anew at each call, which is most of its time."""
+        if function.fn.__module__ in seen:
+            return function.rewrite()(*arguments, **options)
+        seen.add(function.fn.__module__)
+        return patch_and_call(function, *arguments, **options)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", call)
     for name in cuda.MODULES:
         for op in getattr(ops, name), getattr(ops, f"{name}_backward"):
             monkeypatch.setitem(op._backend_fns, "cpu", op._backend_fns["cuda"])
