@@ -193,7 +193,7 @@ class _Call:
             self.block,
             precision,
         )
-        self.stages = 2 if precision == "bf16" and self.parts == 1 else 1
+        self.stages = 2 if precision == "bf16" and size <= 64 else 1
 
     def launch(self, function: Any, heads: int, *others: Any) -> None:
         grid = self.tiles, heads, self.parts
