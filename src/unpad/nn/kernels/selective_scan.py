@@ -10,7 +10,9 @@ Backward carries the state's gradient the other way alike. Its summary also mark
 RUN tokens; `_differentiate` recomputes a run from its mark into registers, and walks it in reverse.
 """
 
-# ruff: noqa: RUF005  (Triton cannot unpack into a tuple)
+# Triton builds a tuple by adding to it, and cannot unpack into one.
+# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment"
 
 from typing import Any
 
