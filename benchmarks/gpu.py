@@ -24,12 +24,12 @@ LLAMA_7B = {
     "vocab_size": 32000,
     "max_position_embeddings": 4096,
 }
-# Llama-2's heads at a size that a CPU runs in seconds.
+# One layer of its attention. Narrow matrices let two rows stand for a batch that shares its weights.
 SMALL = LLAMA_7B | {
-    "hidden_size": 256,
-    "intermediate_size": 688,
+    "hidden_size": 128,
+    "intermediate_size": 344,
     "num_hidden_layers": 1,
-    "num_attention_heads": 2,
+    "head_dim": 128,
     "vocab_size": 1000,
 }
 BATCH, PROMPT, NEW = 60, 128, 2048
@@ -121,7 +121,7 @@ def training():
 
 def cpu_buckets():
     """The gain from buckets with the torch back end on a CPU, in alternating pairs."""
-    rows, new, ratios = 4, 512, []
+    rows, new, ratios = 2, 384, []
     with load(SMALL, rows, PROMPT + new, device="cpu", backend="torch", threads=1) as llm:
         tokens_per_second(llm, rows, 4)
         for _ in range(3):
