@@ -24,7 +24,7 @@ LLAMA_7B = {
     "vocab_size": 32000,
     "max_position_embeddings": 4096,
 }
-# One layer of its attention. Narrow matrices let two rows stand for a batch that shares its weights.
+# One layer of its attention. With narrow matrices, two rows stand for a large batch.
 SMALL = LLAMA_7B | {
     "hidden_size": 128,
     "intermediate_size": 344,
