@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import unpad
@@ -28,6 +29,7 @@ def main(argv: list[str] | None = None) -> int:
                 print(gguf_file(workspace, name))
         else:
             setup = Setup(workspace, arguments.threads, arguments.pairs, arguments.text)
+            setup = replace(setup, chats=arguments.chats, soak_seconds=arguments.soak_seconds)
             return _run(_runnable(workloads, setup), setup, arguments.json)
     except (BenchmarkError, OSError) as error:
         note(f"error: {error}")
@@ -107,6 +109,8 @@ def _parser() -> argparse.ArgumentParser:
         "(default: $UNPAD_BENCHMARK_DIR, or ~/.cache/unpad/benchmarks)",
     )
     add("--text", type=Path, metavar="FILE", help="text for perplexity, 40 kB or more")
+    add("--chats", type=Path, metavar="FILE", help="MT-Bench's question.jsonl, for serve-*")
+    add("--soak-seconds", type=_positive, default=600, metavar="N", help="(default: 600)")
     add("--json", type=Path, metavar="FILE", help="also write every sample here")
     add("--list", action="store_true", help="name the workloads and stop")
     add("--make", nargs="+", metavar="MODEL", help="make GGUF files such as 135m-q8_0 and stop")

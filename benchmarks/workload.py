@@ -15,6 +15,8 @@ class Setup:
     threads: int
     pairs: int
     text: Path | None = None
+    chats: Path | None = None
+    soak_seconds: int = 600
 
 
 @dataclass(frozen=True)

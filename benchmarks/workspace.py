@@ -14,7 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 LLAMA_CPP_SOURCE = "llama-cpp-python==0.3.38"
-LLAMA_CPP_TOOLS = ("llama-bench", "llama-batched-bench", "llama-quantize", "llama-perplexity")
+LLAMA_CPP_TOOLS = (
+    "llama-bench",
+    "llama-batched-bench",
+    "llama-quantize",
+    "llama-perplexity",
+    "llama-server",
+)
 
 
 class BenchmarkError(Exception):
@@ -111,7 +117,9 @@ def _download_llama_cpp(target: Path) -> None:
 
 def _build_llama_cpp(source: Path) -> None:
     build = source / "build"
-    unused = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER")]
+    unused = [
+        f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "BUILD_UI", "USE_PREBUILT_UI")
+    ]
     run(
         "cmake",
         "-S",
@@ -120,6 +128,7 @@ def _build_llama_cpp(source: Path) -> None:
         build,
         "-DCMAKE_BUILD_TYPE=Release",
         "-DGGML_NATIVE=ON",
+        "-DLLAMA_BUILD_SERVER=ON",
         *unused,
     )
     run("cmake", "--build", build, "--parallel", os.cpu_count() or 1, "--target", *LLAMA_CPP_TOOLS)

@@ -11,6 +11,7 @@ from benchmarks.workloads import (
     memory,
     overheads,
     perplexity,
+    serving,
     training,
     whole_training,
 )
@@ -24,6 +25,7 @@ WORKLOADS = [
     *overheads.WORKLOADS,
     *memory.WORKLOADS,
     *perplexity.WORKLOADS,
+    *serving.WORKLOADS,
     *whole_training.WORKLOADS,
     *training.WORKLOADS,
 ]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from unpad.errors import ContextLengthError, OptionError, PromptError, TemplateError
 from unpad.state import common_length, key_of
@@ -26,6 +26,12 @@ class Encoded:
     # Where the last user message and the last message end: a later turn's prompt may part there.
     turn_ends: tuple[int, ...] = ()
     reply: ReplyFormat | None = None  # if the reply may hold reasoning or tool calls
+
+
+class Rendered(NamedTuple):
+    text: str
+    messages: Any  # as the template saw them
+    reply: ReplyFormat | None
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,7 @@ class PromptReader:
             )
         return Encoded(self._checked(prompt))
 
-    def read_chat(self, messages: Any, settings: ChatSettings) -> Encoded:
+    def render(self, messages: Any, settings: ChatSettings) -> Rendered:
         tokenizer, arguments = self.need_tokenizer("chat"), settings.template_arguments()
         template = tokenizer.template_for(tools=arguments["tools"] is not None)
         tools = read_tools(
@@ -105,8 +111,15 @@ class PromptReader:
         )
         messages = with_tools(messages, arguments["tools"], template)
         text = tokenizer.render_chat(messages, **arguments)
-        ids, reasoning = self._checked(self._encode(text)), Reasoning.after(text, template)
-        reply = ReplyFormat(reasoning, tools) if reasoning or tools else None
+        reasoning = Reasoning.after(text, template)
+        return Rendered(
+            text, messages, ReplyFormat(reasoning, tools) if reasoning or tools else None
+        )
+
+    def read_chat(self, messages: Any, settings: ChatSettings) -> Encoded:
+        tokenizer, arguments = self.need_tokenizer("chat"), settings.template_arguments()
+        text, messages, reply = self.render(messages, settings)
+        ids = self._checked(self._encode(text))
         if not self.finds_turn_ends:
             return Encoded(ids, reply=reply)
         # Templates that drop reasoning rewrite a whole tool loop once the user speaks again.

@@ -45,11 +45,14 @@ def _print_stream(
 ) -> Ending:
     start = time.perf_counter()
     arrivals: list[float] = []  # of each token
+    reasoning = False
     try:
         with closing(llm.stream(prompt, **options)) as pieces:
             for piece in pieces:
                 if piece.index == 0:  # a checkpoint's defaults can ask for more outputs
                     arrivals += [time.perf_counter()] * len(piece.token_ids)
+                    terminal.aside(piece.reasoning + "\n" * (reasoning and bool(piece.text)))
+                    reasoning = (reasoning or bool(piece.reasoning)) and not piece.text
                     on_text(piece.text)
                     terminal.write(piece.text)
     finally:
@@ -83,6 +86,8 @@ def _print_whole(
         names = ("text", "token_ids", "finish_reason", "outputs", "usage")
         terminal.write_json({name: getattr(result, name) for name in names})
     else:
+        if reasoning := result.outputs[0].reasoning:
+            terminal.note(reasoning)
         terminal.write("\n---\n".join(output.text for output in result.outputs) + "\n")
     usage = result.usage
     return Ending(

@@ -16,6 +16,7 @@ COMMANDS = (
     "generate",
     "chat",
     "batch",
+    "serve",
     "train",
     "plan",
     "perplexity",

@@ -53,6 +53,12 @@ def note(message: str) -> None:
     _tell(message, dim=True)
 
 
+def aside(text: str) -> None:
+    """Like a note, but part of a line."""
+    if text:
+        _tell(text, end="", dim=True)
+
+
 def warning(message: str) -> None:
     _tell(f"warning: {message}", fg="yellow")
 
@@ -80,12 +86,12 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
         yield lambda count: bar.update(task, advance=count, refresh=True)
 
 
-def _tell(message: str, **style: Any) -> None:
+def _tell(message: str, end: str = "\n", **style: Any) -> None:
     message = _printable(message, sys.stderr)
     if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
         message = typer.style(message, **style)
     with suppress(OSError):  # nobody is listening, which is no reason to lose the result
-        print(message, file=sys.stderr, flush=True)
+        print(message, end=end, file=sys.stderr, flush=True)
 
 
 def _printable(text: str, stream: TextIO) -> str:

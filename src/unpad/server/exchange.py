@@ -44,6 +44,7 @@ class Exchange:
         self._maker, self._engine = machinery(llm)
         self._task = self._maker.task(asked.options)
         self._count = self._task.options.num_return_sequences
+        self.sends_much = asked.echo or self._task.options.num_beams > 1  # in a single chunk
         self._spelling = Spelling(llm.tokenizer, self._task.options.end_ids)
         self._prompts: list[Encoded] = []
         self.jobs: list[Job[Result]] = []
@@ -90,7 +91,7 @@ class Exchange:
         return [self._head | {"choices": [], "usage": self.usage()}] if wanted else []
 
     def usage(self) -> Json:
-        usages = [self._result(place).usage for place in range(len(self.jobs))]
+        usages = [self.result(place).usage for place in range(len(self.jobs))]
         prompt = sum(usage.prompt_tokens for usage in usages)
         completion = sum(usage.completion_tokens for usage in usages)
         return {
@@ -126,13 +127,13 @@ class Exchange:
             code="context_length_exceeded",
         )
 
-    def _result(self, place: int) -> Result:
+    def result(self, place: int) -> Result:
         if place not in self._results:
             self._results[place] = self.jobs[place].result()
         return self._results[place]
 
     def _whole_pieces(self, place: int) -> Iterable[tuple[Piece, Json]]:
-        for index, output in enumerate(self._result(place).outputs, place * self._count):
+        for index, output in enumerate(self.result(place).outputs, place * self._count):
             yield output.as_piece(index), {} if output.score is None else {"score": output.score}
 
     def _chunks(self, piece: Piece, extra: Json) -> list[Json]:

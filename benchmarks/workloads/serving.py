@@ -1,0 +1,195 @@
+"""`unpad serve`: concurrent streams against llama-server, start-up, and a soak."""
+
+import http.client
+import json
+import random
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import count
+
+import unpad
+from benchmarks.models import gguf_file
+from benchmarks.workload import Sampler, Setup, Target, Workload
+from benchmarks.workspace import BenchmarkError, clean_environment, note
+
+MODEL, STREAMS, TOKENS, CLIENTS = "135m-q8_0", 16, 128, 200
+
+
+def _chats(setup: Setup) -> list[list[dict[str, str]]]:
+    if not setup.chats:
+        raise BenchmarkError("this workload needs --chats FILE, MT-Bench's question.jsonl")
+    rows = map(json.loads, setup.chats.read_text().splitlines())
+    return [[{"role": "user", "content": row["turns"][0]}] for row in rows]
+
+
+def _rounds(setup: Setup) -> Iterator[list]:
+    """Other prompts each time, so that no prefix cache has seen them; the same for everyone."""
+    chats = _chats(setup)
+    return (chats[turn % 5 :: 5][:STREAMS] for turn in count())
+
+
+@contextmanager
+def _server(setup: Setup, ours: bool = True) -> Iterator[int]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    model = gguf_file(setup.workspace, MODEL)
+    command = [sys.executable, "-m", "unpad", "serve", model]
+    if not ours:
+        command = [setup.workspace.llama_cpp_tool("llama-server"), "-m", model, "-np", STREAMS]
+        command += ["-c", STREAMS * 1024]
+    words = map(str, [*command, "--threads", setup.threads, "--port", port])
+    with subprocess.Popen(
+        list(words), stderr=subprocess.DEVNULL, env=clean_environment()
+    ) as server:
+        try:
+            while True:
+                try:
+                    _ask(port, [{"role": "user", "content": "Hi"}], max_tokens=1)
+                    break
+                except (ConnectionError, BenchmarkError) as error:
+                    loading = isinstance(error, ConnectionError) or "503" in str(error)
+                    if server.poll() is not None or not loading:
+                        raise BenchmarkError(f"{command[0]} did not start: {error}") from error
+                    time.sleep(0.01)
+            yield port
+        finally:
+            server.kill()
+
+
+def _ask(port: int, chat: list, leave_after: int = -1, **options: object) -> tuple[str, float, int]:
+    """The text, the seconds to its start, and its tokens."""
+    body = {"messages": chat, "stream": True, "stream_options": {"include_usage": True}, **options}
+    text, first, tokens, start = "", 0.0, 0, time.perf_counter()
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
+        connection.request("POST", "/v1/chat/completions", json.dumps(body))
+        with connection.getresponse() as response:
+            if response.status != 200:
+                raise BenchmarkError(f"status {response.status}: {response.read()!r}")
+            for number, line in enumerate(response):
+                if number == leave_after:
+                    break
+                chunk = json.loads(line[6:]) if line.startswith(b"data: {") else {}
+                if "error" in chunk:
+                    raise BenchmarkError(str(chunk))
+                for choice in chunk.get("choices", ()):
+                    text += choice["delta"].get("content") or ""
+                first = first or bool(text) * (time.perf_counter() - start)
+                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+    return text, first, tokens
+
+
+@contextmanager
+def streams(setup: Setup, *, ours: bool, latency: bool = False) -> Iterator[Sampler]:
+    rounds = _rounds(setup)
+    with _server(setup, ours) as port, ThreadPoolExecutor(STREAMS) as clients:
+        ask = partial(_ask, port, max_tokens=TOKENS, ignore_eos=True, temperature=0)
+
+        def sample() -> float:
+            start = time.perf_counter()
+            _, firsts, tokens = zip(*clients.map(ask, next(rounds)), strict=True)
+            rate = sum(tokens) / (time.perf_counter() - start)
+            note(f"  {rate:.0f} tokens/s, slowest first token in {max(firsts):.2f} s")
+            return max(firsts) if latency else rate
+
+        yield Sampler(sample)
+
+
+@contextmanager
+def in_process(setup: Setup) -> Iterator[Sampler]:
+    rounds = _rounds(setup)
+    with unpad.LLM(gguf_file(setup.workspace, MODEL), threads=setup.threads) as llm:
+        llm.chat([{"role": "user", "content": "Hi"}], max_new_tokens=1)
+
+        def sample() -> float:
+            start = time.perf_counter()
+            results = llm.chat(next(rounds), max_new_tokens=TOKENS, ignore_eos=True, temperature=0)
+            return sum(r.usage.completion_tokens for r in results) / (time.perf_counter() - start)
+
+        yield Sampler(sample)
+
+
+@contextmanager
+def launch(setup: Setup) -> Iterator[Sampler]:
+    def sample() -> float:
+        start = time.perf_counter()
+        with _server(setup):
+            return time.perf_counter() - start
+
+    sample()  # fills the system's file cache and Python's bytecode cache
+    yield Sampler(sample)
+
+
+def _metrics(port: int) -> dict[str, float]:
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/metrics")
+        lines = connection.getresponse().read().decode().splitlines()
+    return {line.split()[0]: float(line.split()[-1]) for line in lines if line[0] != "#"}
+
+
+@contextmanager
+def soak(setup: Setup) -> Iterator[Sampler]:
+    """Fails on an error, a page that stays held or a changed answer. Yields memory's growth."""
+    chats = _chats(setup)[:16]
+    with _server(setup) as port, ThreadPoolExecutor(CLIENTS) as clients:
+
+        def ask(seed: int, leave_after: int = -1) -> str:
+            return _ask(port, chats[seed], leave_after, seed=seed, temperature=1, max_tokens=16)[0]
+
+        def client(number: int, end: float) -> int:
+            rng, answered = random.Random(number), 0
+            while time.monotonic() < end:
+                seed = rng.randrange(len(chats))
+                if number % 3 == 0:
+                    ask(seed, rng.randrange(16))
+                elif ask(seed) != alone[seed]:
+                    raise BenchmarkError(f"the answer for seed {seed} changed in the crowd")
+                else:
+                    answered += 1
+            return answered
+
+        def sample() -> float:
+            sizes = []
+            for _ in range(2):  # the first half fills the pools
+                half = partial(client, end=time.monotonic() + setup.soak_seconds / 2)
+                answered = sum(clients.map(half, range(CLIENTS)))
+                time.sleep(1)
+                metrics = _metrics(port)
+                sizes.append(metrics["process_resident_memory_bytes"] / 2**20)
+                note(f"  {answered} whole answers, {sizes[-1]:.0f} MiB resident")
+                if metrics["unpad_cache_live_bytes"] or any('status="5' in m for m in metrics):
+                    raise BenchmarkError(f"pages are still held, or a request failed: {metrics}")
+            return sizes[1] - sizes[0]
+
+        alone = [ask(seed) for seed in range(len(chats))]
+        yield Sampler(sample)
+
+
+def _lower(name: str, unit: str, ours, peers: dict, target: Target, timed: bool = True) -> Workload:
+    name = f"serve-{name}-{MODEL}"
+    return Workload(name, unit, ours, peers, (target,), lower_is_better=True, timed=timed)
+
+
+WORKLOADS = [
+    Workload(
+        f"serve-streams-{MODEL}",
+        "tokens/s",
+        partial(streams, ours=True),
+        {"llama-server": partial(streams, ours=False), "LLM.chat": in_process},
+        (Target("ratio", 2.5, peer="llama-server"), Target("ratio", 0.85, peer="LLM.chat")),
+    ),
+    _lower(
+        "first-token",
+        "s",
+        partial(streams, ours=True, latency=True),
+        {"llama-server": partial(streams, ours=False, latency=True)},
+        Target("ratio", 1, at_most=True),
+    ),
+    _lower("launch", "s", launch, {}, Target("value", 2, at_most=True)),
+    _lower("soak", "MiB", soak, {}, Target("value", 16, at_most=True), timed=False),
+]

@@ -1,0 +1,70 @@
+"""What /metrics reports, in Prometheus' format."""
+
+import time
+from collections.abc import Iterator
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from unpad.calls.jobs import Job
+from unpad.decoding.results import Result
+from unpad.llm import LLM
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 600)
+
+# name: (field of Stats, help)
+_COUNTERS = {
+    "steps": ("steps", "Steps that the model has run"),
+    "computed_tokens": ("tokens_computed", "Tokens that went through the model"),
+    "cached_tokens": ("cached_tokens", "Prompt tokens that were hits in the prefix cache"),
+    "drafted_tokens": ("drafted", "Tokens drafted ahead"),
+    "accepted_tokens": ("accepted", "Drafted tokens that were right"),
+    "preemptions": ("preemptions", "Times that a request gave up its memory to an older one"),
+}
+_GAUGES = {
+    "requests_running": ("running", "Prompts that the engine is working on"),
+    "requests_waiting": ("waiting", "Prompts in the queue"),
+    "cache_live_bytes": ("live_bytes", "Cache held by requests"),
+    "cache_prefix_bytes": ("cached_bytes", "Cache that holds prefixes for reuse"),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, llm: LLM) -> None:
+        self._llm = llm
+        self._registry = registry = prometheus.CollectorRegistry()
+        registry.register(self)
+        prometheus.ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(f"unpad_{name}", text, labels, registry=registry)
+
+        def seconds(name: str, text: str) -> prometheus.Histogram:
+            name = f"unpad_{name}_seconds"
+            return prometheus.Histogram(name, text, buckets=_SECONDS, registry=registry)
+
+        self.requests = counter("requests", "Ended requests; 499 is a client that left", "status")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of answered requests")
+        self._completion_tokens = counter("completion_tokens", "New tokens of answered requests")
+        self._first_token = seconds("time_to_first_token", "From a request's arrival")
+        self._per_token = seconds("time_per_token", "A request's mean, after its first token")
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._llm.stats
+        for family, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+            for name, (field, text) in table.items():
+                yield family(f"unpad_{name}", text, getattr(stats, field))
+        yield GaugeMetricFamily("unpad_cache_capacity_bytes", "All the cache", self._llm.plan.cache)
+
+    def observe(self, job: Job[Result], result: Result, arrived_at: float) -> None:
+        self._prompt_tokens.inc(result.usage.prompt_tokens)
+        self._completion_tokens.inc(result.usage.completion_tokens)
+        if first := job.request.first_token_at:
+            self._first_token.observe(first - arrived_at)
+            if later := max(len(output.token_ids) for output in result.outputs) - 1:
+                self._per_token.observe((time.perf_counter() - first) / later)
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self._registry)

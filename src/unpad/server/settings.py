@@ -1,0 +1,15 @@
+"""Who may use a server, and how much."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    model: str  # its name in /v1/models
+    api_key: str | None = field(default=None, repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    max_body_bytes: int = 16 << 20
+    max_requests: int = 512  # running and waiting together
+    keep_alive_seconds: float = 2.0
+    stall_seconds: float = 60.0  # a client that sends or reads nothing for this long is dropped
+    drain_seconds: int = 30

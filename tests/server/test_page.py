@@ -1,0 +1,55 @@
+"""The chat page, in Chromium."""
+
+import shutil
+
+import pytest
+
+from tests.support.servers import serving
+
+CHROMIUM = shutil.which("chromium")
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+
+
+@pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
+def test_the_page_streams_ranks_answers_and_keeps_text_as_text(thinking):
+    playwright = pytest.importorskip("playwright.sync_api")
+    with serving(thinking.llm, api_key="k") as live, playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
+        page = browser.new_page(http_credentials={"username": "", "password": "k"})
+        requests, faults = [], []
+        page.on("request", lambda request: requests.append(request))
+        page.on("pageerror", lambda fault: faults.append(fault))
+
+        def ask(text):
+            page.fill("#message", text)
+            with page.expect_response("**/completions"):
+                page.press("#message", "Enter")
+            page.wait_for_selector("#send:text-is('Send')")
+            return page.locator(".reply").last
+
+        page.goto(live.url)
+        page.wait_for_selector("#model:text-is('tiny')")
+        reply = ask("Hi")
+        assert reply.locator(".text").inner_text() == "Yes!"
+        assert reply.locator(".reasoning").text_content() == "Let me see"
+        assert "tokens/s" in reply.locator(".speed").inner_text()
+
+        def dictate(route):
+            route.continue_(
+                post_data=route.request.post_data_json | {"choices": [MARKUP, "a", "b"]}
+            )
+
+        page.route("**/completions", dictate, times=1)
+        page.fill("#best", "3")
+        page.fill("#tokens", "40")
+        reply = ask(MARKUP)
+        scores = [float(text.split()[-1]) for text in reply.locator(".score").all_inner_texts()]
+        assert len(scores) == 3 and scores == sorted(scores, reverse=True)
+        texts = reply.locator(".text").all_inner_texts()
+        assert MARKUP in texts and page.locator("img, b").count() == 0
+
+        reply.locator("input").last.check()
+        assert "maximum context length" in ask("word " * 2000).inner_text()
+        assert requests[-1].post_data_json["messages"][-2]["content"] == texts[-1]
+        assert not faults and all(request.url.startswith(live.url) for request in requests)
+        browser.close()
