@@ -80,11 +80,17 @@ def test_a_bad_grammar_is_a_clear_error(llm, options, cause):
         llm.generate("a", **options)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", WAYS[:2])
 @pytest.mark.parametrize("constraint", [dict(regex="\n? [a-c]"), dict(choices=[" a", "\n b"])])
 def test_constraints_start_after_the_reasoning(reasoner, constraint, way):
     best = reasoner.chat(HI, max_new_tokens=12, **constraint, **way).outputs[0]
     assert best.reasoning == "Let me see" and re.fullmatch("\n? [a-c]", best.text)
+
+
+def test_each_beam_meets_its_constraint_when_its_own_reasoning_ends(reasoner):
+    [closing] = reasoner.tokenizer.encode("</think>")
+    outputs = reasoner.chat(HI, regex="[0-9]", logit_bias={closing: 200}, **WAYS[2]).outputs
+    assert len(outputs) == 4 and all(output.text.isdigit() for output in outputs)
 
 
 def test_reasoning_cannot_end_the_reply_or_run_into_the_answer(llm, template):

@@ -35,9 +35,8 @@ def test_the_page_streams_ranks_answers_and_keeps_text_as_text(thinking):
         assert "tokens/s" in reply.locator(".speed").inner_text()
 
         def dictate(route):
-            route.continue_(
-                post_data=route.request.post_data_json | {"choices": [MARKUP, "a", "b"]}
-            )
+            dictated = {"choices": [MARKUP, "a", "b"], "reasoning_effort": "none"}
+            route.continue_(post_data=route.request.post_data_json | dictated)
 
         page.route("**/completions", dictate, times=1)
         page.fill("#best", "3")
