@@ -49,12 +49,15 @@ class ReasoningTokens:
 class AfterReasoning:
     tokens: ReasoningTokens
     answer: Constraint
-    stage: Literal["opening", "inside", "gap"]
+    stage: Literal["opening", "inside", "gap", "answer"]
     count: int = 0  # tokens of the opening that are written, or newlines that may still come
     tail: bytes = b""  # as much of the closing as is written
 
-    complete = False
-    text = None
+    text = None  # the answer's own would leave the reasoning out
+
+    @property
+    def complete(self) -> bool:
+        return self.stage == "answer" and self.answer.complete
 
     @classmethod
     def start(cls, tokens: ReasoningTokens, answer: Constraint) -> "AfterReasoning":
@@ -67,8 +70,8 @@ class AfterReasoning:
         if self.stage == "opening" and self.count:
             return indices([tokens.opening[self.count]])
         answers = self.answer.allowed()
-        if answers is None:
-            return None
+        if answers is None or self.stage == "answer":
+            return answers
         if self.stage == "opening":
             return np.union1d(answers, indices(tokens.opening[:1]))
         # The parser takes newlines here for the gap, so the answer's own wait until it is full.
@@ -76,13 +79,15 @@ class AfterReasoning:
 
     def after(self, token: int) -> Constraint:
         tokens, data = self.tokens, self.tokens.data[token]
+        if self.stage == "answer":
+            return self._answering(token)
         if self.stage == "gap":
             return (
-                self._gap(self.count - len(data)) if data[:1] == b"\n" else self.answer.after(token)
+                self._gap(self.count - len(data)) if data[:1] == b"\n" else self._answering(token)
             )
         if self.stage == "opening":
             if not self.count and self._begins_answer(token):
-                return self.answer.after(token)
+                return self._answering(token)
             opened = self.count + 1 == len(tokens.opening)
             return replace(self, stage="inside" if opened else "opening", count=self.count + 1)
         written, closed, rest = (self.tail + data).partition(tokens.closing)
@@ -96,5 +101,8 @@ class AfterReasoning:
         opening, answers = self.tokens.opening, self.answer.allowed()
         return token != opening[0] or (len(opening) > 1 and (answers is None or token in answers))
 
+    def _answering(self, token: int) -> Constraint:
+        return AfterReasoning(self.tokens, self.answer.after(token), "answer")
+
     def _gap(self, newlines: int) -> Constraint:
-        return replace(self, stage="gap", count=newlines) if newlines > 0 else self.answer
+        return replace(self, stage="gap" if newlines > 0 else "answer", count=newlines)
