@@ -101,7 +101,10 @@ def _operation(request: Schema, response: Schema, *, streams: bool = False) -> S
 
 
 def _answer(kind: str, **written: Schema) -> Schema:
-    ending = {"index": _INTEGER, "finish_reason": {"enum": ["stop", "length", "tool_calls"]}}
+    ending: Schema = {
+        "index": _INTEGER,
+        "finish_reason": {"enum": ["stop", "length", "tool_calls"]},
+    }
     choices = _list(_record(ending | written, logprobs=_OBJECT, score=_NUMBER))
     head = {"id": _STRING, "object": {"const": kind}, "created": _INTEGER, "model": _STRING}
     return _record(head | {"choices": choices, "usage": _USAGE})
