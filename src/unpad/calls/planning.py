@@ -18,8 +18,8 @@ from unpad.state.pool import Pool
 
 # Resident memory of the interpreter with our imports, and of a tokenizer by the size of its
 # vocabulary.
-_INTERPRETER_BYTES = 56 << 20
-_BYTES_PER_VOCABULARY_ENTRY = 900
+_INTERPRETER_BYTES = 49 << 20
+_BYTES_PER_VOCABULARY_ENTRY = 540
 
 
 @dataclass(frozen=True)
