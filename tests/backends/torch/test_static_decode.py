@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 
-from tests.support.devices import DEVICES, backend_of, on_torch
+from tests.support.devices import DEVICES, backend_of, needs_gpu, on_torch
 from tests.support.zoo import random_ids, tight_memory, tiny
 from unpad.backends.torch.buckets import Bucket, row_bucket
 
@@ -41,6 +42,21 @@ def test_graphs_are_capped_and_change_no_token(device, max_graphs):
         assert ids_of(llm.generate(prompts, max_new_tokens=20)) == expected
         assert held(llm) == [Bucket(4, 24), Bucket(4, 28)][:max_graphs]
         assert llm.stats.filler_rows == 19
+
+
+@needs_gpu
+def test_dropping_a_graph_frees_nothing_that_the_others_use():
+    def reserved():
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    prompts = [random_ids(length) for length in (5, 9, 2)]
+    with on_torch("llama", "cuda", bucket_size=16, prefix_cache=False) as llm:
+        expected = ids_of(llm.generate(prompts, max_new_tokens=20))
+        before = reserved()
+        backend_of(llm).runner.static.entries.popitem(last=False)
+        assert reserved() == before
+        assert ids_of(llm.generate(prompts, max_new_tokens=20)) == expected
 
 
 @each_device

@@ -88,6 +88,10 @@ class StaticDecode:
         self._buffer = torch.zeros(buckets.buffer_size, dtype=torch.int32, device=device.place)
         self._count = torch.arange(buckets.most_rows + 1, dtype=torch.int32, device=device.place)
         self._graph_pool = torch.cuda.graph_pool_handle() if device.is_gpu else None
+        # Dropping a graph frees its stream's cuBLAS workspace, which the other graphs still use. On
+        # a stream that only captures, it comes from their pool, and so stays theirs. PyTorch deals
+        # out a few streams in turn, and the priority keeps this one from being a Device's.
+        self._capture_stream = torch.cuda.Stream(device.place, -1) if device.is_gpu else None
 
     def takes(self, batch: RaggedBatch) -> bool:
         rows = len(batch.tokens)
@@ -135,14 +139,15 @@ class StaticDecode:
         if not self._device.is_gpu:
             return None
         graph = torch.cuda.CUDAGraph()
-        # Other threads may go on using CUDA meanwhile. The first capture of a process makes tensors
-        # for the random generator, which a program's own captures must be able to write.
-        with torch.inference_mode(False):
-            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
-        try:
-            self._compute(step)
-        finally:
-            graph.capture_end()
+        with torch.cuda.stream(self._capture_stream):
+            # Other threads may go on using CUDA meanwhile. A process's first capture makes tensors
+            # for the random generator, which a program's own captures must be able to write.
+            with torch.inference_mode(False):
+                graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+            try:
+                self._compute(step)
+            finally:
+                graph.capture_end()
         return graph
 
     def _step(self, bucket: Bucket) -> Step:

@@ -44,7 +44,7 @@ class Device:
         self.is_gpu = gpu is not None
         self.place = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         self.name = "cpu" if gpu is None else torch.cuda.get_device_name(gpu)
-        # A stream of our own: graphs cannot be captured on the default one.
+        # A stream of our own, so that a step never queues behind the program's other work.
         self._stream = None if gpu is None else torch.cuda.Stream(gpu)
         self._threads = threads
 
