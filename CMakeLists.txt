@@ -33,7 +33,7 @@ function(add_kernels name)
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
-add_kernels(portable -O2)  # -O3 would unroll its narrow vectors for minutes
+add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_native PRIVATE UNPAD_X86)
   add_kernels(avx2 -mavx2 -mfma -mf16c)

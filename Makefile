@@ -35,6 +35,7 @@ $(VENV)/.installed: $(SOURCES) | $(BIN)/pip
 	$(BIN)/pip install --quiet .
 	touch $@
 
+# By name, so that pip adds the extras of the installed package and does not compile it again.
 $(VENV)/.test-tools: pyproject.toml | $(VENV)/.installed
-	$(BIN)/pip install --quiet $(TEST_TORCH) ".[test,lint]"
+	$(BIN)/pip install --quiet $(TEST_TORCH) "unpad[test,lint]"
 	touch $@

@@ -8,7 +8,8 @@ namespace {
 // The most rows for which a type is unpacked in registers, tile after tile.
 constexpr int most_direct_rows(Format format) {
   if (format == Format::kQ8_0) return INT32_MAX;
-  return format == Format::kQ4_0 || format == Format::kQ4K ? 3 * kIntegerTileRows : 4;
+  return format == Format::kQ4_0 || format == Format::kQ4K ? 3 * kIntegerTileRows
+                                                           : std::min(4, kIntegerTileRows);
 }
 
 // The bits of a magnitude order as integers do, with NaN on top, so a NaN reaches the scale.
@@ -105,14 +106,16 @@ UNPAD_INLINE void add_group(const Block& block, int group, int first, const Quan
 
 template <class Block, int kRows>
 void multiply_integers(const IntegerTile& tile, Prefetch prefetch) {
-  constexpr int kVectors = tile_vectors(kRows, 12);
+  constexpr int kVectors = kLanes < 8 ? 1 : tile_vectors(kRows, 12);
   const auto [first_x, weights, blocks, sums] = tile;
   for (int i = 0; i < kRows * kStrip; i += kLanes) store(sums + i, F32{});
   const QuantisedBlock* x = first_x;
   for (int index = 0; index < blocks; ++index, x += kRows) {
     prefetch.advance();
     const Block block(weights, index);
-    _Pragma("GCC unroll 1") for (int first = 0; first < kStripVectors; first += kVectors) {
+    for (int first = 0; first < kStripVectors; first += kVectors) {
+      // Unrolled over a strip's many narrow vectors, this would take minutes to compile.
+      if constexpr (kLanes < 8) asm volatile("" : "+r"(first));
       add_group<Block, kRows, kVectors>(block, 0, first, x, sums);
       if constexpr (Block::kGroups == 2)
         add_group<Block, kRows, kVectors>(block, 1, first, x, sums);

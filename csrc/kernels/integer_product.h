@@ -6,7 +6,8 @@
 
 namespace unpad::UNPAD_SIMD {
 
-constexpr int kIntegerTileRows = 6;
+// Small tiles for the portable set, whose emulated products take minutes to compile in large ones.
+constexpr int kIntegerTileRows = kLanes < 8 ? 3 : 6;
 
 struct QuantisedBlock {
   int8_t levels[kBlock];
