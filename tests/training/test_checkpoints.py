@@ -164,7 +164,12 @@ def test_transformers_does_not_rescale_the_saved_weights(checkpoint, pairs, tmp_
 
 
 def test_a_model_too_large_for_memory_is_refused(pairs, checkpoint, tmp_path):
-    huge = CONFIGS["llama"] | {"model_type": "llama", "hidden_size": 1 << 20}
+    huge = CONFIGS["llama"] | {
+        "model_type": "llama",
+        "head_dim": 128,
+        "hidden_size": 1 << 20,
+        "intermediate_size": 1 << 20,
+    }
     (tmp_path / "config.json").write_text(json.dumps(huge))
     with pytest.raises(MemoryBudgetError, match="GiB"):
         run(tmp_path / "config.json", pairs, tmp_path / "out", tokenizer=str(checkpoint("llama")))
