@@ -159,7 +159,7 @@ class PromptReader:
                 isinstance(token, bool) or not isinstance(token, Integral)
             ):
                 raise PromptError(f"token ids are whole numbers, but item {place} is {token!r:.40}")
-            if not 0 <= token < self.vocab_size:
+            if not 0 <= int(token) < self.vocab_size:
                 raise PromptError(
                     f"token id {token} (item {place}) is outside the vocabulary of "
                     f"{self.vocab_size} tokens"

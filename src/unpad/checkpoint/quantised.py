@@ -1,12 +1,14 @@
 """GGUF's quantised blocks as float32. Each decoder maps [blocks, bytes] to [blocks, elements]."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+Levels = NDArray[np.integer[Any]]
 
 _IQ4_LEVELS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32
@@ -25,7 +27,7 @@ def _plane(data: Bytes, bits: int, run: int) -> Bytes:
     return fields.reshape(len(data), data.shape[1] * 8 // bits)
 
 
-def _centred(levels: Bytes, zero_point: int) -> Floats:
+def _centred(levels: Levels, zero_point: int) -> Floats:
     return levels.astype(np.float32) - np.float32(zero_point)
 
 
@@ -38,14 +40,14 @@ def _grouped(levels: Floats, scales: Floats, minima: Floats | None = None) -> Fl
     return values.reshape(levels.shape)
 
 
-def _five_bits(data: Bytes) -> Bytes:
+def _five_bits(data: Bytes) -> Levels:
     return _plane(data[:, 4:], 4, 16) | _plane(data[:, :4], 1, 1) << 4
 
 
 def _iq4_xs(blocks: Bytes) -> Floats:
     multipliers = _plane(blocks[:, 4:8], 4, 1) | _plane(blocks[:, 2:4], 2, 1) << 4
     levels = _IQ4_LEVELS[_plane(blocks[:, 8:], 4, 16)]
-    return _grouped(levels, _half(blocks, 0) * _centred(multipliers, 32))
+    return _grouped(levels, np.multiply(_half(blocks, 0), _centred(multipliers, 32)))
 
 
 def _q2_k(blocks: Bytes) -> Floats:
@@ -57,10 +59,10 @@ def _q2_k(blocks: Bytes) -> Floats:
 def _q3_k(blocks: Bytes) -> Floats:
     levels = _plane(blocks[:, 32:96], 2, 32) | _plane(blocks[:, :32], 1, 32) << 2
     multipliers = _plane(blocks[:, 96:104], 4, 8) | _plane(blocks[:, 104:108], 2, 4) << 4
-    return _grouped(_centred(levels, 4), _half(blocks, 108) * _centred(multipliers, 32))
+    return _grouped(_centred(levels, 4), np.multiply(_half(blocks, 108), _centred(multipliers, 32)))
 
 
-def _with_six_bit_multipliers(blocks: Bytes, levels: Bytes) -> Floats:
+def _with_six_bit_multipliers(blocks: Bytes, levels: Levels) -> Floats:
     scale_bits, minimum_bits, shared = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
     scales = np.hstack([scale_bits & 63, shared & 15 | scale_bits >> 6 << 4])
     minima = np.hstack([minimum_bits & 63, shared >> 4 | minimum_bits >> 6 << 4])

@@ -104,7 +104,10 @@ def grammar_source(
         grammars.append({**grammar, "name": "answer"})
     if tools:
         start = "calls" if tools.required else "@answer | calls"
-        calls = {"name": "reply", "lark_grammar": f"start: {start}\n{_calls(tools, special)}"}
+        calls: dict[str, Any] = {
+            "name": "reply",
+            "lark_grammar": f"start: {start}\n{_calls(tools, special)}",
+        }
         grammars = [calls] if tools.required else [calls, *grammars]
     return json.dumps({"grammars": grammars})
 

@@ -27,7 +27,9 @@ class ReasoningTokens:
         self.data = [b"" if t in silent else tokenizer.token_bytes(t) for t in range(size)]
         self.newline_first = np.array([data.startswith(b"\n") for data in self.data])
         self.gaps = [
-            indices(t for t in np.flatnonzero(self.newline_first) if self.data[t] in _GAPS[: n + 1])
+            indices(
+                int(t) for t in np.flatnonzero(self.newline_first) if self.data[t] in _GAPS[: n + 1]
+            )
             for n in range(GAP + 1)
         ]
         self._end_ids = list(end_ids)

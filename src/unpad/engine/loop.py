@@ -238,7 +238,8 @@ class Engine:
 
 def _assemble(chunks: list[Chunk]) -> tuple[RaggedBatch, list[Readout], list[int]]:
     """The batch, its readouts, and how many of those are each chunk's."""
-    sequences, starts, output_rows, readouts, counts = [], [], [], [], []
+    sequences, starts, output_rows, counts = [], [], [], []
+    readouts: list[Readout] = []
     row = 0
     for chunk in chunks:
         request, start = chunk.request, chunk.state.length

@@ -223,7 +223,8 @@ class _Reference:
                 error = v[row] - torch.einsum("hk,hkv->hv", k[row], state)
                 state = state + k[row, :, :, None] * (error * b[row, :, None].sigmoid())[:, None]
                 results.append(torch.einsum("hk,hkv->hv", q[row], state).flatten())
-        return torch.stack(results) * key_size**-0.5
+        result: Tensor = torch.stack(results) * key_size**-0.5
+        return result
 
     def _experts(self, op: ops.Experts, x: Tensor, routes: Tensor) -> Tensor:
         gate_up, down = self._weights[op.gate_up.name], self._weights[op.down.name]
