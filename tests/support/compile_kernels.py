@@ -30,14 +30,15 @@ class Target:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def main(names):
+def compile_in_place_of_launching(every_variant):
+    """Returns the set that gathers the kernels as they are compiled."""
     target, compiled = Target(), set()
     driver.set_active(target)
 
     def compile_only(kernel, grid):
         def launch(*arguments, **options):
             # One variant of each is enough by default; the interpreter runs the others.
-            if kernel not in compiled or names:
+            if kernel not in compiled or every_variant:
                 for target.capability in (80, 90):
                     binary = kernel.run(*arguments, grid=grid, warmup=True, **options)
                     assert binary.asm["cubin"]
@@ -47,6 +48,11 @@ def main(names):
         return launch
 
     JITFunction.__getitem__ = compile_only
+    return compiled
+
+
+def main(names):
+    compiled = compile_in_place_of_launching(every_variant=bool(names))
     rank.choose_kernels = lambda device: kernels.TritonKernels(processors=132)
     for name in names or GRAPHS:
         length = 70 if "attention" in name else 8

@@ -8,9 +8,9 @@ import sys
 from importlib import import_module
 
 import torch
-from triton.runtime import JITFunction, driver
+from triton.runtime import JITFunction
 
-from tests.support.compile_kernels import SHARED_BYTES, Target
+from tests.support.compile_kernels import compile_in_place_of_launching
 from unpad.nn.cuda import MODULES
 
 SMALL_TILES = {"CHUNK": 16, "BLOCK": 16, "RUN": 1}
@@ -42,22 +42,7 @@ def arguments_of(module):
 
 
 def main(names):
-    target, compiled = Target(), set()
-    driver.set_active(target)
-
-    def compile_only(kernel, grid):
-        def launch(*arguments, **options):
-            # One variant of each is enough by default; the interpreter runs the others.
-            if kernel not in compiled or names:
-                for target.capability in (80, 90):
-                    binary = kernel.run(*arguments, grid=grid, warmup=True, **options)
-                    assert binary.asm["cubin"]
-                    assert binary.metadata.shared <= SHARED_BYTES, (kernel, binary.metadata)
-            compiled.add(kernel)
-
-        return launch
-
-    JITFunction.__getitem__ = compile_only
+    compiled = compile_in_place_of_launching(every_variant=bool(names))
     missed = []
     for name in names or MODULES.values():
         module, arguments = import_module(f"unpad.nn.kernels.{name}"), arguments_of(name)
