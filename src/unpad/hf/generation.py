@@ -11,7 +11,7 @@ from unpad.calls.steering import Steering
 from unpad.errors import OptionError, PromptError
 from unpad.hf.options import Arguments
 from unpad.hf.padding import Padded
-from unpad.llm import LLM, _each
+from unpad.llm import LLM, _each, machinery
 
 
 def generate(llm: LLM, ids: Any, mask: Any, arguments: Arguments) -> Any:
@@ -19,7 +19,8 @@ def generate(llm: LLM, ids: Any, mask: Any, arguments: Arguments) -> Any:
     rows = prompts.rows()
     room = llm.context - max(map(len, rows))
     options = arguments.for_engine(prompts.width, room, llm.vocab_size)
-    task = llm._jobs.task(options)
+    maker, _ = machinery(llm)
+    task = maker.task(options)
     streamer = arguments.values.get("streamer")
     as_dict = bool(arguments.values.get("return_dict_in_generate"))
     beams = task.options.num_beams > 1
@@ -58,9 +59,11 @@ def _seed(task: Task) -> int | None:
 
 
 def _all_at_once(llm: LLM, rows: list[list[int]], task: Task) -> list[list[int]]:
+    maker, _ = machinery(llm)
+
     def job(row: list[int]) -> Any:
         seeded = replace(task, options=replace(task.options, seed=_seed(task)))
-        return llm._jobs.generate(llm._prompts.read(row), seeded)
+        return maker.generate(maker.prompts.read(row), seeded)
 
     outputs: list[list[int]] = []
     for result in llm._wait(*_each(rows, job)):
@@ -90,9 +93,10 @@ def _step_by_step(
 ) -> Any:
     from unpad.hf.stepwise import StandIn  # transformers' model classes take seconds to import
 
+    maker, engine = machinery(llm)
     width, new_tokens = task.options.width, options["max_new_tokens"]
     jobs, _ = _each(
-        prompts.rows(), lambda row: llm._jobs.steered(llm._prompts.read(row), new_tokens, width)
+        prompts.rows(), lambda row: maker.steered(maker.prompts.read(row), new_tokens, width)
     )
     pads = arguments.token_ids("pad_token_id")
     passed = ("streamer", "tokenizer", "return_dict_in_generate")
@@ -104,7 +108,7 @@ def _step_by_step(
         "eos_token_id": options["eos_token_id"] or None,
         "pad_token_id": next(iter(pads + options["eos_token_id"]), None),
     }
-    with Steering(llm._engine, jobs) as steering:
+    with Steering(engine, jobs) as steering:
         return StandIn(llm.vocab_size, steering, width).continue_rows(
             prompts, {name: value for name, value in given.items() if value is not None}
         )
