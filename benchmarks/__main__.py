@@ -52,13 +52,16 @@ def _runnable(workloads: list[Workload], setup: Setup) -> list[Workload]:
 
 def _run(workloads: list[Workload], setup: Setup, json_file: Path | None) -> int:
     results: list[Result] = []
+    failed = False
     try:
         for workload in workloads:
             note(workload.name)
             try:
-                results.append(measure(workload, setup))
+                result = measure(workload, setup)
+                results += [result, *result.beside]
             except (BenchmarkError, unpad.UnpadError) as error:
                 note(f"error: {error}")
+                failed = True
             if json_file:
                 _save(results, setup, json_file)
     except KeyboardInterrupt:
@@ -67,7 +70,7 @@ def _run(workloads: list[Workload], setup: Setup, json_file: Path | None) -> int
         if results:
             print(f"{processor_name()}, {setup.threads} threads, medians of {setup.pairs}\n")
             print(report.table(results))
-    return int(len(results) < len(workloads))
+    return int(failed)
 
 
 def _save(results: list[Result], setup: Setup, path: Path) -> None:

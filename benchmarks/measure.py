@@ -20,6 +20,7 @@ class Result:
     demand: Demand
     limits: dict[Resource, list[float]]
     """The machine's bytes or operations per second, measured beside each of our samples."""
+    beside: tuple["Result", ...] = ()
 
     def ratios(self, peer: str) -> list[float]:
         return [a / b for a, b in zip(self.samples[OURS], self.samples[peer], strict=True)]
@@ -72,4 +73,8 @@ def measure(
             order.reverse()  # nobody always goes first
             note(f"  {pair + 1}: " + ", ".join(f"{k} {v[-1]:.5g}" for k, v in samples.items()))
     settings = {name: sampler.settings for name, sampler in samplers.items()}
-    return Result(workload, samples, settings, demand, limits)
+    beside = []
+    for other in workload.beside:
+        seen = {name: samplers[name].beside[other.name] for name in (OURS, *other.peers)}
+        beside.append(Result(other, seen, settings, {}, {}))
+    return Result(workload, samples, settings, demand, limits, tuple(beside))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -24,6 +24,8 @@ class Sampler:
     sample: Callable[[], float]
     """Does the work once and returns the result, in the workload's unit. Idle between calls."""
     settings: str = ""
+    beside: Mapping[str, list[float]] = field(default_factory=dict)
+    """By the name of a workload in `Workload.beside`, a list to which each sample adds."""
 
 
 Contender = Callable[[Setup], AbstractContextManager[Sampler]]
@@ -55,3 +57,5 @@ class Workload:
     timed: bool = True
     """False where a second sample would only repeat the first."""
     needs_text: bool = False
+    beside: tuple["Workload", ...] = ()
+    """Other quantities that the same samples yield, each reported as a workload."""

@@ -9,16 +9,26 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 
 import unpad
 from benchmarks.models import gguf_file
+from benchmarks.tuning import best_settings
 from benchmarks.workload import Sampler, Setup, Target, Workload
 from benchmarks.workspace import BenchmarkError, clean_environment, note
 
 MODEL, STREAMS, TOKENS, CLIENTS = "135m-q8_0", 16, 128, 200
+FIRST_TOKEN = f"serve-first-token-{MODEL}"
+PEER_SETTINGS = (
+    "-fa on",
+    "-fa off",
+    "-fa on -kvu",
+    "-fa on -ub 128",
+    "-fa on -bs",
+    "-fa on -bs -ub 128",
+)
 
 
 def _chats(setup: Setup) -> list[list[dict[str, str]]]:
@@ -31,18 +41,23 @@ def _chats(setup: Setup) -> list[list[dict[str, str]]]:
 def _rounds(setup: Setup) -> Iterator[list]:
     """Other prompts each time, so that no prefix cache has seen them; the same for everyone."""
     chats = _chats(setup)
-    return (chats[turn % 5 :: 5][:STREAMS] for turn in count())
+    for lap in count():
+        mark = f"({lap}) " if lap else ""  # the file has questions for five rounds
+        for turn in range(5):
+            asked = chats[turn::5][:STREAMS]
+            yield [[{"role": "user", "content": mark + chat[0]["content"]}] for chat in asked]
 
 
 @contextmanager
-def _server(setup: Setup, ours: bool = True) -> Iterator[int]:
+def _server(setup: Setup, peer_flags: str | None = None) -> Iterator[int]:
+    """Yields the port of our server or, given its flags, of llama-server."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     model = gguf_file(setup.workspace, MODEL)
     command = [sys.executable, "-m", "unpad", "serve", model]
-    if not ours:
+    if peer_flags is not None:
         command = [setup.workspace.llama_cpp_tool("llama-server"), "-m", model, "-np", STREAMS]
-        command += ["-c", STREAMS * 1024]
+        command += ["-c", STREAMS * 768, "--cache-ram", 0, *peer_flags.split()]
     words = map(str, [*command, "--threads", setup.threads, "--port", port])
     with subprocess.Popen(
         list(words), stderr=subprocess.DEVNULL, env=clean_environment()
@@ -85,19 +100,40 @@ def _ask(port: int, chat: list, leave_after: int = -1, **options: object) -> tup
 
 
 @contextmanager
-def streams(setup: Setup, *, ours: bool, latency: bool = False) -> Iterator[Sampler]:
+def streams(setup: Setup, peer_flags: str | None = None) -> Iterator[Sampler]:
     rounds = _rounds(setup)
-    with _server(setup, ours) as port, ThreadPoolExecutor(STREAMS) as clients:
+    slowest_firsts: list[float] = []
+    with _server(setup, peer_flags) as port, ThreadPoolExecutor(STREAMS) as clients:
         ask = partial(_ask, port, max_tokens=TOKENS, ignore_eos=True, temperature=0)
 
         def sample() -> float:
             start = time.perf_counter()
             _, firsts, tokens = zip(*clients.map(ask, next(rounds)), strict=True)
             rate = sum(tokens) / (time.perf_counter() - start)
+            if set(tokens) != {TOKENS}:
+                raise BenchmarkError(f"streams of {TOKENS} tokens had {tokens}")
+            slowest_firsts.append(max(firsts))  # the 99th percentile of 16, by nearest rank
             note(f"  {rate:.0f} tokens/s, slowest first token in {max(firsts):.2f} s")
-            return max(firsts) if latency else rate
+            return rate
 
-        yield Sampler(sample)
+        yield Sampler(sample, peer_flags or "", {FIRST_TOKEN: slowest_firsts})
+
+
+@contextmanager
+def llama_server(setup: Setup) -> Iterator[Sampler]:
+    def trial(flags: str) -> float:
+        with streams(setup, flags) as sampler:
+            return sampler.sample()
+
+    built = setup.workspace.llama_cpp_tool("llama-server").stat().st_mtime
+    key = f"llama-server built at {built:.0f}; {MODEL}, {STREAMS} streams of {TOKENS}"
+    with (
+        best_settings(
+            key, PEER_SETTINGS, lambda flags: nullcontext(partial(trial, flags)), setup
+        ) as best,
+        streams(setup, best.settings) as sampler,  # a new server, whose cache has seen nothing
+    ):
+        yield sampler
 
 
 @contextmanager
@@ -171,25 +207,19 @@ def soak(setup: Setup) -> Iterator[Sampler]:
 
 
 def _lower(name: str, unit: str, ours, peers: dict, target: Target, timed: bool = True) -> Workload:
-    name = f"serve-{name}-{MODEL}"
     return Workload(name, unit, ours, peers, (target,), lower_is_better=True, timed=timed)
 
 
+_PEER = {"llama-server": llama_server}
 WORKLOADS = [
     Workload(
         f"serve-streams-{MODEL}",
         "tokens/s",
-        partial(streams, ours=True),
-        {"llama-server": partial(streams, ours=False), "LLM.chat": in_process},
+        streams,
+        {**_PEER, "LLM.chat": in_process},
         (Target("ratio", 2.5, peer="llama-server"), Target("ratio", 0.85, peer="LLM.chat")),
+        beside=(_lower(FIRST_TOKEN, "s", streams, _PEER, Target("ratio", 1, at_most=True)),),
     ),
-    _lower(
-        "first-token",
-        "s",
-        partial(streams, ours=True, latency=True),
-        {"llama-server": partial(streams, ours=False, latency=True)},
-        Target("ratio", 1, at_most=True),
-    ),
-    _lower("launch", "s", launch, {}, Target("value", 2, at_most=True)),
-    _lower("soak", "MiB", soak, {}, Target("value", 16, at_most=True), timed=False),
+    _lower(f"serve-launch-{MODEL}", "s", launch, {}, Target("value", 2, at_most=True)),
+    _lower(f"serve-soak-{MODEL}", "MiB", soak, {}, Target("value", 16, at_most=True), timed=False),
 ]
