@@ -5,8 +5,19 @@ import jsonschema
 import pytest
 
 import unpad
-from tests.support.chat_models import CLOCK, THINKING_TEMPLATE, WEATHER, babbler, thinker
+from tests.support.chat_models import (
+    CLOCK,
+    GEMMA_MARKERS,
+    THINKING_TEMPLATE,
+    WEATHER,
+    babbler,
+    thinker,
+)
+from unpad.checkpoint import open_checkpoint
+from unpad.decoding.grammar import Vocabulary, compile_grammar, grammar_source
 from unpad.errors import OptionError
+from unpad.text import load_tokenizer
+from unpad.text.replies import Tools
 
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = WEATHER["function"]["parameters"] | {"additionalProperties": False}
@@ -25,7 +36,7 @@ def llm():
 
 @pytest.fixture(scope="module")
 def reasoner():
-    with unpad.LLM(thinker("special"), threads=1, context=512) as llm:
+    with unpad.LLM(thinker("special", ()), threads=1, context=512) as llm:
         yield llm
 
 
@@ -112,7 +123,9 @@ def test_a_model_may_open_its_reasoning_itself(reasoner, template):
         assert output.reasoning == reasoning and output.text.isdigit()
 
 
-@pytest.mark.parametrize("source", [None, "<tool_call>", "[TOOL_CALLS]", '"parameters": '])
+@pytest.mark.parametrize(
+    "source", [None, "<tool_call>", "<|tool_call>", "[TOOL_CALLS]", '"parameters": ']
+)
 def test_a_required_call_is_written_in_the_templates_syntax(reasoner, template, source):
     if source:
         template(reasoner, f"tools {source}")
@@ -124,11 +137,6 @@ def test_a_required_call_is_written_in_the_templates_syntax(reasoner, template, 
 
 
 def test_a_required_calls_free_text_ends_at_its_tag():
-    from unpad.checkpoint import open_checkpoint
-    from unpad.decoding.grammar import Vocabulary, compile_grammar, grammar_source
-    from unpad.text import load_tokenizer
-    from unpad.text.replies import Tools
-
     tokenizer = load_tokenizer(open_checkpoint(thinker()))
     schemas = {"f": {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}}}
     source = grammar_source(None, None, Tools(schemas, "xml", "<tool_call>", ("f",)), {})
@@ -138,6 +146,60 @@ def test_a_required_calls_free_text_ends_at_its_tag():
         assert token in place.allowed() and 2 not in place.allowed()
         place = place.after(token)
     assert 2 in place.allowed()
+
+
+@pytest.mark.parametrize("more", [GEMMA_MARKERS, ()])
+def test_gemmas_calls_are_held_to_nested_schemas(more):
+    tokenizer = load_tokenizer(open_checkpoint(thinker("special", more)))
+    vocabulary = Vocabulary(tokenizer, tokenizer.vocab_size)
+    link = {"anyOf": [{"$ref": "#/$defs/Node"}, {"type": "null"}]}
+    node = {"type": "object", "properties": {"next": link, "id": {"type": "integer", "maximum": 9}}}
+    listed = {"type": "array", "items": {"$ref": "#/$defs/Node"}}
+    properties = {"text": {"type": "string"}, "Nodes": listed, "free": {}, "z": {"enum": ["a", 1]}}
+    schemas = {"f": {"properties": properties, "required": ["text"], "$defs": {"Node": node}}}
+    tools = Tools(schemas, "gemma", "<|tool_call>", ("f",))
+    source = grammar_source(None, None, tools, vocabulary.special)
+
+    def accepts(arguments):
+        place = compile_grammar(source, vocabulary, [2])
+        text = f"<|tool_call>call:f{{{arguments}}}<tool_call|>".replace("'", '<|"|>')
+        for token in tokenizer.encode(text):
+            if token not in place.allowed():
+                return False
+            place = place.after(token)
+        return 2 in place.allowed()
+
+    assert accepts("text:''") and accepts("text:'if a < b: {\n',z:'a'")
+    assert accepts("free:[{k:'v'},2.5],Nodes:[{},{id:1,next:{next:null}}],text:'x',z:1")
+    for wrong in ("", "z:1", "text:1", ",text:''", "text:'',z:'b'", "Nodes:[{id:10}],text:''"):
+        assert not accepts(wrong)
+
+
+@pytest.mark.parametrize("constraint", [{}, dict(regex="[A-Z].+")])
+def test_a_beam_that_is_still_reasoning_comes_after_those_that_answer(reasoner, constraint):
+    # The script's four tokens end with its reasoning, so only unlikelier beams get to answer.
+    [closing] = reasoner.tokenizer.encode("</think>")
+    options = dict(num_beams=4, num_return_sequences=4, logit_bias={closing: 10}, max_new_tokens=4)
+    outputs = reasoner.chat(HI, **options, **constraint).outputs
+    assert outputs[0].text and not outputs[-1].text
+    assert max(output.score for output in outputs if not output.text) > outputs[0].score
+
+
+def test_an_unfinished_match_comes_after_the_finished(llm):
+    [likely], [other] = map(llm.tokenizer.encode, "a7")
+    options = dict(num_beams=2, num_return_sequences=2, max_new_tokens=3)
+    options["logit_bias"] = {likely: 90, other: 50}
+    best, cut = llm.generate("a", regex="a{40}|7", **options).outputs
+    assert (best.text, cut.finish_reason) == ("7", "length") and cut.score > best.score
+
+
+def test_gemmas_special_tokens_reach_the_parser(template):
+    strings = {"properties": {"a": {"enum": ["b c"]}}, "required": ["a"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": strings}}
+    with unpad.LLM(thinker("special", GEMMA_MARKERS), threads=1, context=512) as llm:
+        template(llm, "tools <|tool_call>")
+        result = llm.chat(HI, tools=[tool], tool_choice=tool)
+    assert result.outputs[0].tool_calls[0]["function"] == {"name": "f", "arguments": '{"a": "b c"}'}
 
 
 def test_a_schema_leaves_room_for_a_tool_call(reasoner):

@@ -12,6 +12,7 @@ from tests.support.zoo import scratch_folder
 from unpad.checkpoint import open_checkpoint
 
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+GEMMA_MARKERS = ("<|tool_call>", "<tool_call|>", '<|"|>')
 # After a newline, which ends every prompt, a greedy thinker says this.
 SCRIPT = ("\n", "Let", " me", " see", "</think>", "\n\n", "Yes", "!", "<|im_end|>")
 WIDTH = 64
@@ -74,11 +75,11 @@ def babbler():
 
 
 @cache
-def thinker(markers="added"):
+def thinker(markers="added", more=()):
     """Follows SCRIPT. Its markers are "added" tokens, as Qwen's are, or "special" ones."""
     tokenizer, config = _smol()
     add = tokenizer.add_special_tokens if markers == "special" else tokenizer.add_tokens
-    add(list(MARKERS))
+    add([*MARKERS, *more])
     script = [tokenizer.encode(text, add_special_tokens=False).ids for text in SCRIPT]
     return _save(tokenizer, config | {"chat_template": THINKING_TEMPLATE}, [t for (t,) in script])
 

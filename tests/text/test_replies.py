@@ -16,6 +16,7 @@ PROPERTIES = {
 SCHEMAS = {"f": {"properties": PROPERTIES, "$defs": {"Name": {"enum": ["1", "2"]}}}}
 BEGUN, OPTIONAL = (Reasoning("<think>", "</think>", begun) for begun in (True, False))
 TAGGED = Tools(SCHEMAS, "json", "<tool_call>")
+GEMMA = Tools(SCHEMAS, *Tools.syntax_of("<|tool_call>call:"))
 
 
 def parse(pieces, form, cut_short=False):
@@ -110,6 +111,46 @@ def test_what_is_no_call_stays_text(text):
 def test_without_parallel_calls_only_the_first_is_kept():
     single = Tools(SCHEMAS, "xml", "<tool_call>", parallel=False)
     assert both_ways(xml(count=1) + xml(count=2), tools=single)[2] == [("f", '{"count": 1}')]
+
+
+def gemma(arguments):
+    return f"<|tool_call>call:f{{{arguments}}}<tool_call|>".replace("'", '<|"|>')
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("", {}),
+        ("text:'a \"}, b:\n\\ <tool_call|>'", {"text": 'a "}, b:\n\\ <tool_call|>'}),
+        ("count:-3,flag:true,maybe:None", {"count": -3, "flag": True, "maybe": None}),
+        ("items:[1.5,'',[],{a b:{'c:':null}}]", {"items": [1.5, "", [], {"a b": {"c:": None}}]}),
+        (
+            'text: 12, "new": "x, y", url:http://a ,',
+            {"text": "12", "new": "x, y", "url": "http://a"},
+        ),
+    ],
+)
+def test_gemmas_calls(written, expected):
+    _, text, calls = both_ways("Sure." + gemma(written) * 2, tools=GEMMA)
+    assert text == "Sure."
+    assert [(name, json.loads(arguments)) for name, arguments in calls] == [("f", expected)] * 2
+
+
+def test_gemmas_strings_stream_and_a_cut_call_never_looks_whole():
+    text = gemma("items:['a',12],text:'some text'")
+    parts = ReplyParser(ReplyFormat(None, GEMMA)).push(text[: text.index(" text")])
+    assert parts.tool_calls[0]["function"]["arguments"] == '{"items": ["a", 12], "text": "some'
+    for length in range(text.index("}") + 1):
+        calls = both_ways(text[:length], tools=GEMMA, cut_short=True)[2]
+        assert not any(arguments.endswith("}") for _, arguments in calls)
+
+
+def test_any_closed_call_of_gemmas_gives_json():
+    rng = random.Random(0)
+    for _ in range(500):
+        written = "".join(rng.choices(["'x'", '"y"', "text:", *"{}[],: 1ż<"], k=rng.randint(0, 12)))
+        [(_, arguments)] = both_ways(gemma(written), tools=GEMMA)[2]
+        assert isinstance(json.loads(arguments), dict)
 
 
 def test_any_text_parses_the_same_however_it_is_cut():

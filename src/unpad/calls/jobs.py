@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from unpad.backends.base import Floats, Readout
 from unpad.calls.constraints import Constraints
 from unpad.calls.prompts import Encoded, PromptReader
-from unpad.calls.replies import parsed_output, parsing
+from unpad.calls.replies import has_answer, parsed_output, parsing
 from unpad.decoding.beams import BeamSearch
 from unpad.decoding.catalogue import Catalogue
 from unpad.decoding.handing_over import HandingOver
@@ -91,7 +91,9 @@ class JobMaker:
         writer = Writer(
             prompt.ids, options, limit, self.prompts.tokenizer, task.constraint, markers
         )
-        policy = BeamSearch(writer) if options.num_beams > 1 else Sampling(writer, on_piece)
+        answers = partial(has_answer, form) if form and form.reasoning else None
+        beams = options.num_beams > 1
+        policy = BeamSearch(writer, answers) if beams else Sampling(writer, on_piece)
         request = Request(prompt.ids, policy, width=options.width, streamed=on_piece is not None)
         request.checkpoints = list(prompt.turn_ends)
 

@@ -18,6 +18,11 @@ def parsed_output(output: Output, form: ReplyFormat) -> Output:
     )
 
 
+def has_answer(form: ReplyFormat, output: Output) -> bool:
+    parsed = parsed_output(output, form)
+    return bool(parsed.text or parsed.tool_calls)
+
+
 def parsing(on_piece: Callable[[Piece], None], form: ReplyFormat) -> Callable[[Piece], None]:
     parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(form))
 

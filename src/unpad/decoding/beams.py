@@ -3,7 +3,7 @@
 The back end reduces each beam's vocabulary to its few best candidates; only those reach Python.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from unpad.errors import OptionError
 
 
 class BeamSearch:
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: Writer, has_answer: Callable[[Output], bool] | None = None) -> None:
+        """`has_answer` says whether an output that was cut short got past its reasoning."""
         self._writer = writer
+        self._has_answer = has_answer
         self._options = writer.options
         self._running: list[tuple[float, Draft]] = [(0.0, writer.begin(with_text=False))]
         self._finished: list[tuple[float, Draft]] = []  # best first, scores divided by length
@@ -59,7 +61,8 @@ class BeamSearch:
                 self._finished.append((score / self._length**options.length_penalty, draft))
             rank += 1
 
-        self._finished = sorted(self._finished, key=lambda beam: -beam[0])[:width]
+        self._finished.sort(key=lambda beam: (self._shortfall(beam[1]), -beam[0]))
+        del self._finished[width:]
         if not going_on or not self._can_improve(going_on[0][0]):
             if not self._finished:
                 raise OptionError("the options ban every token, so no beam can finish")
@@ -72,6 +75,14 @@ class BeamSearch:
     def outputs(self) -> list[Output]:
         best = (self._finished or self._running)[: self._options.num_return_sequences]
         return [self._writer.output(draft, score) for score, draft in best]
+
+    def _shortfall(self, draft: Draft) -> int:
+        """Whatever they score, beams with no answer come last, after unmet constraints."""
+        if draft.finish_reason != "length":
+            return 0
+        if self._has_answer and not self._has_answer(self._writer.output(draft)):
+            return 2
+        return int(draft.constraint is not None)
 
     def _best_candidates(self, readings: Sequence[Reading]) -> Iterator[tuple[float, int, int]]:
         """Best first: each one's running score, its beam, and its place in that beam's ranking."""

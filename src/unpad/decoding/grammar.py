@@ -10,12 +10,17 @@ import numpy as np
 from unpad.errors import OptionError, UnpadError
 from unpad.ragged import Indices, indices
 from unpad.text import Tokenizer
-from unpad.text.replies import CALL_CLOSING, Tools
-from unpad.text.tool_calls import properties_of, types_of
+from unpad.text.replies import Tools
+from unpad.text.tool_calls import GEMMA_QUOTE, properties_of, referred_to, types_of
 
 # With free white space, a weak model can fill its whole budget with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MOST_REFERENCES = 256  # the compiler follows them by recursion, on a stack that it does not check
+_MOST_DEPTH = 32  # of a Gemma tool's schema, past which any value is let pass
+_NUMBER_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+# Tokens that a JSON string takes wholesale. llguidance holds the GIL, and so every stream, while it
+# indexes each such set: its default four take twice as long, for little gain.
+_SLICES = [r'[^"\\\x00-\x1F\x7F]+']
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text can spell
 
 
@@ -35,7 +40,7 @@ class Vocabulary:
         self.eos_token_id, self.bos_token_id = size, None
         self._ids = {data: token for token, data in enumerate(self.tokens)}
         self._longest = max(map(len, self.tokens))
-        self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
+        self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), slices=_SLICES)
 
     def __call__(self, data: bytes) -> list[int]:
         """How the model would spell text that a grammar forces."""
@@ -118,34 +123,39 @@ def _calls(tools: Tools, special: Mapping[str, int]) -> str:
     def marker(text: str) -> str:
         return f"<[{special[text]}]>" if text in special else _literal(text)
 
-    opening, closing = marker(tools.opening), marker(CALL_CLOSING)
+    opening, closing = marker(tools.opening), marker(tools.closing)
     if tools.syntax == "bare":
         rules = ["calls: call"]
     elif tools.syntax == "list":
         rules = [f'calls: {opening} "[" call ' + '(", " call)* ' * tools.parallel + '"]"']
+    elif tools.syntax == "gemma":
+        rules = [f"calls: ({opening} call {closing})" + "+" * tools.parallel]
     else:
         rules = ["calls: tagged" + r' ("\n" tagged)*' * tools.parallel]
         rules.append(rf'tagged: {opening} "\n" call "\n" {closing}')
     names = tools.required or tuple(tools.schemas)
     rules.append("call: " + " | ".join(f"call{index}" for index in range(len(names))))
+    gemma = _GemmaValues(special.get(GEMMA_QUOTE))
     for index, name in enumerate(names):
         schema = {"type": "object", **(tools.schemas[name] or {"properties": {}})}
         if "properties" in schema:  # a model left to invent arguments may never stop
             schema.setdefault("additionalProperties", False)
         if tools.syntax == "xml":
             rules.append(f"call{index}: {_xml_call(name, schema)}")
+        elif tools.syntax == "gemma":
+            rules.append(f"call{index}: {_literal(f'call:{name}')} {gemma.rule(schema, schema)}")
         else:
             key = "parameters" if tools.syntax == "bare" else "arguments"
             head = _literal(f'{{"name": {_literal(name)}, "{key}": ')
             rules.append(f'call{index}: {head} {_json_rule(schema)} "}}"')
     if tools.syntax == "xml":
         rules.append(r'text[lazy]: /(?s:.*)/ "</parameter>"')
-    return "\n".join(rules)
+    return "\n".join(rules + gemma.rules if tools.syntax == "gemma" else rules)
 
 
 def _xml_call(name: str, schema: Mapping[str, Any]) -> str:
     shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    required = _required(schema)
     parts, end = [_literal(f"<function={name}>\n")], _literal("\n</parameter>")
     for key, described in properties_of(schema).items():
         described = described if isinstance(described, dict) else {}
@@ -159,6 +169,85 @@ def _xml_call(name: str, schema: Mapping[str, Any]) -> str:
         opening = _literal(f"<parameter={key}>\n")
         parts.append(rf'({opening} {value} "\n")' + "?" * (key not in required))
     return " ".join([*parts, '"</function>"'])
+
+
+class _GemmaValues:
+    """Schemas as rules for Gemma's notation: types, properties, enums and bounds on numbers."""
+
+    def __init__(self, quote_token: int | None) -> None:
+        if quote_token is None:
+            self._quote, rest = _literal(GEMMA_QUOTE), "text[lazy]: /(?s:.*)/ "
+        else:
+            self._quote, rest = f"<[{quote_token}]>", "text: /(?s:.+)/? "
+        self.rules = [
+            rest + self._quote,
+            f"string: {self._quote} text",
+            f"any: string | object | array | {_json_rule({'type': ['number', 'boolean', 'null']})}",
+            'array: "[" (any ("," any)*)? "]"',
+            'object: "{" (KEY any ("," KEY any)*)? "}"',
+            r"KEY: /[\w$.-]+:/",
+        ]
+        self._names: dict[int, str] = {}  # by the schema's identity, so that references may loop
+        self._kept: list[Any] = []
+
+    def rule(self, schema: Any, root: Mapping[str, Any], depth: int = 0) -> str:
+        if not isinstance(schema, Mapping) or depth > _MOST_DEPTH:
+            return "any"
+        if id(schema) not in self._names:
+            self._kept.append(schema)
+            name = self._names[id(schema)] = f"value{len(self._names)}"
+            self.rules.append(f"{name}: " + " | ".join(self._forms(schema, root, name, depth + 1)))
+        return self._names[id(schema)]
+
+    def _forms(
+        self, schema: Mapping[str, Any], root: Mapping[str, Any], name: str, depth: int
+    ) -> list[str]:
+        listed = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(listed, list) and listed and not any(type(v) in (dict, list) for v in listed):
+            return list(map(self._constant, listed))
+        if isinstance(reference := schema.get("$ref"), str):
+            return [self.rule(referred_to(reference, root), root, depth)]
+        for key in ("anyOf", "oneOf", "allOf"):
+            if "type" not in schema and isinstance(parts := schema.get(key), list) and parts:
+                return [self.rule(part, root, depth) for part in parts]
+        forms = []
+        for kind in sorted(types_of({"type": schema.get("type")}, root)):
+            if kind == "object" and "properties" in schema:
+                forms.append(self._record(schema, root, name, depth))
+            elif kind == "array":
+                item = self.rule(schema.get("items"), root, depth)
+                forms.append(f'"[" ({item} ("," {item})*){"?" * (not schema.get("minItems"))} "]"')
+            elif kind in ("object", "string"):
+                forms.append(kind)
+            else:
+                bounds = {key: schema[key] for key in _NUMBER_BOUNDS if key in schema}
+                forms.append(_json_rule({"type": kind, **bounds}))
+        return forms or ["any"]
+
+    def _constant(self, value: Any) -> str:
+        if not isinstance(value, str):
+            return _literal(json.dumps(value))
+        return f"{self._quote} {_literal(value) if value else ''} {self._quote}"
+
+    def _record(
+        self, schema: Mapping[str, Any], root: Mapping[str, Any], name: str, depth: int
+    ) -> str:
+        """In the template's order, the alphabet's. Any member up to a required one may be first."""
+        properties, required = properties_of(schema), _required(schema)
+        firsts, rest, may_be_empty = list[str](), "", True
+        for place, key in enumerate(sorted(properties, key=str.lower, reverse=True)):
+            member = f"{_literal(f'{key}:')} {self.rule(properties[key], root, depth)}"
+            if key in required:
+                firsts, may_be_empty = [], False
+            firsts.append(f"{member} {rest}")
+            self.rules.append(f'{name}_{place}: ("," {member}){"?" * (key not in required)} {rest}')
+            rest = f"{name}_{place}"
+        members = f"({' | '.join(firsts)}){'?' * may_be_empty}" if firsts else ""
+        return f'"{{" {members} "}}"'
+
+
+def _required(schema: Mapping[str, Any]) -> list[Any]:
+    return schema["required"] if isinstance(schema.get("required"), list) else []
 
 
 def _json_rule(schema: Mapping[str, Any]) -> str:

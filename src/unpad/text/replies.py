@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from unpad.text.scanning import Scanner, Step, Trimmed
-from unpad.text.tool_calls import read_json_call, read_xml_call
+from unpad.text.tool_calls import GEMMA_QUOTE, read_gemma_call, read_json_call, read_xml_call
 
 ToolCall = dict[str, Any]  # in OpenAI's shape
+# Between tags as XML, JSON or in Gemma's notation; a JSON list after a marker; or JSON alone.
+Syntax = Literal["xml", "json", "gemma", "list", "bare"]
 
 GAP = 2  # the newlines that may part the reasoning from the answer
 CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
+_GEMMA_OPENING, _GEMMA_CLOSING = "<|tool_call>", "<tool_call|>"
 _REASONING_MARKERS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
@@ -40,14 +43,23 @@ class Reasoning:
 @dataclass(frozen=True)
 class Tools:
     schemas: Mapping[str, Any]  # each tool's parameters, by its name
-    # Between tags as XML or JSON; a JSON list after a marker; or JSON as the whole reply.
-    syntax: Literal["xml", "json", "list", "bare"]
+    syntax: Syntax
     opening: str
     required: tuple[str, ...] = ()  # one of these must be called
     parallel: bool = True
 
+    @property
+    def closing(self) -> str:
+        return _GEMMA_CLOSING if self.syntax == "gemma" else CALL_CLOSING
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.opening, self.closing) + (GEMMA_QUOTE,) * (self.syntax == "gemma")
+
     @staticmethod
-    def syntax_of(template: str) -> tuple[Literal["xml", "json", "list", "bare"], str]:
+    def syntax_of(template: str) -> tuple[Syntax, str]:
+        if _GEMMA_OPENING in template:
+            return "gemma", _GEMMA_OPENING
         if CALL_OPENING in template:
             return "xml" if "<function=" in template else "json", CALL_OPENING
         for opening in _LIST_OPENINGS:
@@ -65,7 +77,7 @@ class ReplyFormat:
     def markers(self) -> tuple[str, ...]:
         """Special tokens that begin one of these must stay in the text for the parser to see."""
         reasoning = (self.reasoning.opening, self.reasoning.closing) if self.reasoning else ()
-        return reasoning + ((self.tools.opening, CALL_CLOSING) if self.tools else ())
+        return reasoning + (self.tools.markers if self.tools else ())
 
 
 @dataclass(slots=True)
@@ -127,7 +139,7 @@ class ReplyParser:
             self._add_text(text.held)
 
     def _calls_here(self, tools: Tools, known_only: bool) -> Step[bool]:
-        scanner, before = self._scanner, self._calls
+        scanner, before, emit = self._scanner, self._calls, self._add_arguments
 
         def begin(name: str) -> bool:
             return (name in tools.schemas or not known_only) and self._begin_call(name)
@@ -135,19 +147,20 @@ class ReplyParser:
         while True:
             scanner.mark()
             yield from scanner.skip(" \t\r\n,;[")
-            if (yield from scanner.peek()) == "<":
-                found = yield from read_xml_call(scanner, begin, self._add_arguments, tools.schemas)
+            if tools.syntax == "gemma":
+                found = yield from read_gemma_call(scanner, begin, emit, tools.schemas)
+            elif (yield from scanner.peek()) == "<":
+                found = yield from read_xml_call(scanner, begin, emit, tools.schemas)
             else:
-                found = yield from read_json_call(scanner, begin, self._add_arguments)
+                found = yield from read_json_call(scanner, begin, emit)
             if not found:
                 scanner.rewind()
                 break
         if self._calls == before:
             return False
         yield from scanner.skip(" \t\r\n]}")
-        if not (yield from scanner.accept(CALL_CLOSING)) and CALL_CLOSING.startswith(
-            scanner.unread
-        ):
+        closed = yield from scanner.accept(tools.closing)
+        if not closed and tools.closing.startswith(scanner.unread):
             scanner.take(len(scanner.unread))  # the text ended inside the tag
         yield from scanner.skip()
         return True

@@ -36,10 +36,13 @@ class Scanner:
             yield
         return self.unread[:1]
 
-    def accept(self, word: str) -> Step[bool]:
+    def sees(self, word: str) -> Step[bool]:
         while len(self.unread) < len(word) and word.startswith(self.unread) and not self.ended:
             yield
-        return self.unread.startswith(word) and bool(self.take(len(word)))
+        return self.unread.startswith(word)
+
+    def accept(self, word: str) -> Step[bool]:
+        return (yield from self.sees(word)) and bool(self.take(len(word)))
 
     def skip(self, characters: str = " \t\r\n") -> Step[str]:
         skipped = ""

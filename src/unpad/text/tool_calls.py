@@ -1,4 +1,4 @@
-"""Reads tool calls, written as JSON or in Qwen's XML, while they are generated."""
+"""Reads tool calls, in JSON, Qwen's XML or Gemma's notation, while they are generated."""
 
 import json
 import re
@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from unpad.text.scanning import Emit, Scanner, Step
+
+GEMMA_QUOTE = '<|"|>'  # on both sides of a string, in which nothing is escaped
 
 _STRING_SPECIALS = re.compile(r'["\\]')
 _VALUE_SPECIALS = re.compile(r'["{}\[\],]')
@@ -84,6 +86,45 @@ def read_xml_call(
     return True
 
 
+def read_gemma_call(
+    scanner: Scanner, begin: Begin, emit: Emit, schemas: Mapping[str, Any]
+) -> Step[bool]:
+    """`call:f{p:<|"|>text<|"|>,q:[1,{r:true}]}`, with the arguments as JSON."""
+    if not (yield from scanner.accept("call:")):
+        return False
+    name = (yield from _word(scanner, "{<\n")).strip()
+    if not ((yield from scanner.accept("{")) and _NAME.fullmatch(name) and begin(name)):
+        return False
+    schema = schemas.get(name) or {}
+    emit("{")
+    closers, separator = ["}"], ""
+    while closers:
+        yield from scanner.skip(" \t\r\n,")
+        if (following := (yield from scanner.peek())) in ("}", "]"):
+            scanner.take(1)
+            emit(closers.pop())
+            separator = ", "
+            continue
+        if not following or (following == "<" and not (yield from scanner.sees(GEMMA_QUOTE))):
+            break
+        emit(separator)
+        separator, types = ", ", set[str]()
+        if closers[-1] == "}":
+            key = yield from _gemma_key(scanner)
+            emit(f"{_json(key)}: ")
+            types = types_of(properties_of(schema).get(key), schema) if len(closers) == 1 else types
+        if (yield from scanner.peek()) in ("{", "["):
+            emit(opener := scanner.take(1))
+            closers.append("}" if opener == "{" else "]")
+            separator = ""
+        elif not (yield from _gemma_scalar(scanner, types, emit)):
+            return True
+    # What is left may be the start of a quote, cut short.
+    if not (scanner.cut_short and GEMMA_QUOTE.startswith(scanner.unread)):
+        emit("".join(reversed(closers)))
+    return True
+
+
 def properties_of(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     properties = schema.get("properties")
     return properties if isinstance(properties, Mapping) else {}
@@ -106,11 +147,15 @@ def types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:
             for key in ("anyOf", "oneOf", "allOf"):
                 level += part[key] if isinstance(part.get(key), list) else []
             if isinstance(reference := part.get("$ref"), str):
-                target: Any = root
-                for key in reference.split("/")[1:]:
-                    target = target.get(key) if isinstance(target, Mapping) else None
-                level.append(target)
+                level.append(referred_to(reference, root))
     return types
+
+
+def referred_to(reference: str, root: Mapping[str, Any]) -> Any:
+    target: Any = root
+    for key in reference.split("/")[1:]:
+        target = target.get(key) if isinstance(target, Mapping) else None
+    return target
 
 
 def _tag(scanner: Scanner, opening: str) -> Step[str | None]:
@@ -124,14 +169,51 @@ def _tag(scanner: Scanner, opening: str) -> Step[str | None]:
 def _xml_value(scanner: Scanner, types: set[str], emit: Emit) -> Step[bool]:
     """False if the text ended first. A value that may be incomplete is never closed."""
     if types == {"string"}:  # such as a whole file, which is worth streaming
-        emit('"')
-        if ended := (yield from scanner.until(_VALUE_ENDS, lambda text: emit(_json(text)[1:-1]))):
-            emit('"')
-    else:
-        parts: list[str] = []
-        if ended := (yield from scanner.until(_VALUE_ENDS, parts.append)):
-            emit(_typed("".join(parts), types))
+        return (yield from _string(scanner, _VALUE_ENDS, emit))
+    parts: list[str] = []
+    if ended := (yield from scanner.until(_VALUE_ENDS, parts.append)):
+        emit(_typed("".join(parts), types))
     return bool(ended)
+
+
+def _string(scanner: Scanner, ends: tuple[str, ...], emit: Emit) -> Step[bool]:
+    emit('"')
+    if ended := (yield from scanner.until(ends, lambda text: emit(_json(text)[1:-1]))):
+        emit('"')
+    return bool(ended)
+
+
+def _gemma_key(scanner: Scanner) -> Step[str]:
+    if (yield from scanner.accept(GEMMA_QUOTE)):
+        parts: list[str] = []
+        yield from scanner.until((GEMMA_QUOTE,), parts.append)
+        key = "".join(parts)
+    else:
+        key = (yield from _word(scanner, ":,}<")).strip().strip('"')
+    yield from scanner.skip(" \t\r\n:")
+    return key
+
+
+def _gemma_scalar(scanner: Scanner, types: set[str], emit: Emit) -> Step[bool]:
+    """False if the text ended first."""
+    if (yield from scanner.accept(GEMMA_QUOTE)):
+        return (yield from _string(scanner, (GEMMA_QUOTE,), emit))
+    if (yield from scanner.peek()) == '"':  # a model may slip into JSON
+        value = _json((yield from _decoded(scanner)))
+    else:
+        value = _typed((yield from _word(scanner, ",]}<")).strip(), types)
+    if whole := bool((yield from scanner.peek())):
+        emit(value)
+    return whole
+
+
+def _word(scanner: Scanner, ends: str) -> Step[str]:
+    """Up to one of these characters, which is left unread."""
+    parts: list[str] = []
+    while (yield from scanner.peek()) not in ends:  # the end of the text is in any string
+        found = [at for end in ends if (at := scanner.unread.find(end)) >= 0]
+        parts.append(scanner.take(min(found, default=len(scanner.unread))))
+    return "".join(parts)
 
 
 def _typed(text: str, types: set[str]) -> str:
