@@ -18,7 +18,9 @@ GREEDY: dict[str, Any] = {"do_sample": False, "ignore_eos": True}
 @contextmanager
 def warm_llm(model: str, setup: Setup, **arguments: Any) -> Iterator["unpad.LLM"]:
     path = str(gguf_file(setup.workspace, model))
-    with unpad.LLM(path, threads=setup.threads, **{"prefix_cache": False, **arguments}) as llm:
+    # Greedy output after random tokens soon loops, and drafts would skip most of its steps.
+    arguments = {"prefix_cache": False, "draft": None, **arguments}
+    with unpad.LLM(path, threads=setup.threads, **arguments) as llm:
         llm.generate(list(range(16)), max_new_tokens=2, **GREEDY)
         yield llm
 

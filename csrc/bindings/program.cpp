@@ -33,6 +33,7 @@ Step read_step(nb::handle batch, nb::handle state) {
         {copied(table.attr("pages")), copied(table.attr("offsets")), copied(table.attr("copies"))});
   step.source_slots = copied(state.attr("source_slots"));
   step.target_slots = copied(state.attr("target_slots"));
+  step.ring_rows = copied(state.attr("ring_rows"));
   return step;
 }
 
@@ -161,6 +162,7 @@ void bind_program(nb::module_& module) {
       .def(nb::init<Processor&, int, int64_t, int64_t>(), "processor"_a, "rows"_a, "arena_bytes"_a,
            "scratch_bytes_per_thread"_a, nb::keep_alive<1, 2>())
       .def("run", &run)
+      .def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>())
       .def("interrupt", &Program::interrupt)
       .def("start_profile", &Program::start_profile)
       .def("profile", &Program::profile);

@@ -108,14 +108,51 @@ auto recurrent_slots(const Program& program, const View& x, const View& out, int
   };
 }
 
+struct Operands {
+  Rows in[5], out;
+
+  Operands(const Frame& frame, const std::vector<View>& inputs, const View& output)
+      : out(frame.rows(output)) {
+    for (size_t i = 0; i < inputs.size(); ++i) in[i] = frame.rows(inputs[i]);
+  }
+};
+
+// A row of the ring holds every recurrent op's inputs, then room for an output that nobody reads.
+template <class Kernel>
+void add_recurrent(Program& program, const char* name, const std::vector<View>& inputs, View out,
+                   Kernel kernel) {
+  const Pool ring = program.limits.ring;
+  std::vector<View> kept;
+  if (ring.data) {
+    const int stride = ring.stride / 4;
+    for (const View& input : inputs) {
+      kept.push_back({program.ring_bytes_taken, input.width, stride});
+      program.ring_bytes_taken += int64_t{input.width} * 4;
+    }
+    const View unread{ring.stride - int64_t{out.width} * 4, out.width, stride};
+    require(program.ring_bytes_taken <= unread.offset, "the ring's rows are too short");
+    program.replays.push_back([=](const Frame& frame) { kernel(frame, {frame, kept, unread}); });
+  }
+  program.add(name, [=](const Frame& frame) {
+    const Operands at(frame, inputs, out);
+    kernel(frame, at);
+    uint8_t* to = ring.data;
+    for (int row : frame.step.ring_rows) {
+      for (size_t i = 0; i < kept.size(); ++i)
+        std::copy_n(at.in[i][row], kept[i].width, (float*)(to + kept[i].offset));
+      to += ring.stride;
+    }
+  });
+}
+
 void add_convolution(Program& program, int64_t state, int taps, Floats weight_array,
                      Floats bias_array, View x, View out) {
   require(taps >= 1 && taps <= 64, "a convolution has 1 to 64 taps");
   const auto slots = recurrent_slots(program, x, out, state, int64_t{taps - 1} * out.width);
   const float* weight = keep(program, weight_array, int64_t{taps} * out.width);
   const float* bias = keep(program, bias_array, out.width, true);
-  program.add("convolution", [=](const Frame& frame) {
-    const Convolution op{slots(frame.step), frame.rows(x), frame.rows(out), taps, weight, bias};
+  add_recurrent(program, "convolution", {x}, out, [=](const Frame& frame, const Operands& at) {
+    const Convolution op{slots(frame.step), at.in[0], at.out, taps, weight, bias};
     UNPAD_DISPATCH(frame.isa, convolve, op, frame.workspace.pool);
   });
 }
@@ -129,11 +166,12 @@ void add_selective_scan(Program& program, int64_t state, Floats rate_array, Floa
   const auto slots = recurrent_slots(program, x, out, state, floats);
   const float *rates = keep(program, rate_array, floats),
               *skip = keep(program, skip_array, out.width);
-  program.add("selective scan", [=](const Frame& frame) {
-    const SelectiveScan op{slots(frame.step), frame.rows(x),   frame.rows(dt), frame.rows(b),
-                           frame.rows(c),     frame.rows(out), rates,          skip};
+  const auto kernel = [=](const Frame& frame, const Operands& at) {
+    const SelectiveScan op{slots(frame.step), at.in[0], at.in[1], at.in[2],
+                           at.in[3],          at.out,   rates,    skip};
     UNPAD_DISPATCH(frame.isa, selective_scan, op, frame.workspace.pool);
-  });
+  };
+  add_recurrent(program, "selective scan", {x, dt, b, c}, out, kernel);
 }
 
 void add_head_scan(Program& program, int64_t state, int groups, Floats rate_array,
@@ -149,21 +187,13 @@ void add_head_scan(Program& program, int64_t state, int groups, Floats rate_arra
                                      scan_state_floats(heads, out.width / heads, b.width / groups));
   const float *rates = keep(program, rate_array, heads), *skip = keep(program, skip_array, heads);
   const float* dt_bias = keep(program, bias_array, heads);
-  program.add("head scan", [=](const Frame& frame) {
-    const HeadScan op{slots(frame.step),
-                      frame.rows(x),
-                      frame.rows(dt),
-                      frame.rows(b),
-                      frame.rows(c),
-                      frame.rows(out),
-                      groups,
-                      rates,
-                      skip,
-                      dt_bias,
-                      dt_low,
-                      dt_high};
+  const auto kernel = [=](const Frame& frame, const Operands& at) {
+    const HeadScan op{
+        slots(frame.step), at.in[0], at.in[1], at.in[2], at.in[3], at.out, groups, rates, skip,
+        dt_bias,           dt_low,   dt_high};
     UNPAD_DISPATCH(frame.isa, head_scan, op, frame.workspace.pool);
-  });
+  };
+  add_recurrent(program, "head scan", {x, dt, b, c}, out, kernel);
 }
 
 void add_delta_scan(Program& program, int64_t state, int key_size, bool tiled, Floats rate_array,
@@ -180,20 +210,12 @@ void add_delta_scan(Program& program, int64_t state, int key_size, bool tiled, F
                                      scan_state_floats(heads, out.width / heads, key_size));
   const float *rates = keep(program, rate_array, heads),
               *dt_bias = keep(program, bias_array, heads);
-  program.add("delta scan", [=](const Frame& frame) {
-    const DeltaScan op{slots(frame.step),
-                       frame.rows(q),
-                       frame.rows(k),
-                       frame.rows(v),
-                       frame.rows(a),
-                       frame.rows(b),
-                       frame.rows(out),
-                       key_size,
-                       tiled,
-                       rates,
-                       dt_bias};
+  const auto kernel = [=](const Frame& frame, const Operands& at) {
+    const DeltaScan op{slots(frame.step), at.in[0], at.in[1], at.in[2], at.in[3], at.in[4], at.out,
+                       key_size,          tiled,    rates,    dt_bias};
     UNPAD_DISPATCH(frame.isa, delta_scan, op, frame.workspace.pool);
-  });
+  };
+  add_recurrent(program, "delta scan", {q, k, v, a, b}, out, kernel);
 }
 
 }  // namespace
@@ -231,6 +253,14 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
           [](Program& self, Memory& memory, int64_t slot_bytes, int slots) {
             require(!self.limits.slots.data, "a program has one pool of slots");
             self.limits.slots = pool_in(memory, slot_bytes, slots, 0);
+          },
+          nb::keep_alive<1, 2>())
+      .def(
+          "set_ring",
+          [](Program& self, Memory& memory, int64_t row_bytes, int rows) {
+            require(!self.limits.ring.data && row_bytes <= INT32_MAX,
+                    "a program has one ring, with rows of under 2 GiB");
+            self.limits.ring = pool_in(memory, row_bytes, rows, 0);
           },
           nb::keep_alive<1, 2>())
       .def("add_write_cache", &add_write_cache)

@@ -57,6 +57,19 @@ bool Program::run(Step& step, std::span<Readout> readouts) {
   return true;
 }
 
+void Program::replay(int first, int rows, int source, int target) {
+  const auto lock = processor_.pool.lock();
+  require(first >= 0 && rows >= 1 && rows <= limits.ring.count - first,
+          "the rows are outside the ring");
+  require(source >= -1 && source < limits.slots.count && target >= 0 && target < limits.slots.count,
+          "a slot is outside the pool");
+  const Step step{
+      .offsets = {first, first + rows}, .source_slots = {source}, .target_slots = {target}};
+  const Workspace workspace{processor_.pool, nullptr, 0};
+  const Frame frame{processor_.isa, step, {}, limits.ring.data, workspace, interrupted_};
+  for (const Instruction& instruction : replays) instruction(frame);
+}
+
 // Each task takes the same slice of every page, which keeps the copies in order.
 void Program::copy_pages(const Step& step) {
   constexpr int64_t kSlice = 32 << 10;

@@ -47,7 +47,9 @@ class Program {
   Program(Processor& processor, int rows, int64_t arena_bytes, int64_t scratch_bytes_per_thread);
 
   StepLimits limits;
-  int vocabulary = 0;  // once there is a head
+  int vocabulary = 0;                // once there is a head
+  int64_t ring_bytes_taken = 0;      // of each of the ring's rows
+  std::vector<Instruction> replays;  // each recurrent op again, with the ring as its arena
 
   // For those who add instructions. Each throws unless the memory is there.
   void check(const View& view, int width) const;
@@ -59,6 +61,8 @@ class Program {
 
   // False if it was interrupted, in which case the state that the step writes is undefined.
   bool run(Step& step, std::span<Readout> readouts);
+  // Leaves in the target slot what becomes of the source after some of the ring's rows.
+  void replay(int first, int rows, int source, int target);
   void interrupt(bool wanted) { interrupted_ = wanted; }
 
   // Seconds by instruction name since profiling was switched on. Call either between steps.

@@ -9,7 +9,7 @@ namespace unpad {
 
 using Indices = std::vector<int32_t>;
 
-// Equal pieces of memory: a cache group's pages, or the slots.
+// Equal pieces of memory: a cache group's pages, the slots, or the ring's rows.
 struct Pool {
   uint8_t* data = nullptr;
   int64_t stride = 0;
@@ -31,7 +31,7 @@ struct StepLimits {
   int tokens = INT32_MAX;
   int positions = 1 << 30;
   std::vector<Pool> page_pools;
-  Pool slots;
+  Pool slots, ring;
 };
 
 struct Step {
@@ -39,6 +39,7 @@ struct Step {
   Indices offsets, output_rows;
   std::vector<PageTable> tables;
   Indices source_slots, target_slots;
+  Indices ring_rows;  // recurrent ops keep their inputs of these rows, in this order
 
   int sequences() const { return offsets.size() - 1; }
 

@@ -9,6 +9,7 @@ from contextlib import aclosing
 from typing import Any, Self, TypeVar
 
 from unpad.calls import waiting
+from unpad.calls.drafters import load_draft_model
 from unpad.calls.jobs import Job, JobMaker
 from unpad.calls.planning import plan_engine, start_engine
 from unpad.calls.prompts import ChatSettings, Conversation, Prompt, PromptReader, as_list
@@ -79,7 +80,8 @@ class LLM:
         )
         checkpoint = open_checkpoint(model, weights=not random_weights)
         loaded = load_model(checkpoint, random_weights=random_weights, context=context)
-        planned = plan_engine(loaded, settings, os.fspath(model))
+        drafter = load_draft_model(settings, checkpoint, loaded)
+        planned = plan_engine(loaded, settings, os.fspath(model), drafter)
         text_source = checkpoint if tokenizer is None else open_checkpoint(tokenizer, weights=False)
         with ThreadPoolExecutor(1, "unpad-tokenizer") as helper:
             building = helper.submit(load_tokenizer, text_source, chat_template)

@@ -1,7 +1,8 @@
 """A step is a ragged batch: sequences laid end to end, with no padding."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,3 +75,14 @@ class StateMap:
     # target slot. A slot that is written is no other sequence's source. Empty without such ops.
     source_slots: Indices
     target_slots: Indices
+    # Recurrent ops keep their inputs of these rows in the ring, in this order, until the next step.
+    ring_rows: Indices = field(default_factory=lambda: indices(()))
+
+
+class Replay(NamedTuple):
+    """Makes the target slot what the source becomes after some of the ring's rows."""
+
+    first: int
+    rows: int
+    source: int
+    target: int

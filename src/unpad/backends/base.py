@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from unpad.ragged import Indices, RaggedBatch, StateMap
+from unpad.ragged import Indices, RaggedBatch, Replay, StateMap
 
 Floats = NDArray[np.float32]
 
@@ -80,6 +80,7 @@ class Footprint:
     available: int  # free memory where the back end runs
     runtime: int = 0  # what its libraries take
     on_device: bool = False  # all of this is a GPU's memory, so the host's use does not count
+    ring_row_bytes: int = 0  # the inputs of all recurrent ops, for one row
 
 
 class Backend(Protocol):
@@ -89,13 +90,16 @@ class Backend(Protocol):
     description: str  # one line
     seconds: float  # spent running steps, so far
 
-    def load(self, pages: Sequence[int], slots: int, context: int) -> None:
-        """Reads the weights, and reserves this many pages for each cache group, and slots."""
+    def load(self, pages: Sequence[int], slots: int, context: int, ring_rows: int = 0) -> None:
+        """Reads the weights, and reserves pages for each cache group, slots, and the ring."""
 
     def run(
         self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
     ) -> list[Reading] | None:
         """One step, with a readout for each output row. None if it was interrupted."""
+
+    def replay(self, replays: Sequence[Replay]) -> None:
+        """Takes rejected drafts out of recurrent state. It cannot be interrupted."""
 
     def interrupt(self, wanted: bool = True) -> None:
         """From any thread: makes steps end as soon as they can, until called with False."""

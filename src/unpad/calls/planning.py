@@ -1,12 +1,16 @@
 """Picks a back end and sizes its pools, from a checkpoint's headers alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unpad import machine
-from unpad.backends.base import Backend
+from unpad.backends.base import Backend, Footprint, Overlapping
 from unpad.calls import devices
 from unpad.calls.settings import MAX_CONTEXT, Settings
 from unpad.engine import Engine, Scheduler
+from unpad.engine.drafts.drafting import RING_ROWS, Drafting
+from unpad.engine.drafts.guessing import Guesser
+from unpad.engine.drafts.model import DraftModel, Limits
+from unpad.engine.drafts.pacing import CPU_KNEE, GPU_KNEE, Pacer
 from unpad.engine.reuse import Reuse
 from unpad.errors import OptionError
 from unpad.graph import ops
@@ -20,16 +24,37 @@ from unpad.state.pool import Pool
 # vocabulary.
 _INTERPRETER_BYTES = 49 << 20
 _BYTES_PER_VOCABULARY_ENTRY = 540
+# A draft model reads a long prompt over several of the model's steps, so that streams flow.
+_DRAFT_STEP_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class PlannedDraft:
+    backend: Backend
+    units: tuple[int, ...]
+    limits: Limits
 
 
 @dataclass(frozen=True)
 class Planned:
     backend: Backend
     needs: Needs
-    budget: Budget
+    budget: Budget  # its plan covers a draft model too
+    looks_up: bool = False  # drafts by n-gram
+    draft: PlannedDraft | None = None
+
+    @property
+    def all_needs(self) -> Needs:
+        """A draft model's too."""
+        if self.draft is None:
+            return self.needs
+        both = _together(self.needs.footprint, self.draft.backend.footprint)
+        return Needs(both, self.needs.step_tokens)
 
 
-def plan_engine(model: Model, settings: Settings, source: str = "") -> Planned:
+def plan_engine(
+    model: Model, settings: Settings, source: str = "", draft: Model | None = None
+) -> Planned:
     """`source` names the checkpoint, for other ranks to open."""
     memory = None if settings.memory is None else parse_bytes(settings.memory)
     context = settings.context and int(settings.context)
@@ -43,23 +68,81 @@ def plan_engine(model: Model, settings: Settings, source: str = "") -> Planned:
     runtime = backend.footprint.runtime
     if not backend.footprint.on_device:
         runtime += _INTERPRETER_BYTES + _BYTES_PER_VOCABULARY_ENTRY * model.vocab_size
-    budget = divide_budget(needs, runtime, memory, context, min(model.context, MAX_CONTEXT))
-    return Planned(backend, needs, budget)
+    # On the torch back end, drafts would change the rounding, and on a GPU stop the overlap.
+    exact = not isinstance(backend, Overlapping)
+    looks_up = settings.draft == "ngram" or (settings.draft == "auto" and exact)
+    ring_rows = RING_ROWS if looks_up or draft or settings.draft == "mtp" else 0
+    sizes = runtime, memory, context, min(model.context, MAX_CONTEXT), ring_rows
+    if draft is None:
+        return Planned(backend, needs, divide_budget(needs, *sizes), looks_up)
+
+    rows = min(needs.step_tokens, _DRAFT_STEP_TOKENS)
+    own = replace(settings, step_tokens=rows, tensor_parallel=1)
+    own = own if exact else replace(own, backend="torch")  # even if only the ranks asked for it
+    helper = _choose_backend(draft, own, "", memory, beside=backend)
+    ours, theirs = backend.footprint, helper.footprint
+    budget = divide_budget(Needs(_together(ours, theirs), needs.step_tokens), *sizes)
+    split, groups = len(ours.windows), len(ours.windows) + len(theirs.windows)
+    slots = budget.units[groups:]
+    units = budget.units[:split] + slots * bool(ours.slot_bytes)
+    its_units = budget.units[split:groups] + slots * bool(theirs.slot_bytes)
+    limits = Limits(
+        rows, min(budget.plan.context, draft.context), draft.vocab_size, model.vocab_size
+    )
+    planned = PlannedDraft(helper, its_units, limits)
+    return Planned(backend, needs, replace(budget, units=units), draft=planned)
 
 
 def start_engine(planned: Planned, *, prefix_cache: bool) -> tuple[Engine, StateStore]:
     """Reads the weights."""
-    backend, needs, budget = planned.backend, planned.needs, planned.budget
-    windows = backend.footprint.windows
-    pools = [Pool(*pool) for pool in zip(budget.units, needs.unit_bytes, strict=True)]
-    slots = pools[-1] if backend.footprint.slot_bytes else None
-    backend.load(budget.units[: len(windows)], slots.capacity if slots else 0, budget.plan.context)
-    store = StateStore(pools[: len(windows)], windows, slots)
-    cache = PrefixCache(store, budget.prefix_cache_bytes) if prefix_cache else None
-    return Engine(backend, Scheduler(store, needs, Reuse(store, cache))), store
+    backend, budget = planned.backend, planned.budget
+    cache_bytes = budget.prefix_cache_bytes if prefix_cache else None
+    store, cache = _load(backend, budget.units, budget.plan.context, budget.ring_rows, cache_bytes)
+    scheduler = Scheduler(store, planned.needs, Reuse(store, cache))
+    guesser: Guesser | None = None
+    if draft := planned.draft:
+        try:
+            state = _load(draft.backend, draft.units, draft.limits.context, 0, cache_bytes)
+        except BaseException:
+            backend.close()
+            raise
+        cost = draft.backend.footprint.weights / backend.footprint.weights
+        guesser = DraftModel(draft.backend, *state, draft.limits, cost)
+    if not (planned.looks_up or guesser):
+        return Engine(backend, scheduler), store
+    pacer = Pacer(GPU_KNEE if backend.footprint.on_device else CPU_KNEE)
+    drafting = Drafting(
+        scheduler, pacer, looks_up=planned.looks_up, guesser=guesser, ring_rows=budget.ring_rows
+    )
+    return Engine(backend, scheduler, drafting), store
 
 
-def _choose_backend(model: Model, settings: Settings, source: str, memory: int | None) -> Backend:
+def _load(
+    backend: Backend, units: tuple[int, ...], context: int, ring_rows: int, cache_bytes: int | None
+) -> tuple[StateStore, PrefixCache | None]:
+    footprint, groups = backend.footprint, len(backend.footprint.windows)
+    pages = [Pool(*pool) for pool in zip(units[:groups], footprint.page_bytes, strict=True)]
+    slots = Pool(units[-1], footprint.slot_bytes) if footprint.slot_bytes else None
+    backend.load(units[:groups], slots.capacity if slots else 0, context, ring_rows)
+    store = StateStore(pages, footprint.windows, slots)
+    return store, None if cache_bytes is None else PrefixCache(store, cache_bytes)
+
+
+def _together(model: Footprint, draft: Footprint) -> Footprint:
+    """As if the draft model were further layers, since it holds the same sequences."""
+    return replace(
+        model,
+        weights=model.weights + draft.weights,
+        compute=model.compute + draft.compute,
+        page_bytes=model.page_bytes + draft.page_bytes,
+        windows=model.windows + draft.windows,
+        slot_bytes=model.slot_bytes + draft.slot_bytes,
+    )
+
+
+def _choose_backend(
+    model: Model, settings: Settings, source: str, memory: int | None, beside: Backend | None = None
+) -> Backend:
     gpu = devices.choose_gpu(settings)
     if devices.wants_torch(settings, gpu):
         return devices.torch_backend(model, settings, source, gpu, memory)
@@ -71,4 +154,5 @@ def _choose_backend(model: Model, settings: Settings, source: str, memory: int |
         kv_dtype=settings.kv_dtype,
         threads=int(settings.threads or machine.usable_cores()),
         step_tokens=int(settings.step_tokens),
+        beside=beside if isinstance(beside, NativeBackend) else None,
     )

@@ -11,6 +11,7 @@ MAX_THREADS = 1024
 MAX_STEP_TOKENS = 65536
 MAX_GRAPHS = 4096
 MAX_CONTEXT = 1 << 24  # past this, float32 cannot tell positions apart
+DRAFTERS = ("auto", "ngram", "mtp", "none")  # any other `draft` is a model
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,10 @@ class Settings:
         one_of("warm_up", self.warm_up, (True, False))
         one_of("prefix_cache", self.prefix_cache, (True, False))
         one_of("random_weights", self.random_weights, (True, False))
-        one_of("draft", self.draft, ("auto", None, "none"))
+        if self.draft == "" or not isinstance(self.draft, str | os.PathLike | None):
+            raise OptionError(
+                f'draft must be "auto", "ngram", "mtp", a model or None, not {self.draft!r:.60}'
+            )
         if not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", str(self.device)):
             raise OptionError(
                 f'device must be "auto", "cpu", "cuda" or "cuda:N", not {self.device!r}'

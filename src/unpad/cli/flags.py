@@ -109,7 +109,7 @@ ENGINE = (
     Flag("memory", str, "SIZE", "Budget, in bytes or as 6GiB.", _memory),
     Flag("step_tokens", int, "N", "Most tokens in one step."),
     Flag("prefix_cache", bool, None, "Reuse the work of earlier prompts that start alike."),
-    Flag("draft", str, "NAME", "What drafts tokens ahead: auto or none.", _draft),
+    Flag("draft", str, "NAME", "What guesses tokens: auto, ngram, mtp, a model or none.", _draft),
     Flag("tensor_parallel", int, "N", "Devices to split the model over."),
     Flag("bucket_size", int, "N", "Tokens between one decode graph's context and the next's."),
     Flag("max_graphs", int, "N", "Most CUDA graphs to keep; 0 captures none."),

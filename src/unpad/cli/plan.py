@@ -19,6 +19,7 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
     from pathlib import Path
     from tempfile import TemporaryDirectory
 
+    from unpad.calls.drafters import load_draft_model
     from unpad.calls.planning import plan_engine
     from unpad.calls.settings import Settings
     from unpad.checkpoint import open_checkpoint
@@ -30,12 +31,11 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
         checkpoint = open_checkpoint(
             model, weights=not settings.random_weights, previews=Path(folder)
         )
-        planned = plan_engine(
-            load_model(
-                checkpoint, random_weights=settings.random_weights, context=settings.context
-            ),
-            settings,
+        loaded = load_model(
+            checkpoint, random_weights=settings.random_weights, context=settings.context
         )
+        draft = load_draft_model(settings, checkpoint, loaded, Path(folder) / "draft")
+        planned = plan_engine(loaded, settings, draft=draft)
     figures = _figures(planned)
     if json:
         terminal.write_json(figures)
@@ -48,7 +48,8 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
 def _figures(planned: "Planned") -> dict[str, int]:
     from unpad.ragged import PAGE_TOKENS
 
-    needs, footprint, plan = planned.needs, planned.backend.footprint, planned.budget.plan
+    needs, plan = planned.all_needs, planned.budget.plan
+    footprint = needs.footprint
     groups = zip(footprint.page_bytes, footprint.windows, strict=True)
     one_sequence = needs.bytes(needs.of(plan.context))
     return {

@@ -2,13 +2,59 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from unpad.backends.base import Reading, Readout
-from unpad.decoding.policy import Move
+from unpad.backends.base import Ranking, Reading, Readout
+from unpad.decoding.policy import Constraint, Move
 from unpad.decoding.results import Output, Piece
-from unpad.decoding.writing import Writer
+from unpad.decoding.writing import Draft, Writer
+from unpad.errors import UnpadError
+
+
+class Foresight:
+    """An output as it would stand after some guessed tokens, and how each row would be read."""
+
+    def __init__(
+        self, writer: Writer, output: Draft, index: int, write: Callable[..., bool]
+    ) -> None:
+        self._writer, self._index, self._write = writer, index, write
+        self._supposed = Draft(None, output.constraint, output.token_ids.copy())
+        self._constraints: list[Constraint | None] = []
+        self.tokens: list[int] = []
+        self.readouts = [writer.readout(output, index)]  # before each token, and after the last
+
+    @property
+    def room(self) -> int:
+        return self._writer.max_new_tokens - len(self._supposed.token_ids) - 1
+
+    def push(self, token: int) -> bool:
+        """False if the token cannot come next, or would end the output and so needs no row."""
+        supposed = self._supposed
+        if token < 0 or not self.room or token in self._writer.options.end_ids:
+            return False
+        if constraint := supposed.constraint:
+            if (allowed := self.readouts[-1].allowed) is not None and token not in allowed:
+                return False
+            try:
+                constraint = constraint.after(token)
+            except UnpadError:  # the request hears of it if the token really comes
+                return False
+            if constraint.complete:
+                return False
+        supposed.constraint = constraint
+        supposed.token_ids.append(token)
+        self._constraints.append(constraint)
+        self.tokens.append(token)
+        self.readouts.append(self._writer.readout(supposed, self._index))
+        return True
+
+    def confirm(self, place: int, reading: Reading) -> bool:
+        """Writes the guess at this place if the reading agrees. True if the output goes on then."""
+        return reading.token == self.tokens[place] and self._write(
+            reading.token, reading.logprob, reading.likeliest, self._constraints[place]
+        )
 
 
 class Sampling:
@@ -42,6 +88,15 @@ class Sampling:
             return None
         return self._writer.readout(replace(draft, token_ids=[*draft.token_ids, 0]), index)
 
+    def room(self, sequence: int) -> int:
+        """The most tokens that are worth guessing: the last one needs no row."""
+        return self._writer.max_new_tokens - len(self._drafts[self._active[sequence]].token_ids) - 1
+
+    def look_ahead(self, sequence: int) -> Foresight:
+        """In any round but the first. Its confirmed guesses come before the round's own token."""
+        index = self._active[sequence]
+        return Foresight(self._writer, self._drafts[index], index, partial(self._write, index))
+
     def advance(self, readings: Sequence[Reading]) -> list[Move]:
         moves, active = [], []
         for sequence, index in enumerate(self._active):
@@ -52,12 +107,8 @@ class Sampling:
                 token = int(reading.candidates.ids[index])
                 if reading.candidate_logprobs is not None:
                     logprob = float(reading.candidate_logprobs[index])
-            draft = self._drafts[index]
-            text = self._writer.append(draft, token, logprob, reading.likeliest)
-            if self._on_piece:
-                logprobs = draft.logprobs[-1:] or None, draft.top_logprobs[-1:] or None
-                self._on_piece(Piece(text, [token], index, draft.finish_reason, None, *logprobs))
-            if not draft.finish_reason:
+            stopped = self._drafts[index].finish_reason  # by a confirmed guess
+            if not stopped and self._write(index, token, logprob, reading.likeliest):
                 moves.append(Move(parent, token))
                 active.append(index)
         self._active, self._forking = active, False
@@ -65,3 +116,19 @@ class Sampling:
 
     def outputs(self) -> list[Output]:
         return [self._writer.output(draft) for draft in self._drafts]
+
+    def _write(
+        self,
+        index: int,
+        token: int,
+        logprob: float | None,
+        likeliest: Ranking | None,
+        after: Constraint | None = None,
+    ) -> bool:
+        """True if the output goes on."""
+        draft = self._drafts[index]
+        text = self._writer.append(draft, token, logprob, likeliest, after)
+        if self._on_piece:
+            logprobs = draft.logprobs[-1:] or None, draft.top_logprobs[-1:] or None
+            self._on_piece(Piece(text, [token], index, draft.finish_reason, None, *logprobs))
+        return not draft.finish_reason

@@ -100,16 +100,24 @@ class Writer:
         return Readout(**self._settings, **extra)
 
     def append(
-        self, draft: Draft, token: int, logprob: float | None, likeliest: Ranking | None
+        self,
+        draft: Draft,
+        token: int,
+        logprob: float | None,
+        likeliest: Ranking | None,
+        after: Constraint | None = None,
     ) -> str:
-        """Adds a token, finishing the draft if it ends there. Returns the text that it frees."""
+        """Adds a token, finishing the draft if it ends there. Returns the text that it frees.
+
+        `after` is the constraint that follows the token, if that has been worked out already.
+        """
         draft.token_ids.append(token)
         if logprob is not None:
             draft.logprobs.append(logprob)
             pairs = (likeliest.ids.tolist(), likeliest.scores.tolist()) if likeliest else ([], [])
             draft.top_logprobs.append(dict(zip(*pairs, strict=True)))
         if draft.constraint:
-            draft.constraint = draft.constraint.after(token)
+            draft.constraint = after or draft.constraint.after(token)
         stream, ended = draft.stream, token in self._end_ids
         text = stream.push(token) if stream and not ended else ""
         if ended or (stream and stream.stopped) or (draft.constraint and draft.constraint.complete):

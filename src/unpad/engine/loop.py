@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from unpad.backends.base import ALL_BANNED, NOT_FINITE, Backend, Overlapping, Reading, Readout
 from unpad.engine.ahead import Flight, is_steady, start_next
+from unpad.engine.drafts.drafting import Drafting
+from unpad.engine.drafts.verifying import ring_rows, verify
 from unpad.engine.request import Request
 from unpad.engine.scheduler import Chunk, Scheduler
 from unpad.errors import EngineClosedError, NumericalError, OptionError
@@ -23,8 +25,8 @@ class Stats:
     tokens_computed: int
     logit_rows: int
     cached_tokens: int
-    drafted: int
-    accepted: int
+    drafted: int  # guessed tokens that were run; they count in tokens_computed too
+    accepted: int  # of those
     preemptions: int
     filler_rows: int  # computed for nothing: to fill a bucket, or ahead of a sequence's end
     backend_seconds: float
@@ -37,9 +39,13 @@ class Stats:
 class Engine:
     """Other threads call submit, cancel, stats and close. All else is the engine thread's."""
 
-    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
+    def __init__(
+        self, backend: Backend, scheduler: Scheduler, drafting: Drafting | None = None
+    ) -> None:
         self._backend = backend
         self._scheduler = scheduler
+        self._drafting = drafting
+        self._drafted = self._accepted = 0
         self._process = os.getpid()
         self._steps = self._tokens_computed = self._logit_rows = self._unwanted_rows = 0
         self._device = backend if isinstance(backend, Overlapping) else None
@@ -85,7 +91,7 @@ class Engine:
             self._backend.interrupt()
             thread = self._thread
         if thread is None:
-            self._backend.close()
+            self._close_backends()
         elif thread is not threading.current_thread():
             thread.join()
 
@@ -96,8 +102,8 @@ class Engine:
             tokens_computed=self._tokens_computed,
             logit_rows=self._logit_rows,
             cached_tokens=scheduler.cached_tokens,
-            drafted=0,
-            accepted=0,
+            drafted=self._drafted,
+            accepted=self._accepted,
             preemptions=scheduler.preemptions,
             filler_rows=self._unwanted_rows + (self._device.filler_rows if self._device else 0),
             backend_seconds=self._backend.seconds,
@@ -134,11 +140,18 @@ class Engine:
                 scheduler.drop_cancelled()
             if self._closed:
                 self._fail_all(EngineClosedError("the LLM was closed during the call"))
-                self._backend.close()
+                self._close_backends()
             if scheduler.running or scheduler.waiting:
                 return True
+            if self._drafting:
+                self._drafting.sweep()
             self._thread = None
             return False
+
+    def _close_backends(self) -> None:
+        if self._drafting and self._drafting.guesser:
+            self._drafting.guesser.close()
+        self._backend.close()
 
     def _step(self) -> None:
         scheduler = self._scheduler
@@ -146,9 +159,15 @@ class Engine:
             return self._land(self._flight)
         chunks, self._unscheduled = scheduler.schedule(), False
         assert chunks, "the oldest request always fits"
+        drafting, store = self._drafting, scheduler.store
+        drafted = drafting.extend(chunks) if drafting else 0
         batch, readouts, counts = _assemble(chunks)
-        state = scheduler.store.map([chunk.state for chunk in chunks])
-        if self._device and self._device.overlaps and is_steady(chunks, scheduler):
+        states = [chunk.state for chunk in chunks]
+        state = (
+            store.map(states, ring_rows(chunks)) if drafted and store.slots else store.map(states)
+        )
+        # Guessing needs each step's tokens, so it rules out running a step ahead.
+        if not drafting and self._device and self._device.overlaps and is_steady(chunks, scheduler):
             return self._land(Flight(chunks, self._device.start(batch, state, readouts)))
         with self._lock:
             self._in_step = chunks
@@ -157,18 +176,31 @@ class Engine:
         self._in_step = []
         if readings is None:
             for chunk in chunks:
-                scheduler.store.abandon(chunk.state)
+                store.abandon(chunk.state)
+                if chunk.foresight:
+                    store.trim(chunk.state, chunk.state.length)
             return
 
         self._steps += 1
         self._tokens_computed += len(batch.tokens)
         self._logit_rows += len(readouts)
-        start = 0
+        start, unverified = 0, []
         for chunk, count in zip(chunks, counts, strict=True):
-            scheduler.commit(chunk)
-            _deliver(chunk, readings[start : start + count])
+            if chunk.foresight:
+                unverified.append((chunk, readings[start : start + count]))
+            else:
+                scheduler.commit(chunk)
+                _deliver(chunk, readings[start : start + count])
             start += count
+        if unverified:
+            accepted, failures = verify(unverified, store, self._backend)
+            self._drafted += drafted
+            self._accepted += accepted
+            for request, error in failures.items():
+                self._end(request, error)
         self._advance_all(chunks)
+        if drafting:
+            drafting.learn()
 
     def _land(self, flight: Flight) -> None:
         """Ends a step that is under way, having first started the next if that can be done."""
@@ -238,11 +270,20 @@ class Engine:
 
 def _assemble(chunks: list[Chunk]) -> tuple[RaggedBatch, list[Readout], list[int]]:
     """The batch, its readouts, and how many of those are each chunk's."""
-    sequences, starts, output_rows, counts = [], [], [], []
+    sequences, starts, counts = [], [], []
+    output_rows: list[int] = []
     readouts: list[Readout] = []
     row = 0
     for chunk in chunks:
         request, start = chunk.request, chunk.state.length
+        starts.append(start)
+        if foresight := chunk.foresight:
+            sequences.append([chunk.branch.tokens[-1], *foresight.tokens[: chunk.rows - 1]])
+            output_rows += range(row, row + chunk.rows)
+            readouts += foresight.readouts[: chunk.rows]
+            counts.append(chunk.rows)
+            row += chunk.rows
+            continue
         stop, before = start + chunk.rows, len(readouts)
         if request.prompt_readout:
             unread = request.positions_to_read
@@ -254,7 +295,6 @@ def _assemble(chunks: list[Chunk]) -> tuple[RaggedBatch, list[Readout], list[int
             output_rows.append(row - 1)
             readouts.append(request.policy.readout(chunk.index))
         sequences.append(request.tokens(chunk.branch, start, stop))
-        starts.append(start)
         counts.append(len(readouts) - before)
     return RaggedBatch.of(sequences, starts, output_rows), readouts, counts
 

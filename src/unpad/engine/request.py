@@ -5,7 +5,18 @@ from dataclasses import dataclass, field
 
 from unpad.backends.base import Reading, Readout
 from unpad.decoding.policy import Move, Policy
+from unpad.engine.drafts.lookup import Lookup
+from unpad.engine.drafts.odds import Odds
 from unpad.state import SequenceState
+
+
+@dataclass(frozen=True, slots=True)
+class Track:
+    """What drafting has learned of one sequence."""
+
+    lookup: Lookup | None
+    lookup_odds: Odds
+    guess_odds: Odds
 
 
 @dataclass(eq=False, slots=True)
@@ -15,6 +26,7 @@ class Branch:
     tokens: list[int] = field(default_factory=list)
     state: SequenceState | None = None  # None until admitted, and after preemption
     reading: Reading | None = None  # of its last token, while it waits for the round to end
+    track: Track | None = None
 
 
 @dataclass(eq=False)
@@ -42,6 +54,7 @@ class Request:
     branches: list[Branch] = field(default_factory=lambda: [Branch()])
     key: bytes = b""  # the prompt, as the prefix cache knows it
     running: bool = False
+    drafts: bool = True
     leader: "tuple[Request, int] | None" = None  # who is computing its prefix, and how much of it
 
     def tokens(self, branch: Branch, start: int, stop: int) -> list[int]:

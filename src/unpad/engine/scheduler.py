@@ -9,6 +9,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from unpad.decoding.policy import Move
+from unpad.decoding.sampling import Foresight
 from unpad.engine.request import Branch, Request
 from unpad.engine.reuse import Reuse
 from unpad.state import SequenceState, StateStore
@@ -24,6 +25,7 @@ class Chunk:
     branch: Branch
     state: SequenceState
     rows: int
+    foresight: Foresight | None = None  # if the rows after the first are a draft
 
 
 class Scheduler:
@@ -31,7 +33,7 @@ class Scheduler:
         self.store = store
         self.reuse = reuse
         self._needs = needs
-        self._step_tokens = needs.step_tokens
+        self.step_tokens = needs.step_tokens
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # in order of admission
         self.paused: list[Request] = []  # between rounds, and holding state
@@ -53,15 +55,15 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """Reserves state for one step's chunks."""
         decoding = [request for request in self.running if request.computed >= len(request.prompt)]
-        prompt_rows = self._step_tokens - sum(len(request.branches) for request in decoding)
+        prompt_rows = self.step_tokens - sum(len(request.branches) for request in decoding)
         if any(request.streamed for request in decoding):
             # Short steps keep streams flowing while a long prompt is read.
-            prompt_rows = min(prompt_rows, max(self._step_tokens // 4, 64))
+            prompt_rows = min(prompt_rows, max(self.step_tokens // 4, 64))
         if self.running and self.running[0].computed < len(self.running[0].prompt):
             prompt_rows = max(prompt_rows, 1)  # younger requests may be waiting for its memory
 
         chunks: list[Chunk] = []
-        rows, place, preemptions = self._step_tokens, 0, self.preemptions
+        rows, place, preemptions = self.step_tokens, 0, self.preemptions
         while rows:
             if place == len(self.running) and (
                 prompt_rows <= 0 or self.preemptions > preemptions or not self._admit()
@@ -165,7 +167,7 @@ class Scheduler:
     def _admit(self) -> bool:
         """Starts the oldest request that is not waiting for another's prefix, if it has room."""
         for place, request in enumerate(self.waiting):
-            if place == self._step_tokens:
+            if place == self.step_tokens:
                 break
             if self.reuse.should_wait(request, self.running):
                 continue

@@ -13,6 +13,7 @@ import numpy as np
 from unpad.ragged import (
     NOWHERE,
     PAGE_TOKENS,
+    Indices,
     PageTable,
     StateMap,
     first_page_seen,
@@ -104,7 +105,33 @@ class StateStore:
             in_place = self._owns_slot(state) and (rows == 1 or not self.slots.free)
             state.next_slot = state.slot if in_place and not keep_slot else self.slots.take()
 
-    def map(self, states: Sequence[SequenceState]) -> StateMap:
+    def lengthen(self, state: SequenceState, rows: int) -> Pool | None:
+        """Makes a reservation one of `rows`, or returns a pool that is too short of pages."""
+        wanted = pages_for(state.length + rows)
+        for pool, table in zip(self.pages, state.tables, strict=True):
+            if pool.free < wanted - len(table):
+                return pool
+        for pool, table in zip(self.pages, state.tables, strict=True):
+            table.extend(pool.take() for _ in range(wanted - len(table)))
+        return None
+
+    def keep_slot(self, state: SequenceState) -> Pool | None:
+        """Has the step leave the state's slot as it is, or returns the pool if that is empty."""
+        if self.slots and state.next_slot == state.slot:
+            if not self.slots.free:
+                return self.slots
+            state.next_slot = self.slots.take()
+        return None
+
+    def trim(self, state: SequenceState, length: int) -> None:
+        """Frees the pages past `length`. Rows past it on its last page are simply written again."""
+        kept = pages_for(length)
+        for pool, table in zip(self.pages, state.tables, strict=True):
+            if len(table) > kept:
+                pool.release(reversed(table[kept:]))
+                del table[kept:]
+
+    def map(self, states: Sequence[SequenceState], ring_rows: Indices = _NO_INDICES) -> StateMap:
         """Describes the reserved states to a back end."""
         tables = []
         for group, copies in enumerate(self._copies):
@@ -116,9 +143,10 @@ class StateStore:
             tables.append(PageTable(np.frombuffer(pages, np.int32), indices(offsets), copied))
             copies.clear()
         if not self.slots:
-            return StateMap(tuple(tables), _NO_INDICES, _NO_INDICES)
+            return StateMap(tuple(tables), _NO_INDICES, _NO_INDICES, _NO_INDICES)
         sources = indices(state.slot for state in states)
-        return StateMap(tuple(tables), sources, indices(state.next_slot for state in states))
+        targets = indices(state.next_slot for state in states)
+        return StateMap(tuple(tables), sources, targets, ring_rows)
 
     def commit(self, state: SequenceState, rows: int) -> None:
         """The step ran. Frees the old slot, and the pages that have left their window."""

@@ -9,7 +9,7 @@ from unpad.backends.base import Footprint, Ranking, Reading, Readout
 from unpad.backends.cpu.lowering import Lowering
 from unpad.errors import MemoryBudgetError, OptionError
 from unpad.models import Model
-from unpad.ragged import RaggedBatch, StateMap
+from unpad.ragged import RaggedBatch, Replay, StateMap
 
 
 class NativeBackend:
@@ -22,11 +22,15 @@ class NativeBackend:
         threads: int,
         step_tokens: int,
         share_pages: bool = True,
+        beside: "NativeBackend | None" = None,
     ) -> None:
+        """It runs on the threads of `beside`, which loads first: two pools would fight."""
         self._lowering: Lowering | None = Lowering(model, quant, kv_dtype, step_tokens, share_pages)
         self._instruction_set = machine.instruction_set()
         self._threads = threads
         self._rows = step_tokens
+        self._beside = beside
+        self._processor: Any = None
         self.program: Any = None
         self.seconds = 0.0
         self.description = (
@@ -39,14 +43,16 @@ class NativeBackend:
             windows=tuple(self._lowering.state.windows),
             slot_bytes=self._lowering.state.slot_bytes,
             available=machine.free_memory(),
+            ring_row_bytes=self._lowering.state.ring_row_bytes,
         )
 
-    def load(self, pages: Sequence[int], slots: int, context: int) -> None:
+    def load(self, pages: Sequence[int], slots: int, context: int, ring_rows: int = 0) -> None:
         lowering, self._lowering = self._lowering, None
         assert lowering is not None, "a back end loads once"
         footprint = self.footprint
         try:
-            processor = _native.Processor(self._instruction_set, self._threads)
+            shared = self._beside and self._beside._processor
+            processor = shared or _native.Processor(self._instruction_set, self._threads)
         except RuntimeError as error:
             raise OptionError(f"cannot start {self._threads} threads: {error}") from None
         try:
@@ -59,13 +65,15 @@ class NativeBackend:
                 program.add_page_pool(_native.Memory(size * count), size, count, window or 0)
             if size := footprint.slot_bytes:
                 program.set_slot_pool(_native.Memory(size * slots), size, slots)
+            if ring_rows and (size := footprint.ring_row_bytes):
+                program.set_ring(_native.Memory(size * ring_rows), size, ring_rows)
             lowering.matrices.load(processor)
         except MemoryError:
             raise MemoryBudgetError(
                 "the system refused to reserve the planned memory; set a lower memory="
             ) from None
         lowering.emit(program)
-        self.program = program
+        self.program, self._processor = program, processor
 
     def run(
         self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
@@ -82,9 +90,15 @@ class NativeBackend:
             for token, logprob, likeliest, best, *rest in answers
         ]
 
+    def replay(self, replays: Sequence[Replay]) -> None:
+        start = perf_counter()
+        for replay in replays:
+            self.program.replay(*replay)
+        self.seconds += perf_counter() - start
+
     def interrupt(self, wanted: bool = True) -> None:
         if program := self.program:
             program.interrupt(wanted)
 
     def close(self) -> None:
-        self.program = None
+        self.program = self._processor = None

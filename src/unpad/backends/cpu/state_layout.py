@@ -40,6 +40,11 @@ class StateLayout:
                     channels = whole_groups(channels)
                 self.slot_bytes += aligned(4 * (heads[0] if heads else 1) * channels * size)
 
+        recurrent = [node for node in graph.nodes if any(node.op.find(State))]
+        inputs = sum(value.width for node in recurrent for value in node.inputs)
+        output = max((node.output.width for node in recurrent if node.output), default=0)
+        self.ring_row_bytes = aligned(4 * (inputs + output))
+
 
 def whole_groups(channels: int) -> int:
     """A scan's state pads its channels to the width of the widest vectors."""

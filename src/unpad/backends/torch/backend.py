@@ -19,7 +19,7 @@ from unpad.backends.torch.rank import Options, Rank, Runner
 from unpad.backends.torch.readout import Reduction
 from unpad.errors import MemoryBudgetError, UnsupportedError
 from unpad.models import Model
-from unpad.ragged import RaggedBatch, StateMap
+from unpad.ragged import RaggedBatch, Replay, StateMap
 from unpad.sizes import show_bytes
 
 
@@ -41,7 +41,8 @@ class TorchBackend:
         self.footprint = self._rank.footprint(memory or self._available(self._open_device()))
         self._describe("cpu" if options.gpu is None else f"cuda:{options.gpu}")
 
-    def load(self, pages: Sequence[int], slots: int, context: int) -> None:
+    def load(self, pages: Sequence[int], slots: int, context: int, ring_rows: int = 0) -> None:
+        """The ring's tensors are made as steps need them."""
         options, device = self._options, self._open_device()
         self._describe(device.name)
         if device.is_gpu:
@@ -98,6 +99,12 @@ class TorchBackend:
                 return [reading for reduction in reductions for reading in reduction.readings()]
 
         return readings
+
+    def replay(self, replays: Sequence[Replay]) -> None:
+        assert self.runner
+        with self._guarded(), self.runner.device.active():
+            self._tell(Order.REPLAY, replays)
+            self.runner.replay(replays)
 
     def set_unbucketed(self, wanted: bool) -> None:
         """For benchmarks, between calls: decode attends over the whole context, used or not."""

@@ -32,6 +32,7 @@ class Order(IntEnum):
     FED_STEP = 2  # its tokens follow from the device
     UNBUCKETED = 3
     CLOSE = 4
+    REPLAY = 5
 
 
 class RankNotReadyError(RuntimeError):
@@ -152,11 +153,11 @@ class Link:
 def flatten_step(batch: RaggedBatch, state: StateMap) -> list[Indices]:
     return [
         *(batch.tokens, batch.positions, batch.offsets, batch.output_rows),
-        *(state.source_slots, state.target_slots),
+        *(state.source_slots, state.target_slots, state.ring_rows),
         *(array for table in state.tables for array in (table.pages, table.offsets, table.copies)),
     ]
 
 
 def unflatten_step(arrays: Sequence[Indices]) -> tuple[RaggedBatch, StateMap]:
-    tables = tuple(map(PageTable, arrays[6::3], arrays[7::3], arrays[8::3]))
-    return RaggedBatch(*arrays[:4]), StateMap(tables, *arrays[4:6])
+    tables = tuple(map(PageTable, arrays[7::3], arrays[8::3], arrays[9::3]))
+    return RaggedBatch(*arrays[:4]), StateMap(tables, *arrays[4:7])

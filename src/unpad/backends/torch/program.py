@@ -14,7 +14,7 @@ from unpad.backends.torch.pools import Pools
 from unpad.backends.torch.steps import Step
 from unpad.backends.torch.weights import Weights
 from unpad.errors import UnsupportedError
-from unpad.graph import Graph, Node, Rows, Value, Weight, ops
+from unpad.graph import Graph, Node, Rows, State, Value, Weight, ops
 from unpad.graph.arena import Buffer, lay_out
 from unpad.graph.sharding import AllReduce, EmbedPart
 
@@ -54,13 +54,14 @@ class Program:
         self._weights, self._pools, self._kernels = weights, pools, kernels
         self._ranks, self._device = ranks, device
         self._consumers, self._producers = graph.consumers(), graph.producers()
+        self._ring: dict[Call, list[Tensor]] = {}  # each recurrent op's kept inputs
         *body, head = graph.nodes
         assert isinstance(head.op, ops.Head)
         self._head, self._head_matrix = head.op, weights.matrix(head.op.weight)
         self._result = head.inputs[0]
         self._instructions = [
             _Instruction(
-                self._bind(node),
+                self._bind_recurrent(node) if any(node.op.find(State)) else self._bind(node),
                 node.inputs,
                 node.output,
                 tuple({value for value in node.inputs if self._consumers[value][-1] is node}),
@@ -87,6 +88,20 @@ class Program:
 
     def logits(self, x: Tensor) -> Tensor:
         return reference.cap_logits(self._head, self._kernels.logits(x, self._head_matrix))
+
+    def replay(self, step: Step) -> None:
+        for call, inputs in self._ring.items():
+            call(step, *[x.index_select(0, step.tokens) for x in inputs])
+
+    def _bind_recurrent(self, node: Node) -> Call:
+        call, ring = self._bind(node), self._ring
+
+        def keeping_inputs(step: Step, *inputs: Tensor) -> Tensor | None:
+            if step.ring_rows is not None:
+                ring[call] = [x.index_select(0, step.ring_rows) for x in inputs]
+            return call(step, *inputs)
+
+        return keeping_inputs
 
     def _bind(self, node: Node) -> Call:
         k, weights = self._kernels, self._weights
@@ -200,6 +215,11 @@ def weight_bytes(graph: Graph, dtype: torch.dtype) -> int:
             matrix = weight.is_matrix and not isinstance(node.op, _SCANS)
             sizes[weight] = prod(weight.shape) * (dtype.itemsize if matrix else 4)
     return sum(sizes.values())
+
+
+def ring_row_bytes(graph: Graph, dtype: torch.dtype) -> int:
+    recurrent = (node for node in graph.nodes if any(node.op.find(State)))
+    return sum(value.width for node in recurrent for value in node.inputs) * dtype.itemsize
 
 
 def row_bytes(graph: Graph, dtype: torch.dtype) -> int:

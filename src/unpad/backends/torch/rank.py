@@ -13,13 +13,13 @@ from unpad.backends.torch.device import CONTEXT_BYTES, LIBRARY_BYTES, Device
 from unpad.backends.torch.link import Link
 from unpad.backends.torch.plain import PlainKernels
 from unpad.backends.torch.readout import BYTES_PER_LOGIT, Reduction
-from unpad.backends.torch.steps import ragged_step
+from unpad.backends.torch.steps import ragged_step, replay_step
 from unpad.backends.torch.weights import DTYPES, Weights, stored_dtype
 from unpad.errors import UnsupportedError
 from unpad.graph import Cache, passes
 from unpad.graph.sharding import shard
 from unpad.models import Model
-from unpad.ragged import RaggedBatch, StateMap
+from unpad.ragged import RaggedBatch, Replay, StateMap
 
 MAX_HEAD_SIZE = 512
 _HEAD_TILE_ROWS = 64
@@ -81,6 +81,7 @@ class Rank:
             available=available,
             runtime=runtime,
             on_device=options.gpu is not None,
+            ring_row_bytes=program.ring_row_bytes(graph, self.dtype),
         )
 
     def load(
@@ -158,3 +159,6 @@ class Runner:
             if readouts is not None:
                 reductions.append(Reduction(logits, readouts[tile], self.device))
         return reductions, len(hidden) - rows
+
+    def replay(self, replays: Sequence[Replay]) -> None:
+        self.program.replay(replay_step(replays, self.device))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unpad.backends.torch.device import Device
 from unpad.graph import Rows
-from unpad.ragged import Indices, RaggedBatch, StateMap
+from unpad.ragged import Indices, RaggedBatch, Replay, StateMap, indices
 
 TILE_ROWS = 64  # the most queries that pass over their keys together
 _SHORTEST_TILED_RUN = 5
@@ -45,6 +45,7 @@ class Step:
     context: int  # no sequence is longer
     static: bool = False  # its work depends on its bucket alone
     unbucketed: bool = False  # the benchmarks' baseline: every row reads `context` keys
+    ring_rows: Tensor | None = None  # as in ragged.StateMap; None for none
 
     @property
     def decodes(self) -> bool:
@@ -84,7 +85,22 @@ def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
         sources,
         targets,
         context=int(batch.positions.max()) + 1,
+        ring_rows=device.upload(state.ring_rows) if len(state.ring_rows) else None,
     )
+
+
+def replay_step(replays: Sequence[Replay], device: Device) -> Step:
+    """All that recurrent ops need of a step. Its tokens are rows of the ring."""
+    rows, offsets, sources, targets = (
+        device.upload(indices(values))
+        for values in (
+            (it.first + row for it in replays for row in range(it.rows)),
+            accumulate((it.rows for it in replays), initial=0),
+            (it.source for it in replays),
+            (it.target for it in replays),
+        )
+    )
+    return Step(rows, offsets, None, {}, (), sources, targets, context=0)
 
 
 def _row_set(positions: Indices, sequences: Indices) -> tuple[Indices, ...]:

@@ -15,6 +15,7 @@ from unpad.backends.torch.rank import Options, Rank
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import UnpadError
 from unpad.models import load_model
+from unpad.ragged import Replay
 
 
 def serve(rank: Rank, options: Options, device: Device, link: Link) -> bool:
@@ -47,6 +48,8 @@ def _follow(rank: Rank, options: Options, device: Device, link: Link) -> None:
             order, arrays = link.hear()
             if order is Order.UNBUCKETED:
                 runner.static.set_unbucketed(bool(arrays[0][0]))
+            elif order is Order.REPLAY:
+                runner.replay([Replay(*array.tolist()) for array in arrays])
             elif order is not Order.CLOSE:
                 batch, state = unflatten_step(arrays)
                 fed = None

@@ -1,0 +1,31 @@
+"""How often each kind of guess has been right lately."""
+
+from collections.abc import Sequence
+
+
+class Odds:
+    """Running means, which start from `rates` as if those were `weight` outcomes each."""
+
+    __slots__ = ("_counts", "_memory", "_parent", "rates")
+
+    def __init__(
+        self,
+        rates: Sequence[float],
+        weight: int = 8,
+        memory: int = 200,
+        parent: "Odds | None" = None,
+    ) -> None:
+        self.rates = list(rates)
+        self._counts = [weight] * len(rates)
+        self._memory = memory
+        self._parent = parent
+
+    def for_a_sequence(self) -> "Odds":
+        """Starts from what all sequences have shown, follows its own quickly, and reports back."""
+        return Odds(self.rates, weight=6, memory=40, parent=self)
+
+    def record(self, kind: int, right: bool) -> None:
+        count = self._counts[kind] = min(self._counts[kind] + 1, self._memory)
+        self.rates[kind] += (right - self.rates[kind]) / count
+        if self._parent:
+            self._parent.record(kind, right)

@@ -1,0 +1,71 @@
+"""Drafting that does not depend on the clock, and a guesser whose mistakes a test decides."""
+
+from unpad.backends.base import Reading
+from unpad.engine.drafts.pacing import CPU_KNEE, Pacer
+
+
+class Eager(Pacer):
+    """Runs every guess, up to a number of rows a step, whatever that costs."""
+
+    def __init__(self, most_rows):
+        super().__init__(CPU_KNEE)
+        self._most_rows = most_rows
+
+    def may_draft(self, load, *, decoding):
+        return True
+
+    def plain_seconds(self, load):
+        return None
+
+    def best(self, load, chances, spent=0):
+        return (rows := min(len(chances), self._most_rows)), rows
+
+
+class Scripted:
+    """Knows the results. `plan()` gives each draft's length, and how many of its tokens are right."""
+
+    cost = 0.0
+
+    def __init__(self, prompts, results, plan, wrong=lambda token: (token + 1) % 200):
+        self._outputs = {
+            tuple(prompt): [output.token_ids for output in result.outputs]
+            for prompt, result in zip(prompts, results, strict=True)
+        }
+        self._plan, self._wrong, self._plans = plan, wrong, {}
+
+    def backlog(self, proposal):
+        return 0
+
+    def guess(self, proposals, readouts):
+        return [self._next(proposal) for proposal in proposals]
+
+    def sweep(self):
+        self._plans.clear()
+
+    def close(self):
+        pass
+
+    def _next(self, proposal):
+        chunk, depth = proposal.chunk, len(proposal.guessed)
+        if not depth:
+            self._plans[proposal] = self._plan()
+        length, right = self._plans[proposal]
+        written = chunk.branch.tokens
+        outputs = self._outputs.get(tuple(chunk.request.prompt), [])
+        output = next((ids for ids in outputs if ids[: len(written)] == written), [])
+        if depth >= length or len(written) + depth >= len(output):
+            return None
+        token = output[len(written) + depth]
+        return Reading(self._wrong(token) if depth == right else token, 0.0)
+
+
+def eager(llm, most_rows=32):
+    llm._engine._drafting.pacer = Eager(most_rows)
+    return llm
+
+
+def scripted(llm, *script, **more):
+    """Takes an LLM with draft="ngram", and gives it a Scripted guesser in place of the lookup."""
+    drafting = eager(llm)._engine._drafting
+    drafting.guesser, drafting._looks_up = Scripted(*script, **more), False
+    return llm
