@@ -57,7 +57,7 @@ def test_scores_are_each_next_tokens_log_probability(llm):
 
 
 def test_logits_are_computed_for_wanted_rows_only():
-    with tiny("llama").llm(step_tokens=16) as llm:
+    with tiny("llama").llm(step_tokens=16, draft=None) as llm:
         llm.generate(random_ids(100), max_new_tokens=5)
         stats = llm.stats
     assert (stats.steps, stats.tokens_computed, stats.logit_rows) == (7 + 4, 104, 5)

@@ -35,7 +35,12 @@ def _gemma(setup: Setup, global_every: int, **arguments: bool) -> Iterator["unpa
         config = GEMMA | {"sliding_window_pattern": global_every}
         (Path(folder) / "config.json").write_text(json.dumps(config))
         with unpad.LLM(
-            folder, random_weights=True, threads=setup.threads, context=2 * FAR, **arguments
+            folder,
+            random_weights=True,
+            draft=None,
+            threads=setup.threads,
+            context=2 * FAR,
+            **arguments,
         ) as llm:
             yield llm
 

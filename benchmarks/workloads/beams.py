@@ -38,7 +38,9 @@ def mamba(setup: Setup, **arguments: Any) -> Iterator["unpad.LLM"]:
     arguments |= {"tokenizer": checkpoint_folder(setup.workspace, "135m"), "quant": "q8_0"}
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(MAMBA))
-        with unpad.LLM(folder, random_weights=True, threads=setup.threads, **arguments) as llm:
+        with unpad.LLM(
+            folder, random_weights=True, draft=None, threads=setup.threads, **arguments
+        ) as llm:
             llm.generate(list(range(16)), max_new_tokens=2, **GREEDY)
             yield llm
 

@@ -28,7 +28,7 @@ def settle(llm):
 
 @pytest.fixture(params=["llama", "mamba"])
 def llm(request):
-    with tiny(request.param).llm(context=ENDLESS) as llm:
+    with tiny(request.param).llm(context=ENDLESS, draft=None) as llm:
         yield llm
 
 

@@ -22,7 +22,7 @@ class Eager(Pacer):
 
 
 class Scripted:
-    """Knows the results. `plan()` gives each draft's length, and how many of its tokens are right."""
+    """Knows the results. `plan()` gives a draft's length, and how much of it is right."""
 
     cost = 0.0
 

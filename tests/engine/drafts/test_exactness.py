@@ -16,7 +16,7 @@ from unpad.ragged import PAGE_TOKENS
 
 GREEDY = dict(logprobs=2)
 SAMPLED = dict(temperature=0.9, top_k=40, seed=5, logprobs=2)
-KINDS_OF_STATE = ["llama", "mistral", "mamba", "qwen3_5"]
+KINDS_OF_STATE = ["llama", "gemma3", "mamba", "qwen3_5"]
 
 
 def at_random(seed=0):
@@ -189,10 +189,10 @@ def test_nan_in_a_wrong_guess_harms_nothing():
 
 
 @pytest.mark.parametrize("name", KINDS_OF_STATE)
-def test_drafts_mix_with_prompts_beams_cancellation_and_preemption(name):
+def test_drafts_mix_with_prompts_beams_and_cancellation(name):
     generator = random.Random(name)
     kinds = [GREEDY, dict(num_beams=2), dict(SAMPLED, num_return_sequences=2)]
-    prompts = [random_ids(33) + random_ids(generator.randint(1, 40), seed) for seed in range(14)]
+    prompts = [random_ids(33) + random_ids(generator.randint(1, 40), seed) for seed in range(8)]
     calls = [dict(generator.choice(kinds), max_new_tokens=60) for _ in prompts]
     with tiny(name).llm(draft=None) as plain:
         expected = [plain.generate(ids, **it) for ids, it in zip(prompts, calls, strict=True)]
@@ -209,11 +209,20 @@ def test_drafts_mix_with_prompts_beams_cancellation_and_preemption(name):
     llm = tiny(name).llm(draft="ngram", memory=memory, **settings)
     with scripted(llm, prompts, expected, at_random()), ThreadPoolExecutor(7) as pool:
         assert outputs(pool.map(run, prompts, calls)) == outputs(expected)
-        together = llm.generate(prompts, max_new_tokens=60, **GREEDY)
-        assert outputs(together) == outputs(
-            plainly(tiny(name), prompts, max_new_tokens=60, **GREEDY)
-        )
-        assert llm.stats.accepted and (llm.stats.preemptions or name == "mamba")
+        assert llm.stats.accepted
+        assert_nothing_leaked(llm)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_5"])
+def test_preempted_sequences_go_on_drafting(name):
+    model = tiny(name)
+    prompts, options = [random_ids(3, seed) for seed in range(4)], dict(SAMPLED, max_new_tokens=150)
+    expected = plainly(model, prompts, **options)
+    memory = tight_memory(model, 160) + ((250 if name == "qwen3_5" else 100) << 10)
+    llm = model.llm(draft="ngram", context=160, memory=memory)
+    with scripted(llm, prompts, expected, at_random()):
+        assert outputs(llm.generate(prompts, **options)) == outputs(expected)
+        assert llm.stats.preemptions and llm.stats.accepted > 100
         assert_nothing_leaked(llm)
 
 

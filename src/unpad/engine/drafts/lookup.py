@@ -13,7 +13,7 @@ _NEARBY = 48  # after an edit, a quotation tends to resume within this many toke
 # A guess's kind, by the number of tokens that match before it, and how often each kind is right
 # before anything is measured.
 _KINDS = (0, 0, 1, 2, 3, 3, *[4] * 3, *[5] * 5, *[6] * 10, 7)
-FIRST_RATES = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.88, 0.94)
+FIRST_RATES = (0.1, 0.3, 0.45, 0.55, 0.7, 0.8, 0.88, 0.94)
 
 
 class Lookup:
