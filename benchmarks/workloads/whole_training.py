@@ -96,9 +96,9 @@ def _ours(kind: str, setup: Setup) -> Iterator[Sampler]:
         )
 
     def step() -> float:
-        loss, _ = learner.find_gradients(corpus, list(range(len(corpus))), 0)
+        losses, _ = learner.find_gradients(corpus, list(range(len(corpus))), 0)
         learner.update(LEARNING_RATE)
-        return loss
+        return losses["loss"]
 
     yield _sampler(step)
 

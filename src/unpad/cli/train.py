@@ -33,6 +33,7 @@ TRAINING = (
     Flag("max_grad_norm", float, "X", "Clip gradients to this norm; 0 does not. Default: 1."),
     Flag("lora_rank", int, "N", "Train adapters on every projection, and save them merged."),
     Flag("lora_alpha", float, "X", "Adapters count X / rank times. Default: twice the rank."),
+    Flag("mtp_weight", float, "X", "Also train Qwen3.5's MTP head, whose loss counts X times."),
     Flag("seed", int, "N", "For order, dropout and new weights. Default: 0."),
     Flag("holdout", float, "X", "Share to hold out. Default: 0.05 from 100 sequences up."),
     Flag("eval_data", Path, "FILE", "Measure held-out loss on this file instead."),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
+from math import gcd
 from typing import Literal
 
 from unpad.graph import ops
@@ -93,6 +94,18 @@ class Builder:
             self.emit(ops.HeadColumns(start, start + size, parts * size), x.width // parts, x)
             for start in range(0, parts * size, size)
         ]
+
+    def join(self, a: Value, b: Value) -> Value:
+        return self.emit(ops.Join(), a.width + b.width, a, b)
+
+    def previous_rows(self, width: int) -> tuple[Value, Cache]:
+        """For an even width. A window of 2 leaves a sequence the page of its last row alone."""
+        size = gcd(width // 2, 128)
+        cache = Cache(self.path, width // 2 // size, size, window=2)
+        return self.emit(ops.PreviousRows(cache), width), cache
+
+    def keep_rows(self, x: Value, cache: Cache) -> None:
+        self.nodes.append(Node(ops.KeepRows(cache), (x,), None, self.path))
 
     def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0) -> Value:
         return self.emit(ops.RotaryAngles(tuple(frequencies), scale), 2 * len(frequencies))

@@ -84,6 +84,11 @@ class HeadColumns(Op):
 
 
 @dataclass(frozen=True)
+class Join(Op):
+    """(a, b) -> the columns of a, then those of b."""
+
+
+@dataclass(frozen=True)
 class Dropout(Op):
     """(x) -> x, except in training."""
 
@@ -123,6 +128,20 @@ class Attend(Op):
     scale: float
     alibi_slopes: tuple[float, ...] = ()  # per query head
     dropout: float = 0.0  # in training only
+
+
+@dataclass(frozen=True)
+class KeepRows(Op):
+    """(x) -> nothing. Each row goes into its position's page, as wide as a key and a value."""
+
+    cache: Cache
+
+
+@dataclass(frozen=True)
+class PreviousRows(Op):
+    """() -> the row that was kept for the position before each row's; zeros at position 0."""
+
+    cache: Cache
 
 
 @dataclass(frozen=True)
@@ -238,4 +257,4 @@ class Projection(Op):
 
 
 # These read or write other rows' state, so they need every row of the step.
-SEQUENCE_OPS = (WriteCache, CausalConv, SelectiveScan, HeadScan, DeltaScan)
+SEQUENCE_OPS = (WriteCache, KeepRows, CausalConv, SelectiveScan, HeadScan, DeltaScan)

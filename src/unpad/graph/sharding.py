@@ -92,6 +92,7 @@ class _Sharder:
             if (
                 (isinstance(node.op, ops.Linear) and not inputs[0])
                 or (isinstance(node.op, ops.Gate | ops.Add) and all(inputs))
+                or isinstance(node.op, ops.Join)  # so that the map after it is split by its inputs
                 or (isinstance(node.op, _SPLIT_BY_FIRST_INPUT) and inputs[0])
             ):
                 self._split.add(node.output)

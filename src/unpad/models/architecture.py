@@ -19,6 +19,7 @@ class Architecture:
     class_name: str  # transformers' class with a head
     build: Callable[[Config], Graph]
     context: Callable[[Config], int]  # the longest sequence that the model was made for
+    build_mtp: Callable[[Config], Graph] | None = None  # its multi-token-prediction head
     # transformers' values for what config.json leaves out. Published configs lean on them.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     inside: tuple[str, ...] = ()  # the multimodal model types whose text model this is

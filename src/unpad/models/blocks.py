@@ -65,7 +65,10 @@ def head(
     factor: float = 1.0,
     cap: float | None = None,
 ) -> Graph:
-    x = g.scale(g.rms_norm("norm", x, epsilon(c), offset=offset), factor)
+    return logits(g, c, g.scale(g.rms_norm("norm", x, epsilon(c), offset=offset), factor), cap)
+
+
+def logits(g: Builder, c: Config, x: Value, cap: float | None = None) -> Graph:
     tied = c.flag("tie_word_embeddings", False)
     return Builder(nodes=g.nodes).head("lm_head", x, c.size("vocab_size"), tied=tied, cap=cap)
 

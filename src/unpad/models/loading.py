@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,10 +15,14 @@ from unpad.models import weights
 from unpad.models.architecture import Architecture
 from unpad.models.config import Config
 from unpad.models.families import ARCHITECTURES
-from unpad.models.matching import Matcher, text_tensors
+from unpad.models.matching import Matcher, has_mtp, text_tensors
 from unpad.models.weights import WeightSource
 
 WEIGHT_TYPES = tuple(DECODERS)
+
+# What to do about a multi-token-prediction head. "optional" takes one that is there and usable.
+# "trained" takes the checkpoint's, or else gives a new one, whose weights have no source.
+MtpUse = Literal["skip", "optional", "required", "trained"]
 
 logger = logging.getLogger("unpad")
 
@@ -29,6 +33,7 @@ class Model:
     graph: Graph  # unfused, and with dropout
     weights: Mapping[Weight, WeightSource]
     context: int
+    mtp: Graph | None = None  # the multi-token-prediction head, if it was asked for
 
     @property
     def vocab_size(self) -> int:
@@ -43,6 +48,7 @@ def load_model(
     random_weights: bool = False,
     context: int | None = None,
     for_saving: bool = False,
+    mtp: MtpUse = "skip",
 ) -> Model:
     """Checks the checkpoint against its architecture. Weights are read later, by back ends.
 
@@ -66,7 +72,47 @@ def load_model(
             config = config.changed(tie_word_embeddings=False)
             graph = architecture.build(config)
         sources = matcher.safetensors(graph)
-    return Model(config.values, graph, sources, longest)
+    model = Model(config.values, graph, sources, longest)
+    if mtp == "skip" or (mtp == "optional" and (random_weights or not has_mtp(checkpoint))):
+        return model
+
+    try:
+        config, head = _build_mtp(checkpoint, architecture, config)
+        if random_weights and mtp == "required":
+            own = {weight: weights.random(weight) for weight in head.find(Weight)}
+        elif has_mtp(checkpoint) and not random_weights:
+            own = matcher.gguf_mtp(head, config) if gguf else matcher.safetensors(head)
+        elif mtp == "trained":
+            own = {}
+        else:
+            raise CheckpointError(
+                f"{checkpoint.name} has no MTP head: it holds no "
+                f"{'blk.N.nextn.*' if gguf else 'mtp.*'} tensors, "
+                "though a config may declare them. `unpad train --mtp-weight` can add a head"
+            )
+    except (CheckpointError, UnsupportedError) as error:
+        if mtp != "optional":
+            raise
+        logger.warning(f"The MTP head is left out: {error}")
+        return model
+    return replace(model, config=config.values, weights={**own, **sources}, mtp=head)
+
+
+def _build_mtp(
+    checkpoint: Checkpoint, architecture: Architecture, config: Config
+) -> tuple[Config, Graph]:
+    if architecture.build_mtp is None:
+        having = (name for name, item in ARCHITECTURES.items() if item.build_mtp)
+        raise UnsupportedError(
+            f"{checkpoint.name} has no MTP head: it is a {architecture.model_type}, "
+            f"and unpad knows the heads of {' and '.join(having)}"
+        )
+    declared = config.count("mtp_num_hidden_layers")
+    if checkpoint.format == "gguf":
+        prefix = f"{checkpoint.config['general.architecture']}."
+        declared = Config(checkpoint.config, prefix).count("nextn_predict_layers")
+    config = config.changed(mtp_num_hidden_layers=declared or 1)
+    return config, architecture.build_mtp(config)
 
 
 def _from_gguf(checkpoint: Checkpoint) -> tuple[Architecture, Mapping[str, Any]]:

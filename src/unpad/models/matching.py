@@ -28,9 +28,14 @@ _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.+)\.(\w+)")
 def text_tensors(checkpoint: Checkpoint) -> Tensors:
     """A folder's tensors, with those of a multimodal model's text part under their plain names."""
     return {
-        name.replace("language_model.", "", 1): tensor
+        name.replace("language_model.", "", 1).replace("model.mtp.", "mtp.", 1): tensor
         for name, tensor in checkpoint.tensors.items()
     }
+
+
+def has_mtp(checkpoint: Checkpoint) -> bool:
+    """Goes by the tensors, since a config may declare a head that the file lacks."""
+    return any(name.startswith("mtp.") or ".nextn." in name for name in text_tensors(checkpoint))
 
 
 class Matcher:
@@ -62,13 +67,7 @@ class Matcher:
         return sources
 
     def gguf(self, graph: Graph, config: Config) -> dict[Weight, WeightSource]:
-        named = {self._gguf_name(weight): weight for weight in graph.find(Weight)}
-        sources = {}
-        for name, weight in named.items():
-            sources[weight] = self._gguf_source(name, weight, named)
-            for ending, undo in self._architecture.undo_gguf.items():
-                if weight.name.endswith(ending):
-                    sources[weight] = undo(sources[weight], config)
+        sources = self._gguf_sources(graph, config)
         for name in sorted(set(self._tensors).difference(self._used, _GGUF_SETTINGS)):
             found = _IN_LAYER.fullmatch(name) or re.fullmatch(r"blk\.(\d{1,9})\.(.+)", name)
             if not found or not self._architecture.spare_in_gguf(config, int(found[1]), found[2]):
@@ -77,6 +76,25 @@ class Matcher:
                     f"{self._architecture.model_type} has no use; "
                     "the output would be wrong without it"
                 )
+        return sources
+
+    def gguf_mtp(self, mtp: Graph, config: Config) -> dict[Weight, WeightSource]:
+        sources = self._gguf_sources(mtp, config)
+        for name in sorted(set(self._tensors) - self._used):
+            if ".nextn." in name:
+                raise UnsupportedError(
+                    f"{self._name} has the tensor {name}, for which unpad's MTP head has no use"
+                )
+        return sources
+
+    def _gguf_sources(self, graph: Graph, config: Config) -> dict[Weight, WeightSource]:
+        named = {self._gguf_name(weight, config): weight for weight in graph.find(Weight)}
+        sources = {}
+        for name, weight in named.items():
+            sources[weight] = self._gguf_source(name, weight, named)
+            for ending, undo in self._architecture.undo_gguf.items():
+                if weight.name.endswith(ending):
+                    sources[weight] = undo(sources[weight], config)
         return sources
 
     def _experts_apart(self, weight: Weight) -> Iterator[StoredTensor]:
@@ -88,15 +106,19 @@ class Matcher:
             for part in parts:
                 yield self._take(f"{module}.{expert}.{part}.weight", (rows // len(parts), columns))
 
-    def _gguf_name(self, weight: Weight) -> str:
+    def _gguf_name(self, weight: Weight, config: Config) -> str:
         names = self._architecture.gguf_names
         layer = re.search(r"(?<=\.)\d+(?=\.)", weight.name)
         pattern = weight.name
         if layer:
             pattern = f"{pattern[: layer.start()]}{{}}{pattern[layer.end() :]}"
+        number = layer and layer[0]
+        if pattern.startswith("mtp."):  # GGUF has the head as one more of the model's layers
+            pattern = pattern.replace("mtp.layers.", "model.layers.")
+            number = str(config.layers("num_hidden_layers"))
         module, _, kind = pattern.rpartition(".")
         choices, ending = (names[pattern], "") if pattern in names else (names[module], f".{kind}")
-        spelled = [choice.format(layer and layer[0]) + ending for choice in choices.split("|")]
+        spelled = [choice.format(number) + ending for choice in choices.split("|")]
         present = (n for n in spelled if any(t in self._tensors for t in (n, *_parts_of(n))))
         return next(present, spelled[0])
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unpad.errors import UnsupportedError
 from unpad.graph import Builder, Graph, Value
 from unpad.models import blocks, llama, mamba, rope
 from unpad.models.architecture import Architecture, Tensors, Undo
@@ -28,24 +29,48 @@ def build(c: Config) -> Graph:
     return decoder(c, blocks.dense(c))
 
 
+def build_mtp(c: Config) -> Graph:
+    return mtp_head(c, blocks.dense(c))
+
+
 def decoder(c: Config, mlp: blocks.Block) -> Graph:
     c.require("hidden_act", "silu", "swish")  # the convolution's too
     c.require("output_gate_type", "swish", "silu")
     c.require("attn_output_gate", True)
     c.require("mlp_only_layers", [])
-    heads = blocks.Heads.of(c)
     g, x = blocks.embedding(c)
-    # For text, the three position axes of its multimodal RoPE are equal, which is plain RoPE.
-    angles = rope.rotary_angles(g, c, heads.size, partial=True)
-    attention = blocks.Attention.of(c, heads, angles)
     mixers: dict[str, blocks.Block] = {
-        blocks.FULL: replace(attention, norm_eps=blocks.epsilon(c), norm_offset=1, gated=True),
+        blocks.FULL: _attention(g, c),
         blocks.LINEAR: lambda g, x: _delta_net(g.scope("linear_attn"), c, x),
     }
     kinds = blocks.layer_types(c, blocks.LINEAR, c.size("full_attention_interval", 4))
     for index, kind in enumerate(kinds):
         x = blocks.layer(g.scope(f"layers.{index}"), c, x, mixers[kind], mlp, offset=1)
     return blocks.head(g, c, x, offset=1)
+
+
+def mtp_head(c: Config, mlp: blocks.Block) -> Graph:
+    """One more layer of attention, between the model's own embedding and output matrix."""
+    c.require("mtp_num_hidden_layers", 1)
+    c.require("mtp_use_dedicated_embeddings", False)
+    model, x = blocks.embedding(c)
+    if x.width % 2:
+        raise UnsupportedError(f"an MTP head needs an even hidden_size, not {x.width}")
+    g, eps = Builder("mtp", model.nodes), blocks.epsilon(c)
+    x = g.rms_norm("pre_fc_norm_embedding", x, eps, offset=1)
+    hidden, kept = g.previous_rows(x.width)
+    x = g.linear("fc", g.join(x, g.rms_norm("pre_fc_norm_hidden", hidden, eps, offset=1)), x.width)
+    x = blocks.layer(g.scope("layers.0"), c, x, _attention(g, c), mlp, offset=1)
+    x = g.rms_norm("norm", x, eps, offset=1)
+    g.keep_rows(x, kept)
+    return blocks.logits(g, c, x)
+
+
+def _attention(g: Builder, c: Config) -> blocks.Block:
+    heads = blocks.Heads.of(c)
+    # For text, the three position axes of its multimodal RoPE are equal, which is plain RoPE.
+    attention = blocks.Attention.of(c, heads, rope.rotary_angles(g, c, heads.size, partial=True))
+    return replace(attention, norm_eps=blocks.epsilon(c), norm_offset=1, gated=True)
 
 
 def _delta_net(g: Builder, c: Config, x: Value) -> Value:
@@ -112,11 +137,13 @@ def less_one(source: WeightSource, c: Config) -> WeightSource:
 
 
 _NORMS = ("layernorm.weight", "q_norm.weight", "k_norm.weight", "model.norm.weight")
+_MTP_NORMS = ("mtp.norm.weight", "pre_fc_norm_embedding.weight", "pre_fc_norm_hidden.weight")
 
 ARCHITECTURE = Architecture(
     model_type="qwen3_5_text",
     class_name="Qwen3_5ForCausalLM",
     build=build,
+    build_mtp=build_mtp,
     context=lambda c: rope.scaled_context(c, 32768),
     defaults=DEFAULTS,
     inside=("qwen3_5",),
@@ -134,9 +161,13 @@ ARCHITECTURE = Architecture(
         "model.layers.{}.linear_attn.dt_bias": "blk.{}.ssm_dt.bias",
         "model.layers.{}.linear_attn.norm": "blk.{}.ssm_norm",
         "model.layers.{}.linear_attn.out_proj": "blk.{}.ssm_out",
+        "mtp.fc": "blk.{}.nextn.eh_proj",
+        "mtp.pre_fc_norm_embedding": "blk.{}.nextn.enorm",
+        "mtp.pre_fc_norm_hidden": "blk.{}.nextn.hnorm",
+        "mtp.norm": "blk.{}.nextn.shared_head_norm|output_norm",
     },
     undo_gguf={
-        **dict.fromkeys(_NORMS, less_one),
+        **dict.fromkeys(_NORMS + _MTP_NORMS, less_one),
         **dict.fromkeys(("qkv.weight", "in_proj_z.weight", "conv1d.weight"), _regrouped(0)),
         **dict.fromkeys(("_a.weight", "_b.weight", "dt_bias"), _regrouped(0, whole_heads=False)),
         "A_log": _regrouped(0, whole_heads=False, then=mamba.a_log_from_gguf),

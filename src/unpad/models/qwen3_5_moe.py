@@ -14,6 +14,10 @@ def build(c: Config) -> Graph:
     return qwen3_5.decoder(c, lambda g, x: _experts(g.scope("mlp"), c, x))
 
 
+def build_mtp(c: Config) -> Graph:
+    return qwen3_5.mtp_head(c, lambda g, x: _experts(g.scope("mlp"), c, x))
+
+
 def _experts(g: Builder, c: Config, x: Value) -> Value:
     gate = g.linear("shared_expert_gate", x, 1)
     routed = blocks.routed_experts(g, c, x, "gate", c.size("moe_intermediate_size"))
@@ -35,6 +39,7 @@ ARCHITECTURE = replace(
     model_type="qwen3_5_moe_text",
     class_name="Qwen3_5MoeForCausalLM",
     build=build,
+    build_mtp=build_mtp,
     defaults={**qwen3_5.DEFAULTS, "num_key_value_heads": 2},
     inside=("qwen3_5_moe",),
     gguf_types=("qwen35moe",),

@@ -43,6 +43,7 @@ class Base:
             random_weights=options.from_scratch,
             context=options.max_length or options.batch_tokens,
             for_saving=True,
+            mtp="trained" if options.mtp_weight else "skip",
         )
         own = tokenizer is None or not (options.tokenizer or options.from_scratch)
         return cls(checkpoint, model, source, tokenizer, own)

@@ -55,6 +55,10 @@ def _call(node: Node) -> Call:
             return replace(call, outputs=((cache, "keys"), (cache, "values")))
         case ops.Attend(cache):
             return replace(call, inputs=(*node.inputs, (cache, "keys"), (cache, "values")))
+        case ops.KeepRows(cache):
+            return replace(call, outputs=(cache,))
+        case ops.PreviousRows(cache):
+            return replace(call, inputs=(cache,))
         case ops.Head():
             return replace(call, outputs=())
     return call

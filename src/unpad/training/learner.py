@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unpad.errors import CheckpointError, MemoryBudgetError, NumericalError
-from unpad.graph import Weight, ops
+from unpad.graph import Graph, Weight, mtp, ops
 from unpad.machine import free_memory
 from unpad.models import Model
 from unpad.training.batches import Batch, share_out
@@ -26,15 +26,20 @@ class Learner:
 
     def __init__(self, model: Model, options: Options, cluster: Cluster) -> None:
         self._options, self._cluster = options, cluster
-        self._weights = model.graph.find(Weight)
+        graph = mtp.joint(model.graph, model.mtp) if model.mtp else model.graph
+        self._weights = graph.find(Weight)
+        # What each of the network's losses is called, and how much it counts.
+        self._shares = {"loss": 1.0} | (
+            {"mtp_loss": options.mtp_weight or 0.0} if model.mtp else {}
+        )
         self._sharded = cluster.size > 1 and options.parallel == "fsdp"
         self.dtype = _compute_dtype(options.dtype, cluster.device)
-        rank = options.lora_rank
-        self._lora = Lora(rank, options.lora_alpha or 2 * rank, options.seed) if rank else None
+        rank, new = options.lora_rank, frozenset(self._weights).difference(model.weights)
+        self._lora = Lora(rank, options.lora_alpha or 2 * rank, options.seed, new) if rank else None
 
         self._check_memory()
-        load = self._loader(model)
-        self._network = Network(model.graph, load, lora=self._lora, recompute=options.recompute)
+        load = self._loader(model, graph)
+        self._network = Network(graph, load, lora=self._lora, recompute=options.recompute)
         self._forward = self._spread(self._network)
         self._parameters = dict(self._network.named_parameters())
         self.trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
@@ -49,12 +54,15 @@ class Learner:
         ]
         self._optimiser = torch.optim.AdamW([g for g in groups if g["params"]], fused=True)
 
-    def find_gradients(self, corpus: Corpus, indices: list[int], step: int) -> tuple[float, float]:
-        """The mean loss over all processes' targets, and the gradient's norm before clipping."""
+    def find_gradients(
+        self, corpus: Corpus, indices: list[int], step: int
+    ) -> tuple[dict[str, float], float]:
+        """The mean losses over all processes' targets, and the gradient's norm before clipping."""
         cluster = self._cluster
         targets = int(corpus.targets[indices].sum())
         passes = self._passes(corpus, indices)
-        total = torch.zeros((), device=cluster.device)
+        shares = torch.tensor(list(self._shares.values()), device=cluster.device)
+        total = torch.zeros_like(shares)
         self._network.train()
         for number, part in enumerate(passes, 1):
             # Dropout depends on the step alone, so resuming needs no generator's state.
@@ -64,13 +72,13 @@ class Learner:
                 with self._autocast():
                     loss = self._forward(Batch.of(corpus, part, cluster.device))
                 # The processes' gradients are averaged, but their targets are to count alike.
-                (loss * (cluster.size / targets)).backward()
+                ((loss * shares).sum() * (cluster.size / targets)).backward()
             total += loss.detach()
         gradients = [p.grad for p in self.trained.values() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
         if limit := self._options.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self.trained.values(), limit, norm)
-        return cluster.sum([total.item()])[0] / targets, self._whole(norm).item()
+        return self._means(total, targets), self._whole(norm).item()
 
     def update(self, learning_rate: float) -> None:
         for group in self._optimiser.param_groups:
@@ -78,14 +86,14 @@ class Learner:
         self._optimiser.step()
         self._optimiser.zero_grad()
 
-    def evaluate(self, corpus: Corpus, indices: Iterable[int]) -> float:
+    def evaluate(self, corpus: Corpus, indices: Iterable[int]) -> dict[str, float]:
         indices = list(indices)
-        total = 0.0
+        total = torch.zeros(len(self._shares), dtype=torch.float64)
         self._network.eval()
         with torch.no_grad(), self._autocast():
             for part in self._passes(corpus, indices):
-                total += self._network(Batch.of(corpus, part, self._cluster.device)).item()
-        return self._cluster.sum([total])[0] / int(corpus.targets[indices].sum())
+                total += self._network(Batch.of(corpus, part, self._cluster.device)).cpu()
+        return self._means(total, int(corpus.targets[indices].sum()))
 
     def merged_weights(self) -> dict[str, Tensor]:
         """In float32 under transformers' names, for the first process; the others get nothing."""
@@ -128,6 +136,10 @@ class Learner:
                 state["step"] = torch.tensor(float(step), device=self._cluster.device)
                 self._optimiser.state[parameter] = state
 
+    def _means(self, total: Tensor, targets: int) -> dict[str, float]:
+        sums = self._cluster.sum(total.tolist())
+        return {name: value / targets for name, value in zip(self._shares, sums, strict=True)}
+
     def _check_memory(self) -> None:
         """The kernel kills a process that outgrows memory without a word, so refuse up front."""
         count = sum(torch.Size(weight.shape).numel() for weight in self._weights)
@@ -141,14 +153,15 @@ class Learner:
                 f"and {free / 2**30:.1f} GiB are free" + ("; try --lora-rank" if with_state else "")
             )
 
-    def _loader(self, model: Model) -> Callable[[Weight], Tensor]:
+    def _loader(self, model: Model, graph: Graph) -> Callable[[Weight], Tensor]:
         if self._options.from_scratch:
-            return initial_weights(model.graph, model.config, self._options.seed)
+            return initial_weights(graph, model.config, self._options.seed)
         # A frozen matrix that is stored and multiplied in bfloat16 gains nothing from float32.
         narrow = self._lora and self.dtype == torch.bfloat16 and not self._sharded
 
         def load(weight: Weight) -> Tensor:
-            source = model.weights[weight]
+            if (source := model.weights.get(weight)) is None:
+                return initial_weights(graph, model.config, self._options.seed)(weight)
             keep = narrow and source.dtype == "bf16" and weight.is_matrix
             dtype = torch.bfloat16 if keep else torch.float32
             return torch.tensor(source.to_float32(), dtype=dtype).contiguous()

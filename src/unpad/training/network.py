@@ -24,6 +24,7 @@ class Lora:
     rank: int
     alpha: float
     seed: int = 0
+    new: frozenset[Weight] = frozenset()  # these have nothing to adapt, and are trained whole
 
     @property
     def scale(self) -> float:
@@ -89,7 +90,10 @@ class Scope(nn.Module):
 
 
 class Network(Scope):
-    """Called with a batch, it gives the loss summed over the batch's targets."""
+    """Called with a batch, it gives the loss summed over the batch's targets.
+
+    A graph that ends with an MTP head gives two: the model's, and the head's.
+    """
 
     def __init__(
         self,
@@ -105,6 +109,7 @@ class Network(Scope):
             if type(call.op) not in RULES:
                 raise UnsupportedError(f"{call.scope}: {type(call.op).__name__} cannot be trained")
         self._lora = lora
+        self._has_mtp = any(isinstance(call.op, ops.KeepRows) for call in calls)
         self._blocks: list[Scope] = []
         self._shared: dict[Weight, nn.Parameter] = {}
         last_reads = {key: at for at, call in enumerate(calls) for key in call.inputs}
@@ -114,7 +119,8 @@ class Network(Scope):
             block._recompute = recompute
 
     def forward(self, batch: Batch) -> Tensor:  # type: ignore[override]
-        return torch.stack(self._run(0, batch)).sum()
+        losses = torch.stack(self._run(0, batch))
+        return torch.stack([losses[:-1].sum(), losses[-1]]) if self._has_mtp else losses.sum()
 
     def blocks(self) -> Iterator[nn.Module]:
         return iter(self._blocks)
@@ -131,11 +137,14 @@ class Network(Scope):
                 continue
             for weight in step.op.find(Weight):
                 if weight not in self._shared:
-                    self._shared[weight] = nn.Parameter(
-                        load(weight), not (self._lora or weight.fixed)
-                    )
+                    frozen = weight.fixed or (self._lora and weight not in self._lora.new)
+                    self._shared[weight] = nn.Parameter(load(weight), not frozen)
                 scope.register_parameter(_leaf(weight), self._shared[weight])
-            if self._lora and isinstance(step.op, ops.Linear):
+            if (
+                self._lora
+                and isinstance(step.op, ops.Linear)
+                and step.op.weight not in self._lora.new
+            ):
                 _adapt(scope, step.op.weight, self._lora)
 
 

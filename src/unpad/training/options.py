@@ -33,7 +33,7 @@ _MAX_LORA_RANK = 4096
 # options do too, but are compared through the tokens that they give.
 _DECISIVE = (
     "batch_tokens", "epochs", "steps", "learning_rate", "warmup_steps", "schedule", "weight_decay",
-    "max_grad_norm", "lora_rank", "lora_alpha", "dtype", "seed", "holdout",
+    "max_grad_norm", "lora_rank", "lora_alpha", "dtype", "seed", "holdout", "mtp_weight",
 )  # fmt: skip
 
 
@@ -76,6 +76,8 @@ class Options:
     recompute: bool = False
     parallel: str = "ddp"
 
+    mtp_weight: float | None = None
+
     def __post_init__(self) -> None:
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
@@ -87,7 +89,7 @@ class Options:
                 raise OptionError(
                     f"{flag(name)} must be at least {_AT_LEAST[name]} and below 2^31, not {value}"
                 )
-            if name in ("learning_rate", "lora_alpha") and not 0 < value < math.inf:
+            if name in ("learning_rate", "lora_alpha", "mtp_weight") and not 0 < value < math.inf:
                 raise OptionError(f"{flag(name)} must be a positive number, not {value}")
         for one, other in (("epochs", "steps"), ("holdout", "eval_data"), ("resume", "overwrite")):
             if getattr(self, one) and getattr(self, other):

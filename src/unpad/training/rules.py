@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unpad.backends.torch.reference import FUNCTIONS, head_columns, norm, rope, rotary_angles, route
+from unpad.backends.torch.reference import (
+    FUNCTIONS,
+    head_columns,
+    norm,
+    previous_rows,
+    rope,
+    rotary_angles,
+    route,
+)
 from unpad.graph import Weight, ops
 from unpad.graph.structure import Op
 from unpad.nn import packed
@@ -159,6 +167,9 @@ RULES: Mapping[type[Op], Callable[..., Any]] = {
     ops.Scale: _scale,
     ops.HeadColumns: lambda op, w, batch, x: head_columns(op, x),
     ops.Columns: lambda op, w, batch, x: x[:, op.start : op.stop],
+    ops.Join: lambda op, w, batch, a, b: torch.cat([a, b], 1),
+    ops.KeepRows: lambda op, w, batch, x: x,
+    ops.PreviousRows: lambda op, w, batch, x: previous_rows(x, batch.positions),
     ops.Dropout: lambda op, w, batch, x: functional.dropout(x, op.rate, w.training),
     ops.RotaryAngles: lambda op, w, batch: rotary_angles(op, batch.positions),
     ops.Rope: lambda op, w, batch, x, angles: rope(x, angles, op.head_size),

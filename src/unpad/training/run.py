@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from unpad.errors import MemoryBudgetError, NumericalError, OptionError
+from unpad.models.matching import has_mtp
 from unpad.training.base import Base
 from unpad.training.batches import Plan
 from unpad.training.cluster import Cluster, joined
@@ -92,6 +93,8 @@ class _Run:
                 "this GGUF file gives its RoPE scaling as a table, which only unpad will read from "
                 "the result; for transformers, start from the safetensors checkpoint"
             )
+        if not options.mtp_weight and has_mtp(base.checkpoint):
+            observer.tell("the model's MTP head is left out; --mtp-weight 0.3 trains and keeps it")
         self._corpus, self._held_out = self._read(base, Encoder(base.tokenizer, base.eos, columns))
         self._plan = Plan(
             self._corpus.lengths,
@@ -168,9 +171,9 @@ class _Run:
             if done % eval_every == 0:
                 self._evaluate(done)
             started = time.perf_counter()
-            loss, norm = learner.find_gradients(corpus, indices, done)
+            losses, norm = learner.find_gradients(corpus, indices, done)
             seconds = time.perf_counter() - started
-            _require_finite(loss, f"the loss of step {done + 1}")
+            _require_finite(sum(losses.values()), f"the loss of step {done + 1}")
             _require_finite(norm, f"the gradient's norm in step {done + 1}")
 
             stop, due = self._cluster.sum([self._observer.wants_to_stop(), self._is_due(done)])
@@ -186,7 +189,7 @@ class _Run:
             self._log(
                 step=done + 1,
                 epoch=epoch,
-                loss=loss,
+                **losses,
                 learning_rate=learning_rate,
                 gradient_norm=norm,
                 tokens=int(lengths.sum()),
@@ -197,7 +200,8 @@ class _Run:
         if self._held_out:
             self._evaluate(steps)
         else:
-            _require_finite(learner.evaluate(corpus, indices), "the loss after the last step")
+            losses = learner.evaluate(corpus, indices)
+            _require_finite(sum(losses.values()), "the loss after the last step")
         self._save(steps)
         return True
 
@@ -208,9 +212,9 @@ class _Run:
 
     def _evaluate(self, done: int) -> None:
         if self._held_out:
-            loss = self._learner.evaluate(self._held_out, range(len(self._held_out)))
-            _require_finite(loss, f"the held-out loss after step {done}")
-            self._log(step=done, held_out_loss=loss)
+            losses = self._learner.evaluate(self._held_out, range(len(self._held_out)))
+            _require_finite(sum(losses.values()), f"the held-out loss after step {done}")
+            self._log(step=done, **{f"held_out_{name}": loss for name, loss in losses.items()})
 
     def _log(self, **entry: float) -> None:
         self._cluster.on_first(lambda: self._folder.log(entry))

@@ -63,6 +63,11 @@ def head_columns(op: ops.HeadColumns, x: Tensor) -> Tensor:
     return heads[..., op.start : op.stop].flatten(-2)
 
 
+def previous_rows(x: Tensor, positions: Tensor) -> Tensor:
+    """For whole sequences, laid end to end."""
+    return x.roll(1, 0).masked_fill((positions == 0)[:, None], 0)
+
+
 def route(op: ops.Route, scores: Tensor, scale: Tensor | None) -> Tensor:
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     ids = scores.argsort(dim=-1, descending=True, stable=True)[:, : op.active]
@@ -85,6 +90,7 @@ class _Reference:
             Rows.OUTPUTS: torch.tensor(batch.output_rows).long(),
         }
         self._caches: dict[Cache, tuple[Tensor, Tensor]] = {}
+        self._kept: dict[Cache, Tensor] = {}
 
     def run(self, node: Node, *inputs: Tensor) -> Tensor | None:
         rows = self._rows[node.output.rows if node.output else Rows.TOKENS]
@@ -112,6 +118,13 @@ class _Reference:
                 return head_columns(op, inputs[0])
             case ops.Columns():
                 return inputs[0][:, op.start : op.stop]
+            case ops.Join():
+                return torch.cat(inputs, 1)
+            case ops.KeepRows():
+                self._kept[op.cache] = inputs[0]
+                return None
+            case ops.PreviousRows():
+                return previous_rows(self._kept[op.cache], self._positions)[rows]
             case ops.Dropout():
                 return inputs[0]
             case ops.SelectRows():
