@@ -17,9 +17,10 @@ from benchmarks.workspace import BenchmarkError, Workspace, default_folder, note
 HELD_OUT = "held-out.jsonl"
 _END = "<|endoftext|>"
 _ROWS, _HELD_OUT_ROWS = 2000, 100
+_VOCAB_SIZE = 2048
 _CONFIG = {
     "model_type": "qwen3_5_text",
-    "vocab_size": 2048,
+    "vocab_size": _VOCAB_SIZE,
     "hidden_size": 128,
     "intermediate_size": 384,
     "num_hidden_layers": 4,
@@ -98,7 +99,7 @@ def _write_tokenizer(texts: list[str], folder: Path) -> None:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=_CONFIG["vocab_size"],
+        vocab_size=_VOCAB_SIZE,
         special_tokens=[_END],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
