@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import resource
 import shutil
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -33,7 +35,9 @@ class Handler(BaseHTTPRequestHandler):
         hub.awake.wait()
         name = path.removeprefix(f"/{REPO}/resolve/{COMMIT}/")
         files = {p.relative_to(hub.folder).as_posix(): p for p in hub.folder.rglob("*.*")}
-        if path == f"/api/models/{REPO}":
+        if hub.failure:
+            self.reply(*hub.failure)
+        elif path == f"/api/models/{REPO}":
             siblings = [{"rfilename": n, "size": p.stat().st_size} for n, p in files.items()]
             self.reply(200, json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode())
         elif name not in files:
@@ -47,12 +51,13 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def reply(self, status, body, error_code=""):
+    def reply(self, status, body, error_code="", message=""):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("X-Error-Code", error_code)
+        self.send_header("X-Error-Message", message)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -67,6 +72,7 @@ def hub(tmp_path, monkeypatch):
     server.folder, server.cache = tmp_path / "repo", tmp_path / "cache"
     server.folder.mkdir()
     server.requests, server.sent, server.refusals, server.awake = 0, [], {}, threading.Event()
+    server.failure = None  # the reply to every request
     server.awake.set()
     server.handle_error = lambda *_: None  # clients that gave up
     endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -84,6 +90,16 @@ def hub(tmp_path, monkeypatch):
     server.awake.set()
     server.shutdown()
     server.server_close()
+
+
+@contextmanager
+def files_no_larger_than(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def add_files(folder, *names):
@@ -144,7 +160,7 @@ def test_pickles_and_remote_code_are_refused_before_any_weights_come(hub):
 def test_an_interrupted_download_goes_on_where_it_stopped(hub):
     write_folder(hub.folder, sharded=True)
     hub.refusals["model-00002-of-00003.safetensors"] = ""
-    with pytest.raises(CheckpointError, match="could not download model-00002"):
+    with pytest.raises(CheckpointError, match=r"could not download model-00002.*: 403"):
         open_checkpoint(REPO)
     hub.refusals.clear()
     assert_holds_sample(open_checkpoint(REPO))
@@ -182,6 +198,28 @@ def test_gated_missing_and_offline_each_say_so(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE"):
         open_checkpoint(REPO)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "expected"),
+    [
+        (401, "Invalid credentials in Authorization header", "rejects your token"),
+        (401, "Invalid username or password.", "no such model"),
+        (403, "Access to this resource is disabled.", "has disabled"),
+        (429, "", "limiting your requests"),
+    ],
+)
+def test_each_refusal_of_the_hub_is_told_apart(hub, status, message, expected):
+    hub.failure = status, b"", "", message
+    with pytest.raises(CheckpointError, match=expected):
+        open_checkpoint(REPO)
+
+
+def test_a_full_disk_names_the_cache_and_the_download_goes_on_later(hub):
+    write_folder(hub.folder)
+    with files_no_larger_than(500), pytest.raises(CheckpointError, match="HF_HUB_CACHE can name"):
+        open_checkpoint(REPO)
+    assert_holds_sample(open_checkpoint(REPO))
 
 
 def test_a_typo_inside_a_local_folder_is_reported_as_a_path(hub, tmp_path):

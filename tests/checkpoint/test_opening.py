@@ -2,6 +2,7 @@ import json
 import os
 
 import gguf
+import numpy as np
 import pytest
 
 from tests.support.checkpoint_files import (
@@ -154,3 +155,27 @@ def test_gguf_defaults_hold_sampling_and_every_end_of_turn(tmp_path):
         "top_k": 0,
         "repetition_penalty": 1.1,
     }
+
+
+@pytest.mark.parametrize("sidecar", ["mtp-m-Q8_0", "eagle3-m-Q8_0", "m-Q8_0-LoRA"])
+def test_a_sidecar_is_picked_only_by_its_whole_name(tmp_path, sidecar):
+    for name in ("m-Q8_0", sidecar):
+        write_gguf(tmp_path / f"{name}.gguf", add_sample_arrays)
+    for tag in ("", ":Q8_0"):
+        assert open_checkpoint(f"{tmp_path}{tag}").path.name == "m-Q8_0.gguf"
+    assert open_checkpoint(f"{tmp_path}:{sidecar}.gguf").path.stem == sidecar
+
+
+@pytest.mark.parametrize(
+    ("method", "value", "cause"),
+    [("add_type", "adapter", "merge it"), ("add_quantization_version", 3, "version 3")],
+)
+def test_a_gguf_file_that_would_be_misread_says_why(tmp_path, method, value, cause):
+    def fill(writer):
+        getattr(writer, method)(value)
+        writer.add_tensor(
+            "w", np.zeros((1, 34), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_0
+        )
+
+    with pytest.raises(UnsupportedError, match=cause):
+        open_checkpoint(write_gguf(tmp_path / "m.gguf", fill))

@@ -5,11 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from unpad.arrays import Bytes, Floats
 from unpad.checkpoint.quantised import QUANTISED_DECODERS
 from unpad.errors import UnsupportedError
-
-Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
 
 # Elements in a block, and the block's bytes.
 BLOCKS: dict[str, tuple[int, int]] = {
@@ -22,6 +20,7 @@ BLOCKS: dict[str, tuple[int, int]] = {
     "f6_e2m3": (4, 3),
     "f6_e3m2": (4, 3),
     "q1_0": (128, 18),
+    "q2_0": (64, 18),
     "q4_0": (32, 18),
     "q4_1": (32, 20),
     "q5_0": (32, 22),

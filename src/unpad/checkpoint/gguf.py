@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from unpad.checkpoint.dtypes import BLOCKS
 from unpad.checkpoint.files import OpenFile
 from unpad.checkpoint.strings import StringArray, short_string_ends
 from unpad.checkpoint.tensors import MAX_DIMENSIONS, StoredTensor, index_tensors, locate
@@ -20,6 +21,13 @@ _MAX_STRINGS = 1 << 22  # in all arrays together
 _MAX_DEPTH = 4
 _WINDOW = 1 << 17
 
+_QUANTISATION_VERSION = 2  # a type's blocks may change with this while its name stays
+_NOT_MODELS = {
+    "adapter": "only an adapter: merge it into its base model",
+    "imatrix": "an importance matrix, not a model",
+    "mmproj": "a model's vision or audio part, not its text model",
+}
+
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 TENSOR_TYPES = {
@@ -27,7 +35,7 @@ TENSOR_TYPES = {
     11: "q3_k", 12: "q4_k", 13: "q5_k", 14: "q6_k", 15: "q8_k", 16: "iq2_xxs", 17: "iq2_xs",
     18: "iq3_xxs", 19: "iq1_s", 20: "iq4_nl", 21: "iq3_s", 22: "iq2_s", 23: "iq4_xs", 24: "i8",
     25: "i16", 26: "i32", 27: "i64", 28: "f64", 29: "iq1_m", 30: "bf16", 34: "tq1_0", 35: "tq2_0",
-    39: "mxfp4", 40: "nvfp4", 41: "q1_0",
+    39: "mxfp4", 40: "nvfp4", 41: "q1_0", 42: "q2_0", 43: "f8_e4m3",
 }  # fmt: skip
 
 SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
@@ -175,6 +183,19 @@ def part_names(name: str) -> list[str]:
 
 def read_tensors(first: Header) -> dict[str, StoredTensor]:
     """The tensors of a file and, if it is split, of its later parts."""
+    if what := _NOT_MODELS.get(str(first.metadata.get("general.type"))):
+        raise UnsupportedError(f"{first.file.path} holds {what}")
+    tensors = _read_parts(first)
+    version = first.integer("general.quantization_version", _QUANTISATION_VERSION)
+    if version > _QUANTISATION_VERSION and any(BLOCKS[t.dtype][0] > 1 for t in tensors.values()):
+        raise UnsupportedError(
+            f"{first.file.path} has quantization version {version}, and the newest that is read "
+            f"is {_QUANTISATION_VERSION}"
+        )
+    return tensors
+
+
+def _read_parts(first: Header) -> dict[str, StoredTensor]:
     tensors = read_own_tensors(first)
     parts = first.integer("split.count", 1)
     if parts <= 1:

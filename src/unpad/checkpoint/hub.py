@@ -6,6 +6,7 @@ commit's files is kept there too.
 """
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -24,6 +25,7 @@ from unpad.errors import CheckpointError, UnpadError
 _LISTING_VERSION = 1
 _PATIENCE_SECONDS = 30.0
 _PATIENCE_WITH_CACHE_SECONDS = 3.0
+_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
 class NotFetchedError(CheckpointError):
@@ -141,8 +143,11 @@ def _cached_listing(home: Path, commit: str) -> set[str] | None:
 def _replace(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.parent.parent / f".{os.getpid()}-{threading.get_ident()}.draft"
-    draft.write_text(text)
-    draft.replace(path)
+    try:
+        draft.write_text(text)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _list(repo: str, patience: float) -> tuple[str, dict[str, int]]:
@@ -218,14 +223,25 @@ def _preview(repo: str, commit: str, name: str, path: Path) -> None:
     write_preview(path, fetch_range)
 
 
-def _explain(repo: str, error: Exception, file: str | None) -> CheckpointError:
+def _explain(repo: str, error: BaseException, file: str | None) -> CheckpointError:
     from huggingface_hub import errors
 
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__  # the client blames the connection for every refusal
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     status = getattr(getattr(error, "response", None), "status_code", None)
     cause = str(error).strip().partition("\n")[0] or "no answer in time"
     if isinstance(error, errors.GatedRepoError):
         return CheckpointError(f"{repo} is gated: accept its terms on its hub page, then {log_in}")
+    if status == 401 and "Invalid credentials" in str(error):
+        return CheckpointError(f"the hub rejects your token, which may have expired: {log_in} anew")
+    if isinstance(error, errors.DisabledRepoError):
+        return CheckpointError(f"the hub has disabled {repo}")
+    if isinstance(error, OSError) and error.errno in _UNWRITABLE and file is not None:
+        return CheckpointError(
+            f"could not save {file} of {repo} in {_cache_folder()}: {error.strerror}. "
+            "HF_HUB_CACHE can name another folder"
+        )
     if file is not None:
         return CheckpointError(f"could not download {file} of {repo}: {cause}")
     if isinstance(error, errors.OfflineModeIsEnabled):
@@ -234,4 +250,6 @@ def _explain(repo: str, error: Exception, file: str | None) -> CheckpointError:
         return NotFetchedError("it is not a valid hub id")
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
         return NotFetchedError(f"the hub offers no such model (if it is private, {log_in})")
+    if status == 429:
+        return NotFetchedError(f"the hub is limiting your requests: wait, or {log_in}")
     return NotFetchedError(f"it is not fully cached, while the hub cannot be reached ({cause})")

@@ -19,6 +19,8 @@ _SIDE_FILES = (
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
+# Draft heads, adapters and bare vocabularies, as GGUF's naming convention and llama.cpp mark them.
+_SIDECAR = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3)-[^/]*$|-(lora|vocab)$")
 # Families that transformers implements itself, so that their `auto_map` is only a leftover.
 _NATIVE_MODEL_TYPE = re.compile(
     r"llama.*|gpt2|gpt_.+|gptj|mistral.*|mixtral|ministral.*|qwen\d.*|phi\d?|phimoe|gemma.*"
@@ -62,6 +64,9 @@ def choose_safetensors(source: str, files: Collection[str]) -> str:
 def choose_gguf(source: str, files: Collection[str], tag: str | None, weights: bool) -> str | None:
     """The GGUF file (its first part) that `tag` picks, or None if the checkpoint is not GGUF."""
     models = sorted({_first_part(name) for name in files if _is_gguf_model(name)})
+    # These end in the same tags as their model, so one is taken only if it is named in full.
+    wanted = _stem(tag or "")
+    models = [n for n in models if not _SIDECAR.search(_stem(n)) or _stem(n) == wanted] or models
     if tag is None:
         has_tokenizer = "tokenizer.json" in files or "vocab.json" in files
         if not models or _safetensors_candidates(files) or (has_tokenizer and not weights):
@@ -74,7 +79,6 @@ def choose_gguf(source: str, files: Collection[str], tag: str | None, weights: b
         return models[0]
     if not models:
         raise CheckpointError(f"{source} holds no GGUF file for ':{tag}' to pick")
-    wanted = _stem(tag)
     # "Q4_0" is the end of a name, and so is neither "IQ4_0" nor the start of "Q4_0_4_4".
     patterns = [re.escape(wanted), rf".*[-./]{re.escape(wanted)}", rf".*_{re.escape(wanted)}"]
     for pattern in patterns:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
+from unpad.arrays import Bytes, Floats
+
 Levels = NDArray[np.integer[Any]]
 
 _IQ4_LEVELS = np.array(

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from unpad.checkpoint.dtypes import BLOCKS, DECODERS, Bytes, Floats, dequantize
+from unpad.arrays import Bytes, Floats
+from unpad.checkpoint.dtypes import BLOCKS, DECODERS, dequantize
 from unpad.checkpoint.files import OpenFile
 from unpad.errors import UnsupportedError
 

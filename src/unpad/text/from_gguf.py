@@ -20,7 +20,7 @@ _NAMED_IDS = {
     "bos_token": "bos_token_id",
     "eos_token": "eos_token_id",
     "unk_token": "unknown_token_id",
-    "sep_token": "seperator_token_id",  # the format's spelling
+    "sep_token": "seperator_token_id",  # as llama.cpp writes it
     "pad_token": "padding_token_id",
     "mask_token": "mask_token_id",
 }
