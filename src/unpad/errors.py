@@ -13,6 +13,10 @@ class UnsupportedError(UnpadError):
     """A valid checkpoint or option asks for something that unpad does not implement."""
 
 
+class MissingExtraError(UnsupportedError, ModuleNotFoundError):
+    """An optional dependency is not installed."""
+
+
 class OptionError(UnpadError, ValueError):
     """An argument or generation option is unknown or makes no sense."""
 

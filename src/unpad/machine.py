@@ -1,4 +1,4 @@
-"""What this process may really use: cores, memory and instruction sets."""
+"""What this process may really use: cores, memory, instruction sets and GPUs."""
 
 import math
 import os
@@ -10,6 +10,7 @@ from unpad.errors import OptionError
 
 INSTRUCTION_SET_VARIABLE = "UNPAD_INSTRUCTION_SET"
 _ROOT = Path("/")
+_NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is Windows', under WSL
 _THREAD_RESERVATIONS = 512 << 20  # address space for the stacks and heaps of threads yet to start
 
 
@@ -24,6 +25,10 @@ def instruction_set() -> str:
             f"{INSTRUCTION_SET_VARIABLE} is {forced!r}, but this processor runs {', '.join(usable)}"
         )
     return forced or usable[0]
+
+
+def has_nvidia_driver() -> bool:
+    return any(map(os.path.exists, _NVIDIA_DEVICES))
 
 
 def usable_cores(root: Path = _ROOT) -> int:

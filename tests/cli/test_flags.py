@@ -55,3 +55,13 @@ def test_help_and_version_import_nothing_heavy(flag, expected):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"numpy", "rich", "pydantic", "tokenizers", "torch", "huggingface_hub"}
+
+
+def test_the_version_names_the_kernels_and_threads_that_a_model_would_get(capsys, monkeypatch):
+    monkeypatch.setenv("UNPAD_INSTRUCTION_SET", "portable")
+    monkeypatch.setattr("unpad.machine.usable_cores", lambda: 7)
+    build_app(["plan"])(["--version"], standalone_mode=False)
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == f"unpad {unpad.__version__}"
+    assert "native back end: portable, 7 threads" in lines
+    assert lines[-1].startswith("torch back end: torch 2.")

@@ -1,17 +1,15 @@
 """Decides where a model runs. PyTorch is imported only if it may be needed."""
 
 import logging
-import os
-from importlib.util import find_spec
 
+from unpad import machine
 from unpad.backends.base import Backend
 from unpad.calls.settings import Settings
 from unpad.errors import OptionError, UnsupportedError
+from unpad.extras import require_extra
 from unpad.models import Model
 
 logger = logging.getLogger("unpad")
-
-_NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is Windows', under WSL
 
 
 def choose_gpu(settings: Settings) -> int | None:
@@ -22,7 +20,7 @@ def choose_gpu(settings: Settings) -> int | None:
         return int(str(settings.device).partition(":")[2] or 0)
     if settings.device != "auto" or settings.backend == "native" or _native_only(settings):
         return None
-    if not any(map(os.path.exists, _NVIDIA_DEVICES)):
+    if not machine.has_nvidia_driver():
         return None
     try:
         _require_torch()
@@ -83,8 +81,4 @@ def _native_only(settings: Settings) -> str | None:
 
 
 def _require_torch() -> None:
-    if find_spec("torch") is None:
-        raise UnsupportedError(
-            "GPUs, tensor parallelism and the torch back end need PyTorch: "
-            "pip install 'unpad[torch]'"
-        )
+    require_extra("torch", "GPUs, tensor parallelism and the torch back end", "torch")

@@ -54,14 +54,21 @@ def build_app(commands: list[str]) -> typer.Typer:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        terminal.write(f"unpad {unpad.__version__}\n")
+        from unpad.cli.version import describe
+
+        terminal.write(describe())
         raise typer.Exit
 
 
 def _root(
     version: Annotated[
         bool,
-        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+        typer.Option(
+            "--version",
+            help="Show the version, instruction set, threads and back ends.",
+            callback=_show_version,
+            is_eager=True,
+        ),
     ] = False,
 ) -> None:
     """Run language models without computing what nobody asked for."""

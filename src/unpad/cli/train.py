@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +12,7 @@ import typer
 
 from unpad.cli import terminal
 from unpad.cli.flags import Encoding, Flag, FlagGroup, Json
-from unpad.errors import UnsupportedError
+from unpad.extras import require_extra
 
 if TYPE_CHECKING:
     from unpad.training.run import Summary
@@ -90,8 +89,7 @@ def train(
         encoding=encoding,
         **training,
     )
-    if not find_spec("torch") or not find_spec("safetensors"):
-        raise UnsupportedError("training needs PyTorch: pip install 'unpad[torch]'")
+    require_extra("torch", "training", "torch", "safetensors")
     from unpad.training import run
     from unpad.training.cluster import is_first_process
 

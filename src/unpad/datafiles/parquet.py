@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from unpad.datafiles.rows import Place, Row
-from unpad.errors import DataError, UnsupportedError
+from unpad.errors import DataError
+from unpad.extras import require_extra
 
 
 def parquet_columns(path: Path) -> tuple[str, ...]:
@@ -24,11 +25,10 @@ def read_parquet(path: Path) -> Iterator[Row]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise UnsupportedError(f"{path} is Parquet: pip install 'unpad[parquet]'") from None
+    require_extra("parquet", f"{path}, which is Parquet", "pyarrow")
+    import pyarrow
+    import pyarrow.parquet
+
     try:
         # Without a buffer size, a whole row group is read at once.
         with (

@@ -8,7 +8,7 @@ from typing import Any
 from unpad.calls.settings import Settings
 from unpad.datafiles.rows import Place, Row
 from unpad.decoding.options import strings, whole_number
-from unpad.errors import UnsupportedError
+from unpad.extras import require_extra
 from unpad.jobs.formats import free_name, our_columns
 from unpad.jobs.recipe import Recipe
 from unpad.jobs.values import as_json
@@ -40,10 +40,9 @@ def process(
 
     Each worker reserves `threads` CPUs and loads `LLM(model, threads=threads, **arguments)`.
     """
-    try:
-        from ray.data import ActorPoolStrategy
-    except ImportError:
-        raise UnsupportedError("this needs Ray: pip install 'unpad[ray]'") from None
+    require_extra("ray", "a Ray Data stage", "ray", "pyarrow")
+    from ray.data import ActorPoolStrategy
+
     listed = None if labels is None else strings("labels", labels)
     recipe = Recipe(template, system, chat, listed, dict(options or {}))
     arguments["threads"] = threads

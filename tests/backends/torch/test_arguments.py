@@ -13,7 +13,6 @@ from tests.support.devices import DEVICES, GPU, backend_of, needs_gpu, on_torch
 from tests.support.op_graphs import SMALL, model_of, run_steps
 from tests.support.zoo import random_ids, tiny
 from unpad.backends.torch.weights import Weights
-from unpad.calls import devices
 from unpad.errors import MemoryBudgetError, OptionError, UnsupportedError
 
 without_gpu = pytest.mark.skipif(GPU, reason="there is a GPU")
@@ -68,7 +67,7 @@ def test_no_cuda_is_an_error_with_a_way_out(memory):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(devices, "find_spec", lambda name: None)
+    monkeypatch.setattr("unpad.extras.find_spec", lambda name: None)
     with pytest.raises(UnsupportedError, match=r"pip install 'unpad\[torch\]'"):
         tiny("llama").llm(device="cuda")
 
