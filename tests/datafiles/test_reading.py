@@ -236,3 +236,25 @@ def test_damage_never_escapes_as_another_error(tmp_path_factory, name, at, noise
         assert all(item.place.line > 0 for item in open_data(path, expect=NAMES).items())
     except UnpadError as error:
         assert name in str(error)
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("a,b\n" + 'x","\n' * 30000, 30000),  # each line opens a quote that never ends
+        ("a,b\n" + " " * 200000 + "x,y\n", 1),
+        ("sep=;" + "\t" * 200000 + "x\n1\n", 1),
+    ],
+    ids=["quotes", "spaces", "tabs"],
+)
+def test_time_does_not_grow_with_the_square_of_the_file(saved, text, count):
+    assert sum(1 for _ in saved("a.csv", text).items()) == count
+
+
+def test_an_open_quote_holds_one_rows_memory_at_most(saved, monkeypatch):
+    monkeypatch.setattr("unpad.datafiles.tables._MAX_ROW_LINES", 3)
+    file = saved("a.csv", 'prompt,completion\n"1\n2\n3",a\n"4\n5,b\n6,c\n7",d\n')
+    assert [getattr(item, "fields", {}).get("completion") for item in file.items()] == [
+        *("a", None, "b", "c", "d")
+    ]

@@ -165,3 +165,9 @@ def test_any_text_parses_the_same_however_it_is_cut():
         text = "".join(rng.choices(fragments, k=rng.randint(0, 14)))
         calls += len(both_ways(text, rng.choice([None, BEGUN, OPTIONAL]))[2])
     assert calls > 100
+
+
+@pytest.mark.timeout(20)
+def test_a_reply_that_loops_on_the_start_of_a_call_is_read_in_linear_time():
+    text = '<tool_call>{"a": [' * 5000
+    assert parse([text], ReplyFormat(None, TAGGED)) == ("", text, [])

@@ -9,7 +9,7 @@ from unpad.datafiles.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Row
 from unpad.datafiles.source import Source, is_decoration
 
 _CHUNK = 1 << 16
-_FILLER = re.compile(r"(?:[\s,\ufeff]+|(?://|```)[^\n]*(?:\n|\Z))*")
+_FILLER = re.compile(r"(?:[\s,\ufeff]+|(?://|```)[^\n]*(?:\n|\Z))*+")
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|examples|items|train)"\s*:\s*\[')
 _KINDS = {type(None): "null", bool: "true or false", str: "a string", list: "an array"}
 

@@ -43,7 +43,7 @@ _MARK_UNDECODABLE = "unpad.mark"
 codecs.register_error(
     _MARK_UNDECODABLE, lambda error: (_UNDECODABLE, cast(UnicodeDecodeError, error).end)
 )
-_DECORATION = re.compile(r"\s*(```\w*)?\s*")
+_DECORATION = re.compile(r"\s*+(```\w*)?\s*")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from unpad.datafiles.rows import MAX_ROW_CHARACTERS, BadRow, Row, plain_name
 from unpad.datafiles.source import Source, is_decoration
 
 _SAMPLE_LINES = 200
-_SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\s*', re.IGNORECASE)
+_MAX_ROW_LINES = 1 << 20
+_SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*+\s*', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -101,11 +102,20 @@ def _records(lines: Iterable[tuple[int, str]], dialect: Dialect) -> Iterator[_Re
     fresh = iter(lines)
     returned: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
+    # A quote that is open at the end of a line before this one is known to end badly.
+    failed_at = 0
 
     def feed() -> Iterator[str]:
+        """Ends early, which the reader takes for an unclosed quote, if the record cannot end."""
+        held = 0
         while line := (returned.popleft() if returned else next(fresh, None)):
+            held = len(line[1]) + (held if taken else 0)
             taken.append(line)
+            if held > MAX_ROW_CHARACTERS or len(taken) > _MAX_ROW_LINES:
+                return
             yield line[1]
+            if taken and line[0] < failed_at:
+                return
 
     while True:
         reader = csv.reader(
@@ -119,7 +129,7 @@ def _records(lines: Iterable[tuple[int, str]], dialect: Dialect) -> Iterator[_Re
                     yield record
             return
         except csv.Error:
-            record = _Record(*taken[0], None)
+            record, failed_at = _Record(*taken[0], None), max(failed_at, taken[-1][0])
             returned.extendleft(reversed(taken[1:]))
             taken.clear()
             if dialect.delimiter == "\t":  # many TSV files never quote, so a quote is just text

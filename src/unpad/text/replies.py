@@ -15,6 +15,8 @@ Syntax = Literal["xml", "json", "gemma", "list", "bare"]
 GAP = 2  # the newlines that may part the reasoning from the answer
 CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
 _GEMMA_OPENING, _GEMMA_CLOSING = "<|tool_call>", "<tool_call|>"
+# Characters. A model that loops on the start of a call would have each start read to the end.
+_MOST_REREAD = 1 << 18
 _REASONING_MARKERS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
@@ -131,7 +133,8 @@ class ReplyParser:
         if tools.syntax == "bare":
             yield from self._calls_here(tools, known_only=True)
         while (yield from scanner.until((tools.opening,), text)):
-            if (yield from self._calls_here(tools, known_only=False)):
+            patient = scanner.rewound < _MOST_REREAD
+            if patient and (yield from self._calls_here(tools, known_only=False)):
                 text.held = text.held if self._calls > 1 else ""
             else:
                 text(tools.opening)

@@ -15,6 +15,7 @@ class Scanner:
         self.unread = ""
         self.ended = False
         self.cut_short = False  # it ended for want of tokens
+        self.rewound = 0  # characters in all
         self._taken: list[str] | None = None
 
     def take(self, count: int) -> str:
@@ -28,7 +29,9 @@ class Scanner:
 
     def rewind(self) -> None:
         """Back to the mark."""
-        self.unread, self._taken = "".join(self._taken or ()) + self.unread, None
+        taken, self._taken = "".join(self._taken or ()), None
+        self.unread = taken + self.unread
+        self.rewound += len(taken)
 
     def peek(self) -> Step[str]:
         """The next character; empty at the end."""
