@@ -1,5 +1,6 @@
 """Submits jobs and waits for them. However the wait ends, what is left of them is cancelled."""
 
+import os
 import queue
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 from unpad.calls.jobs import Job
 from unpad.decoding.results import Piece, Result
 from unpad.engine import Engine
-from unpad.errors import UnpadError
+from unpad.errors import EngineClosedError, UnpadError
 
 T = TypeVar("T")
 
@@ -29,6 +30,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._events: queue.SimpleQueue[Piece | End] = queue.SimpleQueue()
         self._wake: Callable[[], Any] | None = None
+        self._process = os.getpid()
 
     def put(self, event: Piece | End) -> None:
         self._events.put(event)
@@ -41,7 +43,8 @@ class Mailbox:
             try:
                 return self._events.get(timeout=_SIGNAL_SECONDS)
             except queue.Empty:
-                continue
+                if self._process != os.getpid():  # the engine's thread stayed in the parent
+                    raise EngineClosedError("a stream does not survive a fork") from None
 
     async def aget(self) -> Piece | End:
         import asyncio  # 50 ms that other callers need not pay

@@ -32,6 +32,9 @@ def run(arguments: list[str]) -> None:
     except unpad.UnpadError as error:
         terminal.error(str(error))
         sys.exit(1)
+    except OSError as error:  # the machine's doing, such as no folder for temporary files
+        terminal.error(str(error))
+        sys.exit(1)
     except MemoryError:
         terminal.error("out of memory; try a smaller --context, or --quant")
         sys.exit(1)

@@ -115,9 +115,9 @@ class Folder:
     def history(self) -> Iterator[dict[str, Any]]:
         with self._writing(), suppress(FileNotFoundError), (self.path / METRICS).open("rb") as file:
             for line in file:
-                with suppress(ValueError):  # a crash can leave half a line
+                with suppress(ValueError, RecursionError):  # a crash can leave half a line
                     entry = json.loads(line)
-                    if isinstance(entry, dict) and "step" in entry:
+                    if isinstance(entry, dict) and "step" in entry and _are_figures(entry):
                         yield entry
 
     def rewind(self, step: int) -> None:
@@ -167,7 +167,10 @@ class Folder:
         if not (self.path / WEIGHTS).exists():
             return 0
         with self._opened(WEIGHTS) as file:
-            return int(file.metadata()["step"])
+            step = file.metadata().get("step", "")
+        if not step.isdecimal() or len(step) > 18:
+            raise CheckpointError(f"cannot resume: {self.path / WEIGHTS} does not name its step")
+        return int(step)
 
     @contextmanager
     def _opened(self, name: str) -> Iterator[Any]:
@@ -200,6 +203,10 @@ class Folder:
         except (OSError, SafetensorError) as error:
             cause = getattr(error, "strerror", None) or error
             raise CheckpointError(f"cannot write to {self.path}: {cause}") from None
+
+
+def _are_figures(entry: Mapping[str, Any]) -> bool:
+    return all(type(value) in (int, float) and abs(value) < 1e300 for value in entry.values())
 
 
 def _state_name(step: int) -> str:

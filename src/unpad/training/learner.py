@@ -125,8 +125,8 @@ class Learner:
     def restore(self, read: Callable[[str], Tensor], step: int) -> None:
         def read_like(name: str, parameter: Tensor) -> Tensor:
             tensor = read(name)
-            if tensor.shape != parameter.shape:
-                raise CheckpointError(f"the saved {name} does not have this model's shape")
+            if (tensor.shape, tensor.dtype) != (parameter.shape, parameter.dtype):
+                raise CheckpointError(f"the saved {name} does not have this model's shape and type")
             return self._placed_like(tensor, parameter)
 
         with torch.no_grad():

@@ -57,7 +57,7 @@ class Summary:
             totals = {name: total + entry.get(name, 0) for name, total in totals.items()}
         tokens, padded, seconds = totals.values()
         losses = last.get("loss"), last.get("held_out_loss")
-        rate, saved = (tokens / seconds, 1 - tokens / padded) if tokens else (None, 0.0)
+        rate, saved = tokens / seconds if seconds else None, 1 - tokens / padded if padded else 0.0
         return cls(str(folder.path), finished, last.get("step", 0), *losses, tokens, rate, saved)
 
 

@@ -1,0 +1,204 @@
+"""Seeded walks through submissions, cancellations and steps, in a pool that is too small.
+
+The test takes the place of the engine's thread, so a seed gives the same walk every time. No
+published family has a window, global attention and recurrent state at once, so one is made here.
+"""
+
+import json
+import random
+import shutil
+import threading
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+from tests.released.surface import MODEL
+from tests.support.decoding import assert_nothing_leaked
+from tests.support.drafts import eager
+from tests.support.zoo import Tiny
+from unpad.calls.prompts import Encoded
+from unpad.llm import machinery
+from unpad.models import blocks, llama, mamba2, rope
+from unpad.models.families import ARCHITECTURES
+
+CONTEXT, LONGEST_PROMPT, MOST_NEW, WIDEST = 200, 130, 70, 3
+LABELS = ["ab", "abc", "b"]
+CONFIG = dict(
+    model_type="hybrid",
+    vocab_size=257,
+    hidden_size=32,
+    intermediate_size=32,
+    num_attention_heads=2,
+    num_heads=4,
+    head_dim=16,
+    n_groups=1,
+    state_size=8,
+)
+OPTIONS = {
+    "greedy": {},
+    "sample": dict(temperature=1.0, seed=5, repetition_penalty=1.2),
+    "samples": dict(temperature=1.0, seed=1, num_return_sequences=WIDEST),
+    "beams": dict(num_beams=WIDEST, num_return_sequences=2),
+    "regex": dict(regex="(abc)+"),  # what a lookup drafts well
+    "stream": dict(logit_bias={5: 9.0, 6: 9.0}),
+}
+KINDS = [*OPTIONS, "classify", "score"]
+
+
+def build(c):
+    g, x = blocks.embedding(c)
+    heads = blocks.Heads.of(c)
+    attention = blocks.Attention.of(c, heads, rope.rotary_angles(g, c, heads.size))
+    mixers = replace(attention, window=37), lambda g, x: mamba2.mixer(g, c, x), attention
+    for index, mixer in enumerate(mixers):
+        x = blocks.layer(g.scope(f"layers.{index}"), c, x, mixer, blocks.dense(c))
+    return blocks.head(g, c, x)
+
+
+@pytest.fixture
+def hybrid(tmp_path, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "hybrid", replace(llama.ARCHITECTURE, build=build))
+    shutil.copytree(MODEL, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    return Tiny(tmp_path, None)
+
+
+@dataclass(frozen=True)
+class Call:
+    kind: str
+    prompt: list
+    new: int
+
+    def job(self, llm):
+        maker, prompt = machinery(llm)[0], Encoded(self.prompt, (len(self.prompt) // 2,))
+        if self.kind == "score":
+            return maker.score(prompt)
+        if self.kind == "classify":
+            return maker.classify(prompt, *maker.labels(LABELS))
+        options = dict(OPTIONS[self.kind], max_new_tokens=self.new, logprobs=True)
+        listener = (lambda piece: None) if self.kind == "stream" else None
+        return maker.generate(prompt, maker.task(options), listener)
+
+
+def comparable(result):
+    if isinstance(result, np.ndarray):
+        return result.tolist()
+    return replace(result, usage=replace(result.usage, cached_tokens=0))
+
+
+class Walk:
+    def __init__(self, llm, solo, seed):
+        self.llm, self.solo, self.engine = llm, solo, machinery(llm)[1]
+        self.chance, self.seen = random.Random(seed), Counter()
+        self.open = {}  # each request's call and job, oldest first
+        self.texts = [[1]]  # that later prompts may continue
+        self.oldest_for = 0  # steps
+
+    def shrink(self, pools):
+        """Leaves each just enough for the largest request, and admits more than is prudent."""
+        scheduler, has_room = self.engine._scheduler, self.engine._scheduler._has_room
+        scheduler._has_room = lambda *asked: self.chance.random() < 0.1 or has_room(*asked)
+        least = machinery(self.llm)[0]._needs.of(LONGEST_PROMPT, MOST_NEW, WIDEST)
+        for index in pools:
+            scheduler.store.pools[index].capacity = least[index]
+
+    def submit(self):
+        chance = self.chance
+        stem = chance.choice(self.texts[-6:])
+        stem = stem[: chance.choice([0, 0, 20, 31, 32, 33, 64, 128])]
+        prompt = stem + chance.choices(range(4, 9), k=chance.choice([1, 2, 31]))
+        call = Call(chance.choice(KINDS), [1, *prompt[1:], 4], chance.randint(1, MOST_NEW))
+        call = replace(call, prompt=call.prompt[:LONGEST_PROMPT])
+        job = call.job(self.llm)
+        job.request.on_end = lambda error: self.end(job.request, error)
+        self.open[job.request] = call, job
+        self.texts.append(call.prompt)
+        self.engine._thread = threading.current_thread()
+        self.engine.submit([job.request])
+
+    def end(self, request, error):
+        self.ended.append((*self.forget(request), error))
+
+    def forget(self, request):
+        if request is next(iter(self.open)):
+            self.oldest_for = 0
+        return self.open.pop(request)
+
+    def cancel(self, requests):
+        for request in requests:
+            self.seen["cancelled running" if request.running else "cancelled waiting"] += 1
+            self.forget(request)
+        self.engine.cancel(requests)
+
+    def cancel_one(self):
+        self.cancel(self.chance.sample(list(self.open), min(len(self.open), 1)))
+
+    def interrupt(self):
+        """Cancels all that a step holds once it is assembled, as Ctrl-C does."""
+        backend = self.engine._backend
+
+        def cancel_and_run(*arguments, **more):
+            del backend.run
+            self.cancel(list(dict.fromkeys(chunk.request for chunk in self.engine._in_step)))
+            self.seen["interrupted"] += 1
+            return backend.run(*arguments, **more)
+
+        backend.run = cancel_and_run
+        self.step()
+        vars(backend).pop("run", None)
+
+    def step(self):
+        self.ended = []
+        if self.engine._take_arrivals():
+            self.engine._step()
+            self.oldest_for += 1
+        for call, job, error in self.ended:
+            assert error is None, call
+            assert comparable(job.result()) == comparable(
+                self.solo._wait([call.job(self.solo)], True)
+            )
+            self.seen[call.kind] += 1
+            if call.kind in OPTIONS:
+                self.texts.append(call.prompt + job.result().token_ids)
+        # At worst the oldest computes one token a step, and once again after it was set aside.
+        assert self.oldest_for <= 2 * (LONGEST_PROMPT + WIDEST * MOST_NEW), "a request starves"
+        for pool in self.engine._scheduler.store.pools:
+            assert pool.free + len(pool.live.keys() | pool.cached.keys()) == pool.capacity
+
+    def run(self, length):
+        moves = {self.step: 160, self.submit: 30, self.cancel_one: 3, self.interrupt: 1}
+        for move in self.chance.choices(list(moves), list(moves.values()), k=length):
+            if move != self.submit or len(self.open) < 10:
+                move()
+        while self.open:
+            self.step()
+        self.step()
+
+
+@pytest.mark.parametrize("draft", [None, "ngram"])
+@pytest.mark.parametrize(
+    ("scarce", "step_tokens"), [([0], 64), ([1], 19), ([2], 7), ([0, 1, 2], 33)]
+)
+def test_every_result_equals_its_solo_run_and_nothing_leaks_or_starves(
+    hybrid, scarce, step_tokens, draft
+):
+    settings = dict(step_tokens=step_tokens, random_weights=True, draft=draft)
+    with (
+        hybrid.llm(context=CONTEXT, **settings) as llm,
+        hybrid.llm(random_weights=True, prefix_cache=False, draft=None) as solo,
+    ):
+        if draft:
+            eager(llm)  # or else the clock would decide how much is guessed
+        walk = Walk(llm, solo, seed=step_tokens)
+        walk.shrink(scarce)
+        try:
+            walk.run(700)
+        finally:
+            walk.engine._thread = None
+        stats, store = llm.stats, walk.engine._scheduler.store
+        assert_nothing_leaked(llm)
+    assert len(store.pools) == 3 and stats.preemptions and stats.cached_tokens
+    assert walk.seen.keys() >= {"beams", "samples", "cancelled running", "interrupted"}
+    assert draft is None or 0 < stats.accepted < stats.drafted
