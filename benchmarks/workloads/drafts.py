@@ -23,6 +23,9 @@ GREEDY: dict[str, Any] = {"do_sample": False}
 SAMPLED: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95}
 NO_SLOWER = Target("ratio", 0.97)
 
+Source = str | Callable[[Setup], str]
+"""An argument of LLM, or what makes one."""
+
 
 @contextmanager
 def step_time(model: str, rows: int, setup: Setup) -> Iterator[Sampler]:
@@ -66,18 +69,19 @@ def mt_bench(setup: Setup) -> list[str]:
 class Answering:
     """Each pair answers the next question, or with a batch the first ones under the next seed."""
 
-    model: str | Callable[[Setup], str]  # a GGUF file's name, or what gives a checkpoint's path
+    model: Source
     questions: Callable[[Setup], Sequence[str]]
     new_tokens: int
     options: dict[str, Any]
     batch: int = 1
+    quant: str | None = "q8_0"
     answers: dict[int, list[list[int]]] = field(default_factory=dict)  # by pair
 
     @contextmanager
-    def contender(self, draft: str | None, setup: Setup) -> Iterator[Sampler]:
-        model, questions = self.model, self.questions(setup)
-        path = str(gguf_file(setup.workspace, model)) if isinstance(model, str) else model(setup)
-        arguments = {"quant": "q8_0", "prefix_cache": self.batch > 1, "threads": setup.threads}
+    def contender(self, draft: Source | None, setup: Setup) -> Iterator[Sampler]:
+        questions, path = self.questions(setup), _path(self.model, setup)
+        draft = draft and _path(draft, setup)
+        arguments = {"quant": self.quant, "prefix_cache": self.batch > 1, "threads": setup.threads}
         with unpad.LLM(path, draft=draft, **arguments) as llm:
             prompts = [_prompt(llm, question) for question in questions]
             # A batch's prompts are then in the prefix cache, so that its time is that of decoding.
@@ -104,9 +108,17 @@ class Answering:
                 f"in all; {llm.stats.accepted} of {llm.stats.drafted} drafted tokens accepted"
             )
 
-    def against_plain(self, name: str, draft: str, *targets: Target) -> Workload:
+    def against_plain(self, name: str, draft: Source, *targets: Target) -> Workload:
         peers = {"no drafts": partial(self.contender, None)}
         return Workload(f"draft-{name}", "tokens/s", partial(self.contender, draft), peers, targets)
+
+
+def _path(source: Source, setup: Setup) -> str:
+    return source if isinstance(source, str) else source(setup)
+
+
+def _gguf(name: str) -> Source:
+    return lambda setup: str(gguf_file(setup.workspace, name))
 
 
 def _prompt(llm: "unpad.LLM", question: str) -> list[int]:
@@ -140,7 +152,7 @@ def _verifying(model: str, *targets: Target) -> Workload:
     return Workload(f"draft-verify-{model}", "ms", ours, peers, targets, lower_is_better=True)
 
 
-def _open_ended(name: str, model: str | Callable[[Setup], str], draft: str) -> list[Workload]:
+def _open_ended(name: str, model: Source, draft: Source) -> list[Workload]:
     kinds = {
         "greedy": Answering(model, mt_bench, 64, GREEDY),
         "sampled": Answering(model, mt_bench, 64, SAMPLED),
@@ -150,7 +162,7 @@ def _open_ended(name: str, model: str | Callable[[Setup], str], draft: str) -> l
 
 
 def _quoting(name: str, questions: Sequence[str]) -> Workload:
-    answering = Answering(SMALL, lambda setup: questions, 160, GREEDY)
+    answering = Answering(_gguf(SMALL), lambda setup: questions, 160, GREEDY)
     return answering.against_plain(f"ngram-{name}", "ngram", Target("ratio", 2))
 
 
@@ -161,6 +173,10 @@ WORKLOADS = [
     _verifying("hybrid-q4_k_m"),
     _quoting("edits", EDITS),
     _quoting("extraction", EXTRACTIONS),
-    *_open_ended("ngram", SMALL, "ngram"),
-    *_open_ended("model", GPT2, DISTILGPT2),
+    *_open_ended("ngram", _gguf(SMALL), "ngram"),
+    *_open_ended("model", _gguf(GPT2), DISTILGPT2),
+    # distilgpt2 is too large to pay. This draft model reads a third of its model's bytes.
+    Answering(_gguf("135m-bf16"), mt_bench, 64, GREEDY, quant=None).against_plain(
+        "model-q4_0-for-bf16", _gguf("135m-q4_0"), NO_SLOWER
+    ),
 ]

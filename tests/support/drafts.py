@@ -18,7 +18,7 @@ class Eager(Pacer):
         return None
 
     def best(self, load, chances, spent=0):
-        return (rows := min(len(chances), self._most_rows)), rows
+        return (rows := min(len(chances), self._most_rows)), 1 + rows
 
 
 class Scripted:

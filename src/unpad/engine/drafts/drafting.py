@@ -24,10 +24,13 @@ MOST_TOKENS = 15  # of one sequence's draft
 RING_ROWS = 32  # and of all the drafts in a step, with recurrent state
 
 _LEAST_CHANCE = 0.05
-# While nothing is drafted: the share of the time that may go on looking, and on trying a guesser.
-_LOOKING_SHARE, _TRIAL_SHARE = 0.015, 0.005
+# While nothing is drafted, this share of the time may go on looking for a chance.
+_LOOKING_SHARE = 0.015
 _LONGEST_REST = 16
-_FIRST_TRIALS = 6
+# A guesser that seems not to pay may lose this much on trials, in plain steps: for each step, and
+# for each guess that it got right. Its very first trials are free.
+_CREDIT_PER_STEP, _CREDIT_PER_HIT = 0.005, 0.05
+_FIRST_TRIALS = 4
 _HORIZON = 48  # a guesser's backlog must pay for itself within this many tokens
 
 # A guesser's kinds: a guess not yet made, then one for each level of its own confidence. A step's
@@ -68,17 +71,17 @@ class Drafting:
         self._load = load = sum(chunk.rows for chunk in chunks)
         self._decoding = load == len(chunks) and all(chunk.branch.tokens for chunk in chunks)
         self._proposals, self._drafted = [], 0
-        self._credit += _TRIAL_SHARE
+        self._credit += _CREDIT_PER_STEP
         self._began = perf_counter()
         spare = min(self._scheduler.step_tokens - load, self._most_rows)
         if self._rest:
             self._rest -= 1
         elif spare and self.pacer.may_draft(load, decoding=self._decoding):
-            self._add_drafts(chunks, spare)
-            if not self._drafted and (plain := self.pacer.plain_seconds(load)):
-                # `_began` has moved on by the time that a guesser took, which has its own budget.
-                looking = perf_counter() - self._began
-                self._rest = min(int(looking / (_LOOKING_SHARE * plain)), _LONGEST_REST)
+            spent = self._add_drafts(chunks, spare)
+            if not (self._drafted or spent) and (plain := self.pacer.plain_seconds(load)):
+                # A quotation can begin at any token, but a guesser's prospects change slowly.
+                allowed = plain * _LOOKING_SHARE / (1 if self._looks_up else 8)
+                self._rest = min(int((perf_counter() - self._began) / allowed), _LONGEST_REST)
         return self._drafted
 
     def learn(self) -> None:
@@ -91,6 +94,7 @@ class Drafting:
                 odds.record(kind, token == guess)
                 if proposal.computed:
                     odds.record(kind - kind % len(_FIRST_RATES), token == guess)
+                    self._credit += _CREDIT_PER_HIT * (token == guess)
                 if token != guess:
                     break
         self._proposals = []
@@ -101,7 +105,8 @@ class Drafting:
         if self.guesser:
             self.guesser.sweep()
 
-    def _add_drafts(self, chunks: list[Chunk], spare: int) -> None:
+    def _add_drafts(self, chunks: list[Chunk], spare: int) -> float:
+        """Returns what was spent on guessing."""
         best: dict[int, Proposal] = {}  # by place in the step
         unguessed: dict[int, Proposal] = {}
         for place, chunk in enumerate(chunks):
@@ -138,12 +143,14 @@ class Drafting:
                 chunks[place] = self._drafted_chunk(best[place], count)
         for place in unguessed:
             self._store.trim(chunks[place].state, chunks[place].state.length + chunks[place].rows)
+        return spent
 
     def _new_track(self, prompt: list[int]) -> Track:
         return Track(
             lookup.Lookup(prompt) if self._looks_up else None,
-            self._lookup_odds.for_a_sequence(),
-            self._guess_odds.for_a_sequence(),
+            self._lookup_odds.for_a_sequence(weight=6),
+            # Lookups are judged for free, but a guesser that has stopped cannot redeem itself.
+            self._guess_odds.for_a_sequence(weight=24),
         )
 
     def _guess(self, going: dict[int, Proposal], best: dict[int, Proposal], spare: int) -> float:
@@ -166,12 +173,12 @@ class Drafting:
             ]
             hoped += [proposal.chance_with(unmade) for proposal in going.values()]
             price = cost if depth else cost + catching_up / horizon
-            pays = speed(hoped, spent + price) > speed(so_far, spent)
-            if not pays and (depth or not self._take_trial(cost + catching_up)):
+            loss = (1 + price) * (1 - speed(hoped, spent + price) / speed(so_far, spent))
+            if loss >= 0 and (depth or not self._take_trial(loss + catching_up)):
                 break
             began = perf_counter()
             going = self._guess_once(going, best, unmade)
-            self._began += (seconds := perf_counter() - began)
+            self._began += (seconds := perf_counter() - began)  # it is not the step's time
             if going and self._decoding and (depth or backlog <= MOST_TOKENS * len(going)):
                 pacer.record_guess(load, seconds, guesser.cost)
             spent += cost
@@ -180,13 +187,14 @@ class Drafting:
                 break
         return spent
 
-    def _take_trial(self, cost: float) -> bool:
+    def _take_trial(self, loss: float) -> bool:
         """A guesser that does not pay is tried now and then, since the text may have changed."""
         if self._trials:
             self._trials -= 1
-        elif self._credit < cost:
+        elif self._credit < loss:
             return False
-        self._credit = 0
+        else:
+            self._credit = min(self._credit - loss, 1)  # savings must not all go on one request
         return True
 
     def _guess_once(

@@ -20,9 +20,9 @@ class Odds:
         self._memory = memory
         self._parent = parent
 
-    def for_a_sequence(self) -> "Odds":
+    def for_a_sequence(self, weight: int) -> "Odds":
         """Starts from what all sequences have shown, follows its own quickly, and reports back."""
-        return Odds(self.rates, weight=6, memory=40, parent=self)
+        return Odds(self.rates, weight, memory=48, parent=self)
 
     def record(self, kind: int, right: bool) -> None:
         count = self._counts[kind] = min(self._counts[kind] + 1, self._memory)
