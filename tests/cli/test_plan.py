@@ -25,6 +25,14 @@ def test_the_plan_is_what_a_loaded_model_reports(name, per_token):
     assert figures["least_total"] == tight_memory(tiny(name), 500)
 
 
+def test_the_plan_includes_a_draft_model():
+    draft = tiny("mamba").folder
+    flags = ["--kv-dtype", "float32", "--memory", "200MiB", "--draft", draft, "--json"]
+    figures = json.loads(plan(tiny("llama").folder, *flags).stdout)
+    with tiny("llama").llm(memory="200MiB", draft=draft) as llm:
+        assert asdict(llm.plan).items() <= figures.items() and figures["recurrent_state"]
+
+
 def test_the_table_names_the_longest_context_that_fits():
     flags = ["--kv-dtype", "float32", "--memory", tight_memory(tiny("llama"), 320)]
     table = plan(tiny("llama").folder, *flags, "--context", 64).stdout

@@ -1,5 +1,10 @@
 """Drafting that does not depend on the clock, and a guesser whose mistakes a test decides."""
 
+import itertools
+
+import numpy as np
+
+from tests.support.zoo import random_ids
 from unpad.backends.base import Reading
 from unpad.engine.drafts.pacing import CPU_KNEE, Pacer
 
@@ -57,6 +62,22 @@ class Scripted:
             return None
         token = output[len(written) + depth]
         return Reading(self._wrong(token) if depth == right else token, 0.0)
+
+
+def check_rollback(model, new_tokens, **arguments):
+    """That the torch back end, with guesses that are partly wrong, decodes as the native one."""
+    prompts = [random_ids(5), random_ids(30 if new_tokens > 9 else 2)]
+    options = dict(max_new_tokens=new_tokens, temperature=0.9, seed=5, logprobs=0)
+    with model.llm(draft=None, device="cpu") as plain:
+        expected = plain.generate(prompts, **options)
+    plan = itertools.cycle([(3, 1), (2, 2), (2, 0), (3, 2), (0, 0)]).__next__
+    llm = model.llm(draft="ngram", backend="torch", dtype="float32", context=64, **arguments)
+    with scripted(llm, prompts, expected, plan):
+        for result, wanted in zip(llm.generate(prompts, **options), expected, strict=True):
+            assert result.token_ids == wanted.token_ids
+            found, reference = result.outputs[0].logprobs, wanted.outputs[0].logprobs
+            np.testing.assert_allclose(found, reference, atol=2e-4)
+        assert 0 < llm.stats.accepted < llm.stats.drafted
 
 
 def eager(llm, most_rows=32):

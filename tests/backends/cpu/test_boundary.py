@@ -70,6 +70,21 @@ def test_a_bad_readout_is_refused(readout):
         llm._engine._backend.run(RaggedBatch.of([[1]]), state, [readout])
 
 
+def test_a_replay_outside_the_ring_or_the_slots_is_refused():
+    with tiny("mamba").llm(draft="ngram") as llm, tiny("mamba").llm(draft=None) as without:
+        backend, slots = llm._engine._backend, llm._engine._scheduler.store.slots.capacity
+        backend.replay([(30, 2, -1, slots - 1)])
+        bad = [(31, 2, 0, 1), (-1, 2, 0, 1), (0, 0, 0, 1), (2**31 - 1, 9, 0, 1), (0, 1, -2, 1)]
+        for replay in [*bad, (0, 1, slots, 1), (0, 1, 0, slots), (0, 1, 0, -1)]:
+            with pytest.raises(ValueError):
+                backend.replay([replay])
+        with pytest.raises(ValueError):
+            without._engine._backend.replay([(0, 1, 0, 1)])
+        with pytest.raises(ValueError):
+            state = StateMap((), indices([-1]), indices([0]), indices([0] * 33))
+            backend.run(RaggedBatch.of([[1]]), state, [Readout()])
+
+
 def test_an_instruction_outside_its_memory_is_refused():
     program = _native.Program(_native.Processor("portable", 1), 8, 1024, 64)
     inside, f32 = _native.View(0, 32, 32, False), _native.Format.f32

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from tests.support.devices import GPU, needs_gpu
+from tests.support.drafts import check_rollback
 from tests.support.op_graphs import LARGE, SMALL, model_of, run_steps
+from tests.support.zoo import variant
 from unpad.backends.torch import rank
 
 
@@ -36,6 +38,10 @@ def test_triton_kernels_match_the_reference(name, triton_device):
     length = 150 if GPU else {"attention": 72, "window-alibi": 40}.get(name, 9)
     found, expected = run_steps(model_of(SMALL[name]), length, **triton_device)
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_triton_kernels_replay_the_rows_of_a_draft_that_stay(triton_device):
+    check_rollback(variant("mamba", num_hidden_layers=1), 6)
 
 
 def test_attention_in_float16_and_over_the_whole_context(triton_device, monkeypatch):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.devices import backend_of, needs_gpu, on_torch
+from tests.support.drafts import check_rollback
 from tests.support.op_graphs import SMALL, model_of, run_steps
 from tests.support.zoo import build, random_ids, tiny
 from unpad.backends.torch import worker
@@ -60,6 +61,11 @@ def model_in(folder):
 def test_every_op_gives_the_same_on_two_ranks(name, ranks_as_threads):
     ranks_as_threads(model := model_of(SMALL[name]))
     np.testing.assert_allclose(*run_steps(model, 9, ranks=2), atol=1e-4)
+
+
+def test_every_rank_takes_rejected_drafts_back(ranks_as_threads):
+    ranks_as_threads(model_in(tiny("qwen3_5").folder))
+    check_rollback(tiny("qwen3_5"), 12, device="cpu", tensor_parallel=2)
 
 
 # Between them, every way of fusing, sharing and slicing that the zoo has.

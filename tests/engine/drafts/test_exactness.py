@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.decoding import assert_nothing_leaked, speaking
-from tests.support.drafts import eager, scripted
+from tests.support.drafts import check_rollback, eager, scripted
 from tests.support.zoo import LLAMA, ZOO, build, random_ids, tight_memory, tiny
 from unpad import errors
 from unpad.ragged import PAGE_TOKENS
@@ -76,11 +76,11 @@ def test_each_architecture_looks_up_and_drafts_for_another(name):
 
 @pytest.mark.parametrize("name", KINDS_OF_STATE)
 def test_a_draft_model_takes_its_wrong_guesses_back(name):
-    """Its first guess of each step is the one that it would make from scratch."""
+    """Its first guess of each step has the bits that it would have from scratch."""
 
     def noisy(tensors):
         for values in tensors.values():
-            values += np.random.default_rng(0).normal(0, 0.012, values.shape).astype(np.float32)
+            values += np.random.default_rng(0).normal(0, 0.003, values.shape).astype(np.float32)
 
     draft, prompt, first_guesses = tiny(name).edited(tensors=noisy), random_ids(150), {}
     with eager(tiny(name).llm(draft=draft.folder), 4) as llm:
@@ -90,18 +90,18 @@ def test_a_draft_model_takes_its_wrong_guesses_back(name):
         def noting(proposals, readouts):
             [proposal], [reading] = proposals, guess(proposals, readouts)
             if reading and not proposal.guessed:
-                first_guesses[proposal.written] = reading.token
+                first_guesses[proposal.written] = reading
             return [reading]
 
         guesser.guess = noting
-        ids = llm.generate(prompt, max_new_tokens=70).token_ids
+        ids = llm.generate(prompt, max_new_tokens=50, **SAMPLED).token_ids
         assert 0 < llm.stats.accepted < llm.stats.drafted
         assert_nothing_leaked(llm)
         assert not any(pool.live for pool in guesser.store.pools)
-    assert ids == plainly(tiny(name), prompt, max_new_tokens=70).token_ids
+    assert ids == plainly(tiny(name), prompt, max_new_tokens=50, **SAMPLED).token_ids
     with draft.llm() as alone:
-        likeliest = alone.logits(prompt + ids)[len(prompt) - 1 :].argmax(-1)
-    assert first_guesses == {written: likeliest[written] for written in first_guesses}
+        for written, reading in first_guesses.items():
+            assert alone.score([*prompt, *ids[:written], reading.token])[-1] == reading.logprob
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])
@@ -235,14 +235,29 @@ def test_one_slot_is_enough_since_drafts_give_way():
 
 @pytest.mark.parametrize("name", [*KINDS_OF_STATE, "mamba2", "gemma4"])
 def test_the_torch_back_end_verifies_and_rolls_back(name):
-    prompts, options = [random_ids(30), random_ids(5)], dict(SAMPLED, max_new_tokens=24)
-    expected = plainly(tiny(name), prompts, **options)
-    llm = tiny(name).llm(draft="ngram", backend="torch")
-    with scripted(llm, prompts, expected, at_random()):
-        for result, wanted in zip(llm.generate(prompts, **options), expected, strict=True):
-            assert result.token_ids == wanted.token_ids
-            np.testing.assert_allclose(
-                result.outputs[0].logprobs, wanted.outputs[0].logprobs, atol=2e-4
-            )
-        assert 0 < llm.stats.accepted < llm.stats.drafted
+    check_rollback(tiny(name), 20)
+
+
+def test_the_torch_back_end_runs_a_draft_model():
+    prompt, draft = random_ids(30), tiny("granite").folder
+    with eager(tiny("granite").llm(draft=draft, backend="torch", dtype="float32"), 3) as llm:
+        ids = llm.generate(prompt, max_new_tokens=13).token_ids
+        assert llm.stats.accepted == llm.stats.drafted == 9
+    assert ids == plainly(tiny("granite"), prompt, max_new_tokens=13).token_ids
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_a_verifying_step_that_is_interrupted_leaves_no_trace(name):
+    prompt, options = random_ids(30), dict(SAMPLED, max_new_tokens=30)
+    expected = plainly(tiny(name), prompt, **options)
+    with scripted(tiny(name).llm(draft="ngram"), [prompt], [expected], lambda: (4, 2)) as llm:
+        backend, steps = llm._engine._backend, itertools.count()
+        run = backend.run
+
+        def interrupting(batch, *rest):
+            readings = run(batch, *rest)
+            return None if len(batch.output_rows) > 1 and next(steps) % 2 else readings
+
+        backend.run = interrupting
+        assert llm.generate(prompt, **options) == expected
         assert_nothing_leaked(llm)

@@ -22,7 +22,9 @@ class Odds:
 
     def for_a_sequence(self, weight: int) -> "Odds":
         """Starts from what all sequences have shown, follows its own quickly, and reports back."""
-        return Odds(self.rates, weight, memory=48, parent=self)
+        odds = Odds(self.rates, memory=48, parent=self)
+        odds._counts = [min(count, weight) for count in self._counts]
+        return odds
 
     def record(self, kind: int, right: bool) -> None:
         count = self._counts[kind] = min(self._counts[kind] + 1, self._memory)
