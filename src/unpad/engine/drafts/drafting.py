@@ -24,7 +24,7 @@ MOST_TOKENS = 15  # of one sequence's draft
 RING_ROWS = 32  # and of all the drafts in a step, with recurrent state
 
 _LEAST_CHANCE = 0.05
-# While nothing is drafted, this share of the time may go on looking for a chance.
+# While nothing is drafted, looking for a chance may take this share of what a right guess saves.
 _LOOKING_SHARE = 0.015
 _LONGEST_REST = 16
 # A guesser that seems not to pay may lose this much on trials, in plain steps: for each step, and
@@ -79,9 +79,7 @@ class Drafting:
         elif spare and self.pacer.may_draft(load, decoding=self._decoding):
             spent = self._add_drafts(chunks, spare)
             if not (self._drafted or spent) and (plain := self.pacer.plain_seconds(load)):
-                # A quotation can begin at any token, but a guesser's prospects change slowly.
-                allowed = plain * _LOOKING_SHARE / (1 if self._looks_up else 8)
-                self._rest = min(int((perf_counter() - self._began) / allowed), _LONGEST_REST)
+                self._rest = self._steps_to_rest((perf_counter() - self._began) / plain)
         return self._drafted
 
     def learn(self) -> None:
@@ -104,6 +102,12 @@ class Drafting:
         self._proposals = []
         if self.guesser:
             self.guesser.sweep()
+
+    def _steps_to_rest(self, looking: float) -> int:
+        """After looking in vain took this share of a step."""
+        allowed = _LOOKING_SHARE * (1 - self._load * self.pacer.row_cost(self._load))
+        # A quotation can begin at any token, but a guesser's prospects change slowly.
+        return min(int(looking / allowed * (1 if self._looks_up else 8)), _LONGEST_REST)
 
     def _add_drafts(self, chunks: list[Chunk], spare: int) -> float:
         """Returns what was spent on guessing."""
