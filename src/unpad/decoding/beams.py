@@ -10,7 +10,7 @@ import numpy as np
 from unpad.backends.base import Reading, Readout
 from unpad.decoding.policy import Move
 from unpad.decoding.results import Output
-from unpad.decoding.writing import Draft, Writer
+from unpad.decoding.writing import Passage, Writer
 from unpad.errors import OptionError
 
 
@@ -20,8 +20,8 @@ class BeamSearch:
         self._writer = writer
         self._has_answer = has_answer
         self._options = writer.options
-        self._running: list[tuple[float, Draft]] = [(0.0, writer.begin(with_text=False))]
-        self._finished: list[tuple[float, Draft]] = []  # best first, scores divided by length
+        self._running: list[tuple[float, Passage]] = [(0.0, writer.begin(with_text=False))]
+        self._finished: list[tuple[float, Passage]] = []  # best first, scores divided by length
         self._length = 0
         # Enough that the beams stay full even if each one's best candidates all end it.
         self._per_beam = max(2, 1 + len(self._options.end_ids))
@@ -39,7 +39,7 @@ class BeamSearch:
     def advance(self, readings: Sequence[Reading]) -> list[Move]:
         options, width = self._options, self._options.num_beams
         self._length += 1
-        going_on: list[tuple[float, Draft, Move]] = []
+        going_on: list[tuple[float, Passage, Move]] = []
         last = self._length >= self._writer.max_new_tokens
         rank, chosen = 0, set()
         for score, parent, index in self._best_candidates(readings):
@@ -48,17 +48,17 @@ class BeamSearch:
             reading = readings[parent]
             assert reading.candidates
             token, logprobs = int(reading.candidates.ids[index]), reading.candidate_logprobs
-            draft = self._running[parent][1].fork()
+            passage = self._running[parent][1].fork()
             logprob = None if logprobs is None else float(logprobs[index])
-            self._writer.append(draft, token, logprob, reading.likeliest)
-            if choice := draft.constraint and draft.constraint.text:
+            self._writer.append(passage, token, logprob, reading.likeliest)
+            if choice := passage.constraint and passage.constraint.text:
                 if choice in chosen:  # by another EOS token: each choice is returned once
                     continue
                 chosen.add(choice)
-            if not draft.finish_reason:
-                going_on.append((score, draft, Move(parent, token)))
+            if not passage.finish_reason:
+                going_on.append((score, passage, Move(parent, token)))
             elif rank < width:
-                self._finished.append((score / self._length**options.length_penalty, draft))
+                self._finished.append((score / self._length**options.length_penalty, passage))
             rank += 1
 
         self._finished.sort(key=lambda beam: (self._shortfall(beam[1]), -beam[0]))
@@ -69,20 +69,20 @@ class BeamSearch:
             return []
         # Siblings side by side pass over their shared pages together.
         going_on.sort(key=lambda beam: beam[2].parent)
-        self._running = [(score, draft) for score, draft, _ in going_on]
+        self._running = [(score, passage) for score, passage, _ in going_on]
         return [move for _, _, move in going_on]
 
     def outputs(self) -> list[Output]:
         best = (self._finished or self._running)[: self._options.num_return_sequences]
-        return [self._writer.output(draft, score) for score, draft in best]
+        return [self._writer.output(passage, score) for score, passage in best]
 
-    def _shortfall(self, draft: Draft) -> int:
+    def _shortfall(self, passage: Passage) -> int:
         """Whatever they score, beams with no answer come last, after unmet constraints."""
-        if draft.finish_reason != "length":
+        if passage.finish_reason != "length":
             return 0
-        if self._has_answer and not self._has_answer(self._writer.output(draft)):
+        if self._has_answer and not self._has_answer(self._writer.output(passage)):
             return 2
-        return int(draft.constraint is not None)
+        return int(passage.constraint is not None)
 
     def _best_candidates(self, readings: Sequence[Reading]) -> Iterator[tuple[float, int, int]]:
         """Best first: each one's running score, its beam, and its place in that beam's ranking."""

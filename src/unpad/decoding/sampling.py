@@ -9,7 +9,7 @@ import numpy as np
 from unpad.backends.base import Ranking, Reading, Readout
 from unpad.decoding.policy import Constraint, Move
 from unpad.decoding.results import Output, Piece
-from unpad.decoding.writing import Draft, Writer
+from unpad.decoding.writing import Passage, Writer
 from unpad.errors import UnpadError
 
 
@@ -17,10 +17,10 @@ class Foresight:
     """An output as it would stand after some guessed tokens, and how each row would be read."""
 
     def __init__(
-        self, writer: Writer, output: Draft, index: int, write: Callable[..., bool]
+        self, writer: Writer, output: Passage, index: int, write: Callable[..., bool]
     ) -> None:
         self._writer, self._index, self._write = writer, index, write
-        self._supposed = Draft(None, output.constraint, output.token_ids.copy())
+        self._supposed = Passage(None, output.constraint, output.token_ids.copy())
         self._constraints: list[Constraint | None] = []
         self.tokens: list[int] = []
         self.readouts = [writer.readout(output, index)]  # before each token, and after the last
@@ -62,40 +62,42 @@ class Sampling:
         self._writer = writer
         self._on_piece = on_piece
         first = writer.begin(with_text=on_piece is not None)
-        self._drafts = [first, *(first.fork() for _ in range(writer.options.width - 1))]
-        self._active = list(range(len(self._drafts)))  # the output that each sequence writes
-        self._forking = len(self._drafts) > 1
+        self._passages = [first, *(first.fork() for _ in range(writer.options.width - 1))]
+        self._active = list(range(len(self._passages)))  # the output that each sequence writes
+        self._forking = len(self._passages) > 1
 
     def readout(self, sequence: int) -> Readout:
         index = self._active[sequence]
         if self._forking:
             draws = np.array([self._writer.draw(sample, 0) for sample in self._active])
-            return self._writer.readout(self._drafts[0], 0, draws=draws)
-        return self._writer.readout(self._drafts[index], index)
+            return self._writer.readout(self._passages[0], 0, draws=draws)
+        return self._writer.readout(self._passages[index], index)
 
     def foresee(self, sequence: int) -> Readout | None:
         """Next round's readout, if it may be needed and does not depend on this round's token."""
         index, options = self._active[sequence], self._writer.options
-        draft = self._drafts[index]
+        passage = self._passages[index]
         if (
-            len(draft.token_ids) + 1 >= self._writer.max_new_tokens
-            or draft.constraint
+            len(passage.token_ids) + 1 >= self._writer.max_new_tokens
+            or passage.constraint
             or options.repetition_penalty != 1
             or options.presence_penalty
             or options.frequency_penalty
             or options.no_repeat_ngram_size
         ):
             return None
-        return self._writer.readout(replace(draft, token_ids=[*draft.token_ids, 0]), index)
+        return self._writer.readout(replace(passage, token_ids=[*passage.token_ids, 0]), index)
 
     def room(self, sequence: int) -> int:
         """The most tokens that are worth guessing: the last one needs no row."""
-        return self._writer.max_new_tokens - len(self._drafts[self._active[sequence]].token_ids) - 1
+        return (
+            self._writer.max_new_tokens - len(self._passages[self._active[sequence]].token_ids) - 1
+        )
 
     def look_ahead(self, sequence: int) -> Foresight:
         """In any round but the first. Its confirmed guesses come before the round's own token."""
         index = self._active[sequence]
-        return Foresight(self._writer, self._drafts[index], index, partial(self._write, index))
+        return Foresight(self._writer, self._passages[index], index, partial(self._write, index))
 
     def advance(self, readings: Sequence[Reading]) -> list[Move]:
         moves, active = [], []
@@ -107,7 +109,7 @@ class Sampling:
                 token = int(reading.candidates.ids[index])
                 if reading.candidate_logprobs is not None:
                     logprob = float(reading.candidate_logprobs[index])
-            stopped = self._drafts[index].finish_reason  # by a confirmed guess
+            stopped = self._passages[index].finish_reason  # by a confirmed guess
             if not stopped and self._write(index, token, logprob, reading.likeliest):
                 moves.append(Move(parent, token))
                 active.append(index)
@@ -115,7 +117,7 @@ class Sampling:
         return moves
 
     def outputs(self) -> list[Output]:
-        return [self._writer.output(draft) for draft in self._drafts]
+        return [self._writer.output(passage) for passage in self._passages]
 
     def _write(
         self,
@@ -126,9 +128,9 @@ class Sampling:
         after: Constraint | None = None,
     ) -> bool:
         """True if the output goes on."""
-        draft = self._drafts[index]
-        text = self._writer.append(draft, token, logprob, likeliest, after)
+        passage = self._passages[index]
+        text = self._writer.append(passage, token, logprob, likeliest, after)
         if self._on_piece:
-            logprobs = draft.logprobs[-1:] or None, draft.top_logprobs[-1:] or None
-            self._on_piece(Piece(text, [token], index, draft.finish_reason, None, *logprobs))
-        return not draft.finish_reason
+            logprobs = passage.logprobs[-1:] or None, passage.top_logprobs[-1:] or None
+            self._on_piece(Piece(text, [token], index, passage.finish_reason, None, *logprobs))
+        return not passage.finish_reason

@@ -21,7 +21,7 @@ _COLDEST = 1e-6  # any colder is greedy anyway, and would overflow
 
 
 @dataclass(slots=True)
-class Draft:
+class Passage:
     """One output so far."""
 
     stream: TextStream | None
@@ -31,8 +31,8 @@ class Draft:
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
-    def fork(self) -> "Draft":
-        return Draft(
+    def fork(self) -> "Passage":
+        return Passage(
             self.stream and self.stream.fork(),
             self.constraint,
             self.token_ids.copy(),
@@ -74,9 +74,9 @@ class Writer:
                 min_p=options.min_p,
             )
 
-    def begin(self, *, with_text: bool) -> Draft:
-        """Text costs time at every token, so a draft has it only if it is needed as it goes."""
-        return Draft(
+    def begin(self, *, with_text: bool) -> Passage:
+        """Text costs time at every token, so a passage has it only if it is needed as it goes."""
+        return Passage(
             self._new_stream() if with_text or self.options.stop else None, self._constraint
         )
 
@@ -84,8 +84,8 @@ class Writer:
         """A number in [0, 1) that nothing but the seed and the arguments decides."""
         return (_mix(self._seed + (sequence << 32) + position) >> 11) * 2.0**-53
 
-    def readout(self, draft: Draft, sequence: int, **extra: Any) -> Readout:
-        options, written = self.options, draft.token_ids
+    def readout(self, passage: Passage, sequence: int, **extra: Any) -> Readout:
+        options, written = self.options, passage.token_ids
         if options.do_sample:
             extra["draw"] = self.draw(sequence, len(written))
         if self._prompt_set is not None:
@@ -95,52 +95,56 @@ class Writer:
         if biases := self._biases(written):
             extra["biased"] = indices(token for token, _ in biases)
             extra["biases"] = np.array([bias for _, bias in biases], np.float32)
-        if draft.constraint:
-            extra["allowed"] = draft.constraint.allowed()
+        if passage.constraint:
+            extra["allowed"] = passage.constraint.allowed()
         return Readout(**self._settings, **extra)
 
     def append(
         self,
-        draft: Draft,
+        passage: Passage,
         token: int,
         logprob: float | None,
         likeliest: Ranking | None,
         after: Constraint | None = None,
     ) -> str:
-        """Adds a token, finishing the draft if it ends there. Returns the text that it frees.
+        """Adds a token, finishing the passage if it ends there. Returns the text that it frees.
 
         `after` is the constraint that follows the token, if that has been worked out already.
         """
-        draft.token_ids.append(token)
+        passage.token_ids.append(token)
         if logprob is not None:
-            draft.logprobs.append(logprob)
+            passage.logprobs.append(logprob)
             pairs = (likeliest.ids.tolist(), likeliest.scores.tolist()) if likeliest else ([], [])
-            draft.top_logprobs.append(dict(zip(*pairs, strict=True)))
-        if draft.constraint:
-            draft.constraint = after or draft.constraint.after(token)
-        stream, ended = draft.stream, token in self._end_ids
+            passage.top_logprobs.append(dict(zip(*pairs, strict=True)))
+        if passage.constraint:
+            passage.constraint = after or passage.constraint.after(token)
+        stream, ended = passage.stream, token in self._end_ids
         text = stream.push(token) if stream and not ended else ""
-        if ended or (stream and stream.stopped) or (draft.constraint and draft.constraint.complete):
-            draft.finish_reason = "stop"
-        elif len(draft.token_ids) >= self.max_new_tokens:
-            draft.finish_reason = "length"
-        return text + stream.finish() if stream and draft.finish_reason else text
+        if (
+            ended
+            or (stream and stream.stopped)
+            or (passage.constraint and passage.constraint.complete)
+        ):
+            passage.finish_reason = "stop"
+        elif len(passage.token_ids) >= self.max_new_tokens:
+            passage.finish_reason = "length"
+        return text + stream.finish() if stream and passage.finish_reason else text
 
-    def output(self, draft: Draft, score: float | None = None) -> Output:
-        text = draft.constraint.text if draft.constraint else None
-        if text is None and draft.stream:
-            text = draft.stream.text
+    def output(self, passage: Passage, score: float | None = None) -> Output:
+        text = passage.constraint.text if passage.constraint else None
+        if text is None and passage.stream:
+            text = passage.stream.text
         elif text is None and (stream := self._new_stream()):
-            shown = (token for token in draft.token_ids if token not in self._end_ids)
+            shown = (token for token in passage.token_ids if token not in self._end_ids)
             text = "".join(map(stream.push, shown)) + stream.finish()
         listed = self.options.logprobs is not None
         return Output(
             text or "",
-            draft.token_ids,
-            draft.finish_reason or "length",
+            passage.token_ids,
+            passage.finish_reason or "length",
             score,
-            draft.logprobs if listed else None,
-            draft.top_logprobs if listed else None,
+            passage.logprobs if listed else None,
+            passage.top_logprobs if listed else None,
         )
 
     def _new_stream(self) -> TextStream | None:
