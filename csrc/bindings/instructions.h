@@ -26,6 +26,7 @@ inline void check_beside(const Program& program, const View& view, int width, co
 
 void bind_row_instructions(nb::module_& module, nb::class_<Program>& program);
 void bind_expert_instructions(nb::module_& module, nb::class_<Program>& program);
+void bind_kept_rows(nb::class_<Program>& program);
 void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& program);
 
 }  // namespace unpad

@@ -161,6 +161,7 @@ void bind_program(nb::module_& module) {
   program
       .def(nb::init<Processor&, int, int64_t, int64_t>(), "processor"_a, "rows"_a, "arena_bytes"_a,
            "scratch_bytes_per_thread"_a, nb::keep_alive<1, 2>())
+      .def(nb::init<const Program&, int>(), "beside"_a, "rows"_a, nb::keep_alive<1, 2>())
       .def("run", &run)
       .def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>())
       .def("interrupt", &Program::interrupt)
@@ -169,6 +170,7 @@ void bind_program(nb::module_& module) {
   bind_row_instructions(module, program);
   bind_sequence_instructions(module, program);
   bind_expert_instructions(module, program);
+  bind_kept_rows(program);
 }
 
 }  // namespace unpad

@@ -9,20 +9,30 @@ Program::Program(Processor& processor, int rows, int64_t arena_bytes,
                  int64_t scratch_bytes_per_thread)
     : limits{.rows = rows},
       processor_(processor),
-      arena_(arena_bytes),
-      scratch_(std::clamp<int64_t>(scratch_bytes_per_thread, 0, int64_t{1} << 40) *
-               processor.pool.threads()),
+      arena_(std::make_shared<Memory>(arena_bytes)),
+      scratch_(std::make_shared<Memory>(
+          std::clamp<int64_t>(scratch_bytes_per_thread, 0, int64_t{1} << 40) *
+          processor.pool.threads())),
       scratch_bytes_per_thread_(scratch_bytes_per_thread) {
   require(rows >= 1 && rows <= 1 << 20, "the number of rows is out of range");
   require(scratch_bytes_per_thread >= 0 && scratch_bytes_per_thread % 64 == 0,
           "scratch is not aligned");
 }
 
+Program::Program(const Program& beside, int rows)
+    : limits{.rows = rows, .page_pools = beside.limits.page_pools},
+      processor_(beside.processor_),
+      arena_(beside.arena_),
+      scratch_(beside.scratch_),
+      scratch_bytes_per_thread_(beside.scratch_bytes_per_thread_) {
+  require(rows >= 1 && rows <= beside.limits.rows, "the number of rows is out of range");
+}
+
 void Program::check(const View& view, int width) const {
   require(view.width == width && width > 0 && view.stride >= width, "a value has the wrong width");
   const int64_t bytes = (int64_t{view.stride} * (limits.rows - 1) + width) * sizeof(float);
   require(
-      view.offset >= 0 && view.offset % sizeof(float) == 0 && view.offset <= arena_.size() - bytes,
+      view.offset >= 0 && view.offset % sizeof(float) == 0 && view.offset <= arena_->size() - bytes,
       "a value lies outside the arena");
 }
 
@@ -46,8 +56,8 @@ bool Program::run(Step& step, std::span<Readout> readouts) {
   require(readouts.size() == (vocabulary ? step.output_rows.size() : 0),
           "each output row needs one readout");
   copy_pages(step);
-  const Workspace workspace{processor_.pool, scratch_.data(), scratch_bytes_per_thread_};
-  const Frame frame{processor_.isa, step, readouts, arena_.data(), workspace, interrupted_};
+  const Workspace workspace{processor_.pool, scratch_->data(), scratch_bytes_per_thread_};
+  const Frame frame{processor_.isa, step, readouts, arena_->data(), workspace, interrupted_};
   for (Entry& entry : instructions_) {
     const auto start = profiling_ ? Clock::now() : Clock::time_point{};
     entry.run(frame);

@@ -45,6 +45,8 @@ class Program {
   using Instruction = std::function<void(const Frame&)>;
 
   Program(Processor& processor, int rows, int64_t arena_bytes, int64_t scratch_bytes_per_thread);
+  // An empty program over another's threads, arena, scratch and pages. Their steps take turns.
+  Program(const Program& beside, int rows);
 
   StepLimits limits;
   int vocabulary = 0;                // once there is a head
@@ -53,7 +55,7 @@ class Program {
 
   // For those who add instructions. Each throws unless the memory is there.
   void check(const View& view, int width) const;
-  uint8_t* arena_range(int64_t offset, int64_t bytes) const { return arena_.range(offset, bytes); }
+  uint8_t* arena_range(int64_t offset, int64_t bytes) const { return arena_->range(offset, bytes); }
   void need_scratch(int64_t bytes) const;
   // A copy that lives as long as the program; null for no values.
   const float* keep(std::span<const float> values);
@@ -79,7 +81,7 @@ class Program {
   void copy_pages(const Step& step);
 
   Processor& processor_;
-  Memory arena_, scratch_;
+  std::shared_ptr<Memory> arena_, scratch_;
   const int64_t scratch_bytes_per_thread_;
   std::vector<Entry> instructions_;
   std::vector<std::vector<float>> kept_;

@@ -10,8 +10,8 @@ the next drafted token to read. The step that verifies the draft overwrites all 
 
 from dataclasses import replace
 
-from unpad.graph import ops
-from unpad.graph.structure import Graph, Node, Value
+from unpad.graph import ops, passes
+from unpad.graph.structure import Graph, Node, Value, Weight
 
 
 def joint(graph: Graph, mtp: Graph) -> Graph:
@@ -21,10 +21,21 @@ def joint(graph: Graph, mtp: Graph) -> Graph:
     return Graph((*graph.nodes, replace(keep, inputs=graph.nodes[-1].inputs), *rest))
 
 
-def feeding(graph: Graph, mtp: Graph | None) -> Graph:
-    """The model, and only as much of the head as keeps its pages up to date."""
+def optimise(
+    graph: Graph, mtp: Graph | None, merge_key: passes.MergeKey
+) -> tuple[Graph, Graph | None]:
+    """For inference: the graph of every step, and the one that drafts."""
     if mtp is None:
-        return graph
+        return passes.optimise(graph, merge_key), None
+    graph = _feeding(graph, mtp)
+    # Matrices that both graphs use must be merged alike in both, or they would be held twice.
+    fed = set(graph.find(Weight))
+    drafting = passes.optimise(mtp, lambda weight: (merge_key(weight), weight in fed))
+    return passes.optimise(graph, merge_key), drafting
+
+
+def _feeding(graph: Graph, mtp: Graph) -> Graph:
+    """The model, and only as much of the head as keeps its pages up to date."""
     needed: set[Value] = set()
     kept: list[Node] = []
     for node in reversed(joint(graph, mtp).nodes[len(graph.nodes) :]):

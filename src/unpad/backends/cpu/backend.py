@@ -32,6 +32,7 @@ class NativeBackend:
         self._beside = beside
         self._processor: Any = None
         self.program: Any = None
+        self._mtp_program: Any = None
         self.seconds = 0.0
         self.description = (
             f"native, {self._instruction_set}, {threads} thread{'s' if threads > 1 else ''}"
@@ -73,13 +74,26 @@ class NativeBackend:
                 "the system refused to reserve the planned memory; set a lower memory="
             ) from None
         lowering.emit(program)
+        self._mtp_program = lowering.mtp_program(program)
         self.program, self._processor = program, processor
 
     def run(
         self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
     ) -> list[Reading] | None:
+        return self._run(self.program, batch, state, readouts)
+
+    def run_mtp(
+        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
+    ) -> list[Reading]:
+        readings = self._run(self._mtp_program, batch, state, readouts)
+        assert readings is not None, "nothing interrupts it"
+        return readings
+
+    def _run(
+        self, program: Any, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
+    ) -> list[Reading] | None:
         start = perf_counter()
-        answers = self.program.run(batch, state, readouts)
+        answers = program.run(batch, state, readouts)
         self.seconds += perf_counter() - start
         if answers is None:
             return None
@@ -101,4 +115,4 @@ class NativeBackend:
             program.interrupt(wanted)
 
     def close(self) -> None:
-        self.program = self._processor = None
+        self.program = self._mtp_program = self._processor = None

@@ -15,7 +15,7 @@ from unpad import _native
 from unpad.backends.cpu.experts import in_whole_strips
 from unpad.backends.cpu.matrices import Matrices, Stack, choose_formats
 from unpad.backends.cpu.state_layout import StateLayout, whole_groups
-from unpad.graph import Node, Rows, Value, Weight, ops, passes
+from unpad.graph import Graph, Node, Rows, Value, Weight, mtp, ops
 from unpad.graph.arena import Buffer, aligned, lay_out
 from unpad.models import Model
 from unpad.models.weights import Floats
@@ -43,28 +43,47 @@ class Lowering:
         self, model: Model, quant: str | None, kv_dtype: str, rows: int, share_pages: bool
     ) -> None:
         self._sources = dict(model.weights)
-        self._formats = choose_formats(model.graph, model.weights, quant)
+        whole = mtp.joint(model.graph, model.mtp) if model.mtp else model.graph
+        self._formats = choose_formats(whole, model.weights, quant)
         self._rows = rows
         self._share_pages = share_pages
         self._places: dict[Value, _Place] = {}
         self._buffers: list[Buffer] = []
-        self._emits: list[tuple[Node, Emit]] = []
         self._now = 0
         self.scratch_bytes = 0  # for each thread
 
-        graph = passes.optimise(model.graph, self._formats.__getitem__)
+        graph, drafting = mtp.optimise(model.graph, model.mtp, self._formats.__getitem__)
         self.matrices = Matrices(self._sources)
         self.state = StateLayout(graph, kv_dtype)
-        for self._now, node in enumerate(graph.nodes):
-            self._place(node)
-            if not isinstance(node.op, ops.Columns):
-                self._emits.append((node, self._lower(node)))
+        self._emits = self._lower_all(graph)
+        # None of the head's buffers lives beside one of the model's, so they share the arena.
+        self._mtp_emits = self._lower_all(drafting) if drafting else []
         self.arena_bytes = lay_out(self._buffers)
         vectors = (weight for weight in model.weights if weight not in self._formats)
         self.weight_bytes = self.matrices.size + sum(4 * math.prod(v.shape) for v in vectors)
 
     def emit(self, program: Any) -> None:
-        for node, emit in self._emits:
+        self._emit(program, self._emits)
+
+    def mtp_program(self, beside: Any) -> Any:
+        """The program that drafts, or None without an MTP head."""
+        if not self._mtp_emits:
+            return None
+        program = _native.Program(beside, self._rows)
+        self._emit(program, self._mtp_emits)
+        return program
+
+    def _lower_all(self, graph: Graph) -> list[tuple[Node, Emit]]:
+        emits = []
+        for node in graph.nodes:
+            self._place(node)
+            if not isinstance(node.op, ops.Columns):
+                emits.append((node, self._lower(node)))
+            self._now += 1
+        return emits
+
+    def _emit(self, program: Any, emits: list[tuple[Node, Emit]]) -> None:
+        for node, emit in emits:
             values = (*node.inputs, node.output)
             emit(program, *(self._view(value) for value in values if value in self._places))
 
@@ -88,10 +107,10 @@ class Lowering:
         self._buffers.append(Buffer(size, self._now, self._now))
         return self._buffers[-1]
 
-    def _view(self, value: Value) -> Any:
+    def _view(self, value: Value, start: int = 0, width: int | None = None) -> Any:
         place = self._places[value]
-        offset = place.buffer.offset + 4 * place.column
-        return _native.View(offset, value.width, place.stride, value.rows is Rows.OUTPUTS)
+        offset = place.buffer.offset + 4 * (place.column + start)
+        return _native.View(offset, width or value.width, place.stride, value.rows is Rows.OUTPUTS)
 
     def _need_scratch(self, size: int) -> None:
         self.scratch_bytes = max(self.scratch_bytes, aligned(size))
@@ -127,6 +146,12 @@ class Lowering:
             case ops.HeadColumns():
                 settings = op.start, op.stop - op.start, op.head_size
                 return lambda p, x, out: p.add_head_columns(*settings, x, out)
+            case ops.Join():
+                return self._join(node)
+            case ops.KeepRows():
+                return lambda p, x: p.add_keep_rows(*self.state.kept_rows[op.cache], x)
+            case ops.PreviousRows():
+                return lambda p, out: p.add_previous_rows(*self.state.kept_rows[op.cache], out)
             case ops.Route():
                 return lambda p, x, out: p.add_route(op.normalise, self._floats(op.scale), x, out)
             case ops.Experts():
@@ -185,6 +210,15 @@ class Lowering:
                 out=views[-1],
                 staged=staged.offset,
             )
+
+        return emit
+
+    def _join(self, node: Node) -> Emit:
+        def emit(program: Any, a: Any, b: Any, _: Any) -> None:
+            assert node.output
+            left, right = (value.width for value in node.inputs)
+            program.add_elementwise(a, self._view(node.output, 0, left))
+            program.add_elementwise(b, self._view(node.output, left, right))
 
         return emit
 

@@ -6,6 +6,7 @@ from unpad import _native
 from unpad.errors import UnsupportedError
 from unpad.graph import Cache, Graph, State, ops
 from unpad.graph.arena import aligned
+from unpad.ragged import PAGE_TOKENS
 
 
 class StateLayout:
@@ -14,11 +15,17 @@ class StateLayout:
     def __init__(self, graph: Graph, kv_dtype: str) -> None:
         kind = _native.CacheType[kv_dtype]
         self.caches: dict[Cache, Any] = {}
+        self.kept_rows: dict[Cache, tuple[int, int]] = {}  # the group, and the offset in a page
+        kept = {node.op.cache for node in graph.nodes if isinstance(node.op, ops.KeepRows)}
         self.page_bytes: list[int] = []
         self.windows: list[int | None] = []
         for group, caches in enumerate(graph.cache_groups()):
             size = 0
             for cache in caches:
+                if cache in kept:
+                    self.kept_rows[cache] = group, size
+                    size += aligned(4 * PAGE_TOKENS * 2 * cache.heads * cache.head_size)
+                    continue
                 if cache.head_size > _native.MAX_HEAD_SIZE:
                     raise UnsupportedError(
                         f"the head size is {cache.head_size}; the limit is {_native.MAX_HEAD_SIZE}"

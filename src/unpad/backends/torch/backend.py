@@ -30,6 +30,7 @@ class TorchBackend:
         self._local_ranks = launched.local_ranks if launched else options.ranks
         if options.gpu is None and self._local_ranks > 1 and not options.threads:
             options = replace(options, threads=max(machine.usable_cores() // self._local_ranks, 1))
+        options = replace(options, mtp=model.mtp is not None)
         self._source, self._options = source, options
         self._rank = Rank(model, options, launched.rank if launched else 0)
         self._crew: Crew | None = None
@@ -88,17 +89,18 @@ class TorchBackend:
             done = runner.device.mark()
         self._latest = reductions
         self.filler_rows += filler_rows
+        return lambda: self._readings(reductions, done)
 
-        def readings() -> list[Reading]:
-            with self._guarded():
-                while self._crew and done and not done.query():
-                    self._crew.check()
-                    time.sleep(5e-5)
-                if done:
-                    done.synchronize()
-                return [reading for reduction in reductions for reading in reduction.readings()]
-
-        return readings
+    def run_mtp(
+        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
+    ) -> list[Reading]:
+        runner = self.runner
+        assert runner
+        with self._guarded(), runner.device.active():
+            self._tell(Order.MTP_STEP, flatten_step(batch, state))
+            reductions = runner.launch_mtp(batch, state, readouts)
+            done = runner.device.mark()
+        return self._readings(reductions, done)
 
     def replay(self, replays: Sequence[Replay]) -> None:
         assert self.runner
@@ -125,6 +127,17 @@ class TorchBackend:
             crew.close()
         if device:
             device.give_back_memory()
+
+    def _readings(
+        self, reductions: list[Reduction], done: torch.cuda.Event | None
+    ) -> list[Reading]:
+        with self._guarded():
+            while self._crew and done and not done.query():
+                self._crew.check()
+                time.sleep(5e-5)
+            if done:
+                done.synchronize()
+            return [reading for reduction in reductions for reading in reduction.readings()]
 
     def _open_device(self) -> Device:
         options = self._options

@@ -33,6 +33,7 @@ class Order(IntEnum):
     UNBUCKETED = 3
     CLOSE = 4
     REPLAY = 5
+    MTP_STEP = 6
 
 
 class RankNotReadyError(RuntimeError):

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from unpad.backends.torch import reference
 from unpad.backends.torch.plain import PlainKernels
-from unpad.backends.torch.pools import Pools
+from unpad.backends.torch.pools import Pages, Pools
 from unpad.backends.torch.steps import Step
 from unpad.backends.torch.weights import Weights
 from unpad.errors import UnsupportedError
 from unpad.graph import Graph, Node, Rows, State, Value, Weight, ops
 from unpad.graph.arena import Buffer, lay_out
 from unpad.graph.sharding import AllReduce, EmbedPart
+from unpad.ragged import PAGE_TOKENS
 
 # Called with the step, then the node's inputs.
 Call = Callable[..., Tensor | None]
@@ -126,6 +127,14 @@ class Program:
                 return lambda step, x: x[:, op.start : op.stop]
             case ops.HeadColumns():
                 return lambda step, x: reference.head_columns(op, x).contiguous()
+            case ops.Join():
+                return lambda step, a, b: torch.cat([a, b], 1)
+            case ops.KeepRows():
+                pages, half = self._pools.caches[op.cache], node.inputs[0].width // 2
+                return lambda step, x: k.write_cache(step, pages, x[:, :half], x[:, half:], None)
+            case ops.PreviousRows():
+                pages, dtype = self._pools.caches[op.cache], self._head_matrix.dtype
+                return lambda step: _previous_rows(step, rows, pages).to(dtype)
             case ops.SelectRows():
                 return lambda step, x: _select(step, x)
             case ops.RotaryAngles():
@@ -205,6 +214,16 @@ class Program:
 
 def _select(step: Step, x: Tensor) -> Tensor:
     return x if step.output_rows is None else x.index_select(0, step.output_rows)
+
+
+def _previous_rows(step: Step, kind: Rows, pages: Pages) -> Tensor:
+    """No shape depends on a value, so it can be captured. A filler row is at position 0."""
+    rows, table = step.rows[kind], step.tables[pages.group]
+    before = (rows.positions - 1).clamp_(min=0)
+    page = table.pages[table.offsets[rows.sequences] + before // PAGE_TOKENS].clamp_(min=0)
+    halves = [pool[:, page, before % PAGE_TOKENS] for pool in (pages.keys, pages.values)]
+    found = torch.cat(halves).transpose(0, 1).flatten(1)
+    return found.masked_fill((rows.positions == 0)[:, None], 0)
 
 
 def weight_bytes(graph: Graph, dtype: torch.dtype) -> int:

@@ -16,7 +16,7 @@ from unpad.backends.torch.readout import BYTES_PER_LOGIT, Reduction
 from unpad.backends.torch.steps import ragged_step, replay_step
 from unpad.backends.torch.weights import DTYPES, Weights, stored_dtype
 from unpad.errors import UnsupportedError
-from unpad.graph import Cache, passes
+from unpad.graph import Cache, Graph, mtp
 from unpad.graph.sharding import shard
 from unpad.models import Model
 from unpad.ragged import RaggedBatch, Replay, StateMap
@@ -42,6 +42,7 @@ class Options:
     ranks: int = 1
     random_weights: bool = False
     context: int | None = None  # as the user gave it: LongRoPE and windows depend on it
+    mtp: bool = False  # the other ranks must load the MTP head too
 
 
 class Rank:
@@ -53,8 +54,10 @@ class Rank:
         # A cache of 16 bits takes the model's own 16-bit type, so that neither is converted.
         half = torch.bfloat16 if self.dtype is torch.bfloat16 else torch.float16
         self._kv_dtype = half if options.kv_dtype == "float16" else torch.float32
-        self._shard = shard(model.graph, rank, options.ranks)
-        self._graph = passes.optimise(self._shard.graph, lambda weight: None)
+        ours = shard(model.graph, rank, options.ranks)
+        head = model.mtp and shard(model.mtp, rank, options.ranks)
+        self._parts = {**ours.parts, **(head.parts if head else {})}
+        self._graph, self._mtp = mtp.optimise(ours.graph, head and head.graph, lambda weight: None)
         self._windows = tuple(caches[0].window for caches in self._graph.cache_groups())
         self._most_rows = min(options.step_tokens, MOST_ROWS)
         widest = max((cache.head_size for cache in self._graph.find(Cache)), default=0)
@@ -64,7 +67,9 @@ class Rank:
     def footprint(self, available: int) -> Footprint:
         options, graph = self._options, self._graph
         # Steps at their true size, and the graphs' pool.
-        compute = program.row_bytes(graph, self.dtype) * (options.step_tokens + self._most_rows)
+        graphs = [graph, self._mtp] if self._mtp else [graph]
+        row_bytes = max(program.row_bytes(each, self.dtype) for each in graphs)
+        compute = row_bytes * (options.step_tokens + self._most_rows)
         tile = min(_HEAD_TILE_ROWS, options.step_tokens)
         compute += tile * self._model.vocab_size * BYTES_PER_LOGIT
         runtime = _TORCH_HOST_BYTES
@@ -73,7 +78,9 @@ class Rank:
             runtime = CONTEXT_BYTES + LIBRARY_BYTES + _NCCL_BYTES * (options.ranks > 1)
             runtime += options.max_graphs * len(graph.nodes) * _GRAPH_BYTES_PER_NODE
         return Footprint(
-            weights=program.weight_bytes(graph, self.dtype),
+            weights=program.weight_bytes(
+                Graph(tuple(node for each in graphs for node in each.nodes)), self.dtype
+            ),
             compute=compute,
             page_bytes=pools.page_bytes(graph, self._kv_dtype),
             windows=self._windows,
@@ -93,19 +100,22 @@ class Rank:
             state = pools.Pools(graph, pages, slots, self._kv_dtype, device.place)
             weights = Weights(
                 self._model.weights,
-                self._shard.parts,
+                self._parts,
                 device,
                 self.dtype,
                 random=options.random_weights,
             )
             code = program.Program(graph, weights, state, kernels, link, device.place)
+            head = self._mtp and program.Program(
+                self._mtp, weights, state, kernels, link, device.place
+            )
             width = graph.nodes[-1].inputs[0].width
             result = torch.empty(self._most_rows, width, dtype=self.dtype, device=device.place)
             buckets = Buckets(options.bucket_size, context, self._most_rows, self._windows)
             static = StaticDecode(
                 code.run, result, buckets, state.counts, options.max_graphs, device
             )
-        return Runner(code, static, state, kernels, device, link, self._model.vocab_size)
+        return Runner(code, static, state, kernels, device, link, self._model.vocab_size, head)
 
 
 def choose_kernels(device: Device) -> PlainKernels:
@@ -127,6 +137,7 @@ class Runner:
     device: Device
     link: Link | None
     vocab_size: int
+    mtp: program.Program | None = None
 
     def launch(
         self,
@@ -138,11 +149,7 @@ class Runner:
         """What rank 0 will read, and the filler rows. `tokens`, if given, replace the batch's."""
         if tokens is not None and self.link:
             self.link.share(tokens)
-        for table, blocks in zip(state.tables, self.pools.blocks, strict=True):
-            if len(table.copies):
-                copies = self.device.upload(table.copies)
-                for block in blocks:
-                    self.kernels.copy_pages(block, copies)
+        self._copy_pages(state)
         if self.static.takes(batch):
             hidden = self.static.run(batch, state, tokens)
         else:
@@ -150,15 +157,35 @@ class Runner:
             if tokens is not None:
                 step.tokens.copy_(tokens)
             hidden = self.program.run(step)
+        rows = len(batch.output_rows)
+        return self._read_out(hidden, rows, readouts), len(hidden) - rows
 
-        rows, reductions = len(batch.output_rows), []
+    def launch_mtp(
+        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout] | None
+    ) -> list[Reduction]:
+        assert self.mtp
+        self._copy_pages(state)
+        hidden = self.mtp.run(ragged_step(batch, state, self.device))
+        return self._read_out(hidden, len(batch.output_rows), readouts)
+
+    def _copy_pages(self, state: StateMap) -> None:
+        for table, blocks in zip(state.tables, self.pools.blocks, strict=True):
+            if len(table.copies):
+                copies = self.device.upload(table.copies)
+                for block in blocks:
+                    self.kernels.copy_pages(block, copies)
+
+    def _read_out(
+        self, hidden: Tensor, rows: int, readouts: Sequence[Readout] | None
+    ) -> list[Reduction]:
+        reductions = []
         for start in range(0, rows, _HEAD_TILE_ROWS):
             tile = slice(start, min(start + _HEAD_TILE_ROWS, rows))
             logits = self.program.logits(hidden[tile])
             logits = self.link.join_logits(logits, self.vocab_size) if self.link else logits
             if readouts is not None:
                 reductions.append(Reduction(logits, readouts[tile], self.device))
-        return reductions, len(hidden) - rows
+        return reductions
 
     def replay(self, replays: Sequence[Replay]) -> None:
         self.program.replay(replay_step(replays, self.device))

@@ -50,6 +50,8 @@ def _follow(rank: Rank, options: Options, device: Device, link: Link) -> None:
                 runner.static.set_unbucketed(bool(arrays[0][0]))
             elif order is Order.REPLAY:
                 runner.replay([Replay(*array.tolist()) for array in arrays])
+            elif order is Order.MTP_STEP:
+                runner.launch_mtp(*unflatten_step(arrays), None)
             elif order is not Order.CLOSE:
                 batch, state = unflatten_step(arrays)
                 fed = None
@@ -70,7 +72,12 @@ def main() -> None:
     threading.Thread(target=lambda: leave(os.read(0, 1)), daemon=True).start()
     options, number = Options(**job["options"]), job["rank"]
     checkpoint = open_checkpoint(job["source"], weights=not options.random_weights)
-    model = load_model(checkpoint, random_weights=options.random_weights, context=options.context)
+    model = load_model(
+        checkpoint,
+        random_weights=options.random_weights,
+        context=options.context,
+        mtp="required" if options.mtp else "skip",
+    )
     device = Device(None if options.gpu is None else options.gpu + number, options.threads)
     store = dist.FileStore(job["store"], -1)
     store.set(f"ready/{number}", "")
