@@ -1,4 +1,4 @@
-"""Trains a small Qwen3.5 hybrid together with its MTP head, for the mtp-* workloads.
+"""Trains a small Qwen3.5 hybrid together with its MTP head, for the draft-mtp-* workloads.
 
     python -m benchmarks.mtp_model gsm8k_train.jsonl
 
@@ -8,6 +8,7 @@ The data has `question` and `answer` fields. Of its first 2,000 rows, the last 1
 import argparse
 import json
 import os
+import shutil
 import sys
 from itertools import islice
 from pathlib import Path
@@ -16,6 +17,7 @@ from benchmarks.workspace import BenchmarkError, Workspace, default_folder, note
 
 HELD_OUT = "held-out.jsonl"
 _END = "<|endoftext|>"
+_TEMPLATE = "{{ messages[-1].content + '\\n' }}"  # a question, as the training texts have it
 _ROWS, _HELD_OUT_ROWS = 2000, 100
 _VOCAB_SIZE = 2048
 _CONFIG = {
@@ -68,8 +70,8 @@ def widened(workspace: Workspace) -> Path:
     with workspace.creating(folder) as partial:
         partial.mkdir()
         save_file(tensors, partial / "model.safetensors")
-        for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
-            (partial / name).write_bytes((source / name).read_bytes())
+        for path in (*source.glob("*.json"), *source.glob("*.jinja")):
+            shutil.copy(path, partial)
         config = json.loads((source / "config.json").read_text())
         (partial / "config.json").write_text(json.dumps(config | {"intermediate_size": _WIDE_MLP}))
     return folder
@@ -89,6 +91,7 @@ def train(workspace: Workspace, data: Path) -> None:
         files = start / "config.json", start / "seen.jsonl", "--eval-data", start / HELD_OUT
         note(run(sys.executable, "-m", "unpad", "train", *files, "--out", out, *_FLAGS.split()))
         (start / HELD_OUT).replace(out / HELD_OUT)
+        (out / "chat_template.jinja").write_text(_TEMPLATE)
 
 
 def _write_tokenizer(texts: list[str], folder: Path) -> None:
@@ -110,7 +113,7 @@ def _write_tokenizer(texts: list[str], folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Train the mtp-* workloads' model.")
+    parser = argparse.ArgumentParser(description="Train the draft-mtp-* workloads' model.")
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
     folder = os.environ.get("UNPAD_BENCHMARK_DIR") or default_folder()
     parser.add_argument("--work-dir", type=Path, default=folder)

@@ -9,7 +9,7 @@ from contextlib import aclosing
 from typing import Any, Self, TypeVar
 
 from unpad.calls import waiting
-from unpad.calls.drafters import load_draft_model
+from unpad.calls.drafters import load_draft_model, load_with_head
 from unpad.calls.jobs import Job, JobMaker
 from unpad.calls.planning import plan_engine, start_engine
 from unpad.calls.prompts import ChatSettings, Conversation, Prompt, PromptReader, as_list
@@ -18,7 +18,6 @@ from unpad.checkpoint import Checkpoint, open_checkpoint
 from unpad.decoding.results import Piece, Result
 from unpad.engine import Engine, Stats
 from unpad.errors import CheckpointError, OptionError, PromptError, UnpadError
-from unpad.models import load_model
 from unpad.state.budget import Plan
 from unpad.text import Tokenizer, load_tokenizer
 
@@ -79,7 +78,7 @@ class LLM:
             random_weights=random_weights,
         )
         checkpoint = open_checkpoint(model, weights=not random_weights)
-        loaded = load_model(checkpoint, random_weights=random_weights, context=context)
+        loaded = load_with_head(settings, checkpoint)
         drafter = load_draft_model(settings, checkpoint, loaded)
         planned = plan_engine(loaded, settings, os.fspath(model), drafter)
         text_source = checkpoint if tokenizer is None else open_checkpoint(tokenizer, weights=False)

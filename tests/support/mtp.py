@@ -4,8 +4,10 @@ transformers has no such head, so this assembly is the reference for ours.
 """
 
 import copy
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -55,13 +57,12 @@ class Headed(Tiny):
         return self.model.model(torch.tensor([ids]), use_cache=False).last_hidden_state[0]
 
     @torch.no_grad()
-    def draft_logits(self, computed, drafted):
-        """After each token of `drafted`, which the model itself has not seen."""
-        hidden = self.hidden(computed)
+    def draft_logits(self, computed, hidden, drafted):
+        """After `drafted`, which the model has not seen. `hidden` has a row for each computed."""
         for count in range(1, len(drafted) + 1):
             own = self.head(self.model, computed + drafted[:count], hidden)
             hidden = torch.cat([hidden, own[-1:]])
-        return self.model.lm_head(hidden[len(computed) :]).numpy()
+        return self.model.lm_head(hidden[-1]).numpy()
 
     def gguf(self, edit=lambda metadata, tensors: None):
         config = self.config
@@ -111,3 +112,32 @@ def headed(name):
 
     folder = tiny(name).edited(lambda config: config.update(mtp_num_hidden_layers=1), add_head)
     return Headed(folder.folder, model, head)
+
+
+@contextmanager
+def checking_guesses(llm, peer, atol=3e-4):
+    """Holds the logits of every guess against the reference, since no output would show a fault."""
+    drafting, seen = llm._engine._drafting, []
+    guesser = drafting.guesser
+
+    def run_mtp(batch, state, readouts):
+        keeping = [replace(readout, keep_logits=True) for readout in readouts]
+        return guesser.backend.run_mtp(batch, state, keeping)
+
+    def guess(proposals, readouts):
+        spied = replace(guesser, backend=SimpleNamespace(run_mtp=run_mtp))
+        readings = spied.guess(proposals, readouts)
+        for it, reading in zip(proposals, readings, strict=True):
+            seen.append((it.chunk, it.chunk.state.length, [it.last, *it.guessed], reading.logits))
+        return readings
+
+    drafting.guesser = SimpleNamespace(
+        cost=0, guess=guess, backlog=guesser.backlog, sweep=guesser.sweep, close=guesser.close
+    )
+    yield
+    drafting.guesser, hidden = guesser, cache(torch.no_grad()(peer.hidden))
+    assert any(len(drafted) > 1 for _, _, drafted, _ in seen)
+    for chunk, length, drafted, logits in seen:
+        ids = chunk.request.prompt + chunk.branch.tokens
+        expected = peer.draft_logits(ids[:length], hidden(tuple(ids))[:length], drafted)
+        np.testing.assert_allclose(logits, expected, atol=atol)

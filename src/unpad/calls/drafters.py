@@ -7,15 +7,25 @@ from unpad.calls.settings import DRAFTERS, Settings
 from unpad.checkpoint import Checkpoint, open_checkpoint
 from unpad.errors import CheckpointError, OptionError
 from unpad.models import Model, load_model
+from unpad.models.loading import MtpUse
 from unpad.text import load_tokenizer
+
+
+def load_with_head(settings: Settings, checkpoint: Checkpoint) -> Model:
+    """The model, with its MTP head if `draft=` may use one."""
+    uses: dict[object, MtpUse] = {"mtp": "required", "auto": "optional"}
+    return load_model(
+        checkpoint,
+        random_weights=settings.random_weights,
+        context=settings.context,
+        mtp=uses.get(settings.draft, "skip"),
+    )
 
 
 def load_draft_model(
     settings: Settings, checkpoint: Checkpoint, model: Model, previews: Path | None = None
 ) -> Model | None:
     """The draft model, if `draft=` names one. None of its weights is read yet."""
-    if settings.draft == "mtp":
-        raise OptionError(f'draft="mtp" needs an MTP head, and {checkpoint.name} has none')
     if settings.draft is None or settings.draft in DRAFTERS:
         return None
     try:

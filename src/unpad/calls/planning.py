@@ -9,11 +9,12 @@ from unpad.calls.settings import MAX_CONTEXT, Settings
 from unpad.engine import Engine, Scheduler
 from unpad.engine.drafts.drafting import RING_ROWS, Drafting
 from unpad.engine.drafts.guessing import Guesser
+from unpad.engine.drafts.head import MtpHead, RunsMtp
 from unpad.engine.drafts.model import DraftModel, Limits
 from unpad.engine.drafts.pacing import CPU_KNEE, GPU_KNEE, Pacer
 from unpad.engine.reuse import Reuse
-from unpad.errors import OptionError
-from unpad.graph import ops
+from unpad.errors import MemoryBudgetError, OptionError
+from unpad.graph import mtp, ops
 from unpad.models import Model
 from unpad.sizes import parse_bytes
 from unpad.state import PrefixCache, StateStore
@@ -42,6 +43,7 @@ class Planned:
     budget: Budget  # its plan covers a draft model too
     looks_up: bool = False  # drafts by n-gram
     draft: PlannedDraft | None = None
+    mtp_cost: float | None = None  # with an MTP head: of a guess, in steps of the model
 
     @property
     def all_needs(self) -> Needs:
@@ -56,6 +58,20 @@ def plan_engine(
     model: Model, settings: Settings, source: str = "", draft: Model | None = None
 ) -> Planned:
     """`source` names the checkpoint, for other ranks to open."""
+    if not (model.mtp and settings.draft == "auto"):
+        return _plan(model, settings, source, draft)
+    # Nobody asked for the head, so it may neither shorten the context nor make loading fail.
+    plain = _plan(model.without_mtp(), settings, source, None)
+    if not plain.looks_up:  # "auto" does not draft on this back end
+        return plain
+    try:
+        planned = _plan(model, replace(settings, context=plain.budget.plan.context), source, None)
+    except MemoryBudgetError:
+        return plain
+    return planned if planned.budget.ring_rows >= plain.budget.ring_rows else plain
+
+
+def _plan(model: Model, settings: Settings, source: str, draft: Model | None) -> Planned:
     memory = None if settings.memory is None else parse_bytes(settings.memory)
     context = settings.context and int(settings.context)
     tables = (node.op for node in model.graph.nodes if isinstance(node.op, ops.Embed))
@@ -74,7 +90,8 @@ def plan_engine(
     ring_rows = RING_ROWS if looks_up or draft or settings.draft == "mtp" else 0
     sizes = runtime, memory, context, min(model.context, MAX_CONTEXT), ring_rows
     if draft is None:
-        return Planned(backend, needs, divide_budget(needs, *sizes), looks_up)
+        cost = mtp.relative_cost(model.graph, model.mtp) if model.mtp else None
+        return Planned(backend, needs, divide_budget(needs, *sizes), looks_up, mtp_cost=cost)
 
     rows = min(needs.step_tokens, _DRAFT_STEP_TOKENS)
     own = replace(settings, step_tokens=rows, tensor_parallel=1)
@@ -108,6 +125,9 @@ def start_engine(planned: Planned, *, prefix_cache: bool) -> tuple[Engine, State
             raise
         cost = draft.backend.footprint.weights / backend.footprint.weights
         guesser = DraftModel(draft.backend, *state, draft.limits, cost)
+    elif planned.mtp_cost is not None:
+        assert isinstance(backend, RunsMtp)
+        guesser = MtpHead(backend, store, planned.mtp_cost)
     if not (planned.looks_up or guesser):
         return Engine(backend, scheduler), store
     pacer = Pacer(GPU_KNEE if backend.footprint.on_device else CPU_KNEE)

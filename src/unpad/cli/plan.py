@@ -19,11 +19,10 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
     from pathlib import Path
     from tempfile import TemporaryDirectory
 
-    from unpad.calls.drafters import load_draft_model
+    from unpad.calls.drafters import load_draft_model, load_with_head
     from unpad.calls.planning import plan_engine
     from unpad.calls.settings import Settings
     from unpad.checkpoint import open_checkpoint
-    from unpad.models import load_model
 
     names = {field.name for field in fields(Settings)}
     settings = Settings(**{name: value for name, value in engine.items() if name in names})
@@ -31,9 +30,7 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
         checkpoint = open_checkpoint(
             model, weights=not settings.random_weights, previews=Path(folder)
         )
-        loaded = load_model(
-            checkpoint, random_weights=settings.random_weights, context=settings.context
-        )
+        loaded = load_with_head(settings, checkpoint)
         draft = load_draft_model(settings, checkpoint, loaded, Path(folder) / "draft")
         planned = plan_engine(loaded, settings, draft=draft)
     figures = _figures(planned)

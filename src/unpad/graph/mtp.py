@@ -9,6 +9,7 @@ the next drafted token to read. The step that verifies the draft overwrites all 
 """
 
 from dataclasses import replace
+from math import prod
 
 from unpad.graph import ops, passes
 from unpad.graph.structure import Graph, Node, Value, Weight
@@ -34,6 +35,22 @@ def optimise(
     return passes.optimise(graph, merge_key), drafting
 
 
+def relative_cost(graph: Graph, mtp: Graph) -> float:
+    """Of a drafted token against one of the model's, by the weights that each reads."""
+    return _weights_read(mtp) / _weights_read(graph)
+
+
+def _weights_read(graph: Graph) -> float:
+    total = 0.0
+    for node in graph.nodes:
+        match op := node.op:
+            case ops.Linear() | ops.Head():
+                total += prod(op.weight.shape)
+            case ops.Experts():
+                total += node.inputs[1].width // 2 * 3 * prod(op.down.shape[1:])
+    return total
+
+
 def _feeding(graph: Graph, mtp: Graph) -> Graph:
     """The model, and only as much of the head as keeps its pages up to date."""
     needed: set[Value] = set()
@@ -41,5 +58,15 @@ def _feeding(graph: Graph, mtp: Graph) -> Graph:
     for node in reversed(joint(graph, mtp).nodes[len(graph.nodes) :]):
         if node.output is None or node.output in needed:
             needed.update(node.inputs)
-            kept.append(node)
-    return Graph((*graph.nodes[:-1], *reversed(kept), graph.nodes[-1]))
+            kept.insert(0, node)
+    # Back ends give each value one place, so the graph that drafts cannot share any.
+    own = {node.output: replace(node.output) for node in kept if node.output}
+    copies = (
+        replace(
+            node,
+            inputs=tuple(own.get(value, value) for value in node.inputs),
+            output=node.output and own[node.output],
+        )
+        for node in kept
+    )
+    return Graph((*graph.nodes[:-1], *copies, graph.nodes[-1]))

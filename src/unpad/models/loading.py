@@ -41,6 +41,10 @@ class Model:
         assert isinstance(head, ops.Head)
         return head.weight.outputs
 
+    def without_mtp(self) -> "Model":
+        own = {weight: self.weights[weight] for weight in self.graph.find(Weight)}
+        return replace(self, weights=own, mtp=None)
+
 
 def load_model(
     checkpoint: Checkpoint,

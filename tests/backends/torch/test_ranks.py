@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from tests.support.devices import backend_of, needs_gpu, on_torch
 from tests.support.drafts import check_rollback
+from tests.support.mtp import NAMES, checking_guesses, headed
 from tests.support.op_graphs import SMALL, model_of, run_steps
 from tests.support.zoo import build, random_ids, tiny
 from unpad.backends.torch import worker
@@ -102,6 +103,15 @@ def test_the_head_layout_of_70b_matches_one_rank(ranks, kv_heads, ranks_as_threa
     (ids, logits), (expected_ids, expected) = answers(ranks), answers(1)
     assert ids == expected_ids
     np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_mtp_head_guesses_the_same_on_two_ranks(name, ranks_as_threads):
+    peer = headed(name)
+    ranks_as_threads(load_model(open_checkpoint(peer.folder), mtp="required"))
+    settings = dict(backend="torch", device="cpu", context=64, tensor_parallel=2, draft="mtp")
+    with eager(peer.llm(**settings), 2) as llm, checking_guesses(llm, peer):
+        llm.generate(random_ids(29), max_new_tokens=8)
 
 
 def test_the_ranks_parts_of_each_matrix_make_it_up_once():

@@ -253,7 +253,7 @@ def row_bytes(graph: Graph, dtype: torch.dtype) -> int:
         elif node.output:
             buffers[node.output] = Buffer(node.output.width * dtype.itemsize, now, now)
         passing.append(Buffer(_passing_width(node) * dtype.itemsize, now, now))
-    return lay_out([*set(buffers.values()), *passing])
+    return lay_out([*dict.fromkeys(buffers.values()), *passing])
 
 
 def _passing_width(node: Node) -> int:

@@ -1,0 +1,53 @@
+"""Guesses with the model's own multi-token-prediction head.
+
+It holds nothing. Every step of the model leaves what the head needs in the sequence's own pages
+(see graph/mtp.py), so it can guess at any time, whatever has been forked, cached or skipped.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from unpad.backends.base import Reading, Readout
+from unpad.engine.drafts.guessing import Proposal
+from unpad.ragged import RaggedBatch, StateMap
+from unpad.state import StateStore
+
+
+@runtime_checkable
+class RunsMtp(Protocol):
+    def run_mtp(
+        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
+    ) -> list[Reading]:
+        """A step of the head alone, of one row for each sequence. It cannot be interrupted.
+
+        It makes the page copies, writes pages at the rows' positions, and leaves slots alone.
+        """
+
+
+@dataclass(frozen=True)
+class MtpHead:
+    backend: RunsMtp
+    store: StateStore
+    cost: float
+
+    def backlog(self, proposal: Proposal) -> int:
+        return 0
+
+    def guess(
+        self, proposals: Sequence[Proposal], readouts: Sequence[Readout]
+    ) -> list[Reading | None]:
+        batch = RaggedBatch.of(
+            [it.guessed[-1:] or [it.last] for it in proposals],
+            [it.chunk.state.length + len(it.guessed) for it in proposals],
+        )
+        state = self.store.map([it.chunk.state for it in proposals])
+        readings = self.backend.run_mtp(batch, state, readouts)
+        # A head that gives NaN costs its drafts, and never the request.
+        return [reading if reading.token >= 0 else None for reading in readings]
+
+    def sweep(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
