@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.devices import backend_of, needs_gpu, on_torch
-from tests.support.drafts import check_rollback
+from tests.support.drafts import check_rollback, eager
 from tests.support.mtp import NAMES, checking_guesses, headed
 from tests.support.op_graphs import SMALL, model_of, run_steps
 from tests.support.zoo import build, random_ids, tiny

@@ -55,9 +55,11 @@ class Rank:
         half = torch.bfloat16 if self.dtype is torch.bfloat16 else torch.float16
         self._kv_dtype = half if options.kv_dtype == "float16" else torch.float32
         ours = shard(model.graph, rank, options.ranks)
-        head = model.mtp and shard(model.mtp, rank, options.ranks)
-        self._parts = {**ours.parts, **(head.parts if head else {})}
-        self._graph, self._mtp = mtp.optimise(ours.graph, head and head.graph, lambda weight: None)
+        self._parts, head = dict(ours.parts), None
+        if model.mtp:
+            its = shard(model.mtp, rank, options.ranks)
+            self._parts, head = {**ours.parts, **its.parts}, its.graph
+        self._graph, self._mtp = mtp.optimise(ours.graph, head, lambda weight: None)
         self._windows = tuple(caches[0].window for caches in self._graph.cache_groups())
         self._most_rows = min(options.step_tokens, MOST_ROWS)
         widest = max((cache.head_size for cache in self._graph.find(Cache)), default=0)
@@ -115,7 +117,7 @@ class Rank:
             static = StaticDecode(
                 code.run, result, buckets, state.counts, options.max_graphs, device
             )
-        return Runner(code, static, state, kernels, device, link, self._model.vocab_size, head)
+        return Runner(head, code, static, state, kernels, device, link, self._model.vocab_size)
 
 
 def choose_kernels(device: Device) -> PlainKernels:
@@ -130,6 +132,7 @@ def choose_kernels(device: Device) -> PlainKernels:
 class Runner:
     """Launches a loaded rank's steps. Call it with its device active."""
 
+    mtp: program.Program | None  # drafts
     program: program.Program
     static: StaticDecode
     pools: pools.Pools
@@ -137,7 +140,6 @@ class Runner:
     device: Device
     link: Link | None
     vocab_size: int
-    mtp: program.Program | None = None
 
     def launch(
         self,

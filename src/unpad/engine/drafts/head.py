@@ -25,7 +25,7 @@ class RunsMtp(Protocol):
         """
 
 
-@dataclass(frozen=True)
+@dataclass
 class MtpHead:
     backend: RunsMtp
     store: StateStore
