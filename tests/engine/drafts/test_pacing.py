@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.drafts import Scripted
 from tests.support.zoo import random_ids, tiny
+from unpad.backends.base import NOT_FINITE
 from unpad.engine.drafts import drafting
 from unpad.engine.drafts.pacing import CPU_KNEE, Pacer
 
@@ -52,7 +53,7 @@ def expected():
 def speed_up(expected, monkeypatch):
     """Tokens for each unit of time, where a step of one row takes 1."""
 
-    def run(accuracy, guess_cost, row_cost):
+    def run(accuracy, guess_cost, row_cost, **script):
         now, generator = [0.0], random.Random(0)
         monkeypatch.setattr(drafting, "perf_counter", lambda: now[0])
 
@@ -67,7 +68,7 @@ def speed_up(expected, monkeypatch):
             share = accuracy(now[0]) if callable(accuracy) else accuracy
             return 15, next((n for n in range(15) if generator.random() >= share), 15)
 
-        guesser = Scripted([random_ids(9)], [expected], plan)
+        guesser = Scripted([random_ids(9)], [expected], plan, **script)
         guesser.cost, guesser.guess = 0.1, taking(guesser.guess, lambda _: guess_cost)
         with tiny("llama").llm(draft="ngram") as llm:
             engine = llm._engine
@@ -95,6 +96,10 @@ def test_drafts_come_close_to_the_best_fixed_length(speed_up, accuracy, guess_co
 )
 def test_drafts_that_do_not_pay_are_given_up(speed_up, accuracy, guess_cost, row_cost):
     assert speed_up(accuracy, guess_cost, row_cost) > 0.97
+
+
+def test_a_guesser_that_yields_only_nan_is_given_up(speed_up):
+    assert speed_up(0, 0.2, 0.1, wrong=lambda _: NOT_FINITE) > 0.97
 
 
 def test_drafts_come_back_when_the_guesses_get_better(speed_up):

@@ -31,7 +31,8 @@ _LONGEST_REST = 16
 # for each guess that it got right. Its very first trials are free.
 _CREDIT_PER_STEP, _CREDIT_PER_HIT = 0.005, 0.05
 _FIRST_TRIALS = 4
-_HORIZON = 48  # a guesser's backlog must pay for itself within this many tokens
+_BEST_RATE, _WORTH_TRYING = 0.9, 1.08  # no others, unless such a rate would give such a speed-up
+_HORIZON = 48  # tokens that a young output is expected to go on for
 
 # A guesser's kinds: a guess not yet made, then one for each level of its own confidence. A step's
 # first guess has one such set, and the later ones another.
@@ -74,6 +75,8 @@ class Drafting:
         self._credit += _CREDIT_PER_STEP
         self._began = perf_counter()
         spare = min(self._scheduler.step_tokens - load, self._most_rows)
+        if (slots := self._store.slots) and not slots.obtainable:
+            spare = 0
         if self._rest:
             self._rest -= 1
         elif spare and self.pacer.may_draft(load, decoding=self._decoding):
@@ -162,44 +165,46 @@ class Drafting:
         guesser, pacer, load = self.guesser, self.pacer, self._load
         assert guesser
 
-        def speed(chances: Iterable[float], spent: float) -> float:
+        def merit(chances: Iterable[float], spent: float) -> float:
             return pacer.best(load, sorted(chances, reverse=True)[:spare], spent)[1]
 
         cost, spent = pacer.guess_cost(load, guesser.cost), 0.0
         backlog = sum(map(guesser.backlog, going.values()))
         catching_up = backlog * guesser.cost * pacer.row_cost(load)
-        horizon = min(max(it.policy.room(it.chunk.index) for it in going.values()), _HORIZON)
+        horizon = max(map(_tokens_to_come, going.values()))
         for depth in range(min(MOST_TOKENS, spare)):
             unmade = len(_FIRST_RATES) * bool(depth)
             so_far = [it for proposal in best.values() for it in proposal.chances]
-            hoped = [
-                it for place in best if depth or place not in going for it in best[place].chances
-            ]
+            # A first guess takes the place of what was looked up.
+            kept = [it for place, it in best.items() if depth or place not in going]
+            hoped = [it for proposal in kept for it in proposal.chances]
             hoped += [proposal.chance_with(unmade) for proposal in going.values()]
             price = cost if depth else cost + catching_up / horizon
-            loss = (1 + price) * (1 - speed(hoped, spent + price) / speed(so_far, spent))
-            if loss >= 0 and (depth or not self._take_trial(loss + catching_up)):
+            loss = merit(so_far, spent) - merit(hoped, spent + price)
+            if (on_trial := loss >= 0) and (depth or not self._may_try(loss + catching_up, cost)):
                 break
-            began = perf_counter()
+            began, caught_up = perf_counter(), depth or backlog <= MOST_TOKENS * len(going)
             going = self._guess_once(going, best, unmade)
             self._began += (seconds := perf_counter() - began)  # it is not the step's time
-            if going and self._decoding and (depth or backlog <= MOST_TOKENS * len(going)):
+            if going and caught_up and self._decoding:
                 pacer.record_guess(load, seconds, guesser.cost)
+            if on_trial and self._trials:
+                self._trials -= 1
+            elif on_trial and (going or caught_up):  # or else it goes on in the next step
+                # What was saved up must not all go on one request.
+                self._credit = min(self._credit - loss - catching_up, 1)
             spent += cost
             going = {place: it for place, it in going.items() if it.look_ahead().room}
             if not going:
                 break
         return spent
 
-    def _take_trial(self, loss: float) -> bool:
+    def _may_try(self, loss: float, cost: float) -> bool:
         """A guesser that does not pay is tried now and then, since the text may have changed."""
-        if self._trials:
-            self._trials -= 1
-        elif self._credit < loss:
-            return False
-        else:
-            self._credit = min(self._credit - loss, 1)  # savings must not all go on one request
-        return True
+        return self._trials > 0 or (
+            self._credit >= loss
+            and self.pacer.best(self._load, [_BEST_RATE] * self._load, cost)[1] >= _WORTH_TRYING
+        )
 
     def _guess_once(
         self, going: dict[int, Proposal], best: dict[int, Proposal], unmade: int
@@ -222,6 +227,8 @@ class Drafting:
                     self._proposals.append(proposal)
                 proposal.add(reading.token, unmade + 1 + bisect(_CONFIDENCES, reading.logprob or 0))
                 best[place] = longer[place] = proposal
+            elif reading:  # such as a damaged draft model's
+                proposal.odds.record(unmade, False)
         return longer
 
     def _drafted_chunk(self, proposal: Proposal, count: int) -> Chunk:
@@ -243,6 +250,11 @@ class Drafting:
             if pool.obtainable == pool.free or not self._scheduler.reuse.evict():
                 return False
         return True
+
+
+def _tokens_to_come(proposal: Proposal) -> int:
+    """Within which a guesser's backlog must pay for itself."""
+    return min(proposal.policy.room(proposal.chunk.index), max(_HORIZON, proposal.written))
 
 
 def _is_whole_round(chunks: list[Chunk], place: int) -> bool:

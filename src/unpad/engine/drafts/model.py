@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from unpad.backends.base import Backend, Reading, Readout
+from unpad.backends.base import ALL_BANNED, Backend, Reading, Readout
 from unpad.engine.drafts.guessing import Proposal
 from unpad.engine.request import Branch, Request
 from unpad.ragged import RaggedBatch
@@ -84,7 +84,8 @@ class DraftModel:
             self.store.commit(state, len(tokens))
         guesses: list[Reading | None] = [None] * len(proposals)
         for index, reading in zip(answered, readings, strict=True):
-            guesses[index] = reading if reading.token < self._limits.target_vocab_size else None
+            known = reading.token < self._limits.target_vocab_size
+            guesses[index] = reading if known else Reading(ALL_BANNED)
         return guesses
 
     def sweep(self) -> None:

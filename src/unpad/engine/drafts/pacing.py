@@ -51,20 +51,23 @@ class Pacer:
         return plain.typical if plain and self._now - plain.taken_at < _REFERENCE_STEPS else None
 
     def guess_cost(self, load: int, assumed: float) -> float:
-        return self._measured(_class_of(load), _GUESS) or assumed
+        kind = _class_of(load)
+        forgotten = self._costs.get((kind, _GUESS))
+        hoped = min(assumed, forgotten.typical) if forgotten else assumed
+        return self._measured(kind, _GUESS) or hoped
 
     def best(self, load: int, chances: Sequence[float], spent: float = 0) -> tuple[int, float]:
-        """How many of the rows to run, likeliest first, and the speed-up to expect of that.
+        """How many of the rows to run, likeliest first, and the merit of that.
 
         A chance is that of a row's token and all before it being right. `spent` went on guessing.
         """
         row_cost, kind = self.row_cost(load), _class_of(load)
-        tokens, cost, best = 1.0, 1.0, (0, 1 / (1 + spent))
+        tokens, cost, best = 1.0, 1.0, (0, _merit(1, 1 + spent))
         for rows, chance in enumerate(chances, 1):
             tokens += _TRUST * chance / load
             cost = self._measured(kind, rows) or cost + row_cost
-            if (speed := tokens / (cost + spent)) > best[1]:
-                best = rows, speed
+            if (merit := _merit(tokens, cost + spent)) > best[1]:
+                best = rows, merit
         return best
 
     def record_step(self, load: int, drafted: int, seconds: float, *, decoding: bool) -> None:
@@ -95,6 +98,11 @@ class Pacer:
     def _measured(self, kind: int, rows: int) -> float | None:
         samples = self._costs.get((kind, rows))
         return samples.typical if samples and self._now - samples.taken_at < _COST_STEPS else None
+
+
+def _merit(tokens: float, cost: float) -> float:
+    """The speed-up, or else 1 less the steps lost: a ratio would throw good time after bad."""
+    return tokens / cost if tokens >= cost else 1 + tokens - cost
 
 
 def _class_of(load: int) -> int:
