@@ -24,20 +24,34 @@ target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # Kernels are compiled once per instruction set. Keep the weakest first: of an inline function
 # that several objects share, the linker takes the first copy.
-function(add_kernels name)
+function(add_kernels name sources)
   string(TOUPPER ${name} macro)
-  add_library(kernels_${name} STATIC ${kernel_sources})
+  add_library(kernels_${name} STATIC ${${sources}})
   target_include_directories(kernels_${name} PRIVATE csrc)
   target_compile_definitions(kernels_${name} PRIVATE UNPAD_TARGET_${macro})
   target_compile_options(kernels_${name} PRIVATE ${common_flags} ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
-add_kernels(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_compile_definitions(_native PRIVATE UNPAD_X86)
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+# All that differs in a set that only adds a dot product of bytes to another.
+set(integer_sources csrc/kernels/integer_product.cpp csrc/kernels/limits.cpp)
+
+# The compiler is asked, since a Mac may build for the other architecture.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" UNPAD_FOR_X86)
+check_cxx_symbol_exists(__aarch64__ "" UNPAD_FOR_ARM)
+
+add_kernels(portable kernel_sources)
+if(UNPAD_FOR_X86)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 kernel_sources ${avx2})
+  add_kernels(avx_vnni integer_sources ${avx2} -mavxvnni)
+  add_kernels(avx512 kernel_sources ${avx512})
+  add_kernels(avx512_vnni integer_sources ${avx512} -mavx512vnni)
+elseif(UNPAD_FOR_ARM)
+  add_kernels(neon kernel_sources)
+  add_kernels(neon_dot integer_sources -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION unpad)

@@ -46,8 +46,8 @@ double multiply_rate(int threads, const std::string& dtype) {
   for (int trial = 0; trial < 3; ++trial) {
     double operations = 0;
     const double time = seconds([&] {
-      operations = UNPAD_DISPATCH(processor.isa, multiply_registers, dtype == "int8", 1 << 22,
-                                  processor.pool);
+      operations = UNPAD_DISPATCH_INTEGER(processor.isa, multiply_registers, dtype == "int8",
+                                          1 << 22, processor.pool);
     });
     best = std::max(best, operations / time);
   }

@@ -21,10 +21,7 @@ void bind_runtime(nb::module_& module) {
       .def(nb::init<int64_t>(), "bytes"_a)
       .def(
           "populate", [](Memory& self, Processor& processor) { self.populate(processor.pool); },
-          nb::call_guard<nb::gil_scoped_release>())
-      .def("bytes", [](Memory& self) {
-        return nb::ndarray<nb::numpy, uint8_t>(self.data(), {size_t(self.size())}, nb::find(self));
-      });
+          nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace unpad

@@ -115,14 +115,15 @@ class Pass {
     prefetch_start(up.matrix.strip(first));
     for (int i = 0; i < group.size; ++i)
       std::memcpy(up.x[i], op_.x[choices_[group.first + i].row], op_.width() * sizeof(float));
-    stage_rows<kIsa>(up, scratch(thread));
-    for (int strip = first; strip < end; ++strip) multiply_strip<kIsa>(up, strip, scratch(thread));
+    stage_rows<kIsa>(up, workspace_, thread);
+    for (int strip = first; strip < end; ++strip)
+      multiply_strip<kIsa>(up, strip, workspace_, thread);
   }
 
   void stage_hidden(const Group& group, const Rows& hidden, int thread) const {
     Projection down = down_projection(group, 0);
     down.x = hidden;
-    stage_rows<kIsa>(down, scratch(thread));
+    stage_rows<kIsa>(down, workspace_, thread);
   }
 
   void project_down(int start, int columns, int thread) const {
@@ -132,7 +133,7 @@ class Pass {
       Projection down = down_projection(group, start / kStrip);
       down.out = own_rows(group, columns, thread);
       for (int strip = 0; strip * kStrip < columns; ++strip)
-        multiply_strip<kIsa>(down, strip, scratch(thread));
+        multiply_strip<kIsa>(down, strip, workspace_, thread);
       if (index + 1 < group_count_)
         prefetch_start(part_of(op_.down, groups_[index + 1].expert, start / kStrip).data);
       for (int i = 0; i < group.size; ++i) {

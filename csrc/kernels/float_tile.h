@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "kernels/matrix.h"
+#include "kernels/prefetch.h"
 #include "simd/simd.h"
 
 namespace unpad::UNPAD_SIMD {
@@ -18,16 +19,6 @@ constexpr int tile_vectors(int rows, int registers) {
   while (vectors > 1 && rows * vectors > registers) vectors /= 2;
   return vectors;
 }
-
-// Asks for memory a few lines at a time from inside a product, so that waiting and work overlap.
-struct Prefetch {
-  const uint8_t* next = nullptr;
-  int lines = 0;  // per block
-
-  UNPAD_INLINE void advance() {
-    for (int line = 0; line < lines; ++line, next += 64) __builtin_prefetch(next, 0, 2);
-  }
-};
 
 // Readers of the weights of input 2 * pair + odd, for the channels of one vector.
 struct F32Weights {

@@ -1,15 +1,28 @@
 #include "kernels/integer_product.h"
 
+#include "kernels/float_tile.h"
 #include "kernels/quantised_weights.h"
 
-namespace unpad::UNPAD_SIMD {
+namespace unpad {
+using namespace simd;
+
 namespace {
+
+// Small tiles for the portable set, whose emulated products take minutes to compile in large ones.
+constexpr int kTileRows = kIsa == Isa::kPortable ? 3 : kHasDot && kRegisters == 32 ? 8 : 6;
+static_assert(kTileRows <= kMostIntegerTileRows);
+
+// How many vectors of a strip a tile sums at once. Their levels take a register each, too.
+constexpr int vectors_at_once(int rows) {
+  if (kIsa == Isa::kPortable) return 1;
+  if (kRegisters == 32) return std::min(4, tile_vectors(rows, kHasDot ? 16 : 12));
+  return kHasDot ? tile_vectors(rows + 1, 14) : tile_vectors(rows, 12);
+}
 
 // The most rows for which a type is unpacked in registers, tile after tile.
 constexpr int most_direct_rows(Format format) {
   if (format == Format::kQ8_0) return INT32_MAX;
-  return format == Format::kQ4_0 || format == Format::kQ4K ? 3 * kIntegerTileRows
-                                                           : std::min(4, kIntegerTileRows);
+  return format == Format::kQ4_0 || format == Format::kQ4K ? 3 * kTileRows : std::min(4, kTileRows);
 }
 
 // The bits of a magnitude order as integers do, with NaN on top, so a NaN reaches the scale.
@@ -24,7 +37,8 @@ UNPAD_INLINE I32 spread_largest(I32 x) {
 
 // Levels of more than four bits keep their sums within 16 bits only if two adjacent activations
 // add up to at most 128. Leaving that headroom costs about a third of a bit, and lets one
-// instruction do twice the work that 16-bit operands would.
+// instruction do twice the work that 16-bit operands would. Sets with a dot product leave it too,
+// and so give their base's bits.
 template <bool kHeadroom, int kGroups>
 void quantise_blocks(const float* x, int blocks, float offset_factor, QuantisedBlock* to,
                      int stride) {
@@ -55,31 +69,42 @@ void quantise_blocks(const float* x, int blocks, float offset_factor, QuantisedB
   }
 }
 
+// Whether a tile has no registers to spare for a block's packed bytes, beside its sums and
+// operands.
+template <int kRows, int kVectors>
+constexpr bool kReloads =
+    (kHasDot || kSignedLevels) && (kRows + 5) * kVectors + kRows * kSignedLevels > kRegisters - 5;
+
 template <class Block, int kRows, int kVectors>
-UNPAD_INLINE void add_group(const Block& block, int group, int first, const QuantisedBlock* x,
+UNPAD_INLINE void add_group(Block block, int group, int first, const QuantisedBlock* x,
                             float* sums) {
   constexpr int kGroupQuads = kQuads / Block::kGroups;
   // Otherwise GCC keeps broadcasts from one part of a strip for the next, on the stack.
   asm volatile("" : "+r"(x));
-  U32 dots[kRows][kVectors];
+  sums += first * kLanes;
+  // Or sums from one block for the next, likewise.
+  if constexpr (kHasDot || kLanes < 8) asm volatile("" : "+r"(sums));
+  I32 dots[kRows][kVectors];
   UNPAD_UNROLL
   for (int step = 0; step < kGroupQuads; ++step) {
     const int quad = group * kGroupQuads + step;
+    // Makes the compiler load them again for each quad in them.
+    if constexpr (kReloads<kRows, kVectors>) asm volatile("" : "+r"(block.block));
     U32 levels[kVectors];
     UNPAD_UNROLL
     for (int v = 0; v < kVectors; ++v) levels[v] = block.levels(quad, first + v);
     UNPAD_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const U32 activations = splat_word(x[r].levels + 4 * quad);
       UNPAD_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const I16 pairs = multiply_byte_pairs(levels[v], activations);
-        U32& dot = dots[r][v];
-        if constexpr (Block::kNarrow)
-          dot = step ? (U32)((U16)dot + (U16)pairs) : (U32)pairs;
-        else
-          dot = step ? dot + (U32)widen_pairs(pairs) : (U32)widen_pairs(pairs);
-        pin(dot);
+        I32& dot = dots[r][v];
+        if constexpr (Block::kNarrow) {
+          const I16 pairs = multiply_byte_pairs(levels[v], splat_word(x[r].levels + 4 * quad));
+          dot = step ? (I32)((U16)dot + (U16)pairs) : (I32)pairs;
+        } else {
+          dot = add_dot(step ? dot : zeros(), levels[v], x[r].levels, quad);
+        }
+        if constexpr (!kHasDot) pin(dot);
       }
     }
   }
@@ -94,10 +119,12 @@ UNPAD_INLINE void add_group(const Block& block, int group, int first, const Quan
     const F32 scale = splat(x[r].scale), offset = splat(x[r].offsets[group]);
     UNPAD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const F32 dot = to_float(Block::kNarrow ? widen_pairs((I16)dots[r][v]) : (I32)dots[r][v]);
-      float* sum = sums + r * kStrip + (first + v) * kLanes;
+      const F32 dot = to_float(Block::kNarrow ? widen_pairs((I16)dots[r][v]) : dots[r][v]);
+      float* sum = sums + r * kStrip + v * kLanes;
       if constexpr (Block::kHasMinima)
         store(sum, fma(dot * scale, scales[v], fma(offset, minima[v], load(sum))));
+      else if constexpr (Block::kCentred)
+        store(sum, fma(dot * scale, scales[v], load(sum)));
       else
         store(sum, fma(fma(dot, scale, offset), scales[v], load(sum)));
     }
@@ -106,7 +133,7 @@ UNPAD_INLINE void add_group(const Block& block, int group, int first, const Quan
 
 template <class Block, int kRows>
 void multiply_integers(const IntegerTile& tile, Prefetch prefetch) {
-  constexpr int kVectors = kLanes < 8 ? 1 : tile_vectors(kRows, 12);
+  constexpr int kVectors = vectors_at_once(kRows);
   const auto [first_x, weights, blocks, sums] = tile;
   for (int i = 0; i < kRows * kStrip; i += kLanes) store(sums + i, F32{});
   const QuantisedBlock* x = first_x;
@@ -115,7 +142,7 @@ void multiply_integers(const IntegerTile& tile, Prefetch prefetch) {
     const Block block(weights, index);
     for (int first = 0; first < kStripVectors; first += kVectors) {
       // Unrolled over a strip's many narrow vectors, this would take minutes to compile.
-      if constexpr (kLanes < 8) asm volatile("" : "+r"(first));
+      if constexpr (kLanes < 8 && kVectors < kStripVectors) asm volatile("" : "+r"(first));
       add_group<Block, kRows, kVectors>(block, 0, first, x, sums);
       if constexpr (Block::kGroups == 2)
         add_group<Block, kRows, kVectors>(block, 1, first, x, sums);
@@ -129,8 +156,6 @@ IntegerProduct product_for(int rows) {
   with_constant<kMostRows>(rows, [&](auto count) { product = multiply_integers<Block, count()>; });
   return product;
 }
-
-}  // namespace
 
 void quantise_row(Format weights, const float* x, int width, QuantisedBlock* to, int stride) {
   const Quantisation q = quantisation(weights);
@@ -156,11 +181,20 @@ IntegerProduct integer_product(Format format, bool spread, int rows) {
   IntegerProduct product = nullptr;
   with_format(format, [&]<Format kFormat>() {
     using Stored = StoredBlock<kFormat>;
-    constexpr int kMostDirect = std::min(most_direct_rows(kFormat), kIntegerTileRows);
-    product = spread ? product_for<SpreadOf<Stored>, kIntegerTileRows>(rows)
+    constexpr int kMostDirect = std::min(most_direct_rows(kFormat), kTileRows);
+    product = spread ? product_for<SpreadOf<Stored>, kTileRows>(rows)
                      : product_for<Stored, kMostDirect>(rows);
   });
   return product;
 }
 
-}  // namespace unpad::UNPAD_SIMD
+}  // namespace
+
+template <>
+const IntegerKernels* integer_kernels<kIsa>() {
+  static constexpr IntegerKernels kKernels{kTileRows, quantise_row, should_spread, spread_strip,
+                                           integer_product};
+  return &kKernels;
+}
+
+}  // namespace unpad

@@ -1,13 +1,16 @@
-// The quantised product: unsigned weight levels times broadcast int8 activations, summed exactly
-// within each group of inputs and scaled into a float sum in order of group.
+// The quantised product: weight levels times broadcast int8 activations, summed exactly within each
+// group of inputs and scaled into a float sum in order of group.
+//
+// Projections reach it through a table, so a set that only adds a dot product of bytes compiles
+// this source and shares theirs. Nothing here may depend on the set that includes it.
 #pragma once
 
-#include "kernels/float_tile.h"
+#include "kernels/matrix.h"
+#include "kernels/prefetch.h"
 
-namespace unpad::UNPAD_SIMD {
+namespace unpad {
 
-// Small tiles for the portable set, whose emulated products take minutes to compile in large ones.
-constexpr int kIntegerTileRows = kLanes < 8 ? 3 : 6;
+constexpr int kMostIntegerTileRows = 8;
 
 struct QuantisedBlock {
   int8_t levels[kBlock];
@@ -15,13 +18,6 @@ struct QuantisedBlock {
   // For each group: what undoes the weights' zero point, or the sum that their minimum multiplies.
   float offsets[2];
 };
-
-// Writes every `stride`-th block of `to`.
-void quantise_row(Format weights, const float* x, int width, QuantisedBlock* to, int stride);
-
-// Whether a strip is better spread into bytes first, for this many rows.
-bool should_spread(Format format, int rows);
-void spread_strip(const Matrix& matrix, const uint8_t* strip, uint8_t* spread);
 
 struct IntegerTile {
   const QuantisedBlock* x;  // [block][row]
@@ -31,6 +27,18 @@ struct IntegerTile {
 };
 
 using IntegerProduct = void (*)(const IntegerTile&, Prefetch);
-IntegerProduct integer_product(Format format, bool spread, int rows);
 
-}  // namespace unpad::UNPAD_SIMD
+struct IntegerKernels {
+  int tile_rows;
+  // Writes every `stride`-th block of `to`.
+  void (*quantise_row)(Format weights, const float* x, int width, QuantisedBlock* to, int stride);
+  // Whether a strip is better spread into bytes first, for this many rows.
+  bool (*should_spread)(Format format, int rows);
+  void (*spread_strip)(const Matrix& matrix, const uint8_t* strip, uint8_t* spread);
+  IntegerProduct (*product)(Format format, bool spread, int rows);
+};
+
+template <Isa>
+const IntegerKernels* integer_kernels();
+
+}  // namespace unpad

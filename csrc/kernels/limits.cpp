@@ -14,6 +14,7 @@ UNPAD_INLINE void keep(Vector x) {
 }
 
 constexpr int kChains = 12;
+constexpr int8_t kActivations[16] = {1, 2, 3, 4};
 
 template <bool kInt8>
 __attribute__((noinline)) void run_chains(int64_t rounds) {
@@ -25,7 +26,9 @@ __attribute__((noinline)) void run_chains(int64_t rounds) {
   for (int64_t round = 0; round < rounds; ++round) {
     UNPAD_UNROLL
     for (Sum& sum : sums) {
-      if constexpr (kInt8)
+      if constexpr (kInt8 && kHasDot)
+        sum = (U16)add_dot((I32)sum, (U32)factor, kActivations, 0);
+      else if constexpr (kInt8)
         sum += (U16)multiply_byte_pairs((U32)sum, (U32)factor);
       else
         sum = fma(factor, factor, sum);

@@ -54,6 +54,9 @@ UNPAD_INLINE void pack_unit(const uint8_t* from, uint8_t* to, int lane) {
   constexpr Quantisation q = quantisation(kFormat);
   Unit unit;
   read_unit<kFormat>(from, unit);
+  if constexpr (is_centred(q) && !q.look_up) {
+    for (int i = 0; i < q.unit_blocks * kBlock; ++i) unit.levels[i] -= q.zero_point;
+  }
   store(to + 2 * lane, unit.scale);
   if (q.has_minima()) store(to + 2 * (kStrip + lane), unit.minimum);
   to += q.header_bytes();
@@ -182,8 +185,10 @@ void unpack_channel<kIsa>(const Matrix& matrix, int channel, float* out) {
         const float scale = block.scales(group, vector)[lane];
         const float minimum = q.has_minima() ? block.minima(group, vector)[lane] : 0;
         const uint32_t levels = block.levels(quad, vector)[lane];
-        for (int i = 0; i < 4; ++i)
-          *out++ = scale * (int(levels >> 8 * i & 255) - q.zero_point) + minimum;
+        for (int i = 0; i < 4; ++i) {
+          const uint8_t level = levels >> 8 * i;
+          *out++ = scale * (is_centred(q) ? int8_t(level) : level - q.zero_point) + minimum;
+        }
       }
     }
   });

@@ -40,7 +40,8 @@ constexpr int kFirstQuantised = int(Format::kQ8_0), kFormats = int(Format::kQ6K)
 constexpr bool is_quantised(Format format) { return int(format) >= kFirstQuantised; }
 
 // Every quantised type is an unsigned level for each weight, and a scale for each group of inputs:
-// weight = scale * (level - zero point), or scale * level + minimum.
+// weight = scale * (level - zero point), or scale * level + minimum. (On Arm, levels of eight bits
+// are signed: see is_centred.)
 //
 // A unit of 1 or 8 blocks starts with an f16 scale for each channel, then an f16 minimum if the
 // type has one. In a unit of 8, each block starts with bytes that multiply those, for each group.

@@ -2,6 +2,7 @@
 // quantised the same way however many there are, so its bits never depend on its neighbours.
 #include "kernels/projection.h"
 
+#include "kernels/float_tile.h"
 #include "kernels/functions.h"
 #include "kernels/integer_product.h"
 
@@ -28,18 +29,21 @@ struct Tiling {
   int size(int tile) const { return least + (tile < larger); }
 };
 
-Tiling tiles_of(const Projection& op) {
-  return {op.x.count, is_quantised(op.matrix.format) ? kIntegerTileRows : kFloatTileRows};
+Tiling tiles_of(const Projection& op, const Workspace& workspace) {
+  return {op.x.count,
+          is_quantised(op.matrix.format) ? workspace.integers->tile_rows : kFloatTileRows};
 }
 
-void stage_tile(const Projection& op, int first, int rows, float* normed) {
+void stage_tile(const Projection& op, int first, int rows, const Workspace& workspace, int thread) {
+  float* normed = workspace.scratch<float>(thread);
   const int width = op.x.width;
   uint8_t* staged = op.staged + first * staged_row_bytes(op.matrix);
   for (int row = 0; row < rows; ++row) {
     const float* x = op.x[first + row];
     if (op.norm.group) norm_row<kIsa>(op.norm, x, width, normed), x = normed;
     if (is_quantised(op.matrix.format)) {
-      quantise_row(op.matrix.format, x, width, (QuantisedBlock*)staged + row, rows);
+      workspace.integers->quantise_row(op.matrix.format, x, width, (QuantisedBlock*)staged + row,
+                                       rows);
       continue;
     }
     for (int i = 0; i < width; i += kLanes)
@@ -48,8 +52,8 @@ void stage_tile(const Projection& op, int first, int rows, float* normed) {
   }
 }
 
-void multiply_tile(const Matrix& matrix, const uint8_t* strip, bool spread, const uint8_t* staged,
-                   int rows, float* sums, Prefetch prefetch) {
+void multiply_tile(const IntegerKernels& kernels, const Matrix& matrix, const uint8_t* strip,
+                   bool spread, const uint8_t* staged, int rows, float* sums, Prefetch prefetch) {
   const FloatTile floats{(const float*)staged, rows * kBlock, strip, matrix.inputs, sums, false};
   switch (matrix.format) {
     case Format::kF32:
@@ -60,7 +64,7 @@ void multiply_tile(const Matrix& matrix, const uint8_t* strip, bool spread, cons
       return multiply_floats<Bf16Weights>(rows, floats, prefetch);
     default:
       const IntegerTile integers{(const QuantisedBlock*)staged, strip, matrix.blocks(), sums};
-      return integer_product(matrix.format, spread, rows)(integers, prefetch);
+      return kernels.product(matrix.format, spread, rows)(integers, prefetch);
   }
 }
 
@@ -80,24 +84,27 @@ void finish(const Projection& op, int strip, int first_row, int rows, const floa
 }
 
 void multiply_tiles(const Projection& op, const Tiling& tiling, int first, int tiles, int strip,
-                    uint8_t* scratch) {
+                    const Workspace& workspace, int thread) {
+  const IntegerKernels& kernels = *workspace.integers;
+  uint8_t* const scratch = workspace.scratch<uint8_t>(thread);
   const Matrix& matrix = op.matrix;
   const int64_t row_bytes = staged_row_bytes(matrix), strip_bytes = matrix.strip_bytes();
   const uint8_t* weights = matrix.data + strip * strip_bytes;
   const uint8_t* const next_strip = weights + strip_bytes;
   const bool spread =
       is_quantised(matrix.format) &&
-      should_spread(matrix.format, tiling.start(first + tiles) - tiling.start(first));
+      kernels.should_spread(matrix.format, tiling.start(first + tiles) - tiling.start(first));
   // Several tiles, or one's passes, share out the fetching of the next strip.
   const bool one_pass =
       tiles == 1 && !spread && (is_quantised(matrix.format) || tiling.size(first) <= 2);
   Prefetch prefetch{one_pass ? weights + kStreamAhead : next_strip,
                     int(ceil_div(strip_bytes, int64_t{64} * matrix.blocks() * tiles))};
-  if (spread) spread_strip(matrix, weights, scratch), weights = scratch;
+  if (spread) kernels.spread_strip(matrix, weights, scratch), weights = scratch;
   for (int tile = first; tile < first + tiles; ++tile) {
-    alignas(64) float sums[kFloatTileRows * kStrip];
+    alignas(64) float sums[std::max(kFloatTileRows, kMostIntegerTileRows) * kStrip];
     const int row = tiling.start(tile), rows = tiling.size(tile);
-    multiply_tile(matrix, weights, spread, op.staged + row * row_bytes, rows, sums, prefetch);
+    multiply_tile(kernels, matrix, weights, spread, op.staged + row * row_bytes, rows, sums,
+                  prefetch);
     finish(op, strip, row, rows, sums);
     prefetch.next += int64_t{prefetch.lines} * 64 * matrix.blocks();
     if (prefetch.next >= next_strip + strip_bytes) prefetch.lines = 0;
@@ -109,9 +116,9 @@ void multiply_tiles(const Projection& op, const Tiling& tiling, int first, int t
 template <>
 void project<kIsa>(const Projection& op, const Workspace& workspace) {
   if (op.x.count == 0) return;
-  const Tiling tiling = tiles_of(op);
+  const Tiling tiling = tiles_of(op, workspace);
   workspace.pool.run(tiling.tiles, [&](int tile, int thread) {
-    stage_tile(op, tiling.start(tile), tiling.size(tile), workspace.scratch<float>(thread));
+    stage_tile(op, tiling.start(tile), tiling.size(tile), workspace, thread);
   });
   const int panel_rows =
       std::max<int64_t>(kFewestPanelRows, kPanelBytes / staged_row_bytes(op.matrix));
@@ -119,22 +126,22 @@ void project<kIsa>(const Projection& op, const Workspace& workspace) {
   const int strips = op.matrix.strips();
   workspace.pool.run(panels.tiles * strips, [&](int task, int thread) {
     const int panel = task / strips;
-    multiply_tiles(op, tiling, panels.start(panel), panels.size(panel), task % strips,
-                   workspace.scratch<uint8_t>(thread));
+    multiply_tiles(op, tiling, panels.start(panel), panels.size(panel), task % strips, workspace,
+                   thread);
   });
 }
 
 template <>
-void stage_rows<kIsa>(const Projection& op, uint8_t* scratch) {
-  const Tiling tiling = tiles_of(op);
+void stage_rows<kIsa>(const Projection& op, const Workspace& workspace, int thread) {
+  const Tiling tiling = tiles_of(op, workspace);
   for (int tile = 0; tile < tiling.tiles; ++tile)
-    stage_tile(op, tiling.start(tile), tiling.size(tile), (float*)scratch);
+    stage_tile(op, tiling.start(tile), tiling.size(tile), workspace, thread);
 }
 
 template <>
-void multiply_strip<kIsa>(const Projection& op, int strip, uint8_t* scratch) {
-  const Tiling tiling = tiles_of(op);
-  if (tiling.tiles) multiply_tiles(op, tiling, 0, tiling.tiles, strip, scratch);
+void multiply_strip<kIsa>(const Projection& op, int strip, const Workspace& workspace, int thread) {
+  const Tiling tiling = tiles_of(op, workspace);
+  if (tiling.tiles) multiply_tiles(op, tiling, 0, tiling.tiles, strip, workspace, thread);
 }
 
 }  // namespace unpad

@@ -34,8 +34,8 @@ void project(const Projection& op, const Workspace& workspace);
 // The same on the calling thread, for ops that deal out their own tasks: stage all the rows, then
 // multiply them by each strip in any order.
 template <Isa>
-void stage_rows(const Projection& op, uint8_t* scratch);
+void stage_rows(const Projection& op, const Workspace& workspace, int thread);
 template <Isa>
-void multiply_strip(const Projection& op, int strip, uint8_t* scratch);
+void multiply_strip(const Projection& op, int strip, const Workspace& workspace, int thread);
 
 }  // namespace unpad

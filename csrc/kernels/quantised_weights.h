@@ -2,22 +2,32 @@
 // differs between the types: one product serves them all.
 #pragma once
 
+#include <array>
+
 #include "kernels/matrix.h"
 #include "simd/simd.h"
 
 namespace unpad::UNPAD_SIMD {
 
-// IQ4's levels, plus 128.
-constexpr uint8_t kIq4Levels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
-                                    129, 141, 153, 166, 181, 197, 217, 241};
+// Where products take signed bytes, a level of eight bits is kept with its zero point already taken
+// off. Narrower levels read the same either way.
+constexpr bool is_centred(Quantisation q) { return kSignedLevels && q.level_bits() == 8; }
+
+constexpr std::array<uint8_t, 16> kIq4Levels = [] {
+  constexpr int kValues[] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                             1,    13,   25,  38,  53,  69,  89,  113};
+  std::array<uint8_t, 16> levels{};
+  for (int i = 0; i < 16; ++i) levels[i] = kValues[i] + (kSignedLevels ? 0 : 128);
+  return levels;
+}();
 
 template <Format kFormat>
 struct StoredBlock {
   static constexpr Quantisation q = quantisation(kFormat);
   static constexpr int kGroups = q.groups;
-  static constexpr bool kHasMinima = q.has_minima();
+  static constexpr bool kHasMinima = q.has_minima(), kCentred = is_centred(q);
   // A group's products fit 16 bits, and so are widened once instead of one by one.
-  static constexpr bool kNarrow = q.level_bits() < 8;
+  static constexpr bool kNarrow = !kHasDot && q.level_bits() < 8;
 
   const uint8_t *header, *block;
 
@@ -28,7 +38,7 @@ struct StoredBlock {
   UNPAD_INLINE U32 levels(int quad, int vector) const {
     U32 bits = plane<q.low_bits, 0>(quad, vector);
     if constexpr (q.high_bits > 0) bits |= plane<q.high_bits, q.low_bits>(quad, vector);
-    if constexpr (q.look_up) return look_up_bytes(kIq4Levels, bits);
+    if constexpr (q.look_up) return look_up_bytes(kIq4Levels.data(), bits);
     return bits;
   }
 
@@ -43,6 +53,7 @@ struct StoredBlock {
     const U32 bytes =
         load<U32>(block + q.levels_offset() + row * kQuadBytes + vector * sizeof(U32));
     if (kBits == 8) return bytes;
+    if (kBits == 4 && shift == 4) return high_nibbles(bytes);
     return (shift < 0 ? bytes << -shift : bytes >> shift) &
            (((1u << kBits) - 1) << kBefore) * 0x01010101u;
   }
@@ -57,10 +68,10 @@ struct StoredBlock {
 };
 
 // A block spread into whole bytes and floats, once, for many tiles of rows to use.
-template <int Groups, bool HasMinima, bool Narrow>
+template <int Groups, bool HasMinima, bool Centred, bool Narrow>
 struct SpreadBlock {
   static constexpr int kGroups = Groups;
-  static constexpr bool kHasMinima = HasMinima, kNarrow = Narrow;
+  static constexpr bool kHasMinima = HasMinima, kCentred = Centred, kNarrow = Narrow;
   static constexpr int kRows = kQuads + Groups * (1 + HasMinima);
 
   uint8_t* block;
@@ -91,7 +102,8 @@ struct SpreadBlock {
 };
 
 template <class Stored>
-using SpreadOf = SpreadBlock<Stored::kGroups, Stored::kHasMinima, Stored::kNarrow>;
+using SpreadOf =
+    SpreadBlock<Stored::kGroups, Stored::kHasMinima, Stored::kCentred, Stored::kNarrow>;
 
 // Calls body.operator()<F>() with a quantised format as a constant.
 template <class Body>

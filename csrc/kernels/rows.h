@@ -19,11 +19,14 @@ struct Rows {
   Rows slice(int first, int rows) const { return {(*this)[first], rows, width, stride}; }
 };
 
-// Threads, and the same amount of scratch memory for each.
+struct IntegerKernels;
+
+// Threads, the same amount of scratch memory for each, and the processor's quantised product.
 struct Workspace {
   ThreadPool& pool;
   uint8_t* memory;
   int64_t bytes_per_thread;
+  const IntegerKernels* integers;
 
   template <class T>
   T* scratch(int thread) const {

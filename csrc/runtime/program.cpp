@@ -3,6 +3,8 @@
 #include <chrono>
 #include <cstring>
 
+#include "kernels/integer_product.h"
+
 namespace unpad {
 
 Program::Program(Processor& processor, int rows, int64_t arena_bytes,
@@ -56,7 +58,8 @@ bool Program::run(Step& step, std::span<Readout> readouts) {
   require(readouts.size() == (vocabulary ? step.output_rows.size() : 0),
           "each output row needs one readout");
   copy_pages(step);
-  const Workspace workspace{processor_.pool, scratch_->data(), scratch_bytes_per_thread_};
+  const Workspace workspace{processor_.pool, scratch_->data(), scratch_bytes_per_thread_,
+                            UNPAD_DISPATCH_INTEGER(processor_.isa, integer_kernels)};
   const Frame frame{processor_.isa, step, readouts, arena_->data(), workspace, interrupted_};
   for (Entry& entry : instructions_) {
     const auto start = profiling_ ? Clock::now() : Clock::time_point{};

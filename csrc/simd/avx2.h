@@ -1,16 +1,20 @@
-// AVX2 with FMA and F16C. simd.h describes the functions.
+// AVX2 with FMA and F16C, with or without AVX-VNNI. simd.h describes the functions.
 #pragma once
 
 #include <immintrin.h>
 
+#ifdef UNPAD_TARGET_AVX_VNNI
+#define UNPAD_SIMD avx_vnni
+#else
 #define UNPAD_SIMD avx2
+#endif
 #define UNPAD_VECTOR_BYTES 32
 #include "simd/types.h"
 
-namespace unpad::avx2 {
+namespace unpad::UNPAD_SIMD {
 
-constexpr Isa kIsa = Isa::kAvx2;
 constexpr int kRegisters = 16;
+constexpr bool kSignedLevels = false;
 
 UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 UNPAD_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
@@ -39,6 +43,7 @@ UNPAD_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
   const __m256i repeated = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
   return (U32)_mm256_shuffle_epi8(repeated, (__m256i)indices);
 }
+UNPAD_INLINE U32 high_nibbles(U32 bytes) { return bytes >> 4 & 0x0f0f0f0f; }
 
 UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
   return (I16)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
@@ -47,9 +52,30 @@ UNPAD_INLINE I32 widen_pairs(I16 x) {
   return (I32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
 }
 
+#ifdef UNPAD_TARGET_AVX_VNNI
+constexpr Isa kIsa = Isa::kAvxVnni;
+
+UNPAD_INLINE I32 zeros() {
+  I32 x;
+  asm volatile("vpxor %0, %0, %0" : "=x"(x));
+  return x;
+}
+UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
+  return (I32)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)levels,
+                                      (__m256i)splat_word(activations + 4 * quad));
+}
+#else
+constexpr Isa kIsa = Isa::kAvx2;
+
+UNPAD_INLINE I32 zeros() { return I32{}; }
+UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
+  return sum + widen_pairs(multiply_byte_pairs(levels, splat_word(activations + 4 * quad)));
+}
+#endif
+
 template <class Vector>
 UNPAD_INLINE void pin(Vector& x) {
   asm volatile("" : "+x"(x));
 }
 
-}  // namespace unpad::avx2
+}  // namespace unpad::UNPAD_SIMD

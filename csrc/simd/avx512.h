@@ -1,16 +1,20 @@
-// AVX-512 (F, BW, DQ, VL). simd.h describes the functions.
+// AVX-512 (F, BW, DQ, VL), with or without VNNI. simd.h describes the functions.
 #pragma once
 
 #include <immintrin.h>
 
+#ifdef UNPAD_TARGET_AVX512_VNNI
+#define UNPAD_SIMD avx512_vnni
+#else
 #define UNPAD_SIMD avx512
+#endif
 #define UNPAD_VECTOR_BYTES 64
 #include "simd/types.h"
 
-namespace unpad::avx512 {
+namespace unpad::UNPAD_SIMD {
 
-constexpr Isa kIsa = Isa::kAvx512;
 constexpr int kRegisters = 32;
+constexpr bool kSignedLevels = false;
 
 UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 UNPAD_INLINE F32 max(F32 a, F32 b) { return _mm512_maskz_max_ps(-1, a, b); }
@@ -35,6 +39,7 @@ UNPAD_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
   const __m512i repeated = _mm512_maskz_broadcast_i32x4(-1, _mm_loadu_si128((const __m128i*)table));
   return (U32)_mm512_shuffle_epi8(repeated, (__m512i)indices);
 }
+UNPAD_INLINE U32 high_nibbles(U32 bytes) { return bytes >> 4 & 0x0f0f0f0f; }
 
 UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
   return (I16)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
@@ -42,10 +47,28 @@ UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
 UNPAD_INLINE I32 widen_pairs(I16 x) {
   return (I32)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
 }
+UNPAD_INLINE I32 zeros() { return I32{}; }
+
+#ifdef UNPAD_TARGET_AVX512_VNNI
+constexpr Isa kIsa = Isa::kAvx512Vnni;
+
+UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
+  return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)levels,
+                                  (__m512i)splat_word(activations + 4 * quad));
+}
+#else
+constexpr Isa kIsa = Isa::kAvx512;
+
+UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
+  return sum + widen_pairs(multiply_byte_pairs(levels, splat_word(activations + 4 * quad)));
+}
+#endif
 
 template <class Vector>
-UNPAD_INLINE void pin(Vector& x) {
+UNPAD_INLINE void pin([[maybe_unused]] Vector& x) {
+#ifdef __AVX512F__  // the tests also build this header over an emulation
   asm volatile("" : "+v"(x));
+#endif
 }
 
-}  // namespace unpad::avx512
+}  // namespace unpad::UNPAD_SIMD

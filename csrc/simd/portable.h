@@ -9,6 +9,7 @@ namespace unpad::portable {
 
 constexpr Isa kIsa = Isa::kPortable;
 constexpr int kRegisters = 16;
+constexpr bool kSignedLevels = false;
 
 UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 UNPAD_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
@@ -57,6 +58,7 @@ UNPAD_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
   for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
   return (U32)bytes;
 }
+UNPAD_INLINE U32 high_nibbles(U32 bytes) { return bytes >> 4 & 0x0f0f0f0f; }
 
 UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
   const U16 left = (U16)unsigned_bytes, right = (U16)signed_bytes;
@@ -64,6 +66,10 @@ UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
                (left >> 8) * (U16)((I16)right >> 8));
 }
 UNPAD_INLINE I32 widen_pairs(I16 x) { return ((I32)((U32)x << 16) >> 16) + ((I32)x >> 16); }
+UNPAD_INLINE I32 zeros() { return I32{}; }
+UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
+  return sum + widen_pairs(multiply_byte_pairs(levels, splat_word(activations + 4 * quad)));
+}
 
 template <class Vector>
 UNPAD_INLINE void pin(Vector&) {}

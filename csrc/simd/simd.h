@@ -1,6 +1,7 @@
 // The vector vocabulary of the kernels. An instruction set's header supplies:
 //
 //   kIsa, kRegisters
+//   kSignedLevels           whether products read a weight's level as s8, not u8
 //   fma(a, b, c)            a * b + c
 //   max(a, b), min(a, b)    b when either is NaN
 //   round_to_int(x)         to nearest even, for |x| < 2^22
@@ -8,45 +9,39 @@
 //   load_half, store_half   IEEE binary16
 //   load_int8, store_int8   a signed byte for each lane
 //   look_up_bytes           each byte, below 16, replaced by that entry of a table
-//   multiply_byte_pairs     u8 x s8, adjacent products summed; the sums must fit 16 bits
+//   high_nibbles            each byte shifted right by four
+//   multiply_byte_pairs     level x s8, adjacent products summed; the sums must fit 16 bits
 //   widen_pairs             adjacent 16-bit lanes summed into 32 bits
+//   zeros()                 where add_dot starts; never a copy of a register that is kept for it
+//   add_dot(sum, levels, activations, quad)
+//                           sum + each lane's four levels times that quad of the activations
 //   pin(x)                  keeps x in a register, so that the compiler leaves a sum's order alone
 //
 // A kernel keeps its helpers in an anonymous namespace, since every set compiles the same names.
 #pragma once
 
-#if defined(UNPAD_TARGET_AVX512)
+#if defined(UNPAD_TARGET_AVX512) || defined(UNPAD_TARGET_AVX512_VNNI)
 #include "simd/avx512.h"
-#elif defined(UNPAD_TARGET_AVX2)
+#elif defined(UNPAD_TARGET_AVX2) || defined(UNPAD_TARGET_AVX_VNNI)
 #include "simd/avx2.h"
+#elif defined(UNPAD_TARGET_NEON) || defined(UNPAD_TARGET_NEON_DOT)
+#include "simd/neon.h"
 #else
 #include "simd/portable.h"
 #endif
 
-#include <cstring>
 #include <limits>
 #include <type_traits>
 #include <utility>
 
 namespace unpad::UNPAD_SIMD {
 
+// add_dot is one instruction, which sums into 32 bits.
+constexpr bool kHasDot = kIsa != base_of(kIsa);
+
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-template <class Vector = F32>
-UNPAD_INLINE Vector load(const void* from) {
-  Vector x;
-  std::memcpy(&x, from, sizeof x);
-  return x;
-}
-
-template <class Vector>
-UNPAD_INLINE void store(void* to, Vector x) {
-  std::memcpy(to, &x, sizeof x);
-}
-
 UNPAD_INLINE F32 splat(float value) { return value - F32{}; }
-
-UNPAD_INLINE U32 splat_word(const void* from) { return U32{} + load<uint32_t>(from); }
 
 // The first `count` floats, which may be more than a vector holds; other lanes get `fill`.
 UNPAD_INLINE F32 load_first(const float* from, int64_t count, float fill = 0) {

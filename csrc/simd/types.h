@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "runtime/isa.h"
 
@@ -18,5 +19,19 @@ typedef int32_t I32 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
 typedef uint32_t U32 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
 typedef int16_t I16 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
 typedef uint16_t U16 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
+
+template <class Vector = F32>
+UNPAD_INLINE Vector load(const void* from) {
+  Vector x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+template <class Vector>
+UNPAD_INLINE void store(void* to, Vector x) {
+  std::memcpy(to, &x, sizeof x);
+}
+
+UNPAD_INLINE U32 splat_word(const void* from) { return U32{} + load<uint32_t>(from); }
 
 }  // namespace unpad::UNPAD_SIMD

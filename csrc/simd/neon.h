@@ -1,0 +1,94 @@
+// Arm's Advanced SIMD, with or without its dot product. simd.h describes the functions.
+#pragma once
+
+#include <arm_neon.h>
+
+#ifdef UNPAD_TARGET_NEON_DOT
+#define UNPAD_SIMD neon_dot
+#else
+#define UNPAD_SIMD neon
+#endif
+#define UNPAD_VECTOR_BYTES 16
+#include "simd/types.h"
+
+namespace unpad::UNPAD_SIMD {
+
+constexpr int kRegisters = 32;
+// Unsigned times signed takes the i8mm extension, which Apple's M1 and Graviton2 lack.
+constexpr bool kSignedLevels = true;
+
+UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+// Neither FMAX nor FMAXNM gives b for a NaN on either side.
+UNPAD_INLINE F32 max(F32 a, F32 b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
+UNPAD_INLINE F32 min(F32 a, F32 b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
+UNPAD_INLINE I32 round_to_int(F32 x) { return vcvtnq_s32_f32(x); }
+UNPAD_INLINE uint32_t lanes_at_least(F32 a, F32 b) {
+  return vaddvq_u32((U32)vcgeq_f32(a, b) & U32{1, 2, 4, 8});
+}
+
+UNPAD_INLINE F32 load_half(const uint16_t* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8((const uint8_t*)from)));
+}
+UNPAD_INLINE void store_half(uint16_t* to, F32 x) {
+  vst1_u8((uint8_t*)to, vreinterpret_u8_f16(vcvt_f16_f32(x)));
+}
+UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
+  const int16x4_t words = vmovn_s32(x);
+  const int32_t bytes = vreinterpret_s32_s8(vmovn_s16(vcombine_s16(words, words)))[0];
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
+UNPAD_INLINE I32 load_int8(const void* from) {
+  const int8x8_t bytes = vreinterpret_s8_u32(uint32x2_t{load<uint32_t>(from), 0});
+  return vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
+}
+UNPAD_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
+  return (U32)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+}
+UNPAD_INLINE U32 high_nibbles(U32 bytes) { return (U32)vshrq_n_u8((uint8x16_t)bytes, 4); }
+
+UNPAD_INLINE I16 multiply_byte_pairs(U32 levels, U32 activations) {
+  const int8x16_t left = (int8x16_t)levels, right = (int8x16_t)activations;
+  return vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right));
+}
+UNPAD_INLINE I32 widen_pairs(I16 x) { return vpaddlq_s16(x); }
+
+#ifdef UNPAD_TARGET_NEON_DOT
+constexpr Isa kIsa = Isa::kNeonDot;
+
+UNPAD_INLINE I32 zeros() {
+  I32 x;
+  asm volatile("movi %0.2d, #0" : "=w"(x));
+  return x;
+}
+
+// Not the intrinsic, around which GCC copies registers.
+template <int kQuad>
+UNPAD_INLINE I32 add_quad(I32 sum, U32 levels, U32 quads) {
+  asm volatile("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sum) : "w"(levels), "w"(quads), "n"(kQuad));
+  return sum;
+}
+
+// One load serves four quads. The quad is a constant once the caller's loop is unrolled.
+UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
+  const U32 quads = load<U32>(activations + quad / 4 * 16);
+  return quad % 4 == 0   ? add_quad<0>(sum, levels, quads)
+         : quad % 4 == 1 ? add_quad<1>(sum, levels, quads)
+         : quad % 4 == 2 ? add_quad<2>(sum, levels, quads)
+                         : add_quad<3>(sum, levels, quads);
+}
+#else
+constexpr Isa kIsa = Isa::kNeon;
+
+UNPAD_INLINE I32 zeros() { return I32{}; }
+UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
+  return vpadalq_s16(sum, multiply_byte_pairs(levels, splat_word(activations + 4 * quad)));
+}
+#endif
+
+template <class Vector>
+UNPAD_INLINE void pin(Vector& x) {
+  asm volatile("" : "+w"(x));
+}
+
+}  // namespace unpad::UNPAD_SIMD
