@@ -9,6 +9,7 @@ from pathlib import Path
 
 import unpad
 from benchmarks import report
+from benchmarks.engines import PEERS
 from benchmarks.measure import Result, measure
 from benchmarks.models import gguf_file
 from benchmarks.workload import Setup, Workload
@@ -22,6 +23,8 @@ def main(argv: list[str] | None = None) -> int:
     workspace = Workspace(arguments.work_dir, arguments.llama_cpp)
     try:
         workloads = select(arguments.workloads)
+        if arguments.peers is not None:
+            workloads = [_only_against(arguments.peers, workload) for workload in workloads]
         if arguments.list:
             print("\n".join(workload.name for workload in workloads))
         elif arguments.make:
@@ -35,6 +38,17 @@ def main(argv: list[str] | None = None) -> int:
         note(f"error: {error}")
         return 1
     return 0
+
+
+def _only_against(names: list[str], workload: Workload) -> Workload:
+    left_out = PEERS.keys() - names
+    peers = {name: peer for name, peer in workload.peers.items() if name not in left_out}
+    targets = tuple(
+        target
+        for target in workload.targets
+        if target.measure != "ratio" or (peers and target.peer not in left_out)
+    )
+    return replace(workload, peers=peers, targets=targets)
 
 
 def _runnable(workloads: list[Workload], setup: Setup) -> list[Workload]:
@@ -111,8 +125,9 @@ def _parser() -> argparse.ArgumentParser:
         help="keeps models, llama.cpp and peers' best settings "
         "(default: $UNPAD_BENCHMARK_DIR, or ~/.cache/unpad/benchmarks)",
     )
+    add("--peers", nargs="*", choices=PEERS, help="leave the other engines out")
     add("--text", type=Path, metavar="FILE", help="text for perplexity, 40 kB or more")
-    add("--chats", type=Path, metavar="FILE", help="MT-Bench's question.jsonl, for serve-*")
+    add("--chats", type=Path, metavar="FILE", help="MT-Bench's question.jsonl")
     add("--soak-seconds", type=_positive, default=600, metavar="N", help="(default: 600)")
     add("--json", type=Path, metavar="FILE", help="also write every sample here")
     add("--list", action="store_true", help="name the workloads and stop")

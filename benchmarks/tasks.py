@@ -1,12 +1,32 @@
 """Work that any engine can be asked to do, on the GGUF file `model` or its like, in tokens/s."""
 
+import json
+import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from benchmarks.models import Shape, decode_bytes, shape_of
-from benchmarks.workload import Demand
-from benchmarks.workspace import Workspace
+from benchmarks.models import Shape, checkpoint_folder, decode_bytes, shape_of
+from benchmarks.workload import Demand, Setup
+from benchmarks.workspace import BenchmarkError, Workspace
 
 F16_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Work:
+    """One call. Its rate is `counted` tokens over its whole time."""
+
+    prompts: list[list[int]]
+    new_tokens: int
+    counted: int
+    beams: int = 1
+
+
+def _random_prompts(count: int, tokens: int) -> Iterator[list[list[int]]]:
+    """The same for every engine, and new each time: some peers cache prefixes."""
+    rng = random.Random(0)
+    while True:
+        yield [rng.choices(range(100, 30000), k=tokens) for _ in range(count)]
 
 
 @dataclass(frozen=True)
@@ -16,6 +36,10 @@ class Decode:
     model: str
     tokens: int
     depth: int = 0
+
+    def rounds(self, setup: Setup) -> Iterator[Work]:
+        for prompts in _random_prompts(1, max(self.depth, 1)):
+            yield Work(prompts, self.tokens, self.tokens)
 
     def demand(self, workspace: Workspace) -> Demand:
         read = decode_bytes(workspace, self.model)
@@ -32,6 +56,9 @@ class Prompt:
     model: str
     tokens: int
 
+    def rounds(self, setup: Setup) -> Iterator[Work]:
+        return (Work(prompts, 1, self.tokens) for prompts in _random_prompts(1, self.tokens))
+
     def demand(self, workspace: Workspace) -> Demand:
         return _operations(self.model, self.tokens, outputs=1, units=self.tokens)
 
@@ -45,12 +72,56 @@ class Batch:
     prompt_tokens: int
     new_tokens: int
 
+    def rounds(self, setup: Setup) -> Iterator[Work]:
+        for prompts in _random_prompts(self.sequences, self.prompt_tokens):
+            yield Work(prompts, self.new_tokens, self.sequences * self.new_tokens)
+
     def demand(self, workspace: Workspace) -> Demand:
         rows = self.prompt_tokens + self.new_tokens - 1
         return _operations(self.model, rows, outputs=self.new_tokens, units=self.new_tokens)
 
 
-Task = Decode | Prompt | Batch
+@dataclass(frozen=True)
+class Questions:
+    """MT-Bench's first turns as one batch, with no chat template; counted as a `Batch` is."""
+
+    model: str
+    new_tokens: int
+
+    def rounds(self, setup: Setup) -> Iterator[Work]:
+        from tokenizers import Tokenizer
+
+        if not setup.chats:
+            raise BenchmarkError("this workload needs --chats FILE, MT-Bench's question.jsonl")
+        folder = checkpoint_folder(setup.workspace, self.model.rpartition("-")[0])
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        rows = map(json.loads, setup.chats.read_text().splitlines())
+        prompts = [tokenizer.encode(row["turns"][0]).ids for row in rows]
+        while True:
+            yield Work(prompts, self.new_tokens, len(prompts) * self.new_tokens)
+
+    def demand(self, workspace: Workspace) -> Demand:
+        return {}
+
+
+@dataclass(frozen=True)
+class Beams:
+    """The rate is the best beam's tokens over the whole time, the prompt included."""
+
+    model: str
+    beams: int = 8
+    prompt_tokens: int = 512
+    new_tokens: int = 64
+
+    def rounds(self, setup: Setup) -> Iterator[Work]:
+        for prompts in _random_prompts(1, self.prompt_tokens):
+            yield Work(prompts, self.new_tokens, self.new_tokens, self.beams)
+
+    def demand(self, workspace: Workspace) -> Demand:
+        return {}
+
+
+Task = Decode | Prompt | Batch | Questions | Beams
 
 
 def _operations(model: str, rows: int, outputs: int, units: int) -> Demand:

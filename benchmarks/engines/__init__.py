@@ -1,20 +1,23 @@
 """Engines that run `benchmarks.tasks`.
 
-A peer is a module with a `RUNNERS` table, from each kind of task that it can do to a context
-manager `(task, setup) -> Sampler`, and an entry in `PEERS`. It then joins every such workload.
+A peer is an entry in `PEERS`: a function from a task to a contender, or to None if it cannot do it.
 """
 
 from functools import partial
 
-from benchmarks.engines import llama_cpp, ours
+from benchmarks.engines import libraries, llama_cpp, ours
 from benchmarks.tasks import Task
 from benchmarks.workload import Target, Workload
 
-PEERS = {"llama.cpp": llama_cpp.RUNNERS}
+PEERS = {
+    "llama.cpp": llama_cpp.contender,
+    "OpenVINO": libraries.OPENVINO.contender,
+    "CTranslate2": libraries.CTRANSLATE2.contender,
+    "transformers": libraries.TRANSFORMERS.contender,
+}
 
 
 def race(name: str, task: Task, *targets: Target) -> Workload:
     """unpad against every peer that can do `task`."""
-    kind = type(task)
-    peers = {peer: partial(table[kind], task) for peer, table in PEERS.items() if kind in table}
-    return Workload(name, "tok/s", partial(ours.RUNNERS[kind], task), peers, targets, task.demand)
+    peers = {peer: contender for peer, make in PEERS.items() if (contender := make(task))}
+    return Workload(name, "tok/s", partial(ours.timed, task), peers, targets, task.demand)

@@ -8,17 +8,18 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from benchmarks.models import gguf_file
-from benchmarks.tasks import Batch, Decode, Prompt, Task
+from benchmarks.tasks import Batch, Decode, Prompt, Questions, Task
 from benchmarks.tuning import TRIAL_SAMPLES, best_settings
-from benchmarks.workload import Sampler, Setup
+from benchmarks.workload import Contender, Sampler, Setup
 from benchmarks.workspace import BenchmarkError, clean_environment, run
 
 SETTINGS = ("-fa on", "-fa off")
 BATCH_SETTINGS = (*SETTINGS, "-fa on -kvu", "-fa on -ub 128", "-fa off -ub 128")
+TUNED_BATCH = Batch("135m-q8_0", 16, 128, 128)
 LONG_PROMPT = 2e11
 """File bytes times tokens: seconds of work, beside which first touching a buffer is nothing."""
 
@@ -45,9 +46,20 @@ def batch(task: Batch, setup: Setup) -> AbstractContextManager[Sampler]:
         output = run(*command, "-tb", setup.threads, *settings.split())
         return task.sequences * task.new_tokens / _number(r'"t": ([\d.]+)', output)
 
+    candidates = BATCH_SETTINGS
+    if task != TUNED_BATCH:  # trying each setting on the long batches would take hours
+        with batch(TUNED_BATCH, setup) as tuned:
+            candidates = (tuned.settings,)
     return best_settings(
-        _key(tool, task), BATCH_SETTINGS, lambda flags: nullcontext(lambda: sample(flags)), setup
+        _key(tool, task), candidates, lambda flags: nullcontext(lambda: sample(flags)), setup
     )
+
+
+def questions(task: Questions, setup: Setup) -> AbstractContextManager[Sampler]:
+    """Its tool takes one length. The mean gives it as many rows, and less attention."""
+    prompts = next(task.rounds(setup)).prompts
+    length = sum(map(len, prompts)) // len(prompts)
+    return batch(Batch(task.model, len(prompts), length, task.new_tokens), setup)
 
 
 def perplexity(model: Path, text: Path, window: int, windows: int, setup: Setup) -> float:
@@ -124,8 +136,6 @@ def _number(pattern: str, output: str) -> float:
     return float(found[1])
 
 
-RUNNERS: dict[type, Callable[[Any, Setup], AbstractContextManager[Sampler]]] = {
-    Decode: decode,
-    Prompt: prompt,
-    Batch: batch,
-}
+def contender(task: Task) -> Contender | None:
+    runner = {Decode: decode, Prompt: prompt, Batch: batch, Questions: questions}.get(type(task))
+    return runner and partial(runner, task)

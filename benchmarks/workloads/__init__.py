@@ -13,6 +13,7 @@ from benchmarks.workloads import (
     overheads,
     perplexity,
     serving,
+    threads,
     training,
     whole_training,
 )
@@ -24,6 +25,7 @@ WORKLOADS = [
     *beams.WORKLOADS,
     *drafts.WORKLOADS,
     *batch_jobs.WORKLOADS,
+    *threads.WORKLOADS,
     *overheads.WORKLOADS,
     *memory.WORKLOADS,
     *perplexity.WORKLOADS,

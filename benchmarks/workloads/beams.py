@@ -14,16 +14,15 @@ from typing import Any
 from unittest import mock
 
 import unpad
-from benchmarks.engines import beam_peers
-from benchmarks.engines.beam_peers import Beams
-from benchmarks.engines.ours import GREEDY, random_prompts, warm_llm
+from benchmarks.engines import race
+from benchmarks.engines.ours import GREEDY, random_prompts, seconds_to_generate, warm_llm
 from benchmarks.models import checkpoint_folder
+from benchmarks.tasks import Beams, Work
 from benchmarks.workload import Contender, Sampler, Setup, Target, Workload
-from benchmarks.workspace import BenchmarkError
 from unpad.ragged import PAGE_TOKENS
 
 MODEL = "135m-q8_0"
-TASK = Beams()
+TASK = Beams(MODEL)
 SAMPLES, SAMPLED_PROMPT, SAMPLED_TOKENS = 32, 4096, 16
 CHOICES, CHOICE_BEAMS = 100_000, 256
 CHAT_TOKENS, REPLY_WORDS, QUESTION_WORDS = 2000, 48, 16
@@ -54,31 +53,22 @@ def _seconds(call: Callable[..., object], *arguments: Any, **options: Any) -> fl
     return time.perf_counter() - start
 
 
-def _search(llm: "unpad.LLM", task: Beams, prompt: list[int]) -> None:
-    result = llm.generate(prompt, num_beams=task.beams, max_new_tokens=task.new_tokens, **GREEDY)
-    if len(result.token_ids) != task.new_tokens or result.usage.cached_tokens:
-        raise BenchmarkError("unpad did less work than the workload asks for")
+def _search(llm: "unpad.LLM", work: Work) -> float:
+    return seconds_to_generate(llm, work.prompts, work.new_tokens, num_beams=work.beams)
 
 
 @contextmanager
-def searching(
-    task: Beams, setup: Setup, *, model: str = MODEL, rate: bool = False
-) -> Iterator[Sampler]:
-    with warm_llm(model, setup) as llm:
-        prompts = task.prompts()
-        _search(llm, replace(task, new_tokens=4), list(range(100, 116)))  # as the peers warm up
-
-        def sample() -> float:
-            seconds = _seconds(_search, llm, task, next(prompts))
-            return task.new_tokens / seconds if rate else seconds
-
-        yield Sampler(sample, llm.description if task.beams > 1 else "")
+def searching(task: Beams, setup: Setup) -> Iterator[Sampler]:
+    with warm_llm(task.model, setup) as llm:
+        rounds = task.rounds(setup)
+        _search(llm, Work([list(range(100, 116))], 4, 4, task.beams))
+        yield Sampler(lambda: _search(llm, next(rounds)), llm.description if task.beams > 1 else "")
 
 
 @contextmanager
 def peak_units(load: Loader, per: int, setup: Setup) -> Iterator[Sampler]:
     with load(setup, prefix_cache=False) as llm:
-        _search(llm, TASK, next(TASK.prompts()))
+        _search(llm, next(TASK.rounds(setup)))
         # A pool hands out a new unit only when all those that it has handed out are in use.
         yield Sampler(lambda: llm._engine._scheduler.store.pools[-1]._touched / per)
 
@@ -121,11 +111,11 @@ def choosing(setup: Setup) -> Iterator[Sampler]:
         options: dict[str, Any] = {"choices": sorted(choices), "do_sample": False}
         llm.generate([100], **options)  # builds the catalogue
         options |= {"num_beams": CHOICE_BEAMS, "num_return_sequences": CHOICE_BEAMS}
-        prompts = TASK.prompts()
+        rounds = TASK.rounds(setup)
 
         def sample() -> float:
             before = llm.stats.backend_seconds
-            seconds = _seconds(llm.generate, next(prompts), **options)
+            seconds = _seconds(llm.generate, next(rounds).prompts[0], **options)
             return 100 * (1 - (llm.stats.backend_seconds - before) / seconds)
 
         yield Sampler(sample, llm.description)
@@ -158,13 +148,6 @@ def _against_greedy(name: str, task: Beams, bound: float) -> Workload:
     return Workload(name, "s", partial(searching, task), greedy, targets, lower_is_better=True)
 
 
-def _against(name: str, model: str, peer: Callable[..., Any], bound: float) -> Workload:
-    ours, peers = partial(searching, TASK, model=model, rate=True), {name: partial(peer, TASK)}
-    return Workload(
-        f"beams-{peer.__name__}-{model}", "tok/s", ours, peers, (Target("ratio", bound),)
-    )
-
-
 def _under(name: str, unit: str, ours: Contender, bound: float, timed: bool) -> Workload:
     targets = (Target("value", bound, at_most=True),)
     return Workload(name, unit, ours, {}, targets, lower_is_better=True, timed=timed)
@@ -184,9 +167,8 @@ _PAGES = (TASK.prompt_tokens + TASK.beams * TASK.new_tokens) / PAGE_TOKENS
 WORKLOADS = [
     _against_greedy(f"beams-first-token-{MODEL}", replace(TASK, new_tokens=1), 1.05),
     _against_greedy(f"beams-greedy-{MODEL}", TASK, 1.6),
-    _against("OpenVINO GenAI", MODEL, beam_peers.openvino, 4),
-    _against("CTranslate2", MODEL, beam_peers.ctranslate2, 4),
-    _against("transformers", "135m-bf16", beam_peers.transformers, 10),
+    race(f"beams-{MODEL}", TASK, Target("ratio", 5)),
+    race("beams-135m-bf16", Beams("135m-bf16"), Target("ratio", 10, peer="transformers")),
     _under(f"beams-pages-{MODEL}", "pages", partial(peak_units, llama, 1), _PAGES, False),
     _under("beams-slots-mamba", "slots a beam", partial(peak_units, mamba, TASK.beams), 2, False),
     Workload(

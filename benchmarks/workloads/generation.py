@@ -1,22 +1,30 @@
 """Speed of reading prompts and of generating."""
 
 from benchmarks.engines import race
-from benchmarks.tasks import Batch, Decode, Prompt
+from benchmarks.tasks import Batch, Decode, Prompt, Questions
 from benchmarks.workload import Target
 
+TYPES = ("bf16", "q8_0", "q4_0", "q4_k_m")
+
+
+def _llama_cpp(ratio: float) -> Target:
+    return Target("ratio", ratio, peer="llama.cpp")
+
+
 WORKLOADS = [
-    race("decode-135m-q8_0", Decode("135m-q8_0", 128), Target("ratio", 1.5)),
-    race("decode-135m-q4_0", Decode("135m-q4_0", 128), Target("ratio", 1.7)),
-    race("decode-1b-q8_0", Decode("1b-q8_0", 32), Target("share", 0.7)),
-    race("decode-1b-q4_0", Decode("1b-q4_0", 32), Target("share", 0.7)),
-    race("prompt-135m-q8_0", Prompt("135m-q8_0", 512), Target("ratio", 2)),
-    race("prompt-135m-q4_0", Prompt("135m-q4_0", 512), Target("ratio", 2.5)),
-    race("prompt-1b-q8_0", Prompt("1b-q8_0", 512), Target("ratio", 2)),
-    race("prompt-1b-q4_0", Prompt("1b-q4_0", 512), Target("ratio", 2.5)),
-    race("decode-1b-q4_k_m", Decode("1b-q4_k_m", 32), Target("ratio", 1.4)),
-    race("prompt-1b-q4_k_m", Prompt("1b-q4_k_m", 512), Target("ratio", 2.3)),
-    race("decode-mamba-q8_0", Decode("mamba-q8_0", 128), Target("ratio", 1.3)),
-    race("prompt-mamba-q8_0", Prompt("mamba-q8_0", 512), Target("ratio", 2)),
-    race("batch16-135m-q8_0", Batch("135m-q8_0", 16, 128, 128), Target("ratio", 2.5)),
-    race("depth4096-135m-q8_0", Decode("135m-q8_0", 64, depth=4096), Target("ratio", 2)),
+    *(race(f"decode-135m-{t}", Decode(f"135m-{t}", 128), Target("share", 0.8)) for t in TYPES),
+    *(race(f"decode-1b-{t}", Decode(f"1b-{t}", 32), Target("share", 0.9)) for t in TYPES),
+    race("decode-mamba-q8_0", Decode("mamba-q8_0", 128), _llama_cpp(1.3)),
+    race("depth4096-135m-q8_0", Decode("135m-q8_0", 64, depth=4096), _llama_cpp(2)),
+    race("depth8000-135m-q8_0", Decode("135m-q8_0", 64, depth=8000), Target("share", 0.8)),
+    race("prompt-135m-q8_0", Prompt("135m-q8_0", 512), Target("ratio", 1.4)),
+    race("prompt-135m-q4_0", Prompt("135m-q4_0", 512), Target("ratio", 2)),
+    race("prompt-1b-q8_0", Prompt("1b-q8_0", 512), _llama_cpp(2.6)),
+    race("prompt-1b-q4_0", Prompt("1b-q4_0", 512), _llama_cpp(3.6)),
+    race("prompt-1b-q4_k_m", Prompt("1b-q4_k_m", 512), _llama_cpp(3)),
+    race("prompt-mamba-q8_0", Prompt("mamba-q8_0", 512), _llama_cpp(2)),
+    race("prompt4096-135m-q8_0", Prompt("135m-q8_0", 4096), Target("ratio", 1.35)),
+    race("batch16-135m-q8_0", Batch("135m-q8_0", 16, 128, 128), _llama_cpp(2.5)),
+    race("batch60-135m-q8_0", Batch("135m-q8_0", 60, 128, 2048), Target("ratio", 2.5)),
+    race("questions-135m-q8_0", Questions("135m-q8_0", 128), Target("ratio", 2.5)),
 ]
