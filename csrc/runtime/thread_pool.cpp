@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 
@@ -17,6 +18,8 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kSpinBeforeSleep = std::chrono::microseconds(1000);
 constexpr auto kTimeBetweenMoves = std::chrono::milliseconds(20);
 constexpr int kSpinsPerYield = 128;
+// Half of the smallest second-level cache in use.
+constexpr int64_t kMostLookahead = 256 << 10;
 
 // Spins, but lets a thread that has real work take the core now and then.
 bool relax(unsigned& spins) {
@@ -52,16 +55,26 @@ void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
 #endif
 }
 
-// Takes the first or last task of a range; -1 when it is empty.
-int claim(std::atomic<uint64_t>& bounds, bool from_front) {
+struct Claim {
+  uint32_t first, end;
+};
+
+// The owner takes one task from the front. A thief takes a few from the back, since memory is read
+// faster forwards, but leaves the owner twice as many.
+Claim claim(std::atomic<uint64_t>& bounds, bool own) {
   uint64_t seen = bounds.load(std::memory_order_relaxed);
   for (;;) {
     const uint32_t next = uint32_t(seen), end = uint32_t(seen >> 32);
-    if (next >= end) return -1;
-    const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t{1} << 32);
+    if (next >= end) return {0, 0};
+    const uint32_t stolen = std::clamp((end - next) / 3, 1u, 8u);
+    const uint64_t rest = own ? seen + 1 : seen - (uint64_t{stolen} << 32);
     if (bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire))
-      return from_front ? next : end - 1;
+      return own ? Claim{next, next + 1} : Claim{end - stolen, end};
   }
+}
+
+int64_t first_task(int64_t tasks, int thread, int threads) {
+  return ceil_div(tasks * thread, threads);
 }
 
 }  // namespace
@@ -109,8 +122,8 @@ void ThreadPool::run_job(int tasks, const void* context, Call call) {
   call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
   for (int thread = 0; thread < threads_; ++thread) {
-    const uint64_t begin = ceil_div(int64_t{tasks} * thread, threads_);
-    const uint64_t end = ceil_div(int64_t{tasks} * (thread + 1), threads_);
+    const uint64_t begin = first_task(tasks, thread, threads_);
+    const uint64_t end = first_task(tasks, thread + 1, threads_);
     ranges_[thread].bounds.store(end << 32 | begin, std::memory_order_release);
   }
   ++jobs_;
@@ -119,26 +132,54 @@ void ThreadPool::run_job(int tasks, const void* context, Call call) {
     workers_->wake.notify_all();
   }
   drain(0);
-  for (unsigned spins = 0; unfinished_.load(std::memory_order_acquire) > 0;) relax(spins);
+  for (unsigned spins = 0; unfinished_.load(std::memory_order_acquire) > 0;) {
+    if (!look_ahead(callers_lookahead_, 0)) relax(spins);
+  }
 }
 
 // The job is read only after a claim: an unfinished task keeps it alive.
 void ThreadPool::drain(int thread) {
-  int finished = 0;
   for (int distance = 0; distance < threads_; ++distance) {
     auto& bounds = ranges_[(thread + distance) % threads_].bounds;
-    for (int task; (task = claim(bounds, distance == 0)) >= 0; ++finished)
-      call_(context_, task, thread);
+    int finished = 0;
+    for (Claim taken; (taken = claim(bounds, distance == 0)).end;) {
+      for (uint32_t task = taken.first; task < taken.end; ++task, ++finished)
+        call_(context_, task, thread);
+    }
+    // Before looking through the other ranges, which takes a while when there are many.
+    if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
   }
-  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+}
+
+void ThreadPool::expect(const Upcoming& upcoming) {
+  upcoming_part_bytes_.store(upcoming.part_bytes, std::memory_order_relaxed);
+  upcoming_parts_.store(upcoming.parts, std::memory_order_relaxed);
+  upcoming_data_.store(upcoming.data, std::memory_order_relaxed);
+}
+
+// Fetches a few more lines. False when there is nothing left to fetch.
+bool ThreadPool::look_ahead(Lookahead& lookahead, int thread) const {
+  if (const uint8_t* data = upcoming_data_.load(std::memory_order_relaxed);
+      data != lookahead.source) {
+    const uint64_t part_bytes = upcoming_part_bytes_.load(std::memory_order_relaxed);
+    const int parts = upcoming_parts_.load(std::memory_order_relaxed);
+    const uintptr_t start = uintptr_t(data) + first_task(parts, thread, threads_) * part_bytes;
+    const uintptr_t end = uintptr_t(data) + first_task(parts, thread + 1, threads_) * part_bytes;
+    lookahead = {data, start, std::min<uintptr_t>(end, start + kMostLookahead)};
+  }
+  if (lookahead.next >= lookahead.end) return false;
+  for (int line = 0; line < 4; ++line, lookahead.next += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(lookahead.next));
+  return true;
 }
 
 void ThreadPool::work(int thread) {
   Clock::time_point moved{};
+  Lookahead lookahead;
   for (uint32_t seen = 0;;) {
     Clock::time_point idle_since{};
     for (unsigned spins = 0; jobs_.load(std::memory_order_acquire) == seen;) {
-      if (!relax(spins)) continue;
+      if (look_ahead(lookahead, thread) || !relax(spins)) continue;
       if (idle_since == Clock::time_point{}) idle_since = Clock::now();
       if (Clock::now() - idle_since < kSpinBeforeSleep) continue;
       std::unique_lock guard(workers_->mutex);
