@@ -125,8 +125,10 @@ void add_projection(Program& program, const Matrix& matrix, const NormSettings* 
       .function = function,
       .gated = gated,
       .staged = program.arena_range(staged, staged_row_bytes(matrix) * program.limits.rows)};
+  const Upcoming* next = &program.reads(strips_of(matrix));
   program.add("projection", [=](const Frame& frame) {
     Projection op = fixed;
+    op.next = *next;
     op.x = frame.rows(x), op.residual = frame.rows(residual), op.out = frame.rows(out);
     UNPAD_DISPATCH(frame.isa, project, op, frame.workspace);
   });
@@ -147,10 +149,12 @@ void add_head(Program& program, const Matrix& matrix, View x, int tile_rows, int
       .out = {(float*)program.arena_range(logits, tile_rows * stride * 4), 0, vocabulary, stride},
       .staged = program.arena_range(staged, staged_row_bytes(matrix) * tile_rows)};
   program.vocabulary = vocabulary;
+  const Upcoming* next = &program.reads(strips_of(matrix));
   program.add("head", [=](const Frame& frame) {
     const Rows rows = frame.rows(x);
     for (int first = 0; first < rows.count && !frame.interrupted; first += tile_rows) {
       Projection op = fixed;
+      op.next = *next;
       op.out.count = std::min(tile_rows, rows.count - first);
       op.x = rows.slice(first, op.out.count);
       UNPAD_DISPATCH(frame.isa, project, op, frame.workspace);

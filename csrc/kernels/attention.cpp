@@ -178,8 +178,8 @@ class Block {
   template <bool kKeys, class MakeTile>
   void multiply(const Run& run, const uint8_t* next, const MakeTile& tile) const {
     const int end = run.end_query, tiles = ceil_div(end - run.first_query, kFloatTileRows);
-    Prefetch prefetch{next, next ? (int(cache_.chunk_bytes() / 64) + tiles - 1) / tiles : 0};
-    const int share = prefetch.lines * 64 * (kKeys ? cache_.chunks() : 1);
+    Prefetch prefetch{next, next ? int(ceil_div(cache_.chunk_bytes(), tiles)) : 0};
+    const int share = prefetch.bytes * (kKeys ? cache_.chunks() : 1);
     for (int query = run.first_query; query < end;
          query += kFloatTileRows, prefetch.next += share) {
       const int queries = std::min(kFloatTileRows, end - query);

@@ -150,7 +150,7 @@ class Pass {
 
   // A product fetches ahead of itself, but nothing has fetched where it starts.
   static void prefetch_start(const uint8_t* weights) {
-    for (int at = 0; at < 2048; at += 64) __builtin_prefetch(weights + at, 0, 2);
+    for (int at = 0; at < 2048; at += 64) __builtin_prefetch(weights + at);
   }
 
   const Experts& op_;

@@ -20,6 +20,10 @@ constexpr int tile_vectors(int rows, int registers) {
   return vectors;
 }
 
+// A row's worth of registers holds weights.
+constexpr int float_tile_vectors(int rows) { return tile_vectors(rows + 1, kRegisters - 2); }
+constexpr int tile_passes(int rows) { return kStripVectors / float_tile_vectors(rows); }
+
 // Readers of the weights of input 2 * pair + odd, for the channels of one vector.
 struct F32Weights {
   static constexpr int kBlockBytes = kBlock * kStrip * 4;
@@ -53,11 +57,11 @@ struct FloatTile {
 // Not inlined: the sums need every register.
 template <class Weights, int kRows>
 __attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch prefetch) {
-  constexpr int kVectors = tile_vectors(kRows + 1, kRegisters - 2);  // a row's worth holds weights
+  constexpr int kVectors = float_tile_vectors(kRows);
   // A burst of prefetches would stall, so they go a few to each pair of inputs, in every pass.
   constexpr int kPrefetches = ceil_div(Weights::kBlockBytes * kVectors, kStripVectors * 16 * 64);
-  const int64_t hop = prefetch.lines * 64 * kVectors / (kStripVectors * 16 * kPrefetches);
-  const uint8_t* ahead = prefetch.lines ? prefetch.next : tile.weights;
+  const int64_t hop = ceil_div(prefetch.bytes * kVectors, kStripVectors * 16 * kPrefetches);
+  const uint8_t* ahead = prefetch.bytes ? prefetch.next : tile.weights;
   for (int first = 0; first < kStripVectors; first += kVectors) {
     F32 sums[kRows][kVectors];
     UNPAD_UNROLL
@@ -82,7 +86,7 @@ __attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch p
     for (int left = tile.depth; left > 0; left -= kBlock) {
       const int inputs = std::min(left, kBlock);
       for (int64_t pair = 0; pair < inputs / 2; ++pair) {
-        for (int i = 0; i < kPrefetches; ++i, ahead += hop) __builtin_prefetch(ahead, 0, 2);
+        for (int i = 0; i < kPrefetches; ++i, ahead += hop) __builtin_prefetch(ahead);
         add_input(pair, 0), add_input(pair, 1);
       }
       if (inputs & 1) add_input(inputs / 2, 0);

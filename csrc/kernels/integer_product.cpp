@@ -21,8 +21,8 @@ constexpr int vectors_at_once(int rows) {
 
 // The most rows for which a type is unpacked in registers, tile after tile.
 constexpr int most_direct_rows(Format format) {
-  if (format == Format::kQ8_0) return INT32_MAX;
-  return format == Format::kQ4_0 || format == Format::kQ4K ? 3 * kTileRows : std::min(4, kTileRows);
+  const bool cheap = format == Format::kQ8_0 || format == Format::kQ4_0 || format == Format::kQ4K;
+  return cheap ? 3 * kTileRows : std::min(4, kTileRows);
 }
 
 // The bits of a magnitude order as integers do, with NaN on top, so a NaN reaches the scale.
@@ -75,13 +75,13 @@ template <int kRows, int kVectors>
 constexpr bool kReloads =
     (kHasDot || kSignedLevels) && (kRows + 5) * kVectors + kRows * kSignedLevels > kRegisters - 5;
 
-template <class Block, int kRows, int kVectors>
-UNPAD_INLINE void add_group(Block block, int group, int first, const QuantisedBlock* x,
-                            float* sums) {
+template <class Block, int kRows, int kVectors, class Fetch>
+UNPAD_INLINE void add_group(Block block, int group, int first, const QuantisedBlock* x, F32* sums,
+                            Fetch& fetch) {
   constexpr int kGroupQuads = kQuads / Block::kGroups;
   // Otherwise GCC keeps broadcasts from one part of a strip for the next, on the stack.
   asm volatile("" : "+r"(x));
-  sums += first * kLanes;
+  sums += first;
   // Or sums from one block for the next, likewise.
   if constexpr (kHasDot || kLanes < 8) asm volatile("" : "+r"(sums));
   I32 dots[kRows][kVectors];
@@ -90,6 +90,7 @@ UNPAD_INLINE void add_group(Block block, int group, int first, const QuantisedBl
     const int quad = group * kGroupQuads + step;
     // Makes the compiler load them again for each quad in them.
     if constexpr (kReloads<kRows, kVectors>) asm volatile("" : "+r"(block.block));
+    fetch.advance(quad);
     U32 levels[kVectors];
     UNPAD_UNROLL
     for (int v = 0; v < kVectors; ++v) levels[v] = block.levels(quad, first + v);
@@ -120,33 +121,53 @@ UNPAD_INLINE void add_group(Block block, int group, int first, const QuantisedBl
     UNPAD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const F32 dot = to_float(Block::kNarrow ? widen_pairs((I16)dots[r][v]) : dots[r][v]);
-      float* sum = sums + r * kStrip + v * kLanes;
+      F32& sum = sums[r * kStripVectors + v];
       if constexpr (Block::kHasMinima)
-        store(sum, fma(dot * scale, scales[v], fma(offset, minima[v], load(sum))));
+        sum = fma(dot * scale, scales[v], fma(offset, minima[v], sum));
       else if constexpr (Block::kCentred)
-        store(sum, fma(dot * scale, scales[v], load(sum)));
+        sum = fma(dot * scale, scales[v], sum);
       else
-        store(sum, fma(fma(dot, scale, offset), scales[v], load(sum)));
+        sum = fma(fma(dot, scale, offset), scales[v], sum);
     }
   }
 }
 
+template <class Block, int kRows, int kPasses>
+UNPAD_INLINE auto fetcher(Prefetch prefetch) {
+  if constexpr (Block::kStoredBytes == 0 || kIsa == Isa::kPortable)
+    return FetchInBursts(prefetch);
+  else if constexpr (kRows == 1 && kPasses == 1)
+    return FetchFromTwoPages<Block::kStoredBytes>(prefetch);
+  else
+    return FetchEvenly<Block::kStoredBytes, kPasses>(prefetch);
+}
+
 template <class Block, int kRows>
 void multiply_integers(const IntegerTile& tile, Prefetch prefetch) {
-  constexpr int kVectors = vectors_at_once(kRows);
-  const auto [first_x, weights, blocks, sums] = tile;
-  for (int i = 0; i < kRows * kStrip; i += kLanes) store(sums + i, F32{});
+  constexpr int kVectors = vectors_at_once(kRows), kSums = kRows * kStripVectors;
+  constexpr bool kInRegisters = !kHasDot && kLanes == 16 && 2 * kSums + 8 <= kRegisters;
+  const auto [first_x, weights, blocks, tile_sums, accumulate] = tile;
+  F32 registers[kSums];
+  F32* const stored = reinterpret_cast<F32*>(tile_sums);
+  F32* const sums = kInRegisters ? registers : stored;
+  UNPAD_UNROLL
+  for (int i = 0; i < kSums; ++i) sums[i] = accumulate ? stored[i] : F32{};
+  auto fetch = fetcher<Block, kRows, kStripVectors / kVectors>(prefetch);
   const QuantisedBlock* x = first_x;
   for (int index = 0; index < blocks; ++index, x += kRows) {
-    prefetch.advance();
+    fetch.start_block();
     const Block block(weights, index);
     for (int first = 0; first < kStripVectors; first += kVectors) {
       // Unrolled over a strip's many narrow vectors, this would take minutes to compile.
       if constexpr (kLanes < 8 && kVectors < kStripVectors) asm volatile("" : "+r"(first));
-      add_group<Block, kRows, kVectors>(block, 0, first, x, sums);
+      add_group<Block, kRows, kVectors>(block, 0, first, x, sums, fetch);
       if constexpr (Block::kGroups == 2)
-        add_group<Block, kRows, kVectors>(block, 1, first, x, sums);
+        add_group<Block, kRows, kVectors>(block, 1, first, x, sums, fetch);
     }
+  }
+  if constexpr (kInRegisters) {
+    UNPAD_UNROLL
+    for (int i = 0; i < kSums; ++i) stored[i] = sums[i];
   }
 }
 
@@ -168,9 +189,8 @@ void quantise_row(Format weights, const float* x, int width, QuantisedBlock* to,
 
 bool should_spread(Format format, int rows) { return rows > most_direct_rows(format); }
 
-void spread_strip(const Matrix& matrix, const uint8_t* strip, uint8_t* spread) {
-  const int blocks = matrix.blocks();
-  with_format(matrix.format, [&]<Format kFormat>() {
+void spread_blocks(Format format, const uint8_t* strip, int blocks, uint8_t* spread) {
+  with_format(format, [&]<Format kFormat>() {
     using Stored = StoredBlock<kFormat>;
     for (int index = 0; index < blocks; ++index)
       SpreadOf<Stored>(spread, index).fill(Stored(strip, index));
@@ -192,7 +212,7 @@ IntegerProduct integer_product(Format format, bool spread, int rows) {
 
 template <>
 const IntegerKernels* integer_kernels<kIsa>() {
-  static constexpr IntegerKernels kKernels{kTileRows, quantise_row, should_spread, spread_strip,
+  static constexpr IntegerKernels kKernels{kTileRows, quantise_row, should_spread, spread_blocks,
                                            integer_product};
   return &kKernels;
 }

@@ -23,7 +23,8 @@ struct IntegerTile {
   const QuantisedBlock* x;  // [block][row]
   const uint8_t* weights;
   int blocks;
-  float* sums;  // [row][32]
+  float* sums;  // [row][32], aligned to 64 bytes
+  bool accumulate;
 };
 
 using IntegerProduct = void (*)(const IntegerTile&, Prefetch);
@@ -34,7 +35,7 @@ struct IntegerKernels {
   void (*quantise_row)(Format weights, const float* x, int width, QuantisedBlock* to, int stride);
   // Whether a strip is better spread into bytes first, for this many rows.
   bool (*should_spread)(Format format, int rows);
-  void (*spread_strip)(const Matrix& matrix, const uint8_t* strip, uint8_t* spread);
+  void (*spread_blocks)(Format format, const uint8_t* strip, int blocks, uint8_t* spread);
   IntegerProduct (*product)(Format format, bool spread, int rows);
 };
 

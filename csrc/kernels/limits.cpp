@@ -51,7 +51,7 @@ void read_memory<kIsa>(const uint8_t* data, int64_t bytes, int streams, ThreadPo
     for (int64_t at = 0; at < length; at += 64) {
       for (int stream = 0; stream < streams; ++stream) {
         const uint8_t* line = start + stream * length + at;
-        __builtin_prefetch(line + kAhead, 0, 2);
+        __builtin_prefetch(line + (streams > 1 ? kAhead / 2 : kAhead));
         sum ^= load<U32>(line);
       }
     }

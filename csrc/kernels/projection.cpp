@@ -12,10 +12,8 @@ using namespace simd;
 namespace {
 
 // A panel of rows stays in the second-level cache while the strips pass over it.
-constexpr int64_t kPanelBytes = 256 << 10;
+constexpr int64_t kFloatPanelBytes = 256 << 10, kIntegerPanelBytes = 512 << 10;
 constexpr int kFewestPanelRows = 48;
-// How far ahead one tile reads when it has a strip to itself and memory is the limit.
-constexpr int kStreamAhead = 4096;
 
 // Rows are dealt evenly, since a last tile of one or two rows would run at half the rate.
 struct Tiling {
@@ -52,22 +50,6 @@ void stage_tile(const Projection& op, int first, int rows, const Workspace& work
   }
 }
 
-void multiply_tile(const IntegerKernels& kernels, const Matrix& matrix, const uint8_t* strip,
-                   bool spread, const uint8_t* staged, int rows, float* sums, Prefetch prefetch) {
-  const FloatTile floats{(const float*)staged, rows * kBlock, strip, matrix.inputs, sums, false};
-  switch (matrix.format) {
-    case Format::kF32:
-      return multiply_floats<F32Weights>(rows, floats, prefetch);
-    case Format::kF16:
-      return multiply_floats<F16Weights>(rows, floats, prefetch);
-    case Format::kBf16:
-      return multiply_floats<Bf16Weights>(rows, floats, prefetch);
-    default:
-      const IntegerTile integers{(const QuantisedBlock*)staged, strip, matrix.blocks(), sums};
-      return kernels.product(matrix.format, spread, rows)(integers, prefetch);
-  }
-}
-
 void finish(const Projection& op, int strip, int first_row, int rows, const float* sums) {
   const int columns = op.gated ? kStrip / 2 : kStrip, start = strip * columns;
   const int count = std::min(columns, op.out.width - start);
@@ -83,32 +65,84 @@ void finish(const Projection& op, int strip, int first_row, int rows, const floa
   }
 }
 
-void multiply_tiles(const Projection& op, const Tiling& tiling, int first, int tiles, int strip,
-                    const Workspace& workspace, int thread) {
-  const IntegerKernels& kernels = *workspace.integers;
-  uint8_t* const scratch = workspace.scratch<uint8_t>(thread);
+// Some consecutive tiles, and the strip that they are multiplied by.
+struct Task {
+  const Projection& op;
+  const Tiling& tiling;
+  int first, end, strip;
+};
+
+void multiply_floats(const Task& task) {
+  const auto& [op, tiling, first, end, strip] = task;
   const Matrix& matrix = op.matrix;
-  const int64_t row_bytes = staged_row_bytes(matrix), strip_bytes = matrix.strip_bytes();
-  const uint8_t* weights = matrix.data + strip * strip_bytes;
-  const uint8_t* const next_strip = weights + strip_bytes;
-  const bool spread =
-      is_quantised(matrix.format) &&
-      kernels.should_spread(matrix.format, tiling.start(first + tiles) - tiling.start(first));
+  const uint8_t* weights = matrix.strip(strip);
   // Several tiles, or one's passes, share out the fetching of the next strip.
-  const bool one_pass =
-      tiles == 1 && !spread && (is_quantised(matrix.format) || tiling.size(first) <= 2);
-  Prefetch prefetch{one_pass ? weights + kStreamAhead : next_strip,
-                    int(ceil_div(strip_bytes, int64_t{64} * matrix.blocks() * tiles))};
-  if (spread) kernels.spread_strip(matrix, weights, scratch), weights = scratch;
-  for (int tile = first; tile < first + tiles; ++tile) {
-    alignas(64) float sums[std::max(kFloatTileRows, kMostIntegerTileRows) * kStrip];
+  const bool one_pass = end - first == 1 && tile_passes(tiling.size(first)) == 1;
+  Prefetch prefetch{weights + (one_pass ? kStreamAhead : matrix.strip_bytes()),
+                    int(ceil_div(matrix.unit_bytes(), end - first))};
+  for (int tile = first; tile < end; ++tile) {
+    alignas(64) float sums[kFloatTileRows * kStrip];
     const int row = tiling.start(tile), rows = tiling.size(tile);
-    multiply_tile(kernels, matrix, weights, spread, op.staged + row * row_bytes, rows, sums,
-                  prefetch);
+    const float* x = (const float*)(op.staged + row * staged_row_bytes(matrix));
+    const FloatTile floats{x, rows * kBlock, weights, matrix.inputs, sums, false};
+    if (matrix.format == Format::kF32)
+      simd::multiply_floats<F32Weights>(rows, floats, prefetch);
+    else if (matrix.format == Format::kF16)
+      simd::multiply_floats<F16Weights>(rows, floats, prefetch);
+    else
+      simd::multiply_floats<Bf16Weights>(rows, floats, prefetch);
     finish(op, strip, row, rows, sums);
-    prefetch.next += int64_t{prefetch.lines} * 64 * matrix.blocks();
-    if (prefetch.next >= next_strip + strip_bytes) prefetch.lines = 0;
+    prefetch.next += int64_t{prefetch.bytes} * matrix.blocks();
   }
+}
+
+// Sums carry over from chunk to chunk as they would from block to block, so no bit changes.
+void multiply_integers(const Task& task, const IntegerKernels& kernels, uint8_t* scratch) {
+  const auto& [op, tiling, first, end, strip] = task;
+  const Format format = op.matrix.format;
+  const int blocks = op.matrix.blocks(), unit_blocks = quantisation(format).unit_blocks;
+  const int block_bytes = quantisation(format).unit_bytes() / unit_blocks;
+  const int tiles = end - first, first_row = tiling.start(first);
+  const bool spread = kernels.should_spread(format, tiling.start(end) - first_row);
+  const bool streams = tiles == 1 && !spread;
+  const int chunk = streams           ? blocks
+                    : unit_blocks > 1 ? unit_blocks
+                                      : ceil_div(blocks, ceil_div(blocks, kChunkBlocks));
+  float* const sums = (float*)scratch;
+  uint8_t* const spread_chunk = scratch + kMostPanelRows * kStrip * sizeof(float);
+  const int larger = tiling.size(first);
+  const IntegerProduct products[] = {kernels.product(format, spread, larger),
+                                     kernels.product(format, spread, tiling.size(end - 1))};
+  const uint8_t* weights = op.matrix.strip(strip);
+  for (int block = 0; block < blocks; block += chunk, weights += int64_t{chunk} * block_bytes) {
+    const int count = std::min(chunk, blocks - block);
+    if (spread) kernels.spread_blocks(format, weights, count, spread_chunk);
+    // The tiles share out the fetching of the next chunk.
+    Prefetch prefetch{weights + (streams ? kStreamAhead : chunk * block_bytes),
+                      (block_bytes + tiles - 1) / tiles};
+    for (int tile = first; tile < end; ++tile, prefetch.next += prefetch.bytes * count) {
+      const int row = tiling.start(tile), rows = tiling.size(tile);
+      const auto* x = (const QuantisedBlock*)op.staged + int64_t{row} * blocks + block * rows;
+      float* const tile_sums = sums + (row - first_row) * kStrip;
+      products[rows < larger]({x, spread ? spread_chunk : weights, count, tile_sums, block > 0},
+                              prefetch);
+      if (block + count == blocks) finish(op, strip, row, rows, tile_sums);
+    }
+  }
+}
+
+void multiply_tiles(const Task& task, const Workspace& workspace, int thread) {
+  if (is_quantised(task.op.matrix.format))
+    multiply_integers(task, *workspace.integers, workspace.scratch<uint8_t>(thread));
+  else
+    multiply_floats(task);
+}
+
+Tiling panels_of(const Projection& op, const Tiling& tiling) {
+  const int64_t bytes = is_quantised(op.matrix.format) ? kIntegerPanelBytes : kFloatPanelBytes;
+  const int rows =
+      std::clamp<int64_t>(bytes / staged_row_bytes(op.matrix), kFewestPanelRows, kMostPanelRows);
+  return {tiling.tiles, rows / tiling.size(0)};
 }
 
 }  // namespace
@@ -120,14 +154,13 @@ void project<kIsa>(const Projection& op, const Workspace& workspace) {
   workspace.pool.run(tiling.tiles, [&](int tile, int thread) {
     stage_tile(op, tiling.start(tile), tiling.size(tile), workspace, thread);
   });
-  const int panel_rows =
-      std::max<int64_t>(kFewestPanelRows, kPanelBytes / staged_row_bytes(op.matrix));
-  const Tiling panels(tiling.tiles, ceil_div(panel_rows, tiling.size(0)));
+  const Tiling panels = panels_of(op, tiling);
   const int strips = op.matrix.strips();
+  workspace.pool.expect(panels.tiles == 1 ? op.next : Upcoming{});
   workspace.pool.run(panels.tiles * strips, [&](int task, int thread) {
     const int panel = task / strips;
-    multiply_tiles(op, tiling, panels.start(panel), panels.size(panel), task % strips, workspace,
-                   thread);
+    multiply_tiles({op, tiling, panels.start(panel), panels.start(panel + 1), task % strips},
+                   workspace, thread);
   });
 }
 
@@ -141,7 +174,11 @@ void stage_rows<kIsa>(const Projection& op, const Workspace& workspace, int thre
 template <>
 void multiply_strip<kIsa>(const Projection& op, int strip, const Workspace& workspace, int thread) {
   const Tiling tiling = tiles_of(op, workspace);
-  if (tiling.tiles) multiply_tiles(op, tiling, 0, tiling.tiles, strip, workspace, thread);
+  if (tiling.tiles == 0) return;
+  const Tiling panels = panels_of(op, tiling);
+  for (int panel = 0; panel < panels.tiles; ++panel)
+    multiply_tiles({op, tiling, panels.start(panel), panels.start(panel + 1), strip}, workspace,
+                   thread);
 }
 
 }  // namespace unpad

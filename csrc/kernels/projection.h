@@ -16,16 +16,26 @@ struct Projection {
   bool gated;  // each strip's first half gates its second
   Rows x, residual, out;
   uint8_t* staged;
+  Upcoming next;  // optional: the weights that are read after these
 };
 
 inline int64_t staged_row_bytes(const Matrix& matrix) {
   return int64_t{matrix.blocks()} * (is_quantised(matrix.format) ? kBlock + 12 : kBlock * 4);
 }
 
-// A normed row, or a strip spread into bytes.
+// Tiles take a quantised strip in chunks of at most this many blocks, which stay in the first-level
+// cache, and a panel has at most this many rows.
+constexpr int kChunkBlocks = 12, kMostPanelRows = 192;
+
+// A normed row, or a chunk spread into bytes and a panel's sums.
 inline int64_t projection_scratch_bytes(const Matrix& matrix) {
-  const bool unpacks = is_quantised(matrix.format) && matrix.format != Format::kQ8_0;
-  return int64_t{matrix.blocks()} * (unpacks ? (kQuads + 4) * kQuadBytes : kBlock * 4);
+  constexpr int kPanel = kChunkBlocks * (kQuads + 4) * kQuadBytes + kMostPanelRows * kStrip * 4;
+  return std::max<int64_t>(int64_t{matrix.blocks()} * kBlock * 4,
+                           is_quantised(matrix.format) ? kPanel : 0);
+}
+
+inline Upcoming strips_of(const Matrix& matrix) {
+  return {matrix.data, matrix.strip_bytes(), matrix.strips()};
 }
 
 template <Isa>

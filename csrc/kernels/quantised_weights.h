@@ -24,7 +24,7 @@ constexpr std::array<uint8_t, 16> kIq4Levels = [] {
 template <Format kFormat>
 struct StoredBlock {
   static constexpr Quantisation q = quantisation(kFormat);
-  static constexpr int kGroups = q.groups;
+  static constexpr int kGroups = q.groups, kStoredBytes = q.unit_bytes() / q.unit_blocks;
   static constexpr bool kHasMinima = q.has_minima(), kCentred = is_centred(q);
   // A group's products fit 16 bits, and so are widened once instead of one by one.
   static constexpr bool kNarrow = !kHasDot && q.level_bits() < 8;
@@ -70,7 +70,7 @@ struct StoredBlock {
 // A block spread into whole bytes and floats, once, for many tiles of rows to use.
 template <int Groups, bool HasMinima, bool Centred, bool Narrow>
 struct SpreadBlock {
-  static constexpr int kGroups = Groups;
+  static constexpr int kGroups = Groups, kStoredBytes = 0;
   static constexpr bool kHasMinima = HasMinima, kCentred = Centred, kNarrow = Narrow;
   static constexpr int kRows = kQuads + Groups * (1 + HasMinima);
 

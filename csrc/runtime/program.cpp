@@ -51,6 +51,12 @@ void Program::add(const char* name, Instruction instruction) {
   instructions_.push_back({name, std::move(instruction)});
 }
 
+const Upcoming& Program::reads(const Upcoming& weights) {
+  const auto lock = processor_.pool.lock();
+  weights_.back() = weights;
+  return weights_.emplace_back(weights_.front());
+}
+
 bool Program::run(Step& step, std::span<Readout> readouts) {
   using Clock = std::chrono::steady_clock;
   const auto lock = processor_.pool.lock();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <string>
@@ -60,6 +61,8 @@ class Program {
   // A copy that lives as long as the program; null for no values.
   const float* keep(std::span<const float> values);
   void add(const char* name, Instruction instruction);
+  // Says which weights the next instruction reads. The result will name the ones after them.
+  const Upcoming& reads(const Upcoming& weights);
 
   // False if it was interrupted, in which case the state that the step writes is undefined.
   bool run(Step& step, std::span<Readout> readouts);
@@ -85,6 +88,7 @@ class Program {
   const int64_t scratch_bytes_per_thread_;
   std::vector<Entry> instructions_;
   std::vector<std::vector<float>> kept_;
+  std::deque<Upcoming> weights_{Upcoming{}};  // in order, then the first again, for the next step
   std::atomic<bool> interrupted_{false};
   bool profiling_ = false;
 };
