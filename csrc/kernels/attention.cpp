@@ -119,7 +119,7 @@ class Block {
                          cache_.head_size,         scores(run.page, query), false};
       });
     }
-    for (int query = 0; query < count_; ++query) weigh(span, query, out);
+    weigh(span, out);
     for (int index = 0; index < count; ++index) {
       const Run& run = runs[index];
       const uint8_t* next = upcoming(count + index);
@@ -149,7 +149,7 @@ class Block {
   int position(int row) const { return op_.places.positions[first_row_ + row]; }
   int column(int query) const { return (head_ * group_ + query % group_) * cache_.head_size; }
   float* scores(int page, int query) const {
-    return scores_ + (page % kSpanPages * count_ + query) * kPageTokens;
+    return scores_ + (unsigned(page) % kSpanPages * count_ + query) * kPageTokens;
   }
 
   // Null if the row sees nothing of the page.
@@ -178,7 +178,8 @@ class Block {
   template <bool kKeys, class MakeTile>
   void multiply(const Run& run, const uint8_t* next, const MakeTile& tile) const {
     const int end = run.end_query, tiles = ceil_div(end - run.first_query, kFloatTileRows);
-    Prefetch prefetch{next, next ? int(ceil_div(cache_.chunk_bytes(), tiles)) : 0};
+    const int bytes = next ? cache_.chunk_bytes() : 0;
+    Prefetch prefetch{next, tiles == 1 ? bytes : (bytes + tiles - 1) / tiles};
     const int share = prefetch.bytes * (kKeys ? cache_.chunks() : 1);
     for (int query = run.first_query; query < end;
          query += kFloatTileRows, prefetch.next += share) {
@@ -192,43 +193,71 @@ class Block {
     }
   }
 
-  // Turns one query's scores into weights, which are 0 for keys that it does not see.
-  void weigh(int span, int query, const Mixture& out) const {
-    const int own = position(query / group_);
-    const int first = std::max(span * kSpan, cache_.first_visible(own));
-    const int last = std::min(span * kSpan + (kSpan - 1), own);
-    if (first > last) return;
-    const int begin = first / kPageTokens, end = last / kPageTokens + 1;
-    const auto adjust = [&](int page, const auto& change) {
-      float* at = scores(page, query);
-      for (int i = 0; i < kPageTokens; i += kLanes)
-        store(at + i, change(load(at + i), lane_indices() + (page * kPageTokens + i)));
-    };
-    const auto hide = [&](F32 x, I32 key) {
-      return key < first ? -kInfinity : key > last ? -kInfinity : x;
-    };
-    if (op_.slopes) {
-      const F32 slope = splat(op_.slopes[head_ * group_ + query % group_]);
-      for (int page = begin; page < end; ++page)
-        adjust(page, [&](F32 x, I32 key) { return fma(slope, to_float(key - own), x); });
-    }
-    if (first % kPageTokens) adjust(begin, hide);
-    if (last % kPageTokens != kPageTokens - 1) adjust(end - 1, hide);
+  // The keys of a span that a row sees, and their pages.
+  struct Sight {
+    int first, last, first_page, end_page;
+  };
+  Sight sight(int span, int row) const {
+    const int first = std::max(span * kSpan, cache_.first_visible(position(row)));
+    const int last = std::min(span * kSpan + (kSpan - 1), position(row));
+    return {first, last, first / kPageTokens, last / kPageTokens + 1};
+  }
 
-    F32 peak = splat(-kInfinity), total{};
-    for (int page = begin; page < end; ++page) {
-      for (int i = 0; i < kPageTokens; i += kLanes) peak = max(load(scores(page, query) + i), peak);
+  // Turns scores into weights, which are 0 for keys that a query does not see. Peaks come first,
+  // for all the queries: each ends in a long chain, and the next one's work hides it.
+  void weigh(int span, const Mixture& out) const {
+    const auto for_each_query = [&](const auto& body) {
+      for (int row = 0; row < rows_; ++row) {
+        const Sight seen = sight(span, row);
+        for (int head = 0; head < group_ && seen.first <= seen.last; ++head)
+          body(row * group_ + head, row, head, seen);
+      }
+    };
+    for_each_query([&](int query, int row, int head, const Sight& seen) {
+      bias_and_hide(query, row, head, seen);
+      F32 peak = splat(-kInfinity);
+      for (int page = seen.first_page; page < seen.end_page; ++page) {
+        const float* at = scores(page, query);
+        F32 highest = load(at);
+        for (int i = kLanes; i < kPageTokens; i += kLanes) highest = max(load(at + i), highest);
+        peak = max(highest, peak);
+      }
+      out.peak(query) = reduce_max(peak);
+    });
+    for_each_query([&](int query, int, int, const Sight& seen) {
+      const F32 peak = splat(out.peak(query));
+      F32 total{};
+      for (int page = seen.first_page; page < seen.end_page; ++page) {
+        change_scores(page, query, [&](F32 x, I32) {
+          const F32 weight = exp_below_88(x - peak);
+          total += weight;
+          return weight;
+        });
+      }
+      out.total(query) = reduce_sum(total);
+    });
+  }
+
+  void bias_and_hide(int query, int row, int head, const Sight& seen) const {
+    if (op_.slopes) {
+      const F32 slope = splat(op_.slopes[head_ * group_ + head]);
+      const int own = position(row);
+      for (int page = seen.first_page; page < seen.end_page; ++page)
+        change_scores(page, query,
+                      [&](F32 x, I32 key) { return fma(slope, to_float(key - own), x); });
     }
-    peak = spread_max(peak);
-    for (int page = begin; page < end; ++page) {
-      adjust(page, [&](F32 x, I32) {
-        const F32 weight = exp(x - peak);
-        total += weight;
-        return weight;
-      });
-    }
-    out.peak(query) = peak[0];
-    out.total(query) = reduce_sum(total);
+    const auto hide = [&](F32 x, I32 key) {
+      return key < seen.first ? -kInfinity : key > seen.last ? -kInfinity : x;
+    };
+    if (seen.first % kPageTokens) change_scores(seen.first_page, query, hide);
+    if (seen.last % kPageTokens != kPageTokens - 1) change_scores(seen.end_page - 1, query, hide);
+  }
+
+  template <class Change>
+  void change_scores(int page, int query, const Change& change) const {
+    float* at = scores(page, query);
+    for (int i = 0; i < kPageTokens; i += kLanes)
+      store(at + i, change(load(at + i), lane_indices() + (page * kPageTokens + i)));
   }
 
   const Attention& op_;

@@ -55,20 +55,23 @@ struct FloatTile {
 };
 
 // Not inlined: the sums need every register.
-template <class Weights, int kRows>
+// kStreams is for a single pass that fetches the very weights that follow its own.
+template <class Weights, int kRows, bool kStreams = false>
 __attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch prefetch) {
   constexpr int kVectors = float_tile_vectors(kRows);
   // A burst of prefetches would stall, so they go a few to each pair of inputs, in every pass.
   constexpr int kPrefetches = ceil_div(Weights::kBlockBytes * kVectors, kStripVectors * 16 * 64);
   const int64_t hop = ceil_div(prefetch.bytes * kVectors, kStripVectors * 16 * kPrefetches);
   const uint8_t* ahead = prefetch.bytes ? prefetch.next : tile.weights;
+  FetchFromTwoPages<Weights::kBlockBytes / 16> stream(prefetch);
+  float* const stored = tile.sums;
   for (int first = 0; first < kStripVectors; first += kVectors) {
     F32 sums[kRows][kVectors];
     UNPAD_UNROLL
     for (int r = 0; r < kRows; ++r) {
       UNPAD_UNROLL
       for (int v = 0; v < kVectors; ++v)
-        sums[r][v] = tile.accumulate ? load(tile.sums + r * kStrip + (first + v) * kLanes) : F32{};
+        sums[r][v] = tile.accumulate ? load(stored + r * kStrip + (first + v) * kLanes) : F32{};
     }
     const float* x = tile.x;
     const uint8_t* block = tile.weights;
@@ -86,7 +89,12 @@ __attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch p
     for (int left = tile.depth; left > 0; left -= kBlock) {
       const int inputs = std::min(left, kBlock);
       for (int64_t pair = 0; pair < inputs / 2; ++pair) {
-        for (int i = 0; i < kPrefetches; ++i, ahead += hop) __builtin_prefetch(ahead);
+        if constexpr (kStreams) {
+          UNPAD_UNROLL
+          for (int step = 0; step < 8; ++step) stream.advance(step);
+        } else {
+          for (int i = 0; i < kPrefetches; ++i, ahead += hop) __builtin_prefetch(ahead);
+        }
         add_input(pair, 0), add_input(pair, 1);
       }
       if (inputs & 1) add_input(inputs / 2, 0);
@@ -96,7 +104,7 @@ __attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch p
     for (int r = 0; r < kRows; ++r) {
       UNPAD_UNROLL
       for (int v = 0; v < kVectors; ++v)
-        store(tile.sums + r * kStrip + (first + v) * kLanes, sums[r][v]);
+        store(stored + r * kStrip + (first + v) * kLanes, sums[r][v]);
     }
   }
 }

@@ -20,7 +20,7 @@ struct Tiling {
   int tiles, least, larger;
 
   Tiling(int rows, int most)
-      : tiles(ceil_div(rows, most)),
+      : tiles((rows + most - 1) / most),
         least(rows / std::max(tiles, 1)),
         larger(rows - least * tiles) {}
   int start(int tile) const { return tile * least + std::min(tile, larger); }
@@ -72,6 +72,7 @@ struct Task {
   int first, end, strip;
 };
 
+template <class Weights>
 void multiply_floats(const Task& task) {
   const auto& [op, tiling, first, end, strip] = task;
   const Matrix& matrix = op.matrix;
@@ -85,12 +86,10 @@ void multiply_floats(const Task& task) {
     const int row = tiling.start(tile), rows = tiling.size(tile);
     const float* x = (const float*)(op.staged + row * staged_row_bytes(matrix));
     const FloatTile floats{x, rows * kBlock, weights, matrix.inputs, sums, false};
-    if (matrix.format == Format::kF32)
-      simd::multiply_floats<F32Weights>(rows, floats, prefetch);
-    else if (matrix.format == Format::kF16)
-      simd::multiply_floats<F16Weights>(rows, floats, prefetch);
+    if (one_pass && rows == 1)
+      simd::multiply_floats<Weights, 1, true>(floats, prefetch);
     else
-      simd::multiply_floats<Bf16Weights>(rows, floats, prefetch);
+      simd::multiply_floats<Weights>(rows, floats, prefetch);
     finish(op, strip, row, rows, sums);
     prefetch.next += int64_t{prefetch.bytes} * matrix.blocks();
   }
@@ -107,7 +106,7 @@ void multiply_integers(const Task& task, const IntegerKernels& kernels, uint8_t*
   const bool streams = tiles == 1 && !spread;
   const int chunk = streams           ? blocks
                     : unit_blocks > 1 ? unit_blocks
-                                      : ceil_div(blocks, ceil_div(blocks, kChunkBlocks));
+                                      : Tiling(blocks, kChunkBlocks).size(0);
   float* const sums = (float*)scratch;
   uint8_t* const spread_chunk = scratch + kMostPanelRows * kStrip * sizeof(float);
   const int larger = tiling.size(first);
@@ -132,10 +131,16 @@ void multiply_integers(const Task& task, const IntegerKernels& kernels, uint8_t*
 }
 
 void multiply_tiles(const Task& task, const Workspace& workspace, int thread) {
-  if (is_quantised(task.op.matrix.format))
-    multiply_integers(task, *workspace.integers, workspace.scratch<uint8_t>(thread));
-  else
-    multiply_floats(task);
+  switch (task.op.matrix.format) {
+    case Format::kF32:
+      return multiply_floats<F32Weights>(task);
+    case Format::kF16:
+      return multiply_floats<F16Weights>(task);
+    case Format::kBf16:
+      return multiply_floats<Bf16Weights>(task);
+    default:
+      return multiply_integers(task, *workspace.integers, workspace.scratch<uint8_t>(thread));
+  }
 }
 
 Tiling panels_of(const Projection& op, const Tiling& tiling) {

@@ -84,7 +84,7 @@ void Program::replay(int first, int rows, int source, int target) {
           "a slot is outside the pool");
   const Step step{
       .offsets = {first, first + rows}, .source_slots = {source}, .target_slots = {target}};
-  const Workspace workspace{processor_.pool, nullptr, 0};
+  const Workspace workspace{processor_.pool, nullptr, 0, nullptr};
   const Frame frame{processor_.isa, step, {}, limits.ring.data, workspace, interrupted_};
   for (const Instruction& instruction : replays) instruction(frame);
 }

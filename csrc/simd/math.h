@@ -5,9 +5,9 @@
 
 namespace unpad::UNPAD_SIMD {
 
-// Exactly 1 at 0, exactly 0 below -87.7, and no larger than e^88.
-UNPAD_INLINE F32 exp(F32 x) {
-  x = min(splat(88.0f), max(splat(-88.0f), x));
+// Exactly 1 at 0, and exactly 0 below -87.7.
+UNPAD_INLINE F32 exp_below_88(F32 x) {
+  x = max(splat(-88.0f), x);
   // x = n ln 2 + r. The constant's mantissa receives n + 127, the exponent field of 2^n.
   const F32 magic = splat(12582912.0f + 127);
   const F32 shifted = fma(x, splat(1.44269504f), magic);
@@ -19,6 +19,8 @@ UNPAD_INLINE F32 exp(F32 x) {
   series = fma(series, r, splat(9.99999702e-1f));
   return fma(series, r, splat(1.0f)) * (F32)((U32)shifted << 23);
 }
+
+UNPAD_INLINE F32 exp(F32 x) { return exp_below_88(min(splat(88.0f), x)); }
 
 UNPAD_INLINE F32 sigmoid(F32 x) { return 1.0f / (1.0f + exp(-x)); }
 UNPAD_INLINE F32 silu(F32 x) { return x / (1.0f + exp(-x)); }
