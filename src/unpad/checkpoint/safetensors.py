@@ -61,8 +61,12 @@ def _read_file(path: Path) -> dict[str, StoredTensor]:
     file.refuse_placeholder()
     start = file.read(0, 9, "the header")
     length = int.from_bytes(start[:8], "little")
-    if length > _MAX_HEADER_BYTES or start[8] not in b"{ \t\r\n":
+    if start[8] not in b"{ \t\r\n":
         raise CheckpointError(f"{path} is not a safetensors file")
+    if length > _MAX_HEADER_BYTES:
+        raise CheckpointError(
+            f"{path} is not a safetensors file: its header is over {_MAX_HEADER_BYTES:,} bytes"
+        )
     if 8 + length > file.size:
         raise file.cut_off("the header")
 

@@ -2,7 +2,7 @@ import json as jsonlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -163,9 +163,12 @@ def _read_labels(path: Path, encoding: str | None) -> tuple[str, ...]:
             raise
         text = read_text_file(path, encoding)
     labels = [line.strip() for line in text.split("\n") if line.strip()]
-    with suppress(ValueError, RecursionError):
+    try:
         if isinstance(listed := jsonlib.loads(text), list):
             labels = listed
+    except (ValueError, RecursionError) as error:
+        if any(label == "[" or label.startswith('["') for label in labels):
+            raise DataError(f"{path} looks like a JSON array, but is not one: {error}") from None
     if len(labels) < 2:
         raise DataError(f"{path} must list at least two labels, one a line")
     return tuple(labels)

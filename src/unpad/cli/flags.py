@@ -8,11 +8,13 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
 
-from unpad.errors import OptionError
+from unpad.cli.text_input import read_text_file
+from unpad.errors import DataError, OptionError
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,8 @@ def _schema(text: str) -> str:
     if text.lstrip().startswith("{"):
         return text
     try:
-        with open(text, encoding="utf-8-sig") as file:
-            return file.read()
-    except (OSError, ValueError) as error:
+        return read_text_file(Path(text))
+    except (DataError, ValueError) as error:
         raise OptionError(f"--json-schema takes JSON or a file that holds it: {error}") from None
 
 

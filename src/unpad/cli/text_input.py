@@ -4,13 +4,17 @@ import codecs
 import locale
 import sys
 from pathlib import Path
+from typing import BinaryIO
 
 from unpad.errors import DataError, PromptError
+
+_MAX_BYTES = 1 << 28
 
 
 def read_text_file(path: Path, encoding: str | None = None) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = _read(file, str(path))
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from error
     return _decode(data, str(path), encoding, "UTF-8")
@@ -18,7 +22,7 @@ def read_text_file(path: Path, encoding: str | None = None) -> str:
 
 def read_standard_input(encoding: str | None = None) -> str:
     try:
-        data = sys.stdin.buffer.read()
+        data = _read(sys.stdin.buffer, "standard input")
     except OSError as error:
         raise DataError(f"cannot read standard input: {error.strerror}") from error
     local = locale.getpreferredencoding(do_setlocale=False)
@@ -36,6 +40,18 @@ def checked_text(text: str, what: str) -> str:
             f"{error.start + 1}; check that the terminal's encoding matches the locale"
         ) from None
     return text
+
+
+def _read(file: BinaryIO, source: str) -> bytes:
+    """A pipe or a device may never end."""
+    data = bytearray()
+    while chunk := file.read(1 << 20):
+        data += chunk
+        if len(data) > _MAX_BYTES:
+            raise DataError(f"{source} is over the limit of {_MAX_BYTES >> 20} MiB")
+        if len(chunk) < 1 << 20:  # a terminal would wait for a second Ctrl-D
+            break
+    return bytes(data)
 
 
 def _decode(data: bytes, source: str, encoding: str | None, usual: str) -> str:

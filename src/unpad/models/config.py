@@ -41,7 +41,7 @@ class Config:
     def size(self, key: str, default: int | None = None, *, most: int = MAX_SIZE) -> int:
         value = self.get(key, default)
         if type(value) is not int or not 1 <= value <= most:
-            raise self.error(key, f"a whole number from 1 to {most:,}")
+            raise self.error(key, f"a whole number from 1 to {most:,}", default)
         return value
 
     def count(self, key: str, *, most: int = MAX_SIZE) -> int:
@@ -75,7 +75,8 @@ class Config:
         value = self.get(key, default)
         # Kernels work in float32.
         if type(value) not in (int, float) or not (1e-37 < value < 1e38 or (zero and value == 0)):
-            raise self.error(key, "a number that is not negative" if zero else "a positive number")
+            expected = "a number that is not negative" if zero else "a positive number"
+            raise self.error(key, expected, default)
         return float(value)
 
     def rate(self, key: str, default: float = 0.0) -> float:
@@ -107,8 +108,9 @@ class Config:
         if self.get(key, supported[0]) not in supported:
             raise UnsupportedError(f"{self.prefix}{key} = {self.get(key)!r:.80} is not supported")
 
-    def error(self, key: str, expected: str) -> CheckpointError:
-        found = "missing" if self.get(key) is None else repr(self.get(key))[:80]
+    def error(self, key: str, expected: str, default: object = None) -> CheckpointError:
+        found = "missing" if default is None else f"absent, and works out as {default!r:.80}"
+        found = found if self.get(key) is None else repr(self.get(key))[:80]
         return CheckpointError(f"config: {self.prefix}{key} must be {expected}, but is {found}")
 
 
