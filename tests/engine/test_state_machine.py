@@ -20,8 +20,8 @@ from tests.support.drafts import eager
 from tests.support.zoo import Tiny
 from unpad.calls.prompts import Encoded
 from unpad.llm import machinery
-from unpad.models import blocks, llama, mamba2, rope
-from unpad.models.families import ARCHITECTURES
+from unpad.models import blocks, rope
+from unpad.models.families import ARCHITECTURES, llama, mamba2
 
 CONTEXT, LONGEST_PROMPT, MOST_NEW, WIDEST = 200, 130, 70, 3
 LABELS = ["ab", "abc", "b"]

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from unpad.graph import Rows, ops, passes
 from unpad.graph.arena import ALIGNMENT, Buffer, lay_out
-from unpad.models import llama
 from unpad.models.config import Config
+from unpad.models.families import llama
 
 CONFIG = Config(
     dict(

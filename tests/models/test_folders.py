@@ -13,6 +13,7 @@ from unpad.calls.settings import Settings
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
 from unpad.models import load_model
+from unpad.models.families import ARCHITECTURES
 
 
 def renaming(change):
@@ -201,3 +202,8 @@ def test_a_wrong_or_absurd_value_is_planned_for_or_gets_our_error(name):
                 continue
             except Exception as error:
                 pytest.fail(f"{key} = {value!r:.20}: {error!r}")
+
+
+def test_every_family_has_an_entry_in_the_zoo():
+    files = {name: item.build.__module__ for name, item in ARCHITECTURES.items()}
+    assert {files[model_type] for model_type, _ in ZOO.values()} == set(files.values())

@@ -10,16 +10,8 @@ import gguf
 import numpy as np
 
 from tests.support.zoo import scratch_folder
+from unpad.models.families import ARCHITECTURES
 
-TYPES = {
-    "mistral": "llama",
-    "qwen3_moe": "qwen3moe",
-    "qwen3_5_text": "qwen35",
-    "qwen3_5_moe_text": "qwen35moe",
-    "gemma3_text": "gemma3",
-    "gemma4_text": "gemma4",
-    "granitemoehybrid": "granitehybrid",
-}
 # GGUF's key: config.json's, of which the first that is present counts.
 KEYS = {
     "block_count": "num_hidden_layers n_layer",
@@ -51,10 +43,14 @@ KEYS = {
 }
 
 
+def gguf_type(config):
+    return (*ARCHITECTURES[config["model_type"]].gguf_types, "llama")[0]  # Mistral has none
+
+
 def write_model(tiny, *, edit=None, quantise=None):
     """`edit(metadata, tensors)` may change both. `quantise` is a type for the matrices."""
     config = tiny.config
-    kind = TYPES.get(config["model_type"], config["model_type"])
+    kind = gguf_type(config)
     metadata, tensors = _metadata(kind, config), _tensors(kind, config, tiny.model)
     _add_rope(kind, config, tiny.model, metadata, tensors)
     if edit:

@@ -66,7 +66,7 @@ class Headed(Tiny):
 
     def gguf(self, edit=lambda metadata, tensors: None):
         config = self.config
-        kind, layer = gguf_models.TYPES[config["model_type"]], config["num_hidden_layers"]
+        kind, layer = gguf_models.gguf_type(config), config["num_hidden_layers"]
         renamed = {}
         for name, tensor in self.head.state_dict().items():
             module, _, rest = name.partition(".")

@@ -7,9 +7,8 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from unpad.arrays import Floats
 from unpad.ragged import Indices, RaggedBatch, Replay, StateMap
-
-Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from unpad.backends.base import Floats, Readout
+from unpad.arrays import Floats
+from unpad.backends.base import Readout
 from unpad.calls.constraints import Constraints
 from unpad.calls.prompts import Encoded, PromptReader
 from unpad.calls.replies import has_answer, parsed_output, parsing

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from unpad.backends.base import Floats
+from unpad.arrays import Floats
 from unpad.calls import waiting
 from unpad.calls.jobs import Job
 from unpad.decoding.policy import Move

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from unpad.backends.base import Floats, Reading, Readout
+from unpad.arrays import Floats
+from unpad.backends.base import Reading, Readout
 from unpad.decoding.policy import Move
 
 _KEEP_LOGITS = Readout(keep_logits=True, target=0)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from unpad.arrays import Floats
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Builder, Value
 from unpad.models.architecture import Tensors
 from unpad.models.config import MAX_HEADS, Config
-from unpad.models.weights import Floats
 
 
 def rotary_angles(g: Builder, config: Config, head_size: int, *, partial: bool = False) -> Value:

@@ -11,11 +11,10 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from unpad.arrays import Bytes, Floats
 from unpad.checkpoint import StoredTensor, dequantize, row_bytes
 from unpad.graph import Weight
 
-Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
 Order = NDArray[np.intp]
 Reader = Callable[[int, int], Bytes]
 

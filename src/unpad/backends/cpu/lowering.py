@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from unpad import _native
+from unpad.arrays import Floats
 from unpad.backends.cpu.experts import in_whole_strips
 from unpad.backends.cpu.matrices import Matrices, Stack, choose_formats
 from unpad.backends.cpu.state_layout import StateLayout, whole_groups
 from unpad.graph import Graph, Node, Rows, Value, Weight, mtp, ops
 from unpad.graph.arena import Buffer, aligned, lay_out
 from unpad.models import Model
-from unpad.models.weights import Floats
 
 _NOTHING = np.empty(0, np.float32)
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from unpad.graph import Builder, Graph, Value
-from unpad.models import blocks, qwen3_5, qwen3_moe
+from unpad.models import blocks
 from unpad.models.architecture import Tensors
 from unpad.models.config import Config
+from unpad.models.families import qwen3_5, qwen3_moe
 
 
 def build(c: Config) -> Graph:

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from unpad.graph import Builder, Graph, Value
-from unpad.models import blocks, llama, qwen2
+from unpad.models import blocks
 from unpad.models.architecture import Tensors
 from unpad.models.config import Config
+from unpad.models.families import llama, qwen2
 
 
 def build(c: Config) -> Graph:

@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from unpad.graph import Builder, Graph, Value
-from unpad.models import blocks, llama, mamba, mamba2, rope
+from unpad.models import blocks, rope
 from unpad.models.architecture import Architecture, Tensors
 from unpad.models.blocks import FULL, LINEAR
 from unpad.models.config import Config, divide
+from unpad.models.families import llama, mamba, mamba2
 
 
 def build(c: Config) -> Graph:

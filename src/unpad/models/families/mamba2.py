@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from unpad.graph import Builder, Graph, Value
-from unpad.models import mamba
 from unpad.models.architecture import Architecture, Tensors
 from unpad.models.config import Config, divide
+from unpad.models.families import mamba
 
 
 def build(c: Config) -> Graph:

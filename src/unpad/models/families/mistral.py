@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from unpad.graph import Graph
-from unpad.models import blocks, llama, rope
+from unpad.models import blocks, rope
 from unpad.models.config import Config
+from unpad.models.families import llama
 
 
 def build(c: Config) -> Graph:

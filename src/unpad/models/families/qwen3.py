@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from unpad.graph import Graph
-from unpad.models import blocks, qwen2
+from unpad.models import blocks
 from unpad.models.config import Config
+from unpad.models.families import qwen2
 
 
 def build(c: Config) -> Graph:

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from unpad.errors import UnsupportedError
 from unpad.graph import Builder, Graph, Value
-from unpad.models import blocks, llama, mamba, rope
+from unpad.models import blocks, rope
 from unpad.models.architecture import Architecture, Tensors, Undo
 from unpad.models.config import MAX_HEADS, Config, divide
+from unpad.models.families import llama, mamba
 from unpad.models.weights import WeightSource
 
 DEFAULTS = {

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from unpad.graph import Builder, Graph, Value
-from unpad.models import blocks, llama, rope
+from unpad.models import blocks, rope
 from unpad.models.architecture import Architecture, Tensors
 from unpad.models.config import Config
+from unpad.models.families import llama
 
 
 def build(c: Config) -> Graph:

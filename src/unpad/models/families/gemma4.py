@@ -9,10 +9,11 @@ from typing import Any
 
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Builder, Cache, Graph, Value, ops
-from unpad.models import blocks, gemma3, rope
+from unpad.models import blocks, rope
 from unpad.models.architecture import Architecture, Tensors
 from unpad.models.blocks import FULL, SLIDING
 from unpad.models.config import Config
+from unpad.models.families import gemma3
 
 _ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},

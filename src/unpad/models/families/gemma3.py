@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from unpad.graph import Builder, Graph, Value, ops
-from unpad.models import blocks, llama, qwen3_5, rope
+from unpad.models import blocks, rope
 from unpad.models.architecture import Architecture, Tensors
 from unpad.models.blocks import FULL, SLIDING
 from unpad.models.config import Config
+from unpad.models.families import llama, qwen3_5
 
 DEFAULTS = {
     "vocab_size": 262208,

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from unpad.graph import Graph
-from unpad.models import blocks, llama, rope
+from unpad.models import blocks, rope
 from unpad.models.architecture import Architecture, Tensors
 from unpad.models.config import Config
+from unpad.models.families import llama
 
 DEFAULTS = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 
