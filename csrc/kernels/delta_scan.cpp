@@ -91,12 +91,16 @@ void delta_scan<kIsa>(const DeltaScan& op, ThreadPool& pool) {
   const int64_t head_floats = scan_state_floats(1, size, op.key_size);
   const int64_t group_floats = int64_t{kChannelGroup} * op.key_size;
   const float query_scale = 1 / std::sqrt(float(op.key_size));
-  pool.run(op.slots.sequences * heads, [&](int task, int) {
-    const int sequence = task / heads, head = task % heads;
+  const ChannelTasks tasks(op.slots.sequences * heads, size, size, pool.threads());
+  pool.run(tasks.count, [&](int task, int) {
+    const auto [line, first_column, end_column] = tasks[task];
+    const int sequence = line / heads, head = line % heads;
     const int key_head = op.tiled ? head % key_heads : head / (heads / key_heads);
-    float* const to = op.slots.target(sequence) + head * head_floats;
+    const int64_t offset = head * head_floats + int64_t{first_column} * op.key_size;
+    const int64_t floats = scan_state_floats(1, end_column - first_column, op.key_size);
+    float* const to = op.slots.target(sequence) + offset;
     const float* from = op.slots.source(sequence);
-    from = from ? from + head * head_floats : (std::fill_n(to, head_floats, 0.0f), to);
+    from = from ? from + offset : (std::fill_n(to, floats, 0.0f), to);
     const int stop = op.slots.row_offsets[sequence + 1];
     for (int first = op.slots.row_offsets[sequence]; first < stop;
          first += kRowsAtOnce, from = to) {
@@ -116,7 +120,8 @@ void delta_scan<kIsa>(const DeltaScan& op, ThreadPool& pool) {
                              inverse_length(span.k[row], op.key_size),
                              inverse_length(span.q[row], op.key_size) * query_scale};
       }
-      for (int64_t column = 0, at = 0; column < size; column += kChannelGroup, at += group_floats)
+      for (int64_t column = first_column, at = 0; column < end_column;
+           column += kChannelGroup, at += group_floats)
         scan_group(span, column, from + at, to + at, from + at + group_floats);
     }
   });

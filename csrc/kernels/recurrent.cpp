@@ -32,10 +32,10 @@ void prefetch_columns(const Rows& rows, int row, int first, int end) {
 
 template <>
 void convolve<kIsa>(const Convolution& op, ThreadPool& pool) {
-  const int width = op.x.width, parts = ceil_div(width, kConvolutionChannels), kept = op.taps - 1;
-  pool.run(op.slots.sequences * parts, [&](int task, int) {
-    const int sequence = task / parts, first = task % parts * kConvolutionChannels;
-    const int end = std::min(width, first + kConvolutionChannels);
+  const int width = op.x.width, kept = op.taps - 1;
+  const ChannelTasks tasks(op.slots.sequences, width, kConvolutionChannels, pool.threads());
+  pool.run(tasks.count, [&](int task, int) {
+    const int sequence = tasks[task].line, first = tasks[task].first, end = tasks[task].end;
     const int start = op.slots.row_offsets[sequence], stop = op.slots.row_offsets[sequence + 1];
     const float* history = op.slots.source(sequence);
     const auto input = [&](int row, int i) {
@@ -63,10 +63,10 @@ void convolve<kIsa>(const Convolution& op, ThreadPool& pool) {
 
 template <>
 void selective_scan<kIsa>(const SelectiveScan& op, ThreadPool& pool) {
-  const int width = op.x.width, size = op.b.width, parts = ceil_div(width, kScanChannels);
-  pool.run(op.slots.sequences * parts, [&](int task, int) {
-    const int sequence = task / parts, first = task % parts * kScanChannels;
-    const int end = std::min(width, first + kScanChannels);
+  const int width = op.x.width, size = op.b.width;
+  const ChannelTasks tasks(op.slots.sequences, width, kScanChannels, pool.threads());
+  pool.run(tasks.count, [&](int task, int) {
+    const int sequence = tasks[task].line, first = tasks[task].first, end = tasks[task].end;
     const float* from = starting_state(op.slots, sequence, state_offset(first, size),
                                        scan_state_floats(1, end - first, size));
     float* const to = op.slots.target(sequence);
@@ -100,10 +100,14 @@ void head_scan<kIsa>(const HeadScan& op, ThreadPool& pool) {
   constexpr int kRowsAtOnce = 4;  // each pass over the state serves this many rows
   const int heads = op.dt.width, width = op.x.width / heads, size = op.b.width / op.groups;
   const int64_t head_floats = scan_state_floats(1, width, size);
-  pool.run(op.slots.sequences * heads, [&](int task, int) {
-    const int sequence = task / heads, head = task % heads;
+  const ChannelTasks tasks(op.slots.sequences * heads, width, width, pool.threads());
+  pool.run(tasks.count, [&](int task, int) {
+    const int sequence = tasks[task].line / heads, head = tasks[task].line % heads;
+    const int first = tasks[task].first, end = tasks[task].end;
     const int group_start = head / (heads / op.groups) * size;
-    const float* from = starting_state(op.slots, sequence, head * head_floats, head_floats);
+    const float* from =
+        starting_state(op.slots, sequence, head * head_floats + state_offset(first, size),
+                       scan_state_floats(1, end - first, size));
     float* const to = op.slots.target(sequence);
     const int stop = op.slots.row_offsets[sequence + 1];
     for (int row = op.slots.row_offsets[sequence]; row < stop; row += kRowsAtOnce, from = to) {
@@ -111,12 +115,12 @@ void head_scan<kIsa>(const HeadScan& op, ThreadPool& pool) {
         constexpr int kRows = count();
         F32 steps[kRows], decays[kRows];
         for (int r = 0; r < kRows; ++r) {
-          prefetch_columns(op.x, row + r + 2, head * width, (head + 1) * width);
+          prefetch_columns(op.x, row + r + 2, head * width + first, head * width + end);
           const F32 step = softplus(splat(op.dt[row + r][head] + op.dt_bias[head]));
           steps[r] = min(splat(op.dt_high), max(splat(op.dt_low), step));
           decays[r] = exp(steps[r] * op.rates[head]);
         }
-        for (int i = 0; i < width; i += kLanes) {
+        for (int i = first; i < end; i += kLanes) {
           F32 inflows[kRows], ys[kRows];
           UNPAD_UNROLL
           for (int r = 0; r < kRows; ++r) {

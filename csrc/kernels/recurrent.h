@@ -5,11 +5,33 @@
 // convolution's is [taps - 1][channels].
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/rows.h"
 
 namespace unpad {
 
 constexpr int kChannelGroup = 16;
+
+// Cuts each of `lines` (sequences, or their heads) into tasks of whole groups of channels: as wide
+// as `most`, or narrower where threads would otherwise have none.
+struct ChannelTasks {
+  struct Task {
+    int line, first, end;
+  };
+  int width, channels, parts, count;
+
+  ChannelTasks(int lines, int width, int most, int threads)
+      : width(width), channels(round_up(most, kChannelGroup)) {
+    while (channels > kChannelGroup && lines * ceil_div(width, channels) < threads)
+      channels = round_up(channels / 2, kChannelGroup);
+    parts = ceil_div(width, channels), count = lines * parts;
+  }
+  Task operator[](int task) const {
+    const int first = task % parts * channels;
+    return {task / parts, first, std::min(width, first + channels)};
+  }
+};
 
 // One op's part of every slot, and which slots each sequence reads and writes.
 struct Slots {

@@ -68,6 +68,12 @@ def test_logits_are_the_same_bits_in_any_batch(
             assert np.array_equal(together, expected)
 
 
+def test_splitting_one_sequence_over_64_threads_changes_no_bit(name):
+    prompt, options = random_ids(290, 0), dict(SAMPLED, max_new_tokens=3)
+    with tiny(name).llm(quant="q8_0") as one, tiny(name).llm(quant="q8_0", threads=64) as many:
+        assert many.generate(prompt, **options).outputs == one.generate(prompt, **options).outputs
+
+
 def test_preemption_changes_no_bit(name):
     prompts = [random_ids(length, seed) for seed, length in enumerate([5, 33, 20, 1, 40, 7])]
     options = dict(SAMPLED, max_new_tokens=150)
