@@ -171,3 +171,9 @@ def test_any_text_parses_the_same_however_it_is_cut():
 def test_a_reply_that_loops_on_the_start_of_a_call_is_read_in_linear_time():
     text = '<tool_call>{"a": [' * 5000
     assert parse([text], ReplyFormat(None, TAGGED)) == ("", text, [])
+
+
+def test_a_long_call_is_read_whole():
+    arguments = json.dumps({"text": "a line\n" * 5000})
+    call = f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>'
+    assert parse([call * 2], ReplyFormat(None, TAGGED)) == ("", "", [("f", arguments)] * 2)

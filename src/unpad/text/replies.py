@@ -17,6 +17,7 @@ CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
 _GEMMA_OPENING, _GEMMA_CLOSING = "<|tool_call>", "<tool_call|>"
 # Characters. A model that loops on the start of a call would have each start read to the end.
 _MOST_REREAD = 1 << 18
+_PIECE = 4096  # the scanner copies what is unread at each step, so it is fed a little at a time
 _REASONING_MARKERS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
@@ -98,14 +99,18 @@ class ReplyParser:
         self._scanner = Scanner()
         self._parts = Parts()
         self._calls = 0
+        self._arguments: list[str] = []  # of the last call, and not yet in the parts
         self._steps = self._reply()
 
     def push(self, text: str, *, last: bool = False, cut_short: bool = False) -> Parts:
         """What the reply gains by this text."""
         scanner = self._scanner
-        scanner.unread += text
-        scanner.ended, scanner.cut_short = last, cut_short
-        next(self._steps, None)
+        for start in range(0, len(text) or 1, _PIECE):
+            scanner.unread += text[start : start + _PIECE]
+            if start + _PIECE >= len(text):
+                scanner.ended, scanner.cut_short = last, cut_short
+            next(self._steps, None)
+            self._join_arguments()
         parts, self._parts = self._parts, Parts()
         return parts
 
@@ -179,6 +184,7 @@ class ReplyParser:
         return self._calls > 1 and not (self._form.tools and self._form.tools.parallel)
 
     def _begin_call(self, name: str) -> bool:
+        self._join_arguments()
         self._calls += 1
         if not self._drops_call:
             self._parts.tool_calls.append(
@@ -192,6 +198,10 @@ class ReplyParser:
         return True
 
     def _add_arguments(self, text: str) -> None:
+        self._arguments.append(text)
+
+    def _join_arguments(self) -> None:
+        text, self._arguments = "".join(self._arguments), []
         if not text or self._drops_call:
             return
         calls = self._parts.tool_calls
