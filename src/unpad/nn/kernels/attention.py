@@ -13,24 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from unpad.nn.kernels import common
-from unpad.nn.kernels.common import dot, kernel, locate, only_if, read, write
+from unpad.nn.kernels.common import dot, kernel, locate, only_if, overlap, read, write
 
 CHUNK, BLOCK = 64, 128
 _HIDDEN = tl.constexpr(-1e30)  # finite, so that a row with no key in sight yet stays a number
-
-
-@triton.jit
-def _overlap(
-    a, a_stride, a_rows, b, b_stride, b_rows, end,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    total = tl.zeros((a_rows.shape[0], b_rows.shape[0]), tl.float32)
-    for column in range(0, SIZE, BLOCK):
-        columns = column + tl.arange(0, BLOCK)
-        left = read(a, a_stride, a_rows, a_rows < end, columns, SIZE)
-        right = read(b, b_stride, b_rows, b_rows < end, columns, SIZE)
-        total += dot(left, tl.trans(right), PRECISION)
-    return total
 
 
 @triton.jit
@@ -78,7 +64,7 @@ def _attend(
     output = tl.zeros((CHUNK, BLOCK), tl.float32)
     for key in range(tl.maximum(start, first + 1 - window), tl.minimum(first + CHUNK, end), CHUNK):
         keys = key + tl.arange(0, CHUNK).to(tl.int64)
-        scores = _overlap(q, q_stride, rows, k, k_stride, keys, end, SIZE, BLOCK, PRECISION)
+        scores = overlap(q, q_stride, rows, k, k_stride, keys, end, SIZE, BLOCK, PRECISION)
         scores = _scores(scores, rows[:, None], keys[None, :], end, head, slopes, scale, window)
         higher = tl.maximum(highest, tl.max(scores, 1))
         shares, kept = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
@@ -128,9 +114,9 @@ def _differentiate_queries(
     total = tl.zeros((CHUNK, BLOCK), tl.float32)
     for key in range(tl.maximum(start, first + 1 - window), tl.minimum(first + CHUNK, end), CHUNK):
         keys = key + tl.arange(0, CHUNK).to(tl.int64)
-        scores = _overlap(q, q_stride, rows, k, k_stride, keys, end, SIZE, BLOCK, PRECISION)
+        scores = overlap(q, q_stride, rows, k, k_stride, keys, end, SIZE, BLOCK, PRECISION)
         scores = _scores(scores, rows[:, None], keys[None, :], end, head, slopes, scale, window)
-        dshares = _overlap(dy, dy_stride, rows, v, v_stride, keys, end, SIZE, BLOCK, PRECISION)
+        dshares = overlap(dy, dy_stride, rows, v, v_stride, keys, end, SIZE, BLOCK, PRECISION)
         dshares = _dropped(dshares, rows[:, None], keys[None, :], head, seed, dropout)
         dscores = tl.exp(scores - log_sum) * (dshares - along)
         total += dot(dscores, read(k, k_stride, keys, keys < end, columns, SIZE), PRECISION)
@@ -155,14 +141,14 @@ def _differentiate_keys(
         for row in range(first, tl.minimum(first + CHUNK - 1 + window, end), CHUNK):
             rows = row + tl.arange(0, CHUNK).to(tl.int64)
             live = rows < end
-            scores = _overlap(
+            scores = overlap(
                 k + own, k_stride, keys, qs, q_stride, rows, end, SIZE, BLOCK, PRECISION
             )
             scores = _scores(scores, rows[None, :], keys[:, None], end, head, slopes, scale, window)
             shares = tl.exp(scores - tl.load(log_sums + rows * HEADS + head, live, 0.0)[None, :])
             used = _dropped(shares, rows[None, :], keys[:, None], head, seed, dropout)
             dvs += dot(used, read(dys, dy_stride, rows, live, columns, SIZE), PRECISION)
-            dused = _overlap(
+            dused = overlap(
                 v + own, v_stride, keys, dys, dy_stride, rows, end, SIZE, BLOCK, PRECISION
             )
             along = tl.load(alongs + rows * HEADS + head, live, 0.0)[None, :]
@@ -182,7 +168,7 @@ class _Call:
         # Sides in f32 take more registers and shared memory.
         self.chunk = CHUNK if precision == "bf16" else min(CHUNK, 32)
         self.block = common.block(size, most=BLOCK)
-        self.tiles, self.parts = common.tiles(offsets, q, self.chunk), common.cdiv(size, self.block)
+        self.tiles, self.parts = common.tiles(offsets, q, self.chunk), triton.cdiv(size, self.block)
         options = common.dense(slopes), seed, scale, min(window or len(q), len(q)), dropout
         self.inputs = *common.ragged(offsets, q), *common.strided(q, k, v), *options
         self.shape = (
@@ -266,7 +252,7 @@ def backward(dy: Tensor, y: Tensor, log_sums: Tensor, *arguments: Any) -> list[T
         )
         return [grad.flatten(1).contiguous() for grad in found]
     call, alongs = _Call(*arguments), common.like(log_sums)
-    _align[common.cdiv(len(q), call.chunk), call.heads](
+    _align[triton.cdiv(len(q), call.chunk), call.heads](
         len(q), *common.strided(y, dy), alongs, call.heads, size, call.chunk, call.block
     )
     known, (dq, dk, dv) = (*common.strided(dy), log_sums, alongs), map(common.like, (q, k, v))

@@ -65,13 +65,9 @@ def gradients(*pairs: tuple[Tensor | None, Tensor | None]) -> list[Tensor]:
     return [grad.to(x.dtype).contiguous() for x, grad in given]
 
 
-def cdiv(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def block(size: int, least: int = 16, most: int = 1 << 20) -> int:
     """A power of two that holds `size`, within limits. A product's sides are at least 16."""
-    return min(max(1 << max(size - 1, 0).bit_length(), least), most)
+    return min(max(int(triton.next_power_of_2(size)), least), most)
 
 
 def precision(x: Tensor) -> str:
@@ -142,6 +138,21 @@ def dot(left, right, PRECISION: tl.constexpr):
     else:
         product = tl.dot(left, right, input_precision=PRECISION)
     return product
+
+
+@triton.jit
+def overlap(
+    a, a_stride, a_rows, b, b_stride, b_rows, end,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """[i, j]: the product of a's row i and b's row j, and 0 for rows from `end` on."""
+    total = tl.zeros((a_rows.shape[0], b_rows.shape[0]), tl.float32)
+    for column in range(0, SIZE, BLOCK):
+        columns = column + tl.arange(0, BLOCK)
+        left = read(a, a_stride, a_rows, a_rows < end, columns, SIZE)
+        right = read(b, b_stride, b_rows, b_rows < end, columns, SIZE)
+        total += dot(left, tl.trans(right), PRECISION)
+    return total
 
 
 @triton.jit

@@ -73,7 +73,7 @@ def _run(
     x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, y: Tensor, *options: int
 ) -> Tensor:
     width, taps = weight.shape
-    _convolve[common.tiles(offsets, x, CHUNK), common.cdiv(width, CHANNELS)](
+    _convolve[common.tiles(offsets, x, CHUNK), triton.cdiv(width, CHANNELS)](
         *common.ragged(offsets, x), *common.strided(x), common.dense(weight), common.dense(bias),
         y, width, taps, *options, CHUNK, CHANNELS,
     )  # fmt: skip
@@ -89,7 +89,7 @@ def backward(
 ) -> list[Tensor]:
     (width, taps), tiles = weight.shape, common.tiles(offsets, x, CHUNK)
     dtotal, sums = common.between(x, *x.shape), common.zeros(x, tiles, taps + 1, width)
-    _differentiate[tiles, common.cdiv(width, CHANNELS)](
+    _differentiate[tiles, triton.cdiv(width, CHANNELS)](
         *common.ragged(offsets, x), *common.strided(x, dy), common.dense(weight),
         common.dense(bias), dtotal, sums, width, taps, silu, CHUNK, CHANNELS,
     )  # fmt: skip

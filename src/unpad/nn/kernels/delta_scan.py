@@ -25,6 +25,7 @@ from unpad.nn.kernels.common import (
     kernel,
     locate,
     only_if,
+    overlap,
     pair_decays,
     read,
     sigmoid,
@@ -75,18 +76,6 @@ def _normalise(
     write(out + key_head * SIZE, KEY_HEADS * SIZE, rows, live, keys, SIZE, result * scale)
 
 
-@triton.jit
-def _overlap(
-    q, k, stride, rows, live, SIZE: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr
-):
-    total = tl.zeros((rows.shape[0], rows.shape[0]), tl.float32)
-    for key in range(0, SIZE, BLOCK):
-        keys = key + tl.arange(0, BLOCK)
-        ks = read(k, stride, rows, live, keys, SIZE)
-        total += dot(read(q, stride, rows, live, keys, SIZE), tl.trans(ks), PRECISION)
-    return total
-
-
 @kernel
 def _prepare(
     offsets, sequences, tokens, q, k, dt, beta, a, dt_bias, inverses, mixes,
@@ -101,9 +90,10 @@ def _prepare(
     live, column = rows < end, _key_head(head, HEADS, KEY_HEADS, TILED) * SIZE
     step, _slope, share = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
     decays = pair_decays(step * tl.load(a + head).to(tl.float32), CHUNK)
-    qk = _overlap(q + column, k + column, KEY_HEADS * SIZE, rows, live, SIZE, BLOCK, PRECISION)
+    stride: tl.constexpr = KEY_HEADS * SIZE
+    qk = overlap(q + column, stride, rows, k + column, stride, rows, end, SIZE, BLOCK, PRECISION)
     write(mixes + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK, decays * qk)
-    kk = _overlap(k + column, k + column, KEY_HEADS * SIZE, rows, live, SIZE, BLOCK, PRECISION)
+    kk = overlap(k + column, stride, rows, k + column, stride, rows, end, SIZE, BLOCK, PRECISION)
     lower = tl.where(order[:, None] > order[None, :], decays * kk * share[None, :], 0.0)
 
     # Inverts blocks on the diagonal that double in size. A power series would cancel badly.
@@ -118,6 +108,22 @@ def _prepare(
     write(inverses + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK, inverse)
 
 
+@triton.jit
+def _set_out(
+    offsets, tokens, entering, keys,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A walker's span, its columns, where its head's state lies, and the state it starts with."""
+    sequence = tl.program_id(0).to(tl.int64)
+    start, end = span(offsets, sequence, tokens)
+    lanes = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    own = (sequence * HEADS + tl.program_id(1)) * SIZE * WIDTH
+    state = tl.zeros((keys.shape[0], BLOCK), tl.float32)
+    if entering is not None:
+        state = read(entering + own, WIDTH, keys, keys < SIZE, lanes, WIDTH)
+    return start, end, lanes, own, state
+
+
 @kernel
 def _advance(
     offsets, sequences, tokens, q, k, dt, beta, a, dt_bias, inverses, mixes, v, v_stride, initial,
@@ -126,15 +132,11 @@ def _advance(
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Writes y, or without it the errors and states that backward needs."""
-    sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    start, end = span(offsets, sequence, tokens)
-    order, keys = tl.arange(0, CHUNK), tl.arange(0, KEYS)
-    lanes = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    head, order, keys = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEYS)
     column, rate = _key_head(head, HEADS, KEY_HEADS, TILED) * SIZE, tl.load(a + head).to(tl.float32)
-    own = (sequence * HEADS + head) * SIZE * WIDTH
-    state = tl.zeros((KEYS, BLOCK), tl.float32)
-    if initial is not None:
-        state = read(initial + own, WIDTH, keys, keys < SIZE, lanes, WIDTH)
+    start, end, lanes, own, state = _set_out(
+        offsets, tokens, initial, keys, HEADS, SIZE, WIDTH, BLOCK
+    )
     for i in range((end - start + CHUNK - 1) // CHUNK):
         first = start + i * CHUNK
         rows = first + order
@@ -168,15 +170,11 @@ def _retreat(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, TILED: tl.constexpr, SIZE: tl.constexpr,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    start, end = span(offsets, sequence, tokens)
-    order, keys = tl.arange(0, CHUNK), tl.arange(0, KEYS)
-    lanes = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    head, order, keys = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEYS)
     column, rate = _key_head(head, HEADS, KEY_HEADS, TILED) * SIZE, tl.load(a + head).to(tl.float32)
-    own = (sequence * HEADS + head) * SIZE * WIDTH
-    dstate = tl.zeros((KEYS, BLOCK), tl.float32)
-    if dfinal is not None:
-        dstate = read(dfinal + own, WIDTH, keys, keys < SIZE, lanes, WIDTH)
+    start, end, lanes, own, dstate = _set_out(
+        offsets, tokens, dfinal, keys, HEADS, SIZE, WIDTH, BLOCK
+    )
     count = (end - start + CHUNK - 1) // CHUNK
     for i in range(count):
         first = start + (count - 1 - i) * CHUNK
@@ -242,7 +240,8 @@ def _differentiate(
     dqk = dmix * decays
     dkk = tl.where(order[:, None] > order[None, :], -dlower * share[None, :] * decays, 0.0)
     pairs = dmix * read(mixes + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
-    pairs += dkk * _overlap(k, k, KEY_HEADS * SIZE, rows, live, SIZE, BLOCK, PRECISION)
+    stride: tl.constexpr = KEY_HEADS * SIZE
+    pairs += dkk * overlap(k, stride, rows, k, stride, rows, end, SIZE, BLOCK, PRECISION)
     dkk += tl.trans(dkk)
 
     dstart, dend, dwhole = tl.zeros_like(step), tl.zeros_like(step), tl.zeros((BLOCK,), tl.float32)
@@ -294,7 +293,7 @@ class _Call:
         self.chunk = max(CHUNK >> (precision != "bf16") + (size > 128), 16)
         self.tiles, width = common.tiles(offsets, v, self.chunk), v.shape[1] // len(a)
         self.state = len(a) * size, width
-        self.walkers = len(offsets) - 1, len(a), common.cdiv(width, BLOCK)
+        self.walkers = len(offsets) - 1, len(a), triton.cdiv(width, BLOCK)
         self.grouping = len(a), k.shape[1] // size, tiled, size
         self.shape = *self.grouping, width, self.chunk, BLOCK, precision
         self.inputs = (
@@ -307,7 +306,7 @@ class _Call:
         _prepare[self.tiles, len(a)](*self.inputs, *self.squares, *self.shape, num_stages=1)
 
     def normalise(self, x: Tensor, grads: Tensor | None, out: Tensor, scale: float) -> Tensor:
-        _normalise[common.cdiv(len(x), _NORM_ROWS), self.grouping[1]](
+        _normalise[triton.cdiv(len(x), _NORM_ROWS), self.grouping[1]](
             len(x), *common.strided(x), grads, out, scale, *self.grouping, _NORM_ROWS, self.keys
         )
         return out

@@ -22,6 +22,7 @@ from unpad.nn.kernels.common import (
     kernel,
     locate,
     only_if,
+    overlap,
     pair_decays,
     read,
     sigmoid,
@@ -89,19 +90,6 @@ def _carry(
 
 
 @triton.jit
-def _overlap(
-    c, c_stride, b, b_stride, rows, live, SIZE: tl.constexpr, COLUMNS: tl.constexpr,
-    PRECISION: tl.constexpr,
-):  # fmt: skip
-    total = tl.zeros((rows.shape[0], rows.shape[0]), tl.float32)
-    for column in range(0, SIZE, COLUMNS):
-        columns = column + tl.arange(0, COLUMNS)
-        cs = read(c, c_stride, rows, live, columns, SIZE)
-        total += dot(cs, tl.trans(read(b, b_stride, rows, live, columns, SIZE)), PRECISION)
-    return total
-
-
-@triton.jit
 def _through_state(
     c, c_stride, state, rows, live, lanes, WIDTH: tl.constexpr, SIZE: tl.constexpr,
     COLUMNS: tl.constexpr, PRECISION: tl.constexpr,
@@ -131,7 +119,7 @@ def _scan(
     c += head // SERVED * SIZE
     step, _ = _steps(dt, dt_stride, dt_bias, head, rows, live, dt_min, dt_max, SOFTPLUS)
     logs = step * tl.load(a + head).to(tl.float32)
-    mix = _overlap(c, c_stride, b, b_stride, rows, live, SIZE, COLUMNS, PRECISION)
+    mix = overlap(c, c_stride, rows, b, b_stride, rows, end, SIZE, COLUMNS, PRECISION)
     xs = read(x + head * WIDTH, x_stride, rows, live, lanes, WIDTH)
     output = dot(mix * pair_decays(logs, CHUNK) * step[None, :], xs, PRECISION)
     if skip is not None:
@@ -174,7 +162,7 @@ def _differentiate(
     rate = tl.load(a + head).to(tl.float32)
     from_start, to_end, whole = edge_decays(step * rate)
     decays = pair_decays(step * rate, CHUNK)
-    mix = decays * _overlap(c, c_stride, b, b_stride, rows, live, SIZE, COLUMNS, PRECISION)
+    mix = decays * overlap(c, c_stride, rows, b, b_stride, rows, end, SIZE, COLUMNS, PRECISION)
 
     dmix = tl.zeros((CHUNK, CHUNK), tl.float32)
     dstep, dskip = tl.zeros_like(step), tl.zeros_like(step)
@@ -245,7 +233,7 @@ class _Call:
         )
         lanes, columns = (common.block(size, most=most) for size in (self.width, self.size))
         self.tiles = common.tiles(offsets, x, self.chunk)
-        self.blocks = common.cdiv(self.width, lanes), common.cdiv(self.size, columns)
+        self.blocks = triton.cdiv(self.width, lanes), triton.cdiv(self.size, columns)
         sizes = self.heads, self.heads // groups, self.width, self.size, self.chunk, lanes, columns
         self.shape = softplus, *sizes, precision
 

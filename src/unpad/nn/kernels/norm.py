@@ -1,5 +1,6 @@
 """RMS norm of x * silu(gate). A program holds one group of columns of a few rows."""
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -61,7 +62,7 @@ def _tile(group: int) -> dict[str, int]:
 
 def forward(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float) -> Tensor:
     (tokens, width), y, tile = x.shape, common.like(x), _tile(group)
-    _normalise[common.cdiv(tokens, tile["ROWS"]), width // group](
+    _normalise[triton.cdiv(tokens, tile["ROWS"]), width // group](
         tokens, *common.strided(x, gate), common.dense(weight), y, width, group, eps, **tile
     )
     return y
@@ -71,7 +72,7 @@ def backward(
     dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float
 ) -> list[Tensor]:
     (tokens, width), tile = x.shape, _tile(group)
-    bands = min(common.cdiv(tokens, tile["ROWS"]), _BANDS)
+    bands = min(triton.cdiv(tokens, tile["ROWS"]), _BANDS)
     dx, dgate, sums = common.like(x), common.like(gate), common.floats(x, bands, width)
     _differentiate[bands, width // group](
         tokens, *common.strided(x, gate, dy), common.dense(weight), dx, dgate, sums, width, group,

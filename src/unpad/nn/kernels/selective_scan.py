@@ -273,7 +273,7 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     batch, rows = common.ragged(offsets, x), common.strided(x, dt, b, c, gate)
     rates, start = a.float().contiguous(), common.dense_floats(initial)
     shared, shape = (rates, common.dense(dt_bias)), _shape(a)
-    grid = common.tiles(offsets, x, CHUNK), common.cdiv(len(a), CHANNELS)
+    grid = common.tiles(offsets, x, CHUNK), triton.cdiv(len(a), CHANNELS)
     states = common.floats(x, len(x) // CHUNK + 1, *a.shape)
     if len(x) > CHUNK:
         totals = common.floats(x, grid[0], len(a))
@@ -296,7 +296,7 @@ def backward(dy: Tensor, dfinal: Tensor | None, *arguments: Any) -> list[Tensor]
     rates, start = a.float().contiguous(), common.dense_floats(initial)
     shared, shape, dfinal = (rates, common.dense(dt_bias)), _shape(a), common.dense_floats(dfinal)
     (tokens, width), size = x.shape, a.shape[1]
-    tiles, blocks = common.tiles(offsets, x, CHUNK), common.cdiv(width, CHANNELS)
+    tiles, blocks = common.tiles(offsets, x, CHUNK), triton.cdiv(width, CHANNELS)
     states, dstates = (common.floats(x, tokens // CHUNK + 1, width, size) for _ in range(2))
     marks = [common.floats(x, tokens // RUN + 1, width, count) for count in (size, 1)]
     totals = common.floats(x, tiles, width)
