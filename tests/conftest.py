@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -6,5 +7,21 @@ hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
 if hidden or not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# Tests run side by side, here and in child processes. Idle threads must not spin on their cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 # A shell starts background jobs with Ctrl-C ignored, and the tests of Ctrl-C would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Each takes a minute or so. Started last, one would leave the other workers idle.
+LONGEST = ("test_kernels.py", "test_ray.py", "test_command.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST)
+
+
+def pytest_collection_finish():
+    # PyTorch and transformers leave a million objects, which every full collection would visit.
+    gc.freeze()

@@ -8,8 +8,9 @@ import torch
 import transformers
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
+from tests.support.batch_jobs import write_rows
 from tests.support.zoo import ZOO, Tiny, random_ids, tiny
-from tests.training.setups import run, write_rows
+from tests.training.setups import run
 from unpad.checkpoint import open_checkpoint
 from unpad.graph import Weight
 from unpad.models import load_model

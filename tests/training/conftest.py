@@ -3,7 +3,8 @@ import functools
 import pytest
 import torch
 
-from tests.training.setups import pair_rows, save_model, write_rows
+from tests.support.batch_jobs import write_rows
+from tests.training.setups import pair_rows, save_model
 from unpad.training import run
 
 

@@ -72,11 +72,6 @@ def save_model(folder, kind, **changes):
     return folder
 
 
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
 def id_rows(lengths):
     draw = random.Random(0)
     return [{"input_ids": draw.choices(range(4, 40), k=length)} for length in lengths]

@@ -11,7 +11,8 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from tests.training.setups import CHATML, CONFIGS, metrics, run, save_tokenizer, weights, write_rows
+from tests.support.batch_jobs import write_rows
+from tests.training.setups import CHATML, CONFIGS, metrics, run, save_tokenizer, weights
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import CheckpointError, DataError, MemoryBudgetError, NumericalError, OptionError
 from unpad.text import load_tokenizer

@@ -9,7 +9,8 @@ import time
 import pytest
 from torch.testing import assert_close
 
-from tests.training.setups import id_rows, metrics, run, weights, write_rows
+from tests.support.batch_jobs import write_rows
+from tests.training.setups import id_rows, metrics, run, weights
 
 
 def flags(**options):

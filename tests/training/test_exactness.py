@@ -10,7 +10,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import unpad
-from tests.training.setups import CONFIGS, VOCAB_SIZE, config_of, id_rows, run, weights, write_rows
+from tests.support.batch_jobs import write_rows
+from tests.training.setups import CONFIGS, VOCAB_SIZE, config_of, id_rows, run, weights
 from unpad.backends.torch.reference import run_reference
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import UnsupportedError

@@ -8,7 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.training.setups import CHATML, VOCAB_SIZE, save_tokenizer, write_rows
+from tests.support.batch_jobs import write_rows
+from tests.training.setups import CHATML, VOCAB_SIZE, save_tokenizer
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import DataError, OptionError, TemplateError
 from unpad.text import load_tokenizer

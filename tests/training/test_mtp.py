@@ -9,9 +9,10 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
+from tests.support.batch_jobs import write_rows
 from tests.support.mtp import NAMES, Head, Headed, headed
 from tests.support.zoo import tiny
-from tests.training.setups import id_rows, metrics, run, weights, write_rows
+from tests.training.setups import id_rows, metrics, run, weights
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import OptionError, UnsupportedError
 from unpad.models import load_model
