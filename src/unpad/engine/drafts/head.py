@@ -34,17 +34,13 @@ class MtpHead:
     def backlog(self, proposal: Proposal) -> int:
         return 0
 
-    def guess(
-        self, proposals: Sequence[Proposal], readouts: Sequence[Readout]
-    ) -> list[Reading | None]:
+    def guess(self, proposals: Sequence[Proposal], readouts: Sequence[Readout]) -> list[Reading]:
         batch = RaggedBatch.of(
             [it.guessed[-1:] or [it.last] for it in proposals],
             [it.chunk.state.length + len(it.guessed) for it in proposals],
         )
         state = self.store.map([it.chunk.state for it in proposals])
-        readings = self.backend.run_mtp(batch, state, readouts)
-        # A head that gives NaN costs its drafts, and never the request.
-        return [reading if reading.token >= 0 else None for reading in readings]
+        return self.backend.run_mtp(batch, state, readouts)
 
     def sweep(self) -> None:
         pass
