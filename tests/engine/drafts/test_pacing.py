@@ -43,6 +43,16 @@ def test_one_slow_step_rules_nothing_out_and_a_slow_spell_is_forgotten():
     assert pacer.best(1, [0.9])[0] == 1
 
 
+def test_a_size_that_has_been_cheap_is_tried_again_soon_after_a_slow_spell():
+    pacer = timed({})
+    for seconds in [1.1] * 5 + [3] * 3:
+        pacer.record_step(1, 1, seconds, decoding=True)
+    assert pacer.best(1, [0.9])[0] == 0
+    for _ in range(20):
+        pacer.record_step(1, 0, 1, decoding=True)
+    assert pacer.best(1, [0.9])[0] == 1
+
+
 @pytest.fixture(scope="module")
 def expected():
     with tiny("llama").llm(draft=None) as llm:

@@ -4,6 +4,7 @@ A step's load is its rows without drafts. Costs are in units of a plain step of 
 ran shortly before, which cancels the context's length and the machine's mood.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from statistics import median_low
@@ -15,19 +16,22 @@ CPU_KNEE, GPU_KNEE = 7, 120
 _TRUST = 0.93  # expected gains count for this much, so that a tie goes to not drafting
 _REFERENCE_STEPS = 96  # a plain step's time is good for this long
 _COST_STEPS = 2048  # a cost is then forgotten, so that a size that was dear is tried again
+_SPELL, _SPELL_STEPS = 1.2, 16  # or this soon, if it has been this many times lower before
 _GUESS = 0  # in place of a number of drafted rows: one round of a guesser
 
 
 class _Samples:
-    __slots__ = ("taken_at", "typical", "values")
+    __slots__ = ("lowest", "taken_at", "typical", "values")
 
     def __init__(self, *first: float) -> None:
         self.values = deque(first, maxlen=5)
-        self.typical, self.taken_at = 0.0, 0
+        self.typical, self.lowest, self.taken_at = 0.0, math.inf, 0
 
     def add(self, value: float, now: int) -> None:
         self.values.append(value)
         self.typical, self.taken_at = median_low(self.values), now
+        if len(self.values) == self.values.maxlen:
+            self.lowest = min(self.lowest, self.typical)
 
 
 class Pacer:
@@ -97,7 +101,10 @@ class Pacer:
 
     def _measured(self, kind: int, rows: int) -> float | None:
         samples = self._costs.get((kind, rows))
-        return samples.typical if samples and self._now - samples.taken_at < _COST_STEPS else None
+        if samples is None:
+            return None
+        steps = _SPELL_STEPS if samples.typical > _SPELL * samples.lowest else _COST_STEPS
+        return samples.typical if self._now - samples.taken_at < steps else None
 
 
 def _merit(tokens: float, cost: float) -> float:
