@@ -59,6 +59,8 @@ struct Run {
   int depth;  // keys in use; those past them may be another request's, and NaN
 };
 
+using Streams = std::pair<const uint8_t*, const uint8_t*>;
+
 // Some consecutive rows' queries for one head of keys.
 class Block {
  public:
@@ -96,7 +98,8 @@ class Block {
     }
   }
 
-  void mix_span(int span, const Mixture& out) const {
+  // `then` is the block that this thread is likely to take next.
+  void mix_span(int span, const Mixture& out, const Block& then) const {
     out.clear();
     const int begin = std::max(span * kSpanPages, first_key_ / kPageTokens);
     const int end = std::min((span + 1) * kSpanPages, last_key_ / kPageTokens + 1);
@@ -104,17 +107,25 @@ class Block {
     int count = 0;
     for (int page = begin; page < end; ++page) count += find_runs(page, runs + count);
 
-    // Pages lie far apart, so each product fetches for a later one: the runs' keys, their values,
-    // then the next span's first keys.
-    const auto upcoming = [&](int index) {
-      index += std::min(count, 2);
+    // The pieces in the order of use: the runs' keys, their values, then the first keys to come.
+    const auto piece = [&](int index) {
       if (index < count) return runs[index].keys;
       if (index < 2 * count) return runs[index - count].keys + cache_.key_bytes();
-      return keys(0, end + index - 2 * count);
+      const int page = end + index - 2 * count, beyond = page - last_key_ / kPageTokens - 1;
+      const uint8_t* next =
+          beyond < 0 ? keys(0, page) : then.keys(0, then.first_key_ / kPageTokens + beyond);
+      return next ? next : runs[count - 1].keys;
+    };
+    // Pieces lie far apart, so each product fetches half of the next and half of the one after.
+    // Two streams read a sixth faster than one.
+    const auto after = [&](int index) {
+      return Streams{piece(index + 1) + cache_.chunks() * cache_.chunk_bytes() / 2,
+                     piece(index + 2)};
     };
     for (int index = 0; index < count; ++index) {
       const Run& run = runs[index];
-      multiply<true>(run, upcoming(index), [&](int query) {
+      Streams ahead = after(index);
+      multiply<true>(run, ahead, [&](int query) {
         return FloatTile{queries_.chunk(0, query), count_ * kStrip,         run.keys,
                          cache_.head_size,         scores(run.page, query), false};
       });
@@ -122,11 +133,10 @@ class Block {
     weigh(span, out);
     for (int index = 0; index < count; ++index) {
       const Run& run = runs[index];
-      const uint8_t* next = upcoming(count + index);
+      Streams ahead = after(count + index);
       for (int chunk = 0; chunk < cache_.chunks(); ++chunk) {
-        const int64_t offset = chunk * cache_.chunk_bytes();
-        const uint8_t* values = run.keys + cache_.key_bytes() + offset;
-        multiply<false>(run, next ? next + offset : nullptr, [&](int query) {
+        const uint8_t* values = run.keys + cache_.key_bytes() + chunk * cache_.chunk_bytes();
+        multiply<false>(run, ahead, [&](int query) {
           return FloatTile{scores(run.page, query), 0,   values, run.depth,
                            out.chunk(chunk, query), true};
         });
@@ -176,20 +186,23 @@ class Block {
   }
 
   template <bool kKeys, class MakeTile>
-  void multiply(const Run& run, const uint8_t* next, const MakeTile& tile) const {
+  void multiply(const Run& run, Streams& ahead, const MakeTile& make_tile) const {
     const int end = run.end_query, tiles = ceil_div(end - run.first_query, kFloatTileRows);
-    const int bytes = next ? cache_.chunk_bytes() : 0;
-    Prefetch prefetch{next, tiles == 1 ? bytes : (bytes + tiles - 1) / tiles};
-    const int share = prefetch.bytes * (kKeys ? cache_.chunks() : 1);
-    for (int query = run.first_query; query < end;
-         query += kFloatTileRows, prefetch.next += share) {
+    const int whole = cache_.chunk_bytes(),
+              bytes = tiles == 1 ? whole : (whole + tiles - 1) / tiles;
+    const int share = bytes * (kKeys ? cache_.chunks() : 1) / 2;
+    for (int query = run.first_query; query < end; query += kFloatTileRows) {
       const int queries = std::min(kFloatTileRows, end - query);
+      const Prefetch prefetch{ahead.first, bytes};
+      FloatTile tile = make_tile(query);
+      tile.also_fetched = ahead.second;
       if (cache_.type == CacheType::kQ8_0)
-        multiply_floats<Q8Weights<kKeys>>(queries, tile(query), prefetch);
+        multiply_floats<Q8Weights<kKeys>>(queries, tile, prefetch);
       else if (cache_.type == CacheType::kFloat16)
-        multiply_floats<F16Weights>(queries, tile(query), prefetch);
+        multiply_floats<F16Weights>(queries, tile, prefetch);
       else
-        multiply_floats<F32Weights>(queries, tile(query), prefetch);
+        multiply_floats<F32Weights>(queries, tile, prefetch);
+      ahead.first += share, ahead.second += share;
     }
   }
 
@@ -312,12 +325,12 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
                      end_span - first_span > 1;
   if (!split) {
     return pool.run(units, [&](int unit, int thread) {
-      const Block block = block_of(unit, thread);
+      const Block block = block_of(unit, thread), then = block_of((unit + 1) % units, thread);
       const Mixture sum = block.scratch_mixture(0), part = block.scratch_mixture(1);
       block.read_queries();
       sum.clear();
       for (int span = block.first_span(); span < block.end_span(); ++span) {
-        block.mix_span(span, part);
+        block.mix_span(span, part, then);
         sum.merge(part);
       }
       block.write_output(sum);
@@ -332,9 +345,10 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
   for (int wave = first_span; wave < end_span; wave += spans_per_wave) {
     const int spans = std::min(spans_per_wave, end_span - wave);
     pool.run(units * spans, [&](int task, int thread) {
-      const Block block = block_of(task / spans, thread);
+      const int unit = task / spans, span = task % spans;
+      const Block block = block_of(unit, thread), then = block_of((unit + 1) % units, thread);
       block.read_queries();
-      block.mix_span(wave + task % spans, block.mixture(result(task / spans, 1 + task % spans)));
+      block.mix_span(wave + span, block.mixture(result(unit, 1 + span)), then);
     });
     pool.run(units, [&](int unit, int thread) {
       const Block block = block_of(unit, thread);

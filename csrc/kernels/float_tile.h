@@ -52,6 +52,7 @@ struct FloatTile {
   int depth;    // inputs
   float* sums;  // [row][32]
   bool accumulate;
+  const uint8_t* also_fetched = nullptr;  // a second stream, which takes half of the prefetching
 };
 
 // Not inlined: the sums need every register.
@@ -61,8 +62,9 @@ __attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch p
   constexpr int kVectors = float_tile_vectors(kRows);
   // A burst of prefetches would stall, so they go a few to each pair of inputs, in every pass.
   constexpr int kPrefetches = ceil_div(Weights::kBlockBytes * kVectors, kStripVectors * 16 * 64);
-  const int64_t hop = ceil_div(prefetch.bytes * kVectors, kStripVectors * 16 * kPrefetches);
-  const uint8_t* ahead = prefetch.bytes ? prefetch.next : tile.weights;
+  int64_t hop = ceil_div(prefetch.bytes * kVectors, kStripVectors * 16 * kPrefetches);
+  const uint8_t *ahead = prefetch.next, *other = tile.also_fetched;
+  if (!other) other = ahead + hop, hop *= 2;
   FetchFromTwoPages<Weights::kBlockBytes / 16> stream(prefetch);
   float* const stored = tile.sums;
   for (int first = 0; first < kStripVectors; first += kVectors) {
@@ -93,7 +95,11 @@ __attribute__((noinline)) void multiply_floats(const FloatTile& tile, Prefetch p
           UNPAD_UNROLL
           for (int step = 0; step < 8; ++step) stream.advance(step);
         } else {
-          for (int i = 0; i < kPrefetches; ++i, ahead += hop) __builtin_prefetch(ahead);
+          UNPAD_UNROLL
+          for (int i = 0; i < kPrefetches; ++i) {
+            __builtin_prefetch(ahead);
+            ahead = std::exchange(other, ahead + hop);
+          }
         }
         add_input(pair, 0), add_input(pair, 1);
       }
