@@ -112,5 +112,13 @@ def test_a_guesser_that_yields_only_nan_is_given_up(speed_up):
     assert speed_up(0, 0.2, 0.1, wrong=lambda _: NOT_FINITE) > 0.97
 
 
+def test_a_long_prompt_is_not_read_by_a_draft_model_that_cannot_pay():
+    with tiny("llama").llm(draft=tiny("llama").folder) as llm:
+        llm.generate(random_ids(500), max_new_tokens=8)
+        assert llm._engine._drafting.guesser._backend.seconds == 0
+        llm.generate(random_ids(9), max_new_tokens=8)
+        assert llm.stats.accepted  # it is tried where that costs little
+
+
 def test_drafts_come_back_when_the_guesses_get_better(speed_up):
     assert speed_up(lambda now: 0 if now < 120 else 0.95, 0.1, 0.1) > 1.3

@@ -27,17 +27,17 @@ _LEAST_CHANCE = 0.05
 # While nothing is drafted, looking for a chance may take this share of what a right guess saves.
 _LOOKING_SHARE = 0.015
 _LONGEST_REST = 16
-# A guesser that seems not to pay may lose this much on trials, in plain steps: for each step, and
-# for each guess that it got right. Its very first trials are free.
-_CREDIT_PER_STEP, _CREDIT_PER_HIT = 0.005, 0.05
-_FIRST_TRIALS = 4
-_BEST_RATE, _WORTH_TRYING = 0.9, 1.08  # no others, unless such a rate would give such a speed-up
+# A guesser that seems not to pay may lose this much on trials, in plain steps: at first, for
+# each step, and for each guess that it got right.
+_FIRST_CREDIT, _CREDIT_PER_STEP, _CREDIT_PER_HIT = 6.0, 0.005, 0.05
+# A few trials measure its cost. There are no more, unless such a rate would give such a speed-up.
+_FIRST_TRIALS, _BEST_RATE, _WORTH_TRYING = 4, 0.9, 1.08
 _HORIZON = 48  # tokens that a young output is expected to go on for
 
 # A guesser's kinds: a guess not yet made, then one for each level of its own confidence. A step's
-# first guess has one such set, and the later ones another.
+# first guess has one such set, and the later ones another. Hope is corrected sooner than doubt.
 _CONFIDENCES = tuple(map(math.log, (0.2, 0.4, 0.6, 0.85)))
-_FIRST_RATES = (0.6, 0.25, 0.45, 0.6, 0.75, 0.9)
+_FIRST_RATES = (0.7, 0.3, 0.45, 0.65, 0.8, 0.9)
 
 
 class Drafting:
@@ -57,9 +57,9 @@ class Drafting:
         self._looks_up = looks_up
         self._most_rows = ring_rows if scheduler.store.slots else scheduler.step_tokens
         self._lookup_odds = Odds(lookup.FIRST_RATES)
-        self._guess_odds = Odds(_FIRST_RATES * 2)
+        self._guess_odds = Odds(_FIRST_RATES * 2, weight=4)
         self._rest = 0  # steps to go without looking
-        self._trials, self._credit = _FIRST_TRIALS, 0.0
+        self._trials, self._credit = _FIRST_TRIALS, _FIRST_CREDIT
 
         # Of the step under way.
         self._proposals: list[Proposal] = []
@@ -77,6 +77,7 @@ class Drafting:
         spare = min(self._scheduler.step_tokens - load, self._most_rows)
         if (slots := self._store.slots) and not slots.obtainable:
             spare = 0
+        self._rest *= self._decoding  # a new prompt is a new chance
         if self._rest:
             self._rest -= 1
         elif spare and self.pacer.may_draft(load, decoding=self._decoding):
@@ -181,29 +182,31 @@ class Drafting:
             hoped += [proposal.chance_with(unmade) for proposal in going.values()]
             price = cost if depth else cost + catching_up / horizon
             loss = merit(so_far, spent) - merit(hoped, spent + price)
-            if (on_trial := loss >= 0) and (depth or not self._may_try(loss + catching_up, cost)):
+            if (on_trial := loss >= 0) and (depth or not self._may_try(loss + catching_up)):
                 break
             began, caught_up = perf_counter(), depth or backlog <= MOST_TOKENS * len(going)
             going = self._guess_once(going, best, unmade)
             self._began += (seconds := perf_counter() - began)  # it is not the step's time
             if going and caught_up and self._decoding:
                 pacer.record_guess(load, seconds, guesser.cost)
-            if on_trial and self._trials:
-                self._trials -= 1
-            elif on_trial and (going or caught_up):  # or else it goes on in the next step
+            if on_trial and (going or caught_up):  # or else it goes on in the next step
                 # What was saved up must not all go on one request.
-                self._credit = min(self._credit - loss - catching_up, 1)
+                self._credit = min(self._credit - loss - catching_up, 1 + self._trials)
+            self._trials = max(self._trials - bool(going or caught_up), 0)
             spent += cost
             going = {place: it for place, it in going.items() if it.look_ahead().room}
             if not going:
                 break
         return spent
 
-    def _may_try(self, loss: float, cost: float) -> bool:
+    def _may_try(self, loss: float) -> bool:
         """A guesser that does not pay is tried now and then, since the text may have changed."""
-        return self._trials > 0 or (
-            self._credit >= loss
-            and self.pacer.best(self._load, [_BEST_RATE] * self._load, cost)[1] >= _WORTH_TRYING
+        assert self.guesser
+        # It may have been timed in a slow spell.
+        cost = min(self.guesser.cost, self.pacer.guess_cost(self._load, self.guesser.cost))
+        return self._credit >= loss and (
+            self._trials > 0
+            or self.pacer.best(self._load, [_BEST_RATE] * self._load, cost)[1] >= _WORTH_TRYING
         )
 
     def _guess_once(

@@ -96,7 +96,7 @@ class Pacer:
         """What was assumed counts as a sample, so that one slow step rules nothing out."""
         key = _class_of(load), rows
         if self._measured(*key) is None:
-            self._costs[key] = _Samples(assumed)
+            self._costs[key] = _Samples(*[assumed] * (2 if rows == _GUESS else 1))
         self._costs[key].add(cost, self._now)
 
     def _measured(self, kind: int, rows: int) -> float | None:
