@@ -86,11 +86,19 @@ class Pacer:
             row_cost = self.row_cost(load)
             # Noise must not make a row look free.
             cost = max(seconds / plain, 1 + drafted * row_cost / 4)
+            if self._measured(_class_of(load), drafted) is None:
+                row_cost = max(row_cost, self._cheapest_row(_class_of(load)))
             self._record(load, drafted, cost, 1 + drafted * row_cost)
 
     def record_guess(self, load: int, seconds: float, assumed: float) -> None:
         if plain := self.plain_seconds(load):
             self._record(load, _GUESS, seconds / plain, assumed)
+
+    def _cheapest_row(self, kind: int) -> float:
+        """Where every size so far has been dear, one dear step of another is believed."""
+        sizes = (rows for load, rows in self._costs if load == kind and rows != _GUESS)
+        costs = ((cost - 1) / rows for rows in sizes if (cost := self._measured(kind, rows)))
+        return min(costs, default=0)
 
     def _record(self, load: int, rows: int, cost: float, assumed: float) -> None:
         """What was assumed counts as a sample, so that one slow step rules nothing out."""
