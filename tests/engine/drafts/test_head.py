@@ -84,7 +84,8 @@ def test_the_torch_back_end_guesses_the_same(name, device):
     with eager(peer.llm(**settings, memory="2GiB"), 6) as llm, checking_guesses(llm, peer, 2e-3):
         found = llm.generate(EDGES[:3], **options, num_return_sequences=2)
         # Steps without drafts run in static buffers, with a filler row, and must feed the head too.
-        llm._engine._drafting._rest = 4
+        refusals = iter([False] * 4)
+        llm._engine._drafting.pacer.may_draft = lambda *_, **__: next(refusals, True)
         llm.generate(EDGES[1:], max_new_tokens=10)
         assert llm.stats.filler_rows
     with peer.llm(draft=None) as plain:
