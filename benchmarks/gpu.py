@@ -45,7 +45,7 @@ def load(config, batch, context, **arguments):
     from unpad.checkpoint import open_checkpoint
     from unpad.models import load_model
 
-    arguments |= {"context": context, "random_weights": True, "prefix_cache": False}
+    arguments |= {"context": context, "random_weights": True, "prefix_cache": False, "draft": None}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         model = load_model(open_checkpoint(folder, weights=False), random_weights=True)
@@ -121,7 +121,7 @@ def training():
 
 def cpu_buckets():
     """The gain from buckets with the torch back end on a CPU, in alternating pairs."""
-    rows, new, ratios = 2, 384, []
+    rows, new, ratios = 2, 512, []
     with load(SMALL, rows, PROMPT + new, device="cpu", backend="torch", threads=1) as llm:
         tokens_per_second(llm, rows, 4)
         for _ in range(3):

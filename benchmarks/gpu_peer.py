@@ -5,7 +5,9 @@ trapezoid rule. That leaves out generate()'s own work, which favours transformer
 static caches are each tried with each fused attention kernel, and the fastest counts.
 """
 
+import gc
 import os
+import re
 import time
 from itertools import product
 from statistics import median
@@ -13,6 +15,7 @@ from statistics import median
 import numpy as np
 
 DEPTHS, STEPS = 5, 5
+_OUT_OF_MEMORY = re.compile("OutOfMemory|out of memory|ALLOC(ATION)?_FAILED")
 
 
 def measure(config, most, prompt, new):
@@ -59,14 +62,26 @@ def measure(config, most, prompt, new):
         "flash": [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION],
         "cuDNN": [SDPBackend.CUDNN_ATTENTION],
     }
-    tried = {}
+    tried, refused = {}, {}
     for kind, kernel in product(("dynamic", "static"), kernels):
         for batch in range(most + 2, 0, -1):
+            gc.collect()
+            torch.cuda.empty_cache()
+            name = f"{kind} cache, {kernel}, batch {batch}"
             try:
                 with torch.inference_mode(), sdpa_kernel(kernels[kernel]):
-                    tried[f"{kind} cache, {kernel}, batch {batch}"] = rate(kind, batch)
+                    tried[name] = rate(kind, batch)
                 break
-            except torch.OutOfMemoryError:
-                pass
-            torch.cuda.empty_cache()
-    return {"tokens/s": max(tried.values()), **tried, "version": transformers.__version__}
+            except Exception as error:
+                # cuBLAS and cuDNN report a lack of memory in their own words.
+                if not _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"):
+                    refused[name] = f"{error!r:.200}"  # such as a kernel that this build lacks
+                    break
+    if not tried:
+        raise RuntimeError(f"transformers ran in no setting: {refused or 'no batch fits'}")
+    return {
+        "tokens/s": max(tried.values()),
+        **tried,
+        **refused,
+        "version": transformers.__version__,
+    }

@@ -47,7 +47,8 @@ def bench(
 ) -> None:
     """Time a model on random prompts.
 
-    Each prompt gets 100 new tokens unless --max-new-tokens says otherwise.
+    Each prompt gets 100 new tokens unless --max-new-tokens says otherwise. Nothing is drafted
+    unless --draft asks for it.
     """
     import random
     from statistics import median
@@ -56,6 +57,7 @@ def bench(
 
     options = DEFAULT_OPTIONS | options
     new_tokens = options["max_new_tokens"]
+    engine = {"draft": None, **engine}  # what follows a random prompt repeats, and flatters drafts
     rng = random.Random(0)
     rows = ROWS | BASELINE_ROWS if baseline else ROWS
     if baseline:  # it reserves what the run needs, and no more

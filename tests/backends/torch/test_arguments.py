@@ -73,6 +73,29 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 @without_gpu
+@pytest.mark.parametrize(
+    ("capability", "arguments", "error", "message"),
+    [
+        ((7, 5), {}, UnsupportedError, r'T4 is too old.*device="cpu"'),
+        ((8, 0), dict(tensor_parallel=2), OptionError, "cuda:1 is needed.*tensor_parallel="),
+        ((8, 0), {}, MemoryBudgetError, "memory"),
+        ((8, 0), dict(memory="8GiB"), MemoryBudgetError, "628.* free; lower memory="),
+    ],
+)
+def test_a_gpu_that_will_not_do_is_refused_before_loading(
+    monkeypatch, capability, arguments, error, message
+):
+    pytest.importorskip("triton")
+    answers = dict(is_available=True, device_count=1, get_device_capability=capability, Stream=None)
+    answers |= dict(get_device_name="T4", mem_get_info=(100 << 20, 16 << 30))
+    for name, answer in (answers | dict(memory_reserved=0, memory_allocated=0)).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.delattr(Weights, "matrix")
+    with pytest.raises(error, match=message):
+        tiny("llama").llm(device="cuda", **arguments)
+
+
+@without_gpu
 def test_auto_leaves_torch_alone_on_a_machine_without_a_gpu():
     script = "import sys, unpad; unpad.LLM(sys.argv[1]); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script, tiny("llama").folder], check=True)

@@ -6,6 +6,7 @@ import torch
 
 from tests.support.devices import DEVICES, backend_of, needs_gpu, on_torch
 from tests.support.zoo import random_ids, tight_memory, tiny
+from unpad.backends.torch import plain
 from unpad.backends.torch.buckets import Bucket, row_bucket
 
 each_device = pytest.mark.parametrize("device", DEVICES)
@@ -84,6 +85,19 @@ def test_the_unbucketed_baseline_gives_the_same_tokens(device):
         backend_of(llm).set_unbucketed(True)
         assert ids_of(llm.generate(prompts, max_new_tokens=8)) == expected
         assert held(llm) == [Bucket(4, 300)]
+
+
+def test_the_baseline_reads_each_rows_whole_reservation_in_any_size_of_part(monkeypatch):
+    prompt, read, gather = random_ids(40), [], plain._gather
+    with on_torch("llama", context=320, prefix_cache=False) as llm:
+        expected = llm.generate(prompt, max_new_tokens=3).token_ids
+        monkeypatch.setattr(plain, "_GATHERED_FLOATS", 1)
+        monkeypatch.setattr(plain, "_gather", lambda *at: read.append(int(at[1])) or gather(*at))
+        for unbucketed, enough in ((False, range(2, 5)), (True, range(10, 13))):
+            backend_of(llm).set_unbucketed(unbucketed)
+            read.clear()
+            assert llm.generate(prompt, max_new_tokens=3).token_ids == expected
+            assert len(set(read)) in enough
 
 
 @each_device

@@ -4,8 +4,10 @@ The bucket comes from integers on the host. Every graph reads its indices from o
 its result to another, and works in one shared pool. On a CPU the same buffers are run uncaptured.
 """
 
+import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,6 +67,18 @@ class Buckets:
 class _Entry:
     step: Step
     graph: torch.cuda.CUDAGraph | None
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Garbage may hold another graph, and freeing one on the capturing thread voids the capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class StaticDecode:
@@ -139,7 +153,7 @@ class StaticDecode:
         if not self._device.is_gpu:
             return None
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._capture_stream):
+        with _collector_paused(), torch.cuda.stream(self._capture_stream):
             # Other threads may go on using CUDA meanwhile. A process's first capture makes tensors
             # for the random generator, which a program's own captures must be able to write.
             with torch.inference_mode(False):

@@ -14,6 +14,9 @@ from unpad.backends.torch.weights import Norm, Projection
 from unpad.graph import Rows, ops
 from unpad.ragged import NOWHERE, PAGE_TOKENS, first_page_seen, pages_for
 
+# Copies of a whole context are mapped afresh at each step, and their page faults outweigh the work.
+_GATHERED_FLOATS = 1 << 17
+
 
 class PlainKernels:
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -68,6 +71,7 @@ class PlainKernels:
         table, result = step.tables[pages.group], torch.zeros_like(queries)
         queries = queries.float()
         queries = queries if angles is None else reference.rope(queries, angles, size)
+        part_pages = max(_GATHERED_FLOATS // (heads * PAGE_TOKENS * size), 1)
         runs = [(row, 1) for row in rows.singles.tolist()] + rows.tiles.view(-1, 2).tolist()
         for row, count in runs:
             positions = rows.positions[row : row + count]
@@ -76,24 +80,29 @@ class PlainKernels:
             if table.pages[start + first] == NOWHERE:
                 continue
             held = table.pages[start + first : start + pages_for(length)]
-            end = len(held) * PAGE_TOKENS if len(held) > 1 else None
-            if step.static:
+            if step.unbucketed and not pages.window:
+                held = table.pages[start : start + pages_for(step.context)]
+            elif step.static:
                 # Like a captured graph of library calls, this reads all of its bucket.
                 wanted = pages_for(min(step.context, pages.window or step.context))
                 held = torch.cat([held, held[:1].expand(max(wanted - len(held), 0))])
-            keys, values = (
-                pool.index_select(1, held).flatten(1, 2).float()
-                for pool in (pages.keys, pages.values)
-            )
-            values[:, length - first * PAGE_TOKENS : end] = 0  # never written
-            ahead = torch.arange(keys.shape[1]) + first * PAGE_TOKENS - positions[:, None]
+            parts = held.split(part_pages)
+            ahead = torch.arange(len(held) * PAGE_TOKENS) + first * PAGE_TOKENS - positions[:, None]
             q = queries[row : row + count].unflatten(1, (heads, -1, size)).permute(1, 2, 0, 3)
-            scores = (q.flatten(1, 2) @ keys.mT).view(-1, *ahead.shape) * scale
+            q = q.flatten(1, 2)
+            scores = torch.cat([q @ _gather(pages.keys, part).mT for part in parts], -1)
+            scores = scores.view(-1, *ahead.shape) * scale
             scores = scores if slopes is None else scores + slopes[:, None, None] * ahead
             unseen = (ahead > 0) | (ahead <= -pages.window) if pages.window else ahead > 0
             weights = scores.masked_fill_(unseen, -torch.inf).softmax(-1)
-            mixed = (weights.view(heads, -1, keys.shape[1]) @ values).view(-1, count, size)
-            result[row : row + count] = mixed.transpose(0, 1).flatten(1)
+            shares = weights.view(heads, q.shape[1], -1).split(part_pages * PAGE_TOKENS, -1)
+            mixed, written = q.new_zeros(q.shape), length - first * PAGE_TOKENS
+            for part, share in zip(parts, shares, strict=True):
+                values = _gather(pages.values, part)
+                values[:, max(written, 0) :] = 0  # it could hold NaN
+                mixed.baddbmm_(share, values)
+                written -= values.shape[1]
+            result[row : row + count] = mixed.view(-1, count, size).transpose(0, 1).flatten(1)
         return result
 
     def convolve(
@@ -181,6 +190,10 @@ class PlainKernels:
             y = functional.linear(self.activate(function, gate, up), down[expert])
             result.index_add_(0, rows, y * shares[rows, ranks, None])
         return result.to(x.dtype)
+
+
+def _gather(pool: Tensor, held: Tensor) -> Tensor:
+    return pool.index_select(1, held).flatten(1, 2).float()
 
 
 def _sequences(step: Step, slots: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
