@@ -49,12 +49,19 @@ def _rounds(setup: Setup) -> Iterator[list]:
 
 
 @contextmanager
-def _server(setup: Setup, peer_flags: str | None = None) -> Iterator[int]:
+def _server(setup: Setup, peer_flags: str | None = None, drafts: bool = True) -> Iterator[int]:
     """Yields the port of our server or, given its flags, of llama-server."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     model = gguf_file(setup.workspace, MODEL)
-    command = [sys.executable, "-m", "unpad", "serve", model]
+    command = [
+        sys.executable,
+        "-m",
+        "unpad",
+        "serve",
+        model,
+        *(() if drafts else ("--draft", "none")),
+    ]
     if peer_flags is not None:
         command = [setup.workspace.llama_cpp_tool("llama-server"), "-m", model, "-np", STREAMS]
         command += ["-c", STREAMS * 768, "--cache-ram", 0, *peer_flags.split()]
@@ -103,7 +110,8 @@ def _ask(port: int, chat: list, leave_after: int = -1, **options: object) -> tup
 def streams(setup: Setup, peer_flags: str | None = None) -> Iterator[Sampler]:
     rounds = _rounds(setup)
     slowest_firsts: list[float] = []
-    with _server(setup, peer_flags) as port, ThreadPoolExecutor(STREAMS) as clients:
+    # With EOS ignored, greedy text repeats itself, which would flatter drafts.
+    with _server(setup, peer_flags, drafts=False) as port, ThreadPoolExecutor(STREAMS) as clients:
         ask = partial(_ask, port, max_tokens=TOKENS, ignore_eos=True, temperature=0)
 
         def sample() -> float:
@@ -139,7 +147,7 @@ def llama_server(setup: Setup) -> Iterator[Sampler]:
 @contextmanager
 def in_process(setup: Setup) -> Iterator[Sampler]:
     rounds = _rounds(setup)
-    with unpad.LLM(gguf_file(setup.workspace, MODEL), threads=setup.threads) as llm:
+    with unpad.LLM(gguf_file(setup.workspace, MODEL), threads=setup.threads, draft=None) as llm:
         llm.chat([{"role": "user", "content": "Hi"}], max_new_tokens=1)
 
         def sample() -> float:

@@ -7,9 +7,10 @@ import pytest
 from tests.support.batch_jobs import comparable, read_results, write_rows
 
 
-@pytest.fixture
-def local_ray(monkeypatch):
+@pytest.fixture(scope="module")
+def local_ray():
     """An instance that talks to nothing but the loopback address."""
+    monkeypatch = pytest.MonkeyPatch()
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback, on Linux too
     import ray
@@ -32,6 +33,7 @@ def local_ray(monkeypatch):
         yield ray
     finally:
         ray.shutdown()
+        monkeypatch.undo()
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -49,3 +51,18 @@ def test_the_stage_gives_the_commands_results(local_ray, batch, model, tmp_path)
     assert expected.pop(5)["error"].endswith(found.pop(5)["error"])
     assert [comparable(json.loads(row["result"])) for row in found] == expected
     assert [(row["text"], row["error"]) for row in found] == [(r["text"], None) for r in expected]
+
+
+def test_the_stage_labels_as_classify_does(local_ray, llm, model):
+    from unpad.jobs.ray import process
+
+    labels, bodies = ["a", "b", "ż"], ["one", "x" * 600, "three", "four!"]
+    rows = [dict(number=n, body=body, label="theirs") for n, body in enumerate(bodies)]
+    stage = process(local_ray.data.from_items(rows), model, template="{body}:", labels=labels)
+    found = sorted(stage.take_all(), key=lambda row: row["number"])
+    failed = found.pop(1)
+    assert "context" in failed["error"] and failed["unpad_label"] is None
+    for row in found:
+        expected = llm.classify(f"{row['body']}:", labels)
+        assert (row["unpad_label"], row["confidence"]) == (expected.label, expected.confidence)
+        assert (row["label"], row["error"]) == ("theirs", None)

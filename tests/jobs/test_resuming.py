@@ -1,10 +1,15 @@
 import fcntl
 import json
+import os
+import pty
 import random
+import re
 import shutil
 import subprocess
 import sys
+import termios
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -33,6 +38,32 @@ def test_after_kill_9_no_row_is_lost_or_doubled(batch, model, tmp_path):
     assert out.read_bytes().startswith(kept)
     assert batch(data, whole := tmp_path / "whole.jsonl").status == outcome.status == 3
     assert read_results(out) == read_results(whole)
+
+
+def test_a_terminal_shows_a_bar_and_ctrl_c_keeps_the_results(model, tmp_path):
+    data = write_rows(tmp_path / "in.jsonl", [{"prompt": str(n)} for n in range(20_000)])
+    out, (screen, terminal) = tmp_path / "out.jsonl", pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    # As a shell would: the terminal is the job's own, and Ctrl-C is not ignored.
+    own = "import fcntl, signal, termios; fcntl.ioctl(0, termios.TIOCSCTTY)\n"
+    own += "signal.signal(signal.SIGINT, signal.default_int_handler)"
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    how = dict(start_new_session=True, env=os.environ | {"TERM": "xterm"}, **streams)
+    with subprocess.Popen(command(model, data, out, own), **how) as process:
+        os.close(terminal)
+        shown = b""
+        while not (re.search(rb"\d:\d\d:\d\d", shown) and out.stat().st_size):  # the time left
+            shown += os.read(screen, 4096)
+        os.write(screen, b"\x03")
+        with suppress(OSError):  # how Linux says that the other side has closed
+            while more := os.read(screen, 4096):
+                shown += more
+    os.close(screen)
+    assert process.returncode == 130 and b"Traceback" not in shown
+    assert b"20,000 rows" in shown and b"The same command goes on" in shown
+    assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l")  # the cursor is back
+    kept = [result["id"] for result in read_results(out)]
+    assert 0 < len(kept) < 20_000 and kept == list(range(len(kept)))
 
 
 @pytest.mark.parametrize("room", [100, 3000])
