@@ -108,9 +108,9 @@ class Rank:
                 random=options.random_weights,
             )
             code = program.Program(graph, weights, state, kernels, link, device.place)
-            head = self._mtp and program.Program(
-                self._mtp, weights, state, kernels, link, device.place
-            )
+            head = None
+            if self._mtp:
+                head = program.Program(self._mtp, weights, state, kernels, link, device.place)
             width = graph.nodes[-1].inputs[0].width
             result = torch.empty(self._most_rows, width, dtype=self.dtype, device=device.place)
             buckets = Buckets(options.bucket_size, context, self._most_rows, self._windows)
