@@ -61,7 +61,8 @@ void add_experts(Program& program, const Matrix& gate_up, const Matrix& down, in
   check_beside(program, routes, 2 * fixed.active, out);
   program.need_scratch(ExpertsScratch(fixed).bytes);
   fixed.function = function;
-  fixed.shared = program.arena_range(shared, ExpertsLayout(fixed, program.limits.rows).bytes);
+  fixed.shared =
+      own_range(program, shared, ExpertsLayout(fixed, program.limits.rows).bytes, {x, routes, out});
   program.add("experts", [=](const Frame& frame) {
     Experts op = fixed;
     op.x = frame.rows(x), op.routes = frame.rows(routes), op.out = frame.rows(out);
@@ -76,7 +77,7 @@ void bind_expert_instructions(nb::module_& module, nb::class_<Program>& program)
   module.def("experts_sizes", [](Format up, Format down, int width, int hidden, int count,
                                  int active, int rows) {
     require(width >= 1 && hidden >= 1 && width <= 1 << 24 && hidden <= 1 << 24 && active >= 1 &&
-                count >= 1 && rows >= 1,
+                count >= 1 && rows >= 1 && int64_t{rows} * active <= 1 << 30,
             "the experts' shape is out of range");
     const Experts op{
         .gate_up = {up, 0, width}, .down = {down, 0, hidden}, .count = count, .active = active};

@@ -24,6 +24,18 @@ inline void check_beside(const Program& program, const View& view, int width, co
   require(view.outputs == out.outputs, "values have different rows");
 }
 
+// Memory in which a kernel keeps indices. A value that lay over it would turn them into anything.
+inline uint8_t* own_range(const Program& program, int64_t offset, int64_t bytes,
+                          std::initializer_list<View> values) {
+  uint8_t* const start = program.arena_range(offset, bytes);
+  for (const View& view : values) {
+    const int64_t floats = int64_t{view.stride} * (program.limits.rows - 1) + view.width;
+    require(!view.width || view.offset >= offset + bytes || view.offset + 4 * floats <= offset,
+            "a value lies over an instruction's own memory");
+  }
+  return start;
+}
+
 void bind_row_instructions(nb::module_& module, nb::class_<Program>& program);
 void bind_expert_instructions(nb::module_& module, nb::class_<Program>& program);
 void bind_kept_rows(nb::class_<Program>& program);

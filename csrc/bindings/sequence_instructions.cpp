@@ -73,10 +73,12 @@ void add_attend(Program& program, CacheSettings settings, float scale, Floats sl
   program.check(out, group * cache.heads * cache.head_size);
   check_beside(program, queries, out.width, out);
   check_angles(program, angles, cache, out);
+  require(group <= 1 << 16, "too many query heads share a head of keys");
   program.need_scratch(attention_scratch_bytes(cache, group));
   const float* slopes = keep(program, slope_array, group * cache.heads, true);
   uint8_t* shared =
-      program.arena_range(shared_offset, attention_shared_bytes(cache, program.limits.rows));
+      own_range(program, shared_offset, attention_shared_bytes(cache, program.limits.rows),
+                {queries, angles, out});
   program.add("attend", [=](const Frame& frame) {
     const Attention op{cache,
                        places(frame, out, settings.group),

@@ -2,6 +2,13 @@
 
 #include <sys/mman.h>
 
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
+
 #include <algorithm>
 #include <new>
 
@@ -10,22 +17,27 @@
 
 namespace unpad {
 namespace {
-constexpr int64_t kHugePage = 2 << 20;
+constexpr int64_t kHugePage = 2 << 20, kGuardBytes = 4096;
 }
 
 Memory::Memory(int64_t bytes) : size_(bytes) {
   require(bytes >= 0 && bytes < int64_t{1} << 46, "memory size is out of range");
-  mapped_ = bytes + kHugePage;
+  mapped_ = bytes + kHugePage + kGuardBytes;
   mapping_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE,
                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping_ == MAP_FAILED) throw std::bad_alloc();
   data_ = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<intptr_t>(mapping_), kHugePage));
+  // AddressSanitizer knows nothing of mappings, and would miss a step into the slack.
+  ASAN_POISON_MEMORY_REGION(data_ + bytes, kGuardBytes);
 #ifdef MADV_HUGEPAGE
   madvise(data_, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 #endif
 }
 
-Memory::~Memory() { munmap(mapping_, mapped_); }
+Memory::~Memory() {
+  ASAN_UNPOISON_MEMORY_REGION(data_ + size_, kGuardBytes);
+  munmap(mapping_, mapped_);
+}
 
 uint8_t* Memory::range(int64_t offset, int64_t bytes) const {
   require(offset >= 0 && bytes >= 0 && offset <= size_ && bytes <= size_ - offset,

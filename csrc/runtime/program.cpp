@@ -32,6 +32,7 @@ Program::Program(const Program& beside, int rows)
 
 void Program::check(const View& view, int width) const {
   require(view.width == width && width > 0 && view.stride >= width, "a value has the wrong width");
+  require(width <= 1 << 24, "a value is too wide");
   const int64_t bytes = (int64_t{view.stride} * (limits.rows - 1) + width) * sizeof(float);
   require(
       view.offset >= 0 && view.offset % sizeof(float) == 0 && view.offset <= arena_->size() - bytes,

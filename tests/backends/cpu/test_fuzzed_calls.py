@@ -1,0 +1,30 @@
+"""Whatever Python passes to the native module, it gets a result or an error."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support import native_fuzz
+from unpad import _native
+
+CASES = 4000
+
+
+def test_damaged_calls_never_crash_or_hang():
+    finished = subprocess.run(
+        [sys.executable, "-m", native_fuzz.__name__, "0", str(CASES)],
+        cwd=Path(__file__).parents[3],
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert finished.returncode == 0, finished.stderr[-4000:]
+    for kind, outcomes in json.loads(finished.stdout).items():
+        assert min(outcomes["ran"], outcomes["refused"]) > CASES / 100, kind
+
+
+def test_every_instruction_is_fuzzed():
+    source = Path(native_fuzz.__file__).read_text()
+    methods = [name for name in dir(_native.Program) if name.startswith(("add_", "set_"))]
+    assert [name for name in methods if f"program.{name}" not in source] == []

@@ -1,0 +1,309 @@
+"""Calls to the native module that are right but for a few arguments.
+
+python -m tests.support.native_fuzz FIRST_SEED CASES prints how often each kind ran and was refused.
+"""
+
+import json
+import random
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from unpad import _native as native
+from unpad.backends.base import Readout
+from unpad.ragged import PageTable, RaggedBatch, StateMap, indices
+
+ROWS, PAGES, SLOTS, ARENA = 40, 12, 3, 1 << 21
+WHOLE = [-(2**63), -(2**31), -64, -1, 0, 1, 2, 64, 2**16, 2**24, 2**31 - 1, 2**40, 2**63 - 1, 2**64]
+REAL = [float("nan"), float("inf"), -float("inf"), -1.0, 0.0, 1e-45, 1e-30, 1.0, 1e30, 3e38]
+FORMATS = list(native.Format)
+REFUSALS = (ValueError, TypeError, AttributeError, MemoryError)
+
+
+class Case:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.numpy = np.random.default_rng(seed)
+        self.damage = self.random.choice([0, 0.01, 0.03, 0.1])
+        self.instruction_set = self.pick(*native.instruction_sets())
+        self.processor = native.Processor(self.instruction_set, self.pick(1, 1, 3))
+        self.top, self.offsets = ARENA, []
+        self.tables, self.readouts, self.ring_rows = 0, [], []
+
+    def pick(self, *options):
+        return self.random.choice(options)
+
+    def size(self, most=40):
+        return self.random.randint(1, most)
+
+    def wild(self, value):
+        """The value, or now and then something else."""
+        if self.random.random() >= self.damage:
+            return value
+        if self.random.random() < 0.05:
+            return self.pick(None, "1", 1.5, [1], np.zeros((2, 2)), native.View())
+        if isinstance(value, np.ndarray):
+            changed = value.copy()
+            if changed.size:
+                spike = self.pick(*REAL) if value.dtype.kind == "f" else self.pick(*WHOLE[1:11])
+                changed.flat[self.random.randrange(changed.size)] = np.array(spike).astype(
+                    value.dtype
+                )
+            shorter, longer = value[:-1], np.concatenate([value, value[:1]])
+            return self.pick(changed, changed, shorter, longer, value[..., ::-1], value.view("u1"))
+        if isinstance(value, bool):
+            return not value
+        if isinstance(value, int):
+            near = value + self.pick(-64, -4, -1, 1, 4, 64, value)
+            return self.pick(near, near, self.pick(*WHOLE))
+        if isinstance(value, float):
+            return self.pick(*REAL)
+        return self.pick(*type(value)) if hasattr(value, "_value_") else value
+
+    def call(self, function, *arguments):
+        return function(*map(self.wild, arguments))
+
+    def floats(self, *shape):
+        values = self.numpy.standard_normal(shape, np.float32)
+        if self.random.random() < 0.1:
+            values.flat[:: self.size()] = self.pick(*REAL)
+        return values
+
+    def buffer(self, size):
+        """From the arena's end down, so that the first has no room to overrun; or over another."""
+        self.top = (self.top - size) // 64 * 64
+        overlaps = self.offsets and self.random.random() < 3 * self.damage
+        self.offsets.append(self.pick(*self.offsets) if overlaps else self.top)
+        return self.offsets[-1]
+
+    def view(self, width, outputs=False):
+        stride = width + self.pick(0, 3)
+        offset = self.buffer(4 * (stride * (ROWS - 1) + width))
+        return self.call(native.View, offset, width, stride, outputs)
+
+    def filled(self, width):
+        view = self.view(width)
+        self.program.add_embed(self.matrix(native.Format.f32, ROWS, width), False, view)
+        return view
+
+    def matrix(self, kind, channels, inputs):
+        size = native.matrix_sizes(kind, channels, inputs)[0]
+        matrix = self.call(native.Matrix, self.call(native.Memory, size), 0, kind, channels, inputs)
+        if kind == native.Format.f32:
+            raw = self.floats(channels, inputs).view(np.uint8)
+        else:
+            unit, unit_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind.name.upper()]]
+            raw = self.numpy.integers(256, size=(channels, inputs // unit * unit_bytes), dtype="u1")
+        self.call(matrix.fill, self.processor, raw, kind, 0, -1)
+        return matrix
+
+    def start(self, scratch=0):
+        scratch = -(-scratch // 64) * 64
+        self.program = self.call(native.Program, self.processor, ROWS, ARENA, scratch)
+        return self.program
+
+    def pages(self, size):
+        size, window = -(-size // 64) * 64, self.pick(0, 2, 50)
+        self.call(self.program.add_page_pool, native.Memory(PAGES * size), size, PAGES, window)
+        self.tables += 1
+
+    def slots(self, floats):
+        size = -(-floats // 16) * 64 or 64
+        self.call(self.program.set_slot_pool, native.Memory(SLOTS * size), size, SLOTS)
+        if self.pick(False, True):
+            self.call(self.program.set_ring, native.Memory(4 * 4096), 4096, 4)
+            self.ring_rows = [0, 1, 2]
+
+    def step(self):
+        long, start = self.size(ROWS - 3), self.pick(0, 31, 250)
+        batch = RaggedBatch.of([range(long), [1, 2, 3]], [start, 0], [long - 1, long + 2])
+        table = PageTable(indices(range(10)), indices([0, 9, 10]), indices([0, 11]))
+        tables = tuple(self.record(table) for _ in range(self.tables))
+        state = StateMap(tables, indices([0, -1]), indices([1, 2]), indices(self.ring_rows))
+        self.program.run(self.record(batch), self.record(state), self.readouts)
+        if self.ring_rows:
+            self.call(self.program.replay, 1, 2, 1, 0)
+
+    def record(self, record):
+        return SimpleNamespace(
+            **{name: self.wild(getattr(record, name)) for name in record.__slots__}
+        )
+
+
+def row_ops(case):
+    program, heads, size = case.start(), case.size(4), 2 * case.size(10)
+    out, x = case.view(heads * size), case.filled(heads * size)
+    weight = case.floats(heads * size)
+    case.call(program.add_norm, case.call(native.Norm, size, 1e-5, True, weight, weight), x, out)
+    case.call(program.add_elementwise, x, out, case.pick(*native.Function), 0.5, x, out)
+    case.call(program.add_select_rows, x, case.view(heads * size, True))
+    case.call(program.add_head_columns, 1, size - 1, size, x, case.view(heads * (size - 1)))
+    case.call(program.add_rotary_angles, case.floats(size), 1.0, case.view(2 * size))
+
+
+def projection(case):
+    kind, gated, width = case.pick(*FORMATS), case.pick(False, True), case.size()
+    inputs = case.size(70) if kind.value < native.Format.q8_0.value else 256
+    channels = -(-width // 16) * 32 if gated else width
+    _, staged, scratch = native.matrix_sizes(kind, channels, inputs)
+    program, matrix = case.start(scratch), case.matrix(kind, channels, inputs)
+    staged, out, x = case.buffer(staged * ROWS), case.view(width), case.filled(inputs)
+    norm = native.Norm(inputs, 1e-5, False, case.floats(inputs), case.floats(0))
+    bias, silu = case.floats(-(-channels // 32) * 32), native.Function.silu
+    case.call(program.add_projection, matrix, norm, bias, silu, gated, x, out, out, staged)
+
+
+def head(case):
+    ids, f32 = case.size(300), native.Format.f32
+    (_, staged, product), (row, readout) = (
+        native.matrix_sizes(f32, ids, 8),
+        native.readout_sizes(ids),
+    )
+    program, logits, x = case.start(max(product, readout)), case.buffer(row), case.view(8, True)
+    program.add_select_rows(case.filled(8), x)
+    matrix, cap = case.matrix(f32, ids, 8), case.pick(0.0, 3.0)
+    case.call(program.add_head, matrix, x, 1, logits, case.buffer(staged), cap)
+    some = indices(sorted({case.random.randrange(ids) for _ in range(5)}))
+    stages = [
+        dict(keep_logits=True, logprobs=case.size(400)),
+        dict(normalise=True, repeated=some, repetition_penalty=case.pick(1.2, 1e-30, 1e30)),
+        dict(biased=some, biases=np.float32([case.pick(1, 3e38, -np.inf) for _ in some])),
+        dict(allowed=some[: case.size(6) - 1]),
+        dict(temperature=case.pick(0.7, 2e-30, 1e30), draw=case.pick(0.0, 0.5, 1.0)),
+        dict(temperature=case.pick(0.7, 2e-30, 1e30), draws=np.array([0, 0.3, 1])),
+        dict(top_k=case.size(), top_p=case.pick(0.0, 0.9), keep_at_least=case.size(400)),
+        dict(min_p=case.pick(0.1, 1.0)),
+        dict(candidates=case.size(400)),
+    ]
+    for _ in range(2):
+        fields = {k: v for stage in case.random.sample(stages, 4) for k, v in stage.items()}
+        case.readouts.append(case.record(Readout(**fields)))
+
+
+def experts(case):
+    kind, count, hidden = case.pick(native.Format.f32, native.Format.q4_0), case.size(6), 32
+    width, active = case.size() if kind == native.Format.f32 else 32, case.size(count)
+    shared, scratch = case.call(
+        native.experts_sizes, kind, kind, width, hidden, count, active, ROWS
+    )
+    program, shared = case.start(scratch), case.buffer(shared)
+    routes = case.filled(2 * active)
+    if case.pick(False, True):
+        case.call(program.add_route, True, case.floats(count), case.filled(count), routes)
+    up = case.matrix(kind, count * 2 * hidden, width)
+    down = case.matrix(kind, count * -(-width // 32) * 32, hidden)
+    x, out = case.filled(width), case.view(width)
+    case.call(program.add_experts, up, down, count, native.Function.silu, shared, x, routes, out)
+
+
+def attention(case):
+    kind, heads, group, size = (
+        case.pick(*native.CacheType),
+        case.size(2),
+        case.size(3),
+        case.size(70),
+    )
+    shared, scratch = case.call(native.attention_sizes, size, group, ROWS)
+    program, width = case.start(scratch), heads * group * size
+    case.pages(case.call(native.cache_page_bytes, heads, size, kind))
+    cache, keys = case.call(native.Cache, 0, 0, heads, size, kind), case.filled(heads * size)
+    angles = case.filled(size // 2 * 2) if size > 1 else native.View()
+    case.call(program.add_write_cache, cache, keys, keys, angles)
+    queries, slopes = case.filled(width), case.floats(heads * group)
+    shared, out = case.buffer(shared), case.view(width)
+    case.call(program.add_attend, cache, 0.3, slopes, True, queries, angles, out, shared)
+
+
+def kept_rows(case):
+    width = case.size()
+    case.start()
+    case.pages(32 * 4 * width)
+    program = case.program = case.call(native.Program, case.program, ROWS)
+    case.call(program.add_keep_rows, 0, 0, case.filled(width))
+    case.call(program.add_previous_rows, 0, 0, case.view(width))
+
+
+def scans(case):
+    program, heads, size, state = case.start(), 2 * case.size(2), case.size(20), case.size(9)
+    width, floats = heads * size, case.floats
+    out, x, dt = case.view(width), case.filled(width), case.filled(heads)
+    b, rates = case.filled(2 * state), floats(heads)
+    match case.size(4):
+        case 1:
+            case.slots((state - 1) * width)
+            case.call(
+                program.add_convolution, 0, state, floats(state * width), floats(width), x, out
+            )
+        case 2:
+            case.slots(total := -(-width // 16) * 16 * 2 * state)
+            case.call(program.add_selective_scan, 0, floats(total), floats(width), x, x, b, b, out)
+        case 3:
+            case.slots(heads * -(-size // 16) * 16 * state)
+            case.call(program.add_head_scan, 0, 2, rates, rates, rates, 0.0, 9.0, x, dt, b, b, out)
+        case 4:
+            case.slots(heads * -(-size // 16) * 16 * state)
+            case.call(program.add_delta_scan, 0, state, True, rates, rates, b, b, x, dt, dt, out)
+
+
+def training(case):
+    t, h, size, n = case.size(100) - 1, 2 * case.size(2), case.size(20), case.size(9)
+    offsets, c = indices([0, *sorted(case.random.randint(0, t) for _ in range(2)), t]), h * size
+    wide, by_head, per_head, states = (t, c), (t, h), (1, h), (3, c * n)
+    scan = dict(x=wide, y=wide, initial=states, final=states)
+    name, shapes, arguments = case.pick(
+        ("causal_conv", dict(x=wide, weight=(c, n), bias=(1, c), y=wide), (offsets, t, c, n, True)),
+        (
+            "selective_scan",
+            dict(scan, dt=wide, gate=wide, a=(c, n), b=(t, n), c=(t, n), skip=(1, c)),
+            (offsets, t, c, n, True),
+        ),
+        (
+            "head_scan",
+            dict(scan, dt=by_head, a=per_head, b=(t, 2 * n), c=(t, 2 * n), dt_bias=per_head),
+            (offsets, t, h, size, 2, n, True, 0.0, 9.0),
+        ),
+        (
+            "delta_scan",
+            dict(scan, q=(t, 2 * n), k=(t, 2 * n), v=wide, dt=by_head, beta=by_head, a=per_head),
+            (offsets, t, h, 2, n, size, False),
+        ),
+        ("gated_norm", dict(x=wide, gate=wide, weight=(1, c), y=wide), (t, c, size, 1e-5)),
+        (
+            "attention",
+            dict(q=wide, k=(t, size), v=(t, size), y=wide, log_sums=by_head, slopes=per_head),
+            (offsets, t, h, 1, size, case.pick(0, 9), 0.3, case.pick(0.0, 0.2), 7),
+        ),
+    )
+    kernel = getattr(native.training.Kernels(case.instruction_set, case.pick(1, 3)), name)
+    values, grads = (
+        {key: case.wild(case.floats(*shape)) for key, shape in shapes.items()} for _ in range(2)
+    )
+    case.call(kernel, values, None, *arguments)
+    case.call(kernel, values, grads, *arguments)
+
+
+KINDS = [row_ops, projection, head, experts, attention, kept_rows, scans, training]
+
+
+def fuzz(first_seed, cases):
+    outcomes = {kind.__name__: Counter() for kind in KINDS}
+    for seed in range(first_seed, first_seed + cases):
+        print(seed, file=sys.stderr)  # the last one names the case that crashed
+        kind, case = KINDS[seed % len(KINDS)], Case(seed)
+        try:
+            kind(case)
+            if kind is not training:
+                case.step()
+            outcomes[kind.__name__]["ran"] += 1
+        except REFUSALS:
+            if not case.damage:
+                raise
+            outcomes[kind.__name__]["refused"] += 1
+    return outcomes
+
+
+if __name__ == "__main__":
+    print(json.dumps(fuzz(*map(int, sys.argv[1:]))))
