@@ -9,7 +9,8 @@ using namespace simd;
 namespace {
 
 // Small tiles for the portable set, whose emulated products take minutes to compile in large ones.
-constexpr int kTileRows = kIsa == Isa::kPortable ? 3 : kHasDot && kRegisters == 32 ? 8 : 6;
+// With a dot product, the most whose sums and operands fit the registers.
+constexpr int kTileRows = kIsa == Isa::kPortable ? 3 : !kHasDot ? 6 : kRegisters == 32 ? 8 : 5;
 static_assert(kTileRows <= kMostIntegerTileRows);
 
 // How many vectors of a strip a tile sums at once. Their levels take a register each, too.
@@ -109,25 +110,32 @@ UNPAD_INLINE void add_group(Block block, int group, int first, const QuantisedBl
       }
     }
   }
-  F32 scales[kVectors], minima[kVectors];
+  // Short of registers, scales are applied to one vector at a time.
+  constexpr int kNeeded = (kRows + 2 + 2 * Block::kHasMinima) * kVectors + 4;
+  constexpr int kAtOnce = kHasDot && kNeeded > kRegisters ? 1 : kVectors;
   UNPAD_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    scales[v] = block.scales(group, first + v);
-    if (Block::kHasMinima) minima[v] = block.minima(group, first + v);
-  }
-  UNPAD_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    const F32 scale = splat(x[r].scale), offset = splat(x[r].offsets[group]);
+  for (int start = 0; start < kVectors; start += kAtOnce) {
+    if constexpr (kAtOnce < kVectors) asm volatile("" : "+r"(x), "+r"(block.block));
+    F32 scales[kVectors], minima[kVectors];
     UNPAD_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const F32 dot = to_float(Block::kNarrow ? widen_pairs((I16)dots[r][v]) : dots[r][v]);
-      F32& sum = sums[r * kStripVectors + v];
-      if constexpr (Block::kHasMinima)
-        sum = fma(dot * scale, scales[v], fma(offset, minima[v], sum));
-      else if constexpr (Block::kCentred)
-        sum = fma(dot * scale, scales[v], sum);
-      else
-        sum = fma(fma(dot, scale, offset), scales[v], sum);
+    for (int v = start; v < start + kAtOnce; ++v) {
+      scales[v] = block.scales(group, first + v);
+      if (Block::kHasMinima) minima[v] = block.minima(group, first + v);
+    }
+    UNPAD_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const F32 scale = splat(x[r].scale), offset = splat(x[r].offsets[group]);
+      UNPAD_UNROLL
+      for (int v = start; v < start + kAtOnce; ++v) {
+        const F32 dot = to_float(Block::kNarrow ? widen_pairs((I16)dots[r][v]) : dots[r][v]);
+        F32& sum = sums[r * kStripVectors + v];
+        if constexpr (Block::kHasMinima)
+          sum = fma(dot * scale, scales[v], fma(offset, minima[v], sum));
+        else if constexpr (Block::kCentred)
+          sum = fma(dot * scale, scales[v], sum);
+        else
+          sum = fma(fma(dot, scale, offset), scales[v], sum);
+      }
     }
   }
 }
