@@ -7,7 +7,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc src -type f -not -nam
 # The release that the tests are held against. The package itself accepts a range.
 TEST_TORCH := torch==2.13.0
 
-.PHONY: demo install test lint clean
+.PHONY: demo install test test-native lint clean
 
 demo: install
 	$(VENV)/bin/unpad generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --quant q8_0 \
@@ -17,6 +17,10 @@ install: $(VENV)/.installed
 
 test: $(TOOLS)/.installed
 	$(TOOLS)/bin/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(TESTS)
+
+# The kernels under sanitizers and emulation: see docs/processors.md.
+test-native:
+	$(MAKE) -j1 -C tests/native ci
 
 lint: $(TOOLS)/.ready
 	$(TOOLS)/bin/ruff check .

@@ -1,0 +1,153 @@
+#include "harness.h"
+#include "kernels/attention.h"
+
+namespace unpad::test {
+namespace {
+
+struct Shape {
+  CacheType type;
+  int head_size, group, window;
+  bool positional;  // rotary angles and ALiBi's slopes
+};
+
+constexpr int kHeads = 2, kPages = 10, kLength = 300;  // past the first span
+constexpr Shape kShapes[] = {{CacheType::kFloat32, 20, 3, 0, true},
+                             {CacheType::kFloat16, 64, 1, 0, false},
+                             {CacheType::kFloat16, 7, 5, 70, true},
+                             {CacheType::kQ8_0, 40, 2, 0, true}};
+
+// One sequence in a cache whose pages are out of order, and hold NaN wherever nothing was written.
+class Sequence {
+ public:
+  Sequence(Isa isa, const Shape& shape)
+      : isa(isa),
+        shape_(shape),
+        size_(shape.head_size),
+        cache_{.heads = kHeads, .head_size = size_, .window = shape.window, .type = shape.type},
+        memory_(kPages * round_up(kHeads * cache_.head_bytes(), 64)),
+        queries_(kLength, width(), -2, 2),
+        keys_(kLength, kHeads * size_, -1, 1),
+        values_(kLength, kHeads * size_, -1, 1),
+        angles_(kLength, size_ / 3 * 2, -1, 1),
+        slopes_(1, kHeads * shape.group, 0, 0.05) {
+    cache_.data = memory_.data, cache_.page_stride = round_up(kHeads * cache_.head_bytes(), 64);
+    for (int i = 0; i < kLength; ++i) positions_[i] = i;
+    for (int i = 0; i < 2 * kPages; ++i) pages_[i] = i * 7 % kPages;
+    const Threads threads(2);
+    for (auto [first, rows] : {std::pair{0, 45}, {45, 1}, {46, kLength - 46}}) {
+      const CacheWrite op{.cache = cache_,
+                          .places = places(first, kOneSequence),
+                          .keys = keys_.slice(first, rows),
+                          .values = values_.slice(first, rows),
+                          .angles = angles(first, rows)};
+      CALL(write_cache, op, threads.workspace);
+    }
+  }
+
+  int width() const { return kHeads * shape_.group * size_; }
+
+  // With `forked`, the later rows belong to a second sequence that has the same pages.
+  void attend_from(int first, const Rows& out, int thread_count, bool forked = false) const {
+    const Threads threads(thread_count, attention_scratch_bytes(cache_, shape_.group));
+    const Buffer shared(attention_shared_bytes(cache_, out.count));
+    std::vector<int32_t> sequences(out.count);
+    for (int row = 0; row < out.count; ++row) sequences[row] = forked && row >= out.count / 2;
+    const Attention op{.cache = cache_,
+                       .places = places(first, sequences.data()),
+                       .queries = queries_.slice(first, out.count),
+                       .out = out,
+                       .angles = angles(first, out.count),
+                       .scale = scale(),
+                       .slopes = shape_.positional ? slopes_[0] : nullptr,
+                       .share_pages = true,
+                       .shared = shared.data};
+    CALL(attend, op, threads.workspace);
+  }
+
+  std::vector<double> expected(int position, int head) const {
+    const auto query = rotated(queries_, position, head);
+    std::vector<double> mixed(size_);
+    double total = 0;
+    const int oldest = shape_.window ? std::max(0, position - shape_.window + 1) : 0;
+    for (int other = oldest; other <= position; ++other) {
+      const auto key = rotated(keys_, other, head / shape_.group);
+      double score = shape_.positional ? slopes_[0][head] * (other - position) : 0;
+      for (int i = 0; i < size_; ++i) score += query[i] * key[i] * scale();
+      const double weight = std::exp(score);
+      total += weight;
+      for (int i = 0; i < size_; ++i)
+        mixed[i] += weight * values_[other][head / shape_.group * size_ + i];
+    }
+    for (double& value : mixed) value /= total;
+    return mixed;
+  }
+
+ private:
+  static constexpr int32_t kOneSequence[kLength] = {}, kPageOffsets[] = {0, kPages, 2 * kPages};
+
+  float scale() const { return 2 / std::sqrt(size_); }
+  Rows angles(int first, int rows) const {
+    return shape_.positional ? angles_.slice(first, rows) : Rows{};
+  }
+  Places places(int first, const int32_t* sequences) const {
+    return {positions_ + first, sequences, kPageOffsets, pages_};
+  }
+
+  std::vector<double> rotated(const Rows& rows, int position, int head) const {
+    const float *x = rows[position] + head * size_, *turn = angles_[position];
+    std::vector<double> y(x, x + size_);
+    for (int half = angles_.width / 2, i = 0; shape_.positional && i < half; ++i) {
+      y[i] = x[i] * turn[i] - x[half + i] * turn[half + i];
+      y[half + i] = x[half + i] * turn[i] + x[i] * turn[half + i];
+    }
+    return y;
+  }
+
+  const Isa isa;
+  const Shape shape_;
+  const int size_;
+  Cache cache_;
+  const Buffer memory_;
+  const Values queries_, keys_, values_, angles_, slopes_;
+  int32_t positions_[kLength], pages_[2 * kPages];
+};
+
+}  // namespace
+
+TEST(kBase, attention_matches_a_scalar_softmax) {
+  for (const Shape& shape : kShapes) {
+    const Sequence sequence(isa, shape);
+    // A value is off by at most half a step of its type.
+    const double tolerance = shape.type == CacheType::kFloat32   ? 2e-6
+                             : shape.type == CacheType::kFloat16 ? 1e-3
+                                                                 : 1e-2;
+    for (int position : {0, 31, 32, 256, kLength - 1}) {
+      note("heads of %d, position %d", shape.head_size, position);
+      const Values out(1, sequence.width());
+      sequence.attend_from(position, out, 1);
+      for (int head = 0; head < kHeads * shape.group; ++head) {
+        const auto expected = sequence.expected(position, head);
+        for (int i = 0; i < shape.head_size; ++i)
+          check_near(out[0][head * shape.head_size + i], expected[i], tolerance);
+      }
+    }
+  }
+}
+
+TEST(kBase, attention_has_the_same_bits_in_any_chunk_on_any_threads) {
+  constexpr int kFirst = 246, kRows = 20;
+  for (const Shape& shape : kShapes) {
+    const Sequence sequence(isa, shape);
+    const Values together(kRows, sequence.width());
+    sequence.attend_from(kFirst, together, 1);
+    for (int rows : {1, 2, 3, 5, 11}) {
+      note("heads of %d, %d rows", shape.head_size, rows);
+      const Values out(rows, sequence.width());
+      const int skipped = rows == 1 ? kRows - 1 : 8;
+      sequence.attend_from(kFirst + skipped, out, rows == 2 ? 1 : 3, rows > 3);
+      check_same_bits(out, together.slice(skipped, rows));
+    }
+  }
+}
+
+}  // namespace unpad::test

@@ -1,0 +1,126 @@
+// Kernels that treat each row alone.
+#include <algorithm>
+#include <numeric>
+
+#include "kernels/readout.h"
+#include "kernels/soft_cap.h"
+#include "weights.h"
+
+namespace unpad::test {
+namespace {
+
+// A row of logits, with its ids from the likeliest down.
+struct Logits {
+  explicit Logits(int size) : values(1, size, -6, 6), order(size) {
+    std::iota(order.begin(), order.end(), 0);
+    std::sort(order.begin(), order.end(), [&](int a, int b) { return at(a) > at(b); });
+  }
+
+  double at(int id) const { return values[0][id]; }
+
+  // Of the `kept` likeliest.
+  double mass(int kept, double temperature) const {
+    double sum = 0;
+    for (int i = 0; i < kept; ++i) sum += std::exp(at(order[i]) / temperature);
+    return sum;
+  }
+
+  Readout read(Isa isa, Readout readout) const {
+    const Values row(1, readout_row_floats(values.width));
+    const Buffer scratch(readout_scratch_bytes(values.width));
+    std::memcpy(row[0], values[0], values.width * sizeof(float));
+    CALL(read_out, row[0], values.width, readout, scratch.data);
+    return readout;
+  }
+
+  const Values values;
+  std::vector<int> order;
+};
+
+}  // namespace
+
+TEST(kBase, functions_match_the_c_library_and_keep_nan) {
+  Threads threads(2);
+  for (int index = 0; index <= int(Function::kSigmoid); ++index) {
+    note("function %d", index);
+    const Values x(3, 51, -8, 8), times(3, 51, -1, 1), plus(3, 51, -1, 1), out(3, 51);
+    x[0][0] = 200, x[0][1] = -200, x[0][2] = 0, x[1][7] = x[2][50] = NAN;
+    CALL(elementwise, {x, times, plus, out, 0.5f, Function(index)}, threads.pool);
+    for (int row = 0; row < x.count; ++row) {
+      for (int i = 0; i < x.width; ++i) {
+        const double y = apply(Function(index), x[row][i] / 2.0) * times[row][i] + plus[row][i];
+        if (std::isnan(y))
+          check(std::isnan(out[row][i]), "a NaN was lost");
+        else
+          check_near(out[row][i], y, 2e-6 * (1 + std::abs(y)));
+      }
+    }
+  }
+}
+
+TEST(kBase, norms_and_soft_caps_match_scalar_ones) {
+  for (int group : {1, 7, 16, 35}) {
+    note("groups of %d", group);
+    const Values x(1, 2 * group, -3, 3), factors(2, x.width, -1, 1), out(1, x.width);
+    for (bool centred : {false, true}) {
+      const Norm norm{group, 1e-5f, centred, factors[0], centred ? factors[1] : nullptr};
+      CALL(norm_row, norm, x[0], x.width, out[0]);
+      const auto expected = normed(norm, x[0], x.width);
+      for (int i = 0; i < x.width; ++i) check_near(out[0][i], expected[i], 2e-6);
+    }
+    std::memcpy(out[0], x[0], x.width * sizeof(float));
+    CALL(soft_cap, out[0], x.width, 2.0f);
+    for (int i = 0; i < x.width; ++i) check_near(out[0][i], 2 * std::tanh(x[0][i] / 2.0), 1e-6);
+  }
+}
+
+TEST(kBase, a_readout_ranks_as_a_sort_does) {
+  for (int size : {1, 5, 16, 601}) {
+    note("%d ids", size);
+    const Logits logits(size);
+    const int wanted = std::min(size, 9);
+    std::vector<int32_t> ids(wanted);
+    const Values scores(3, wanted);
+    const Ranking ranking{wanted, 0, ids.data(), scores[0], scores[1], scores[2]};
+    const Readout answer = logits.read(isa, {.wants_logprob = true, .likeliest = ranking});
+    check(answer.token == logits.order[0] && answer.likeliest.found == wanted, "wrong token");
+    for (int i = 0; i < wanted; ++i) {
+      check(ids[i] == logits.order[i], "wrong order");
+      check_near(scores[0][i], logits.at(ids[i]) - std::log(logits.mass(size, 1)), 1e-5);
+    }
+
+    const int32_t allowed[] = {logits.order.back()};
+    check(logits.read(isa, {.allowed = allowed, .restricted = true}).token == allowed[0],
+          "a banned id was chosen");
+    check(logits.read(isa, {.restricted = true}).token == kAllBanned, "nothing was allowed");
+    logits.values[0][size - 1] = NAN;
+    check(logits.read(isa, {}).token == kNotFinite, "a NaN was passed over");
+  }
+}
+
+TEST(kBase, a_draw_lands_where_the_filtered_distribution_says) {
+  const Logits logits(601);
+  const float temperature = 1.5;
+  int nucleus = 1, above_min_p = 1;
+  while (logits.mass(nucleus, temperature) < 0.3 * logits.mass(601, temperature)) ++nucleus;
+  while (logits.at(logits.order[above_min_p]) - logits.at(logits.order[0]) >=
+         temperature * std::log(0.5))
+    ++above_min_p;
+  const std::pair<Readout, int> filters[] = {
+      {{}, 601}, {{.top_k = 40}, 40}, {{.top_p = 0.3}, nucleus}, {{.min_p = 0.5}, above_min_p}};
+  for (auto [readout, kept] : filters) {
+    note("%d ids kept", kept);
+    readout.temperature = temperature;
+    const double total = logits.mass(kept, temperature), floor = logits.at(logits.order[kept - 1]);
+    double before = 0;
+    for (int id = 0, seen = 0; id < 601; ++id) {
+      if (logits.at(id) < floor) continue;
+      const double share = std::exp(logits.at(id) / temperature) / total;
+      readout.draw = before + share / 2, before += share;
+      if (share > 1e-4 && seen++ % (kept / 8) == 0)
+        check(logits.read(isa, readout).token == id, "the draw chose another id");
+    }
+  }
+}
+
+}  // namespace unpad::test

@@ -1,0 +1,171 @@
+// Each op's outputs and gradients against the portable build's, which the Python tests hold against
+// PyTorch, and bit for bit against its own on other threads.
+#include <deque>
+
+#include "harness.h"
+#include "kernels/train_ops.h"
+
+namespace unpad::test {
+namespace {
+
+const train::Offsets kOffsets{0, 1, 1, 104, 121};
+constexpr int kTokens = 121, kSequences = 4;
+
+// The matrices of one forward and backward pass.
+class Pass {
+ public:
+  Pass(Isa isa, int threads) : isa_(isa), team_(threads) {}
+
+  // The same for every pass.
+  train::Matrix given(int rows, int columns, double low = -1, double high = 1) {
+    const Rows& values = given_.emplace_back(rows, columns);
+    for (int row = 0; row < rows; ++row) {
+      for (int i = 0; i < columns; ++i) {
+        seed_ = seed_ * 1664525 + 1013904223;
+        values[row][i] = low + (high - low) * seed_ * 0x1p-32;
+      }
+    }
+    return {values.data, values.stride};
+  }
+
+  train::Matrix result(int rows, int columns) {
+    const Rows& values = results.emplace_back(rows, columns);
+    return {values.data, values.stride};
+  }
+
+  void input(train::Matrix& value, train::Matrix& grad, int rows, int columns, double low = -1,
+             double high = 1) {
+    value = given(rows, columns, low, high), grad = result(rows, columns);
+  }
+
+  void output(train::Matrix& value, train::Matrix& grad, int rows, int columns) {
+    value = result(rows, columns), grad = given(rows, columns);
+  }
+
+  // Calls op.operator()<I>(gradients or null, team), forward and then backward.
+  template <class Tensors, class Op>
+  void run(const Tensors& grads, const Op& op) {
+    dispatch_among<Isa::kPortable, TRAINING_SETS>(isa_, [&]<Isa I>() {
+      op.template operator()<I>((const Tensors*)nullptr, team_);
+      op.template operator()<I>(&grads, team_);
+    });
+  }
+
+  std::deque<Values> results;
+
+ private:
+  const Isa isa_;
+  const Team team_;
+  std::deque<Values> given_;
+  uint32_t seed_ = 0;
+};
+
+#define RUN(pass, kernel, grads, ...)                          \
+  pass.run(grads, [&]<Isa I>(auto* wanted, const Team& team) { \
+    train::kernel<I>(__VA_ARGS__, wanted, team);               \
+  })
+
+void check_op(Isa isa, void (*op)(Pass&)) {
+  Pass reference(Isa::kPortable, 1), alone(isa, 1), shared(isa, 3);
+  op(reference), op(alone), op(shared);
+  for (size_t index = 0; index < reference.results.size(); ++index) {
+    note("result %zu", index);
+    const Rows &expected = reference.results[index], &got = alone.results[index];
+    check_same_bits(shared.results[index], got);
+    double largest = 0;
+    for (int row = 0; row < got.count; ++row) {
+      for (int i = 0; i < got.width; ++i) largest = std::fmax(largest, std::abs(expected[row][i]));
+    }
+    check(largest > 0, "the result is all zeros");
+    for (int row = 0; row < got.count; ++row) {
+      for (int i = 0; i < got.width; ++i) check_near(got[row][i], expected[row][i], 2e-5 * largest);
+    }
+  }
+}
+
+void add_scan_tensors(Pass& pass, train::ScanTensors& in, train::ScanTensors& grads, int channels,
+                      int steps, int groups, int state) {
+  pass.input(in.x, grads.x, kTokens, channels);
+  pass.input(in.dt, grads.dt, kTokens, steps, -4, 1);
+  pass.input(in.b, grads.b, kTokens, groups * state);
+  pass.input(in.c, grads.c, kTokens, groups * state);
+  pass.input(in.skip, grads.skip, 1, steps);
+  pass.input(in.dt_bias, grads.dt_bias, 1, steps);
+  pass.input(in.initial, grads.initial, kSequences, channels * state);
+  pass.output(in.y, grads.y, kTokens, channels);
+  pass.output(in.final, grads.final, kSequences, channels * state);
+}
+
+}  // namespace
+
+TEST(kTraining, training_a_convolution) {
+  check_op(isa, [](Pass& pass) {
+    train::ConvTensors in, grads;
+    pass.input(in.x, grads.x, kTokens, 21);
+    pass.input(in.weight, grads.weight, 21, 4);
+    pass.input(in.bias, grads.bias, 1, 21);
+    pass.output(in.y, grads.y, kTokens, 21);
+    RUN(pass, causal_conv, grads, {21, 4, true}, kOffsets, in);
+  });
+}
+
+TEST(kTraining, training_a_selective_scan) {
+  check_op(isa, [](Pass& pass) {
+    train::ScanTensors in, grads;
+    add_scan_tensors(pass, in, grads, 21, 21, 1, 5);
+    pass.input(in.a, grads.a, 21, 5, -2, -0.1);
+    pass.input(in.gate, grads.gate, kTokens, 21);
+    RUN(pass, selective_scan, grads, {21, 5, true}, kOffsets, in);
+  });
+}
+
+TEST(kTraining, training_a_head_scan) {
+  check_op(isa, [](Pass& pass) {
+    train::ScanTensors in, grads;
+    add_scan_tensors(pass, in, grads, 2 * 19, 2, 1, 5);
+    pass.input(in.a, grads.a, 1, 2, -2, -0.1);
+    RUN(pass, head_scan, grads, {2, 19, 1, 5, true, 0, INFINITY}, kOffsets, in);
+  });
+}
+
+TEST(kTraining, training_a_delta_scan) {
+  check_op(isa, [](Pass& pass) {
+    train::DeltaTensors in, grads;
+    pass.input(in.q, grads.q, kTokens, 6);
+    pass.input(in.k, grads.k, kTokens, 6);
+    pass.input(in.v, grads.v, kTokens, 2 * 19);
+    pass.input(in.dt, grads.dt, kTokens, 2, -4, 1);
+    pass.input(in.a, grads.a, 1, 2, -2, -0.1);
+    pass.input(in.beta, grads.beta, kTokens, 2);
+    pass.input(in.dt_bias, grads.dt_bias, 1, 2);
+    pass.input(in.initial, grads.initial, kSequences, 2 * 6 * 19);
+    pass.output(in.y, grads.y, kTokens, 2 * 19);
+    pass.output(in.final, grads.final, kSequences, 2 * 6 * 19);
+    RUN(pass, delta_scan, grads, {2, 1, 6, 19, false}, kOffsets, in);
+  });
+}
+
+TEST(kTraining, training_a_gated_norm) {
+  check_op(isa, [](Pass& pass) {
+    train::NormTensors in, grads;
+    pass.input(in.x, grads.x, kTokens, 38);
+    pass.input(in.gate, grads.gate, kTokens, 38);
+    pass.input(in.weight, grads.weight, 1, 38);
+    pass.output(in.y, grads.y, kTokens, 38);
+    RUN(pass, gated_norm, grads, {kTokens, 38, 19, 1e-5f}, in);
+  });
+}
+
+TEST(kTraining, training_attention) {
+  check_op(isa, [](Pass& pass) {
+    train::AttentionTensors in, grads;
+    pass.input(in.q, grads.q, kTokens, 2 * 9);
+    pass.input(in.k, grads.k, kTokens, 9);
+    pass.input(in.v, grads.v, kTokens, 9);
+    pass.output(in.y, grads.y, kTokens, 2 * 9);
+    in.log_sums = pass.result(kTokens, 2), in.slopes = pass.given(1, 2, 0, 0.1);
+    RUN(pass, attention, grads, {2, 1, 9, 70, 0.5f, 0.1f, 7}, kOffsets, in);
+  });
+}
+
+}  // namespace unpad::test

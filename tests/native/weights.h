@@ -1,0 +1,109 @@
+// Matrices for the tests of products.
+#pragma once
+
+#include "harness.h"
+#include "kernels/matrix.h"
+#include "kernels/rowwise.h"
+
+namespace unpad::test {
+
+// Rows as a file holds them: any bytes at all, but for scales of a usual size.
+struct FileRows {
+  static constexpr int kRandom = -1;
+
+  // Quantised rows can have every other byte the same.
+  FileRows(Format format, int channels, int inputs, int byte = kRandom)
+      : inputs(inputs),
+        bytes(int64_t{channels} * inputs * unit_file_bytes(format) / unit_inputs(format)),
+        memory(bytes),
+        rows{format, memory.data, channels, bytes / channels, 0, -1} {
+    const int size = format == Format::kF32 ? 4
+                     : is_quantised(format) ? unit_file_bytes(format)
+                                            : 2;
+    for (uint8_t* unit = memory.data; unit < memory.data + bytes; unit += size) {
+      for (int i = 0; i < size; ++i) unit[i] = byte == kRandom ? random_bits() : byte;
+      if (!is_quantised(format)) {
+        const int top = format == Format::kF16 ? 0x30 : 0x3c;
+        unit[size - 1] = top + random_bits() % 3 + (random_bits() & 0x80);
+        continue;
+      }
+      const int halves = quantisation(format).has_minima() ? 2 : 1;
+      const bool last = format == Format::kQ2K || format == Format::kQ3K || format == Format::kQ6K;
+      for (int half = 0; half < halves; ++half)
+        unit[(last ? size - 2 * halves : 0) + 2 * half + 1] = 0x18 | (random_bits() & 0x87);
+    }
+  }
+
+  const int inputs;
+  const int64_t bytes;
+  const Buffer memory;
+  const StoredRows rows;
+};
+
+struct Packed : private Buffer, Matrix {
+  Packed(Format format, int channels, int inputs)
+      : Buffer(Matrix{format, channels, inputs}.bytes(), 0),
+        Matrix{format, channels, inputs, Buffer::data} {}
+
+  Packed(Isa isa, const FileRows& file) : Packed(file.rows.format, file.rows.count, file.inputs) {
+    CALL(pack_rows, file.rows, *this);
+  }
+};
+
+// The weights by the portable build, which the Python tests hold against the gguf package.
+struct Decoded : Values {
+  Decoded(const FileRows& file, Format format) : Values(file.rows.count, file.inputs) {
+    const Packed matrix(format, count, width);
+    pack_rows<Isa::kPortable>(file.rows, matrix);
+    for (int channel = 0; channel < count; ++channel)
+      unpack_channel<Isa::kPortable>(matrix, channel, (*this)[channel]);
+  }
+  explicit Decoded(const FileRows& file) : Decoded(file, file.rows.format) {}
+
+  template <class Number>
+  double times(int channel, const Number* x) const {
+    const float* weights = (*this)[channel];
+    double sum = 0;
+    for (int i = 0; i < width; ++i) sum += double(weights[i]) * x[i];
+    return sum;
+  }
+};
+
+inline const IntegerKernels* integers_of(Isa isa) {
+  const IntegerKernels* kernels = nullptr;
+  dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() { kernels = integer_kernels<I>(); });
+  return kernels;
+}
+
+inline double apply(Function function, double x) {
+  switch (function) {
+    case Function::kSilu:
+      return silu(x);
+    case Function::kGelu:
+      return x * std::erfc(-x / std::sqrt(2.0)) / 2;
+    case Function::kGeluTanh:
+      return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+    case Function::kRelu:
+      return x < 0 ? 0 : x;
+    case Function::kSigmoid:
+      return sigmoid(x);
+    default:
+      return x;
+  }
+}
+
+inline std::vector<double> normed(const Norm& norm, const float* x, int width) {
+  std::vector<double> y(width);
+  for (int start = 0; start < width; start += norm.group) {
+    double mean = 0, variance = 0;
+    const int end = start + norm.group;
+    for (int i = start; i < end && norm.centred; ++i) mean += double(x[i]) / norm.group;
+    for (int i = start; i < end; ++i) variance += (x[i] - mean) * (x[i] - mean) / norm.group;
+    for (int i = start; i < end; ++i)
+      y[i] = (x[i] - mean) / std::sqrt(variance + norm.eps) * norm.weight[i] +
+             (norm.bias ? norm.bias[i] : 0);
+  }
+  return y;
+}
+
+}  // namespace unpad::test
