@@ -50,7 +50,8 @@ if(UNPAD_FOR_X86)
   add_kernels(avx512 kernel_sources ${avx512})
   add_kernels(avx512_vnni integer_sources ${avx512} -mavx512vnni)
 elseif(UNPAD_FOR_ARM)
-  add_kernels(neon kernel_sources)
+  # GCC's first scheduler hoists a float tile's loads, and pushes its sums out to the stack.
+  add_kernels(neon kernel_sources $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   add_kernels(neon_dot integer_sources -march=armv8.2-a+dotprod)
 endif()
 

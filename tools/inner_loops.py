@@ -1,0 +1,159 @@
+"""Check the products' inner loops with llvm-mca, for processors that are not at hand.
+
+    python tools/inner_loops.py avx512_vnni avx_vnni neon_dot neon
+
+Compiles the kernels to assembly as the build does, and prints a table for each instruction set.
+Needs LLVM 19 or later, and a cross compiler for the other architecture.
+"""
+
+import argparse
+import platform
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+FLAGS = "-std=c++20 -O3 -DNDEBUG -fPIC -ffp-contract=off -fno-math-errno -fno-strict-aliasing"
+AVX2 = "-mavx2 -mfma -mf16c"
+AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
+ARM_MODELS = ("neoverse-n1", "neoverse-v1", "neoverse-v2")
+# In the order of the enumeration in kernels/matrix.h.
+FORMATS = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K"
+SHOWN = ("Q8_0", "Q4_0", "Q4_K", "spread", "F32", "F16", "Bf16")
+ITERATIONS = 50
+VECTOR_ON_STACK = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\b[qdsv]\d+\b.*\[sp\b")
+
+
+@dataclass(frozen=True)
+class Target:
+    architecture: str
+    flags: str
+    multiply: str  # the instructions that multiply bytes
+    models: tuple[str, ...]
+    has_floats: bool = False  # float products of its own, and not its base's
+
+
+TARGETS = {
+    "avx2": Target("x86_64", AVX2, "vpmaddubsw", ("skylake", "znver3"), True),
+    "avx_vnni": Target("x86_64", f"{AVX2} -mavxvnni", "vpdpbusd", ("alderlake",)),
+    "avx512": Target("x86_64", AVX512, "vpmaddubsw", ("skylake-avx512",), True),
+    "avx512_vnni": Target("x86_64", f"{AVX512} -mavx512vnni", "vpdpbusd", ("icelake-server",)),
+    "neon": Target("aarch64", "-fno-schedule-insns", "smull", ARM_MODELS, True),
+    "neon_dot": Target("aarch64", "-march=armv8.2-a+dotprod", "sdot", ARM_MODELS),
+}
+
+
+@dataclass(frozen=True)
+class Loop:
+    weights: str
+    rows: int
+    instructions: list[str]
+    multiplies: list[str]
+
+    @property
+    def spills(self) -> int:
+        return sum(bool(VECTOR_ON_STACK.search(line)) for line in self.instructions)
+
+
+def output_of(*command: str, given: str = "") -> str:
+    return subprocess.run(
+        command, input=given, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+def assemble(name: str, source: str, compiler: str | None) -> str:
+    target = TARGETS[name]
+    native = platform.machine() == target.architecture
+    command = (compiler or ("g++" if native else f"{target.architecture}-linux-gnu-g++")).split()
+    output = ROOT / "build" / "inner_loops" / f"{name}_{source}.s"
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output_of(
+        *(["ccache"] if shutil.which("ccache") else []),
+        *command,
+        *f"{FLAGS} {target.flags} -DUNPAD_TARGET_{name.upper()} -S".split(),
+        *("-I", str(ROOT / "csrc"), "-o", str(output), str(ROOT / f"csrc/kernels/{source}.cpp")),
+    )
+    return output.read_text()
+
+
+def innermost_loop(function: str, multiply: str) -> list[str]:
+    """Of the loops that multiply and hold no other that does, the one that multiplies most."""
+    lines = [re.split(r"\s(?://|# )", line)[0].strip() for line in function.splitlines()]
+    labels = {line[:-1]: index for index, line in enumerate(lines) if line.endswith(":")}
+    loops = {}
+    for end, line in enumerate(lines):
+        start = labels.get(line.split()[-1], end) if line else end
+        if count := sum(multiply in inside for inside in lines[start:end]):
+            loops[start, end] = count
+    inner = [a for a in loops if not any(a != b and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
+    start, end = max(inner, key=loops.__getitem__)
+    return [line for line in lines[start : end + 1] if line and line[0] not in ".#/"]
+
+
+def loops_of(assembly: str, kernel: str, multiply: str) -> Iterator[Loop]:
+    functions = re.findall(rf"^(_Z\w*{kernel}[\w.]*):(.*?)\.cfi_endproc", assembly, re.M | re.S)
+    names = output_of("c++filt", given="\n".join(name for name, _ in functions)).splitlines()
+    for name, (_, body) in zip(names, functions, strict=True):
+        shape = re.search(rf"{kernel}<(.*?), (\d+)(?:, \w+)?>\(", name)
+        if not shape:
+            continue
+        stored = re.search(r"Format\)(\d+)", shape[1])
+        floats = re.search(r"(\w+)Weights", shape[1])
+        weights = FORMATS.split()[int(stored[1])] if stored else floats[1] if floats else "spread"
+        lines = innermost_loop(body, multiply)
+        yield Loop(weights, int(shape[2]), lines, [line for line in lines if multiply in line])
+
+
+def simulate(lines: list[str], architecture: str, model: str) -> tuple[float, float]:
+    """Cycles for an iteration, and the least that the ports and the front end allow."""
+    report = output_of(
+        shutil.which("llvm-mca-19") or "llvm-mca",
+        *f"-mtriple={architecture} -mcpu={model} -iterations={ITERATIONS}".split(),
+        *("-all-views=false", "-summary-view"),
+        given="\n".join(lines),
+    )
+    figures = dict(re.findall(r"(.+): +([\d.]+)", report))
+    return float(figures["Total Cycles"]) / ITERATIONS, float(figures["Block RThroughput"])
+
+
+def report(name: str, compiler: str | None) -> None:
+    target = TARGETS[name]
+    loops = list(
+        loops_of(assemble(name, "integer_product", compiler), "multiply_integers", target.multiply)
+    )
+    if target.has_floats:
+        fused = "fmla" if target.architecture == "aarch64" else "vfmadd"
+        loops += loops_of(assemble(name, "projection", compiler), "multiply_floats", fused)
+    spilling = sorted({f"{loop.weights} x {loop.rows}" for loop in loops if loop.spills})
+    print(f"\n{name}: {len(loops)} loops. Vectors on the stack: {', '.join(spilling) or 'none'}")
+    print("Cycles for an iteration / bound of all its instructions / bound of its multiplies\n")
+    print(f"| Weights | Rows | Multiplies | Instructions | {' | '.join(target.models)} |")
+    print("|---" * (4 + len(target.models)) + "|")
+    for weights in SHOWN:
+        # Of the shapes that share a name, the plainest stands for all.
+        kind = sorted(
+            (loop for loop in loops if loop.weights == weights),
+            key=lambda loop: len(loop.instructions) / len(loop.multiplies),
+        )
+        for rows in sorted({1, max(loop.rows for loop in kind)} if kind else ()):
+            if weights == "spread" and rows == 1:
+                continue
+            loop = next(loop for loop in kind if loop.rows == rows)
+            cells = [weights, str(rows), str(len(loop.multiplies)), str(len(loop.instructions))]
+            for model in target.models:
+                cycles, bound = simulate(loop.instructions, target.architecture, model)
+                _, multiplies = simulate(loop.multiplies, target.architecture, model)
+                cells.append(f"{cycles:.0f} / {bound:.0f} / {multiplies:.0f}")
+            print(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Check the products' inner loops with llvm-mca.")
+    parser.add_argument("sets", nargs="+", choices=list(TARGETS))
+    parser.add_argument("--compiler", help="such as 'clang++ --target=aarch64-linux-gnu'")
+    arguments = parser.parse_args()
+    for instruction_set in arguments.sets:
+        report(instruction_set, arguments.compiler)
