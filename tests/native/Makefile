@@ -46,9 +46,9 @@ arm-rest: | arm
 	qemu-aarch64 -cpu cortex-a72 $(BUILD)/arm/rest $(ONLY)
 
 # The Python tests over a sanitized module, in a copy of the package. PYTHON needs the test tools
-# and nanobind.
+# and nanobind. Emulated AVX-512 would take minutes for a single one of them.
 PYTHON ?= python3
-TESTS ?= tests/backends/cpu
+TESTS ?= tests/backends/cpu -k "not avx512"
 python:
 	+@$(program) $(SANITIZED) NAME=module PYTHON=$(PYTHON) $(BUILD)/sanitized/_native.so \
 		INFERENCE="portable avx2 avx_vnni avx512 avx512_vnni" TRAINING="avx2 avx512"
