@@ -20,7 +20,7 @@ class Foresight:
         self, writer: Writer, output: Passage, index: int, write: Callable[..., bool]
     ) -> None:
         self._writer, self._index, self._write = writer, index, write
-        self._supposed = Passage(None, output.constraint, output.token_ids.copy())
+        self._supposed = output.for_guessing()
         self._constraints: list[Constraint | None] = []
         self.tokens: list[int] = []
         self.readouts = [writer.readout(output, index)]  # before each token, and after the last
@@ -75,15 +75,12 @@ class Sampling:
 
     def foresee(self, sequence: int) -> Readout | None:
         """Next round's readout, if it may be needed and does not depend on this round's token."""
-        index, options = self._active[sequence], self._writer.options
+        index = self._active[sequence]
         passage = self._passages[index]
         if (
             len(passage.token_ids) + 1 >= self._writer.max_new_tokens
             or passage.constraint
-            or options.repetition_penalty != 1
-            or options.presence_penalty
-            or options.frequency_penalty
-            or options.no_repeat_ngram_size
+            or self._writer.penalties
         ):
             return None
         return self._writer.readout(replace(passage, token_ids=[*passage.token_ids, 0]), index)

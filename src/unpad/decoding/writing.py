@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,9 +10,10 @@ import numpy as np
 
 from unpad.backends.base import Ranking, Readout
 from unpad.decoding.options import GenerationOptions
+from unpad.decoding.penalties import Penalties, Tally
 from unpad.decoding.policy import Constraint
 from unpad.decoding.results import FinishReason, Output
-from unpad.ragged import Indices, indices
+from unpad.ragged import indices
 from unpad.text import TextStream, Tokenizer
 
 _MASK = 2**64 - 1
@@ -30,6 +30,7 @@ class Passage:
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    tally: Tally | None = None  # with penalties; it may lag behind the tokens
 
     def fork(self) -> "Passage":
         return Passage(
@@ -39,7 +40,13 @@ class Passage:
             self.logprobs.copy(),
             self.top_logprobs.copy(),
             self.finish_reason,
+            self.tally and self.tally.copy(),
         )
+
+    def for_guessing(self) -> "Passage":
+        """A copy of only what the rules for the next token read."""
+        tally = self.tally and self.tally.copy()
+        return Passage(None, self.constraint, self.token_ids.copy(), tally=tally)
 
 
 class Writer:
@@ -62,9 +69,7 @@ class Writer:
         self._markers = markers
         self._end_ids = options.end_ids
         self._seed = int.from_bytes(os.urandom(8)) if options.seed is None else _mix(options.seed)
-        self._prompt_ids = indices(prompt) if options.no_repeat_ngram_size else None
-        self._prompt_set = frozenset(prompt) if options.repetition_penalty != 1 else None
-        self._distinct_prompt_ids = indices(self._prompt_set or ())
+        self.penalties = Penalties(prompt, options) if Penalties.are_in(options) else None
         self._settings: dict[str, Any] = {"logprobs": options.logprobs}
         if options.do_sample:
             self._settings.update(
@@ -88,13 +93,22 @@ class Writer:
         options, written = self.options, passage.token_ids
         if options.do_sample:
             extra["draw"] = self.draw(sequence, len(written))
-        if self._prompt_set is not None:
-            new = indices(set(written) - self._prompt_set)
-            extra["repeated"] = np.concatenate([self._distinct_prompt_ids, new])
-            extra["repetition_penalty"] = options.repetition_penalty
-        if biases := self._biases(written):
-            extra["biased"] = indices(token for token, _ in biases)
-            extra["biases"] = np.array([bias for _, bias in biases], np.float32)
+        fixed = list(options.logit_bias.items())
+        if len(written) < options.min_new_tokens:
+            fixed += [(token, -math.inf) for token in self._end_ids]
+        biases = []
+        if fixed:
+            biases.append((indices(token for token, _ in fixed), np.array([it for _, it in fixed])))
+        if self.penalties:
+            tally = passage.tally = passage.tally or Tally()
+            tally.follow(written)
+            biases += self.penalties.biases(tally)
+            if options.repetition_penalty != 1:
+                extra["repeated"] = self.penalties.repeated(tally)
+                extra["repetition_penalty"] = options.repetition_penalty
+        if any(len(tokens) for tokens, _ in biases):
+            extra["biased"] = np.concatenate([tokens for tokens, _ in biases])
+            extra["biases"] = np.concatenate([it for _, it in biases], dtype=np.float32)
         if passage.constraint:
             extra["allowed"] = passage.constraint.allowed()
         return Readout(**self._settings, **extra)
@@ -151,32 +165,6 @@ class Writer:
         if self._tokenizer is None:
             return None
         return TextStream(self._tokenizer, self._prompt, self.options.stop, self._markers)
-
-    def _biases(self, written: list[int]) -> list[tuple[int, float]]:
-        options = self.options
-        biases = list(options.logit_bias.items())
-        if options.presence_penalty or options.frequency_penalty:
-            biases += [
-                (token, -options.presence_penalty - options.frequency_penalty * count)
-                for token, count in Counter(written).items()
-            ]
-        if len(written) < options.min_new_tokens:
-            biases += [(token, -math.inf) for token in self._end_ids]
-        if self._prompt_ids is not None:
-            tokens = np.concatenate([self._prompt_ids, indices(written)])
-            repeats = _ngram_completions(tokens, options.no_repeat_ngram_size)
-            biases += [(token, -math.inf) for token in set(repeats.tolist())]
-        return biases
-
-
-def _ngram_completions(tokens: Indices, size: int) -> Indices:
-    """The tokens that have followed the last size - 1 before."""
-    ends = np.arange(size - 1, len(tokens))
-    for back in range(1, size):
-        if not len(ends):
-            break
-        ends = ends[tokens[ends - back] == tokens[-back]]
-    return tokens[ends]
 
 
 def _mix(value: int) -> int:

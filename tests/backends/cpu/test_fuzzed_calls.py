@@ -11,17 +11,25 @@ from unpad import _native
 CASES = 4000
 
 
-def test_damaged_calls_never_crash_or_hang():
+def fuzz(first_seed, cases):
     finished = subprocess.run(
-        [sys.executable, "-m", native_fuzz.__name__, "0", str(CASES)],
+        [sys.executable, "-m", native_fuzz.__name__, str(first_seed), str(cases)],
         cwd=Path(__file__).parents[3],
         capture_output=True,
         text=True,
         timeout=280,
     )
     assert finished.returncode == 0, finished.stderr[-4000:]
-    for kind, outcomes in json.loads(finished.stdout).items():
+    return json.loads(finished.stdout)
+
+
+def test_damaged_calls_never_crash_or_hang():
+    for kind, outcomes in fuzz(0, CASES).items():
         assert min(outcomes["ran"], outcomes["refused"]) > CASES / 100, kind
+
+
+def test_a_value_that_lies_over_the_experts_indices_is_refused():
+    assert fuzz(4587, 1)["experts"] == {"refused": 1}
 
 
 def test_every_instruction_is_fuzzed():

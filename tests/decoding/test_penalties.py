@@ -1,0 +1,32 @@
+from collections import Counter
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import NoRepeatNGramLogitsProcessor
+
+from unpad.decoding.options import GenerationOptions
+from unpad.decoding.penalties import Penalties, Tally
+
+TOKENS = st.lists(st.integers(0, 5), max_size=20)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(prompt=TOKENS.filter(len), shared=TOKENS, ours=TOKENS, other=TOKENS, size=st.integers(1, 5))
+def test_a_forked_tally_gives_what_counting_from_scratch_does(prompt, shared, ours, other, size):
+    options = GenerationOptions(
+        presence_penalty=0.5, frequency_penalty=0.25, no_repeat_ngram_size=size
+    )
+    penalties, parent, written = Penalties(prompt, options), Tally(), shared + ours
+    parent.follow(shared)
+    tally = parent.copy()
+    parent.follow(shared + other)
+    tally.follow(written)
+
+    (counted, amounts), (banned, _) = penalties.biases(tally)
+    expected = {token: -0.5 - 0.25 * count for token, count in Counter(written).items()}
+    assert dict(zip(counted.tolist(), amounts.tolist(), strict=True)) == expected
+    assert sorted(penalties.repeated(tally)) == sorted({*prompt, *written})
+    scores = NoRepeatNGramLogitsProcessor(size)(torch.tensor([prompt + written]), torch.zeros(1, 6))
+    assert banned.tolist() == np.flatnonzero(scores[0].isinf()).tolist()
