@@ -16,7 +16,7 @@ from unpad.errors import OptionError, UnpadError
 from unpad.hf.padding import Padded
 
 
-class StandIn(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
+class StandIn(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
     """Serves one call, in which each prompt has `width` rows."""
 
     def __init__(self, vocab_size: int, steering: Steering | None = None, width: int = 1) -> None:
