@@ -40,16 +40,16 @@ ROOT = Path(__file__).parents[1]
 def load(config, batch, context, **arguments):
     """With memory for just this many sequences."""
     import unpad
-    from unpad.calls.planning import plan_engine
-    from unpad.calls.settings import Settings
     from unpad.checkpoint import open_checkpoint
+    from unpad.config import EngineConfig
+    from unpad.frontend.planning import plan_engine
     from unpad.models import load_model
 
     arguments |= {"context": context, "random_weights": True, "prefix_cache": False, "draft": None}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         model = load_model(open_checkpoint(folder, weights=False), random_weights=True)
-        planned = plan_engine(model, Settings(**arguments, memory=1 << 40))
+        planned = plan_engine(model, EngineConfig(**arguments, memory=1 << 40))
         plan, needs = planned.budget.plan, planned.needs
         memory = plan.total - plan.cache + batch * needs.bytes(needs.of(context))
         return unpad.LLM(folder, memory=memory, **arguments)

@@ -30,7 +30,7 @@ Source = str | Callable[[Setup], str]
 @contextmanager
 def step_time(model: str, rows: int, setup: Setup) -> Iterator[Sampler]:
     """A step of one sequence that reads every row, then takes back all rows but the first."""
-    from unpad.backends.base import Readout
+    from unpad.backends.base import SampleParams
     from unpad.llm import machinery
     from unpad.ragged import RaggedBatch, Replay, indices
 
@@ -46,7 +46,9 @@ def step_time(model: str, rows: int, setup: Setup) -> Iterator[Sampler]:
             start = time.perf_counter()
             store.reserve(state, rows)
             batch = RaggedBatch.of([tokens[DEPTH:]], [state.length])
-            backend.run(batch, store.map([state], indices(range(rows - 1))), [Readout()] * rows)
+            backend.run(
+                batch, store.map([state], indices(range(rows - 1))), [SampleParams()] * rows
+            )
             if store.slots and rows > 1:
                 backend.replay([Replay(0, 1, state.slot, state.next_slot)])
             store.commit(state, 1)

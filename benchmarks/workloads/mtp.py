@@ -13,7 +13,7 @@ from benchmarks.engines.ours import random_prompts, seconds_to_generate
 from benchmarks.models import checkpoint_folder
 from benchmarks.workload import Sampler, Setup, Target, Workload
 from benchmarks.workloads.drafts import GREEDY, NO_SLOWER, SAMPLED, Answering
-from unpad.engine.drafts.pacing import CPU_KNEE, Pacer
+from unpad.engine.speculative.cost_model import CPU_KNEE, DraftCostModel
 
 Rate = Callable[["unpad.LLM"], float]
 
@@ -23,7 +23,7 @@ def held_out_questions(setup: Setup) -> list[str]:
     return [json.loads(line)["text"].partition("\n")[0] for line in lines]
 
 
-class _Always(Pacer):
+class _Always(DraftCostModel):
     """Drafts this many tokens at every step, so that no guess is left out for looking poor."""
 
     def __init__(self, tokens: int) -> None:

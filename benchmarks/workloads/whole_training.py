@@ -73,22 +73,24 @@ def _sampler(step: Callable[[], float]) -> Sampler:
 def _ours(kind: str, setup: Setup) -> Iterator[Sampler]:
     import torch
 
-    from unpad.training.base import Base
-    from unpad.training.cluster import Cluster
+    from unpad.training.config import TrainConfig
     from unpad.training.corpus import read_corpus
-    from unpad.training.examples import Columns, Encoder
-    from unpad.training.learner import Learner
-    from unpad.training.options import Options
+    from unpad.training.distributed import DistributedEnv
+    from unpad.training.examples import Columns, ExampleTokenizer
+    from unpad.training.initial_model import InitialModel
+    from unpad.training.trainer import Trainer
 
     with tempfile.TemporaryDirectory() as scratch:
         _new_model(kind, setup).save_pretrained(scratch)
         data = Path(scratch, "rows.jsonl")
         data.write_text("\n".join(json.dumps({"input_ids": row}) for row in _rows()))
-        options = Options(scratch, (data,), Path(scratch, "unused"))
-        learner = Learner(Base.open(options).model, options, Cluster(torch.device("cpu")))
+        options = TrainConfig(scratch, (data,), Path(scratch, "unused"))
+        learner = Trainer(
+            InitialModel.open(options).model, options, DistributedEnv(torch.device("cpu"))
+        )
         corpus = read_corpus(
             options.data,
-            Encoder(None, None, Columns(None)),
+            ExampleTokenizer(None, None, Columns(None)),
             options,
             max_length=max(LENGTHS),
             vocab_size=VOCAB_SIZE,

@@ -38,7 +38,7 @@ inline uint8_t* own_range(const Program& program, int64_t offset, int64_t bytes,
 
 void bind_row_instructions(nb::module_& module, nb::class_<Program>& program);
 void bind_expert_instructions(nb::module_& module, nb::class_<Program>& program);
-void bind_kept_rows(nb::class_<Program>& program);
+void bind_hidden_state(nb::class_<Program>& program);
 void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& program);
 
 }  // namespace unpad

@@ -33,7 +33,7 @@ Step read_step(nb::handle batch, nb::handle state) {
         {copied(table.attr("pages")), copied(table.attr("offsets")), copied(table.attr("copies"))});
   step.source_slots = copied(state.attr("source_slots"));
   step.target_slots = copied(state.attr("target_slots"));
-  step.ring_rows = copied(state.attr("ring_rows"));
+  step.replay_rows = copied(state.attr("replay_rows"));
   return step;
 }
 
@@ -170,7 +170,7 @@ void bind_program(nb::module_& module) {
   bind_row_instructions(module, program);
   bind_sequence_instructions(module, program);
   bind_expert_instructions(module, program);
-  bind_kept_rows(program);
+  bind_hidden_state(program);
 }
 
 }  // namespace unpad

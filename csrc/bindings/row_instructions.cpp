@@ -76,7 +76,7 @@ void add_select_rows(Program& program, View x, View out) {
   });
 }
 
-void add_head_columns(Program& program, int start, int size, int head_size, View x, View out) {
+void add_slice_heads(Program& program, int start, int size, int head_size, View x, View out) {
   program.check(out, out.width);
   check_beside(program, x, x.width, out);
   require(start >= 0 && size >= 1 && head_size >= size && start <= head_size - size &&
@@ -135,8 +135,8 @@ void add_projection(Program& program, const Matrix& matrix, const NormSettings* 
 }
 
 // Logits exist for `tile_rows` rows at a time, and are reduced before the next tile.
-void add_head(Program& program, const Matrix& matrix, View x, int tile_rows, int64_t logits,
-              int64_t staged, float cap) {
+void add_lm_head(Program& program, const Matrix& matrix, View x, int tile_rows, int64_t logits,
+                 int64_t staged, float cap) {
   const int vocabulary = matrix.channels;
   const int64_t stride = readout_row_floats(vocabulary);
   program.check(x, matrix.inputs);
@@ -180,7 +180,7 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
   nb::class_<NormSettings>(module, "Norm").def(nb::init<int, float, bool, Floats, Floats>());
 
   // The bytes of one row of logits, and of each thread's scratch.
-  module.def("readout_sizes", [](int vocabulary) {
+  module.def("sampler_sizes", [](int vocabulary) {
     return nb::make_tuple(readout_row_floats(vocabulary) * 4, readout_scratch_bytes(vocabulary));
   });
 
@@ -189,11 +189,11 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
       .def("add_elementwise", &add_elementwise, "x"_a, "out"_a, "function"_a = Function::kIdentity,
            "factor"_a = 1.0f, "times"_a = View{}, "plus"_a = View{})
       .def("add_select_rows", &add_select_rows)
-      .def("add_head_columns", &add_head_columns)
+      .def("add_slice_heads", &add_slice_heads)
       .def("add_rotary_angles", &add_rotary_angles)
       .def("add_projection", &add_projection, "matrix"_a, "norm"_a.none(), "bias"_a, "function"_a,
            "gated"_a, "x"_a, "residual"_a, "out"_a, "staged"_a, nb::keep_alive<1, 2>())
-      .def("add_head", &add_head, "matrix"_a, "x"_a, "tile_rows"_a, "logits"_a, "staged"_a,
+      .def("add_lm_head", &add_lm_head, "matrix"_a, "x"_a, "tile_rows"_a, "logits"_a, "staged"_a,
            "cap"_a = 0.0f, nb::keep_alive<1, 2>());
 }
 

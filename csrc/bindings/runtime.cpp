@@ -13,7 +13,7 @@ void bind_runtime(nb::module_& module) {
   module.def("instruction_sets", &usable_isas);
   module.attr("MAX_THREADS") = ThreadPool::kMaxThreads;
 
-  nb::class_<Processor>(module, "Processor")
+  nb::class_<Processor>(module, "CpuContext")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def_prop_ro("threads", [](const Processor& self) { return self.pool.threads(); });
 

@@ -1,7 +1,7 @@
 // Instructions that keep state from one step to the next: attention, convolution and scans.
 #include "bindings/instructions.h"
 #include "kernels/attention.h"
-#include "kernels/delta_scan.h"
+#include "kernels/gated_delta_rule.h"
 #include "kernels/recurrent.h"
 
 namespace unpad {
@@ -139,7 +139,7 @@ void add_recurrent(Program& program, const char* name, const std::vector<View>& 
     const Operands at(frame, inputs, out);
     kernel(frame, at);
     uint8_t* to = ring.data;
-    for (int row : frame.step.ring_rows) {
+    for (int row : frame.step.replay_rows) {
       for (size_t i = 0; i < kept.size(); ++i)
         std::copy_n(at.in[i][row], kept[i].width, (float*)(to + kept[i].offset));
       to += ring.stride;
@@ -176,9 +176,9 @@ void add_selective_scan(Program& program, int64_t state, Floats rate_array, Floa
   add_recurrent(program, "selective scan", {x, dt, b, c}, out, kernel);
 }
 
-void add_head_scan(Program& program, int64_t state, int groups, Floats rate_array,
-                   Floats skip_array, Floats bias_array, float dt_low, float dt_high, View x,
-                   View dt, View b, View c, View out) {
+void add_mamba2_scan(Program& program, int64_t state, int groups, Floats rate_array,
+                     Floats skip_array, Floats bias_array, float dt_low, float dt_high, View x,
+                     View dt, View b, View c, View out) {
   const int heads = dt.width;
   check_beside(program, dt, heads, out);
   check_beside(program, b, b.width, out);
@@ -190,16 +190,17 @@ void add_head_scan(Program& program, int64_t state, int groups, Floats rate_arra
   const float *rates = keep(program, rate_array, heads), *skip = keep(program, skip_array, heads);
   const float* dt_bias = keep(program, bias_array, heads);
   const auto kernel = [=](const Frame& frame, const Operands& at) {
-    const HeadScan op{
+    const Mamba2Scan op{
         slots(frame.step), at.in[0], at.in[1], at.in[2], at.in[3], at.out, groups, rates, skip,
         dt_bias,           dt_low,   dt_high};
-    UNPAD_DISPATCH(frame.isa, head_scan, op, frame.workspace.pool);
+    UNPAD_DISPATCH(frame.isa, mamba2_scan, op, frame.workspace.pool);
   };
   add_recurrent(program, "head scan", {x, dt, b, c}, out, kernel);
 }
 
-void add_delta_scan(Program& program, int64_t state, int key_size, bool tiled, Floats rate_array,
-                    Floats bias_array, View q, View k, View v, View a, View b, View out) {
+void add_gated_delta_rule(Program& program, int64_t state, int key_size, bool tiled,
+                          Floats rate_array, Floats bias_array, View q, View k, View v, View a,
+                          View b, View out) {
   const int heads = a.width;
   check_beside(program, a, heads, out);
   check_beside(program, b, heads, out);
@@ -213,9 +214,10 @@ void add_delta_scan(Program& program, int64_t state, int key_size, bool tiled, F
   const float *rates = keep(program, rate_array, heads),
               *dt_bias = keep(program, bias_array, heads);
   const auto kernel = [=](const Frame& frame, const Operands& at) {
-    const DeltaScan op{slots(frame.step), at.in[0], at.in[1], at.in[2], at.in[3], at.in[4], at.out,
-                       key_size,          tiled,    rates,    dt_bias};
-    UNPAD_DISPATCH(frame.isa, delta_scan, op, frame.workspace.pool);
+    const GatedDeltaRule op{
+        slots(frame.step), at.in[0], at.in[1], at.in[2], at.in[3], at.in[4], at.out,
+        key_size,          tiled,    rates,    dt_bias};
+    UNPAD_DISPATCH(frame.isa, gated_delta_rule, op, frame.workspace.pool);
   };
   add_recurrent(program, "delta scan", {q, k, v, a, b}, out, kernel);
 }
@@ -230,7 +232,7 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
       .value("float32", CacheType::kFloat32)
       .value("float16", CacheType::kFloat16)
       .value("q8_0", CacheType::kQ8_0);
-  nb::class_<CacheSettings>(module, "Cache").def(nb::init<int, int64_t, int, int, CacheType>());
+  nb::class_<CacheSettings>(module, "KVCache").def(nb::init<int, int64_t, int, int, CacheType>());
 
   module.def("cache_page_bytes", [](int heads, int head_size, CacheType type) {
     return heads * shaped_cache(heads, head_size, type).head_bytes();
@@ -258,7 +260,7 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
           },
           nb::keep_alive<1, 2>())
       .def(
-          "set_ring",
+          "set_replay_buffer",
           [](Program& self, Memory& memory, int64_t row_bytes, int rows) {
             require(!self.limits.ring.data && row_bytes <= INT32_MAX,
                     "a program has one ring, with rows of under 2 GiB");
@@ -269,8 +271,8 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
       .def("add_attend", &add_attend)
       .def("add_convolution", &add_convolution)
       .def("add_selective_scan", &add_selective_scan)
-      .def("add_head_scan", &add_head_scan)
-      .def("add_delta_scan", &add_delta_scan);
+      .def("add_mamba2_scan", &add_mamba2_scan)
+      .def("add_gated_delta_rule", &add_gated_delta_rule);
 }
 
 }  // namespace unpad

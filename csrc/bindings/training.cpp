@@ -139,9 +139,9 @@ void run_selective_scan(const Place& place, nb::dict values, Gradients gradients
                  place.team);
 }
 
-void run_head_scan(const Place& place, nb::dict values, Gradients gradients,
-                   Array<const int32_t> edges, int64_t tokens, int64_t heads, int64_t head_size,
-                   int64_t groups, int64_t state, bool softplus, float dt_min, float dt_max) {
+void run_mamba2_scan(const Place& place, nb::dict values, Gradients gradients,
+                     Array<const int32_t> edges, int64_t tokens, int64_t heads, int64_t head_size,
+                     int64_t groups, int64_t state, bool softplus, float dt_min, float dt_max) {
   require_sizes({heads, head_size, groups, state});
   require(heads % groups == 0, "groups must divide the heads");
   const Offsets offsets = checked(edges, tokens);
@@ -149,15 +149,15 @@ void run_head_scan(const Place& place, nb::dict values, Gradients gradients,
   ScanTensors in, grads;
   read_scan(arguments, in, grads, offsets, heads * head_size, heads, groups, state);
   arguments.input("a", 1, heads, in.a, grads.a);
-  const HeadScanShape shape{heads, head_size, groups, state, softplus, dt_min, dt_max};
+  const Mamba2ScanShape shape{heads, head_size, groups, state, softplus, dt_min, dt_max};
   nb::gil_scoped_release release;
-  UNPAD_DISPATCH(place.isa, head_scan, shape, offsets, in, gradients ? &grads : nullptr,
+  UNPAD_DISPATCH(place.isa, mamba2_scan, shape, offsets, in, gradients ? &grads : nullptr,
                  place.team);
 }
 
-void run_delta_scan(const Place& place, nb::dict values, Gradients gradients,
-                    Array<const int32_t> edges, int64_t tokens, int64_t heads, int64_t key_heads,
-                    int64_t key_size, int64_t value_size, bool tiled) {
+void run_gated_delta_rule(const Place& place, nb::dict values, Gradients gradients,
+                          Array<const int32_t> edges, int64_t tokens, int64_t heads,
+                          int64_t key_heads, int64_t key_size, int64_t value_size, bool tiled) {
   require_sizes({heads, key_heads, key_size, value_size});
   require_sizes({heads * key_size, heads * value_size, key_size * value_size});
   require(heads % key_heads == 0, "the key heads must divide the value heads");
@@ -175,9 +175,9 @@ void run_delta_scan(const Place& place, nb::dict values, Gradients gradients,
   arguments.input("initial", sequences, state, in.initial, grads.initial, false);
   arguments.output("y", tokens, heads * value_size, in.y, grads.y);
   arguments.output("final", sequences, state, in.final, grads.final, false);
-  const DeltaScanShape shape{heads, key_heads, key_size, value_size, tiled};
+  const GatedDeltaRuleShape shape{heads, key_heads, key_size, value_size, tiled};
   nb::gil_scoped_release release;
-  UNPAD_DISPATCH(place.isa, delta_scan, shape, offsets, in, gradients ? &grads : nullptr,
+  UNPAD_DISPATCH(place.isa, gated_delta_rule, shape, offsets, in, gradients ? &grads : nullptr,
                  place.team);
 }
 
@@ -241,10 +241,10 @@ void bind_training(nb::module_& module) {
            "channels"_a, "taps"_a, "silu"_a)
       .def("selective_scan", &run_selective_scan, "values"_a, "grads"_a.none(), "offsets"_a,
            "tokens"_a, "channels"_a, "state"_a, "softplus"_a)
-      .def("head_scan", &run_head_scan, "values"_a, "grads"_a.none(), "offsets"_a, "tokens"_a,
+      .def("mamba2_scan", &run_mamba2_scan, "values"_a, "grads"_a.none(), "offsets"_a, "tokens"_a,
            "heads"_a, "head_size"_a, "groups"_a, "state"_a, "softplus"_a, "dt_min"_a, "dt_max"_a)
-      .def("delta_scan", &run_delta_scan, "values"_a, "grads"_a.none(), "offsets"_a, "tokens"_a,
-           "heads"_a, "key_heads"_a, "key_size"_a, "value_size"_a, "tiled"_a)
+      .def("gated_delta_rule", &run_gated_delta_rule, "values"_a, "grads"_a.none(), "offsets"_a,
+           "tokens"_a, "heads"_a, "key_heads"_a, "key_size"_a, "value_size"_a, "tiled"_a)
       .def("gated_norm", &run_norm, "values"_a, "grads"_a.none(), "tokens"_a, "channels"_a,
            "group"_a, "eps"_a)
       .def("attention", &run_attention, "values"_a, "grads"_a.none(), "offsets"_a, "tokens"_a,

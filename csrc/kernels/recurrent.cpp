@@ -96,7 +96,7 @@ void selective_scan<kIsa>(const SelectiveScan& op, ThreadPool& pool) {
 }
 
 template <>
-void head_scan<kIsa>(const HeadScan& op, ThreadPool& pool) {
+void mamba2_scan<kIsa>(const Mamba2Scan& op, ThreadPool& pool) {
   constexpr int kRowsAtOnce = 4;  // each pass over the state serves this many rows
   const int heads = op.dt.width, width = op.x.width / heads, size = op.b.width / op.groups;
   const int64_t head_floats = scan_state_floats(1, width, size);

@@ -63,7 +63,7 @@ struct SelectiveScan {
   const float* skip;
 };
 
-struct HeadScan {
+struct Mamba2Scan {
   Slots slots;
   Rows x, dt, b, c, out;
   int groups;
@@ -84,6 +84,6 @@ template <Isa>
 void selective_scan(const SelectiveScan& op, ThreadPool& pool);
 
 template <Isa>
-void head_scan(const HeadScan& op, ThreadPool& pool);
+void mamba2_scan(const Mamba2Scan& op, ThreadPool& pool);
 
 }  // namespace unpad

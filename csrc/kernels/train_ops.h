@@ -45,7 +45,7 @@ struct SelectiveScanShape {
   int64_t channels, state;
   bool softplus;
 };
-struct HeadScanShape {
+struct Mamba2ScanShape {
   int64_t heads, head_size, groups, state;
   bool softplus;
   float dt_min, dt_max;
@@ -55,7 +55,7 @@ struct HeadScanShape {
 struct DeltaTensors {
   Matrix q, k, v, dt, a, beta, dt_bias, initial, y, final;
 };
-struct DeltaScanShape {
+struct GatedDeltaRuleShape {
   int64_t heads, key_heads, key_size, value_size;
   bool tiled;
 };
@@ -85,11 +85,11 @@ template <Isa>
 void selective_scan(const SelectiveScanShape&, const Offsets&, const ScanTensors&,
                     const ScanTensors* grads, const Team&);
 template <Isa>
-void head_scan(const HeadScanShape&, const Offsets&, const ScanTensors&, const ScanTensors* grads,
-               const Team&);
+void mamba2_scan(const Mamba2ScanShape&, const Offsets&, const ScanTensors&,
+                 const ScanTensors* grads, const Team&);
 template <Isa>
-void delta_scan(const DeltaScanShape&, const Offsets&, const DeltaTensors&,
-                const DeltaTensors* grads, const Team&);
+void gated_delta_rule(const GatedDeltaRuleShape&, const Offsets&, const DeltaTensors&,
+                      const DeltaTensors* grads, const Team&);
 template <Isa>
 void gated_norm(const NormShape&, const NormTensors&, const NormTensors* grads, const Team&);
 template <Isa>

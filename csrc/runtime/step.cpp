@@ -67,7 +67,7 @@ void Step::check_and_index(const StepLimits& limits) {
   require(tables.size() == limits.page_pools.size(), "each cache group needs one page table");
   for (size_t group = 0; group < tables.size(); ++group)
     check_table(*this, tables[group], limits.page_pools[group]);
-  require(ring_rows.size() <= size_t(limits.ring.count) && within(ring_rows, 0, rows),
+  require(replay_rows.size() <= size_t(limits.ring.count) && within(replay_rows, 0, rows),
           "the rows to keep do not fit the ring, or are outside the step");
   if (limits.slots.data) {
     require(int(source_slots.size()) == sequences() && int(target_slots.size()) == sequences(),

@@ -39,7 +39,7 @@ struct Step {
   Indices offsets, output_rows;
   std::vector<PageTable> tables;
   Indices source_slots, target_slots;
-  Indices ring_rows;  // recurrent ops keep their inputs of these rows, in this order
+  Indices replay_rows;  // recurrent ops keep their inputs of these rows, in this order
 
   int sequences() const { return offsets.size() - 1; }
 

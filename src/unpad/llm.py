@@ -8,16 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any, Self, TypeVar
 
-from unpad.calls import waiting
-from unpad.calls.drafters import load_draft_model, load_with_head
-from unpad.calls.jobs import Job, JobMaker
-from unpad.calls.planning import plan_engine, start_engine
-from unpad.calls.prompts import ChatSettings, Conversation, Prompt, PromptReader, as_list
-from unpad.calls.settings import Settings
 from unpad.checkpoint import Checkpoint, open_checkpoint
+from unpad.config import EngineConfig
 from unpad.decoding.results import Piece, Result
 from unpad.engine import Engine, Stats
 from unpad.errors import CheckpointError, OptionError, PromptError, UnpadError
+from unpad.frontend import handle
+from unpad.frontend.client import Job, JobMaker
+from unpad.frontend.draft_models import load_draft_model, load_with_head
+from unpad.frontend.planning import plan_engine, start_engine
+from unpad.frontend.prompts import ChatSettings, Conversation, InputProcessor, Prompt, as_list
 from unpad.state.budget import Plan
 from unpad.text import Tokenizer, load_tokenizer
 
@@ -59,7 +59,7 @@ class LLM:
     ) -> None:
         if unknown:
             raise OptionError(f"{min(unknown)} is not an argument of LLM")
-        settings = Settings(
+        settings = EngineConfig(
             quant=quant,
             kv_dtype=kv_dtype,
             device=device,
@@ -100,7 +100,7 @@ class LLM:
                 "that the model was made for."
             )
         defaults = _generation_defaults(checkpoint, self.tokenizer, self.vocab_size)
-        self._prompts = PromptReader(
+        self._prompts = InputProcessor(
             self.tokenizer,
             self.vocab_size,
             self.context,
@@ -131,13 +131,13 @@ class LLM:
 
     def stream(self, prompt: Prompt | Conversation, **options: Any) -> Generator[Piece, None, None]:
         """Yields pieces as they are generated. Closing it cancels; the last piece has the usage."""
-        return waiting.stream(self._engine, *self._stream_job(prompt, options))
+        return handle.stream(self._engine, *self._stream_job(prompt, options))
 
     async def astream(
         self, prompt: Prompt | Conversation, **options: Any
     ) -> AsyncGenerator[Piece, None]:
-        job, mailbox = await waiting.off_loop(self._stream_job, prompt, options)
-        async with aclosing(waiting.astream(self._engine, job, mailbox)) as pieces:
+        job, mailbox = await handle.off_loop(self._stream_job, prompt, options)
+        async with aclosing(handle.astream(self._engine, job, mailbox)) as pieces:
             async for piece in pieces:
                 yield piece
 
@@ -190,22 +190,22 @@ class LLM:
 
     def _stream_job(
         self, prompt: Any, options: dict[str, Any]
-    ) -> tuple[Job[Result], waiting.Mailbox]:
+    ) -> tuple[Job[Result], handle.EventQueue]:
         prompts, single = as_list(prompt)
         if prompts and not single:
             raise PromptError("stream takes one prompt or conversation, not a list of them")
-        settings, mailbox = ChatSettings.take_from(options), waiting.Mailbox()
+        settings, mailbox = ChatSettings.take_from(options), handle.EventQueue()
         task = self._jobs.task(options)
         encoded = self._prompts.read_either(prompts[0] if prompts else [], settings)
         return self._jobs.generate(encoded, task, mailbox.put), mailbox
 
     def _wait(self, jobs: Sequence[Job[Any]], single: bool) -> Any:
-        results = waiting.wait(self._engine, jobs)
+        results = handle.wait(self._engine, jobs)
         return results[0] if single else results
 
     async def _await(self, make_jobs: Callable[..., Any], *arguments: Any) -> Any:
-        jobs, single = await waiting.off_loop(make_jobs, *arguments)
-        results = await waiting.await_all(self._engine, jobs)
+        jobs, single = await handle.off_loop(make_jobs, *arguments)
+        results = await handle.await_all(self._engine, jobs)
         return results[0] if single else results
 
 

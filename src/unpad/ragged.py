@@ -76,7 +76,7 @@ class StateMap:
     source_slots: Indices
     target_slots: Indices
     # Recurrent ops keep their inputs of these rows in the ring, in this order, until the next step.
-    ring_rows: Indices = field(default_factory=lambda: indices(()))
+    replay_rows: Indices = field(default_factory=lambda: indices(()))
 
 
 class Replay(NamedTuple):

@@ -15,7 +15,7 @@ from tests.support.decoding import (
     speaking,
 )
 from tests.support.zoo import random_ids, tiny
-from unpad.decoding.catalogue import Catalogue
+from unpad.decoding.choice_trie import ChoiceTrie
 from unpad.errors import ContextLengthError, MemoryBudgetError, OptionError, PromptError
 
 WORDS = ["the", "a", "of", "water", "time", "work", "żółw", "🐢", "in", "to"]
@@ -47,7 +47,7 @@ def llm(model):
 def test_the_trie_allows_just_what_the_spellings_do(llm, ends):
     choices = phrases(200)
     spellings = [[*ids, end] for ids in llm.tokenizer.encode_plain(choices) for end in ends]
-    open_nodes, reached = [(Catalogue(choices, llm.tokenizer, ends, TEXT_VOCAB).root, [])], []
+    open_nodes, reached = [(ChoiceTrie(choices, llm.tokenizer, ends, TEXT_VOCAB).root, [])], []
     while open_nodes:
         node, written = open_nodes.pop()
         if node.complete:

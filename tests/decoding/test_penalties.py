@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import NoRepeatNGramLogitsProcessor
 
 from unpad.decoding.options import GenerationOptions
-from unpad.decoding.penalties import Penalties, Tally
+from unpad.decoding.penalties import Penalties, TokenCounts
 
 TOKENS = st.lists(st.integers(0, 5), max_size=20)
 
@@ -18,7 +18,7 @@ def test_a_forked_tally_gives_what_counting_from_scratch_does(prompt, shared, ou
     options = GenerationOptions(
         presence_penalty=0.5, frequency_penalty=0.25, no_repeat_ngram_size=size
     )
-    penalties, parent, written = Penalties(prompt, options), Tally(), shared + ours
+    penalties, parent, written = Penalties(prompt, options), TokenCounts(), shared + ours
     parent.follow(shared)
     tally = parent.copy()
     parent.follow(shared + other)

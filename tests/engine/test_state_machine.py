@@ -18,7 +18,7 @@ from tests.released.surface import MODEL
 from tests.support.decoding import assert_nothing_leaked
 from tests.support.drafts import eager
 from tests.support.zoo import Tiny
-from unpad.calls.prompts import Encoded
+from unpad.frontend.prompts import TokenizedPrompt
 from unpad.llm import machinery
 from unpad.models import blocks, rope
 from unpad.models.families import ARCHITECTURES, llama, mamba2
@@ -72,7 +72,7 @@ class Call:
     new: int
 
     def job(self, llm):
-        maker, prompt = machinery(llm)[0], Encoded(self.prompt, (len(self.prompt) // 2,))
+        maker, prompt = machinery(llm)[0], TokenizedPrompt(self.prompt, (len(self.prompt) // 2,))
         if self.kind == "score":
             return maker.score(prompt)
         if self.kind == "classify":

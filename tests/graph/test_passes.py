@@ -23,7 +23,7 @@ CONFIG = Config(
 def test_a_block_becomes_four_projections_and_attention():
     graph = passes.optimise(llama.build(CONFIG), lambda weight: None)
     block = [node.op for node in graph.nodes if node.scope.startswith("model.layers.1")]
-    kinds = Counter(type(op) for op in block if not isinstance(op, ops.Columns))
+    kinds = Counter(type(op) for op in block if not isinstance(op, ops.Slice))
     assert kinds == {ops.Projection: 4, ops.WriteCache: 1, ops.Attend: 1}
 
 

@@ -104,7 +104,7 @@ STEP_BY_STEP = [
 
 @pytest.mark.parametrize("options", IN_THE_ENGINE)
 def test_common_options_match_transformers_without_a_callback(ours, theirs, options, monkeypatch):
-    monkeypatch.delattr("unpad.hf.generation.Steering")
+    monkeypatch.delattr("unpad.hf.generation.ExternalLoop")
     assert_same(ours.generate(**padded(), **options), theirs.generate(**padded(), **options))
 
 

@@ -8,10 +8,10 @@ import pytest
 
 import unpad
 from tests.support.zoo import GEMMA, ZOO, build, scratch_folder, tiny, variant
-from unpad.calls.planning import plan_engine
-from unpad.calls.settings import Settings
 from unpad.checkpoint import open_checkpoint
+from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
+from unpad.frontend.planning import plan_engine
 from unpad.models import load_model
 from unpad.models.families import ARCHITECTURES
 
@@ -197,7 +197,7 @@ def test_a_wrong_or_absurd_value_is_planned_for_or_gets_our_error(name):
             try:
                 model = load_model(replace(checkpoint, config={**checkpoint.config, key: value}))
                 if [node.op for node in model.graph.nodes] != sound:
-                    plan_engine(model, Settings(threads=1))
+                    plan_engine(model, EngineConfig(threads=1))
             except UnpadError:
                 continue
             except Exception as error:

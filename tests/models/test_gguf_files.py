@@ -68,7 +68,7 @@ def test_joined_tensors_are_cut_apart():
 
 @pytest.mark.parametrize("stored", [True, False])
 def test_a_multi_token_prediction_head_is_left_out(stored):
-    def add_head(metadata, tensors):
+    def add_lm_head(metadata, tensors):
         metadata["block_count"] += 1
         metadata["nextn_predict_layers"] = 1
         metadata["attention.recurrent_layers"].append(False)
@@ -78,7 +78,7 @@ def test_a_multi_token_prediction_head_is_left_out(stored):
             }
             tensors["blk.3.nextn.eh_proj.weight"] = np.ones((96, 192), np.float32)
 
-    tiny("qwen3_5").check(write_model(tiny("qwen3_5"), edit=add_head))
+    tiny("qwen3_5").check(write_model(tiny("qwen3_5"), edit=add_lm_head))
 
 
 def test_gemma_4_may_keep_the_keys_of_layers_that_share():

@@ -15,7 +15,7 @@ from unpad.checkpoint import open_checkpoint
 from unpad.graph import Weight
 from unpad.models import load_model
 from unpad.training.batches import Batch
-from unpad.training.initial import initial_weights
+from unpad.training.init import initial_weights
 from unpad.training.network import Network
 
 SEQUENCES = [random_ids(length) for length in (4, 70, 2, 7)]  # one is longer than any window

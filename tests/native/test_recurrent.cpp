@@ -1,5 +1,5 @@
 #include "harness.h"
-#include "kernels/delta_scan.h"
+#include "kernels/gated_delta_rule.h"
 #include "kernels/recurrent.h"
 
 namespace unpad::test {
@@ -80,16 +80,16 @@ TEST(kBase, a_selective_scan_matches_a_scalar_one_in_any_chunks) {
   });
 }
 
-TEST(kBase, a_head_scan_matches_a_scalar_one_in_any_chunks) {
+TEST(kBase, a_mamba2_scan_matches_a_scalar_one_in_any_chunks) {
   constexpr int kHeads = 4, kHead = 19, kWidth = kHeads * kHead, kGroups = 2, kSize = 5;
   const Values x(kRows, kWidth, -1, 1), dt(kRows, kHeads, -4, 2), rates(1, kHeads, -2, -0.1);
   const Values b(kRows, kGroups * kSize, -1, 1), c(kRows, kGroups * kSize, -1, 1);
   const Values skip(1, kHeads, -1, 1), bias(1, kHeads, -1, 1);
   const auto kernel = [&](const Slots& slots, int first, const Rows& out, ThreadPool& pool) {
     const auto part = [&](const Rows& rows) { return rows.slice(first, out.count); };
-    const HeadScan op{slots,   part(x),  part(dt), part(b), part(c), out,
-                      kGroups, rates[0], skip[0],  bias[0], 0.05f,   1.5f};
-    CALL(head_scan, op, pool);
+    const Mamba2Scan op{slots,   part(x),  part(dt), part(b), part(c), out,
+                        kGroups, rates[0], skip[0],  bias[0], 0.05f,   1.5f};
+    CALL(mamba2_scan, op, pool);
   };
   double state[kWidth][kSize] = {};
   check_recurrence(kWidth, scan_state_floats(kHeads, kHead, kSize), kernel, [&](int row, int i) {
@@ -105,7 +105,7 @@ TEST(kBase, a_head_scan_matches_a_scalar_one_in_any_chunks) {
   });
 }
 
-TEST(kBase, a_delta_scan_matches_a_scalar_one_in_any_chunks) {
+TEST(kBase, a_gated_delta_rule_matches_a_scalar_one_in_any_chunks) {
   constexpr int kHeads = 4, kHead = 19, kWidth = kHeads * kHead, kKeyHeads = 2, kSize = 6;
   const Values q(kRows, kKeyHeads * kSize, -1, 1), k(kRows, kKeyHeads * kSize, -1, 1);
   const Values v(kRows, kWidth, -1, 1), a(kRows, kHeads, -4, 2), b(kRows, kHeads, -2, 2);
@@ -118,9 +118,9 @@ TEST(kBase, a_delta_scan_matches_a_scalar_one_in_any_chunks) {
   for (bool tiled : {false, true}) {
     const auto kernel = [&](const Slots& slots, int first, const Rows& out, ThreadPool& pool) {
       const auto part = [&](const Rows& rows) { return rows.slice(first, out.count); };
-      const DeltaScan op{slots, part(q), part(k), part(v),  part(a), part(b),
-                         out,   kSize,   tiled,   rates[0], bias[0]};
-      CALL(delta_scan, op, pool);
+      const GatedDeltaRule op{slots, part(q), part(k), part(v),  part(a), part(b),
+                              out,   kSize,   tiled,   rates[0], bias[0]};
+      CALL(gated_delta_rule, op, pool);
     };
     double state[kWidth][kSize] = {};
     check_recurrence(kWidth, scan_state_floats(kHeads, kHead, kSize), kernel, [&](int row, int i) {

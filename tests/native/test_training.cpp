@@ -119,16 +119,16 @@ TEST(kTraining, training_a_selective_scan) {
   });
 }
 
-TEST(kTraining, training_a_head_scan) {
+TEST(kTraining, training_a_mamba2_scan) {
   check_op(isa, [](Pass& pass) {
     train::ScanTensors in, grads;
     add_scan_tensors(pass, in, grads, 2 * 19, 2, 1, 5);
     pass.input(in.a, grads.a, 1, 2, -2, -0.1);
-    RUN(pass, head_scan, grads, {2, 19, 1, 5, true, 0, INFINITY}, kOffsets, in);
+    RUN(pass, mamba2_scan, grads, {2, 19, 1, 5, true, 0, INFINITY}, kOffsets, in);
   });
 }
 
-TEST(kTraining, training_a_delta_scan) {
+TEST(kTraining, training_a_gated_delta_rule) {
   check_op(isa, [](Pass& pass) {
     train::DeltaTensors in, grads;
     pass.input(in.q, grads.q, kTokens, 6);
@@ -141,7 +141,7 @@ TEST(kTraining, training_a_delta_scan) {
     pass.input(in.initial, grads.initial, kSequences, 2 * 6 * 19);
     pass.output(in.y, grads.y, kTokens, 2 * 19);
     pass.output(in.final, grads.final, kSequences, 2 * 6 * 19);
-    RUN(pass, delta_scan, grads, {2, 1, 6, 19, false}, kOffsets, in);
+    RUN(pass, gated_delta_rule, grads, {2, 1, 6, 19, false}, kOffsets, in);
   });
 }
 

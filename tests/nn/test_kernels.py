@@ -15,9 +15,9 @@ from tests.support.packed_cases import (
     CASES,
     Attention,
     Conv,
-    DeltaScan,
+    GatedDeltaRule,
     GatedNorm,
-    HeadScan,
+    Mamba2Scan,
     SelectiveScan,
 )
 from unpad.errors import UnsupportedError
@@ -31,8 +31,8 @@ each_op = pytest.mark.parametrize("kind", CASES)
 SMALL_TILES = {
     "conv": dict(CHUNK=4, CHANNELS=4),
     "selective_scan": dict(CHUNK=4, RUN=2, CHANNELS=4),
-    "head_scan": dict(CHUNK=16, BLOCK=16),
-    "delta_scan": dict(CHUNK=16, BLOCK=16),
+    "mamba2_scan": dict(CHUNK=16, BLOCK=16),
+    "gated_delta_rule": dict(CHUNK=16, BLOCK=16),
     "attention": dict(CHUNK=16, BLOCK=16),
 }
 EVERYTHING = dict(optional=True, keep_state=True, softplus=True, silu=True)
@@ -41,12 +41,12 @@ NOTHING = dict(optional=False, keep_state=False, softplus=False, silu=False)
 TINY = {
     Conv: ([6, 0, 2], dict(width=5, taps=4), dict(width=3, taps=2)),
     SelectiveScan: ([1, 0, 9], dict(width=5, size=3), dict(width=2, size=2)),
-    HeadScan: (
+    Mamba2Scan: (
         [3, 0, 34],
         dict(groups=1, served=2, width=17, size=18, limits=(0.3, 1)),
         dict(groups=2, served=2, width=2, size=3),
     ),
-    DeltaScan: (
+    GatedDeltaRule: (
         [3, 0, 34],
         dict(groups=1, served=2, width=17, size=18, tiled=False),
         dict(groups=2, served=2, width=2, size=3, tiled=True),
@@ -62,9 +62,12 @@ TINY = {
 REAL = [
     (Conv, dict(width=256, taps=4)),
     (SelectiveScan, dict(width=128, size=16)),
-    (HeadScan, dict(groups=2, served=2, width=64, size=128, limits=(0, torch.inf))),
-    (DeltaScan, dict(groups=2, served=2, width=128, size=128, tiled=False)),
-    (DeltaScan, dict(groups=1, served=2, width=32, size=256, optional=False, keep_state=False)),
+    (Mamba2Scan, dict(groups=2, served=2, width=64, size=128, limits=(0, torch.inf))),
+    (GatedDeltaRule, dict(groups=2, served=2, width=128, size=128, tiled=False)),
+    (
+        GatedDeltaRule,
+        dict(groups=1, served=2, width=32, size=256, optional=False, keep_state=False),
+    ),
     (GatedNorm, dict(size=4096, groups=2)),
     (Attention, dict(groups=2, served=3, size=64, window=None)),
     (Attention, dict(groups=2, served=2, size=128, window=100, optional=False)),
@@ -184,7 +187,7 @@ def test_nothing_crosses_a_boundary_or_waits_for_the_host(kind):
     assert all(x[own].any() and not x[: own.start].any() and not x[own.stop :].any() for x in clean)
 
 
-@pytest.mark.parametrize("kind", [SelectiveScan, HeadScan, DeltaScan])
+@pytest.mark.parametrize("kind", [SelectiveScan, Mamba2Scan, GatedDeltaRule])
 def test_sudden_decays_stay_accurate(kind):
     sizes = TINY[kind][1] | EVERYTHING if GPU else TINY[kind][2] | EVERYTHING | dict(groups=1)
     case = kind(
@@ -227,7 +230,7 @@ def test_wrong_offsets_lead_to_no_row_outside(edges):
 
 
 def test_a_key_too_large_for_a_program_is_refused():
-    case = DeltaScan(0, [1], size=257)
+    case = GatedDeltaRule(0, [1], size=257)
     with pytest.raises(UnsupportedError, match="at most 256"):
         case.packed(**on_device(case))
 

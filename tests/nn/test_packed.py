@@ -8,10 +8,17 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.packed import assert_near, offsets_of, with_gradients
-from tests.support.packed_cases import CASES, Attention, Conv, DeltaScan, HeadScan, SelectiveScan
+from tests.support.packed_cases import (
+    CASES,
+    Attention,
+    Conv,
+    GatedDeltaRule,
+    Mamba2Scan,
+    SelectiveScan,
+)
 from unpad import _native
 from unpad.errors import OptionError
-from unpad.nn import ops, packed, plain
+from unpad.nn import ops, packed, reference
 
 each_op = pytest.mark.parametrize("kind", CASES)
 
@@ -113,7 +120,7 @@ def test_a_batch_may_have_no_tokens(kind):
     assert all(x.isfinite().all() for x in found)
 
 
-@pytest.mark.parametrize("kind", [SelectiveScan, HeadScan, DeltaScan])
+@pytest.mark.parametrize("kind", [SelectiveScan, Mamba2Scan, GatedDeltaRule])
 @pytest.mark.parametrize(("rate", "shift"), [(1e-4, -4.0), (30.0, 20.0)])
 def test_slow_and_sudden_decays_stay_accurate(kind, rate, shift, monkeypatch):
     case = next(
@@ -143,7 +150,7 @@ def test_dropout_drops_its_share_and_follows_the_generator():
     assert not torch.equal(run(1), y)
 
 
-@pytest.mark.parametrize("kind", [Conv, SelectiveScan, HeadScan, DeltaScan, Attention])
+@pytest.mark.parametrize("kind", [Conv, SelectiveScan, Mamba2Scan, GatedDeltaRule, Attention])
 @pytest.mark.parametrize("edges", [[0, 3], [1, 9], [0, 12, 9], [0, -1, 9], [0, 2**32 + 9], [9]])
 def test_bad_offsets_are_refused(kind, edges):
     case = kind(0, [4, 5])
@@ -152,7 +159,7 @@ def test_bad_offsets_are_refused(kind, edges):
         case.run(**dict.fromkeys(case.starts))
     if len(edges) > 1:
         with pytest.raises(OptionError, match="offsets"):
-            plain.causal_conv(torch.ones(9, 1), torch.ones(1, 2), None, case.offsets, True)
+            reference.causal_conv(torch.ones(9, 1), torch.ones(1, 2), None, case.offsets, True)
 
 
 @each_op

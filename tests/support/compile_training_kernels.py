@@ -29,11 +29,11 @@ def arguments_of(module):
             x, x, zeros(256, 16), rows(16), rows(16), zeros(256), zeros(256), x, None, offsets,
             True, False,
         ),
-        "head_scan": (
+        "mamba2_scan": (
             x, rows(4), zeros(4), rows(128), rows(128), zeros(4), zeros(4), None, offsets, 1, 0.0,
             torch.inf, True, False,
         ),
-        "delta_scan": (
+        "gated_delta_rule": (
             x, rows(128), rows(128), rows(2), zeros(2), rows(2), zeros(2), None, offsets, 128,
             False, False,
         ),

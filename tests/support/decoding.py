@@ -73,14 +73,14 @@ def assert_nothing_leaked(llm):
 
 def memory_for(tiny_model, context, prompt, new, width, **arguments):
     """About the least memory= in which one request of this size is accepted."""
-    from unpad.calls.planning import plan_engine
-    from unpad.calls.settings import Settings
+    from unpad.config import EngineConfig
+    from unpad.frontend.planning import plan_engine
     from unpad.models import load_model
 
     model = load_model(open_checkpoint(tiny_model.folder))
     memory = zoo.tight_memory(tiny_model, context, **arguments)
     while True:
-        settings = Settings(
+        settings = EngineConfig(
             kv_dtype="float32", threads=1, context=context, memory=memory, **arguments
         )
         planned = plan_engine(model, settings)

@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 
 from tests.support.zoo import random_ids
-from unpad.backends.base import Reading
-from unpad.engine.drafts.pacing import CPU_KNEE, Pacer
+from unpad.backends.base import SampleOutput
+from unpad.engine.speculative.cost_model import CPU_KNEE, DraftCostModel
 
 
-class Eager(Pacer):
+class Eager(DraftCostModel):
     """Runs every guess, up to a number of rows a step, whatever that costs."""
 
     def __init__(self, most_rows):
@@ -61,7 +61,7 @@ class Scripted:
         if depth >= length or len(written) + depth >= len(output):
             return None
         token = output[len(written) + depth]
-        return Reading(self._wrong(token) if depth == right else token, 0.0)
+        return SampleOutput(self._wrong(token) if depth == right else token, 0.0)
 
 
 def check_rollback(model, new_tokens, **arguments):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import gguf
 import numpy as np
 
-from unpad.backends.base import Readout
+from unpad.backends.base import SampleParams
 from unpad.backends.cpu.backend import NativeBackend
 from unpad.checkpoint.dtypes import BLOCKS
 from unpad.graph import Builder, Weight
@@ -14,7 +14,7 @@ from unpad.ragged import RaggedBatch
 from unpad.state import StateStore
 from unpad.state.pool import Pool
 
-LOGITS = Readout(keep_logits=True, target=0)
+LOGITS = SampleParams(keep_logits=True, target=0)
 
 
 @dataclass

@@ -13,7 +13,7 @@ import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from unpad import _native as native
-from unpad.backends.base import Readout
+from unpad.backends.base import SampleParams
 from unpad.ragged import PageTable, RaggedBatch, StateMap, indices
 
 ROWS, PAGES, SLOTS, ARENA = 40, 12, 3, 1 << 21
@@ -29,9 +29,9 @@ class Case:
         self.numpy = np.random.default_rng(seed)
         self.damage = self.random.choice([0, 0.01, 0.03, 0.1])
         self.instruction_set = self.pick(*native.instruction_sets())
-        self.processor = native.Processor(self.instruction_set, self.pick(1, 1, 3))
+        self.processor = native.CpuContext(self.instruction_set, self.pick(1, 1, 3))
         self.top, self.offsets = ARENA, []
-        self.tables, self.readouts, self.ring_rows = 0, [], []
+        self.tables, self.readouts, self.replay_rows = 0, [], []
 
     def pick(self, *options):
         return self.random.choice(options)
@@ -114,17 +114,17 @@ class Case:
         size = -(-floats // 16) * 64 or 64
         self.call(self.program.set_slot_pool, native.Memory(SLOTS * size), size, SLOTS)
         if self.pick(False, True):
-            self.call(self.program.set_ring, native.Memory(4 * 4096), 4096, 4)
-            self.ring_rows = [0, 1, 2]
+            self.call(self.program.set_replay_buffer, native.Memory(4 * 4096), 4096, 4)
+            self.replay_rows = [0, 1, 2]
 
     def step(self):
         long, start = self.size(ROWS - 3), self.pick(0, 31, 250)
         batch = RaggedBatch.of([range(long), [1, 2, 3]], [start, 0], [long - 1, long + 2])
         table = PageTable(indices(range(10)), indices([0, 9, 10]), indices([0, 11]))
         tables = tuple(self.record(table) for _ in range(self.tables))
-        state = StateMap(tables, indices([0, -1]), indices([1, 2]), indices(self.ring_rows))
+        state = StateMap(tables, indices([0, -1]), indices([1, 2]), indices(self.replay_rows))
         self.program.run(self.record(batch), self.record(state), self.readouts)
-        if self.ring_rows:
+        if self.replay_rows:
             self.call(self.program.replay, 1, 2, 1, 0)
 
     def record(self, record):
@@ -140,7 +140,7 @@ def row_ops(case):
     case.call(program.add_norm, case.call(native.Norm, size, 1e-5, True, weight, weight), x, out)
     case.call(program.add_elementwise, x, out, case.pick(*native.Function), 0.5, x, out)
     case.call(program.add_select_rows, x, case.view(heads * size, True))
-    case.call(program.add_head_columns, 1, size - 1, size, x, case.view(heads * (size - 1)))
+    case.call(program.add_slice_heads, 1, size - 1, size, x, case.view(heads * (size - 1)))
     case.call(program.add_rotary_angles, case.floats(size), 1.0, case.view(2 * size))
 
 
@@ -160,12 +160,12 @@ def head(case):
     ids, f32 = case.size(300), native.Format.f32
     (_, staged, product), (row, readout) = (
         native.matrix_sizes(f32, ids, 8),
-        native.readout_sizes(ids),
+        native.sampler_sizes(ids),
     )
     program, logits, x = case.start(max(product, readout)), case.buffer(row), case.view(8, True)
     program.add_select_rows(case.filled(8), x)
     matrix, cap = case.matrix(f32, ids, 8), case.pick(0.0, 3.0)
-    case.call(program.add_head, matrix, x, 1, logits, case.buffer(staged), cap)
+    case.call(program.add_lm_head, matrix, x, 1, logits, case.buffer(staged), cap)
     some = indices(sorted({case.random.randrange(ids) for _ in range(5)}))
     stages = [
         dict(keep_logits=True, logprobs=case.size(400)),
@@ -180,7 +180,7 @@ def head(case):
     ]
     for _ in range(2):
         fields = {k: v for stage in case.random.sample(stages, 4) for k, v in stage.items()}
-        case.readouts.append(case.record(Readout(**fields)))
+        case.readouts.append(case.record(SampleParams(**fields)))
 
 
 def experts(case):
@@ -209,7 +209,7 @@ def attention(case):
     shared, scratch = case.call(native.attention_sizes, size, group, ROWS)
     program, width = case.start(scratch), heads * group * size
     case.pages(case.call(native.cache_page_bytes, heads, size, kind))
-    cache, keys = case.call(native.Cache, 0, 0, heads, size, kind), case.filled(heads * size)
+    cache, keys = case.call(native.KVCache, 0, 0, heads, size, kind), case.filled(heads * size)
     angles = case.filled(size // 2 * 2) if size > 1 else native.View()
     case.call(program.add_write_cache, cache, keys, keys, angles)
     queries, slopes = case.filled(width), case.floats(heads * group)
@@ -222,8 +222,8 @@ def kept_rows(case):
     case.start()
     case.pages(32 * 4 * width)
     program = case.program = case.call(native.Program, case.program, ROWS)
-    case.call(program.add_keep_rows, 0, 0, case.filled(width))
-    case.call(program.add_previous_rows, 0, 0, case.view(width))
+    case.call(program.add_store_hidden, 0, 0, case.filled(width))
+    case.call(program.add_load_hidden, 0, 0, case.view(width))
 
 
 def scans(case):
@@ -242,10 +242,14 @@ def scans(case):
             case.call(program.add_selective_scan, 0, floats(total), floats(width), x, x, b, b, out)
         case 3:
             case.slots(heads * -(-size // 16) * 16 * state)
-            case.call(program.add_head_scan, 0, 2, rates, rates, rates, 0.0, 9.0, x, dt, b, b, out)
+            case.call(
+                program.add_mamba2_scan, 0, 2, rates, rates, rates, 0.0, 9.0, x, dt, b, b, out
+            )
         case 4:
             case.slots(heads * -(-size // 16) * 16 * state)
-            case.call(program.add_delta_scan, 0, state, True, rates, rates, b, b, x, dt, dt, out)
+            case.call(
+                program.add_gated_delta_rule, 0, state, True, rates, rates, b, b, x, dt, dt, out
+            )
 
 
 def training(case):
@@ -261,12 +265,12 @@ def training(case):
             (offsets, t, c, n, True),
         ),
         (
-            "head_scan",
+            "mamba2_scan",
             dict(scan, dt=by_head, a=per_head, b=(t, 2 * n), c=(t, 2 * n), dt_bias=per_head),
             (offsets, t, h, size, 2, n, True, 0.0, 9.0),
         ),
         (
-            "delta_scan",
+            "gated_delta_rule",
             dict(scan, q=(t, 2 * n), k=(t, 2 * n), v=wide, dt=by_head, beta=by_head, a=per_head),
             (offsets, t, h, 2, n, size, False),
         ),

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from unpad.backends.base import Readout
+from unpad.backends.base import SampleParams
 from unpad.backends.torch.backend import TorchBackend
-from unpad.backends.torch.rank import Options
+from unpad.backends.torch.rank import TorchConfig
 from unpad.backends.torch.reference import run_reference
 from unpad.graph import Builder, Weight
 from unpad.models import Model, WeightSource
@@ -50,13 +50,13 @@ def mamba(g, x, *, inner=40, size=6):
 
 def mamba2(g, x, *, heads=4, head_size=5, size=6):
     widths = heads * head_size, heads, 2 * size, 2 * size
-    h = g.head_scan(*g.split(g.linear("in", x, sum(widths)), *widths), 2, (0.3, 1.5))
+    h = g.mamba2_scan(*g.split(g.linear("in", x, sum(widths)), *widths), 2, (0.3, 1.5))
     return g.linear("out", h, x.width)
 
 
 def delta(g, x, *, heads=4, key_size=12, size=10, tiled=False):
     widths = 2 * key_size, 2 * key_size, heads * size, heads, heads
-    h = g.delta_scan(*g.split(g.linear("in", x, sum(widths)), *widths), key_size, tiled=tiled)
+    h = g.gated_delta_rule(*g.split(g.linear("in", x, sum(widths)), *widths), key_size, tiled=tiled)
     return g.linear("out", h, x.width)
 
 
@@ -110,7 +110,7 @@ def run_steps(model, length, **options):
 
     Returns the logits of some rows of each step, and the reference's.
     """
-    options = Options(**{"dtype": "float32", "kv_dtype": "float32", "threads": 1, **options})
+    options = TorchConfig(**{"dtype": "float32", "kv_dtype": "float32", "threads": 1, **options})
     backend = TorchBackend(model, "", replace(options, step_tokens=length + 8), 1 << 32)
     footprint, pages = backend.footprint, length // 32 + 8
     backend.load([pages] * len(footprint.page_bytes), 8, length + 64)
@@ -134,7 +134,7 @@ def run_steps(model, length, **options):
         ends = np.cumsum([len(tokens) for tokens in new])
         rows = [r for end, t in zip(ends, new, strict=True) for r in range(end - len(t), end)[-6:]]
         batch = RaggedBatch.of(new, [state.length for state in states], rows)
-        readouts = [Readout(keep_logits=True, target=0)] * len(rows)
+        readouts = [SampleParams(keep_logits=True, target=0)] * len(rows)
         found.extend(r.logits for r in backend.run(batch, store.map(states), readouts))
         for state, tokens in zip(states, new, strict=True):
             store.commit(state, len(tokens))

@@ -117,7 +117,7 @@ class SelectiveScan(Case):
         return y if gate is None else y * functional.silu(gate), state
 
 
-class HeadScan(Case):
+class Mamba2Scan(Case):
     def draw(self):
         self.groups, size = self.pick("groups", 1, 1, 2), self.pick("size", 1, 5, 16, 35)
         heads, head_size = (
@@ -141,7 +141,7 @@ class HeadScan(Case):
 
     def packed(self, **tensors):
         options = {"groups": self.groups, "dt_limits": self.limits, "softplus": self.softplus}
-        result = packed.head_scan(**tensors, **options, return_state=self.keep_state)
+        result = packed.mamba2_scan(**tensors, **options, return_state=self.keep_state)
         return result if self.keep_state else (result,)
 
     def alone(self, x, dt, a, b, c, skip, dt_bias, initial_state):
@@ -159,7 +159,7 @@ class HeadScan(Case):
         return (y, state) if self.keep_state else (y,)
 
 
-class DeltaScan(Case):
+class GatedDeltaRule(Case):
     softplus = True
 
     def draw(self):
@@ -183,7 +183,7 @@ class DeltaScan(Case):
 
     def packed(self, **tensors):
         options = {"key_size": self.size, "tiled": self.tiled, "return_state": self.keep_state}
-        result = packed.delta_scan(**tensors, **options)
+        result = packed.gated_delta_rule(**tensors, **options)
         return result if self.keep_state else (result,)
 
     def alone(self, q, k, v, dt, a, beta, dt_bias, initial_state):
@@ -249,4 +249,4 @@ class Attention(Case):
         return (y.transpose(0, 1).flatten(1),)
 
 
-CASES = [Conv, SelectiveScan, HeadScan, DeltaScan, GatedNorm, Attention]
+CASES = [Conv, SelectiveScan, Mamba2Scan, GatedDeltaRule, GatedNorm, Attention]

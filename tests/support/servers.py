@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from unpad.server.running import build_server
+from unpad.server.serve import build_server
 from unpad.server.settings import ServerSettings
 
 HI = [{"role": "user", "content": "Hi"}]

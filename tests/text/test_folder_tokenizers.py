@@ -10,7 +10,7 @@ from tests.support.checkpoint_files import write_folder, write_json
 from tests.support.texts import awkward_texts
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import CheckpointError, PromptError, UnsupportedError
-from unpad.text import TextStream, load_tokenizer
+from unpad.text import Detokenizer, load_tokenizer
 
 
 def load(folder):
@@ -111,7 +111,7 @@ def test_a_word_level_tokenizer_decodes_and_streams(tmp_path):
     backend.save(str(tmp_path / "tokenizer.json"))
     tokenizer = load(tmp_path)
     assert tokenizer.decode(tokenizer.encode("a b a")) == "a b a"
-    assert list(map(TextStream(tokenizer, []).push, [0, 1, 9])) == ["a", " b", ""]
+    assert list(map(Detokenizer(tokenizer, []).push, [0, 1, 9])) == ["a", " b", ""]
     with pytest.raises(PromptError, match="cannot be tokenized"):
         tokenizer.encode("c")
 

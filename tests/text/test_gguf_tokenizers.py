@@ -13,7 +13,7 @@ from tests.support.gguf_tokenizer import add_tokenizer
 from tests.support.texts import awkward_texts
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
-from unpad.text import TextStream, load_tokenizer
+from unpad.text import Detokenizer, load_tokenizer
 
 
 def as_gguf(folder, path, pre="smollm"):
@@ -97,7 +97,7 @@ def test_padding_gives_no_text_and_user_tokens_do(small_folder, tmp_path):
     write_json(small_folder / "config.json", {"vocab_size": 1024})
     tokenizer = load_tokenizer(as_gguf(small_folder, tmp_path / "m.gguf"))
     assert (tokenizer.vocab_size, tokenizer.encode("<think>é à")) == (1002, [1000, 1001])
-    pieces = map(TextStream(tokenizer, [1]).push, [1000, 1010, 2, 1001])
+    pieces = map(Detokenizer(tokenizer, [1]).push, [1000, 1010, 2, 1001])
     assert list(pieces) == ["<think>", "", "", "é à"]
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from unpad.training.options import Options
+from unpad.training.config import TrainConfig
 from unpad.training.run import train
 
 CHATML = (
@@ -103,7 +103,7 @@ class Listener:
 def run(model, data, out, *, stop_after=None, **options):
     listener = Listener(stop_after)
     usual = {"threads": 1, "device": "cpu", "learning_rate": 3e-3}
-    listener.summary = train(Options(str(model), (data,), out, **usual | options), listener)
+    listener.summary = train(TrainConfig(str(model), (data,), out, **usual | options), listener)
     return listener
 
 

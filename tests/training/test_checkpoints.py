@@ -17,7 +17,7 @@ from unpad.checkpoint import open_checkpoint
 from unpad.errors import CheckpointError, DataError, MemoryBudgetError, NumericalError, OptionError
 from unpad.text import load_tokenizer
 from unpad.training import folder as folders
-from unpad.training.options import Options
+from unpad.training.config import TrainConfig
 
 SHORT = {"steps": 6, "batch_tokens": 100, "holdout": 0.2, "eval_every": 2}
 CHAT = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "sat"}]
@@ -67,7 +67,9 @@ def test_a_full_disk_at_any_write_loses_nothing(checkpoint, pairs, tmp_path, mon
 @pytest.mark.parametrize("steps", [4, 6])
 def test_divergence_keeps_the_last_good_checkpoint(checkpoint, pairs, tmp_path, monkeypatch, steps):
     model, options = checkpoint("gpt2"), {"steps": steps, "batch_tokens": 60, "save_every": 1}
-    monkeypatch.setattr(Options, "learning_rate_at", lambda _, at, steps: 1e30 if at > 2 else 1e-3)
+    monkeypatch.setattr(
+        TrainConfig, "learning_rate_at", lambda _, at, steps: 1e30 if at > 2 else 1e-3
+    )
     run(model, pairs, tmp_path / "good", stop_after=3, **options)
     with pytest.raises(NumericalError, match="checkpoint of step 3 is intact"):
         run(model, pairs, tmp_path / "out", **options)
@@ -123,7 +125,7 @@ def test_resuming_refuses_whatever_would_change_the_result(checkpoint, pairs, tm
 
 
 def test_two_runs_cannot_share_a_folder(checkpoint, pairs, tmp_path):
-    first = folders.Folder(tmp_path / "out")
+    first = folders.CheckpointWriter(tmp_path / "out")
     first.start({}, {}, resume=False, overwrite=False)
     with pytest.raises(OptionError, match="another run"):
         run(checkpoint("llama"), pairs, first.path, overwrite=True)
@@ -201,6 +203,6 @@ def test_senseless_options_are_refused(checkpoint, pairs, tmp_path, options, mes
 
 
 def test_the_learning_rate_warms_up_and_decays():
-    options = Options("m", (), Path(), learning_rate=6, warmup_steps=3, schedule="linear")
+    options = TrainConfig("m", (), Path(), learning_rate=6, warmup_steps=3, schedule="linear")
     rates = [options.learning_rate_at(step, 6) for step in range(6)]
     assert rates == pytest.approx([2, 4, 6, 6, 4, 2])

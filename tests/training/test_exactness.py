@@ -16,12 +16,12 @@ from unpad.backends.torch.reference import run_reference
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import UnsupportedError
 from unpad.graph import Builder, Graph, Weight, ops
-from unpad.graph.structure import Op
+from unpad.graph.ir import Op
 from unpad.models import load_model
 from unpad.ragged import RaggedBatch
 from unpad.training import loss, rules
 from unpad.training.batches import Batch
-from unpad.training.initial import initial_weights
+from unpad.training.init import initial_weights
 from unpad.training.network import Network
 
 LENGTHS = [2, 3, 50, 9, 4]

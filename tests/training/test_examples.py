@@ -14,10 +14,10 @@ from unpad.checkpoint import open_checkpoint
 from unpad.errors import DataError, OptionError, TemplateError
 from unpad.text import load_tokenizer
 from unpad.training import examples
-from unpad.training.batches import Batch, Plan, share_out
+from unpad.training.batches import Batch, BatchSchedule, share_out
+from unpad.training.config import TrainConfig
 from unpad.training.corpus import read_corpus
-from unpad.training.examples import Columns, Encoder
-from unpad.training.options import Options
+from unpad.training.examples import Columns, ExampleTokenizer
 
 CHAT = [
     {"role": "system", "content": "be a cat"},
@@ -39,8 +39,8 @@ class Reader:
         path.write_text(content) if isinstance(content, str) else write_rows(path, content)
         return read_corpus(
             [path],
-            Encoder(self.tokenizer, 1, Columns(columns)),
-            Options("model", (path,), self.folder, **options),
+            ExampleTokenizer(self.tokenizer, 1, Columns(columns)),
+            TrainConfig("model", (path,), self.folder, **options),
             max_length=max_length,
             vocab_size=VOCAB_SIZE,
             tell=self.messages.append,
@@ -225,7 +225,7 @@ def test_held_out_sequences_are_not_trained_on(read):
 @given(st.lists(st.integers(1, 64), min_size=1, max_size=80), st.integers(1, 5), st.integers(1, 64))
 def test_every_sequence_is_used_whole_once_an_epoch(lengths, processes, pass_tokens):
     lengths = np.array(lengths)
-    plan = Plan(lengths, 64, 0, epochs=2, steps=None)
+    plan = BatchSchedule(lengths, 64, 0, epochs=2, steps=None)
     steps = list(plan.after(0))
     assert list(plan.after(1)) == steps[1:]
     for epoch in (1, 2):
@@ -242,4 +242,6 @@ def test_every_sequence_is_used_whole_once_an_epoch(lengths, processes, pass_tok
 
 def test_batches_fill_their_budget():
     lengths = np.random.RandomState(0).lognormal(4.3, 0.9, 3000).clip(2, 1400).astype(int)
-    assert lengths.sum() / (2048 * Plan(lengths, 2048, 0, epochs=1, steps=None).steps) > 0.98
+    assert (
+        lengths.sum() / (2048 * BatchSchedule(lengths, 2048, 0, epochs=1, steps=None).steps) > 0.98
+    )

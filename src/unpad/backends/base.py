@@ -12,7 +12,7 @@ from unpad.ragged import Indices, RaggedBatch, Replay, StateMap
 
 
 @dataclass(frozen=True, slots=True)
-class Readout:
+class SampleParams:
     """What to make of one row's logits. The stages run in the order of the fields."""
 
     # Logits and log-probabilities under the model itself, before any of the changes below.
@@ -42,7 +42,7 @@ class Readout:
 
 
 @dataclass(frozen=True, slots=True)
-class Ranking:
+class TopK:
     """Ids, best first. There are fewer than were asked for if the rest are banned."""
 
     ids: Indices
@@ -56,13 +56,13 @@ ALL_BANNED = -2
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class SampleOutput:
     """The answer to a Readout."""
 
     token: int
     logprob: float | None = None
-    likeliest: Ranking | None = None
-    candidates: Ranking | None = None
+    likeliest: TopK | None = None
+    candidates: TopK | None = None
     candidate_logprobs: Floats | None = None  # if logprobs were asked for as well
     logits: Floats | None = None
 
@@ -79,7 +79,7 @@ class Footprint:
     available: int  # free memory where the back end runs
     runtime: int = 0  # what its libraries take
     on_device: bool = False  # all of this is a GPU's memory, so the host's use does not count
-    ring_row_bytes: int = 0  # the inputs of all recurrent ops, for one row
+    replay_row_bytes: int = 0  # the inputs of all recurrent ops, for one row
 
 
 class Backend(Protocol):
@@ -89,12 +89,12 @@ class Backend(Protocol):
     description: str  # one line
     seconds: float  # spent running steps, so far
 
-    def load(self, pages: Sequence[int], slots: int, context: int, ring_rows: int = 0) -> None:
+    def load(self, pages: Sequence[int], slots: int, context: int, replay_rows: int = 0) -> None:
         """Reads the weights, and reserves pages for each cache group, slots, and the ring."""
 
     def run(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
-    ) -> list[Reading] | None:
+        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
+    ) -> list[SampleOutput] | None:
         """One step, with a readout for each output row. None if it was interrupted."""
 
     def replay(self, replays: Sequence[Replay]) -> None:
@@ -107,15 +107,20 @@ class Backend(Protocol):
 
 
 @runtime_checkable
-class Overlapping(Protocol):
+class AsyncBackend(Protocol):
     """A back end whose steps can run while the host works on."""
 
     overlaps: bool
     filler_rows: int  # added to fill buckets, so far
 
     def start(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout], *, fed: bool = False
-    ) -> Callable[[], list[Reading]]:
+        self,
+        batch: RaggedBatch,
+        state: StateMap,
+        readouts: Sequence[SampleParams],
+        *,
+        fed: bool = False,
+    ) -> Callable[[], list[SampleOutput]]:
         """Queues a step, and returns what waits for its readings.
 
         With `fed`, its tokens are not the batch's but those that the step before it chooses.

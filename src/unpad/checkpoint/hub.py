@@ -18,7 +18,7 @@ from pathlib import Path
 from unpad.checkpoint import layout
 from unpad.checkpoint.files import read_json
 from unpad.checkpoint.gguf import part_names
-from unpad.checkpoint.previews import write_preview
+from unpad.checkpoint.headers import write_preview
 from unpad.checkpoint.safetensors import shard_names
 from unpad.errors import CheckpointError, UnpadError
 

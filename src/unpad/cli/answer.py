@@ -16,7 +16,7 @@ Messages = list[dict[str, str]]
 
 
 @dataclass(frozen=True)
-class Ending:
+class RunSummary:
     speed: str
     context_full: bool
 
@@ -33,7 +33,7 @@ def print_answer(
     options: dict[str, Any],
     as_json: bool,
     on_text: Callable[[str], object] = lambda text: None,
-) -> Ending:
+) -> RunSummary:
     """`on_text` hears the best output as it is printed, so Ctrl-C loses none of it."""
     if as_json or max(options.get("num_beams", 1), options.get("num_return_sequences", 1)) > 1:
         return _print_whole(llm, prompt, options, as_json, on_text)
@@ -42,7 +42,7 @@ def print_answer(
 
 def _print_stream(
     llm: "LLM", prompt: str | Messages, options: dict[str, Any], on_text: Callable[[str], object]
-) -> Ending:
+) -> RunSummary:
     start = time.perf_counter()
     arrivals: list[float] = []  # of each token
     reasoning = False
@@ -65,7 +65,7 @@ def _print_stream(
         if seconds := arrivals[-1] - arrivals[0]:
             speed += f" at {(len(arrivals) - 1) / seconds:.1f} tokens/s"
     length = piece.usage.prompt_tokens + len(arrivals)
-    return Ending(speed, piece.finish_reason == "length" and length >= llm.context)
+    return RunSummary(speed, piece.finish_reason == "length" and length >= llm.context)
 
 
 def _print_whole(
@@ -74,7 +74,7 @@ def _print_whole(
     options: dict[str, Any],
     as_json: bool,
     on_text: Callable[[str], object],
-) -> Ending:
+) -> RunSummary:
     start = time.perf_counter()
     if isinstance(prompt, str):
         result = llm.generate(prompt, **options)
@@ -90,7 +90,7 @@ def _print_whole(
             terminal.note(reasoning)
         terminal.write("\n---\n".join(output.text for output in result.outputs) + "\n")
     usage = result.usage
-    return Ending(
+    return RunSummary(
         f"{usage.prompt_tokens} prompt tokens, {usage.completion_tokens} new in {seconds:.2f} s",
         result.finish_reason == "length"
         and usage.prompt_tokens + len(result.token_ids) >= llm.context,

@@ -60,10 +60,10 @@ def batch(
     If it is stopped in any way, the same command goes on from there. A row that fails gets an
     error in place of its result, the others finish, and the exit status is 3.
     """
-    from unpad.jobs.recipe import Recipe
+    from unpad.jobs.config import JobConfig
     from unpad.jobs.run import open_job
 
-    recipe = Recipe(
+    recipe = JobConfig(
         template and checked_text(template, "--template"),
         system and checked_text(system, "--system"),
         chat,
@@ -90,14 +90,18 @@ def batch(
 
 
 def _run(job: "FileJob", model: str, engine: dict[str, Any]) -> dict[str, Any]:
-    from unpad.calls.settings import Settings
-    from unpad.jobs.window import Limits
+    from unpad.config import EngineConfig
+    from unpad.jobs.runner import QueueLimits
 
     before = job.progress
     try:
         with loaded(model, engine) as llm, _progress(before) as show:
             start = time.perf_counter()
-            job.run(llm, Limits.for_steps_of(engine.get("step_tokens", Settings.step_tokens)), show)
+            job.run(
+                llm,
+                QueueLimits.for_steps_of(engine.get("step_tokens", EngineConfig.step_tokens)),
+                show,
+            )
             seconds, stats = time.perf_counter() - start, llm.stats
     except (UnpadError, MemoryError, KeyboardInterrupt):
         if job.resumable and job.progress.written > before.written:

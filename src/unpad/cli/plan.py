@@ -6,7 +6,7 @@ from unpad.cli.flags import EngineFlags, Json, Model
 from unpad.cli.loading import showing_warnings
 
 if TYPE_CHECKING:
-    from unpad.calls.planning import Planned
+    from unpad.frontend.planning import EnginePlan
 
 BAR_WIDTH = 32
 
@@ -19,13 +19,13 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
     from pathlib import Path
     from tempfile import TemporaryDirectory
 
-    from unpad.calls.drafters import load_draft_model, load_with_head
-    from unpad.calls.planning import plan_engine
-    from unpad.calls.settings import Settings
     from unpad.checkpoint import open_checkpoint
+    from unpad.config import EngineConfig
+    from unpad.frontend.draft_models import load_draft_model, load_with_head
+    from unpad.frontend.planning import plan_engine
 
-    names = {field.name for field in fields(Settings)}
-    settings = Settings(**{name: value for name, value in engine.items() if name in names})
+    names = {field.name for field in fields(EngineConfig)}
+    settings = EngineConfig(**{name: value for name, value in engine.items() if name in names})
     with showing_warnings(), TemporaryDirectory(prefix="unpad-plan-") as folder:
         checkpoint = open_checkpoint(
             model, weights=not settings.random_weights, previews=Path(folder)
@@ -42,7 +42,7 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
             terminal.note(f"The figures are those of each of the {settings.tensor_parallel} ranks.")
 
 
-def _figures(planned: "Planned") -> dict[str, int]:
+def _figures(planned: "EnginePlan") -> dict[str, int]:
     from unpad.ragged import PAGE_TOKENS
 
     needs, plan = planned.all_needs, planned.budget.plan

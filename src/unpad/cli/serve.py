@@ -64,7 +64,7 @@ def serve(
     with _listen(host, port) as listener:  # first, so that a taken port is known at once
         _import_in_background()
         with loaded(model, engine) as llm:
-            from unpad.server.running import build_server
+            from unpad.server.serve import build_server
 
             server = build_server(llm, settings)
             # uvicorn drains on SIGTERM, then passes it on to this handler.

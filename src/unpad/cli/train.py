@@ -76,9 +76,9 @@ def train(
     json: Json = False,
 ) -> None:
     """Train or tune a model on packed sequences."""
-    from unpad.training.options import Options
+    from unpad.training.config import TrainConfig
 
-    options = Options(
+    options = TrainConfig(
         model,
         tuple(data),
         out,
@@ -91,7 +91,7 @@ def train(
     )
     require_extra("torch", "training", "torch", "safetensors")
     from unpad.training import run
-    from unpad.training.cluster import is_first_process
+    from unpad.training.distributed import is_first_process
 
     with ExitStack() as stack:
         display = _Display(stack, shown=is_first_process())

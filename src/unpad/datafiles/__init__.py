@@ -1,6 +1,6 @@
 """Users' JSONL, JSON, CSV, Parquet and text files, as streams of rows."""
 
-from unpad.datafiles.opening import DataFile, open_data
+from unpad.datafiles.open import DataFile, open_data
 from unpad.datafiles.rows import BadRow, Row
 from unpad.datafiles.tables import Dialect
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from unpad.datafiles.rows import Place, Row
+from unpad.datafiles.rows import Location, Row
 from unpad.errors import DataError
 from unpad.extras import require_extra
 
@@ -20,7 +20,7 @@ def read_parquet(path: Path) -> Iterator[Row]:
         batches = file.iter_batches(batch_size=256, use_threads=False)
         rows = (fields for batch in batches for fields in batch.to_pylist())
         for number, fields in enumerate(rows, 1):
-            yield Row(Place(str(path), number, "row"), fields)
+            yield Row(Location(str(path), number, "row"), fields)
 
 
 @contextmanager

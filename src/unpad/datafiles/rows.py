@@ -18,7 +18,7 @@ def plain_name(name: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class Location:
     file: str
     line: int  # where the row starts, from 1; in Parquet, the row's number
     unit: str = "line"
@@ -32,7 +32,7 @@ class Place:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    place: Place
+    place: Location
     fields: Mapping[str, Any]  # under the file's own spelling of each name
 
     def key(self, name: str) -> str | None:
@@ -53,7 +53,7 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class BadRow:
-    place: Place
+    place: Location
     cause: str
 
     def error(self) -> DataError:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
-from unpad.datafiles.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Place, Row
+from unpad.datafiles.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Location, Row
 from unpad.errors import DataError, OptionError
 
 HEAD_CHARACTERS = 1 << 20
@@ -87,8 +87,8 @@ class Source:
                 # Files joined with `cat` keep their byte-order marks.
                 yield number, line.removeprefix("\ufeff")
 
-    def place(self, line: int) -> Place:
-        return Place(str(self.path), line)
+    def place(self, line: int) -> Location:
+        return Location(str(self.path), line)
 
     def undecodable(self, line: int, text: str) -> BadRow | None:
         if _UNDECODABLE not in text:

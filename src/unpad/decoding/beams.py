@@ -7,27 +7,29 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from unpad.backends.base import Reading, Readout
-from unpad.decoding.policy import Move
+from unpad.backends.base import SampleOutput, SampleParams
+from unpad.decoding.output_processor import OutputProcessor, OutputState
+from unpad.decoding.policy import Extension
 from unpad.decoding.results import Output
-from unpad.decoding.writing import Passage, Writer
 from unpad.errors import OptionError
 
 
 class BeamSearch:
-    def __init__(self, writer: Writer, has_answer: Callable[[Output], bool] | None = None) -> None:
+    def __init__(
+        self, writer: OutputProcessor, has_answer: Callable[[Output], bool] | None = None
+    ) -> None:
         """`has_answer` says whether an output that was cut short got past its reasoning."""
         self._writer = writer
         self._has_answer = has_answer
         self._options = writer.options
-        self._running: list[tuple[float, Passage]] = [(0.0, writer.begin(with_text=False))]
-        self._finished: list[tuple[float, Passage]] = []  # best first, scores divided by length
+        self._running: list[tuple[float, OutputState]] = [(0.0, writer.begin(with_text=False))]
+        self._finished: list[tuple[float, OutputState]] = []  # best first, scores divided by length
         self._length = 0
         # Enough that the beams stay full even if each one's best candidates all end it.
         self._per_beam = max(2, 1 + len(self._options.end_ids))
         self._candidates = self._per_beam * self._options.num_beams
 
-    def readout(self, sequence: int) -> Readout:
+    def readout(self, sequence: int) -> SampleParams:
         return self._writer.readout(
             self._running[sequence][1],
             sequence,
@@ -36,10 +38,10 @@ class BeamSearch:
             keep_at_least=self._per_beam,
         )
 
-    def advance(self, readings: Sequence[Reading]) -> list[Move]:
+    def advance(self, readings: Sequence[SampleOutput]) -> list[Extension]:
         options, width = self._options, self._options.num_beams
         self._length += 1
-        going_on: list[tuple[float, Passage, Move]] = []
+        going_on: list[tuple[float, OutputState, Extension]] = []
         last = self._length >= self._writer.max_new_tokens
         rank, chosen = 0, set()
         for score, parent, index in self._best_candidates(readings):
@@ -56,7 +58,7 @@ class BeamSearch:
                     continue
                 chosen.add(choice)
             if not passage.finish_reason:
-                going_on.append((score, passage, Move(parent, token)))
+                going_on.append((score, passage, Extension(parent, token)))
             elif rank < width:
                 self._finished.append((score / self._length**options.length_penalty, passage))
             rank += 1
@@ -76,7 +78,7 @@ class BeamSearch:
         best = (self._finished or self._running)[: self._options.num_return_sequences]
         return [self._writer.output(passage, score) for score, passage in best]
 
-    def _shortfall(self, passage: Passage) -> int:
+    def _shortfall(self, passage: OutputState) -> int:
         """Whatever they score, beams with no answer come last, after unmet constraints."""
         if passage.finish_reason != "length":
             return 0
@@ -84,7 +86,9 @@ class BeamSearch:
             return 2
         return int(passage.constraint is not None)
 
-    def _best_candidates(self, readings: Sequence[Reading]) -> Iterator[tuple[float, int, int]]:
+    def _best_candidates(
+        self, readings: Sequence[SampleOutput]
+    ) -> Iterator[tuple[float, int, int]]:
         """Best first: each one's running score, its beam, and its place in that beam's ranking."""
         rankings = [reading.candidates for reading in readings if reading.candidates]
         counts = np.array([len(ranking.ids) for ranking in rankings])

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unpad.backends.base import Reading, Readout
-from unpad.decoding.catalogue import Catalogue
-from unpad.decoding.policy import Move
+from unpad.backends.base import SampleOutput, SampleParams
+from unpad.decoding.choice_trie import ChoiceTrie
+from unpad.decoding.policy import Extension
 
 
 class LabelScoring:
-    def __init__(self, catalogue: Catalogue) -> None:
+    def __init__(self, catalogue: ChoiceTrie) -> None:
         self._frontier = [(catalogue.root, 0.0)]
         self._logprobs: dict[str, float] = {}
 
-    def readout(self, sequence: int) -> Readout:
+    def readout(self, sequence: int) -> SampleParams:
         allowed = self._frontier[sequence][0].allowed()
-        return Readout(normalise=True, allowed=allowed, candidates=len(allowed))
+        return SampleParams(normalise=True, allowed=allowed, candidates=len(allowed))
 
-    def advance(self, readings: Sequence[Reading]) -> list[Move]:
+    def advance(self, readings: Sequence[SampleOutput]) -> list[Extension]:
         frontier, moves = [], []
         for parent, ((node, so_far), reading) in enumerate(
             zip(self._frontier, readings, strict=True)
@@ -29,7 +29,7 @@ class LabelScoring:
                 child = node.after(token)
                 if child.text is None:
                     frontier.append((child, so_far + score))
-                    moves.append(Move(parent, token))
+                    moves.append(Extension(parent, token))
                 else:  # with several EOS tokens, a label ends in several ways
                     earlier = self._logprobs.get(child.text, -np.inf)
                     self._logprobs[child.text] = float(np.logaddexp(earlier, so_far + score))

@@ -11,7 +11,7 @@ from unpad.ragged import Indices, indices
 
 
 @dataclass(slots=True)
-class Tally:
+class TokenCounts:
     """An output's tokens, counted as they come, so that no step loops over them all."""
 
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
@@ -19,8 +19,8 @@ class Tally:
     counts: "array[int]" = field(default_factory=lambda: array("i"))  # of each distinct token
     places: dict[int, int] = field(default_factory=dict)  # in `distinct`
 
-    def copy(self) -> "Tally":
-        return Tally(self.tokens[:], self.distinct[:], self.counts[:], self.places.copy())
+    def copy(self) -> "TokenCounts":
+        return TokenCounts(self.tokens[:], self.distinct[:], self.counts[:], self.places.copy())
 
     def follow(self, written: Sequence[int]) -> None:
         for token in written[len(self.tokens) :]:
@@ -46,13 +46,13 @@ class Penalties:
             options.presence_penalty or options.frequency_penalty or options.no_repeat_ngram_size
         )
 
-    def repeated(self, tally: Tally) -> Indices:
+    def repeated(self, tally: TokenCounts) -> Indices:
         """Each token of the prompt and the output, once."""
         written = np.array(tally.distinct, np.int32)
         new = written[~self._in_prompt.take(written, mode="clip")]
         return np.concatenate([self._distinct, new])
 
-    def biases(self, tally: Tally) -> list[tuple[Indices, np.ndarray]]:
+    def biases(self, tally: TokenCounts) -> list[tuple[Indices, np.ndarray]]:
         """Tokens, and what is added to their scores."""
         options, biases = self._options, []
         if options.presence_penalty or options.frequency_penalty:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from unpad.backends.base import Reading, Readout
+from unpad.backends.base import SampleOutput, SampleParams
 from unpad.ragged import Indices
 
 
-class Move(NamedTuple):
+class Extension(NamedTuple):
     """A sequence of the next round: one of this round's, and its next token."""
 
     parent: int
@@ -17,10 +17,10 @@ class Move(NamedTuple):
 class Policy(Protocol):
     """Starts with one sequence, the prompt, and goes in rounds."""
 
-    def readout(self, sequence: int) -> Readout:
+    def readout(self, sequence: int) -> SampleParams:
         """What to read from the last token of one of this round's sequences."""
 
-    def advance(self, readings: Sequence[Reading]) -> list[Move]:
+    def advance(self, readings: Sequence[SampleOutput]) -> list[Extension]:
         """The next round; none ends the request. A parent named twice forks, one left out ends."""
 
 

@@ -6,18 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from unpad.backends.base import Ranking, Reading, Readout
-from unpad.decoding.policy import Constraint, Move
+from unpad.backends.base import SampleOutput, SampleParams, TopK
+from unpad.decoding.output_processor import OutputProcessor, OutputState
+from unpad.decoding.policy import Constraint, Extension
 from unpad.decoding.results import Output, Piece
-from unpad.decoding.writing import Passage, Writer
 from unpad.errors import UnpadError
 
 
-class Foresight:
+class DraftOutput:
     """An output as it would stand after some guessed tokens, and how each row would be read."""
 
     def __init__(
-        self, writer: Writer, output: Passage, index: int, write: Callable[..., bool]
+        self, writer: OutputProcessor, output: OutputState, index: int, write: Callable[..., bool]
     ) -> None:
         self._writer, self._index, self._write = writer, index, write
         self._supposed = output.for_guessing()
@@ -50,7 +50,7 @@ class Foresight:
         self.readouts.append(self._writer.readout(supposed, self._index))
         return True
 
-    def confirm(self, place: int, reading: Reading) -> bool:
+    def confirm(self, place: int, reading: SampleOutput) -> bool:
         """Writes the guess at this place if the reading agrees. True if the output goes on then."""
         return reading.token == self.tokens[place] and self._write(
             reading.token, reading.logprob, reading.likeliest, self._constraints[place]
@@ -58,7 +58,9 @@ class Foresight:
 
 
 class Sampling:
-    def __init__(self, writer: Writer, on_piece: Callable[[Piece], None] | None = None) -> None:
+    def __init__(
+        self, writer: OutputProcessor, on_piece: Callable[[Piece], None] | None = None
+    ) -> None:
         self._writer = writer
         self._on_piece = on_piece
         first = writer.begin(with_text=on_piece is not None)
@@ -66,14 +68,14 @@ class Sampling:
         self._active = list(range(len(self._passages)))  # the output that each sequence writes
         self._forking = len(self._passages) > 1
 
-    def readout(self, sequence: int) -> Readout:
+    def readout(self, sequence: int) -> SampleParams:
         index = self._active[sequence]
         if self._forking:
             draws = np.array([self._writer.draw(sample, 0) for sample in self._active])
             return self._writer.readout(self._passages[0], 0, draws=draws)
         return self._writer.readout(self._passages[index], index)
 
-    def foresee(self, sequence: int) -> Readout | None:
+    def foresee(self, sequence: int) -> SampleParams | None:
         """Next round's readout, if it may be needed and does not depend on this round's token."""
         index = self._active[sequence]
         passage = self._passages[index]
@@ -91,12 +93,12 @@ class Sampling:
             self._writer.max_new_tokens - len(self._passages[self._active[sequence]].token_ids) - 1
         )
 
-    def look_ahead(self, sequence: int) -> Foresight:
+    def look_ahead(self, sequence: int) -> DraftOutput:
         """In any round but the first. Its confirmed guesses come before the round's own token."""
         index = self._active[sequence]
-        return Foresight(self._writer, self._passages[index], index, partial(self._write, index))
+        return DraftOutput(self._writer, self._passages[index], index, partial(self._write, index))
 
-    def advance(self, readings: Sequence[Reading]) -> list[Move]:
+    def advance(self, readings: Sequence[SampleOutput]) -> list[Extension]:
         moves, active = [], []
         for sequence, index in enumerate(self._active):
             parent = 0 if self._forking else sequence
@@ -108,7 +110,7 @@ class Sampling:
                     logprob = float(reading.candidate_logprobs[index])
             stopped = self._passages[index].finish_reason  # by a confirmed guess
             if not stopped and self._write(index, token, logprob, reading.likeliest):
-                moves.append(Move(parent, token))
+                moves.append(Extension(parent, token))
                 active.append(index)
         self._active, self._forking = active, False
         return moves
@@ -121,7 +123,7 @@ class Sampling:
         index: int,
         token: int,
         logprob: float | None,
-        likeliest: Ranking | None,
+        likeliest: TopK | None,
         after: Constraint | None = None,
     ) -> bool:
         """True if the output goes on."""

@@ -7,12 +7,19 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from unpad.backends.base import ALL_BANNED, NOT_FINITE, Backend, Overlapping, Reading, Readout
-from unpad.engine.ahead import Flight, is_steady, start_next
-from unpad.engine.drafts.drafting import Drafting
-from unpad.engine.drafts.verifying import ring_rows, verify
+from unpad.backends.base import (
+    ALL_BANNED,
+    NOT_FINITE,
+    AsyncBackend,
+    Backend,
+    SampleOutput,
+    SampleParams,
+)
+from unpad.engine.overlap import PendingStep, is_steady, start_next
 from unpad.engine.request import Request
 from unpad.engine.scheduler import Chunk, Scheduler
+from unpad.engine.speculative.speculator import Speculator
+from unpad.engine.speculative.verify import replay_rows, verify
 from unpad.errors import EngineClosedError, NumericalError, OptionError
 from unpad.ragged import RaggedBatch
 
@@ -40,7 +47,7 @@ class Engine:
     """Other threads call submit, cancel, stats and close. All else is the engine thread's."""
 
     def __init__(
-        self, backend: Backend, scheduler: Scheduler, drafting: Drafting | None = None
+        self, backend: Backend, scheduler: Scheduler, drafting: Speculator | None = None
     ) -> None:
         self._backend = backend
         self._scheduler = scheduler
@@ -48,8 +55,8 @@ class Engine:
         self._drafted = self._accepted = 0
         self._process = os.getpid()
         self._steps = self._tokens_computed = self._logit_rows = self._unwanted_rows = 0
-        self._device = backend if isinstance(backend, Overlapping) else None
-        self._flight: Flight | None = None
+        self._device = backend if isinstance(backend, AsyncBackend) else None
+        self._flight: PendingStep | None = None
         self._unscheduled = False  # requests have arrived since the scheduler last chose
 
         self._lock = threading.RLock()  # a collected stream may cancel from inside any call
@@ -164,11 +171,11 @@ class Engine:
         batch, readouts, counts = _assemble(chunks)
         states = [chunk.state for chunk in chunks]
         state = (
-            store.map(states, ring_rows(chunks)) if drafted and store.slots else store.map(states)
+            store.map(states, replay_rows(chunks)) if drafted and store.slots else store.map(states)
         )
         # Guessing needs each step's tokens, so it rules out running a step ahead.
         if not drafting and self._device and self._device.overlaps and is_steady(chunks, scheduler):
-            return self._land(Flight(chunks, self._device.start(batch, state, readouts)))
+            return self._land(PendingStep(chunks, self._device.start(batch, state, readouts)))
         with self._lock:
             self._in_step = chunks
             self._backend.interrupt(self._closed or all(c.request.cancelled for c in chunks))
@@ -202,7 +209,7 @@ class Engine:
         if drafting:
             drafting.learn()
 
-    def _land(self, flight: Flight) -> None:
+    def _land(self, flight: PendingStep) -> None:
         """Ends a step that is under way, having first started the next if that can be done."""
         assert self._device
         self._flight = None
@@ -268,11 +275,11 @@ class Engine:
             self._end(request, error)
 
 
-def _assemble(chunks: list[Chunk]) -> tuple[RaggedBatch, list[Readout], list[int]]:
+def _assemble(chunks: list[Chunk]) -> tuple[RaggedBatch, list[SampleParams], list[int]]:
     """The batch, its readouts, and how many of those are each chunk's."""
     sequences, starts, counts = [], [], []
     output_rows: list[int] = []
-    readouts: list[Readout] = []
+    readouts: list[SampleParams] = []
     row = 0
     for chunk in chunks:
         request, start = chunk.request, chunk.state.length
@@ -299,13 +306,13 @@ def _assemble(chunks: list[Chunk]) -> tuple[RaggedBatch, list[Readout], list[int
     return RaggedBatch.of(sequences, starts, output_rows), readouts, counts
 
 
-def _deliver(chunk: Chunk, readings: list[Reading]) -> None:
+def _deliver(chunk: Chunk, readings: list[SampleOutput]) -> None:
     request, branch = chunk.request, chunk.branch
     if request.policy and chunk.state.length == len(request.prompt) + len(branch.tokens):
         branch.reading = readings.pop()
     request.prompt_readings += readings
     if any(reading.token == NOT_FINITE for reading in readings):
-        request.prompt_readings[-1] = Reading(NOT_FINITE)
+        request.prompt_readings[-1] = SampleOutput(NOT_FINITE)
 
 
 def _not_finite() -> NumericalError:

@@ -3,30 +3,30 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from unpad.backends.base import Reading, Readout
-from unpad.decoding.policy import Move, Policy
-from unpad.engine.drafts.lookup import Lookup
-from unpad.engine.drafts.odds import Odds
+from unpad.backends.base import SampleOutput, SampleParams
+from unpad.decoding.policy import Extension, Policy
+from unpad.engine.speculative.acceptance import AcceptanceRate
+from unpad.engine.speculative.ngram import NgramProposer
 from unpad.state import SequenceState
 
 
 @dataclass(frozen=True, slots=True)
-class Track:
+class DraftState:
     """What drafting has learned of one sequence."""
 
-    lookup: Lookup | None
-    lookup_odds: Odds
-    guess_odds: Odds
+    lookup: NgramProposer | None
+    lookup_odds: AcceptanceRate
+    guess_odds: AcceptanceRate
 
 
 @dataclass(eq=False, slots=True)
-class Branch:
+class Seq:
     """One sequence: the request's prompt, then tokens of its own."""
 
     tokens: list[int] = field(default_factory=list)
     state: SequenceState | None = None  # None until admitted, and after preemption
-    reading: Reading | None = None  # of its last token, while it waits for the round to end
-    track: Track | None = None
+    reading: SampleOutput | None = None  # of its last token, while it waits for the round to end
+    track: DraftState | None = None
 
 
 @dataclass(eq=False)
@@ -34,30 +34,30 @@ class Request:
     prompt: list[int]
     policy: Policy | None  # None only reads the prompt
     # What to read at each position of the prompt. With a policy, the last position is the policy's.
-    prompt_readout: Callable[[int], Readout] | None = None
+    prompt_readout: Callable[[int], SampleParams] | None = None
     width: int = 1  # the most sequences that it will have at once
     streamed: bool = False  # someone watches each token arrive
     # Lengths at which a later prompt is likely to part from this one.
     checkpoints: list[int] = field(default_factory=list)
     # Where it would end, it pauses: its caller sets `moves` and submits it again, or cancels it.
     pauses: bool = False
-    moves: list[Move] = field(default_factory=list)
+    moves: list[Extension] = field(default_factory=list)
     # Called once for each submission, on the engine's thread, unless the request is cancelled.
     on_end: Callable[[BaseException | None], None] | None = None
 
-    prompt_readings: list[Reading] = field(default_factory=list)
+    prompt_readings: list[SampleOutput] = field(default_factory=list)
     cached_tokens: int | None = None  # known once it is admitted
     first_token_at: float | None = None  # by time.perf_counter
     cancelled: bool = False
 
     # The scheduler's own.
-    branches: list[Branch] = field(default_factory=lambda: [Branch()])
+    branches: list[Seq] = field(default_factory=lambda: [Seq()])
     key: bytes = b""  # the prompt, as the prefix cache knows it
     running: bool = False
     drafts: bool = True
     leader: "tuple[Request, int] | None" = None  # who is computing its prefix, and how much of it
 
-    def tokens(self, branch: Branch, start: int, stop: int) -> list[int]:
+    def tokens(self, branch: Seq, start: int, stop: int) -> list[int]:
         length = len(self.prompt)
         if start >= length:
             return branch.tokens[start - length : stop - length]

@@ -8,12 +8,12 @@ same bits. The oldest request fits by itself, so there is always progress.
 from collections import deque
 from dataclasses import dataclass
 
-from unpad.decoding.policy import Move
-from unpad.decoding.sampling import Foresight
-from unpad.engine.request import Branch, Request
-from unpad.engine.reuse import Reuse
+from unpad.decoding.policy import Extension
+from unpad.decoding.sampling import DraftOutput
+from unpad.engine.prefix_policy import PrefixPolicy
+from unpad.engine.request import Request, Seq
 from unpad.state import SequenceState, StateStore
-from unpad.state.budget import Needs
+from unpad.state.budget import CacheSizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,14 +22,14 @@ class Chunk:
 
     request: Request
     index: int
-    branch: Branch
+    branch: Seq
     state: SequenceState
     rows: int
-    foresight: Foresight | None = None  # if the rows after the first are a draft
+    foresight: DraftOutput | None = None  # if the rows after the first are a draft
 
 
 class Scheduler:
-    def __init__(self, store: StateStore, needs: Needs, reuse: Reuse) -> None:
+    def __init__(self, store: StateStore, needs: CacheSizer, reuse: PrefixPolicy) -> None:
         self.store = store
         self.reuse = reuse
         self._needs = needs
@@ -94,16 +94,14 @@ class Scheduler:
             self.reuse.on_progress(request, state)
             self._share_prompt(request, state)
 
-    def follow(self, request: Request, moves: list[Move]) -> None:
+    def follow(self, request: Request, moves: list[Extension]) -> None:
         """Starts a request's next round."""
         parents, request.branches = request.branches, []
         last_child = {move.parent: index for index, move in enumerate(moves)}
         for index, (parent, token) in enumerate(moves):
             branch = parents[parent]
             if index != last_child[parent]:
-                branch = Branch(
-                    branch.tokens.copy(), branch.state and self.store.fork(branch.state)
-                )
+                branch = Seq(branch.tokens.copy(), branch.state and self.store.fork(branch.state))
             branch.tokens.append(token)
             branch.reading = None
             request.branches.append(branch)
@@ -132,7 +130,7 @@ class Scheduler:
             self.remove(request)
         self.waiting = deque(request for request in self.waiting if not request.cancelled)
 
-    def _stop(self, request: Request, branch: Branch) -> int:
+    def _stop(self, request: Request, branch: Seq) -> int:
         """Where a chunk must end: at a checkpoint, at the prompt's fork, or with the tokens."""
         assert branch.state
         if branch.state.length < len(request.prompt):

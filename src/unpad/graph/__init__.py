@@ -1,6 +1,6 @@
 """A model as a straight list of coarse ops."""
 
 from unpad.graph.builder import Builder
-from unpad.graph.structure import Cache, Graph, Node, Rows, State, Value, Weight
+from unpad.graph.ir import Graph, KVCache, Node, RecurrentState, Rows, Value, Weight
 
-__all__ = ["Builder", "Cache", "Graph", "Node", "Rows", "State", "Value", "Weight"]
+__all__ = ["Builder", "Graph", "KVCache", "Node", "RecurrentState", "Rows", "Value", "Weight"]

@@ -7,7 +7,7 @@ from math import gcd
 from typing import Literal
 
 from unpad.graph import ops
-from unpad.graph.structure import Cache, Graph, Node, Op, State, Value, Weight
+from unpad.graph.ir import Graph, KVCache, Node, Op, RecurrentState, Value, Weight
 
 
 @dataclass(frozen=True)
@@ -86,26 +86,26 @@ class Builder:
         if sum(widths) != x.width:
             raise ValueError(f"cannot split {x.width} columns into {widths}")
         edges = pairwise(accumulate(widths, initial=0))
-        return [self.emit(ops.Columns(start, stop), stop - start, x) for start, stop in edges]
+        return [self.emit(ops.Slice(start, stop), stop - start, x) for start, stop in edges]
 
     def split_heads(self, x: Value, size: int, parts: int) -> list[Value]:
         """For heads that each hold several parts of this size: every head's first, and so on."""
         return [
-            self.emit(ops.HeadColumns(start, start + size, parts * size), x.width // parts, x)
+            self.emit(ops.SliceHeads(start, start + size, parts * size), x.width // parts, x)
             for start in range(0, parts * size, size)
         ]
 
     def join(self, a: Value, b: Value) -> Value:
-        return self.emit(ops.Join(), a.width + b.width, a, b)
+        return self.emit(ops.Concat(), a.width + b.width, a, b)
 
-    def previous_rows(self, width: int) -> tuple[Value, Cache]:
+    def load_hidden(self, width: int) -> tuple[Value, KVCache]:
         """For an even width. A window of 2 leaves a sequence the page of its last row alone."""
         size = gcd(width // 2, 128)
-        cache = Cache(self.path, width // 2 // size, size, window=2)
-        return self.emit(ops.PreviousRows(cache), width), cache
+        cache = KVCache(self.path, width // 2 // size, size, window=2)
+        return self.emit(ops.LoadHidden(cache), width), cache
 
-    def keep_rows(self, x: Value, cache: Cache) -> None:
-        self.nodes.append(Node(ops.KeepRows(cache), (x,), None, self.path))
+    def store_hidden(self, x: Value, cache: KVCache) -> None:
+        self.nodes.append(Node(ops.StoreHidden(cache), (x,), None, self.path))
 
     def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0) -> Value:
         return self.emit(ops.RotaryAngles(tuple(frequencies), scale), 2 * len(frequencies))
@@ -115,15 +115,15 @@ class Builder:
 
     def write_cache(
         self, keys: Value, values: Value, head_size: int, window: int | None = None
-    ) -> Cache:
-        cache = Cache(self.path, _same_width(keys, values) // head_size, head_size, window)
+    ) -> KVCache:
+        cache = KVCache(self.path, _same_width(keys, values) // head_size, head_size, window)
         self.nodes.append(Node(ops.WriteCache(cache), (keys, values), None, self.path))
         return cache
 
     def attend(
         self,
         queries: Value,
-        cache: Cache,
+        cache: KVCache,
         scale: float,
         *,
         alibi_slopes: Sequence[float] = (),
@@ -137,32 +137,36 @@ class Builder:
         op = ops.CausalConv(
             g.weight("weight", x.width, 1, taps),
             g.weight("bias", x.width) if bias else None,
-            State(g.path, (taps - 1, x.width)),
+            RecurrentState(g.path, (taps - 1, x.width)),
         )
         return g.emit(op, x.width, x)
 
     def selective_scan(self, x: Value, dt: Value, b: Value, c: Value) -> Value:
         shape = (_same_width(x, dt), _same_width(b, c))
         op = ops.SelectiveScan(
-            self.weight("A_log", *shape), self.weight("D", x.width), State(self.path, shape)
+            self.weight("A_log", *shape),
+            self.weight("D", x.width),
+            RecurrentState(self.path, shape),
         )
         return self.emit(op, x.width, x, dt, b, c)
 
-    def head_scan(
+    def mamba2_scan(
         self, x: Value, dt: Value, b: Value, c: Value, groups: int, dt_limits: tuple[float, float]
     ) -> Value:
         heads = dt.width
         a_log, skip, dt_bias = (self.weight(name, heads) for name in ("A_log", "D", "dt_bias"))
-        state = State(self.path, (heads, x.width // heads, _same_width(b, c) // groups))
-        op = ops.HeadScan(a_log, skip, dt_bias, dt_limits, groups, state)
+        state = RecurrentState(self.path, (heads, x.width // heads, _same_width(b, c) // groups))
+        op = ops.Mamba2Scan(a_log, skip, dt_bias, dt_limits, groups, state)
         return self.emit(op, x.width, x, dt, b, c)
 
-    def delta_scan(
+    def gated_delta_rule(
         self, q: Value, k: Value, v: Value, a: Value, b: Value, key_size: int, *, tiled: bool
     ) -> Value:
         heads = _same_width(a, b)
-        state = State(self.path, (heads, key_size, v.width // heads))
-        op = ops.DeltaScan(self.weight("A_log", heads), self.weight("dt_bias", heads), state, tiled)
+        state = RecurrentState(self.path, (heads, key_size, v.width // heads))
+        op = ops.GatedDeltaRule(
+            self.weight("A_log", heads), self.weight("dt_bias", heads), state, tiled
+        )
         return self.emit(op, v.width, q, k, v, a, b)
 
     def route(
@@ -194,7 +198,7 @@ class Builder:
         if tied:
             embeds = (node.op for node in self.nodes if isinstance(node.op, ops.Embed))
             weight = next(op.table for op in embeds if op.index == "tokens")
-        g.emit(ops.Head(weight, cap), vocab_size, x)
+        g.emit(ops.LMHead(weight, cap), vocab_size, x)
         return Graph(tuple(self.nodes))
 
     def _child(self, name: str) -> str:

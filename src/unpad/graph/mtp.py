@@ -12,12 +12,12 @@ from dataclasses import replace
 from math import prod
 
 from unpad.graph import ops, passes
-from unpad.graph.structure import Graph, Node, Value, Weight
+from unpad.graph.ir import Graph, Node, Value, Weight
 
 
 def joint(graph: Graph, mtp: Graph) -> Graph:
     """The model, then all of the head on the model's hidden rows: both predictions of each row."""
-    keep = next(node for node in mtp.nodes if isinstance(node.op, ops.KeepRows))
+    keep = next(node for node in mtp.nodes if isinstance(node.op, ops.StoreHidden))
     rest = (node for node in mtp.nodes if node is not keep)
     return Graph((*graph.nodes, replace(keep, inputs=graph.nodes[-1].inputs), *rest))
 
@@ -44,7 +44,7 @@ def _weights_read(graph: Graph) -> float:
     total = 0.0
     for node in graph.nodes:
         match op := node.op:
-            case ops.Linear() | ops.Head():
+            case ops.Linear() | ops.LMHead():
                 total += prod(op.weight.shape)
             case ops.Experts():
                 total += node.inputs[1].width // 2 * 3 * prod(op.down.shape[1:])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from unpad.graph.structure import Cache, Op, State, Weight
+from unpad.graph.ir import KVCache, Op, RecurrentState, Weight
 
 Function = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 
@@ -67,7 +67,7 @@ class Scale(Op):
 
 
 @dataclass(frozen=True)
-class Columns(Op):
+class Slice(Op):
     """(x) -> x[:, start:stop], without a copy."""
 
     start: int
@@ -75,7 +75,7 @@ class Columns(Op):
 
 
 @dataclass(frozen=True)
-class HeadColumns(Op):
+class SliceHeads(Op):
     """(x) -> columns start to stop of each head of x, side by side."""
 
     start: int
@@ -84,7 +84,7 @@ class HeadColumns(Op):
 
 
 @dataclass(frozen=True)
-class Join(Op):
+class Concat(Op):
     """(a, b) -> the columns of a, then those of b."""
 
 
@@ -114,7 +114,7 @@ class Rope(Op):
 class WriteCache(Op):
     """(keys, values) -> nothing. Once fused, (keys, values, angles) rotates the keys first."""
 
-    cache: Cache
+    cache: KVCache
 
 
 @dataclass(frozen=True)
@@ -124,24 +124,24 @@ class Attend(Op):
     Once fused, (queries, angles) rotates the queries first.
     """
 
-    cache: Cache
+    cache: KVCache
     scale: float
     alibi_slopes: tuple[float, ...] = ()  # per query head
     dropout: float = 0.0  # in training only
 
 
 @dataclass(frozen=True)
-class KeepRows(Op):
+class StoreHidden(Op):
     """(x) -> nothing. Each row goes into its position's page, as wide as a key and a value."""
 
-    cache: Cache
+    cache: KVCache
 
 
 @dataclass(frozen=True)
-class PreviousRows(Op):
+class LoadHidden(Op):
     """() -> the row that was kept for the position before each row's; zeros at position 0."""
 
-    cache: Cache
+    cache: KVCache
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ class CausalConv(Op):
 
     weight: Weight
     bias: Weight | None
-    state: State
+    state: RecurrentState
 
 
 @dataclass(frozen=True)
@@ -165,11 +165,11 @@ class SelectiveScan(Op):
 
     a_log: Weight  # [columns, size]
     skip: Weight  # [columns]
-    state: State
+    state: RecurrentState
 
 
 @dataclass(frozen=True)
-class HeadScan(Op):
+class Mamba2Scan(Op):
     """(x, dt, B, C) -> Mamba-2's scan. The state is [heads, head size, size].
 
     As SelectiveScan, but with one dt, a_log and skip per head, B and C per group of heads, and
@@ -181,11 +181,11 @@ class HeadScan(Op):
     dt_bias: Weight
     dt_limits: tuple[float, float]
     groups: int
-    state: State
+    state: RecurrentState
 
 
 @dataclass(frozen=True)
-class DeltaScan(Op):
+class GatedDeltaRule(Op):
     """(q, k, v, a, b) -> Gated DeltaNet's scan. The state S is [heads, key size, value size].
 
     a and b have a column for each head of v. q and k may have fewer heads, each of which serves a
@@ -196,7 +196,7 @@ class DeltaScan(Op):
 
     a_log: Weight  # [heads]
     dt_bias: Weight  # [heads]
-    state: State
+    state: RecurrentState
     tiled: bool = False  # the order of the heads in a GGUF file
 
 
@@ -224,7 +224,7 @@ class Experts(Op):
 
 
 @dataclass(frozen=True)
-class Head(Op):
+class LMHead(Op):
     """(x) -> logits. Back ends compute them a few rows at a time and reduce them at once."""
 
     weight: Weight
@@ -257,4 +257,4 @@ class Projection(Op):
 
 
 # These read or write other rows' state, so they need every row of the step.
-SEQUENCE_OPS = (WriteCache, KeepRows, CausalConv, SelectiveScan, HeadScan, DeltaScan)
+SEQUENCE_OPS = (WriteCache, StoreHidden, CausalConv, SelectiveScan, Mamba2Scan, GatedDeltaRule)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from unpad.graph import ops
-from unpad.graph.structure import Graph, Node, Rows, Value, Weight
+from unpad.graph.ir import Graph, Node, Rows, Value, Weight
 
 # Matrices with equal keys can be stored as one.
 MergeKey = Callable[[Weight], Hashable]
@@ -97,7 +97,7 @@ def merge_linears(graph: Graph, merge_key: MergeKey) -> Graph:
             nodes = [replace(first, op=ops.Projection(tuple(linears.values())), output=joined)]
             start = 0
             for node, linear in members:
-                columns = ops.Columns(start, start + linear.weight.outputs)
+                columns = ops.Slice(start, start + linear.weight.outputs)
                 nodes.append(replace(node, op=columns, inputs=(joined,)))
                 start = columns.stop
             edit.replace(first, *nodes)

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 
 from unpad.errors import OptionError
 from unpad.graph import ops
+from unpad.graph.ir import Graph, KVCache, Node, Op, RecurrentState, Value, Weight
 from unpad.graph.passes import drop_dropout
-from unpad.graph.structure import Cache, Graph, Node, Op, State, Value, Weight
 
 Index = NDArray[np.int64]  # ascending
 
 _SPLIT_BY_FIRST_INPUT = (
-    *(ops.Norm, ops.Columns, ops.HeadColumns, ops.Rope, ops.Attend, ops.Scale, ops.Activation),
-    *(ops.CausalConv, ops.SelectiveScan, ops.HeadScan, ops.DeltaScan),
+    *(ops.Norm, ops.Slice, ops.SliceHeads, ops.Rope, ops.Attend, ops.Scale, ops.Activation),
+    *(ops.CausalConv, ops.SelectiveScan, ops.Mamba2Scan, ops.GatedDeltaRule),
 )
 
 
@@ -32,14 +32,14 @@ class AllReduce(Op):
 
 
 @dataclass(frozen=True)
-class EmbedPart(ops.Embed):
+class ShardedEmbed(ops.Embed):
     """() -> as Embed, for a table that starts at id `first`; zeros for the ids that it lacks."""
 
     first: int = 0
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class WeightShard:
     """Of a matrix, these outputs and inputs; of another weight, these places on its first axis."""
 
     whole: Weight
@@ -52,7 +52,7 @@ class Shard:
     """The head gives the logits of `vocabulary_share` alone."""
 
     graph: Graph
-    parts: Mapping[Weight, Part]
+    parts: Mapping[Weight, WeightShard]
 
 
 def vocabulary_share(size: int, rank: int, ranks: int) -> range:
@@ -84,15 +84,17 @@ def _columns(units: Index, size: int) -> Index:
 class _Sharder:
     def __init__(self, graph: Graph, rank: int, ranks: int) -> None:
         self._graph, self._rank, self._ranks = graph, rank, ranks
-        self._parts: dict[Weight, Part] = {}
-        self._cache_heads: dict[Cache, Index] = {}
+        self._parts: dict[Weight, WeightShard] = {}
+        self._cache_heads: dict[KVCache, Index] = {}
         self._split: set[Value | None] = set()
         for node in graph.nodes:
             inputs = [value in self._split for value in node.inputs]
             if (
                 (isinstance(node.op, ops.Linear) and not inputs[0])
                 or (isinstance(node.op, ops.Gate | ops.Add) and all(inputs))
-                or isinstance(node.op, ops.Join)  # so that the map after it is split by its inputs
+                or isinstance(
+                    node.op, ops.Concat
+                )  # so that the map after it is split by its inputs
                 or (isinstance(node.op, _SPLIT_BY_FIRST_INPUT) and inputs[0])
             ):
                 self._split.add(node.output)
@@ -106,16 +108,16 @@ class _Sharder:
                 case ops.Attend():
                     shared = [("attention heads", node.inputs[0].width // op.cache.head_size)]
                     kept = op.cache.heads
-                case ops.HeadScan():
+                case ops.Mamba2Scan():
                     shared, kept = [("scan heads", op.state.shape[0])], op.groups
-                case ops.DeltaScan():
+                case ops.GatedDeltaRule():
                     shared = [("linear-attention heads", op.state.shape[0])]
                     kept = node.inputs[0].width // op.state.shape[1]
                 case ops.Experts():
                     shared = [("columns in each expert", op.down.inputs)]
                 case ops.Linear() if node.inputs[0] in self._split:
                     shared = [(f"inputs of {node.scope}", op.weight.inputs)]
-                case ops.Head() if op.weight.outputs < ranks:
+                case ops.LMHead() if op.weight.outputs < ranks:
                     shared = [("tokens", op.weight.outputs)]
             if kept % ranks and ranks % kept:
                 shared.append(("key heads", kept))
@@ -170,8 +172,8 @@ class _Sharder:
         match op := node.op:
             case ops.Embed() if op.index == "tokens":
                 ids = self._share(op.table.outputs)
-                return EmbedPart(self._matrix(op.table, ids), first=int(ids[0])), everything, []
-            case ops.Head():
+                return ShardedEmbed(self._matrix(op.table, ids), first=int(ids[0])), everything, []
+            case ops.LMHead():
                 ids = self._share(op.weight.outputs)
                 return replace(op, weight=self._matrix(op.weight, ids)), ids, whole
             case ops.Linear() if self._is_summed(node):
@@ -185,9 +187,9 @@ class _Sharder:
                 return self._experts(op), everything, whole
             case ops.Activation() | ops.Gate() | ops.Add() | ops.Scale():
                 return op, wanted, [wanted if len(all_) > 1 else all_ for all_ in whole]
-            case ops.Columns():
+            case ops.Slice():
                 return None, wanted, [wanted + op.start]
-            case ops.HeadColumns():
+            case ops.SliceHeads():
                 heads = _units(wanted, op.stop - op.start)
                 return op, _columns(heads, op.stop - op.start), [_columns(heads, op.head_size)]
             case ops.Rope():
@@ -207,18 +209,20 @@ class _Sharder:
                 held = _columns(heads, op.cache.head_size)
                 return ops.WriteCache(replace(op.cache, heads=len(heads))), held, [held, held]
             case ops.CausalConv():
-                state = State(op.state.name, (op.state.shape[0], len(wanted)))
+                state = RecurrentState(op.state.name, (op.state.shape[0], len(wanted)))
                 bias = op.bias and self._vector(op.bias, wanted)
                 conv = replace(op, weight=self._vector(op.weight, wanted), bias=bias, state=state)
                 return conv, wanted, [wanted]
             case ops.SelectiveScan():
                 a_log, skip = (self._vector(w, wanted) for w in (op.a_log, op.skip))
-                scan = replace(op, a_log=a_log, skip=skip, state=State(op.state.name, a_log.shape))
+                scan = replace(
+                    op, a_log=a_log, skip=skip, state=RecurrentState(op.state.name, a_log.shape)
+                )
                 return scan, wanted, [wanted, wanted, *whole[2:]]
-            case ops.HeadScan():
-                return self._head_scan(op, wanted)
-            case ops.DeltaScan():
-                return self._delta_scan(op, wanted, len(whole[0]))
+            case ops.Mamba2Scan():
+                return self._mamba2_scan(op, wanted)
+            case ops.GatedDeltaRule():
+                return self._gated_delta_rule(op, wanted, len(whole[0]))
         return op, everything, whole
 
     def _attend(self, op: ops.Attend, wanted: Index, width: int) -> tuple[Op, Index, list[Index]]:
@@ -231,18 +235,18 @@ class _Sharder:
         cache = replace(op.cache, heads=len(kept))
         return replace(op, cache=cache, alibi_slopes=slopes), held, [held]
 
-    def _head_scan(self, op: ops.HeadScan, wanted: Index) -> tuple[Op, Index, list[Index]]:
+    def _mamba2_scan(self, op: ops.Mamba2Scan, wanted: Index) -> tuple[Op, Index, list[Index]]:
         count, head_size, size = op.state.shape
         heads = _units(wanted, head_size)
         groups = _units(heads, count // op.groups)
         a_log, skip, dt_bias = (self._vector(w, heads) for w in (op.a_log, op.skip, op.dt_bias))
-        state = State(op.state.name, (len(heads), head_size, size))
+        state = RecurrentState(op.state.name, (len(heads), head_size, size))
         held, shared = _columns(heads, head_size), _columns(groups, size)
-        scan = ops.HeadScan(a_log, skip, dt_bias, op.dt_limits, len(groups), state)
+        scan = ops.Mamba2Scan(a_log, skip, dt_bias, op.dt_limits, len(groups), state)
         return scan, held, [held, heads, shared, shared]
 
-    def _delta_scan(
-        self, op: ops.DeltaScan, wanted: Index, key_width: int
+    def _gated_delta_rule(
+        self, op: ops.GatedDeltaRule, wanted: Index, key_width: int
     ) -> tuple[Op, Index, list[Index]]:
         count, key_size, size = op.state.shape
         heads, key_heads = _units(wanted, size), key_width // key_size
@@ -250,7 +254,7 @@ class _Sharder:
         if op.tiled and not np.array_equal(np.resize(kept, len(heads)), heads % key_heads):
             heads, kept = np.arange(count), np.arange(key_heads)
         a_log, dt_bias = (self._vector(w, heads) for w in (op.a_log, op.dt_bias))
-        state = State(op.state.name, (len(heads), key_size, size))
+        state = RecurrentState(op.state.name, (len(heads), key_size, size))
         held, keys = _columns(heads, size), _columns(kept, key_size)
         scan = replace(op, a_log=a_log, dt_bias=dt_bias, state=state)
         return scan, held, [keys, keys, held, heads, heads]
@@ -261,18 +265,21 @@ class _Sharder:
         rows = (np.arange(2 * count)[:, None] * hidden + ours).ravel()
         gate_up = replace(op.gate_up, shape=(count, 2 * len(ours), width))
         down = replace(op.down, shape=(count, width, len(ours)))
-        self._parts[gate_up], self._parts[down] = Part(op.gate_up, rows), Part(op.down, None, ours)
+        self._parts[gate_up], self._parts[down] = (
+            WeightShard(op.gate_up, rows),
+            WeightShard(op.down, None, ours),
+        )
         return replace(op, gate_up=gate_up, down=down)
 
     def _matrix(self, whole: Weight, rows: Index | None, columns: Index | None = None) -> Weight:
         outputs = whole.outputs if rows is None else len(rows)
         weight = Weight(whole.name, (outputs, whole.inputs if columns is None else len(columns)))
-        self._parts[weight] = Part(whole, rows, columns)
+        self._parts[weight] = WeightShard(whole, rows, columns)
         return weight
 
     def _vector(self, whole: Weight, rows: Index) -> Weight:
         weight = replace(whole, shape=(len(rows), *whole.shape[1:]))
-        self._parts[weight] = Part(whole, rows)
+        self._parts[weight] = WeightShard(whole, rows)
         return weight
 
 
@@ -284,5 +291,5 @@ def _take(value: Value, held: Index, wanted: Index, scope: str, nodes: list[Node
     if last + 1 - start != len(wanted):
         raise OptionError(f"{scope} cannot be split between ranks; use tensor_parallel=1")
     taken = Value(len(wanted))
-    nodes.append(Node(ops.Columns(start, last + 1), (value,), taken, scope))
+    nodes.append(Node(ops.Slice(start, last + 1), (value,), taken, scope))
     return taken

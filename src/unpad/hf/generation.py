@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from unpad.calls.jobs import Task
-from unpad.calls.steering import Steering
 from unpad.errors import OptionError, PromptError
+from unpad.frontend.client import Task
+from unpad.frontend.external_loop import ExternalLoop
 from unpad.hf.options import Arguments
 from unpad.hf.padding import Padded
 from unpad.llm import LLM, _each, machinery
@@ -91,7 +91,9 @@ def _streamed(llm: LLM, prompts: Padded, streamer: Any, options: dict[str, Any])
 def _step_by_step(
     llm: LLM, prompts: Padded, arguments: Arguments, options: dict[str, Any], task: Task
 ) -> Any:
-    from unpad.hf.stepwise import StandIn  # transformers' model classes take seconds to import
+    from unpad.hf.logits_model import (
+        LogitsModel,  # transformers' model classes take seconds to import
+    )
 
     maker, engine = machinery(llm)
     width, new_tokens = task.options.width, options["max_new_tokens"]
@@ -108,7 +110,7 @@ def _step_by_step(
         "eos_token_id": options["eos_token_id"] or None,
         "pad_token_id": next(iter(pads + options["eos_token_id"]), None),
     }
-    with Steering(engine, jobs) as steering:
-        return StandIn(llm.vocab_size, steering, width).continue_rows(
+    with ExternalLoop(engine, jobs) as steering:
+        return LogitsModel(llm.vocab_size, steering, width).continue_rows(
             prompts, {name: value for name, value in given.items() if value is not None}
         )

@@ -134,9 +134,9 @@ class AutoModelForCausalLM(torch.nn.Module):
         beam_indices: torch.Tensor | None = None,
         normalize_logits: bool = False,
     ) -> Any:
-        from unpad.hf.stepwise import StandIn
+        from unpad.hf.logits_model import LogitsModel
 
-        stand_in: Any = StandIn(self.llm.vocab_size)
+        stand_in: Any = LogitsModel(self.llm.vocab_size)
         return stand_in.compute_transition_scores(sequences, scores, beam_indices, normalize_logits)
 
     def train(self, mode: bool = True) -> Self:

@@ -14,8 +14,8 @@ from typing import Any, Protocol
 from unpad.datafiles import BadRow, Row
 from unpad.datafiles.rows import plain_name
 from unpad.errors import OptionError
-from unpad.jobs.recipe import Recipe
-from unpad.jobs.survey import MAX_COLUMNS, Input
+from unpad.jobs.config import JobConfig
+from unpad.jobs.validate import MAX_COLUMNS, Input
 from unpad.jobs.values import as_json, as_text
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -38,7 +38,7 @@ class Format(Protocol):
         """Raises ValueError if it is not one of ours."""
 
 
-def choose_format(out: Path, source: Input, recipe: Recipe) -> Format:
+def choose_format(out: Path, source: Input, recipe: JobConfig) -> Format:
     suffix = out.suffix.lower()
     if suffix in _UNWRITTEN_SUFFIXES:
         raise OptionError(f"cannot write {suffix} files; name the output .jsonl, .csv or .tsv")
@@ -51,7 +51,7 @@ def choose_format(out: Path, source: Input, recipe: Recipe) -> Format:
     return Table(source, our_columns(recipe), tabs=suffix != ".csv")
 
 
-def our_columns(recipe: Recipe) -> tuple[str, ...]:
+def our_columns(recipe: JobConfig) -> tuple[str, ...]:
     if recipe.labels is not None:
         return "label", "confidence", "error"
     beams, returned = (recipe.options.get(n) or 1 for n in ("num_beams", "num_return_sequences"))

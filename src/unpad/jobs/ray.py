@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from unpad.calls.settings import Settings
-from unpad.datafiles.rows import Place, Row
+from unpad.config import EngineConfig
+from unpad.datafiles.rows import Location, Row
 from unpad.decoding.options import strings, whole_number
 from unpad.extras import require_extra
+from unpad.jobs.config import JobConfig
 from unpad.jobs.formats import free_name, our_columns
-from unpad.jobs.recipe import Recipe
+from unpad.jobs.row_processor import RowProcessor
+from unpad.jobs.runner import OrderedRunner, QueueLimits
 from unpad.jobs.values import as_json
-from unpad.jobs.window import Limits, Window
-from unpad.jobs.worker import Worker
 from unpad.llm import LLM
 
 __all__ = ["process"]
@@ -44,11 +44,11 @@ def process(
     from ray.data import ActorPoolStrategy
 
     listed = None if labels is None else strings("labels", labels)
-    recipe = Recipe(template, system, chat, listed, dict(options or {}))
+    recipe = JobConfig(template, system, chat, listed, dict(options or {}))
     arguments["threads"] = threads
     # Mistakes are raised here where they can be: from a worker they come wrapped in Ray's errors.
     _ = recipe.builder
-    Settings(**{k: v for k, v in arguments.items() if k in Settings.__dataclass_fields__})
+    EngineConfig(**{k: v for k, v in arguments.items() if k in EngineConfig.__dataclass_fields__})
     return dataset.map_batches(
         _Stage,
         fn_constructor_args=(os.fspath(model), arguments, recipe),
@@ -61,17 +61,19 @@ def process(
 
 
 class _Stage:
-    def __init__(self, model: str, arguments: dict[str, Any], recipe: Recipe) -> None:
-        self._worker = Worker(LLM(model, **arguments), model, recipe)
-        self._limits = Limits.for_steps_of(arguments.get("step_tokens", Settings.step_tokens))
+    def __init__(self, model: str, arguments: dict[str, Any], recipe: JobConfig) -> None:
+        self._worker = RowProcessor(LLM(model, **arguments), model, recipe)
+        self._limits = QueueLimits.for_steps_of(
+            arguments.get("step_tokens", EngineConfig.step_tokens)
+        )
         self._columns = [name for name in our_columns(recipe) if name not in _NESTED]
 
     def __call__(self, table: Any) -> Any:
         import pyarrow
 
-        place, worker = Place("the dataset", 0, "row"), self._worker
+        place, worker = Location("the dataset", 0, "row"), self._worker
         works = (worker.work(Row(place, fields), None) for fields in table.to_pylist())
-        with closing(Window(worker.engine, works, self._limits).results()) as results:
+        with closing(OrderedRunner(worker.engine, works, self._limits).results()) as results:
             records = [record for ready in results for record in ready]
         columns = {name: [record.get(name) for record in records] for name in self._columns}
         columns["error"] = [e["message"] if isinstance(e, dict) else e for e in columns["error"]]

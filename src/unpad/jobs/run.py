@@ -10,13 +10,13 @@ from typing import Any
 
 from unpad.datafiles import BadRow, Row
 from unpad.errors import OptionError, UnpadError
+from unpad.jobs.config import JobConfig
+from unpad.jobs.fingerprint import identify
 from unpad.jobs.formats import Format, choose_format
-from unpad.jobs.identity import identify
 from unpad.jobs.output import OutputFile
-from unpad.jobs.recipe import Recipe
-from unpad.jobs.survey import Input, survey
-from unpad.jobs.window import Limits, Window, Work
-from unpad.jobs.worker import Worker, record_head
+from unpad.jobs.row_processor import RowProcessor, record_head
+from unpad.jobs.runner import OrderedRunner, QueueLimits, RowTask
+from unpad.jobs.validate import Input, survey
 from unpad.llm import LLM
 
 
@@ -31,7 +31,7 @@ class Progress:
 
 class FileJob:
     def __init__(
-        self, source: Input, recipe: Recipe, form: Format, output: OutputFile, model: str
+        self, source: Input, recipe: JobConfig, form: Format, output: OutputFile, model: str
     ) -> None:
         self._source, self._recipe, self._format, self._output = source, recipe, form, output
         self._model = model
@@ -41,13 +41,17 @@ class FileJob:
         self._failed = output.failed
         self.first_error: str | None = None  # that this run met
 
-    def run(self, llm: LLM, limits: Limits, on_progress: Callable[[Progress], None]) -> None:
+    def run(self, llm: LLM, limits: QueueLimits, on_progress: Callable[[Progress], None]) -> None:
         source, output, start = self._source, self._output, self.progress.resumed
         cells = source.data.format == "csv"
-        worker = Worker(llm, self._model, self._recipe, cells=cells, openai=source.has_requests)
+        worker = RowProcessor(
+            llm, self._model, self._recipe, cells=cells, openai=source.has_requests
+        )
         output.begin()
         rest = islice(enumerate(source.items()), start, None)
-        window = Window(worker.engine, (self._work(worker, item, n) for n, item in rest), limits)
+        window = OrderedRunner(
+            worker.engine, (self._work(worker, item, n) for n, item in rest), limits
+        )
         with closing(window.results()) as results:
             for records in results:
                 output.append(records)
@@ -60,7 +64,7 @@ class FileJob:
                 on_progress(self.progress)
         output.sync()
 
-    def _work(self, worker: Worker, item: Row | BadRow, number: int) -> Work[bytes]:
+    def _work(self, worker: RowProcessor, item: Row | BadRow, number: int) -> RowTask[bytes]:
         opening = self._opening(item, number)
         work = worker.work(self._source.as_read(item), number)
 
@@ -73,7 +77,7 @@ class FileJob:
             rest = {name: record[name] for name in record if name not in ("id", "custom_id")}
             return opening + self._format.closing(rest)
 
-        return Work(work.requests, finish, len(opening))
+        return RowTask(work.requests, finish, len(opening))
 
     def _opening(self, item: Row | BadRow, number: int) -> bytes:
         is_request = self._recipe.is_request(item, self._source.has_requests)
@@ -86,7 +90,7 @@ def open_job(
     arguments: Mapping[str, Any],
     data: Path,
     out: Path,
-    recipe: Recipe,
+    recipe: JobConfig,
     *,
     encoding: str | None = None,
     overwrite: bool = False,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from unpad.errors import UnsupportedError
-from unpad.graph import Builder, Cache, Graph, Value, ops
+from unpad.graph import Builder, Graph, KVCache, Value, ops
 from unpad.models.config import MAX_HEADS, Config, divide
 
 # Takes its layer's scope and the normed input.
@@ -134,10 +134,10 @@ class Attention:
     def project(self, g: Builder, name: str, x: Value, heads: int) -> Value:
         return g.linear(name, x, heads * self.heads.size, bias=self.bias)
 
-    def write(self, g: Builder, keys: Value, values: Value) -> Cache:
+    def write(self, g: Builder, keys: Value, values: Value) -> KVCache:
         return g.write_cache(self._placed(g, "k_norm", keys), values, self.heads.size, self.window)
 
-    def read(self, g: Builder, queries: Value, cache: Cache) -> Value:
+    def read(self, g: Builder, queries: Value, cache: KVCache) -> Value:
         scale = self.scale or self.heads.size**-0.5
         return g.attend(self._placed(g, "q_norm", queries), cache, scale, dropout=self.dropout)
 

@@ -15,7 +15,7 @@ from unpad.models import weights
 from unpad.models.architecture import Architecture
 from unpad.models.config import Config
 from unpad.models.families import ARCHITECTURES
-from unpad.models.matching import Matcher, has_mtp, text_tensors
+from unpad.models.weight_mapper import WeightMapper, has_mtp, text_tensors
 from unpad.models.weights import WeightSource
 
 WEIGHT_TYPES = tuple(DECODERS)
@@ -38,7 +38,7 @@ class Model:
     @property
     def vocab_size(self) -> int:
         head = self.graph.nodes[-1].op
-        assert isinstance(head, ops.Head)
+        assert isinstance(head, ops.LMHead)
         return head.weight.outputs
 
     def without_mtp(self) -> "Model":
@@ -66,7 +66,7 @@ def load_model(
     longest = architecture.context(Config(values))
     config = Config(values, context=context or longest, gguf_order=gguf and not for_saving)
     graph = architecture.build(config)
-    matcher = Matcher(checkpoint, architecture, WEIGHT_TYPES)
+    matcher = WeightMapper(checkpoint, architecture, WEIGHT_TYPES)
     if random_weights:
         sources = {weight: weights.random(weight) for weight in graph.find(Weight)}
     elif gguf:
@@ -192,7 +192,7 @@ def _refuse_quantised(checkpoint: Checkpoint, config: Config) -> None:
 def _has_own_head(checkpoint: Checkpoint, graph: Graph) -> bool:
     """Whether a head that the config calls tied is stored with values of its own."""
     head, tensors = graph.nodes[-1], text_tensors(checkpoint)
-    assert isinstance(head.op, ops.Head)
+    assert isinstance(head.op, ops.LMHead)
     own = tensors.get(f"{head.scope}.weight")
     table = tensors.get(head.op.weight.name)
     if own is None or table is None or own is table:

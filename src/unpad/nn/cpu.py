@@ -91,7 +91,7 @@ def selective_scan(*arguments: Any) -> Call:
     return Call("selective_scan", inputs, arguments, (len(offsets) - 1, width, size))
 
 
-def head_scan(*arguments: Any) -> Call:
+def mamba2_scan(*arguments: Any) -> Call:
     *tensors, offsets, groups, dt_min, dt_max, softplus, _ = arguments
     names = "x", "dt", "a", "b", "c", "skip", "dt_bias", "initial"
     inputs = dict(zip(names, tensors, strict=True))
@@ -99,17 +99,17 @@ def head_scan(*arguments: Any) -> Call:
     size = inputs["b"].shape[1] // groups
     sizes = tokens, heads, width // heads, groups, size
     arguments = offsets.contiguous(), *sizes, softplus, dt_min, dt_max
-    return Call("head_scan", inputs, arguments, (len(offsets) - 1, width, size))
+    return Call("mamba2_scan", inputs, arguments, (len(offsets) - 1, width, size))
 
 
-def delta_scan(*arguments: Any) -> Call:
+def gated_delta_rule(*arguments: Any) -> Call:
     *tensors, offsets, key_size, tiled, _ = arguments
     names = "v", "q", "k", "dt", "a", "beta", "dt_bias", "initial"
     inputs = dict(zip(names, tensors, strict=True))
     (tokens, width), heads = inputs["v"].shape, len(inputs["a"])
     sizes = tokens, heads, inputs["k"].shape[1] // key_size, key_size, width // heads
     state_shape = len(offsets) - 1, heads * key_size, width // heads
-    return Call("delta_scan", inputs, (offsets.contiguous(), *sizes, tiled), state_shape)
+    return Call("gated_delta_rule", inputs, (offsets.contiguous(), *sizes, tiled), state_shape)
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float) -> Call:
@@ -156,7 +156,7 @@ def _register_scan(bind: Callable[..., Call]) -> None:
 _register_simple(causal_conv)
 _register_simple(gated_norm)
 _register_scan(selective_scan)
-_register_scan(head_scan)
-_register_scan(delta_scan)
+_register_scan(mamba2_scan)
+_register_scan(gated_delta_rule)
 ops.attention.register_kernel("cpu", _attention_forward)
 ops.attention_backward.register_kernel("cpu", _attention_backward)

@@ -12,8 +12,8 @@ from unpad.nn import ops
 MODULES = {
     "causal_conv": "conv",
     "selective_scan": "selective_scan",
-    "head_scan": "head_scan",
-    "delta_scan": "delta_scan",
+    "mamba2_scan": "mamba2_scan",
+    "gated_delta_rule": "gated_delta_rule",
     "gated_norm": "norm",
     "attention": "attention",
 }

@@ -76,9 +76,9 @@ def mamba2(
     scanned = inner, dt, -layer.A_log.float().exp(), b, c, skip, offsets
     settings = {"groups": options.groups, "dt_bias": layer.dt_bias, "dt_limits": options.dt_limits}
     if state is None:
-        y = packed.head_scan(*scanned, **settings)
+        y = packed.mamba2_scan(*scanned, **settings)
     else:
-        y, last = packed.head_scan(
+        y, last = packed.mamba2_scan(
             *scanned, **settings, initial_state=state.scan, return_state=True
         )
         state = State(conv_state, last)
@@ -108,9 +108,9 @@ def gated_delta_net(
     scanned = q, k, v, layer.in_proj_a(x), -layer.A_log.float().exp(), layer.in_proj_b(x), offsets
     settings = {"key_size": layer.head_k_dim, "dt_bias": layer.dt_bias}
     if state is None:
-        y = packed.delta_scan(*scanned, **settings)
+        y = packed.gated_delta_rule(*scanned, **settings)
     else:
-        y, last = packed.delta_scan(
+        y, last = packed.gated_delta_rule(
             *scanned, **settings, initial_state=state.scan, return_state=True
         )
         state = State(conv_state, last)

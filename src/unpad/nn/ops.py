@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
-from unpad.nn import plain
+from unpad.nn import reference
 
 _CONV = "Tensor x, Tensor weight, Tensor? bias, Tensor offsets, bool silu"
 _SCAN = "Tensor x, Tensor dt, Tensor a, Tensor b, Tensor c, Tensor? skip, Tensor? dt_bias"
@@ -79,7 +79,7 @@ def _recomputing(
     outputs = 2 if scan else 1
 
     def forward(*arguments: Any) -> Any:
-        result = plain.evaluate(function, *arguments)
+        result = reference.evaluate(function, *arguments)
         y = (result[0] if scan else result).to(arguments[0].dtype).contiguous()
         return (y, result[1]) if scan else y
 
@@ -107,7 +107,7 @@ def _recomputing(
     backward_op = _operator(
         f"{function.__name__}_backward",
         f"(Tensor dy, {'Tensor? dfinal, ' if scan else ''}{signature}) -> Tensor[]",
-        lambda *arguments: plain.gradients(function, arguments[:outputs], *arguments[outputs:]),
+        lambda *arguments: reference.gradients(function, arguments[:outputs], *arguments[outputs:]),
         lambda *arguments: [_like(x) for x in arguments[outputs:] if _has_gradient(x)],
     )
 
@@ -123,17 +123,19 @@ def _recomputing(
     return op, backward_op
 
 
-causal_conv, causal_conv_backward = _recomputing(plain.causal_conv, _CONV)
+causal_conv, causal_conv_backward = _recomputing(reference.causal_conv, _CONV)
 selective_scan, selective_scan_backward = _recomputing(
-    plain.selective_scan, _SELECTIVE_SCAN, scan=True
+    reference.selective_scan, _SELECTIVE_SCAN, scan=True
 )
-head_scan, head_scan_backward = _recomputing(plain.head_scan, _HEAD_SCAN, scan=True)
-delta_scan, delta_scan_backward = _recomputing(plain.delta_scan, _DELTA_SCAN, scan=True)
-gated_norm, gated_norm_backward = _recomputing(plain.gated_norm, _GATED_NORM)
+mamba2_scan, mamba2_scan_backward = _recomputing(reference.mamba2_scan, _HEAD_SCAN, scan=True)
+gated_delta_rule, gated_delta_rule_backward = _recomputing(
+    reference.gated_delta_rule, _DELTA_SCAN, scan=True
+)
+gated_norm, gated_norm_backward = _recomputing(reference.gated_norm, _GATED_NORM)
 
 
 def _attention(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    y, log_sums = plain.evaluate(plain.attention, q, *rest)
+    y, log_sums = reference.evaluate(reference.attention, q, *rest)
     return y.to(q.dtype), log_sums
 
 
@@ -143,7 +145,7 @@ def _fake_attention(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def _attention_backward(dy: Tensor, y: Tensor, log_sums: Tensor, *arguments: Any) -> list[Tensor]:
-    found = plain.evaluate(plain.attention_backward, dy, *arguments)
+    found = reference.evaluate(reference.attention_backward, dy, *arguments)
     return [grad.to(x.dtype) for grad, x in zip(found, arguments[:3], strict=True)]
 
 

@@ -3,7 +3,7 @@
 `offsets` is an integer tensor [sequences + 1] that rises from 0 to the number of tokens. Nothing
 crosses a boundary, forward or backward. Arguments may have any float dtype and may be column
 slices of a wider tensor. Sums run in f32, and a result has the dtype of x, or of v in
-`delta_scan` and of q in `attention`.
+`gated_delta_rule` and of q in `attention`.
 """
 
 import math
@@ -127,19 +127,19 @@ def selective_scan(
 
 # fmt: off
 @overload
-def head_scan(
+def mamba2_scan(
     x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, offsets: Tensor, *,
     groups: int = ..., dt_bias: Tensor | None = ..., dt_limits: Sequence[float] = ...,
     softplus: bool = ..., initial_state: Tensor | None = ..., return_state: Literal[False] = ...,
 ) -> Tensor: ...
 @overload
-def head_scan(
+def mamba2_scan(
     x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, offsets: Tensor, *,
     groups: int = ..., dt_bias: Tensor | None = ..., dt_limits: Sequence[float] = ...,
     softplus: bool = ..., initial_state: Tensor | None = ..., return_state: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
 # fmt: on
-def head_scan(
+def mamba2_scan(
     x: Tensor,
     dt: Tensor,
     a: Tensor,
@@ -177,25 +177,25 @@ def head_scan(
     _expect("initial_state", initial_state, x, offsets.shape[0] - 1, width, columns // groups)
     options = groups, float(dt_limits[0]), float(dt_limits[1]), softplus, return_state
     y: Tensor
-    y, state = ops.head_scan(x, dt, a, b, c, skip, dt_bias, initial_state, offsets, *options)
+    y, state = ops.mamba2_scan(x, dt, a, b, c, skip, dt_bias, initial_state, offsets, *options)
     return (y, state) if return_state else y
 
 
 # fmt: off
 @overload
-def delta_scan(
+def gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, dt: Tensor, a: Tensor, beta: Tensor, offsets: Tensor, *,
     key_size: int, dt_bias: Tensor | None = ..., tiled: bool = ...,
     initial_state: Tensor | None = ..., return_state: Literal[False] = ...,
 ) -> Tensor: ...
 @overload
-def delta_scan(
+def gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, dt: Tensor, a: Tensor, beta: Tensor, offsets: Tensor, *,
     key_size: int, dt_bias: Tensor | None = ..., tiled: bool = ...,
     initial_state: Tensor | None = ..., return_state: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
 # fmt: on
-def delta_scan(
+def gated_delta_rule(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -236,7 +236,7 @@ def delta_scan(
     state_shape = offsets.shape[0] - 1, heads * key_size, width // heads
     _expect("initial_state", initial_state, v, *state_shape)
     y: Tensor
-    y, state = ops.delta_scan(
+    y, state = ops.gated_delta_rule(
         v, q, k, dt, a, beta, dt_bias, initial_state, offsets, key_size, tiled, return_state
     )
     return (y, state) if return_state else y

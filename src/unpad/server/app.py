@@ -12,10 +12,10 @@ from starlette.types import ASGIApp
 
 import unpad
 from unpad.llm import LLM
-from unpad.server import exchange, metrics, schemas, tokens, wire
-from unpad.server.answering import Answerer
-from unpad.server.failures import RequestError
-from unpad.server.guard import Guard
+from unpad.server import exchange, json_io, metrics, schemas, tokens
+from unpad.server.auth import AuthMiddleware
+from unpad.server.errors import RequestError
+from unpad.server.handler import Handler
 from unpad.server.settings import ServerSettings
 
 _PAGE_FILES = {
@@ -32,7 +32,7 @@ _PAGE_HEADERS = {
 def build_app(llm: LLM, settings: ServerSettings) -> ASGIApp:
     # FastAPI's own documentation pages load scripts from other sites.
     app = FastAPI(title="unpad", version=unpad.__version__, docs_url=None, redoc_url=None)
-    answerer = Answerer(llm, settings)
+    answerer = Handler(llm, settings)
     model = {
         "id": settings.model,
         "object": "model",
@@ -59,15 +59,15 @@ def build_app(llm: LLM, settings: ServerSettings) -> ASGIApp:
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return wire.json_response({"object": "list", "data": [model]})
+        return json_io.json_response({"object": "list", "data": [model]})
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
-        return wire.json_response(model | {"id": name or settings.model})
+        return json_io.json_response(model | {"id": name or settings.model})
 
     @app.get("/health")
     async def health() -> Response:
-        return wire.json_response({"status": "ok"})
+        return json_io.json_response({"status": "ok"})
 
     @app.get("/metrics", response_class=Response)
     async def prometheus_metrics() -> Response:
@@ -77,12 +77,12 @@ def build_app(llm: LLM, settings: ServerSettings) -> ASGIApp:
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
         refused = RequestError(message, status=error.status_code)
-        return wire.refusal(refused, **error.headers or {})
+        return json_io.refusal(refused, **error.headers or {})
 
     for path, file in _PAGE_FILES.items():
         app.add_route(path, _page_file(*file), include_in_schema=False)
 
-    guarded = Guard(app, settings)
+    guarded = AuthMiddleware(app, settings)
     if not settings.allowed_origins:
         return guarded
     # Outside the guard, since a browser's preflight request carries no key.

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unpad.calls.prompts import ChatSettings
 from unpad.decoding.options import NAMES, whole_number
 from unpad.errors import OptionError
-from unpad.server.failures import RequestError
+from unpad.frontend.prompts import ChatSettings
+from unpad.server.errors import RequestError
 from unpad.text.messages import checked_messages
 
 MAX_OUTPUTS = 128  # n, and num_beams
@@ -23,7 +23,7 @@ _KINDS = {str: "a string", bool: "true or false", dict: "an object", list: "a li
 
 
 @dataclass(frozen=True)
-class Asked:
+class ParsedRequest:
     prompts: list[Any]  # strings or lists of ids; for a chat, one conversation
     chat: ChatSettings | None
     options: dict[str, Any]
@@ -66,7 +66,7 @@ class Fields:
         return tuple(name for name in self._left if name not in _INERT)
 
 
-def read_chat(body: object) -> Asked:
+def read_chat(body: object) -> ParsedRequest:
     fields = Fields(body)
     messages, settings = read_conversation(fields)
     wanted, top = fields.take("logprobs", bool), fields.number("top_logprobs", 0, MAX_TOP_LOGPROBS)
@@ -76,7 +76,7 @@ def read_chat(body: object) -> Asked:
     return _asked(fields, [messages], settings, options, echo=False)
 
 
-def read_completion(body: object) -> Asked:
+def read_completion(body: object) -> ParsedRequest:
     fields = Fields(body)
     prompt = fields.take("prompt", required=True)
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
@@ -170,7 +170,7 @@ def _asked(
     chat: ChatSettings | None,
     options: dict[str, Any],
     echo: bool,
-) -> Asked:
+) -> ParsedRequest:
     sequences = len(prompts) * max(options["num_return_sequences"], options["num_beams"] or 1)
     if sequences > MAX_SEQUENCES:
         raise RequestError(
@@ -178,7 +178,7 @@ def _asked(
             f"the limit is {MAX_SEQUENCES:,}",
             "prompt",
         )
-    return Asked(
+    return ParsedRequest(
         prompts,
         chat,
         options,

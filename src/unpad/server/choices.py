@@ -12,14 +12,14 @@ Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-class Scored(NamedTuple):
+class TokenLogprob(NamedTuple):
     token: int
     logprob: float | None  # a prompt's first token has none
     likeliest: dict[int, float]
 
 
 @dataclass(frozen=True)
-class Spelling:
+class TokenFormatter:
     tokenizer: Tokenizer | None
     end_ids: Collection[int]
 
@@ -39,13 +39,13 @@ class Spelling:
 
 
 class ChatChoice:
-    def __init__(self, index: int, spelling: Spelling, *, clips: bool) -> None:
+    def __init__(self, index: int, spelling: TokenFormatter, *, clips: bool) -> None:
         """With `clips`, tokens are listed only as far as the text goes, which a stop may cut."""
         self._index = index
         self._spelling = spelling
         self._clips = clips
         self._calls_tools = False
-        self._unlisted: list[Scored] = []
+        self._unlisted: list[TokenLogprob] = []
         self._unlisted_bytes = 0  # of text that has been sent
 
     def opening(self) -> Json | None:
@@ -110,7 +110,7 @@ class ChatChoice:
 
 class TextChoice:
     def __init__(
-        self, index: int, spelling: Spelling, echo: tuple[str, list[Scored]] | None
+        self, index: int, spelling: TokenFormatter, echo: tuple[str, list[TokenLogprob]] | None
     ) -> None:
         self._index = index
         self._spelling = spelling
@@ -135,7 +135,7 @@ class TextChoice:
             "finish_reason": piece.finish_reason,
         }
 
-    def _table(self, scored: list[Scored]) -> Json:
+    def _table(self, scored: list[TokenLogprob]) -> Json:
         spelling = self._spelling
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, logprob, likeliest in scored:
@@ -155,5 +155,5 @@ class TextChoice:
         return table
 
 
-def _scored(piece: Piece) -> list[Scored]:
-    return list(map(Scored, piece.token_ids, piece.logprobs or (), piece.top_logprobs or ()))
+def _scored(piece: Piece) -> list[TokenLogprob]:
+    return list(map(TokenLogprob, piece.token_ids, piece.logprobs or (), piece.top_logprobs or ()))

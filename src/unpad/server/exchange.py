@@ -5,17 +5,17 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from unpad.backends.base import Readout
-from unpad.calls import waiting
-from unpad.calls.jobs import Job
-from unpad.calls.prompts import Encoded
+from unpad.backends.base import SampleParams
 from unpad.decoding.results import Piece, Result
 from unpad.engine import Request
 from unpad.errors import ContextLengthError, UnpadError
+from unpad.frontend import handle
+from unpad.frontend.client import Job
+from unpad.frontend.prompts import TokenizedPrompt
 from unpad.llm import LLM, machinery
 from unpad.server import bodies
-from unpad.server.choices import ChatChoice, Json, Scored, Spelling, TextChoice
-from unpad.server.failures import RequestError
+from unpad.server.choices import ChatChoice, Json, TextChoice, TokenFormatter, TokenLogprob
+from unpad.server.errors import RequestError
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -45,8 +45,8 @@ class Exchange:
         self._task = self._maker.task(asked.options)
         self._count = self._task.options.num_return_sequences
         self.sends_much = asked.echo or self._task.options.num_beams > 1  # in a single chunk
-        self._spelling = Spelling(llm.tokenizer, self._task.options.end_ids)
-        self._prompts: list[Encoded] = []
+        self._spelling = TokenFormatter(llm.tokenizer, self._task.options.end_ids)
+        self._prompts: list[TokenizedPrompt] = []
         self.jobs: list[Job[Result]] = []
         for place, prompt in enumerate(asked.prompts):
             try:
@@ -65,7 +65,7 @@ class Exchange:
         self._results: dict[int, Result] = {}
 
     def run(self) -> Json:
-        return self.response(waiting.wait(self._engine, self.jobs))
+        return self.response(handle.wait(self._engine, self.jobs))
 
     def response(self, results: Sequence[Result] | None = None) -> Json:
         """The whole body, once the jobs have ended."""
@@ -77,7 +77,7 @@ class Exchange:
         ]
         return self._head | {"choices": choices, "usage": self.usage()}
 
-    def chunks_after(self, event: Piece | waiting.End) -> list[Json]:
+    def chunks_after(self, event: Piece | handle.End) -> list[Json]:
         if isinstance(event, Piece):
             return self._chunks(event, {})
         if self._task.options.num_beams == 1 and self.jobs[event.index].request.policy:
@@ -111,7 +111,7 @@ class Exchange:
         if not job.needs_engine:  # nothing is generated, so the last token need not run
             job = replace(job, request=Request(ids[:-1], None))
         if self.asked.echo and top is not None and len(ids) > 1:
-            job.request.prompt_readout = lambda at: Readout(logprobs=top, target=ids[at + 1])
+            job.request.prompt_readout = lambda at: SampleParams(logprobs=top, target=ids[at + 1])
             job = replace(job, needs_engine=True)
         self._prompts.append(prompt)
         self.jobs.append(job)
@@ -152,18 +152,18 @@ class Exchange:
             return ChatChoice(index, self._spelling, clips=clips)
         return TextChoice(index, self._spelling, self._echo(place) if self.asked.echo else None)
 
-    def _echo(self, place: int) -> tuple[str, list[Scored]]:
+    def _echo(self, place: int) -> tuple[str, list[TokenLogprob]]:
         text, ids = self.asked.prompts[place], self._prompts[place].ids
         if not isinstance(text, str):
             tokenizer = self._spelling.tokenizer
             text = b"".join(map(self._spelling.data, ids)).decode(errors="replace")
             if tokenizer and max(ids) < tokenizer.vocab_size:
                 text = tokenizer.decode(ids)
-        scored = [Scored(ids[0], None, {})]
+        scored = [TokenLogprob(ids[0], None, {})]
         for token, reading in zip(ids[1:], self.jobs[place].request.prompt_readings, strict=False):
             top = reading.likeliest
             pairs = zip(top.ids.tolist(), top.scores.tolist(), strict=True) if top else ()
-            scored.append(Scored(token, reading.logprob, dict(pairs)))
+            scored.append(TokenLogprob(token, reading.logprob, dict(pairs)))
         return text, scored
 
 

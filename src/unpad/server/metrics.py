@@ -7,8 +7,8 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from unpad.calls.jobs import Job
 from unpad.decoding.results import Result
+from unpad.frontend.client import Job
 from unpad.llm import LLM
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

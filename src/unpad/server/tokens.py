@@ -5,7 +5,7 @@ from typing import Any
 from unpad.decoding.options import whole_number
 from unpad.llm import LLM, machinery
 from unpad.server.bodies import Fields, read_conversation
-from unpad.server.failures import RequestError
+from unpad.server.errors import RequestError
 
 
 def tokenize(llm: LLM, body: object) -> dict[str, Any]:

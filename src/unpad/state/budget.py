@@ -43,11 +43,11 @@ class Budget:
     units: tuple[int, ...]  # pages for each cache group, then slots if there are any
     prefix_cache_bytes: int
     longest_context: int  # that would fit, up to the model's
-    ring_rows: int = 0  # for taking drafts back out of recurrent state; part of the plan's cache
+    replay_rows: int = 0  # for taking drafts back out of recurrent state; part of the plan's cache
 
 
 @dataclass(frozen=True)
-class Needs:
+class CacheSizer:
     """How many pages and slots requests can take at worst, in the order of Budget.units."""
 
     footprint: Footprint
@@ -77,12 +77,12 @@ class Needs:
 
 
 def divide_budget(
-    needs: Needs,
+    needs: CacheSizer,
     runtime: int,
     memory: int | None,
     context: int | None,
     model_context: int,
-    ring_rows: int = 0,
+    replay_rows: int = 0,
 ) -> Budget:
     footprint = needs.footprint
     fixed = footprint.weights + footprint.compute + runtime
@@ -116,9 +116,9 @@ def divide_budget(
 
     spare = (room if memory else max(int(room * _POOL_SHARE), cost(longest))) - cost(longest)
     # Drafts are a luxury: the ring never shortens the context, and leaves most of what is spare.
-    row_bytes = footprint.ring_row_bytes
-    ring_rows = min(ring_rows, spare // (4 * row_bytes)) if row_bytes else 0
-    spare -= ring_rows * row_bytes
+    row_bytes = footprint.replay_row_bytes
+    replay_rows = min(replay_rows, spare // (4 * row_bytes)) if row_bytes else 0
+    spare -= replay_rows * row_bytes
     typical = list(needs.of(min(longest, _TYPICAL_TOKENS)))
     if footprint.slot_bytes:
         typical[-1] = _TYPICAL_SLOTS
@@ -127,7 +127,7 @@ def divide_budget(
         min(first + spare * share // typical_bytes, _MOST_SEQUENCES * max(first, share))
         for first, share in zip(needs.of(longest), typical, strict=True)
     )
-    cache = needs.bytes(units) + ring_rows * row_bytes
+    cache = needs.bytes(units) + replay_rows * row_bytes
     plan = Plan(footprint.weights, cache, footprint.compute, runtime, fixed + cache, longest)
     kept = cache if memory or footprint.on_device else max(_IDLE_CACHE_BYTES, cost(longest))
-    return Budget(plan, units, kept, max(longest, fitting(model_context)), ring_rows)
+    return Budget(plan, units, kept, max(longest, fitting(model_context)), replay_rows)

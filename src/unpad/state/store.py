@@ -131,7 +131,7 @@ class StateStore:
                 pool.release(reversed(table[kept:]))
                 del table[kept:]
 
-    def map(self, states: Sequence[SequenceState], ring_rows: Indices = _NO_INDICES) -> StateMap:
+    def map(self, states: Sequence[SequenceState], replay_rows: Indices = _NO_INDICES) -> StateMap:
         """Describes the reserved states to a back end."""
         tables = []
         for group, copies in enumerate(self._copies):
@@ -146,7 +146,7 @@ class StateStore:
             return StateMap(tuple(tables), _NO_INDICES, _NO_INDICES, _NO_INDICES)
         sources = indices(state.slot for state in states)
         targets = indices(state.next_slot for state in states)
-        return StateMap(tuple(tables), sources, targets, ring_rows)
+        return StateMap(tuple(tables), sources, targets, replay_rows)
 
     def commit(self, state: SequenceState, rows: int) -> None:
         """The step ran. Frees the old slot, and the pages that have left their window."""

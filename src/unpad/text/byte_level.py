@@ -29,7 +29,7 @@ def _cased_words(digits: str, ending: str = "") -> str:
 
 
 @dataclass(frozen=True)
-class Scheme:
+class PreTokenizer:
     patterns: tuple[str, ...]  # each splits what the one before it left
     nfc: bool = False  # accents are composed first
     whole_words: bool = False  # a word in the vocabulary is one token, whatever the merges say
@@ -37,25 +37,25 @@ class Scheme:
 
 
 _FAMILIES = {
-    "gpt-2 phi-2 exaone4": Scheme((_GPT2,)),
-    "mpt olmo": Scheme((_GPT2,), nfc=True),
-    "smollm starcoder refact": Scheme((_DIGIT, _GPT2)),
-    "command-r": Scheme((_DIGIT, _GPT2), nfc=True),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2": Scheme(
+    "gpt-2 phi-2 exaone4": PreTokenizer((_GPT2,)),
+    "mpt olmo": PreTokenizer((_GPT2,), nfc=True),
+    "smollm starcoder refact": PreTokenizer((_DIGIT, _GPT2)),
+    "command-r": PreTokenizer((_DIGIT, _GPT2), nfc=True),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2": PreTokenizer(
         (_words(_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
-    "dbrx smaug-bpe chatglm-bpe": Scheme((_words(_THREE_DIGITS),)),
-    "glm4": Scheme((_words(_THREE_DIGITS),), whole_words=True),
-    "qwen2 deepseek-r1-qwen": Scheme((_words(_DIGIT),), nfc=True),
-    "stablelm2": Scheme((_words(_DIGIT),)),
-    "qwen35": Scheme((_words(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
-    "tekken pixtral": Scheme((_cased_words(_DIGIT),), whole_words=True, adds_bos=True),
-    "gpt-4o llama4": Scheme((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),)),
-    "falcon": Scheme((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    "deepseek-coder": Scheme(
+    "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_words(_THREE_DIGITS),)),
+    "glm4": PreTokenizer((_words(_THREE_DIGITS),), whole_words=True),
+    "qwen2 deepseek-r1-qwen": PreTokenizer((_words(_DIGIT),), nfc=True),
+    "stablelm2": PreTokenizer((_words(_DIGIT),)),
+    "qwen35": PreTokenizer((_words(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
+    "tekken pixtral": PreTokenizer((_cased_words(_DIGIT),), whole_words=True, adds_bos=True),
+    "gpt-4o llama4": PreTokenizer((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),)),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "deepseek-coder": PreTokenizer(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
     ),
-    "bloom": Scheme((r" ?[^(\s|.,!?…。，、।۔،)]+",)),
+    "bloom": PreTokenizer((r" ?[^(\s|.,!?…。，、।۔،)]+",)),
 }
 SCHEMES = {name: scheme for names, scheme in _FAMILIES.items() for name in names.split()}
 
@@ -69,7 +69,7 @@ def merge_pairs(halves: list[str], count: int) -> list[tuple[str, str]]:
 
 
 def configure_byte_level(
-    backend: tokenizers.Tokenizer, scheme: Scheme, space_prefix: bool = False
+    backend: tokenizers.Tokenizer, scheme: PreTokenizer, space_prefix: bool = False
 ) -> None:
     if scheme.nfc:
         backend.normalizer = normalizers.NFC()

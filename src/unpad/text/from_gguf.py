@@ -11,7 +11,7 @@ from tokenizers import AddedToken, models
 from unpad.checkpoint import Checkpoint
 from unpad.checkpoint.strings import StringArray
 from unpad.errors import CheckpointError, UnsupportedError
-from unpad.text.byte_level import SCHEMES, Scheme, configure_byte_level, merge_pairs
+from unpad.text.byte_level import SCHEMES, PreTokenizer, configure_byte_level, merge_pairs
 from unpad.text.sentencepiece import backend_with_merges, sentencepiece_backend
 from unpad.text.tokenizer import TokenizerParts, surround
 
@@ -104,7 +104,7 @@ def _named_tokens(
     return {name: tokens[id_] for name, id_ in ids.items() if 0 <= id_ < len(tokens)}
 
 
-def _scheme(metadata: _Metadata) -> Scheme:
+def _scheme(metadata: _Metadata) -> PreTokenizer:
     pre = metadata.get("pre", str)
     if pre not in SCHEMES:
         finding = "is missing" if pre is None else f"is {pre!r}, which is unknown"
@@ -117,7 +117,7 @@ def _scheme(metadata: _Metadata) -> Scheme:
 
 
 def _byte_level(
-    metadata: _Metadata, vocabulary: dict[str, int], scheme: Scheme
+    metadata: _Metadata, vocabulary: dict[str, int], scheme: PreTokenizer
 ) -> tokenizers.Tokenizer:
     pairs = _merges(metadata)
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=scheme.whole_words))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from unpad.text.scanning import Scanner, Step, Trimmed
+from unpad.text.scanning import Scanner, Step, WhitespaceBuffer
 from unpad.text.tool_calls import GEMMA_QUOTE, read_gemma_call, read_json_call, read_xml_call
 
 ToolCall = dict[str, Any]  # in OpenAI's shape
@@ -84,7 +84,7 @@ class ReplyFormat:
 
 
 @dataclass(slots=True)
-class Parts:
+class ParsedReply:
     reasoning: str = ""
     text: str = ""
     # Each has an `index`. A call's first entry has its id and name; later ones, more arguments.
@@ -97,12 +97,12 @@ class ReplyParser:
     def __init__(self, form: ReplyFormat) -> None:
         self._form = form
         self._scanner = Scanner()
-        self._parts = Parts()
+        self._parts = ParsedReply()
         self._calls = 0
         self._arguments: list[str] = []  # of the last call, and not yet in the parts
         self._steps = self._reply()
 
-    def push(self, text: str, *, last: bool = False, cut_short: bool = False) -> Parts:
+    def push(self, text: str, *, last: bool = False, cut_short: bool = False) -> ParsedReply:
         """What the reply gains by this text."""
         scanner = self._scanner
         for start in range(0, len(text) or 1, _PIECE):
@@ -111,7 +111,7 @@ class ReplyParser:
                 scanner.ended, scanner.cut_short = last, cut_short
             next(self._steps, None)
             self._join_arguments()
-        parts, self._parts = self._parts, Parts()
+        parts, self._parts = self._parts, ParsedReply()
         return parts
 
     def _reply(self) -> Step[None]:
@@ -129,12 +129,12 @@ class ReplyParser:
         if not (yield from scanner.accept(reasoning.opening)) and not reasoning.begun:
             return scanner.rewind()
         yield from scanner.skip()
-        yield from scanner.until((reasoning.closing,), Trimmed(self._add_reasoning))
+        yield from scanner.until((reasoning.closing,), WhitespaceBuffer(self._add_reasoning))
         for _ in range(GAP):
             yield from scanner.accept("\n")
 
     def _text_and_calls(self, tools: Tools) -> Step[None]:
-        scanner, text = self._scanner, Trimmed(self._add_text)
+        scanner, text = self._scanner, WhitespaceBuffer(self._add_text)
         if tools.syntax == "bare":
             yield from self._calls_here(tools, known_only=True)
         while (yield from scanner.until((tools.opening,), text)):

@@ -71,7 +71,7 @@ class Scanner:
             yield
 
 
-class Trimmed:
+class WhitespaceBuffer:
     """Passes text on, but holds white space back until more follows it."""
 
     def __init__(self, emit: Emit) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from unpad.errors import PromptError, TemplateError
-from unpad.text.pieces import Pieces
+from unpad.text.token_bytes import TokenBytes
 
 if TYPE_CHECKING:
     from unpad.text.chat import ChatTemplates
@@ -47,7 +47,7 @@ class Tokenizer:
     def __init__(self, parts: TokenizerParts) -> None:
         self._parts = parts
         self._backend = parts.backend
-        self._pieces = Pieces(parts.backend)
+        self._pieces = TokenBytes(parts.backend)
         self.special: Mapping[int, str] = self._pieces.special  # each special token's spelling
         self.bos_token_id = self._named_id("bos_token")
         self.eos_token_id = self._named_id("eos_token")

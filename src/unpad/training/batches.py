@@ -55,7 +55,7 @@ def pack(lengths: Counts, order: Iterable[int], budget: int) -> Iterator[list[in
     yield from batches
 
 
-class Plan:
+class BatchSchedule:
     """Every step of a run. It does not depend on how many processes share the work."""
 
     def __init__(

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpad.datafiles import BadRow, DataFile, Row, open_data
-from unpad.datafiles.rows import Place
+from unpad.datafiles.rows import Location
 from unpad.errors import DataError, OptionError, PromptError, TemplateError
-from unpad.training.examples import Encoder, Example
-from unpad.training.options import Options
+from unpad.training.config import TrainConfig
+from unpad.training.examples import Example, ExampleTokenizer
 
 Counts = NDArray[np.int64]
 
@@ -60,8 +60,8 @@ class Corpus:
 
 def read_corpus(
     paths: Sequence[Path],
-    encoder: Encoder,
-    options: Options,
+    encoder: ExampleTokenizer,
+    options: TrainConfig,
     *,
     max_length: int,
     vocab_size: int,
@@ -86,7 +86,7 @@ class _Writer:
     def __init__(
         self,
         store: IO[bytes],
-        encoder: Encoder,
+        encoder: ExampleTokenizer,
         max_length: int,
         vocab_size: int,
         skip_bad_rows: bool,
@@ -97,7 +97,7 @@ class _Writer:
         self._lengths, self._targets = array("q"), array("q")
         self._digest = hashlib.sha256()
         self._counts: Counter[str] = Counter()  # rows by what happened to them
-        self._first: dict[str, Place] = {}
+        self._first: dict[str, Location] = {}
         self._kinds: Counter[str] = Counter()
 
     def add_file(self, file: DataFile) -> None:
@@ -138,13 +138,13 @@ class _Writer:
             else:
                 yield item
 
-    def _refuse(self, place: Place, cause: str) -> None:
+    def _refuse(self, place: Location, cause: str) -> None:
         if not self._skip_bad:
             raise place.error(f"{cause} (--skip-bad-rows leaves such rows out)")
         if self._count("skipped as bad", place) <= _BAD_ROWS_SHOWN:
             self._tell(f"{place}: skipped: {cause}")
 
-    def _count(self, event: str, place: Place) -> int:
+    def _count(self, event: str, place: Location) -> int:
         self._first.setdefault(event, place)
         self._counts[event] += 1
         return self._counts[event]

@@ -10,7 +10,7 @@ from typing import Any
 from unpad.datafiles import Row
 from unpad.errors import OptionError, PromptError
 from unpad.text import Tokenizer
-from unpad.training.answers import ChatEncoder
+from unpad.training.loss_mask import ChatEncoder
 
 # The fields of each kind of row, those it needs and those it may have. The first that fits wins.
 _KINDS = {
@@ -111,7 +111,7 @@ class Columns:
         return keys if len(keys) == source.count("+") + 1 else []
 
 
-class Encoder:
+class ExampleTokenizer:
     """Raises PromptError or TemplateError for a row that cannot be trained on."""
 
     def __init__(self, tokenizer: Tokenizer | None, eos: int | None, columns: Columns) -> None:

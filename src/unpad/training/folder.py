@@ -34,7 +34,7 @@ _REPLACED = (
 )  # fmt: skip
 
 
-class Folder:
+class CheckpointWriter:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: int | None = None
@@ -219,3 +219,6 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+Folder = CheckpointWriter  # the name that tests/released imports

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from unpad.errors import UnsupportedError
 from unpad.graph import Graph, Weight, ops
 from unpad.training.batches import Batch
-from unpad.training.calls import Call, lower
-from unpad.training.initial import generator_for
+from unpad.training.init import generator_for
+from unpad.training.passes import Call, lower
 from unpad.training.rules import RULES
 
 
@@ -32,11 +32,11 @@ class Lora:
 
 
 @dataclass(frozen=True)
-class _Visit:
+class _ScopeCalls:
     """Calls that follow one another in a scope and the scopes below it."""
 
     name: str  # of the scope, within its parent
-    steps: tuple["Call | _Visit", ...]
+    steps: tuple["Call | _ScopeCalls", ...]
     inputs: tuple[Hashable, ...]
     outputs: tuple[Hashable, ...]
     spent: tuple[tuple[Hashable, ...], ...]  # for each step, the values that it reads last
@@ -46,7 +46,7 @@ class _Visit:
 class Scope(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self._visits: list[_Visit] = []
+        self._visits: list[_ScopeCalls] = []
         self._recompute = False
         self._lora_scale = 0.0
 
@@ -109,7 +109,7 @@ class Network(Scope):
             if type(call.op) not in RULES:
                 raise UnsupportedError(f"{call.scope}: {type(call.op).__name__} cannot be trained")
         self._lora = lora
-        self._has_mtp = any(isinstance(call.op, ops.KeepRows) for call in calls)
+        self._has_mtp = any(isinstance(call.op, ops.StoreHidden) for call in calls)
         self._blocks: list[Scope] = []
         self._shared: dict[Weight, nn.Parameter] = {}
         last_reads = {key: at for at, call in enumerate(calls) for key in call.inputs}
@@ -125,12 +125,12 @@ class Network(Scope):
     def blocks(self) -> Iterator[nn.Module]:
         return iter(self._blocks)
 
-    def _build(self, scope: Scope, visit: _Visit, load: Callable[[Weight], Tensor]) -> None:
+    def _build(self, scope: Scope, visit: _ScopeCalls, load: Callable[[Weight], Tensor]) -> None:
         scope._visits.append(visit)
         if visit.block and scope not in self._blocks:
             self._blocks.append(scope)
         for step in visit.steps:
-            if isinstance(step, _Visit):
+            if isinstance(step, _ScopeCalls):
                 if step.name not in scope._modules:
                     scope.add_module(step.name, Scope())
                 self._build(getattr(scope, step.name), step, load)
@@ -172,11 +172,11 @@ def _visit(
     depth: int,
     last_reads: dict[Hashable, int],
     inside_block: bool,
-) -> _Visit:
+) -> _ScopeCalls:
     def child_of(numbered: tuple[int, Call]) -> str:
         return "".join(numbered[1].scope.split(".")[depth : depth + 1])
 
-    steps: list[Call | _Visit] = []
+    steps: list[Call | _ScopeCalls] = []
     for child, group in groupby(calls, child_of):
         if child:
             nested = inside_block or name.isdigit()
@@ -192,4 +192,6 @@ def _visit(
         tuple({key for key in step.inputs if readers[key] == at and key not in outputs})
         for at, step in enumerate(steps)
     )
-    return _Visit(name, tuple(steps), inputs, outputs, spent, name.isdigit() and not inside_block)
+    return _ScopeCalls(
+        name, tuple(steps), inputs, outputs, spent, name.isdigit() and not inside_block
+    )

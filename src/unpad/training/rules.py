@@ -13,20 +13,20 @@ from torch.nn import functional
 
 from unpad.backends.torch.reference import (
     FUNCTIONS,
-    head_columns,
+    load_hidden,
     norm,
-    previous_rows,
     rope,
     rotary_angles,
     route,
+    slice_heads,
 )
 from unpad.graph import Weight, ops
-from unpad.graph.structure import Op
+from unpad.graph.ir import Op
 from unpad.nn import packed
 from unpad.training import experts
 from unpad.training.batches import Batch
-from unpad.training.calls import GatedNorm, Split
 from unpad.training.loss import cross_entropy_sum
+from unpad.training.passes import GatedNorm, Split
 
 
 class Weights(Protocol):
@@ -100,10 +100,10 @@ def _selective_scan(
     return packed.selective_scan(x, dt, a, b, c, w.tensor(op.skip), batch.offsets, gate=gate)
 
 
-def _head_scan(
-    op: ops.HeadScan, w: Weights, batch: Batch, x: Tensor, dt: Tensor, b: Tensor, c: Tensor
+def _mamba2_scan(
+    op: ops.Mamba2Scan, w: Weights, batch: Batch, x: Tensor, dt: Tensor, b: Tensor, c: Tensor
 ) -> Tensor:
-    return packed.head_scan(
+    return packed.mamba2_scan(
         x,
         dt,
         -w.tensor(op.a_log).exp(),
@@ -117,8 +117,8 @@ def _head_scan(
     )
 
 
-def _delta_scan(
-    op: ops.DeltaScan,
+def _gated_delta_rule(
+    op: ops.GatedDeltaRule,
     w: Weights,
     batch: Batch,
     q: Tensor,
@@ -127,7 +127,7 @@ def _delta_scan(
     a: Tensor,
     b: Tensor,
 ) -> Tensor:
-    return packed.delta_scan(
+    return packed.gated_delta_rule(
         q,
         k,
         v,
@@ -152,7 +152,7 @@ def _experts(op: ops.Experts, w: Weights, batch: Batch, x: Tensor, routes: Tenso
     return experts.mix(x, routes, w.tensor(op.gate_up), w.tensor(op.down), FUNCTIONS[op.function])
 
 
-def _head(op: ops.Head, w: Weights, batch: Batch, x: Tensor) -> Tensor:
+def _head(op: ops.LMHead, w: Weights, batch: Batch, x: Tensor) -> Tensor:
     rows = x.index_select(0, batch.output_rows)
     return cross_entropy_sum(rows, w.tensor(op.weight), batch.targets, op.cap)
 
@@ -165,11 +165,11 @@ RULES: Mapping[type[Op], Callable[..., Any]] = {
     ops.Gate: lambda op, w, batch, gate, x: FUNCTIONS[op.function](gate) * x,
     ops.Add: lambda op, w, batch, a, b: a + b,
     ops.Scale: _scale,
-    ops.HeadColumns: lambda op, w, batch, x: head_columns(op, x),
-    ops.Columns: lambda op, w, batch, x: x[:, op.start : op.stop],
-    ops.Join: lambda op, w, batch, a, b: torch.cat([a, b], 1),
-    ops.KeepRows: lambda op, w, batch, x: x,
-    ops.PreviousRows: lambda op, w, batch, x: previous_rows(x, batch.positions),
+    ops.SliceHeads: lambda op, w, batch, x: slice_heads(op, x),
+    ops.Slice: lambda op, w, batch, x: x[:, op.start : op.stop],
+    ops.Concat: lambda op, w, batch, a, b: torch.cat([a, b], 1),
+    ops.StoreHidden: lambda op, w, batch, x: x,
+    ops.LoadHidden: lambda op, w, batch, x: load_hidden(x, batch.positions),
     ops.Dropout: lambda op, w, batch, x: functional.dropout(x, op.rate, w.training),
     ops.RotaryAngles: lambda op, w, batch: rotary_angles(op, batch.positions),
     ops.Rope: lambda op, w, batch, x, angles: rope(x, angles, op.head_size),
@@ -177,11 +177,11 @@ RULES: Mapping[type[Op], Callable[..., Any]] = {
     ops.Attend: _attend,
     ops.CausalConv: _conv,
     ops.SelectiveScan: _selective_scan,
-    ops.HeadScan: _head_scan,
-    ops.DeltaScan: _delta_scan,
+    ops.Mamba2Scan: _mamba2_scan,
+    ops.GatedDeltaRule: _gated_delta_rule,
     ops.Route: _route,
     ops.Experts: _experts,
-    ops.Head: _head,
+    ops.LMHead: _head,
     Split: lambda op, w, batch, x: x.split(op.widths, 1),
     GatedNorm: _gated_norm,
 }

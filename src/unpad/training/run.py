@@ -12,22 +12,22 @@ from typing import Any, Protocol
 import torch
 
 from unpad.errors import MemoryBudgetError, NumericalError, OptionError
-from unpad.models.matching import has_mtp
-from unpad.training.base import Base
-from unpad.training.batches import Plan
-from unpad.training.cluster import Cluster, joined
+from unpad.models.weight_mapper import has_mtp
+from unpad.training.batches import BatchSchedule
+from unpad.training.config import TrainConfig
 from unpad.training.corpus import Corpus, read_corpus
-from unpad.training.examples import Columns, Encoder
-from unpad.training.folder import PLOT, Folder
-from unpad.training.learner import Learner
-from unpad.training.options import Options
+from unpad.training.distributed import DistributedEnv, joined
+from unpad.training.examples import Columns, ExampleTokenizer
+from unpad.training.folder import PLOT, CheckpointWriter
+from unpad.training.initial_model import InitialModel
 from unpad.training.plot import loss_plot
+from unpad.training.trainer import Trainer
 
 SAVE_SECONDS = 300
 _EVALUATIONS = 10
 
 
-class Observer(Protocol):
+class Callback(Protocol):
     def tell(self, message: str) -> None: ...
 
     def measured(self, entry: Mapping[str, Any], steps: int) -> None:
@@ -49,7 +49,7 @@ class Summary:
     padding_saved: float  # the share of padded batches that would have been padding
 
     @classmethod
-    def of(cls, folder: Folder, finished: bool) -> "Summary":
+    def of(cls, folder: CheckpointWriter, finished: bool) -> "Summary":
         last: dict[str, Any] = {}
         totals = dict.fromkeys(("tokens", "padded_tokens", "seconds"), 0)
         for entry in folder.history():
@@ -61,11 +61,11 @@ class Summary:
         return cls(str(folder.path), finished, last.get("step", 0), *losses, tokens, rate, saved)
 
 
-def train(options: Options, observer: Observer) -> Summary:
+def train(options: TrainConfig, observer: Callback) -> Summary:
     """Under torchrun, every process calls this with the same options."""
     with (
         joined(options.device, options.threads) as cluster,
-        closing(Folder(options.out.expanduser())) as folder,
+        closing(CheckpointWriter(options.out.expanduser())) as folder,
     ):
         try:
             return _Run(options, observer, cluster, folder).finish()
@@ -80,13 +80,19 @@ def train(options: Options, observer: Observer) -> Summary:
 
 
 class _Run:
-    def __init__(self, options: Options, observer: Observer, cluster: Cluster, folder: Folder):
+    def __init__(
+        self,
+        options: TrainConfig,
+        observer: Callback,
+        cluster: DistributedEnv,
+        folder: CheckpointWriter,
+    ):
         self._options, self._observer = options, observer
         self._cluster, self._folder = cluster, folder
         permits = {"resume": options.resume, "overwrite": options.overwrite}
         cluster.on_first(lambda: folder.check(**permits))
         columns = Columns(options.columns)
-        base = Base.open(options)
+        base = InitialModel.open(options)
         _refuse_own_input(folder.path, base)
         if "frequency_divisors" in (base.model.config.get("rope_parameters") or {}):
             observer.tell(
@@ -95,8 +101,10 @@ class _Run:
             )
         if not options.mtp_weight and has_mtp(base.checkpoint):
             observer.tell("the model's MTP head is left out; --mtp-weight 0.3 trains and keeps it")
-        self._corpus, self._held_out = self._read(base, Encoder(base.tokenizer, base.eos, columns))
-        self._plan = Plan(
+        self._corpus, self._held_out = self._read(
+            base, ExampleTokenizer(base.tokenizer, base.eos, columns)
+        )
+        self._plan = BatchSchedule(
             self._corpus.lengths,
             options.batch_tokens,
             options.seed,
@@ -104,7 +112,7 @@ class _Run:
             steps=options.steps,
         )
         # Whatever can be refused comes before the folder is touched.
-        self._learner = Learner(base.model, options, cluster)
+        self._learner = Trainer(base.model, options, cluster)
         run = {"the model": _digest(base, options), "the tokenized data": self._corpus.digest}
         run |= options.decisive()
         self._saved = cluster.on_first(lambda: folder.start(run, base.side_files(), **permits))
@@ -129,7 +137,7 @@ class _Run:
             ) from None
         return self._cluster.on_first(lambda: Summary.of(folder, finished))
 
-    def _read(self, base: Base, encoder: Encoder) -> tuple[Corpus, Corpus | None]:
+    def _read(self, base: InitialModel, encoder: ExampleTokenizer) -> tuple[Corpus, Corpus | None]:
         options, context = self._options, base.model.context
         if (options.max_length or 0) > context:
             raise OptionError(f"--max-length {options.max_length} is past the context of {context}")
@@ -239,13 +247,13 @@ def _require_finite(value: float, what: str) -> None:
         raise NumericalError(f"{what} is {value}")
 
 
-def _refuse_own_input(out: Path, base: Base) -> None:
+def _refuse_own_input(out: Path, base: InitialModel) -> None:
     for source in (base.checkpoint, base.tokenizer_source):
         if out.exists() and out.samefile(source.path):
             raise OptionError(f"--out {out} holds {source.name}, which this run reads; use another")
 
 
-def _digest(base: Base, options: Options) -> str:
+def _digest(base: InitialModel, options: TrainConfig) -> str:
     """Of the config and a row of each weight: enough to tell two checkpoints of one shape apart."""
     digest = hashlib.sha256(repr(sorted(base.model.config.items())).encode())
     for source in () if options.from_scratch else base.model.weights.values():

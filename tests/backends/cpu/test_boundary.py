@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.zoo import VOCAB, tiny
 from unpad import _native
-from unpad.backends.base import Readout
+from unpad.backends.base import SampleParams
 from unpad.ragged import PAGE_TOKENS, PageTable, RaggedBatch, StateMap, indices
 
 WILD = [-(2**31), -2, -1, 0, 1, 3, 33, VOCAB, 2**20, 2**31 - 1]
@@ -44,7 +44,7 @@ def test_a_damaged_step_runs_or_is_refused(name):
                     state = damaged(state)
             state = replace(state, tables=(table,) if name == "gpt2" else ())
             try:
-                backend.run(batch, state, [Readout()] * 2)
+                backend.run(batch, state, [SampleParams()] * 2)
             except ValueError:
                 refused += 1
     assert 300 < refused < 1500
@@ -53,15 +53,15 @@ def test_a_damaged_step_runs_or_is_refused(name):
 @pytest.mark.parametrize(
     "readout",
     [
-        Readout(target=VOCAB),
-        Readout(repeated=indices([-1])),
-        Readout(allowed=indices([VOCAB])),
-        Readout(biased=indices([1, 2]), biases=np.float32([0])),
-        Readout(biased=indices([1]), biases=np.float32([np.nan])),
-        Readout(temperature=float("nan")),
-        Readout(top_k=-1),
-        Readout(draws=np.array([0.5])),
-        Readout(allowed=np.array([1], np.int64)),
+        SampleParams(target=VOCAB),
+        SampleParams(repeated=indices([-1])),
+        SampleParams(allowed=indices([VOCAB])),
+        SampleParams(biased=indices([1, 2]), biases=np.float32([0])),
+        SampleParams(biased=indices([1]), biases=np.float32([np.nan])),
+        SampleParams(temperature=float("nan")),
+        SampleParams(top_k=-1),
+        SampleParams(draws=np.array([0.5])),
+        SampleParams(allowed=np.array([1], np.int64)),
     ],
 )
 def test_a_bad_readout_is_refused(readout):
@@ -82,11 +82,11 @@ def test_a_replay_outside_the_ring_or_the_slots_is_refused():
             without._engine._backend.replay([(0, 1, 0, 1)])
         with pytest.raises(ValueError):
             state = StateMap((), indices([-1]), indices([0]), indices([0] * 33))
-            backend.run(RaggedBatch.of([[1]]), state, [Readout()])
+            backend.run(RaggedBatch.of([[1]]), state, [SampleParams()])
 
 
 def test_an_instruction_outside_its_memory_is_refused():
-    program = _native.Program(_native.Processor("portable", 1), 8, 1024, 64)
+    program = _native.Program(_native.CpuContext("portable", 1), 8, 1024, 64)
     inside, f32 = _native.View(0, 32, 32, False), _native.Format.f32
     program.add_elementwise(inside, inside)
     for view in [(4, 32, 32), (-4, 32, 32), (0, 32, 33), (0, 31, 32), (2**62, 32, 32)]:
@@ -97,4 +97,6 @@ def test_an_instruction_outside_its_memory_is_refused():
     matrix = _native.Matrix(_native.Memory(4096), 0, f32, 32, 32)
     for shape, first in [((2, 128), 31), ((1, 124), 0), ((1, 128), -1)]:
         with pytest.raises(ValueError):
-            matrix.fill(_native.Processor("portable", 1), np.zeros(shape, np.uint8), f32, first, -1)
+            matrix.fill(
+                _native.CpuContext("portable", 1), np.zeros(shape, np.uint8), f32, first, -1
+            )

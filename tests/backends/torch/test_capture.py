@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from tests.support.devices import backend_of, on_torch
 from tests.support.zoo import ZOO
 from unpad.backends.torch import rank
-from unpad.backends.torch.buckets import Bucket
+from unpad.backends.torch.cuda_graphs import Bucket
 from unpad.ragged import RaggedBatch
 
 # On a GPU these read from the device, or copy from the host.

@@ -17,13 +17,13 @@ from tests.support.mtp import NAMES, checking_guesses, headed
 from tests.support.op_graphs import SMALL, model_of, run_steps
 from tests.support.zoo import build, random_ids, tiny
 from unpad.backends.torch import worker
-from unpad.backends.torch.crew import Crew
+from unpad.backends.torch.communicator import Communicator
 from unpad.backends.torch.device import Device
-from unpad.backends.torch.link import Link
 from unpad.backends.torch.rank import Rank
+from unpad.backends.torch.worker_group import WorkerGroup
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import EngineClosedError, OptionError
-from unpad.graph import Cache
+from unpad.graph import KVCache
 from unpad.graph.sharding import shard
 from unpad.models import load_model
 
@@ -36,7 +36,7 @@ def ranks_as_threads(monkeypatch):
     def use(model):
         def follow(store, number, options):
             device = Device(None, 1)
-            link = Link(store, number, options.ranks, device, print, one_machine=True)
+            link = Communicator(store, number, options.ranks, device, print, one_machine=True)
             worker.serve(Rank(model, options, number), options, device, link)
 
         def start(crew, source, options):
@@ -46,7 +46,7 @@ def ranks_as_threads(monkeypatch):
                 threads[-1].start()
             return store
 
-        monkeypatch.setattr(Crew, "start", start)
+        monkeypatch.setattr(WorkerGroup, "start", start)
 
     yield use
     for thread in threads:
@@ -88,7 +88,7 @@ def test_the_head_layout_of_70b_matches_one_rank(ranks, kv_heads, ranks_as_threa
     heads = dict(num_attention_heads=64, num_key_value_heads=kv_heads, head_dim=4)
     small = build("llama", hidden_size=64, intermediate_size=48, num_hidden_layers=2, **heads)
     ranks_as_threads(model := model_in(small.folder))
-    assert shard(model.graph, ranks - 1, ranks).graph.find(Cache)[0].heads == max(
+    assert shard(model.graph, ranks - 1, ranks).graph.find(KVCache)[0].heads == max(
         kv_heads // ranks, 1
     )
 
@@ -175,7 +175,7 @@ def test_under_torchrun_the_first_rank_answers_and_the_others_serve(tmp_path):
 @needs_gpu
 def test_nccl_sums_can_be_captured():
     device = Device(0)
-    link = Link(dist.HashStore(), 0, 1, device, print, one_machine=True)
+    link = Communicator(dist.HashStore(), 0, 1, device, print, one_machine=True)
     with device.active():
         x = torch.ones(2, 5, device=device.place)
         link.share(link.all_reduce(x))

@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from unpad import _native, machine
-from unpad.backends.base import Footprint, Ranking, Reading, Readout
+from unpad.backends.base import Footprint, SampleOutput, SampleParams, TopK
 from unpad.backends.cpu.lowering import Lowering
 from unpad.errors import MemoryBudgetError, OptionError
 from unpad.models import Model
@@ -44,16 +44,16 @@ class NativeBackend:
             windows=tuple(self._lowering.state.windows),
             slot_bytes=self._lowering.state.slot_bytes,
             available=machine.free_memory(),
-            ring_row_bytes=self._lowering.state.ring_row_bytes,
+            replay_row_bytes=self._lowering.state.replay_row_bytes,
         )
 
-    def load(self, pages: Sequence[int], slots: int, context: int, ring_rows: int = 0) -> None:
+    def load(self, pages: Sequence[int], slots: int, context: int, replay_rows: int = 0) -> None:
         lowering, self._lowering = self._lowering, None
         assert lowering is not None, "a back end loads once"
         footprint = self.footprint
         try:
             shared = self._beside and self._beside._processor
-            processor = shared or _native.Processor(self._instruction_set, self._threads)
+            processor = shared or _native.CpuContext(self._instruction_set, self._threads)
         except RuntimeError as error:
             raise OptionError(f"cannot start {self._threads} threads: {error}") from None
         try:
@@ -66,8 +66,8 @@ class NativeBackend:
                 program.add_page_pool(_native.Memory(size * count), size, count, window or 0)
             if size := footprint.slot_bytes:
                 program.set_slot_pool(_native.Memory(size * slots), size, slots)
-            if ring_rows and (size := footprint.ring_row_bytes):
-                program.set_ring(_native.Memory(size * ring_rows), size, ring_rows)
+            if replay_rows and (size := footprint.replay_row_bytes):
+                program.set_replay_buffer(_native.Memory(size * replay_rows), size, replay_rows)
             lowering.matrices.load(processor)
         except MemoryError:
             raise MemoryBudgetError(
@@ -78,28 +78,28 @@ class NativeBackend:
         self.program, self._processor = program, processor
 
     def run(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
-    ) -> list[Reading] | None:
+        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
+    ) -> list[SampleOutput] | None:
         return self._run(self.program, batch, state, readouts)
 
     def run_mtp(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
-    ) -> list[Reading]:
+        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
+    ) -> list[SampleOutput]:
         readings = self._run(self._mtp_program, batch, state, readouts)
         assert readings is not None, "nothing interrupts it"
         return readings
 
     def _run(
-        self, program: Any, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
-    ) -> list[Reading] | None:
+        self, program: Any, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
+    ) -> list[SampleOutput] | None:
         start = perf_counter()
         answers = program.run(batch, state, readouts)
         self.seconds += perf_counter() - start
         if answers is None:
             return None
         return [
-            Reading(
-                token, logprob, likeliest and Ranking(*likeliest), best and Ranking(*best), *rest
+            SampleOutput(
+                token, logprob, likeliest and TopK(*likeliest), best and TopK(*best), *rest
             )
             for token, logprob, likeliest, best, *rest in answers
         ]

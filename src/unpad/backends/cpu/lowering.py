@@ -14,7 +14,7 @@ import numpy as np
 from unpad import _native
 from unpad.arrays import Floats
 from unpad.backends.cpu.experts import in_whole_strips
-from unpad.backends.cpu.matrices import Matrices, Stack, choose_formats
+from unpad.backends.cpu.matrices import Matrices, MergedWeight, choose_formats
 from unpad.backends.cpu.state_layout import StateLayout, whole_groups
 from unpad.graph import Graph, Node, Rows, Value, Weight, mtp, ops
 from unpad.graph.arena import Buffer, aligned, lay_out
@@ -77,7 +77,7 @@ class Lowering:
         emits = []
         for node in graph.nodes:
             self._place(node)
-            if not isinstance(node.op, ops.Columns):
+            if not isinstance(node.op, ops.Slice):
                 emits.append((node, self._lower(node)))
             self._now += 1
         return emits
@@ -90,9 +90,9 @@ class Lowering:
     def _place(self, node: Node) -> None:
         for value in node.inputs:
             self._places[value].buffer.last_use = self._now
-        if node.output is None or isinstance(node.op, ops.Head):
+        if node.output is None or isinstance(node.op, ops.LMHead):
             return
-        if isinstance(node.op, ops.Columns):
+        if isinstance(node.op, ops.Slice):
             whole = self._places[node.inputs[0]]
             self._places[node.output] = _Place(
                 whole.buffer, whole.column + node.op.start, whole.stride
@@ -127,7 +127,7 @@ class Lowering:
                 return lambda p, out: p.add_embed(self.matrices[table], by_position, out)
             case ops.Projection():
                 return self._projection(op, width, with_residual=len(node.inputs) > 1)
-            case ops.Head():
+            case ops.LMHead():
                 return self._head(op)
             case ops.Norm():
                 return lambda p, x, out: p.add_norm(self._norm(op, width), x, out)
@@ -143,15 +143,15 @@ class Lowering:
                 return lambda p, x, out: p.add_elementwise(
                     x, out, factor=op.factor * self._floats(op.weight).prod()
                 )
-            case ops.HeadColumns():
+            case ops.SliceHeads():
                 settings = op.start, op.stop - op.start, op.head_size
-                return lambda p, x, out: p.add_head_columns(*settings, x, out)
-            case ops.Join():
+                return lambda p, x, out: p.add_slice_heads(*settings, x, out)
+            case ops.Concat():
                 return self._join(node)
-            case ops.KeepRows():
-                return lambda p, x: p.add_keep_rows(*self.state.kept_rows[op.cache], x)
-            case ops.PreviousRows():
-                return lambda p, out: p.add_previous_rows(*self.state.kept_rows[op.cache], out)
+            case ops.StoreHidden():
+                return lambda p, x: p.add_store_hidden(*self.state.kept_rows[op.cache], x)
+            case ops.LoadHidden():
+                return lambda p, out: p.add_load_hidden(*self.state.kept_rows[op.cache], out)
             case ops.Route():
                 return lambda p, x, out: p.add_route(op.normalise, self._floats(op.scale), x, out)
             case ops.Experts():
@@ -172,18 +172,18 @@ class Lowering:
                 return self._convolution(op)
             case ops.SelectiveScan():
                 return self._selective_scan(op)
-            case ops.HeadScan():
-                return self._head_scan(op)
-            case ops.DeltaScan():
-                return self._delta_scan(op)
+            case ops.Mamba2Scan():
+                return self._mamba2_scan(op)
+            case ops.GatedDeltaRule():
+                return self._gated_delta_rule(op)
         raise NotImplementedError(f"the native back end has no {type(op).__name__}")
 
-    def _stack(self, *weights: Weight, gated: bool = False) -> Stack:
-        stack = Stack(weights, self._formats[weights[0]], gated)
+    def _stack(self, *weights: Weight, gated: bool = False) -> MergedWeight:
+        stack = MergedWeight(weights, self._formats[weights[0]], gated)
         self.matrices.add(stack)
         return stack
 
-    def _staging(self, stack: Stack, rows: int) -> Buffer:
+    def _staging(self, stack: MergedWeight, rows: int) -> Buffer:
         _, row_bytes, scratch_bytes = _native.matrix_sizes(*stack.shape)
         self._need_scratch(scratch_bytes)
         return self._buffer(rows * row_bytes)
@@ -222,14 +222,14 @@ class Lowering:
 
         return emit
 
-    def _head(self, op: ops.Head) -> Emit:
+    def _head(self, op: ops.LMHead) -> Emit:
         stack = self._stack(op.weight)
-        row_bytes, scratch_bytes = _native.readout_sizes(op.weight.outputs)
+        row_bytes, scratch_bytes = _native.sampler_sizes(op.weight.outputs)
         self._need_scratch(scratch_bytes)
         fitting = [rows for rows in _HEAD_TILE_ROWS if rows * row_bytes <= _HEAD_TILE_BYTES]
         rows = min(max(fitting, default=_HEAD_TILE_ROWS[0]), self._rows)
         logits, staged = self._buffer(rows * row_bytes), self._staging(stack, rows)
-        return lambda p, x: p.add_head(
+        return lambda p, x: p.add_lm_head(
             self.matrices[stack], x, rows, logits.offset, staged.offset, op.cap or 0.0
         )
 
@@ -238,8 +238,8 @@ class Lowering:
         gate, up, down = in_whole_strips(self._sources[op.gate_up], self._sources[op.down])
         self._sources |= {source.weight: source for source in (gate, up, down)}
         stacks = (
-            Stack((gate.weight, up.weight), self._formats[op.gate_up], gated=True),
-            Stack((down.weight,), self._formats[op.down]),
+            MergedWeight((gate.weight, up.weight), self._formats[op.gate_up], gated=True),
+            MergedWeight((down.weight,), self._formats[op.down]),
         )
         for stack in stacks:
             self.matrices.add(stack)
@@ -293,23 +293,23 @@ class Lowering:
 
         return emit
 
-    def _head_scan(self, op: ops.HeadScan) -> Emit:
+    def _mamba2_scan(self, op: ops.Mamba2Scan) -> Emit:
         def emit(program: Any, *views: Any) -> None:
             by_head = (
                 -np.exp(self._floats(op.a_log)),
                 self._floats(op.skip),
                 self._floats(op.dt_bias),
             )
-            program.add_head_scan(
+            program.add_mamba2_scan(
                 self.state.states[op.state], op.groups, *by_head, *op.dt_limits, *views
             )
 
         return emit
 
-    def _delta_scan(self, op: ops.DeltaScan) -> Emit:
+    def _gated_delta_rule(self, op: ops.GatedDeltaRule) -> Emit:
         def emit(program: Any, *views: Any) -> None:
             by_head = -np.exp(self._floats(op.a_log)), self._floats(op.dt_bias)
-            program.add_delta_scan(
+            program.add_gated_delta_rule(
                 self.state.states[op.state], op.state.shape[1], op.tiled, *by_head, *views
             )
 

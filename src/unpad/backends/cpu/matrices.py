@@ -33,7 +33,7 @@ def choose_formats(
         match op := node.op:
             case ops.Embed(index="positions"):
                 weight, wanted = op.table, None
-            case ops.Embed(table=weight) | ops.Head(weight=weight):
+            case ops.Embed(table=weight) | ops.LMHead(weight=weight):
                 # Four bits here cost far more accuracy than anywhere else.
                 wanted = quant and "q8_0"
             case ops.Linear():
@@ -56,7 +56,7 @@ def _format(source: WeightSource, wanted: str | None) -> str:
 
 
 @dataclass(frozen=True)
-class Stack:
+class MergedWeight:
     """Weights that are stored as one matrix: one after another, or interleaved if gated."""
 
     weights: tuple[Weight, ...]
@@ -95,16 +95,16 @@ class Matrices:
 
     def __init__(self, sources: Mapping[Weight, WeightSource]) -> None:
         self._sources = sources
-        self._offsets: dict[Stack, int] = {}
-        self._loaded: dict[Stack, Any] = {}
+        self._offsets: dict[MergedWeight, int] = {}
+        self._loaded: dict[MergedWeight, Any] = {}
         self.size = 0
 
-    def add(self, stack: Stack) -> None:
+    def add(self, stack: MergedWeight) -> None:
         if stack not in self._offsets:
             self._offsets[stack] = self.size
             self.size += aligned(_native.matrix_sizes(*stack.shape)[0])
 
-    def __getitem__(self, stack: Stack) -> Any:
+    def __getitem__(self, stack: MergedWeight) -> Any:
         return self._loaded[stack]
 
     def load(self, processor: Any) -> None:

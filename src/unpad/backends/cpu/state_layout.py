@@ -4,7 +4,7 @@ from typing import Any
 
 from unpad import _native
 from unpad.errors import UnsupportedError
-from unpad.graph import Cache, Graph, State, ops
+from unpad.graph import Graph, KVCache, RecurrentState, ops
 from unpad.graph.arena import aligned
 from unpad.ragged import PAGE_TOKENS
 
@@ -14,9 +14,9 @@ class StateLayout:
 
     def __init__(self, graph: Graph, kv_dtype: str) -> None:
         kind = _native.CacheType[kv_dtype]
-        self.caches: dict[Cache, Any] = {}
-        self.kept_rows: dict[Cache, tuple[int, int]] = {}  # the group, and the offset in a page
-        kept = {node.op.cache for node in graph.nodes if isinstance(node.op, ops.KeepRows)}
+        self.caches: dict[KVCache, Any] = {}
+        self.kept_rows: dict[KVCache, tuple[int, int]] = {}  # the group, and the offset in a page
+        kept = {node.op.cache for node in graph.nodes if isinstance(node.op, ops.StoreHidden)}
         self.page_bytes: list[int] = []
         self.windows: list[int | None] = []
         for group, caches in enumerate(graph.cache_groups()):
@@ -30,27 +30,29 @@ class StateLayout:
                     raise UnsupportedError(
                         f"the head size is {cache.head_size}; the limit is {_native.MAX_HEAD_SIZE}"
                     )
-                self.caches[cache] = _native.Cache(group, size, cache.heads, cache.head_size, kind)
+                self.caches[cache] = _native.KVCache(
+                    group, size, cache.heads, cache.head_size, kind
+                )
                 size += aligned(_native.cache_page_bytes(cache.heads, cache.head_size, kind))
             self.page_bytes.append(size)
             self.windows.append(caches[0].window)
 
-        self.states: dict[State, int] = {}
+        self.states: dict[RecurrentState, int] = {}
         self.slot_bytes = 0
         for node in graph.nodes:
-            for state in node.op.find(State):
+            for state in node.op.find(RecurrentState):
                 self.states[state] = self.slot_bytes
                 *heads, channels, size = state.shape
-                if isinstance(node.op, ops.DeltaScan):  # its channels are the values' columns
+                if isinstance(node.op, ops.GatedDeltaRule):  # its channels are the values' columns
                     channels, size = size, channels
                 if not isinstance(node.op, ops.CausalConv):
                     channels = whole_groups(channels)
                 self.slot_bytes += aligned(4 * (heads[0] if heads else 1) * channels * size)
 
-        recurrent = [node for node in graph.nodes if any(node.op.find(State))]
+        recurrent = [node for node in graph.nodes if any(node.op.find(RecurrentState))]
         inputs = sum(value.width for node in recurrent for value in node.inputs)
         output = max((node.output.width for node in recurrent if node.output), default=0)
-        self.ring_row_bytes = aligned(4 * (inputs + output))
+        self.replay_row_bytes = aligned(4 * (inputs + output))
 
 
 def whole_groups(channels: int) -> int:

@@ -10,13 +10,13 @@ from dataclasses import replace
 import torch
 
 from unpad import machine
-from unpad.backends.base import Reading, Readout
+from unpad.backends.base import SampleOutput, SampleParams
 from unpad.backends.torch import worker
-from unpad.backends.torch.crew import Crew, Launched
+from unpad.backends.torch.communicator import Command, Communicator, flatten_step
 from unpad.backends.torch.device import Device, check_gpus
-from unpad.backends.torch.link import Link, Order, flatten_step
-from unpad.backends.torch.rank import Options, Rank, Runner
-from unpad.backends.torch.readout import Reduction
+from unpad.backends.torch.rank import ModelRunner, Rank, TorchConfig
+from unpad.backends.torch.sampler import Sampler
+from unpad.backends.torch.worker_group import TorchrunEnv, WorkerGroup
 from unpad.errors import MemoryBudgetError, UnsupportedError
 from unpad.models import Model
 from unpad.ragged import RaggedBatch, Replay, StateMap
@@ -24,25 +24,25 @@ from unpad.sizes import show_bytes
 
 
 class TorchBackend:
-    def __init__(self, model: Model, source: str, options: Options, memory: int | None) -> None:
+    def __init__(self, model: Model, source: str, options: TorchConfig, memory: int | None) -> None:
         """With `memory`, the footprint needs no GPU, so a plan can be made on any machine."""
-        self._launched = launched = Launched.find(options.ranks)
+        self._launched = launched = TorchrunEnv.find(options.ranks)
         self._local_ranks = launched.local_ranks if launched else options.ranks
         if options.gpu is None and self._local_ranks > 1 and not options.threads:
             options = replace(options, threads=max(machine.usable_cores() // self._local_ranks, 1))
         options = replace(options, mtp=model.mtp is not None)
         self._source, self._options = source, options
         self._rank = Rank(model, options, launched.rank if launched else 0)
-        self._crew: Crew | None = None
-        self._latest: list[Reduction] = []
-        self.runner: Runner | None = None
+        self._crew: WorkerGroup | None = None
+        self._latest: list[Sampler] = []
+        self.runner: ModelRunner | None = None
         self.seconds = 0.0
         self.filler_rows = 0
         self.overlaps = options.gpu is not None
         self.footprint = self._rank.footprint(memory or self._available(self._open_device()))
         self._describe("cpu" if options.gpu is None else f"cuda:{options.gpu}")
 
-    def load(self, pages: Sequence[int], slots: int, context: int, ring_rows: int = 0) -> None:
+    def load(self, pages: Sequence[int], slots: int, context: int, replay_rows: int = 0) -> None:
         """The ring's tensors are made as steps need them."""
         options, device = self._options, self._open_device()
         self._describe(device.name)
@@ -50,15 +50,15 @@ class TorchBackend:
             self._require_memory(pages, slots, self._available(device))
         if (launched := self._launched) and launched.rank:
             place = launched.store(), launched.rank, options.ranks
-            to_leader = Link(*place, device, worker.leave, one_machine=False)
+            to_leader = Communicator(*place, device, worker.leave, one_machine=False)
             if not worker.serve(self._rank, options, device, to_leader):
                 worker.leave()
             sys.exit(0)
         if options.ranks > 1:
-            self._crew = Crew(self._source, options, device, launched)
+            self._crew = WorkerGroup(self._source, options, device, launched)
         try:
             with self._guarded():
-                self._tell(Order.LOAD, [pages, [slots, context]])
+                self._tell(Command.LOAD, [pages, [slots, context]])
                 link = self._crew.link if self._crew else None
                 self.runner = self._rank.load(pages, slots, context, device, link)
                 if link:
@@ -73,17 +73,22 @@ class TorchBackend:
         self.seconds = 0.0
 
     def run(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
-    ) -> list[Reading]:
+        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
+    ) -> list[SampleOutput]:
         return self.start(batch, state, readouts)()
 
     def start(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout], *, fed: bool = False
-    ) -> Callable[[], list[Reading]]:
+        self,
+        batch: RaggedBatch,
+        state: StateMap,
+        readouts: Sequence[SampleParams],
+        *,
+        fed: bool = False,
+    ) -> Callable[[], list[SampleOutput]]:
         runner = self.runner
         assert runner
         with self._guarded(), runner.device.active():
-            self._tell(Order.FED_STEP if fed else Order.STEP, flatten_step(batch, state))
+            self._tell(Command.FED_STEP if fed else Command.STEP, flatten_step(batch, state))
             tokens = torch.cat([it.tokens for it in self._latest]).clamp_(min=0) if fed else None
             reductions, filler_rows = runner.launch(batch, state, readouts, tokens)
             done = runner.device.mark()
@@ -92,12 +97,12 @@ class TorchBackend:
         return lambda: self._readings(reductions, done)
 
     def run_mtp(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout]
-    ) -> list[Reading]:
+        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
+    ) -> list[SampleOutput]:
         runner = self.runner
         assert runner
         with self._guarded(), runner.device.active():
-            self._tell(Order.MTP_STEP, flatten_step(batch, state))
+            self._tell(Command.MTP_STEP, flatten_step(batch, state))
             reductions = runner.launch_mtp(batch, state, readouts)
             done = runner.device.mark()
         return self._readings(reductions, done)
@@ -105,13 +110,13 @@ class TorchBackend:
     def replay(self, replays: Sequence[Replay]) -> None:
         assert self.runner
         with self._guarded(), self.runner.device.active():
-            self._tell(Order.REPLAY, replays)
+            self._tell(Command.REPLAY, replays)
             self.runner.replay(replays)
 
     def set_unbucketed(self, wanted: bool) -> None:
         """For benchmarks, between calls: decode attends over the whole context, used or not."""
         assert self.runner
-        self._tell(Order.UNBUCKETED, [[wanted]])
+        self._tell(Command.UNBUCKETED, [[wanted]])
         self.runner.static.set_unbucketed(wanted)
 
     def interrupt(self, wanted: bool = True) -> None:
@@ -129,8 +134,8 @@ class TorchBackend:
             device.give_back_memory()
 
     def _readings(
-        self, reductions: list[Reduction], done: torch.cuda.Event | None
-    ) -> list[Reading]:
+        self, reductions: list[Sampler], done: torch.cuda.Event | None
+    ) -> list[SampleOutput]:
         with self._guarded():
             while self._crew and done and not done.query():
                 self._crew.check()
@@ -166,7 +171,7 @@ class TorchBackend:
                 f"{show_bytes(available)} free; lower memory=, or raise tensor_parallel="
             )
 
-    def _tell(self, order: Order, arrays: Sequence[object]) -> None:
+    def _tell(self, order: Command, arrays: Sequence[object]) -> None:
         if self._crew:
             self._crew.link.tell(order, arrays)
 

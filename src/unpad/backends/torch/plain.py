@@ -18,7 +18,7 @@ from unpad.ragged import NOWHERE, PAGE_TOKENS, first_page_seen, pages_for
 _GATHERED_FLOATS = 1 << 17
 
 
-class PlainKernels:
+class ReferenceKernels:
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         y = reference.norm(norm.op, x.float(), None, None) * norm.weight
         return (y if norm.bias is None else y + norm.bias).to(x.dtype)
@@ -121,7 +121,7 @@ class PlainKernels:
         self,
         step: Step,
         slots: Tensor,
-        op: ops.SelectiveScan | ops.HeadScan,
+        op: ops.SelectiveScan | ops.Mamba2Scan,
         rates: Tensor,
         skip: Tensor,
         dt_bias: Tensor | None,
@@ -133,7 +133,7 @@ class PlainKernels:
         """Mamba's scan is Mamba-2's with heads of one column and a rate for each of the state's."""
         heads, size = dt.shape[1], slots.shape[-1]
         d = functional.softplus(dt.float() if dt_bias is None else dt + dt_bias)
-        d = d.clamp(*op.dt_limits) if isinstance(op, ops.HeadScan) else d
+        d = d.clamp(*op.dt_limits) if isinstance(op, ops.Mamba2Scan) else d
         groups = b.shape[1] // size
         inputs = x.float().view(len(x), groups, heads // groups, -1)
         d, rates = d.view(len(x), groups, -1, 1, 1), rates.view(groups, heads // groups, 1, -1)
@@ -147,11 +147,11 @@ class PlainKernels:
             target.copy_(state.view_as(target))
         return result.flatten(1).to(x.dtype)
 
-    def delta_scan(
+    def gated_delta_rule(
         self,
         step: Step,
         slots: Tensor,
-        op: ops.DeltaScan,
+        op: ops.GatedDeltaRule,
         rates: Tensor,
         dt_bias: Tensor,
         q: Tensor,

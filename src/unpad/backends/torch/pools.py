@@ -8,7 +8,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from unpad.graph import Cache, Graph, State
+from unpad.graph import Graph, KVCache, RecurrentState
 from unpad.ragged import PAGE_TOKENS
 
 
@@ -30,7 +30,7 @@ def page_bytes(graph: Graph, dtype: torch.dtype) -> tuple[int, ...]:
 
 
 def slot_bytes(graph: Graph) -> int:
-    return sum(4 * prod(state.shape) for state in graph.find(State))
+    return sum(4 * prod(state.shape) for state in graph.find(RecurrentState))
 
 
 class Pools:
@@ -43,11 +43,11 @@ class Pools:
         device: torch.device,
     ) -> None:
         self.counts = tuple(pages)
-        self.caches: dict[Cache, Pages] = {}
+        self.caches: dict[KVCache, Pages] = {}
         # For each group: [heads of all layers of one head size, pages, PAGE_TOKENS, head size].
         self.blocks: list[list[Tensor]] = []
         for group, (caches, count) in enumerate(zip(graph.cache_groups(), pages, strict=True)):
-            by_size: dict[int, list[Cache]] = defaultdict(list)
+            by_size: dict[int, list[KVCache]] = defaultdict(list)
             for cache in caches:
                 by_size[cache.head_size].append(cache)
             self.blocks.append([])
@@ -62,5 +62,5 @@ class Pools:
                     self.caches[cache] = Pages(keys, values, group, cache.window)
         self.states = {
             state: torch.empty(slots, *state.shape, dtype=torch.float32, device=device)
-            for state in graph.find(State)
+            for state in graph.find(RecurrentState)
         }

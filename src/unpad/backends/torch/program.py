@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 
 from unpad.backends.torch import reference
-from unpad.backends.torch.plain import PlainKernels
+from unpad.backends.torch.plain import ReferenceKernels
 from unpad.backends.torch.pools import Pages, Pools
 from unpad.backends.torch.steps import Step
 from unpad.backends.torch.weights import Weights
 from unpad.errors import UnsupportedError
-from unpad.graph import Graph, Node, Rows, State, Value, Weight, ops
+from unpad.graph import Graph, Node, RecurrentState, Rows, Value, Weight, ops
 from unpad.graph.arena import Buffer, lay_out
-from unpad.graph.sharding import AllReduce, EmbedPart
+from unpad.graph.sharding import AllReduce, ShardedEmbed
 from unpad.ragged import PAGE_TOKENS
 
 # Called with the step, then the node's inputs.
 Call = Callable[..., Tensor | None]
 
 # These may return their input's own memory.
-_VIEWS = (ops.Columns, ops.HeadColumns, ops.SelectRows)
-_SCANS = (ops.SelectiveScan, ops.HeadScan, ops.DeltaScan)
+_VIEWS = (ops.Slice, ops.SliceHeads, ops.SelectRows)
+_SCANS = (ops.SelectiveScan, ops.Mamba2Scan, ops.GatedDeltaRule)
 
 
 class Collective(Protocol):
@@ -48,7 +48,7 @@ class Program:
         graph: Graph,
         weights: Weights,
         pools: Pools,
-        kernels: PlainKernels,
+        kernels: ReferenceKernels,
         ranks: Collective | None,
         device: torch.device,
     ) -> None:
@@ -57,12 +57,14 @@ class Program:
         self._consumers, self._producers = graph.consumers(), graph.producers()
         self._ring: dict[Call, list[Tensor]] = {}  # each recurrent op's kept inputs
         *body, head = graph.nodes
-        assert isinstance(head.op, ops.Head)
+        assert isinstance(head.op, ops.LMHead)
         self._head, self._head_matrix = head.op, weights.matrix(head.op.weight)
         self._result = head.inputs[0]
         self._instructions = [
             _Instruction(
-                self._bind_recurrent(node) if any(node.op.find(State)) else self._bind(node),
+                self._bind_recurrent(node)
+                if any(node.op.find(RecurrentState))
+                else self._bind(node),
                 node.inputs,
                 node.output,
                 tuple({value for value in node.inputs if self._consumers[value][-1] is node}),
@@ -98,8 +100,8 @@ class Program:
         call, ring = self._bind(node), self._ring
 
         def keeping_inputs(step: Step, *inputs: Tensor) -> Tensor | None:
-            if step.ring_rows is not None:
-                ring[call] = [x.index_select(0, step.ring_rows) for x in inputs]
+            if step.replay_rows is not None:
+                ring[call] = [x.index_select(0, step.replay_rows) for x in inputs]
             return call(step, *inputs)
 
         return keeping_inputs
@@ -123,18 +125,18 @@ class Program:
             case ops.Scale():
                 factor = op.factor * (float(weights.floats(op.weight)) if op.weight else 1)
                 return lambda step, x: x * factor
-            case ops.Columns():
+            case ops.Slice():
                 return lambda step, x: x[:, op.start : op.stop]
-            case ops.HeadColumns():
-                return lambda step, x: reference.head_columns(op, x).contiguous()
-            case ops.Join():
+            case ops.SliceHeads():
+                return lambda step, x: reference.slice_heads(op, x).contiguous()
+            case ops.Concat():
                 return lambda step, a, b: torch.cat([a, b], 1)
-            case ops.KeepRows():
+            case ops.StoreHidden():
                 pages, half = self._pools.caches[op.cache], node.inputs[0].width // 2
                 return lambda step, x: k.write_cache(step, pages, x[:, :half], x[:, half:], None)
-            case ops.PreviousRows():
+            case ops.LoadHidden():
                 pages, dtype = self._pools.caches[op.cache], self._head_matrix.dtype
-                return lambda step: _previous_rows(step, rows, pages).to(dtype)
+                return lambda step: _load_hidden(step, rows, pages).to(dtype)
             case ops.SelectRows():
                 return lambda step, x: _select(step, x)
             case ops.RotaryAngles():
@@ -156,15 +158,17 @@ class Program:
                 taps = weights.floats(op.weight)[:, 0].T.contiguous()
                 slots, bias = self._pools.states[op.state], weights.optional(op.bias)
                 return lambda step, x: k.convolve(step, slots, taps, bias, x)
-            case ops.SelectiveScan() | ops.HeadScan():
+            case ops.SelectiveScan() | ops.Mamba2Scan():
                 slots, rates = self._pools.states[op.state], -weights.floats(op.a_log).exp()
                 skip = weights.floats(op.skip)
-                bias = weights.floats(op.dt_bias) if isinstance(op, ops.HeadScan) else None
+                bias = weights.floats(op.dt_bias) if isinstance(op, ops.Mamba2Scan) else None
                 return lambda step, *inputs: k.scan(step, slots, op, rates, skip, bias, *inputs)
-            case ops.DeltaScan():
+            case ops.GatedDeltaRule():
                 slots, rates = self._pools.states[op.state], -weights.floats(op.a_log).exp()
                 dt_bias = weights.floats(op.dt_bias)
-                return lambda step, *inputs: k.delta_scan(step, slots, op, rates, dt_bias, *inputs)
+                return lambda step, *inputs: k.gated_delta_rule(
+                    step, slots, op, rates, dt_bias, *inputs
+                )
             case ops.Route():
                 scale = weights.optional(op.scale)
                 return lambda step, scores: k.route(op, scale, scores)
@@ -194,7 +198,7 @@ class Program:
             if op.index == "positions":
                 return table.index_select(0, step.rows[rows].positions)
             ids = step.tokens if rows is Rows.TOKENS else _select(step, step.tokens)
-            if not isinstance(op, EmbedPart):
+            if not isinstance(op, ShardedEmbed):
                 return table.index_select(0, ids)
             ours = (ids - op.first).clamp(0, len(table) - 1)
             return table.index_select(0, ours).masked_fill_((ours != ids - op.first)[:, None], 0)
@@ -216,7 +220,7 @@ def _select(step: Step, x: Tensor) -> Tensor:
     return x if step.output_rows is None else x.index_select(0, step.output_rows)
 
 
-def _previous_rows(step: Step, kind: Rows, pages: Pages) -> Tensor:
+def _load_hidden(step: Step, kind: Rows, pages: Pages) -> Tensor:
     """No shape depends on a value, so it can be captured. A filler row is at position 0."""
     rows, table = step.rows[kind], step.tables[pages.group]
     before = (rows.positions - 1).clamp_(min=0)
@@ -236,8 +240,8 @@ def weight_bytes(graph: Graph, dtype: torch.dtype) -> int:
     return sum(sizes.values())
 
 
-def ring_row_bytes(graph: Graph, dtype: torch.dtype) -> int:
-    recurrent = (node for node in graph.nodes if any(node.op.find(State)))
+def replay_row_bytes(graph: Graph, dtype: torch.dtype) -> int:
+    recurrent = (node for node in graph.nodes if any(node.op.find(RecurrentState)))
     return sum(value.width for node in recurrent for value in node.inputs) * dtype.itemsize
 
 
@@ -248,7 +252,7 @@ def row_bytes(graph: Graph, dtype: torch.dtype) -> int:
     for now, node in enumerate(graph.nodes[:-1]):
         for value in node.inputs:
             buffers[value].last_use = now
-        if node.output and isinstance(node.op, ops.Columns):
+        if node.output and isinstance(node.op, ops.Slice):
             buffers[node.output] = buffers[node.inputs[0]]
         elif node.output:
             buffers[node.output] = Buffer(node.output.width * dtype.itemsize, now, now)

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unpad.backends.base import Footprint, Readout
+from unpad.backends.base import Footprint, SampleParams
 from unpad.backends.torch import pools, program
-from unpad.backends.torch.buckets import MOST_ROWS, Buckets, StaticDecode
+from unpad.backends.torch.communicator import Communicator
+from unpad.backends.torch.cuda_graphs import MOST_ROWS, Buckets, CudaGraphRunner
 from unpad.backends.torch.device import CONTEXT_BYTES, LIBRARY_BYTES, Device
-from unpad.backends.torch.link import Link
-from unpad.backends.torch.plain import PlainKernels
-from unpad.backends.torch.readout import BYTES_PER_LOGIT, Reduction
+from unpad.backends.torch.plain import ReferenceKernels
+from unpad.backends.torch.sampler import BYTES_PER_LOGIT, Sampler
 from unpad.backends.torch.steps import ragged_step, replay_step
 from unpad.backends.torch.weights import DTYPES, Weights, stored_dtype
 from unpad.errors import UnsupportedError
-from unpad.graph import Cache, Graph, mtp
+from unpad.graph import Graph, KVCache, mtp
 from unpad.graph.sharding import shard
 from unpad.models import Model
 from unpad.ragged import RaggedBatch, Replay, StateMap
@@ -30,7 +30,7 @@ _TORCH_HOST_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Options:
+class TorchConfig:
     gpu: int | None = None  # rank 0's; None for the CPU
     dtype: str = "auto"
     kv_dtype: str = "float16"
@@ -46,7 +46,7 @@ class Options:
 
 
 class Rank:
-    def __init__(self, model: Model, options: Options, rank: int) -> None:
+    def __init__(self, model: Model, options: TorchConfig, rank: int) -> None:
         self._model, self._options = model, options
         on_gpu = options.gpu is not None
         default = stored_dtype(model.weights) if on_gpu else torch.float32
@@ -62,7 +62,7 @@ class Rank:
         self._graph, self._mtp = mtp.optimise(ours.graph, head, lambda weight: None)
         self._windows = tuple(caches[0].window for caches in self._graph.cache_groups())
         self._most_rows = min(options.step_tokens, MOST_ROWS)
-        widest = max((cache.head_size for cache in self._graph.find(Cache)), default=0)
+        widest = max((cache.head_size for cache in self._graph.find(KVCache)), default=0)
         if on_gpu and widest > MAX_HEAD_SIZE:
             raise UnsupportedError(f"the head size is {widest}; the limit is {MAX_HEAD_SIZE}")
 
@@ -90,12 +90,17 @@ class Rank:
             available=available,
             runtime=runtime,
             on_device=options.gpu is not None,
-            ring_row_bytes=program.ring_row_bytes(graph, self.dtype),
+            replay_row_bytes=program.replay_row_bytes(graph, self.dtype),
         )
 
     def load(
-        self, pages: Sequence[int], slots: int, context: int, device: Device, link: Link | None
-    ) -> "Runner":
+        self,
+        pages: Sequence[int],
+        slots: int,
+        context: int,
+        device: Device,
+        link: Communicator | None,
+    ) -> "ModelRunner":
         options, graph = self._options, self._graph
         kernels = choose_kernels(device)
         with device.active():
@@ -114,40 +119,40 @@ class Rank:
             width = graph.nodes[-1].inputs[0].width
             result = torch.empty(self._most_rows, width, dtype=self.dtype, device=device.place)
             buckets = Buckets(options.bucket_size, context, self._most_rows, self._windows)
-            static = StaticDecode(
+            static = CudaGraphRunner(
                 code.run, result, buckets, state.counts, options.max_graphs, device
             )
-        return Runner(head, code, static, state, kernels, device, link, self._model.vocab_size)
+        return ModelRunner(head, code, static, state, kernels, device, link, self._model.vocab_size)
 
 
-def choose_kernels(device: Device) -> PlainKernels:
+def choose_kernels(device: Device) -> ReferenceKernels:
     if not device.is_gpu:
-        return PlainKernels()
+        return ReferenceKernels()
     from unpad.backends.torch.kernels import TritonKernels
 
     return TritonKernels(torch.cuda.get_device_properties(device.place).multi_processor_count)
 
 
 @dataclass
-class Runner:
+class ModelRunner:
     """Launches a loaded rank's steps. Call it with its device active."""
 
     mtp: program.Program | None  # drafts
     program: program.Program
-    static: StaticDecode
+    static: CudaGraphRunner
     pools: pools.Pools
-    kernels: PlainKernels
+    kernels: ReferenceKernels
     device: Device
-    link: Link | None
+    link: Communicator | None
     vocab_size: int
 
     def launch(
         self,
         batch: RaggedBatch,
         state: StateMap,
-        readouts: Sequence[Readout] | None,
+        readouts: Sequence[SampleParams] | None,
         tokens: Tensor | None,
-    ) -> tuple[list[Reduction], int]:
+    ) -> tuple[list[Sampler], int]:
         """What rank 0 will read, and the filler rows. `tokens`, if given, replace the batch's."""
         if tokens is not None and self.link:
             self.link.share(tokens)
@@ -163,8 +168,8 @@ class Runner:
         return self._read_out(hidden, rows, readouts), len(hidden) - rows
 
     def launch_mtp(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[Readout] | None
-    ) -> list[Reduction]:
+        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams] | None
+    ) -> list[Sampler]:
         assert self.mtp
         self._copy_pages(state)
         hidden = self.mtp.run(ragged_step(batch, state, self.device))
@@ -178,15 +183,15 @@ class Runner:
                     self.kernels.copy_pages(block, copies)
 
     def _read_out(
-        self, hidden: Tensor, rows: int, readouts: Sequence[Readout] | None
-    ) -> list[Reduction]:
+        self, hidden: Tensor, rows: int, readouts: Sequence[SampleParams] | None
+    ) -> list[Sampler]:
         reductions = []
         for start in range(0, rows, _HEAD_TILE_ROWS):
             tile = slice(start, min(start + _HEAD_TILE_ROWS, rows))
             logits = self.program.logits(hidden[tile])
             logits = self.link.join_logits(logits, self.vocab_size) if self.link else logits
             if readouts is not None:
-                reductions.append(Reduction(logits, readouts[tile], self.device))
+                reductions.append(Sampler(logits, readouts[tile], self.device))
         return reductions
 
     def replay(self, replays: Sequence[Replay]) -> None:

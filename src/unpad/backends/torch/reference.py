@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unpad.graph import Cache, Graph, Node, Rows, Value, Weight, ops
+from unpad.graph import Graph, KVCache, Node, Rows, Value, Weight, ops
 from unpad.ragged import RaggedBatch
 
 FUNCTIONS: Mapping[ops.Function, Callable[[Tensor], Tensor]] = {
@@ -58,12 +58,12 @@ def rope(x: Tensor, angles: Tensor, head_size: int) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(-2)
 
 
-def head_columns(op: ops.HeadColumns, x: Tensor) -> Tensor:
+def slice_heads(op: ops.SliceHeads, x: Tensor) -> Tensor:
     heads: Tensor = x.unflatten(-1, (-1, op.head_size))
     return heads[..., op.start : op.stop].flatten(-2)
 
 
-def previous_rows(x: Tensor, positions: Tensor) -> Tensor:
+def load_hidden(x: Tensor, positions: Tensor) -> Tensor:
     """For whole sequences, laid end to end."""
     return x.roll(1, 0).masked_fill((positions == 0)[:, None], 0)
 
@@ -75,7 +75,7 @@ def route(op: ops.Route, scores: Tensor, scale: Tensor | None) -> Tensor:
     return torch.cat([ids.to(shares.dtype), shares if scale is None else shares * scale[ids]], 1)
 
 
-def cap_logits(op: ops.Head, logits: Tensor) -> Tensor:
+def cap_logits(op: ops.LMHead, logits: Tensor) -> Tensor:
     return torch.tanh(logits / op.cap) * op.cap if op.cap else logits
 
 
@@ -89,8 +89,8 @@ class _Reference:
             Rows.TOKENS: torch.arange(len(batch.tokens)),
             Rows.OUTPUTS: torch.tensor(batch.output_rows).long(),
         }
-        self._caches: dict[Cache, tuple[Tensor, Tensor]] = {}
-        self._kept: dict[Cache, Tensor] = {}
+        self._caches: dict[KVCache, tuple[Tensor, Tensor]] = {}
+        self._kept: dict[KVCache, Tensor] = {}
 
     def run(self, node: Node, *inputs: Tensor) -> Tensor | None:
         rows = self._rows[node.output.rows if node.output else Rows.TOKENS]
@@ -100,7 +100,7 @@ class _Reference:
                 return self._weights[op.table.name][index[rows]]
             case ops.Linear():
                 return self._linear(op, inputs[0])
-            case ops.Head():
+            case ops.LMHead():
                 return cap_logits(op, self._linear(ops.Linear(op.weight), inputs[0]))
             case ops.Projection():
                 return self._projection(op, *inputs)
@@ -114,17 +114,17 @@ class _Reference:
                 return inputs[0] + inputs[1]
             case ops.Scale():
                 return inputs[0] * op.factor * (self._weights[op.weight.name] if op.weight else 1)
-            case ops.HeadColumns():
-                return head_columns(op, inputs[0])
-            case ops.Columns():
+            case ops.SliceHeads():
+                return slice_heads(op, inputs[0])
+            case ops.Slice():
                 return inputs[0][:, op.start : op.stop]
-            case ops.Join():
+            case ops.Concat():
                 return torch.cat(inputs, 1)
-            case ops.KeepRows():
+            case ops.StoreHidden():
                 self._kept[op.cache] = inputs[0]
                 return None
-            case ops.PreviousRows():
-                return previous_rows(self._kept[op.cache], self._positions)[rows]
+            case ops.LoadHidden():
+                return load_hidden(self._kept[op.cache], self._positions)[rows]
             case ops.Dropout():
                 return inputs[0]
             case ops.SelectRows():
@@ -146,10 +146,10 @@ class _Reference:
                 return self._conv(op, inputs[0])
             case ops.SelectiveScan():
                 return self._selective_scan(op, *inputs)
-            case ops.HeadScan():
-                return self._head_scan(op, *inputs)
-            case ops.DeltaScan():
-                return self._delta_scan(op, *inputs)
+            case ops.Mamba2Scan():
+                return self._mamba2_scan(op, *inputs)
+            case ops.GatedDeltaRule():
+                return self._gated_delta_rule(op, *inputs)
             case ops.Route():
                 return route(op, inputs[0], self._optional(op.scale))
             case ops.Experts():
@@ -205,7 +205,9 @@ class _Reference:
         rate, skip = -self._weights[op.a_log.name].exp(), self._weights[op.skip.name]
         return self._recur(x, functional.softplus(dt), rate, b[:, None], c[:, None]) + skip * x
 
-    def _head_scan(self, op: ops.HeadScan, x: Tensor, dt: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    def _mamba2_scan(
+        self, op: ops.Mamba2Scan, x: Tensor, dt: Tensor, b: Tensor, c: Tensor
+    ) -> Tensor:
         step = functional.softplus(dt + self._weights[op.dt_bias.name]).clamp(*op.dt_limits)
         step, rate, skip = (
             per_head.repeat_interleave(op.state.shape[1], -1)
@@ -217,8 +219,8 @@ class _Reference:
         )
         return self._recur(x, step, rate[:, None], b, c) + skip * x
 
-    def _delta_scan(
-        self, op: ops.DeltaScan, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor
+    def _gated_delta_rule(
+        self, op: ops.GatedDeltaRule, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor
     ) -> Tensor:
         heads, key_size, _ = op.state.shape
         key_heads, head = k.shape[1] // key_size, torch.arange(heads)

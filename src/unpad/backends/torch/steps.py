@@ -45,7 +45,7 @@ class Step:
     context: int  # no sequence is longer
     static: bool = False  # its work depends on its bucket alone
     unbucketed: bool = False  # the benchmarks' baseline: every row reads `context` keys
-    ring_rows: Tensor | None = None  # as in ragged.StateMap; None for none
+    replay_rows: Tensor | None = None  # as in ragged.StateMap; None for none
 
     @property
     def decodes(self) -> bool:
@@ -85,7 +85,7 @@ def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
         sources,
         targets,
         context=int(batch.positions.max()) + 1,
-        ring_rows=device.upload(state.ring_rows) if len(state.ring_rows) else None,
+        replay_rows=device.upload(state.replay_rows) if len(state.replay_rows) else None,
     )
 
 

@@ -15,7 +15,7 @@ from unpad import machine
 from unpad.backends.torch.device import Device
 from unpad.checkpoint import dequantize
 from unpad.graph import Weight, ops
-from unpad.graph.sharding import Part
+from unpad.graph.sharding import WeightShard
 from unpad.models import WeightSource
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -53,7 +53,7 @@ class Weights:
     def __init__(
         self,
         sources: Mapping[Weight, WeightSource],
-        parts: Mapping[Weight, Part],
+        parts: Mapping[Weight, WeightShard],
         device: Device,
         dtype: torch.dtype,
         *,
@@ -106,8 +106,8 @@ class Weights:
         norm = self.norm(op.norm, matrix.shape[1]) if op.norm else None
         return Projection(op, matrix, bias, norm)
 
-    def _part(self, weight: Weight) -> Part:
-        return self._parts.get(weight) or Part(weight)
+    def _part(self, weight: Weight) -> WeightShard:
+        return self._parts.get(weight) or WeightShard(weight)
 
     def _draw(self, weight: Weight, rows: Tensor) -> None:
         generator = torch.Generator(rows.device).manual_seed(zlib.crc32(weight.name.encode()))
@@ -140,7 +140,7 @@ class Weights:
             pool.shutdown(cancel_futures=True)
 
 
-def _pieces(part: Part, most: int) -> Iterator[tuple[int, int, int]]:
+def _pieces(part: WeightShard, most: int) -> Iterator[tuple[int, int, int]]:
     """Runs of stored rows: where each goes, its start and its stop."""
     rows = np.arange(part.whole.outputs) if part.rows is None else part.rows
     place = 0

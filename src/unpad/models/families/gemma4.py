@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from unpad.errors import CheckpointError, UnsupportedError
-from unpad.graph import Builder, Cache, Graph, Value, ops
+from unpad.graph import Builder, Graph, KVCache, Value, ops
 from unpad.models import blocks, rope
 from unpad.models.architecture import Architecture, Tensors
 from unpad.models.blocks import FULL, SLIDING
@@ -28,7 +28,7 @@ def build(c: Config) -> Graph:
     x = g.scale(x, x.width**0.5)
     own_inputs = _per_layer_inputs(g, c, x)
     attentions = {kind: _attention_of(g, c, kinds, kind) for kind in dict.fromkeys(kinds)}
-    caches: dict[str, Cache] = {}  # the latest of each kind
+    caches: dict[str, KVCache] = {}  # the latest of each kind
 
     for index, kind in enumerate(kinds):
         layer, shares = g.scope(f"layers.{index}"), index >= _writers(c)
@@ -105,7 +105,7 @@ def _heads(c: Config, index: int, kind: str) -> blocks.Heads:
     return blocks.Heads.of(c.changed(**own))
 
 
-def _write(g: Builder, c: Config, x: Value, attention: blocks.Attention, kind: str) -> Cache:
+def _write(g: Builder, c: Config, x: Value, attention: blocks.Attention, kind: str) -> KVCache:
     keys = values = attention.project(g, "k_proj", x, attention.heads.keys)
     if kind == SLIDING or not c.flag("attention_k_eq_v", False):
         values = attention.project(g, "v_proj", x, attention.heads.keys)

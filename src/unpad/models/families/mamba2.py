@@ -24,7 +24,7 @@ def mixer(g: Builder, c: Config, x: Value) -> Value:
     gate, h, dt = g.split(joined, inner, inner + 2 * state, heads)
     h = g.causal_conv("conv1d", h, c.size("conv_kernel", 4), bias=c.flag("use_conv_bias", True))
     h, into_state, from_state = g.split(h, inner, state, state)
-    h = g.head_scan(h, dt, into_state, from_state, groups, _time_step_limits(c))
+    h = g.mamba2_scan(h, dt, into_state, from_state, groups, _time_step_limits(c))
     eps = c.number("layer_norm_epsilon", 1e-5)
     h = g.rms_norm("norm", g.gate("silu", gate, h), eps, group=inner // groups)
     return g.linear("out_proj", h, x.width, bias=bias)

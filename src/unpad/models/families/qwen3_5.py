@@ -59,11 +59,11 @@ def mtp_head(c: Config, mlp: blocks.Block) -> Graph:
         raise UnsupportedError(f"an MTP head needs an even hidden_size, not {x.width}")
     g, eps = Builder("mtp", model.nodes), blocks.epsilon(c)
     x = g.rms_norm("pre_fc_norm_embedding", x, eps, offset=1)
-    hidden, kept = g.previous_rows(x.width)
+    hidden, kept = g.load_hidden(x.width)
     x = g.linear("fc", g.join(x, g.rms_norm("pre_fc_norm_hidden", hidden, eps, offset=1)), x.width)
     x = blocks.layer(g.scope("layers.0"), c, x, _attention(g, c), mlp, offset=1)
     x = g.rms_norm("norm", x, eps, offset=1)
-    g.keep_rows(x, kept)
+    g.store_hidden(x, kept)
     return blocks.logits(g, c, x)
 
 
@@ -84,7 +84,7 @@ def _delta_net(g: Builder, c: Config, x: Value) -> Value:
     b, a = g.linear("in_proj_b", x, heads), g.linear("in_proj_a", x, heads)
     joined = g.causal_conv("conv1d", joined, c.size("linear_conv_kernel_dim"), bias=False)
     q, k, v = g.split(joined, *widths)
-    h = g.delta_scan(q, k, v, a, b, key_size, tiled=c.gguf_order)
+    h = g.gated_delta_rule(q, k, v, a, b, key_size, tiled=c.gguf_order)
     h = g.gate("silu", gate, g.head_norm("norm", h, blocks.epsilon(c), size))
     return g.linear("out_proj", h, x.width)
 

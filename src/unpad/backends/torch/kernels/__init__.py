@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from unpad.backends.torch.kernels import attention, experts, recurrent, rowwise
-from unpad.backends.torch.plain import PlainKernels
+from unpad.backends.torch.plain import ReferenceKernels
 from unpad.backends.torch.weights import Norm, Projection
 from unpad.graph import ops
 
 
-class TritonKernels(PlainKernels):
+class TritonKernels(ReferenceKernels):
     copy_pages = staticmethod(attention.copy_pages)
     write_cache = staticmethod(attention.write_cache)
     convolve = staticmethod(recurrent.convolve)
     scan = staticmethod(recurrent.scan)  # type: ignore[assignment]
-    delta_scan = staticmethod(recurrent.delta_scan)  # type: ignore[assignment]
+    gated_delta_rule = staticmethod(recurrent.gated_delta_rule)  # type: ignore[assignment]
     route = staticmethod(experts.route)
     experts = staticmethod(experts.experts)
 

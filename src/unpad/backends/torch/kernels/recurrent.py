@@ -142,7 +142,7 @@ def scan_shape(block: int, decodes: bool) -> tuple[int, int]:
 def scan(
     step: Step,
     slots: Tensor,
-    op: ops.SelectiveScan | ops.HeadScan,
+    op: ops.SelectiveScan | ops.Mamba2Scan,
     rates: Tensor,
     skip: Tensor,
     dt_bias: Tensor | None,
@@ -153,7 +153,7 @@ def scan(
     groups, (columns, warps) = b.shape[1] // size, scan_shape(padded(size), step.decodes)
     _scan[len(step.targets), groups * blocks(width // groups, columns)](
         *(item for value in inputs for item in (value, value.stride(0))),
-        *(rates, skip, dt_bias, *(op.dt_limits if isinstance(op, ops.HeadScan) else (0.0, 0.0))),
+        *(rates, skip, dt_bias, *(op.dt_limits if isinstance(op, ops.Mamba2Scan) else (0.0, 0.0))),
         *(out, slots, step.offsets, step.sources, step.targets),
         *(width, width // dt.shape[1], width // groups, size, columns, padded(size)),
         num_warps=warps,
@@ -162,7 +162,7 @@ def scan(
 
 
 @triton.jit
-def _delta_scan(
+def _gated_delta_rule(
     q,
     q_stride,
     k,
@@ -214,13 +214,18 @@ def _delta_scan(
     tl.store(slots + target * HEADS * SIZE * KEY_SIZE + cell, state, held & (target >= 0))
 
 
-def delta_scan(
-    step: Step, slots: Tensor, op: ops.DeltaScan, rates: Tensor, dt_bias: Tensor, *inputs: Tensor
+def gated_delta_rule(
+    step: Step,
+    slots: Tensor,
+    op: ops.GatedDeltaRule,
+    rates: Tensor,
+    dt_bias: Tensor,
+    *inputs: Tensor,
 ) -> Tensor:
     (heads, key_size, size), (_, k, v, _, _) = op.state.shape, inputs
     out, (columns, warps) = v.new_empty(v.shape), scan_shape(padded(key_size), step.decodes)
     columns = min(columns, padded(size))
-    _delta_scan[len(step.targets), heads, blocks(size, columns)](
+    _gated_delta_rule[len(step.targets), heads, blocks(size, columns)](
         *(item for value in inputs for item in (value, value.stride(0))),
         *(rates, dt_bias, key_size**-0.5, out, slots, step.offsets, step.sources, step.targets),
         *(heads, k.shape[1] // key_size, op.tiled, key_size, size, columns, padded(key_size)),

@@ -1,0 +1,123 @@
+"""Rank 0's side of tensor parallelism: starting the other ranks, and noticing when one fails."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from unpad.backends.torch.communicator import STEP_TIMEOUT, Command, Communicator
+from unpad.backends.torch.device import Device
+from unpad.backends.torch.rank import TorchConfig
+from unpad.errors import EngineClosedError, OptionError
+
+
+@dataclass(frozen=True)
+class TorchrunEnv:
+    """This process's place among those that torchrun has started."""
+
+    rank: int
+    local_rank: int
+    local_ranks: int
+
+    @classmethod
+    def find(cls, ranks: int) -> "TorchrunEnv | None":
+        if ranks == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
+            return None
+        if (started := int(os.environ["WORLD_SIZE"])) != ranks:
+            raise OptionError(
+                f"torchrun started {started} processes, but tensor_parallel is {ranks}; "
+                "make them equal"
+            )
+        return cls(*(int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+
+    def store(self) -> Any:
+        store, _, _ = next(dist.rendezvous("env://", timeout=STEP_TIMEOUT))
+        return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+
+
+class WorkerGroup:
+    def __init__(
+        self, source: str, options: TorchConfig, device: Device, launched: TorchrunEnv | None
+    ) -> None:
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self.failure: str | None = None
+        self._failed = threading.Event()
+        self._ranks = options.ranks
+        self._cleanup = contextlib.ExitStack()
+        try:
+            store = launched.store() if launched else self.start(source, options)
+            self.link = Communicator(
+                store, 0, self._ranks, device, self._lose, one_machine=not launched
+            )
+        except BaseException:
+            self._cleanup.close()
+            raise
+
+    def start(self, source: str, options: TorchConfig) -> Any:
+        """Starts the other ranks on this machine. Returns the store that they meet through."""
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="unpad-ranks-"))
+        self._cleanup.callback(self._stop_processes)
+        store = dist.FileStore(path := os.path.join(folder, "store"), -1)
+        for rank in range(1, self._ranks):
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "unpad.backends.torch.worker"],
+                stdin=subprocess.PIPE,
+                bufsize=0,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                start_new_session=True,  # Ctrl-C is for rank 0 to handle
+            )
+            self.processes.append(process)
+            job = {"source": source, "options": asdict(options), "rank": rank, "store": path}
+            assert process.stdin
+            process.stdin.write(json.dumps(job).encode() + b"\n")
+        while not store.check([f"ready/{rank}" for rank in range(1, self._ranks)]):
+            for rank, process in enumerate(self.processes, 1):
+                if process.poll() is not None:
+                    raise EngineClosedError(
+                        f"rank {rank} of {self._ranks} ended with status {process.returncode} "
+                        "while it started; its own message is on standard error"
+                    )
+            time.sleep(0.02)
+        return store
+
+    def check(self) -> None:
+        if self.failure:
+            raise EngineClosedError(self.failure)
+
+    def fail(self, error: BaseException) -> None:
+        """After an error within a step, the ranks no longer agree on where they are."""
+        if isinstance(error, RuntimeError):
+            self._failed.wait(2)  # a broken connection comes before the news of why
+        self.failure = self.failure or f"rank 0 of {self._ranks} failed: {error!r}"
+
+    def close(self) -> None:
+        if not self.failure:
+            with contextlib.suppress(RuntimeError):
+                self.link.tell(Command.CLOSE)
+        self.link.sign_off(self.failure or "")
+        self.link.close()
+        self._cleanup.close()
+
+    def _lose(self, rank: int, cause: str) -> None:
+        if not self._failed.is_set():
+            self.failure = self.failure or (
+                f"rank {rank} of {self._ranks} failed: {cause}. Make a new LLM to go on"
+            )
+            self._failed.set()
+            self._stop_processes()
+            self.link.abort()
+
+    def _stop_processes(self) -> None:
+        for process in self.processes:
+            assert process.stdin
+            process.stdin.close()
+            process.kill()
+            process.wait()

@@ -1,0 +1,60 @@
+"""What `draft=` names, and whether it suits the model."""
+
+import os
+from pathlib import Path
+
+from unpad.checkpoint import Checkpoint, open_checkpoint
+from unpad.config import DRAFTERS, EngineConfig
+from unpad.errors import CheckpointError, OptionError
+from unpad.models import Model, load_model
+from unpad.models.loading import MtpUse
+from unpad.text import load_tokenizer
+
+
+def load_with_head(settings: EngineConfig, checkpoint: Checkpoint) -> Model:
+    """The model, with its MTP head if `draft=` may use one."""
+    uses: dict[object, MtpUse] = {"mtp": "required", "auto": "optional"}
+    return load_model(
+        checkpoint,
+        random_weights=settings.random_weights,
+        context=settings.context,
+        mtp=uses.get(settings.draft, "skip"),
+    )
+
+
+def load_draft_model(
+    settings: EngineConfig, checkpoint: Checkpoint, model: Model, previews: Path | None = None
+) -> Model | None:
+    """The draft model, if `draft=` names one. None of its weights is read yet."""
+    if settings.draft is None or settings.draft in DRAFTERS:
+        return None
+    try:
+        own = open_checkpoint(
+            settings.draft, weights=not settings.random_weights, previews=previews
+        )
+    except CheckpointError as error:
+        raise OptionError(
+            f"draft is {os.fspath(settings.draft)!r:.200}, which is not one of "
+            f"{', '.join(DRAFTERS)}, and not a model: {error}"
+        ) from error
+    draft = load_model(own, random_weights=settings.random_weights)
+    if difference := _difference(checkpoint, model, own, draft):
+        raise OptionError(
+            f"the draft model {own.name} has another vocabulary than {checkpoint.name}: "
+            f'{difference}. Use a model of the same family, or draft="ngram"'
+        )
+    return draft
+
+
+def _difference(checkpoint: Checkpoint, model: Model, own: Checkpoint, draft: Model) -> str | None:
+    """Models of one family may pad their embeddings differently, so tokenizers decide."""
+    theirs, ours = load_tokenizer(checkpoint), load_tokenizer(own)
+    sizes = f"it has {draft.vocab_size:,} tokens, not {model.vocab_size:,}"
+    if not (theirs and ours):
+        return None if draft.vocab_size == model.vocab_size else sizes
+    for token in range(max(theirs.vocab_size, ours.vocab_size)):
+        if (spelled := ours.token_bytes(token)) != (expected := theirs.token_bytes(token)):
+            shown = (repr(data.decode(errors="backslashreplace")) for data in (spelled, expected))
+            found = "token {} is {:.60}, not {:.60}".format(token, *shown)
+            return found if draft.vocab_size == model.vocab_size else f"{sizes}, and {found}"
+    return None

@@ -1,0 +1,67 @@
+"""The slower way to generate: transformers runs its own loop, and the engine gives it logits.
+
+To transformers this is a model without a cache, shown every row's tokens at every step. Each row
+is one of the last step's and one token more, which the engine follows by forking. So processors,
+criteria, scores and beam indices are transformers' own, through its public methods alone.
+"""
+
+from typing import Any
+
+import torch
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from unpad.errors import OptionError, UnpadError
+from unpad.frontend.external_loop import ExternalLoop
+from unpad.hf.padding import Padded
+
+
+class LogitsModel(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
+    """Serves one call, in which each prompt has `width` rows."""
+
+    def __init__(
+        self, vocab_size: int, steering: ExternalLoop | None = None, width: int = 1
+    ) -> None:
+        super().__init__(PreTrainedConfig.from_dict({"vocab_size": vocab_size}))
+        self.steering = steering
+        self.rows_per_prompt = width
+        self.last_rows: dict[tuple[int, bytes], int] = {}  # by prompt and tokens
+        # transformers finds a model's device and type from its parameters.
+        self.placeholder = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+
+    def prepare_inputs_for_generation(
+        self, input_ids: torch.Tensor, attention_mask: Any = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        return {"input_ids": input_ids}
+
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: Any = None, return_dict: bool = True
+    ) -> CausalLMOutputWithPast:
+        assert self.steering
+        rows = [(at // self.rows_per_prompt, ids) for at, ids in enumerate(input_ids.cpu().numpy())]
+        if self.last_rows:
+            parents = [self.last_rows[prompt, ids[:-1].tobytes()] for prompt, ids in rows]
+            # A finished row goes on with the pad id, which need not be in the vocabulary.
+            tokens = input_ids[:, -1].clamp(0, self.config.vocab_size - 1).tolist()
+            logits = self.steering.advance(parents, tokens)
+        else:
+            logits = self.steering.start()
+        self.last_rows = {(prompt, ids.tobytes()): at for at, (prompt, ids) in enumerate(rows)}
+        last: Any = torch.from_numpy(logits)[:, None]
+        return CausalLMOutputWithPast(logits=last)
+
+    def continue_rows(self, prompts: Padded, arguments: dict[str, Any]) -> Any:
+        left = prompts.on_the_left()
+        generate: Any = self.generate
+        try:
+            output = generate(
+                left.ids, attention_mask=left.mask.long(), use_cache=False, **arguments
+            )
+        except (ValueError, TypeError) as error:
+            if self.last_rows or isinstance(error, UnpadError):
+                raise  # such as from the caller's own callback
+            raise OptionError(str(error)) from error
+        sequences = output if isinstance(output, torch.Tensor) else output.sequences
+        each = len(sequences) // len(prompts.ids)
+        sequences[:, : prompts.width] = prompts.ids.repeat_interleave(each, 0)
+        return output

@@ -1,0 +1,132 @@
+"""What a job does with each row, and what a row asks for itself. No model is needed here."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from functools import cached_property, lru_cache
+from typing import Any
+
+from unpad.datafiles import BadRow, Row
+from unpad.datafiles.rows import plain_name
+from unpad.decoding.options import NAMES
+from unpad.errors import DataError, OptionError, PromptError
+from unpad.frontend.prompts import ChatSettings, is_conversation
+from unpad.jobs.template import Template
+from unpad.jobs.values import is_missing
+
+OPTIONS = frozenset((*NAMES, *(setting.name for setting in fields(ChatSettings))))
+PROMPT_FIELDS = ("prompt", "messages")
+_OPENAI_NAMES = dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens")
+
+
+@dataclass(frozen=True)
+class JobConfig:
+    template: str | None = None
+    system: str | None = None
+    chat: bool = False
+    labels: tuple[str, ...] | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # a row's own go over these
+
+    @cached_property
+    def builder(self) -> Template | None:
+        return None if self.template is None else Template(self.template)
+
+    @property
+    def chats(self) -> bool:
+        return self.chat or self.system is not None
+
+    def is_request(self, item: Row | BadRow, among_requests: bool = False) -> bool:
+        """Whether it is a line of an OpenAI batch file. Among those, so is one with no prompt."""
+        given = item.fields if isinstance(item, Row) else {}
+        if self.template is not None or any(given.get(name) is not None for name in PROMPT_FIELDS):
+            return False
+        has_body = isinstance(given.get("body"), Mapping)
+        return among_requests or (has_body and ("custom_id" in given or "url" in given))
+
+    def prompt(self, row: Row, *, cells: bool) -> Any:
+        """Text, token ids or a conversation. `cells` says that every value is a table's text."""
+        prompt: Any = self.builder.fill(row) if self.builder else _own_prompt(row, cells)
+        if is_conversation(prompt):
+            return self.with_system(prompt)
+        if not self.chats:
+            return prompt
+        if not isinstance(prompt, str):
+            raise PromptError(f"a prompt for a chat must be text, not {prompt!r:.60}")
+        return self.with_system([{"role": "user", "content": prompt}])
+
+    def with_system(self, messages: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        """A conversation's own system message wins."""
+        if self.system is None or any(m.get("role") in ("system", "developer") for m in messages):
+            return messages
+        return [{"role": "system", "content": self.system}, *messages]
+
+    def own_options(self, row: Row, *, cells: bool) -> dict[str, Any]:
+        """Under a template every column is data, even one called `temperature`."""
+        options = {}
+        for key, value in row.fields.items() if self.template is None else ():
+            name = _option_meant_by(key)
+            if name is None or _is_absent(value, cells):
+                continue
+            if name != plain_name(key):
+                raise OptionError(f"{key} is not a generation option; did you mean {name}?")
+            if isinstance(value, str) and (cells or name != "stop"):  # such as a quoted number
+                value = _from_cell(name, value)
+            # A data frame turns a column of whole numbers with gaps into floats.
+            options[name] = int(value) if isinstance(value, float) and value.is_integer() else value
+        return options
+
+
+def row_id(item: Row | BadRow, default: int | None) -> Any:
+    with suppress(DataError):  # two columns could be the id
+        if isinstance(item, Row) and not _is_absent(given := item.get("id"), cells=True):
+            return given
+    return default
+
+
+def _own_prompt(row: Row, cells: bool) -> Any:
+    prompt, messages = row.get("prompt"), row.get("messages")
+    if _is_absent(messages, cells=True):
+        if _is_absent(prompt, cells):
+            raise PromptError("the row has neither a prompt nor messages")
+        if not is_conversation(prompt):
+            return prompt
+        messages = prompt  # as many published data sets have it
+    elif not _is_absent(prompt, cells=True):
+        raise PromptError("the row has both a prompt and messages; keep one")
+    if isinstance(messages, str):
+        messages = _from_cell("messages", messages)
+    if not (messages and isinstance(messages, list)) or not all(
+        isinstance(message, Mapping) for message in messages
+    ):
+        raise PromptError(
+            f"messages must be a list of objects with a role and content, not {messages!r:.60}"
+        )
+    return messages
+
+
+def _is_absent(value: Any, cells: bool) -> bool:
+    return is_missing(value) or (cells and isinstance(value, str) and not value.strip())
+
+
+def _from_cell(name: str, cell: str) -> Any:
+    """A cell holds JSON, or else text. The option's own check says what is wrong with it."""
+    if name == "regex" or (name == "stop" and not cell.startswith('["')):
+        return cell
+    text = cell.strip()
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except (ValueError, RecursionError):
+        return text
+
+
+@lru_cache(1024)
+def _option_meant_by(key: str) -> str | None:
+    """Other fields are the user's data, but a misspelt option must not pass for that."""
+    name = plain_name(key)
+    if name in OPTIONS:
+        return name
+    # Short names are too often real words: `step` and `speed` are not `stop` and `seed`.
+    close = get_close_matches(name, OPTIONS, 1, 0.9) if 8 < len(name) < 40 else []
+    return _OPENAI_NAMES.get(name) or next(iter(close), None)

@@ -1,0 +1,64 @@
+"""All that decides a job's results. Files count by their content, so they may be moved."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from unpad.checkpoint import layout, open_checkpoint
+from unpad.config import EngineConfig
+from unpad.errors import DataError
+from unpad.jobs.config import JobConfig
+
+# Threads, memory, steps, drafts and the prefix cache change no result, and so are free to change.
+_SETTINGS = ("quant", "kv_dtype", "context", "random_weights")
+
+
+def identify(
+    model: str, arguments: Mapping[str, Any], data: Path, encoding: str | None, recipe: JobConfig
+) -> dict[str, Any]:
+    """Under the names that a user knows the parts by. Absent and null are the same."""
+    tokenizer, template = arguments.get("tokenizer"), arguments.get("chat_template")
+    if template is not None and os.path.isfile(file := os.path.expanduser(template)):
+        template = _digest([Path(file)])
+    flags = {name: arguments.get(name, getattr(EngineConfig, name)) for name in _SETTINGS}
+    flags |= {
+        "tokenizer": tokenizer and _checkpoint_digest(tokenizer, weights=False),
+        "chat_template": template,
+        "encoding": encoding,
+        "template": recipe.template,
+        "system": recipe.system,
+        "chat": recipe.chats,
+        "labels": recipe.labels,
+        **recipe.options,
+    }
+    identity = {
+        "input": _digest([data]),
+        "model": _checkpoint_digest(model, weights=not arguments.get("random_weights")),
+        **{f"--{name.replace('_', '-')}": v for name, v in flags.items() if v is not None},
+    }
+    return dict(json.loads(json.dumps(identity)))  # as it will be read back
+
+
+def _checkpoint_digest(name: str, *, weights: bool) -> str:
+    checkpoint = open_checkpoint(name, weights=weights)
+    files = {tensor.path for tensor in checkpoint.tensors.values() if weights}
+    if checkpoint.format == "gguf":
+        files.add(checkpoint.path)
+    else:
+        files.update(checkpoint.path / n for n in layout.side_files(os.listdir(checkpoint.path)))
+    defaults = json.dumps(dict(checkpoint.generation_defaults), sort_keys=True, default=str)
+    return _digest(sorted(files), defaults.encode())
+
+
+def _digest(paths: Iterable[Path], start: bytes = b"") -> str:
+    digest = hashlib.sha256(start)
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise DataError(f"cannot read {path}: {error.strerror}") from error
+    return digest.hexdigest()

@@ -1,0 +1,100 @@
+"""One pass over the input before any work, for its length and for what would spoil every row."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+
+from unpad.datafiles import BadRow, DataFile, Row, open_data
+from unpad.datafiles.rows import plain_name
+from unpad.errors import DataError, OptionError
+from unpad.jobs.config import OPTIONS, PROMPT_FIELDS, JobConfig
+
+MAX_COLUMNS = 16384  # a spreadsheet's
+
+logger = logging.getLogger("unpad")
+
+
+@dataclass(frozen=True)
+class Input:
+    data: DataFile
+    rows: int
+    columns: tuple[str, ...]  # of JSON, every key that some row has, up to one past MAX_COLUMNS
+    has_requests: bool  # OpenAI's
+    plain_lines: bool  # each line of a text file is a prompt
+    stamp: tuple[int, ...]
+
+    def as_read(self, item: Row | BadRow) -> Row | BadRow:
+        if self.plain_lines and isinstance(item, Row):
+            return replace(item, fields={"prompt": item.fields["text"]})
+        return item
+
+    def items(self) -> Iterator[Row | BadRow]:
+        for item in self.data.items():
+            self._require_unchanged()
+            yield item
+        self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        if _stamp(self.data) != self.stamp:
+            raise DataError(f"{self.data.path} was changed while it was being read")
+
+
+def survey(path: os.PathLike[str], recipe: JobConfig, encoding: str | None) -> Input:
+    wanted = recipe.builder.columns if recipe.builder else PROMPT_FIELDS
+    data = open_data(path, expect=wanted, encoding=encoding)
+    stamp, rows, requests = _stamp(data), 0, 0
+    columns = dict.fromkeys(data.columns or ())
+    first_bad = None
+    for item in data.items():
+        rows += 1
+        if isinstance(item, BadRow):
+            first_bad = first_bad or item
+        elif data.columns is None and len(columns) <= MAX_COLUMNS:
+            columns.update(dict.fromkeys(item.fields))
+        requests += isinstance(item, Row) and recipe.is_request(item)
+    for note in data.notes:
+        logger.warning(note)
+    if not rows:
+        raise DataError(f"{data.path} has no rows")
+    if first_bad and not columns:
+        raise first_bad.place.error(f"{first_bad.cause}. No other row can be read either")
+    plain_lines = data.format == "text" and recipe.template is None
+    if requests and (recipe.system is not None or recipe.labels is not None):
+        raise OptionError(f"{data.path} holds OpenAI requests, which take no --system or --labels")
+    if not plain_lines and not requests:
+        _check_columns(data, list(columns), recipe)
+    return Input(data, rows, tuple(columns), requests > 0, plain_lines, stamp)
+
+
+def _check_columns(data: DataFile, columns: list[str], recipe: JobConfig) -> None:
+    names = set(map(plain_name, columns))
+    if recipe.builder:
+        for name in recipe.builder.columns:
+            if plain_name(name) not in names:
+                close = get_close_matches(name, columns, 1)
+                hint = f"did you mean {{{close[0]}}}?" if close else f"it has {_listed(columns)}"
+                raise OptionError(f"the template names {name!r}, but {data.path} does not; {hint}")
+    elif names.isdisjoint(PROMPT_FIELDS):
+        raise DataError(
+            f"{data.path} has no prompt or messages, only {_listed(columns)}; "
+            f"build prompts from those, as in --template '{{{columns[-1]:.40}}}'"
+        )
+    elif data.format == "json":
+        known = {"id", *PROMPT_FIELDS, *OPTIONS}
+        if others := [column for column in columns if plain_name(column) not in known]:
+            logger.warning(f"these fields are not options, and change nothing: {_listed(others)}")
+
+
+def _listed(names: Iterable[str]) -> str:
+    shown = [f"{name!r:.40}" for name in names]
+    return ", ".join(shown[:12]) + (", ..." if shown[12:] else "")
+
+
+def _stamp(data: DataFile) -> tuple[int, ...]:
+    try:
+        status = data.path.stat()
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,61 @@
+"""JSON in and out."""
+
+import asyncio
+import json
+from typing import Any, NoReturn
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope
+
+from unpad.server.errors import RequestError, error_response
+from unpad.server.settings import ServerSettings
+
+# ASCII, so that no text can end an event's line for a client that splits at any Unicode break.
+encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+class ClientLeftError(Exception):
+    pass
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(encode(body), status, media_type="application/json")
+
+
+def refusal(error: BaseException, **headers: str) -> Response:
+    status, body = error_response(error)
+    response = json_response(body, status)
+    response.headers.update({name.replace("_", "-"): value for name, value in headers.items()})
+    if status == 429:
+        response.headers["retry-after"] = "1"
+    return response
+
+
+async def read_body(scope: Scope, receive: Receive, settings: ServerSettings) -> bytearray:
+    body, limit = bytearray(), settings.max_body_bytes
+    declared = dict(scope["headers"]).get(b"content-length", b"0")
+    while max(len(body), int(declared)) <= limit:
+        try:
+            async with asyncio.timeout(settings.stall_seconds):
+                message = await receive()
+        except TimeoutError:
+            raise RequestError("the body stopped arriving", status=408) from None
+        if message["type"] == "http.disconnect":
+            raise ClientLeftError
+        body += message.get("body", b"")
+        if len(body) <= limit and not message.get("more_body"):
+            return body
+    raise RequestError(f"the body is over the limit of {limit:,} bytes", status=413)
+
+
+def decode(body: bytearray) -> Any:
+    try:
+        return json.loads(body, parse_constant=_not_json)
+    except RecursionError:
+        raise RequestError("the body is nested too deeply") from None
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+
+
+def _not_json(word: str) -> NoReturn:
+    raise ValueError(f"{word} is not a number")

@@ -1,0 +1,112 @@
+"""The model that a run starts from, and the files that describe the one that it ends with."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from unpad.checkpoint import Checkpoint, open_checkpoint
+from unpad.errors import OptionError, TemplateError
+from unpad.models import Model, load_model
+from unpad.text import Tokenizer, load_tokenizer
+from unpad.text.from_folder import parts_from_folder
+from unpad.text.from_gguf import parts_from_gguf
+from unpad.training.config import TrainConfig
+from unpad.training.loss_mask import end_of_turn
+
+_STALE_KEYS = ("_name_or_path", "auto_map", "tokenizer_class", "torch_dtype")
+
+
+@dataclass(frozen=True)
+class InitialModel:
+    checkpoint: Checkpoint
+    model: Model
+    tokenizer_source: Checkpoint
+    tokenizer: Tokenizer | None
+    own_token_ids: bool  # whether the config's ids are known to be this tokenizer's
+
+    @classmethod
+    def open(cls, options: TrainConfig) -> "InitialModel":
+        checkpoint = source = open_checkpoint(options.model, weights=not options.from_scratch)
+        if options.tokenizer:
+            source = open_checkpoint(options.tokenizer, weights=False)
+        tokenizer = load_tokenizer(source, options.chat_template)
+        if tokenizer is None and (options.tokenizer or options.chat_template):
+            raise OptionError(f"{source.name} has no tokenizer; take another's with --tokenizer")
+        if options.from_scratch and "vocab_size" not in checkpoint.config:
+            if tokenizer is None:
+                raise OptionError(f"{checkpoint.name} has no vocab_size; give it a --tokenizer")
+            config = {**checkpoint.config, "vocab_size": tokenizer.vocab_size}
+            checkpoint = replace(checkpoint, config=config)
+        model = load_model(
+            checkpoint,
+            random_weights=options.from_scratch,
+            context=options.max_length or options.batch_tokens,
+            for_saving=True,
+            mtp="trained" if options.mtp_weight else "skip",
+        )
+        own = tokenizer is None or not (options.tokenizer or options.from_scratch)
+        return cls(checkpoint, model, source, tokenizer, own)
+
+    @property
+    def eos(self) -> int | None:
+        named = self.tokenizer.eos_token_id if self.tokenizer else None
+        return next(iter(self._listed_ends()), None) if named is None else named
+
+    def side_files(self) -> dict[str, bytes]:
+        """Everything of the trained checkpoint but its weights, by file name."""
+        config = {key: value for key, value in self.model.config.items() if key not in _STALE_KEYS}
+        config["dtype"] = "float32"
+        if config.get("rescale_prenorm_residual"):
+            # It is meant for new weights, but transformers also scales the ones that it loads.
+            config["rescale_prenorm_residual"] = False
+        generation = dict(self.checkpoint.generation_defaults)
+        if self.tokenizer:
+            if not self.own_token_ids or self.checkpoint.format == "gguf":
+                bos = self.tokenizer.bos_token_id
+                config |= {"bos_token_id": bos, "eos_token_id": self.eos, "pad_token_id": None}
+                generation["bos_token_id"] = bos
+            generation["eos_token_id"] = self._ends(self.tokenizer) or None
+        generation["pad_token_id"] = config.get("pad_token_id")
+        files = {"config.json": _json(config), "generation_config.json": _json(generation)}
+        return files | self._tokenizer_files()
+
+    def _listed_ends(self) -> list[int]:
+        trusted = self.own_token_ids or self.tokenizer_source.path != self.checkpoint.path
+        return self.tokenizer_source.generation_defaults.get("eos_token_id", []) if trusted else []
+
+    def _ends(self, tokenizer: Tokenizer) -> list[int]:
+        ends = [self.eos, *self._listed_ends()]
+        with suppress(TemplateError):  # there is no template, or it is one that no chat can use
+            ends.insert(0, end_of_turn(tokenizer, self.eos))
+        return [end for end in dict.fromkeys(ends) if end is not None]
+
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        """Written anew: copies would lean on defaults of the model type that they came with."""
+        source = self.tokenizer_source
+        parts = (parts_from_gguf if source.format == "gguf" else parts_from_folder)(source)
+        if parts is None or self.tokenizer is None:
+            return {}
+        settings: dict[str, Any] = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            "split_special_tokens": parts.backend.encode_special_tokens,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "model_max_length": self.model.context,
+            **parts.named_tokens,
+        }
+        files = {
+            "tokenizer.json": parts.backend.to_str().encode(),
+            "tokenizer_config.json": _json(settings),
+        }
+        if template := self.tokenizer.chat_template:
+            files["chat_template.jinja"] = template.encode()
+        if "tool_use" in parts.templates and template == parts.templates.get("default"):
+            files["additional_chat_templates/tool_use.jinja"] = parts.templates["tool_use"].encode()
+        if (pieces := source.path / "tokenizer.model").is_file():  # llama.cpp's converter reads it
+            files[pieces.name] = pieces.read_bytes()
+        return files
+
+
+def _json(value: dict[str, Any]) -> bytes:
+    return (json.dumps(value, indent=2, default=lambda array: array.tolist()) + "\n").encode()

@@ -1,0 +1,98 @@
+"""Sampling and ranking, against transformers' logits processors."""
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from tests.support.graphs import Bench
+from unpad.backends.base import ALL_BANNED, SampleParams
+from unpad.ragged import indices
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
+VOCAB = 523
+LOGITS = (np.random.default_rng(0).standard_normal(VOCAB) * 3).astype(np.float32)
+
+
+def reader(logits=LOGITS):
+    bench = Bench()
+    bench.start(bench.input("x", logits[None]))
+    return lambda **settings: bench.step([[0]], readouts=[SampleParams(**settings)])[0]
+
+
+def test_greedy_takes_the_lowest_id_of_equals():
+    logits = LOGITS.copy()
+    logits[[40, 17, 500]] = 99
+    assert reader(logits)().token == 17
+
+
+def test_logprobs_are_the_models_own_whatever_else_applies():
+    expected = torch.tensor(LOGITS).log_softmax(-1)
+    reading = reader()(logprobs=200, biased=indices([7]), biases=np.float32([99]), temperature=0.5)
+    assert reading.token == 7
+    assert reading.logprob == pytest.approx(float(expected[7]), abs=1e-5)
+    assert reading.likeliest.ids.tolist() == expected.topk(200).indices.tolist()
+    np.testing.assert_allclose(reading.likeliest.scores, expected.topk(200).values, atol=1e-5)
+
+
+def test_draws_follow_transformers_distribution():
+    generator, read = np.random.default_rng(1), reader()
+    draws = (np.arange(4000) + 0.5) / 4000
+    for _ in range(25):
+        temperature = float(generator.choice([0.3, 1.0, 2.5]))
+        top_k = int(generator.choice([0, 1, 5, 100, 9999]))
+        top_p = float(generator.choice([1.0, 0.99, 0.8, 0.3, 0.0]))
+        min_p = float(generator.choice([0.0, 0.0, 0.02, 0.5, 1.0]))
+        keep = int(generator.choice([1, 1, 3]))
+        repeated = generator.permutation(VOCAB)[:200]
+        stages = [
+            hf.RepetitionPenaltyLogitsProcessor(1.3),
+            hf.TemperatureLogitsWarper(temperature),
+            hf.TopKLogitsWarper(top_k or VOCAB, min_tokens_to_keep=keep),
+            hf.TopPLogitsWarper(top_p, min_tokens_to_keep=keep),
+            hf.MinPLogitsWarper(min_p, min_tokens_to_keep=keep),
+        ]
+        scores = hf.LogitsProcessorList(stages)(
+            torch.tensor(repeated[None]), torch.tensor(LOGITS[None])
+        )
+        expected = scores.softmax(-1)[0].numpy()
+
+        settings = dict(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            keep_at_least=keep,
+            repeated=indices(repeated),
+            repetition_penalty=1.3,
+        )
+        samples = read(**settings, draws=draws).candidates.ids
+        # Evenly spaced draws hit each id in proportion to its mass, give or take one.
+        np.testing.assert_allclose(
+            np.bincount(samples, minlength=VOCAB), expected * 4000, atol=1.05
+        )
+        assert read(**settings, draw=draws[1234]).token == samples[1234]
+        kept = read(**settings, candidates=VOCAB).candidates.ids
+        assert sorted(kept) == np.flatnonzero(scores[0] > -np.inf).tolist()
+
+
+@pytest.mark.parametrize("draw", [0.0, 1 - 2.0**-53])
+def test_the_extreme_draws_never_take_a_banned_id(draw):
+    reading = reader()(temperature=1.0, allowed=indices([100, 300]), draw=draw)
+    assert reading.token == (300 if draw else 100)
+
+
+def test_candidates_are_the_best_that_are_allowed():
+    allowed = indices(range(0, VOCAB, 50))
+    ranking = reader()(normalise=True, allowed=allowed, candidates=64).candidates
+    expected = torch.tensor(LOGITS).log_softmax(-1).numpy()
+    assert ranking.ids.tolist() == sorted(allowed, key=lambda token: -expected[token])
+    np.testing.assert_allclose(ranking.scores, expected[ranking.ids], atol=1e-5)
+
+
+def test_banning_everything_is_reported():
+    assert (
+        reader()(allowed=indices([3]), biased=indices([3]), biases=np.float32([-np.inf])).token
+        == ALL_BANNED
+    )

@@ -1,0 +1,120 @@
+"""Sampling on the device against the native back end, which transformers is the reference for."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.devices import DEVICES, needs_gpu
+from unpad.backends.base import ALL_BANNED, NOT_FINITE, SampleParams
+from unpad.backends.torch.device import Device
+from unpad.backends.torch.sampler import Sampler
+from unpad.ragged import indices
+
+VOCAB = 300
+
+
+def reduce(logits, readouts, place="cpu"):
+    device = Device(0 if place == "cuda" else None)
+    with device.active():
+        reduction = Sampler(device.upload(logits), readouts, device)
+    device.finish()
+    return reduction.readings()
+
+
+def random_readout(generator):
+    def maybe(chance, **fields):
+        return fields if generator.random() < chance else {}
+
+    def ids(most):
+        return np.unique(generator.integers(VOCAB, size=generator.integers(1, most))).astype("i4")
+
+    biased = generator.integers(VOCAB, size=40).astype("i4")
+    biases = np.where(generator.random(40) < 0.2, -np.inf, generator.normal(size=40)).astype("f4")
+    readout = SampleParams(
+        **maybe(0.2, keep_logits=True),
+        **maybe(0.5, logprobs=int(generator.choice([0, 3, 20]))),
+        **maybe(0.1, target=int(generator.integers(VOCAB))),
+        **maybe(0.3, normalise=True),
+        **maybe(0.3, repeated=ids(100), repetition_penalty=1.7),
+        **maybe(0.3, biased=biased, biases=biases),
+        **maybe(0.2, allowed=ids(12)),
+        **maybe(0.7, temperature=generator.uniform(0.3, 2), draw=generator.random()),
+        **maybe(0.4, top_k=int(generator.choice([1, 7, 50, 1000]))),
+        **maybe(0.4, top_p=generator.uniform(0.1, 1)),
+        **maybe(0.3, min_p=generator.uniform(0, 0.4)),
+        **maybe(0.3, keep_at_least=3),
+    )
+    if readout.target is not None:
+        return readout
+    if readout.temperature and generator.random() < 0.2:
+        return replace(readout, draws=generator.random(generator.integers(2, 6)))
+    return replace(readout, **maybe(0.3, candidates=int(generator.integers(2, 9))))
+
+
+def random_cases(seed, count):
+    generator = np.random.default_rng(seed)
+    logits = 2 * generator.standard_normal((count, VOCAB), np.float32)
+    logits[::3] = np.round(logits[::3] * 4) / 4  # with ties
+    return logits, [random_readout(generator) for _ in range(count)]
+
+
+def assert_same(found, expected, readout):
+    assert found.token == expected.token, readout
+    if found.token < 0:
+        return
+    assert found.logprob == pytest.approx(expected.logprob, abs=1e-4)
+    for name in ("likeliest", "candidates"):
+        ours, theirs = getattr(found, name), getattr(expected, name)
+        assert (ours is None) == (theirs is None), readout
+        if ours:
+            assert ours.ids.tolist() == theirs.ids.tolist(), readout
+            np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-4)
+            np.testing.assert_allclose(ours.keys, theirs.keys, atol=1e-4)
+    for name in ("candidate_logprobs", "logits"):
+        ours, theirs = getattr(found, name), getattr(expected, name)
+        assert (ours is None) == (theirs is None), readout
+        if ours is not None:
+            np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_readings_are_those_of_the_native_back_end_alone_and_in_any_company():
+    pytest.importorskip("unpad._native")
+    from tests.support.graphs import Bench
+
+    logits, readouts = random_cases(0, 300)
+    bench = Bench()
+    native = bench.start(bench.input("logits", logits)).step([range(300)], readouts=readouts)
+    for size in (1, 3, 300):
+        for start in range(0, 300, size):
+            rows = slice(start, start + size)
+            found = reduce(logits[rows], readouts[rows])
+            for each in zip(found, native[rows], readouts[rows], strict=True):
+                assert_same(*each)
+
+
+@needs_gpu
+def test_a_gpu_reads_as_a_cpu_does_and_never_makes_the_host_wait():
+    logits, readouts = random_cases(1, 100)
+    device = Device(0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with device.active():
+            reduction = Sampler(device.upload(logits), readouts, device)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    device.finish()
+    for each in zip(reduction.readings(), reduce(logits, readouts), readouts, strict=True):
+        assert_same(*each)
+
+
+@pytest.mark.parametrize("place", DEVICES)
+def test_a_row_that_is_not_finite_or_all_banned_fails_alone(place):
+    logits, _ = random_cases(2, 5)
+    logits[0, 7], logits[1, 7], logits[2] = np.nan, -np.inf, np.inf
+    sampled = SampleParams(temperature=1.0, top_p=0.9, top_k=5, draw=0.5, logprobs=2)
+    readouts = [sampled, SampleParams(), replace(sampled, candidates=2)]
+    readouts += [replace(sampled, allowed=indices([])), sampled]
+    tokens = [reading.token for reading in reduce(logits, readouts, place)]
+    assert tokens == [*[NOT_FINITE] * 3, ALL_BANNED, reduce(logits[4:], [sampled])[0].token]
