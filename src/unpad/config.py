@@ -1,59 +1,92 @@
-"""The arguments of an LLM, checked before anything is downloaded or read."""
+"""The arguments of an LLM. They are checked before anything is downloaded or read."""
 
 import os
 import re
 from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
-from unpad.decoding.options import one_of, whole_number
 from unpad.errors import OptionError
+from unpad.options import BOOLEAN, Kind, check_options, choice, integer, one_of, option, show
+from unpad.sizes import parse_bytes
 
 MAX_THREADS = 1024
 MAX_STEP_TOKENS = 65536
 MAX_GRAPHS = 4096
 MAX_CONTEXT = 1 << 24  # past this, float32 cannot tell positions apart
-DRAFTERS = ("auto", "ngram", "mtp", "none")  # any other `draft` is a model
+DRAFT_METHODS = ("auto", "ngram", "mtp", "none")  # any other `draft` names a draft model
+
+Source = str | os.PathLike[str]  # a hub id, a folder or a file
+Quant = Literal["q8_0", "q4_0", "Q8_0", "Q4_0"]
+KVDtype = Literal["float16", "float32", "q8_0"]
+BackendName = Literal["auto", "native", "torch"]
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+def _quant(name: str, value: Any) -> str:
+    return one_of(name, value.lower() if isinstance(value, str) else value, ("q8_0", "q4_0"))
+
+
+def _device(name: str, value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", str(value)):  # str takes a torch.device too
+        raise OptionError(f'{name} must be "auto", "cpu", "cuda" or "cuda:N", not {show(value)}')
+    return str(value)
+
+
+def _draft(name: str, value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike | None) or value == "":
+        methods = ", ".join(f'"{method}"' for method in DRAFT_METHODS[:-1])
+        raise OptionError(f"{name} must be {methods}, a model or None, not {show(value)}")
+    return None if value == "none" else value
+
+
+def _text(metavar: str, check: Any = lambda name, value: value) -> Kind:
+    return Kind(check, {"type": "string"}, str, metavar)
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    quant: str | None = None
-    kv_dtype: str = "float16"
-    device: str = "auto"
-    backend: str = "auto"
-    dtype: str = "auto"
-    threads: int | None = None
-    context: int | None = None
-    memory: int | str | None = None
-    step_tokens: int = 512
-    prefix_cache: bool = True
-    draft: str | os.PathLike[str] | None = "auto"
-    tensor_parallel: int = 1
-    bucket_size: int = 128
-    max_graphs: int = 64
-    warm_up: bool = False
-    random_weights: bool = False
+    quant: str | None = option(
+        None, _text("TYPE", _quant), "Quantise at load: q8_0 or q4_0. Default: as stored."
+    )
+    kv_dtype: str = option(
+        "float16", choice(*get_args(KVDtype)), "Type of the KV cache: float16, float32 or q8_0."
+    )
+    device: str = option("auto", _text("NAME", _device), "auto, cpu, cuda or cuda:N.")
+    backend: str = option("auto", choice(*get_args(BackendName)), "auto, native or torch.")
+    dtype: str = option(
+        "auto", choice(*get_args(Dtype)), "Type to compute in: auto, bfloat16, float16 or float32."
+    )
+    threads: int | None = option(
+        None, integer(1, MAX_THREADS), "CPU threads. Default: the cores that this process may use."
+    )
+    context: int | None = option(
+        None, integer(1, MAX_CONTEXT), "Longest sequence. Default: the model's, if memory allows."
+    )
+    memory: int | None = option(
+        None, _text("SIZE", lambda name, size: parse_bytes(size)), "Budget, in bytes or as 6GiB."
+    )
+    step_tokens: int = option(512, integer(1, MAX_STEP_TOKENS), "Most tokens in one step.")
+    prefix_cache: bool = option(True, BOOLEAN, "Reuse the KV cache of prompts that start alike.")
+    draft: Source | None = option(
+        "auto", _text("NAME", _draft), "Speculative decoding: auto, ngram, mtp, a model or none."
+    )
+    tensor_parallel: int = option(1, integer(1, 1024), "Devices to split the model over.")
+    bucket_size: int = option(
+        128, integer(1, MAX_CONTEXT), "A CUDA graph's context is a multiple of this many tokens."
+    )
+    max_graphs: int = option(64, integer(0, MAX_GRAPHS), "Most CUDA graphs to keep; 0 uses none.")
+    warm_up: bool = option(False, BOOLEAN, "Capture CUDA graphs at load, not when first needed.")
+    tokenizer: Source | None = option(
+        None, _text("MODEL"), "Take the tokenizer from another checkpoint."
+    )
+    chat_template: str | None = option(
+        None, _text("TEMPLATE"), "Jinja source, or its file, in place of the model's chat template."
+    )
+    random_weights: bool = option(
+        False, BOOLEAN, "Run the model's shape on random weights, for timing."
+    )
+    # Not an option. The baseline of `unpad bench`: torch decode attends over the whole context.
+    unbucketed: bool = False
 
     def __post_init__(self) -> None:
-        one_of("quant", self.quant, (None, "q8_0", "q4_0"))
-        one_of("kv_dtype", self.kv_dtype, ("float16", "float32", "q8_0"))
-        one_of("backend", self.backend, ("auto", "native", "torch"))
-        one_of("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32"))
-        one_of("warm_up", self.warm_up, (True, False))
-        one_of("prefix_cache", self.prefix_cache, (True, False))
-        one_of("random_weights", self.random_weights, (True, False))
-        if self.draft == "" or not isinstance(self.draft, str | os.PathLike | None):
-            raise OptionError(
-                f'draft must be "auto", "ngram", "mtp", a model or None, not {self.draft!r:.60}'
-            )
-        if not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", str(self.device)):
-            raise OptionError(
-                f'device must be "auto", "cpu", "cuda" or "cuda:N", not {self.device!r}'
-            )
-        whole_number("step_tokens", self.step_tokens, 1, MAX_STEP_TOKENS)
-        whole_number("tensor_parallel", self.tensor_parallel, 1, 1024)
-        whole_number("bucket_size", self.bucket_size, 1, MAX_CONTEXT)
-        whole_number("max_graphs", self.max_graphs, 0, MAX_GRAPHS)
-        if self.threads is not None:
-            whole_number("threads", self.threads, 1, MAX_THREADS)
-        if self.context is not None:
-            whole_number("context", self.context, 1, MAX_CONTEXT)
+        check_options(self)

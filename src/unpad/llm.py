@@ -18,6 +18,7 @@ from unpad.frontend.client import Job, JobMaker
 from unpad.frontend.draft_models import load_draft_model, load_with_head
 from unpad.frontend.planning import plan_engine, start_engine
 from unpad.frontend.prompts import ChatSettings, Conversation, InputProcessor, Prompt, as_list
+from unpad.options import options_of
 from unpad.state.budget import Plan
 from unpad.text import Tokenizer, load_tokenizer
 
@@ -59,24 +60,8 @@ class LLM:
     ) -> None:
         if unknown:
             raise OptionError(f"{min(unknown)} is not an argument of LLM")
-        settings = EngineConfig(
-            quant=quant,
-            kv_dtype=kv_dtype,
-            device=device,
-            backend=backend,
-            dtype=dtype,
-            threads=threads,
-            context=context,
-            memory=memory,
-            step_tokens=step_tokens,
-            prefix_cache=prefix_cache,
-            draft=draft,
-            tensor_parallel=tensor_parallel,
-            bucket_size=bucket_size,
-            max_graphs=max_graphs,
-            warm_up=warm_up,
-            random_weights=random_weights,
-        )
+        arguments = locals()
+        settings = EngineConfig(**{name: arguments[name] for name in options_of(EngineConfig)})
         checkpoint = open_checkpoint(model, weights=not random_weights)
         loaded = load_with_head(settings, checkpoint)
         drafter = load_draft_model(settings, checkpoint, loaded)

@@ -77,7 +77,7 @@ class Headed(Tiny):
         architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
         table = gguf.get_tensor_name_map(architecture, layer + 1)
 
-        def add_lm_head(metadata, tensors):
+        def add_head(metadata, tensors):
             metadata |= {"block_count": layer + 1, "nextn_predict_layers": 1}
             metadata["attention.recurrent_layers"].append(False)
             for name, tensor in renamed.items():
@@ -86,7 +86,7 @@ class Headed(Tiny):
                     tensors[table.get_name(part, (".weight",)) or part] = piece
             edit(metadata, tensors)
 
-        return gguf_models.write_model(self, edit=add_lm_head)
+        return gguf_models.write_model(self, edit=add_head)
 
 
 @cache
@@ -105,12 +105,12 @@ def headed(name):
         head.pre_fc_norm_embedding.weight.normal_(0, 0.05)
         head.fc.weight[:, :width] += 8 * torch.eye(width)
 
-    def add_lm_head(tensors):
+    def add_head(tensors):
         tensors["model.embed_tokens.weight"] = model.model.embed_tokens.weight.detach().numpy()
         for key, tensor in head.state_dict().items():
             tensors[f"mtp.{key}"] = np.ascontiguousarray(tensor.numpy())
 
-    folder = tiny(name).edited(lambda config: config.update(mtp_num_hidden_layers=1), add_lm_head)
+    folder = tiny(name).edited(lambda config: config.update(mtp_num_hidden_layers=1), add_head)
     return Headed(folder.folder, model, head)
 
 

@@ -93,7 +93,7 @@ class OutputProcessor:
         options, written = self.options, passage.token_ids
         if options.do_sample:
             extra["draw"] = self.draw(sequence, len(written))
-        fixed = list(options.logit_bias.items())
+        fixed = list(options.logit_bias.items()) if options.logit_bias else []
         if len(written) < options.min_new_tokens:
             fixed += [(token, -math.inf) for token in self._end_ids]
         biases = []

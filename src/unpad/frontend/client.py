@@ -14,7 +14,7 @@ from unpad.decoding.beams import BeamSearch
 from unpad.decoding.choice_trie import ChoiceTrie
 from unpad.decoding.external import ExternalPolicy
 from unpad.decoding.labels import LabelScoring
-from unpad.decoding.options import MAX_WIDTH, GenerationOptions, resolve_options, strings
+from unpad.decoding.options import MAX_WIDTH, GenerationOptions, resolve_options
 from unpad.decoding.output_processor import OutputProcessor
 from unpad.decoding.policy import Constraint
 from unpad.decoding.results import Classification, Piece, Result, Usage
@@ -24,6 +24,7 @@ from unpad.errors import ContextLengthError, MemoryBudgetError, OptionError
 from unpad.frontend.constraints import Constraints
 from unpad.frontend.prompts import InputProcessor, TokenizedPrompt
 from unpad.frontend.replies import has_answer, parsed_output, parsing
+from unpad.options import strings
 from unpad.sizes import show_bytes
 from unpad.state.budget import Budget, CacheSizer
 

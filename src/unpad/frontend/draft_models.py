@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from unpad.checkpoint import Checkpoint, open_checkpoint
-from unpad.config import DRAFTERS, EngineConfig
+from unpad.config import DRAFT_METHODS, EngineConfig
 from unpad.errors import CheckpointError, OptionError
 from unpad.models import Model, load_model
 from unpad.models.loading import MtpUse
@@ -26,7 +26,7 @@ def load_draft_model(
     settings: EngineConfig, checkpoint: Checkpoint, model: Model, previews: Path | None = None
 ) -> Model | None:
     """The draft model, if `draft=` names one. None of its weights is read yet."""
-    if settings.draft is None or settings.draft in DRAFTERS:
+    if settings.draft is None or settings.draft in DRAFT_METHODS:
         return None
     try:
         own = open_checkpoint(
@@ -35,7 +35,7 @@ def load_draft_model(
     except CheckpointError as error:
         raise OptionError(
             f"draft is {os.fspath(settings.draft)!r:.200}, which is not one of "
-            f"{', '.join(DRAFTERS)}, and not a model: {error}"
+            f"{', '.join(DRAFT_METHODS)}, and not a model: {error}"
         ) from error
     draft = load_model(own, random_weights=settings.random_weights)
     if difference := _difference(checkpoint, model, own, draft):

@@ -16,7 +16,6 @@ from unpad.errors import MemoryBudgetError, OptionError
 from unpad.frontend import devices
 from unpad.graph import mtp, ops
 from unpad.models import Model
-from unpad.sizes import parse_bytes
 from unpad.state import PrefixCache, StateStore
 from unpad.state.budget import Budget, CacheSizer, divide_budget
 from unpad.state.pool import Pool
@@ -72,7 +71,7 @@ def plan_engine(
 
 
 def _plan(model: Model, settings: EngineConfig, source: str, draft: Model | None) -> EnginePlan:
-    memory = None if settings.memory is None else parse_bytes(settings.memory)
+    memory = settings.memory
     context = settings.context and int(settings.context)
     tables = (node.op for node in model.graph.nodes if isinstance(node.op, ops.Embed))
     if context and context > model.context and any(op.index == "positions" for op in tables):

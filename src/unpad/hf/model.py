@@ -11,13 +11,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from unpad.checkpoint import Checkpoint, open_checkpoint
 from unpad.checkpoint.files import read_json
-from unpad.decoding.options import whole_number
 from unpad.errors import CheckpointError, OptionError, PromptError, UnsupportedError
 from unpad.hf import generation
 from unpad.hf.options import Arguments, is_off
 from unpad.hf.padding import Padded
 from unpad.llm import LLM
 from unpad.models import load_model
+from unpad.options import whole_number
 
 _IGNORED_LABEL = -100
 _CACHE_TYPES = {

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from unpad.decoding.options import whole_number
 from unpad.errors import OptionError, UnsupportedError
+from unpad.options import whole_number
 
 _DEFAULT_NEW_TOKENS = 20
 _DEFAULT_TOP_K = 50

@@ -10,13 +10,13 @@ from typing import Any
 
 from unpad.datafiles import BadRow, Row
 from unpad.datafiles.rows import plain_name
-from unpad.decoding.options import NAMES
+from unpad.decoding import options as generation
 from unpad.errors import DataError, OptionError, PromptError
 from unpad.frontend.prompts import ChatSettings, is_conversation
 from unpad.jobs.template import Template
 from unpad.jobs.values import is_missing
 
-OPTIONS = frozenset((*NAMES, *(setting.name for setting in fields(ChatSettings))))
+OPTIONS = frozenset((*generation.OPTIONS, *(setting.name for setting in fields(ChatSettings))))
 PROMPT_FIELDS = ("prompt", "messages")
 _OPENAI_NAMES = dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens")
 

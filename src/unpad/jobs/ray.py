@@ -7,7 +7,6 @@ from typing import Any
 
 from unpad.config import EngineConfig
 from unpad.datafiles.rows import Location, Row
-from unpad.decoding.options import strings, whole_number
 from unpad.extras import require_extra
 from unpad.jobs.config import JobConfig
 from unpad.jobs.formats import free_name, our_columns
@@ -15,6 +14,7 @@ from unpad.jobs.row_processor import RowProcessor
 from unpad.jobs.runner import OrderedRunner, QueueLimits
 from unpad.jobs.values import as_json
 from unpad.llm import LLM
+from unpad.options import strings, whole_number
 
 __all__ = ["process"]
 

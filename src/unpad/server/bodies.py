@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unpad.decoding.options import NAMES, whole_number
+from unpad.decoding.options import OPTIONS
 from unpad.errors import OptionError
 from unpad.frontend.prompts import ChatSettings
+from unpad.options import whole_number
 from unpad.server.errors import RequestError
 from unpad.text.messages import checked_messages
 
@@ -126,7 +127,7 @@ def _options(fields: Fields, default_tokens: int | None) -> dict[str, Any]:
     counts = [fields.number(name, 1, MAX_OUTPUTS) for name in ("n", "num_return_sequences")]
     beams = fields.number("num_beams", 1, MAX_OUTPUTS)
     schema = _response_schema(fields.inside("response_format"))
-    options = {name: value for name in NAMES if (value := fields.take(name)) is not None}
+    options = {name: value for name in OPTIONS if (value := fields.take(name)) is not None}
     # Clients of other servers write -1 for "no limit", and an empty string for no stop.
     options["max_new_tokens"] = None if limit == -1 else limit
     if options.get("top_k") == -1:

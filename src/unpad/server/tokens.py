@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from unpad.decoding.options import whole_number
 from unpad.llm import LLM, machinery
+from unpad.options import whole_number
 from unpad.server.bodies import Fields, read_conversation
 from unpad.server.errors import RequestError
 

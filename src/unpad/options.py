@@ -1,0 +1,102 @@
+"""Declares an option once: its check, flag, help text and JSON schema come from its field."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import field, fields
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from unpad.errors import OptionError
+
+
+class Kind(NamedTuple):
+    """The values that an option takes."""
+
+    check: Callable[[str, Any], Any]  # (name, value) -> the value to use, or raises OptionError
+    schema: Mapping[str, Any]  # in JSON
+    flag_type: Any = str
+    metavar: str | None = "TEXT"
+
+
+class Option(NamedTuple):
+    kind: Kind
+    help: str
+
+
+def option(default: Any, kind: Kind, help: str) -> Any:
+    """A dataclass field that is an option."""
+    return field(default=default, metadata={"option": Option(kind, help)})
+
+
+def options_of(config_class: Any) -> dict[str, Option]:
+    return {it.name: it.metadata["option"] for it in fields(config_class) if it.metadata}
+
+
+def check_options(config: Any) -> None:
+    """Checks and normalises a frozen dataclass's options. None passes if it is the default."""
+    for name, (kind, _) in options_of(config).items():
+        if (value := getattr(config, name)) is not None or getattr(type(config), name) is not None:
+            object.__setattr__(config, name, kind.check(name, value))
+
+
+def integer(low: int, high: int | None = None) -> Kind:
+    schema = {"type": "integer", "minimum": low} | ({} if high is None else {"maximum": high})
+    return Kind(lambda name, value: whole_number(name, value, low, high), schema, int, "N")
+
+
+def number(low: float, high: float) -> Kind:
+    schema = {"type": "number", "minimum": low, "maximum": high}
+    return Kind(lambda name, value: real_number(name, value, low, high), schema, float, "X")
+
+
+def choice(*allowed: str) -> Kind:
+    return Kind(lambda name, value: one_of(name, value, allowed), {"enum": allowed}, str, "NAME")
+
+
+def whole_number(name: str, value: Any, low: int, high: int | None = None) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= low and (high is None or number <= high):
+            return number
+    bounds = f"of at least {low:,}" if high is None else f"from {low:,} to {high:,}"
+    raise OptionError(f"{name} must be a whole number {bounds}, not {show(value)}")
+
+
+def real_number(name: str, value: Any, low: float, high: float) -> float:
+    number: Any = value
+    if isinstance(value, Real) and not isinstance(value, bool) and low <= number <= high:
+        return float(value)
+    raise OptionError(f"{name} must be a number from {low:g} to {high:g}, not {show(value)}")
+
+
+def boolean(name: str, value: Any, alternative: str = "") -> bool:
+    if not isinstance(value, bool):
+        raise OptionError(f"{name} must be True or False{alternative}, not {show(value)}")
+    return value
+
+
+def one_of(name: str, value: Any, allowed: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        listed = ", ".join(map(repr, allowed))
+        raise OptionError(f"{name} must be one of {listed}, not {show(value)}")
+    return value
+
+
+def strings(name: str, values: Any) -> tuple[str, ...]:
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise OptionError(f"{name} must be a list of strings, not {show(values)}")
+    listed = tuple(values)
+    for value in listed:
+        if not isinstance(value, str) or not value:
+            raise OptionError(f"{name} must hold strings that are not empty, not {show(value)}")
+    return listed
+
+
+def show(value: Any) -> str:
+    """A value, short enough for an error message."""
+    try:
+        return repr(value)[:80]
+    except ValueError:  # Python refuses to print an integer of over 4,300 digits
+        return "a huge number"
+
+
+BOOLEAN = Kind(boolean, {"type": "boolean"}, bool, None)
