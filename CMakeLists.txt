@@ -12,7 +12,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-# A multiply-add is fused only where the source says so: bits must not depend on tile shapes.
+# Only explicit fma() calls are fused, so that results do not depend on the tile shape.
 set(common_flags -Wall -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 
 file(GLOB host_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp csrc/bindings/*.cpp)
@@ -22,8 +22,8 @@ target_include_directories(_native PRIVATE csrc)
 target_compile_options(_native PRIVATE ${common_flags} -O2)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
-# Kernels are compiled once per instruction set. Keep the weakest first: of an inline function
-# that several objects share, the linker takes the first copy.
+# Kernels are compiled once per instruction set. Add the most basic set first: the linker keeps the
+# first copy of a shared inline function, and that copy must run on every CPU.
 function(add_kernels name sources)
   string(TOUPPER ${name} macro)
   add_library(kernels_${name} STATIC ${${sources}})
@@ -33,10 +33,10 @@ function(add_kernels name sources)
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
-# All that differs in a set that only adds a dot product of bytes to another.
-set(integer_sources csrc/kernels/integer_product.cpp csrc/kernels/limits.cpp)
+# The only sources that the VNNI and NEON dot sets compile; the rest come from their base set.
+set(integer_sources csrc/kernels/integer_matmul.cpp csrc/kernels/roofline.cpp)
 
-# The compiler is asked, since a Mac may build for the other architecture.
+# Ask the compiler for the target architecture, because a Mac may cross-compile.
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" UNPAD_FOR_X86)
 check_cxx_symbol_exists(__aarch64__ "" UNPAD_FOR_ARM)
@@ -50,7 +50,7 @@ if(UNPAD_FOR_X86)
   add_kernels(avx512 kernel_sources ${avx512})
   add_kernels(avx512_vnni integer_sources ${avx512} -mavx512vnni)
 elseif(UNPAD_FOR_ARM)
-  # GCC's first scheduler hoists a float tile's loads, and pushes its sums out to the stack.
+  # GCC's first scheduler hoists the float microkernel's loads, and spills its accumulators.
   add_kernels(neon kernel_sources $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   add_kernels(neon_dot integer_sources -march=armv8.2-a+dotprod)
 endif()

@@ -1,4 +1,4 @@
-"""Check the products' inner loops with llvm-mca, for processors that are not at hand.
+"""Check the matmul microkernels' inner loops with llvm-mca, for CPUs that are not at hand.
 
     python tools/inner_loops.py avx512_vnni avx_vnni neon_dot neon
 
@@ -22,7 +22,7 @@ AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 ARM_MODELS = ("neoverse-n1", "neoverse-v1", "neoverse-v2")
 # In the order of the enumeration in kernels/matrix.h.
 FORMATS = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K"
-SHOWN = ("Q8_0", "Q4_0", "Q4_K", "spread", "F32", "F16", "Bf16")
+SHOWN = ("Q8_0", "Q4_0", "Q4_K", "Unpacked", "F32", "F16", "Bf16")
 ITERATIONS = 50
 VECTOR_ON_STACK = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\b[qdsv]\d+\b.*\[sp\b")
 
@@ -33,7 +33,7 @@ class Target:
     flags: str
     multiply: str  # the instructions that multiply bytes
     models: tuple[str, ...]
-    has_floats: bool = False  # float products of its own, and not its base's
+    has_floats: bool = False  # compiles its own float microkernel instead of using its base's
 
 
 TARGETS = {
@@ -80,7 +80,7 @@ def assemble(name: str, source: str, compiler: str | None) -> str:
 
 
 def innermost_loop(function: str, multiply: str) -> list[str]:
-    """Of the loops that multiply and hold no other that does, the one that multiplies most."""
+    """Return the innermost loop that has the most multiply instructions."""
     lines = [re.split(r"\s(?://|# )", line)[0].strip() for line in function.splitlines()]
     labels = {line[:-1]: index for index, line in enumerate(lines) if line.endswith(":")}
     loops = {}
@@ -100,9 +100,9 @@ def loops_of(assembly: str, kernel: str, multiply: str) -> Iterator[Loop]:
         shape = re.search(rf"{kernel}<(.*?), (\d+)(?:, \w+)?>\(", name)
         if not shape:
             continue
-        stored = re.search(r"Format\)(\d+)", shape[1])
+        packed = re.search(r"Format\)(\d+)", shape[1])
         floats = re.search(r"(\w+)Weights", shape[1])
-        weights = FORMATS.split()[int(stored[1])] if stored else floats[1] if floats else "spread"
+        weights = FORMATS.split()[int(packed[1])] if packed else floats[1] if floats else "Unpacked"
         lines = innermost_loop(body, multiply)
         yield Loop(weights, int(shape[2]), lines, [line for line in lines if multiply in line])
 
@@ -122,24 +122,24 @@ def simulate(lines: list[str], architecture: str, model: str) -> tuple[float, fl
 def report(name: str, compiler: str | None) -> None:
     target = TARGETS[name]
     loops = list(
-        loops_of(assemble(name, "integer_product", compiler), "multiply_integers", target.multiply)
+        loops_of(assemble(name, "integer_matmul", compiler), "integer_microkernel", target.multiply)
     )
     if target.has_floats:
         fused = "fmla" if target.architecture == "aarch64" else "vfmadd"
-        loops += loops_of(assemble(name, "projection", compiler), "multiply_floats", fused)
+        loops += loops_of(assemble(name, "projection", compiler), "float_microkernel", fused)
     spilling = sorted({f"{loop.weights} x {loop.rows}" for loop in loops if loop.spills})
     print(f"\n{name}: {len(loops)} loops. Vectors on the stack: {', '.join(spilling) or 'none'}")
     print("Cycles for an iteration / bound of all its instructions / bound of its multiplies\n")
     print(f"| Weights | Rows | Multiplies | Instructions | {' | '.join(target.models)} |")
     print("|---" * (4 + len(target.models)) + "|")
     for weights in SHOWN:
-        # Of the shapes that share a name, the plainest stands for all.
+        # Several kernels can share a name: report the one with the least overhead per multiply.
         kind = sorted(
             (loop for loop in loops if loop.weights == weights),
             key=lambda loop: len(loop.instructions) / len(loop.multiplies),
         )
         for rows in sorted({1, max(loop.rows for loop in kind)} if kind else ()):
-            if weights == "spread" and rows == 1:
+            if weights == "Unpacked" and rows == 1:
                 continue
             loop = next(loop for loop in kind if loop.rows == rows)
             cells = [weights, str(rows), str(len(loop.multiplies)), str(len(loop.instructions))]
@@ -151,7 +151,7 @@ def report(name: str, compiler: str | None) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Check the products' inner loops with llvm-mca.")
+    parser = argparse.ArgumentParser(description="Check the matmul inner loops with llvm-mca.")
     parser.add_argument("sets", nargs="+", choices=list(TARGETS))
     parser.add_argument("--compiler", help="such as 'clang++ --target=aarch64-linux-gnu'")
     arguments = parser.parse_args()

@@ -1,5 +1,5 @@
-// Each file here checks the shapes and indices that Python passes, then calls kernels without the
-// GIL. No argument may reach memory that it should not.
+// The Python bindings. Each validates the shapes and indices from Python, then calls kernels with
+// the GIL released. No argument may cause an out-of-bounds access.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -14,7 +14,7 @@ using Array = nb::ndarray<Element, nb::ndim<Dimensions>, nb::c_contig, nb::devic
 
 void bind_runtime(nb::module_& module);
 void bind_training(nb::module_& module);
-void bind_limits(nb::module_& module);
+void bind_roofline(nb::module_& module);
 void bind_matrix(nb::module_& module);
 void bind_program(nb::module_& module);
 

@@ -1,4 +1,5 @@
-// Rows that are kept in pages, as plain floats, for the next position to read.
+// Stores each position's hidden state in the KV pages, as F32, and loads the previous position's.
+// Multi-token prediction uses it as input.
 #include <algorithm>
 #include <cstring>
 
@@ -8,15 +9,15 @@
 namespace unpad {
 namespace {
 
-// Checks where the rows lie within a group's pages. Returns how to find one in a step.
-auto kept_row(const Program& program, int group, int64_t offset, const View& view) {
-  program.check(view, view.width);
+// Checks that the hidden state fits its pages. Returns a function that finds a position's row.
+auto hidden_state_locator(const Program& program, int group, int64_t offset, const View& view) {
+  program.check_view(view, view.width);
   require(size_t(group) < program.limits.page_pools.size(), "no such cache group");
-  const Pool pool = program.limits.page_pools[group];
+  const BlockPool pool = program.limits.page_pools[group];
   const int64_t row_bytes = int64_t{view.width} * sizeof(float);
   require(offset >= 0 && offset % 64 == 0 && offset <= pool.stride - kPageTokens * row_bytes,
-          "kept rows lie outside their page");
-  require(pool.window != 1, "the window does not reach the previous row");
+          "the hidden state lies outside its page");
+  require(pool.window != 1, "the window does not reach the previous position");
   return [=](const Step& step, int sequence, int position) {
     const PageTable& table = step.tables[group];
     const int page = table.pages[table.offsets[sequence] + position / kPageTokens];
@@ -25,27 +26,27 @@ auto kept_row(const Program& program, int group, int64_t offset, const View& vie
 }
 
 void add_store_hidden(Program& program, int group, int64_t offset, View x) {
-  const auto kept = kept_row(program, group, offset, x);
-  program.add("keep rows", [=](const Frame& frame) {
-    const Rows rows = frame.rows(x);
-    const RowIndices& at = frame.indices(x);
-    for_each_row(frame.workspace.pool, rows.count, rows.width, [&](int row, int) {
-      std::memcpy(kept(frame.step, at.sequences[row], at.positions[row]), rows[row],
+  const auto locate = hidden_state_locator(program, group, offset, x);
+  program.add("store hidden", [=](const StepContext& ctx) {
+    const Rows rows = ctx.rows(x);
+    const RowIndices& indices = ctx.indices(x);
+    for_each_row(ctx.workspace.pool, rows.count, rows.width, [&](int row, int) {
+      std::memcpy(locate(ctx.step, indices.sequences[row], indices.positions[row]), rows[row],
                   rows.width * sizeof(float));
     });
   });
 }
 
 void add_load_hidden(Program& program, int group, int64_t offset, View out) {
-  const auto kept = kept_row(program, group, offset, out);
-  program.add("previous rows", [=](const Frame& frame) {
-    const Rows rows = frame.rows(out);
-    const RowIndices& at = frame.indices(out);
-    for_each_row(frame.workspace.pool, rows.count, rows.width, [&](int row, int) {
-      if (at.positions[row] == 0)
+  const auto locate = hidden_state_locator(program, group, offset, out);
+  program.add("load hidden", [=](const StepContext& ctx) {
+    const Rows rows = ctx.rows(out);
+    const RowIndices& indices = ctx.indices(out);
+    for_each_row(ctx.workspace.pool, rows.count, rows.width, [&](int row, int) {
+      if (indices.positions[row] == 0)
         std::fill_n(rows[row], rows.width, 0.0f);
       else
-        std::memcpy(rows[row], kept(frame.step, at.sequences[row], at.positions[row] - 1),
+        std::memcpy(rows[row], locate(ctx.step, indices.sequences[row], indices.positions[row] - 1),
                     rows.width * sizeof(float));
     });
   });

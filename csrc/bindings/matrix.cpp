@@ -2,8 +2,8 @@
 
 #include "bindings/bindings.h"
 #include "kernels/projection.h"
+#include "runtime/cpu_context.h"
 #include "runtime/memory.h"
-#include "runtime/processor.h"
 
 namespace unpad {
 
@@ -11,27 +11,28 @@ using namespace nb::literals;
 
 namespace {
 
-Matrix shaped(Format format, int channels, int inputs) {
+Matrix checked_matrix(Format format, int channels, int inputs) {
   require(channels >= 1 && inputs >= 1 && channels <= 1 << 26 && inputs <= 1 << 24,
           "a matrix's shape is out of range");
-  require(!is_quantised(format) || inputs % unit_inputs(format) == 0,
-          "quantised rows come in whole blocks");
+  require(!is_quantised(format) || inputs % superblock_inputs(format) == 0,
+          "a quantised row must hold whole blocks");
   return {format, channels, inputs, nullptr};
 }
 
-void fill(const Matrix& matrix, const Processor& processor, Array<const uint8_t, 2> raw,
-          Format format, int first, int half) {
+void fill(const Matrix& matrix, const CpuContext& cpu, Array<const uint8_t, 2> raw, Format format,
+          int first, int half) {
   const bool quantises =
       format <= Format::kQ8_0 && (matrix.format == Format::kQ8_0 || matrix.format == Format::kQ4_0);
   require(format == matrix.format || quantises, "rows cannot be converted to that format");
   require(raw.shape(0) >= 1 && raw.shape(0) <= size_t(matrix.channels), "too many rows, or none");
-  require(raw.shape(1) * unit_inputs(format) == size_t(matrix.inputs) * unit_file_bytes(format),
+  require(raw.shape(1) * superblock_inputs(format) ==
+              size_t(matrix.inputs) * superblock_file_bytes(format),
           "rows have the wrong length");
-  const StoredRows rows{format, raw.data(), int(raw.shape(0)), int64_t(raw.shape(1)), first, half};
+  const SourceRows rows{format, raw.data(), int(raw.shape(0)), int64_t(raw.shape(1)), first, half};
   require(first >= 0 && half >= -1 && half <= 1 && rows.channel(rows.count - 1) < matrix.channels,
           "rows lie outside the matrix");
   nb::gil_scoped_release unlocked;
-  UNPAD_DISPATCH(processor.isa, pack_rows, rows, matrix);
+  UNPAD_DISPATCH(cpu.isa, pack_rows, rows, matrix);
 }
 
 }  // namespace
@@ -54,10 +55,10 @@ void bind_matrix(nb::module_& module) {
       .value("q5_k", Format::kQ5K)
       .value("q6_k", Format::kQ6K);
 
-  // The bytes of the matrix, of one staged row, and of each thread's scratch.
+  // Returns (bytes of the matrix, bytes of one packed activation row, bytes of scratch per thread).
   module.def("matrix_sizes", [](Format format, int channels, int inputs) {
-    const Matrix matrix = shaped(format, channels, inputs);
-    return nb::make_tuple(matrix.bytes(), staged_row_bytes(matrix),
+    const Matrix matrix = checked_matrix(format, channels, inputs);
+    return nb::make_tuple(matrix.bytes(), packed_row_bytes(matrix),
                           projection_scratch_bytes(matrix));
   });
 
@@ -66,7 +67,7 @@ void bind_matrix(nb::module_& module) {
           "__init__",
           [](Matrix* self, Memory& memory, int64_t offset, Format format, int channels,
              int inputs) {
-            Matrix matrix = shaped(format, channels, inputs);
+            Matrix matrix = checked_matrix(format, channels, inputs);
             matrix.data = memory.range(offset, matrix.bytes());
             new (self) Matrix(matrix);
           },

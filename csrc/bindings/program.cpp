@@ -1,4 +1,5 @@
-// Running a step: Python's records in, checked; one tuple for each readout out.
+// Program.run: copies and validates a step's batch and SampleParams, and returns one tuple, in the
+// order of SampleOutput's fields, per output row.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -14,9 +15,9 @@ using namespace nb::literals;
 
 namespace {
 
-// Everything is copied: another thread could change an array after it has been checked.
+// Arrays are copied because another thread could modify them after validation.
 template <class T = int32_t>
-std::vector<T> copied(nb::handle array) {
+std::vector<T> copy_array(nb::handle array) {
   Array<const T> values;
   require(nb::try_cast(array, values, false), "an array is not flat, or has the wrong type");
   return {values.data(), values.data() + values.size()};
@@ -24,16 +25,16 @@ std::vector<T> copied(nb::handle array) {
 
 Step read_step(nb::handle batch, nb::handle state) {
   Step step;
-  step.all.tokens = copied(batch.attr("tokens"));
-  step.all.positions = copied(batch.attr("positions"));
-  step.offsets = copied(batch.attr("offsets"));
-  step.output_rows = copied(batch.attr("output_rows"));
+  step.all.tokens = copy_array(batch.attr("tokens"));
+  step.all.positions = copy_array(batch.attr("positions"));
+  step.offsets = copy_array(batch.attr("offsets"));
+  step.output_rows = copy_array(batch.attr("output_rows"));
   for (nb::handle table : state.attr("tables"))
-    step.tables.push_back(
-        {copied(table.attr("pages")), copied(table.attr("offsets")), copied(table.attr("copies"))});
-  step.source_slots = copied(state.attr("source_slots"));
-  step.target_slots = copied(state.attr("target_slots"));
-  step.replay_rows = copied(state.attr("replay_rows"));
+    step.tables.push_back({copy_array(table.attr("pages")), copy_array(table.attr("offsets")),
+                           copy_array(table.attr("copies"))});
+  step.source_slots = copy_array(state.attr("source_slots"));
+  step.target_slots = copy_array(state.attr("target_slots"));
+  step.replay_rows = copy_array(state.attr("replay_rows"));
   return step;
 }
 
@@ -44,113 +45,113 @@ nb::object to_numpy(std::vector<T>&& values, size_t size) {
   return nb::cast(nb::ndarray<nb::numpy, T>(owned->data(), {size}, owner));
 }
 
-struct RankingMemory {
+struct TopKBuffers {
   Indices ids;
   std::vector<float> scores, keys, logprobs;
 
-  Ranking reserve(int wanted) {
-    ids.resize(wanted), scores.resize(wanted), keys.resize(wanted), logprobs.resize(wanted);
-    return {wanted, 0, ids.data(), scores.data(), keys.data(), logprobs.data()};
+  TopK reserve(int k) {
+    ids.resize(k), scores.resize(k), keys.resize(k), logprobs.resize(k);
+    return {k, 0, ids.data(), scores.data(), keys.data(), logprobs.data()};
   }
 
-  nb::object take(const Ranking& ranking) {
-    if (!ranking.wanted) return nb::none();
-    return nb::make_tuple(to_numpy(std::move(ids), ranking.found),
-                          to_numpy(std::move(scores), ranking.found),
-                          to_numpy(std::move(keys), ranking.found));
+  nb::object to_python(const TopK& top) {
+    if (!top.k) return nb::none();
+    return nb::make_tuple(to_numpy(std::move(ids), top.size), to_numpy(std::move(scores), top.size),
+                          to_numpy(std::move(keys), top.size));
   }
 };
 
-// Holds what one Readout points to.
-struct ReadoutMemory {
+// Owns the arrays that one SampleParams points to.
+struct SampleBuffers {
   Indices repeated, biased, allowed;
   std::vector<float> biases, logits;
   std::vector<double> draws;
-  RankingMemory likeliest, candidates;
+  TopKBuffers likeliest, candidates;
 
-  Readout read(nb::handle from, int vocabulary) {
-    const auto whole = [&](const char* name, int absent) {
+  SampleParams read(nb::handle from, int vocabulary) {
+    const auto read_int = [&](const char* name, int fallback) {
       const nb::object value = from.attr(name);
-      if (value.is_none()) return absent;
+      if (value.is_none()) return fallback;
       int number = 0;
       require(nb::try_cast(value, number) && number >= 0,
-              "a readout's count or id is out of range");
+              "an integer sampling parameter is out of range");
       return number;
     };
-    const auto real = [&](const char* name, double low, double high) {
+    const auto read_float = [&](const char* name, double low, double high) {
       double number = 0;
       require(nb::try_cast(from.attr(name), number) && number >= low && number <= high,
-              "a readout's number is out of range");
+              "a float sampling parameter is out of range");
       return number;
     };
-    const auto ids = [&](const char* name, Indices& kept) {
-      if (const nb::object value = from.attr(name); !value.is_none()) kept = copied(value);
-      for (int id : kept) require(id >= 0 && id < vocabulary, "an id is outside the vocabulary");
-      return std::span<const int32_t>(kept);
+    const auto read_ids = [&](const char* name, Indices& storage) {
+      if (const nb::object value = from.attr(name); !value.is_none()) storage = copy_array(value);
+      for (int id : storage) require(id >= 0 && id < vocabulary, "an id is outside the vocabulary");
+      return std::span<const int32_t>(storage);
     };
 
-    Readout to;
+    SampleParams params;
     if (from.attr("keep_logits").is(Py_True))
-      logits.resize(vocabulary), to.kept_logits = logits.data();
-    const int logprobs = whole("logprobs", -1);
-    to.wants_logprob = logprobs >= 0;
-    to.likeliest = likeliest.reserve(std::clamp(logprobs, 0, vocabulary));
-    to.target = whole("target", -1);
-    require(to.target < vocabulary, "a target is outside the vocabulary");
-    to.normalise = from.attr("normalise").is(Py_True);
-    to.repeated = ids("repeated", repeated);
-    to.repetition_penalty = real("repetition_penalty", 1e-30, 1e30);
-    to.biased = ids("biased", biased);
-    if (!biased.empty()) biases = copied<float>(from.attr("biases"));
+      logits.resize(vocabulary), params.logits_out = logits.data();
+    const int logprobs = read_int("logprobs", -1);
+    params.wants_logprob = logprobs >= 0;
+    params.likeliest = likeliest.reserve(std::clamp(logprobs, 0, vocabulary));
+    params.target = read_int("target", -1);
+    require(params.target < vocabulary, "a target is outside the vocabulary");
+    params.normalise = from.attr("normalise").is(Py_True);
+    params.repeated = read_ids("repeated", repeated);
+    params.repetition_penalty = read_float("repetition_penalty", 1e-30, 1e30);
+    params.biased = read_ids("biased", biased);
+    if (!biased.empty()) biases = copy_array<float>(from.attr("biases"));
     require(biases.size() == biased.size(), "each biased id needs a bias");
     for (float bias : biases) require(bias < INFINITY, "a bias is NaN or +inf");
-    to.biases = biases.data();
-    to.allowed = ids("allowed", allowed);
-    to.restricted = !from.attr("allowed").is_none();
-    to.temperature = real("temperature", 0, 1e30);
-    require(to.temperature == 0 || to.temperature >= 1e-30f, "the temperature is too small");
-    to.top_k = whole("top_k", 0);
-    to.top_p = real("top_p", 0, 1);
-    to.min_p = real("min_p", 0, 1);
-    to.keep_at_least = whole("keep_at_least", 1);
-    to.draw = real("draw", 0, 1);
-    to.candidates = candidates.reserve(std::min(whole("candidates", 0), vocabulary));
+    params.biases = biases.data();
+    params.allowed = read_ids("allowed", allowed);
+    params.restricted = !from.attr("allowed").is_none();
+    params.temperature = read_float("temperature", 0, 1e30);
+    require(params.temperature == 0 || params.temperature >= 1e-30f,
+            "the temperature is too small");
+    params.top_k = read_int("top_k", 0);
+    params.top_p = read_float("top_p", 0, 1);
+    params.min_p = read_float("min_p", 0, 1);
+    params.keep_at_least = read_int("keep_at_least", 1);
+    params.draw = read_float("draw", 0, 1);
+    params.candidates = candidates.reserve(std::min(read_int("candidates", 0), vocabulary));
     if (const nb::object value = from.attr("draws"); !value.is_none()) {
-      to.draws = draws = copied<double>(value);
+      params.draws = draws = copy_array<double>(value);
       for (double draw : draws) require(draw >= 0 && draw <= 1, "a draw is out of range");
-      require(to.temperature > 0, "draws need a temperature");
-      to.candidates = candidates.reserve(draws.size());
+      require(params.temperature > 0, "draws need a temperature");
+      params.candidates = candidates.reserve(draws.size());
     }
-    return to;
+    return params;
   }
 
-  nb::tuple answer(const Readout& readout) {
-    const bool ranked_logprobs = readout.wants_logprob && readout.candidates.wanted;
+  nb::tuple to_python(const SampleParams& params) {
+    const bool has_candidate_logprobs = params.wants_logprob && params.candidates.k;
     return nb::make_tuple(
-        readout.token, readout.wants_logprob ? nb::cast(readout.logprob) : nb::none(),
-        likeliest.take(readout.likeliest), candidates.take(readout.candidates),
-        ranked_logprobs ? to_numpy(std::move(candidates.logprobs), readout.candidates.found)
-                        : nb::none(),
-        readout.kept_logits ? to_numpy(std::move(logits), logits.size()) : nb::none());
+        params.token, params.wants_logprob ? nb::cast(params.logprob) : nb::none(),
+        likeliest.to_python(params.likeliest), candidates.to_python(params.candidates),
+        has_candidate_logprobs ? to_numpy(std::move(candidates.logprobs), params.candidates.size)
+                               : nb::none(),
+        params.logits_out ? to_numpy(std::move(logits), logits.size()) : nb::none());
   }
 };
 
-nb::object run(Program& program, nb::handle batch, nb::handle state, nb::sequence wanted) {
+nb::object run(Program& program, nb::handle batch, nb::handle state, nb::sequence requested) {
   Step step = read_step(batch, state);
-  std::deque<ReadoutMemory> memories;
-  std::vector<Readout> readouts;
-  for (nb::handle readout : wanted)
-    readouts.push_back(memories.emplace_back().read(readout, program.vocabulary));
+  std::deque<SampleBuffers> buffers;
+  std::vector<SampleParams> params;
+  for (nb::handle row : requested)
+    params.push_back(buffers.emplace_back().read(row, program.vocabulary));
   bool finished;
   {
     nb::gil_scoped_release unlocked;
-    finished = program.run(step, readouts);
+    finished = program.run(step, params);
   }
   if (!finished) return nb::none();
-  nb::list answers;
-  for (size_t row = 0; row < readouts.size(); ++row)
-    answers.append(memories[row].answer(readouts[row]));
-  return answers;
+  nb::list outputs;
+  for (size_t row = 0; row < params.size(); ++row)
+    outputs.append(buffers[row].to_python(params[row]));
+  return outputs;
 }
 
 }  // namespace
@@ -159,7 +160,7 @@ void bind_program(nb::module_& module) {
   nb::class_<View>(module, "View").def(nb::init<>()).def(nb::init<int64_t, int, int, bool>());
   nb::class_<Program> program(module, "Program");
   program
-      .def(nb::init<Processor&, int, int64_t, int64_t>(), "processor"_a, "rows"_a, "arena_bytes"_a,
+      .def(nb::init<CpuContext&, int, int64_t, int64_t>(), "processor"_a, "rows"_a, "arena_bytes"_a,
            "scratch_bytes_per_thread"_a, nb::keep_alive<1, 2>())
       .def(nb::init<const Program&, int>(), "beside"_a, "rows"_a, nb::keep_alive<1, 2>())
       .def("run", &run)

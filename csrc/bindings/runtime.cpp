@@ -2,25 +2,25 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
+#include "runtime/cpu_context.h"
 #include "runtime/memory.h"
-#include "runtime/processor.h"
 
 namespace unpad {
 
 using namespace nb::literals;
 
 void bind_runtime(nb::module_& module) {
-  module.def("instruction_sets", &usable_isas);
+  module.def("instruction_sets", &supported_isa_names);
   module.attr("MAX_THREADS") = ThreadPool::kMaxThreads;
 
-  nb::class_<Processor>(module, "CpuContext")
+  nb::class_<CpuContext>(module, "CpuContext")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
-      .def_prop_ro("threads", [](const Processor& self) { return self.pool.threads(); });
+      .def_prop_ro("threads", [](const CpuContext& self) { return self.pool.threads(); });
 
   nb::class_<Memory>(module, "Memory")
       .def(nb::init<int64_t>(), "bytes"_a)
       .def(
-          "populate", [](Memory& self, Processor& processor) { self.populate(processor.pool); },
+          "populate", [](Memory& self, CpuContext& cpu) { self.populate(cpu.pool); },
           nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -1,5 +1,5 @@
-// Each function takes a dictionary of float32 matrices by name. Given a second one, of gradients
-// under the same names, it runs the backward pass.
+// Bindings of the training kernels. Each takes a dictionary of named float32 matrices and runs
+// forward. Given a second dictionary, of gradients under the same names, it runs backward.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <sys/mman.h>
@@ -17,49 +17,50 @@ using namespace nb::literals;
 using namespace train;
 using Gradients = std::optional<nb::dict>;
 
-constexpr int64_t kLargest = int64_t{1} << 24;  // of any size but the tokens: no product overflows
+constexpr int64_t kMaxSize = int64_t{1} << 24;  // for sizes other than tokens, so no overflow
 
-struct Place {
-  Place(const std::string& isa_name, int threads) : isa(isa_named(isa_name)), team(threads) {}
+struct TrainContext {
+  TrainContext(const std::string& isa_name, int threads)
+      : isa(parse_isa(isa_name)), pool(threads) {}
   const Isa isa;
-  const Team team;
+  const OmpPool pool;
 };
 
-// One call's matrices. It keeps them alive, whatever becomes of the dictionaries.
+// Looks up and validates one call's matrices, and keeps them alive even if the dictionaries change.
 class Arguments {
  public:
   Arguments(nb::dict values, Gradients grads) : values_(values), grads_(grads) {}
 
-  // An input has a gradient to write if, and only if, it is given.
+  // Backward writes an input's gradient if and only if the input is given.
   void input(const char* name, int64_t rows, int64_t columns, Matrix& value, Matrix& grad,
-             bool needed = true) {
-    value = constant(name, rows, columns, needed);
-    if (grads_ && value) grad = take<float>(*grads_, name, rows, columns, true);
+             bool required = true) {
+    value = constant(name, rows, columns, required);
+    if (grads_ && value) grad = get_matrix<float>(*grads_, name, rows, columns, true);
   }
 
-  // An output is written going forward. Going backward, its gradient is read.
+  // Forward writes the output; backward reads its gradient.
   void output(const char* name, int64_t rows, int64_t columns, Matrix& value, Matrix& grad,
-              bool needed = true) {
+              bool required = true) {
     if (grads_)
-      grad = take<const float>(*grads_, name, rows, columns, needed);
+      grad = get_matrix<const float>(*grads_, name, rows, columns, required);
     else
-      value = take<float>(values_, name, rows, columns, needed);
+      value = get_matrix<float>(values_, name, rows, columns, required);
   }
 
-  // Written going forward, and read going backward.
+  // Forward writes this matrix, and backward reads it.
   Matrix saved(const char* name, int64_t rows, int64_t columns) {
     return grads_ ? constant(name, rows, columns, true)
-                  : take<float>(values_, name, rows, columns, true);
+                  : get_matrix<float>(values_, name, rows, columns, true);
   }
 
-  Matrix constant(const char* name, int64_t rows, int64_t columns, bool needed) {
-    return take<const float>(values_, name, rows, columns, needed);
+  Matrix constant(const char* name, int64_t rows, int64_t columns, bool required) {
+    return get_matrix<const float>(values_, name, rows, columns, required);
   }
 
  private:
   template <class Element>
-  Matrix take(nb::dict from, const char* name, int64_t rows, int64_t columns, bool needed) {
-    if (!needed && !from.contains(name)) return {};
+  Matrix get_matrix(nb::dict from, const char* name, int64_t rows, int64_t columns, bool required) {
+    if (!required && !from.contains(name)) return {};
     nb::ndarray<Element, nb::ndim<2>, nb::device::cpu> array;
     if (!from.contains(name) || !nb::try_cast(nb::object(from[name]), array, false) ||
         !array.is_valid() || int64_t(array.shape(0)) != rows ||
@@ -68,23 +69,23 @@ class Arguments {
       throw std::invalid_argument(std::string(name) + " must be a float32 matrix of " +
                                   std::to_string(rows) + " rows of " + std::to_string(columns) +
                                   " adjacent elements");
-    held_.emplace_back(array);
-    // An empty matrix may have no address, and must still count as given.
-    return {array.data() ? const_cast<float*>(array.data()) : &nothing_, array.stride(0)};
+    keep_alive_.emplace_back(array);
+    // An empty array may have a null pointer, which kernels would take for an absent argument.
+    return {array.data() ? const_cast<float*>(array.data()) : &placeholder_, array.stride(0)};
   }
 
   const nb::dict values_;
   const Gradients grads_;
-  std::vector<nb::ndarray<>> held_;
-  float nothing_ = 0;
+  std::vector<nb::ndarray<>> keep_alive_;
+  float placeholder_ = 0;
 };
 
 void require_sizes(std::initializer_list<int64_t> sizes) {
-  for (int64_t size : sizes) require(size > 0 && size <= kLargest, "a size is out of range");
+  for (int64_t size : sizes) require(size > 0 && size <= kMaxSize, "a size is out of range");
 }
 
 // A copy, so that no other thread can change the offsets once they are checked.
-Offsets checked(Array<const int32_t> given, int64_t tokens) {
+Offsets checked_offsets(Array<const int32_t> given, int64_t tokens) {
   const Offsets offsets(given.data(), given.data() + given.size());
   require(offsets.size() > 1 && offsets.front() == 0 && offsets.back() == tokens &&
               std::is_sorted(offsets.begin(), offsets.end()),
@@ -92,10 +93,11 @@ Offsets checked(Array<const int32_t> given, int64_t tokens) {
   return offsets;
 }
 
-void run_conv(const Place& place, nb::dict values, Gradients gradients, Array<const int32_t> edges,
-              int64_t tokens, int64_t channels, int64_t taps, bool silu) {
+void run_conv(const TrainContext& ctx, nb::dict values, Gradients gradients,
+              Array<const int32_t> offset_array, int64_t tokens, int64_t channels, int64_t taps,
+              bool silu) {
   require_sizes({channels, taps});
-  const Offsets offsets = checked(edges, tokens);
+  const Offsets offsets = checked_offsets(offset_array, tokens);
   Arguments arguments(values, gradients);
   ConvTensors in, grads;
   arguments.input("x", tokens, channels, in.x, grads.x);
@@ -104,30 +106,30 @@ void run_conv(const Place& place, nb::dict values, Gradients gradients, Array<co
   arguments.output("y", tokens, channels, in.y, grads.y);
   const ConvShape shape{channels, taps, silu};
   nb::gil_scoped_release release;
-  UNPAD_DISPATCH(place.isa, causal_conv, shape, offsets, in, gradients ? &grads : nullptr,
-                 place.team);
+  UNPAD_DISPATCH(ctx.isa, causal_conv, shape, offsets, in, gradients ? &grads : nullptr, ctx.pool);
 }
 
-// What both scans have: `steps` time steps a token, and `groups` of b and c.
+// Reads the tensors common to both Mamba scans. dt has `dt_width` columns; b and c have `groups`
+// groups.
 void read_scan(Arguments& arguments, ScanTensors& in, ScanTensors& grads, const Offsets& offsets,
-               int64_t channels, int64_t steps, int64_t groups, int64_t state) {
+               int64_t channels, int64_t dt_width, int64_t groups, int64_t state) {
   require_sizes({channels, state, groups * state});
   const int64_t tokens = offsets.back(), sequences = offsets.size() - 1;
   arguments.input("x", tokens, channels, in.x, grads.x);
-  arguments.input("dt", tokens, steps, in.dt, grads.dt);
+  arguments.input("dt", tokens, dt_width, in.dt, grads.dt);
   arguments.input("b", tokens, groups * state, in.b, grads.b);
   arguments.input("c", tokens, groups * state, in.c, grads.c);
-  arguments.input("skip", 1, steps, in.skip, grads.skip, false);
-  arguments.input("dt_bias", 1, steps, in.dt_bias, grads.dt_bias, false);
+  arguments.input("skip", 1, dt_width, in.skip, grads.skip, false);
+  arguments.input("dt_bias", 1, dt_width, in.dt_bias, grads.dt_bias, false);
   arguments.input("initial", sequences, channels * state, in.initial, grads.initial, false);
   arguments.output("y", tokens, channels, in.y, grads.y);
   arguments.output("final", sequences, channels * state, in.final, grads.final, false);
 }
 
-void run_selective_scan(const Place& place, nb::dict values, Gradients gradients,
-                        Array<const int32_t> edges, int64_t tokens, int64_t channels, int64_t state,
-                        bool softplus) {
-  const Offsets offsets = checked(edges, tokens);
+void run_selective_scan(const TrainContext& ctx, nb::dict values, Gradients gradients,
+                        Array<const int32_t> offset_array, int64_t tokens, int64_t channels,
+                        int64_t state, bool softplus) {
+  const Offsets offsets = checked_offsets(offset_array, tokens);
   Arguments arguments(values, gradients);
   ScanTensors in, grads;
   read_scan(arguments, in, grads, offsets, channels, channels, 1, state);
@@ -135,36 +137,36 @@ void run_selective_scan(const Place& place, nb::dict values, Gradients gradients
   arguments.input("gate", tokens, channels, in.gate, grads.gate, false);
   const SelectiveScanShape shape{channels, state, softplus};
   nb::gil_scoped_release release;
-  UNPAD_DISPATCH(place.isa, selective_scan, shape, offsets, in, gradients ? &grads : nullptr,
-                 place.team);
+  UNPAD_DISPATCH(ctx.isa, selective_scan, shape, offsets, in, gradients ? &grads : nullptr,
+                 ctx.pool);
 }
 
-void run_mamba2_scan(const Place& place, nb::dict values, Gradients gradients,
-                     Array<const int32_t> edges, int64_t tokens, int64_t heads, int64_t head_size,
-                     int64_t groups, int64_t state, bool softplus, float dt_min, float dt_max) {
+void run_mamba2_scan(const TrainContext& ctx, nb::dict values, Gradients gradients,
+                     Array<const int32_t> offset_array, int64_t tokens, int64_t heads,
+                     int64_t head_size, int64_t groups, int64_t state, bool softplus, float dt_min,
+                     float dt_max) {
   require_sizes({heads, head_size, groups, state});
   require(heads % groups == 0, "groups must divide the heads");
-  const Offsets offsets = checked(edges, tokens);
+  const Offsets offsets = checked_offsets(offset_array, tokens);
   Arguments arguments(values, gradients);
   ScanTensors in, grads;
   read_scan(arguments, in, grads, offsets, heads * head_size, heads, groups, state);
   arguments.input("a", 1, heads, in.a, grads.a);
   const Mamba2ScanShape shape{heads, head_size, groups, state, softplus, dt_min, dt_max};
   nb::gil_scoped_release release;
-  UNPAD_DISPATCH(place.isa, mamba2_scan, shape, offsets, in, gradients ? &grads : nullptr,
-                 place.team);
+  UNPAD_DISPATCH(ctx.isa, mamba2_scan, shape, offsets, in, gradients ? &grads : nullptr, ctx.pool);
 }
 
-void run_gated_delta_rule(const Place& place, nb::dict values, Gradients gradients,
-                          Array<const int32_t> edges, int64_t tokens, int64_t heads,
+void run_gated_delta_rule(const TrainContext& ctx, nb::dict values, Gradients gradients,
+                          Array<const int32_t> offset_array, int64_t tokens, int64_t heads,
                           int64_t key_heads, int64_t key_size, int64_t value_size, bool tiled) {
   require_sizes({heads, key_heads, key_size, value_size});
   require_sizes({heads * key_size, heads * value_size, key_size * value_size});
   require(heads % key_heads == 0, "the key heads must divide the value heads");
-  const Offsets offsets = checked(edges, tokens);
+  const Offsets offsets = checked_offsets(offset_array, tokens);
   const int64_t sequences = offsets.size() - 1, state = heads * key_size * value_size;
   Arguments arguments(values, gradients);
-  DeltaTensors in, grads;
+  GatedDeltaRuleTensors in, grads;
   arguments.input("q", tokens, key_heads * key_size, in.q, grads.q);
   arguments.input("k", tokens, key_heads * key_size, in.k, grads.k);
   arguments.input("v", tokens, heads * value_size, in.v, grads.v);
@@ -177,11 +179,11 @@ void run_gated_delta_rule(const Place& place, nb::dict values, Gradients gradien
   arguments.output("final", sequences, state, in.final, grads.final, false);
   const GatedDeltaRuleShape shape{heads, key_heads, key_size, value_size, tiled};
   nb::gil_scoped_release release;
-  UNPAD_DISPATCH(place.isa, gated_delta_rule, shape, offsets, in, gradients ? &grads : nullptr,
-                 place.team);
+  UNPAD_DISPATCH(ctx.isa, gated_delta_rule, shape, offsets, in, gradients ? &grads : nullptr,
+                 ctx.pool);
 }
 
-void run_norm(const Place& place, nb::dict values, Gradients gradients, int64_t tokens,
+void run_norm(const TrainContext& ctx, nb::dict values, Gradients gradients, int64_t tokens,
               int64_t channels, int64_t group, float eps) {
   require_sizes({channels, group});
   require(channels % group == 0, "group must divide the channels");
@@ -193,17 +195,18 @@ void run_norm(const Place& place, nb::dict values, Gradients gradients, int64_t 
   arguments.output("y", tokens, channels, in.y, grads.y);
   const NormShape shape{tokens, channels, group, eps};
   nb::gil_scoped_release release;
-  UNPAD_DISPATCH(place.isa, gated_norm, shape, in, gradients ? &grads : nullptr, place.team);
+  UNPAD_DISPATCH(ctx.isa, gated_norm, shape, in, gradients ? &grads : nullptr, ctx.pool);
 }
 
-void run_attention(const Place& place, nb::dict values, Gradients gradients,
-                   Array<const int32_t> edges, int64_t tokens, int64_t heads, int64_t kv_heads,
-                   int64_t head_size, int64_t window, float scale, float dropout, uint32_t seed) {
+void run_attention(const TrainContext& ctx, nb::dict values, Gradients gradients,
+                   Array<const int32_t> offset_array, int64_t tokens, int64_t heads,
+                   int64_t kv_heads, int64_t head_size, int64_t window, float scale, float dropout,
+                   uint32_t seed) {
   require_sizes({heads, kv_heads, head_size});
   require_sizes({heads * head_size});
-  require(heads % kv_heads == 0, "the key heads must divide the query heads");
+  require(heads % kv_heads == 0, "the KV heads must divide the query heads");
   require(window >= 0 && dropout >= 0 && dropout < 1, "window or dropout is out of range");
-  const Offsets offsets = checked(edges, tokens);
+  const Offsets offsets = checked_offsets(offset_array, tokens);
   Arguments arguments(values, gradients);
   AttentionTensors in, grads;
   arguments.input("q", tokens, heads * head_size, in.q, grads.q);
@@ -211,16 +214,15 @@ void run_attention(const Place& place, nb::dict values, Gradients gradients,
   arguments.input("v", tokens, kv_heads * head_size, in.v, grads.v);
   arguments.output("y", tokens, heads * head_size, in.y, grads.y);
   in.y = arguments.saved("y", tokens, heads * head_size);
-  in.log_sums = arguments.saved("log_sums", tokens, heads);
+  in.logsumexps = arguments.saved("log_sums", tokens, heads);
   in.slopes = arguments.constant("slopes", 1, heads, false);
   const AttentionShape shape{heads, kv_heads, head_size, std::min(window, tokens),
                              scale, dropout,  seed};
   nb::gil_scoped_release release;
-  UNPAD_DISPATCH(place.isa, attention, shape, offsets, in, gradients ? &grads : nullptr,
-                 place.team);
+  UNPAD_DISPATCH(ctx.isa, attention, shape, offsets, in, gradients ? &grads : nullptr, ctx.pool);
 }
 
-// The first touch of fresh memory in small pages costs more than most of these kernels.
+// Page faults on new memory in 4 KiB pages cost more than most of these kernels.
 void prefer_huge_pages([[maybe_unused]] Array<uint8_t> bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr int64_t kHugePage = 2 << 20;
@@ -235,7 +237,7 @@ void prefer_huge_pages([[maybe_unused]] Array<uint8_t> bytes) {
 void bind_training(nb::module_& module) {
   nb::module_ training = module.def_submodule("training");
   training.def("prefer_huge_pages", &prefer_huge_pages, "bytes"_a.noconvert());
-  nb::class_<Place>(training, "Kernels")
+  nb::class_<TrainContext>(training, "Kernels")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def("causal_conv", &run_conv, "values"_a, "grads"_a.none(), "offsets"_a, "tokens"_a,
            "channels"_a, "taps"_a, "silu"_a)

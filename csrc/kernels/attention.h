@@ -1,8 +1,9 @@
-// Attention over paged keys and values. Visibility comes from positions: there is no mask.
+// Paged attention with an online softmax. Causality and the sliding window are computed from
+// positions, so there is no mask tensor.
 //
-// For each layer and head, a page holds the keys as [dimension][32 tokens], then the values as
-// [32 dimensions' chunk][32 tokens][32]. Both are a matrix's strips, so scores and mixing are the
-// same product as a projection's, and any number of queries can pass over a page together.
+// For each layer and KV head, a page holds K as [head dimension][32 tokens], then V as
+// [chunk of 32 dimensions][32 tokens][32]. Both have the layout of weight panels (matrix.h), so Q
+// K^T and P V use the float GEMM microkernel, and one read of a page serves many queries.
 #pragma once
 
 #include <algorithm>
@@ -13,31 +14,32 @@ namespace unpad {
 
 constexpr int kPageTokens = 32;
 constexpr int kMaxHeadSize = 1024;
-// Keys are taken in spans that start at multiples of this, and the spans are merged in order, so
-// neither grouping queries nor splitting keys between threads changes a bit.
-constexpr int kSpanPages = 8;
-constexpr int kSpan = kSpanPages * kPageTokens;
+// Keys are processed in partitions of fixed position and size, whose results are merged in order.
+// So neither batching queries nor splitting the keys between threads affects the result.
+constexpr int kPartitionPages = 8;
+constexpr int kPartitionTokens = kPartitionPages * kPageTokens;
 
 // A Q8_0 chunk of keys or values starts with a float scale for each token.
-enum class CacheType { kFloat32, kFloat16, kQ8_0 };
+enum class KVCacheType { kFloat32, kFloat16, kQ8_0 };
 
-// One layer's part of every page of a pool.
-struct Cache {
+// One layer's keys and values, within every page of a pool.
+struct KVCache {
   uint8_t* data;
   int64_t page_stride;
   int heads;
   int head_size;
-  int window;  // 0 for none
-  CacheType type;
+  int window;  // sliding window; 0 for none
+  KVCacheType type;
 
-  int chunks() const { return ceil_div(head_size, kStrip); }
+  int chunks() const { return ceil_div(head_size, kPanel); }
   int64_t chunk_bytes() const {
-    return kPageTokens * (type == CacheType::kQ8_0      ? kStrip + 4
-                          : type == CacheType::kFloat16 ? 2 * kStrip
-                                                        : 4 * kStrip);
+    return kPageTokens * (type == KVCacheType::kQ8_0      ? kPanel + 4
+                          : type == KVCacheType::kFloat16 ? 2 * kPanel
+                                                          : 4 * kPanel);
   }
   int64_t key_bytes() const {
-    return type == CacheType::kQ8_0 ? chunks() * chunk_bytes() : head_size * chunk_bytes() / kStrip;
+    return type == KVCacheType::kQ8_0 ? chunks() * chunk_bytes()
+                                      : head_size * chunk_bytes() / kPanel;
   }
   int64_t head_bytes() const { return key_bytes() + chunks() * chunk_bytes(); }
   uint8_t* keys(int64_t page, int head) const {
@@ -46,8 +48,8 @@ struct Cache {
   int first_visible(int position) const { return window ? std::max(0, position - window + 1) : 0; }
 };
 
-// Each row's position, and where its sequence's pages are listed.
-struct Places {
+// Each row's position and its sequence's page table.
+struct RowPages {
   const int32_t* positions;
   const int32_t* sequences;
   const int32_t* page_offsets;
@@ -56,40 +58,42 @@ struct Places {
   const int32_t* pages(int row) const { return all_pages + page_offsets[sequences[row]]; }
 };
 
-struct CacheWrite {
-  Cache cache;
-  Places places;
+struct KVCacheWrite {
+  KVCache cache;
+  RowPages row_pages;
   Rows keys, values;
   Rows angles;  // optional
 };
 
 struct Attention {
-  Cache cache;
-  Places places;
+  KVCache cache;
+  RowPages row_pages;
   Rows queries, out;
   Rows angles;  // optional
   float scale;
-  const float* slopes;  // optional; ALiBi's, by query head
-  bool share_pages;     // lets sequences that begin with the same page pass over it together
-  uint8_t* shared;      // attention_shared_bytes
+  const float* slopes;  // optional; ALiBi slope per query head
+  bool share_pages;     // adjacent sequences with a shared prefix read its pages once
+  uint8_t* shared;      // shared by all threads; attention_shared_bytes long
 };
 
 constexpr int kBlockQueries = 48;
-// Spans' results that can wait to be merged. Fixed, so that no buffer grows with the context.
-constexpr int kWaitingResults = 1024;
+// Capacity for partial results, one per query and partition, when the keys are split between
+// threads. Fixed, so that no buffer grows with the context length.
+constexpr int kMaxPartials = 1024;
 
-inline int block_rows(int group) { return std::max(1, kBlockQueries / group); }
+inline int block_rows(int gqa_ratio) { return std::max(1, kBlockQueries / gqa_ratio); }
 
-inline int64_t attention_scratch_bytes(const Cache& cache, int group) {
-  return int64_t{block_rows(group)} * group * (kSpan + 3 * cache.chunks() * kStrip + 32) * 4;
+inline int64_t attention_scratch_bytes(const KVCache& cache, int gqa_ratio) {
+  return int64_t{block_rows(gqa_ratio)} * gqa_ratio *
+         (kPartitionTokens + 3 * cache.chunks() * kPanel + 32) * 4;
 }
 
-inline int64_t attention_shared_bytes(const Cache& cache, int rows) {
-  return int64_t{kWaitingResults} * (cache.chunks() * kStrip + 16) * 4 + (rows + 1) * 4;
+inline int64_t attention_shared_bytes(const KVCache& cache, int rows) {
+  return int64_t{kMaxPartials} * (cache.chunks() * kPanel + 16) * 4 + (rows + 1) * 4;
 }
 
 template <Isa>
-void write_cache(const CacheWrite& op, const Workspace& workspace);
+void write_kv_cache(const KVCacheWrite& op, const Workspace& workspace);
 
 template <Isa>
 void attend(const Attention& op, const Workspace& workspace);

@@ -7,54 +7,55 @@ using namespace simd;
 
 namespace {
 
-using Choice = Experts::Choice;
+using Assignment = Experts::Assignment;
 using Group = Experts::Group;
 
-// With many rows, a task's columns of the output must stay in the second-level cache.
-constexpr int kColumnsOfManyRows = 128;
-constexpr int kGroupsToStageAlone = 16;
+// In a large batch, a task's output columns must fit L2.
+constexpr int kLargeBatchColumns = 128;
+constexpr int kGroupsPerPackTask = 16;
 
-class Pass {
+class ExpertPass {
  public:
-  Pass(const Experts& op, const Workspace& workspace)
+  ExpertPass(const Experts& op, const Workspace& workspace)
       : op_(op),
         workspace_(workspace),
         layout_(op, op.x.count),
         scratch_(op),
-        choices_((Choice*)(op.shared + layout_.choices)),
+        assignments_((Assignment*)(op.shared + layout_.assignments)),
         groups_((Group*)(op.shared + layout_.groups)),
-        few_(int64_t{op.x.count} * op.active <= Experts::kFewChoices) {}
+        small_batch_(int64_t{op.x.count} * op.top_k <= Experts::kSmallBatchAssignments) {}
 
   void run() {
     group_by_expert();
     ThreadPool& pool = workspace_.pool;
-    const int strips = op_.gate_up.strips() / op_.count;
-    const bool share = few_ && pool.threads() > 1;
-    const int parts = share ? std::min<int>(strips, ceil_div(4 * pool.threads(), group_count_)) : 1;
+    const int panels = op_.gate_up.panels() / op_.count;
+    const bool split = small_batch_ && pool.threads() > 1;
+    const int parts = split ? std::min<int>(panels, ceil_div(4 * pool.threads(), group_count_)) : 1;
     pool.run(group_count_ * parts, [&](int task, int thread) {
       const Group& group = groups_[task / parts];
       const int part = task % parts;
-      const Rows hidden = parts > 1 ? shared_hidden(group) : own_rows(group, op_.hidden(), thread);
-      project_up(group, strips * part / parts, strips * (part + 1) / parts, hidden, thread);
-      if (parts == 1) stage_hidden(group, hidden, thread);
+      const Rows hidden =
+          parts > 1 ? shared_hidden(group) : scratch_rows(group, op_.hidden(), thread);
+      project_up(group, panels * part / parts, panels * (part + 1) / parts, hidden, thread);
+      if (parts == 1) pack_hidden(group, hidden, thread);
     });
     if (parts > 1) {
-      const int tasks = ceil_div(group_count_, kGroupsToStageAlone);
+      const int tasks = ceil_div(group_count_, kGroupsPerPackTask);
       pool.run(tasks, [&](int task, int thread) {
         for (int index = task; index < group_count_; index += tasks)
-          stage_hidden(groups_[index], shared_hidden(groups_[index]), thread);
+          pack_hidden(groups_[index], shared_hidden(groups_[index]), thread);
       });
     }
 
-    const int columns = std::min<int>(few_ ? Experts::kMostColumns : kColumnsOfManyRows,
-                                      round_up(ceil_div(op_.width(), 2 * pool.threads()), kStrip));
+    const int columns = std::min<int>(small_batch_ ? Experts::kMaxColumns : kLargeBatchColumns,
+                                      round_up(ceil_div(op_.width(), 2 * pool.threads()), kPanel));
     pool.run(ceil_div(op_.width(), columns), [&](int task, int thread) {
       project_down(task * columns, std::min(columns, op_.width() - task * columns), thread);
     });
   }
 
  private:
-  // Whatever the routes hold, NaN included, names an expert.
+  // An invalid id, NaN included, becomes expert 0, so that indexing stays in bounds.
   int expert_of(int row, int slot) const {
     const float id = op_.routes[row][slot];
     return id >= 0 && id < op_.count ? int(id) : 0;
@@ -65,25 +66,25 @@ class Pass {
     auto* ends = (int32_t*)(op_.shared + layout_.ends);
     std::fill_n(ends, op_.count, 0);
     for (int row = 0; row < op_.x.count; ++row) {
-      for (int slot = 0; slot < op_.active; ++slot) ++ends[expert_of(row, slot)];
+      for (int slot = 0; slot < op_.top_k; ++slot) ++ends[expert_of(row, slot)];
     }
     for (int expert = 0, first = 0; expert < op_.count; ++expert) {
-      int left = std::exchange(ends[expert], first);
-      for (int pieces = ceil_div(left, Experts::kGroupRows); pieces > 0; --pieces) {
-        const int size = left / pieces;
+      int remaining = std::exchange(ends[expert], first);
+      for (int pieces = ceil_div(remaining, Experts::kGroupRows); pieces > 0; --pieces) {
+        const int size = remaining / pieces;
         groups_[group_count_++] = {expert, first, size};
-        first += size, left -= size;
+        first += size, remaining -= size;
       }
     }
     for (int row = 0; row < op_.x.count; ++row) {
-      for (int slot = 0; slot < op_.active; ++slot)
-        choices_[ends[expert_of(row, slot)]++] = {row, op_.routes[row][op_.active + slot]};
+      for (int slot = 0; slot < op_.top_k; ++slot)
+        assignments_[ends[expert_of(row, slot)]++] = {row, op_.routes[row][op_.top_k + slot]};
     }
   }
 
   uint8_t* scratch(int thread) const { return workspace_.scratch<uint8_t>(thread); }
 
-  Rows own_rows(const Group& group, int width, int thread) const {
+  Rows scratch_rows(const Group& group, int width, int thread) const {
     return {(float*)(scratch(thread) + scratch_.floats), group.size, width, width};
   }
 
@@ -92,63 +93,64 @@ class Pass {
     return all.slice(group.first, group.size);
   }
 
-  // One expert's strips of a matrix, from the strip `first` on.
-  Matrix part_of(const Matrix& all, int expert, int first = 0) const {
-    const int strips = all.strips() / op_.count;
-    return {all.format, (strips - first) * kStrip, all.inputs, all.strip(expert * strips + first)};
+  // One expert's part of a matrix, starting at its panel `first`.
+  Matrix expert_matrix(const Matrix& all, int expert, int first = 0) const {
+    const int panels = all.panels() / op_.count;
+    return {all.format, (panels - first) * kPanel, all.inputs, all.panel(expert * panels + first)};
   }
 
-  Projection down_projection(const Group& group, int first_strip) const {
-    return {.matrix = part_of(op_.down, group.expert, first_strip),
+  Projection down_projection(const Group& group, int first_panel) const {
+    return {.matrix = expert_matrix(op_.down, group.expert, first_panel),
             .x = {nullptr, group.size, op_.hidden(), 0},
-            .staged = op_.shared + layout_.staged + group.first * staged_row_bytes(op_.down)};
+            .packed_x = op_.shared + layout_.packed_x + group.first * packed_row_bytes(op_.down)};
   }
 
-  // `hidden` may lie where the rows are gathered: they are staged before it is written.
+  // `hidden` may alias the gathered rows, because they are packed before `hidden` is written.
   void project_up(const Group& group, int first, int end, const Rows& hidden, int thread) const {
-    const Projection up{.matrix = part_of(op_.gate_up, group.expert),
-                        .function = op_.function,
+    const Projection up{.matrix = expert_matrix(op_.gate_up, group.expert),
+                        .activation = op_.activation,
                         .gated = true,
-                        .x = own_rows(group, op_.width(), thread),
+                        .x = scratch_rows(group, op_.width(), thread),
                         .out = hidden,
-                        .staged = scratch(thread) + scratch_.staged};
-    prefetch_start(up.matrix.strip(first));
+                        .packed_x = scratch(thread) + scratch_.packed_x};
+    prefetch_start(up.matrix.panel(first));
     for (int i = 0; i < group.size; ++i)
-      std::memcpy(up.x[i], op_.x[choices_[group.first + i].row], op_.width() * sizeof(float));
-    stage_rows<kIsa>(up, workspace_, thread);
-    for (int strip = first; strip < end; ++strip)
-      multiply_strip<kIsa>(up, strip, workspace_, thread);
+      std::memcpy(up.x[i], op_.x[assignments_[group.first + i].row], op_.width() * sizeof(float));
+    pack_activations<kIsa>(up, workspace_, thread);
+    for (int panel = first; panel < end; ++panel)
+      multiply_panel<kIsa>(up, panel, workspace_, thread);
   }
 
-  void stage_hidden(const Group& group, const Rows& hidden, int thread) const {
+  void pack_hidden(const Group& group, const Rows& hidden, int thread) const {
     Projection down = down_projection(group, 0);
     down.x = hidden;
-    stage_rows<kIsa>(down, workspace_, thread);
+    pack_activations<kIsa>(down, workspace_, thread);
   }
 
   void project_down(int start, int columns, int thread) const {
     for (int row = 0; row < op_.out.count; ++row) std::fill_n(op_.out[row] + start, columns, 0.0f);
     for (int index = 0; index < group_count_; ++index) {
       const Group& group = groups_[index];
-      Projection down = down_projection(group, start / kStrip);
-      down.out = own_rows(group, columns, thread);
-      for (int strip = 0; strip * kStrip < columns; ++strip)
-        multiply_strip<kIsa>(down, strip, workspace_, thread);
+      Projection down = down_projection(group, start / kPanel);
+      down.out = scratch_rows(group, columns, thread);
+      for (int panel = 0; panel * kPanel < columns; ++panel)
+        multiply_panel<kIsa>(down, panel, workspace_, thread);
       if (index + 1 < group_count_)
-        prefetch_start(part_of(op_.down, groups_[index + 1].expert, start / kStrip).data);
+        prefetch_start(expert_matrix(op_.down, groups_[index + 1].expert, start / kPanel).data);
       for (int i = 0; i < group.size; ++i) {
-        const Choice choice = choices_[group.first + i];
-        float* sum = op_.out[choice.row] + start;
+        const Assignment assignment = assignments_[group.first + i];
+        float* sum = op_.out[assignment.row] + start;
         for (int at = 0; at < columns; at += kLanes) {
-          const F32 y = load_first(down.out[i] + at, columns - at);
-          store_first(sum + at, fma(y, splat(choice.share), load_first(sum + at, columns - at)),
-                      columns - at);
+          const F32 y = load_partial(down.out[i] + at, columns - at);
+          store_partial(sum + at,
+                        fma(y, splat(assignment.weight), load_partial(sum + at, columns - at)),
+                        columns - at);
         }
       }
     }
   }
 
-  // A product fetches ahead of itself, but nothing has fetched where it starts.
+  // The microkernel prefetches only ahead of its position, so prefetch its first weights here.
   static void prefetch_start(const uint8_t* weights) {
     for (int at = 0; at < 2048; at += 64) __builtin_prefetch(weights + at);
   }
@@ -157,9 +159,9 @@ class Pass {
   const Workspace& workspace_;
   const ExpertsLayout layout_;
   const ExpertsScratch scratch_;
-  Choice* const choices_;
+  Assignment* const assignments_;
   Group* const groups_;
-  const bool few_;
+  const bool small_batch_;
   int group_count_ = 0;
 };
 
@@ -167,7 +169,7 @@ class Pass {
 
 template <>
 void run_experts<kIsa>(const Experts& op, const Workspace& workspace) {
-  if (op.x.count) Pass(op, workspace).run();
+  if (op.x.count) ExpertPass(op, workspace).run();
 }
 
 }  // namespace unpad

@@ -1,9 +1,9 @@
-// Routed experts. Rows are grouped by expert, so each expert's weights are read once for all of its
-// rows, and nothing is padded to a capacity.
+// The mixture-of-experts MLP. Rows are sorted by expert, so each expert's weights are read once for
+// all its rows, and there is no padding to an expert capacity.
 //
-// The first job takes an expert's rows to its hidden layer, and keeps that staged for the second.
-// The second gives each task some columns of the output, to which it adds the experts in order of
-// id. A row's sum is then the same in any batch, and no expert's output is ever stored.
+// The first job runs gate_up for each group of rows, and packs the result as the input of down. In
+// the second job each task owns some output columns, and adds up the experts' down projections in
+// order of expert id. So results are batch-invariant, and no per-expert output buffer is needed.
 #pragma once
 
 #include "kernels/projection.h"
@@ -11,22 +11,23 @@
 namespace unpad {
 
 struct Experts {
-  static constexpr int kGroupRows = 96;    // an expert with more rows has several groups
-  static constexpr int kFewChoices = 128;  // up to here, threads share a group's hidden layer
-  static constexpr int kMostColumns = 512;
+  static constexpr int kGroupRows = 96;  // an expert with more rows has several groups
+  static constexpr int kSmallBatchAssignments =
+      128;  // up to this many, threads split a group's gate_up
+  static constexpr int kMaxColumns = 512;
 
-  struct Choice {
+  struct Assignment {
     int32_t row;
-    float share;
+    float weight;
   };
   struct Group {
-    int32_t expert, first, size;  // in the choices, which are sorted by expert
+    int32_t expert, first, size;  // a range of the assignments, which are sorted by expert
   };
 
-  // The experts one after another, each in whole strips. In gate_up, half a strip gates the rest.
+  // All experts concatenated, each padded to whole panels. A gate_up panel is half gate, half up.
   Matrix gate_up, down;
-  int count, active;
-  Function function;
+  int count, top_k;
+  Activation activation;
   Rows x, routes, out;
   uint8_t* shared;
 
@@ -34,34 +35,36 @@ struct Experts {
   int hidden() const { return down.inputs; }
 };
 
-// Where the parts of the shared buffer start, for steps of up to `rows` rows.
+// Byte offsets in the buffer that threads share, for steps of up to `rows` rows.
 struct ExpertsLayout {
-  int64_t ends, choices, groups, hidden, staged, bytes;
+  int64_t ends, assignments, groups, hidden, packed_x, bytes;
 
   ExpertsLayout(const Experts& op, int64_t rows) {
-    const int64_t chosen = rows * op.active;
+    const int64_t assignment_count = rows * op.top_k;
     bytes = 0;
-    const auto take = [&](int64_t size) {
+    const auto allocate = [&](int64_t size) {
       return (bytes += round_up(size, 64)) - round_up(size, 64);
     };
-    ends = take(op.count * sizeof(int32_t));
-    choices = take(chosen * sizeof(Experts::Choice));
-    groups = take((op.count + chosen / Experts::kGroupRows) * sizeof(Experts::Group));
-    hidden = take(std::min<int64_t>(chosen, Experts::kFewChoices) * op.hidden() * sizeof(float));
-    staged = take(chosen * staged_row_bytes(op.down));
+    ends = allocate(op.count * sizeof(int32_t));
+    assignments = allocate(assignment_count * sizeof(Experts::Assignment));
+    groups = allocate((op.count + assignment_count / Experts::kGroupRows) * sizeof(Experts::Group));
+    hidden = allocate(std::min<int64_t>(assignment_count, Experts::kSmallBatchAssignments) *
+                      op.hidden() * sizeof(float));
+    packed_x = allocate(assignment_count * packed_row_bytes(op.down));
   }
 };
 
-// Each thread's scratch: the projections' own, a group's rows as floats, and the same staged.
+// Byte offsets in a thread's scratch: the projections' own scratch, then a group's rows as floats,
+// then those rows packed.
 struct ExpertsScratch {
-  int64_t floats, staged, bytes;
+  int64_t floats, packed_x, bytes;
 
   explicit ExpertsScratch(const Experts& op) {
     floats = round_up(
         std::max(projection_scratch_bytes(op.gate_up), projection_scratch_bytes(op.down)), 64);
-    const int64_t widest = std::max({op.width(), op.hidden(), Experts::kMostColumns});
-    staged = floats + round_up(Experts::kGroupRows * widest * sizeof(float), 64);
-    bytes = staged + Experts::kGroupRows * staged_row_bytes(op.gate_up);
+    const int64_t widest = std::max({op.width(), op.hidden(), Experts::kMaxColumns});
+    packed_x = floats + round_up(Experts::kGroupRows * widest * sizeof(float), 64);
+    bytes = packed_x + Experts::kGroupRows * packed_row_bytes(op.gate_up);
   }
 };
 

@@ -1,8 +1,8 @@
-// Gated DeltaNet for inference, as one sequential recurrence whatever the chunk's length.
+// Gated DeltaNet for inference. Prefill and decode run the same sequential recurrence.
 //
-// A head's state is [16 value columns' group][key size][16]. Columns do not depend on each other,
-// so a group stays in the first-level cache for many rows, and no lanes are added together. One
-// pass over it updates it, reads it with the query, and reads it with the next row's key.
+// A head's state is [group of 16 value columns][key size][16]. Columns are independent, so a group
+// stays in L1 for many rows, and no horizontal sum is needed. A single pass over the state updates
+// it and multiplies it by both the query and the next row's key.
 #pragma once
 
 #include "kernels/recurrent.h"
@@ -10,11 +10,11 @@
 namespace unpad {
 
 struct GatedDeltaRule {
-  Slots slots;
+  StateSlots slots;
   Rows q, k, v, a, b, out;
   int key_size;
-  bool tiled;          // key heads serve the value heads in turn, not in runs
-  const float* rates;  // -exp(A_log); these two by head
+  bool tiled;                // value head h uses key head h % key_heads, instead of h / ratio
+  const float* decay_rates;  // -exp(A_log); this and dt_bias are per head
   const float* dt_bias;
 };
 

@@ -1,22 +1,25 @@
-// Weights, repacked at load.
+// Weight matrices, packed at load for the matmul microkernels.
 //
-// A matrix is a run of strips of 32 output channels, and a strip is a run of blocks of 32 inputs,
-// so a thread reads one sequential stream. Inside a block the channels lie across SIMD lanes: each
-// output is then summed in one order whatever the tile's shape, and no lanes are added together.
+// A matrix is a sequence of panels of 32 output channels, and a panel is a sequence of blocks of 32
+// inputs, so a thread reads one sequential stream. Within a block, channels map to SIMD lanes. So
+// no horizontal sum is needed, and each output is accumulated in the same order for any tile shape,
+// which makes results batch-invariant. The layout of a block:
 //
 //   F32, F16   [32 inputs][32 channels]
-//   BF16       [16 input pairs][32 channels][2], so a shift or a mask widens a vector
-//   quantised  see Quantisation
+//   BF16       [16 input pairs][32 channels][2], so a shift or a mask converts a vector to F32
+//   quantised  see QuantLayout
+//
+// A quad is 4 consecutive inputs: what one 32-bit lane of an int8 dot product consumes.
 #pragma once
 
 #include "kernels/rows.h"
 
 namespace unpad {
 
-constexpr int kStrip = 32;
+constexpr int kPanel = 32;
 constexpr int kBlock = 32;
 constexpr int kQuads = kBlock / 4;
-constexpr int kQuadBytes = kStrip * 4;
+constexpr int kQuadBytes = kPanel * 4;
 
 enum class Format {
   kF32,
@@ -39,38 +42,42 @@ constexpr int kFirstQuantised = int(Format::kQ8_0), kFormats = int(Format::kQ6K)
 
 constexpr bool is_quantised(Format format) { return int(format) >= kFirstQuantised; }
 
-// Every quantised type is an unsigned level for each weight, and a scale for each group of inputs:
-// weight = scale * (level - zero point), or scale * level + minimum. (On Arm, levels of eight bits
-// are signed: see is_centred.)
+// The packed layout of a GGUF quantised type. Each weight is an unsigned quant, and each group of
+// 16 or 32 inputs has a scale: weight = scale * (quant - zero_point), or scale * quant + min. (On
+// Arm, 8-bit quants are signed: see stores_signed.)
 //
-// A unit of 1 or 8 blocks starts with an f16 scale for each channel, then an f16 minimum if the
-// type has one. In a unit of 8, each block starts with bytes that multiply those, for each group.
-// Then come the levels, in one or two planes. A plane of b bits is [b][32 channels][4] bytes, and
-// holds the four inputs of quad q in row q % b, at bit q / b * b.
-struct Quantisation {
-  int file_bytes;  // of one channel's unit
-  int unit_blocks;
+// A superblock is 1 block, or 8 for the K-quants and IQ4_XS. It starts with an f16 scale per
+// channel, then an f16 min if the type has one. In a superblock of 8, each block starts with int8
+// sub-scales (and sub-mins), one per group and channel, which multiply the f16 values. The quants
+// follow, in one or two bit planes. A plane of b bits is [b][32 channels][4] bytes, and holds quad
+// q in row q % b, at bit q / b * b.
+struct QuantLayout {
+  int file_bytes;  // of one channel's superblock in a GGUF file
+  int superblock_blocks;
   int low_bits, high_bits;
-  int groups;      // in a block
-  int zero_point;  // 0 for a type with minima
-  bool look_up = false;
+  int groups;             // per block
+  int zero_point;         // 0 for a type with mins
+  bool codebook = false;  // the stored bits index kIq4Codebook
 
-  constexpr bool has_minima() const { return zero_point == 0; }
-  constexpr int level_bits() const { return look_up ? 8 : low_bits + high_bits; }
-  // Q2_K's two multipliers are four bits each, and share a byte.
-  constexpr bool shares_multipliers() const { return low_bits + high_bits == 2; }
-  constexpr int multiplier_rows() const {
-    return unit_blocks == 1 ? 0 : groups * (has_minima() && !shares_multipliers() ? 2 : 1);
+  constexpr bool has_mins() const { return zero_point == 0; }
+  constexpr int quant_bits() const { return codebook ? 8 : low_bits + high_bits; }
+  // Q2_K's sub-scale and sub-min are four bits each.
+  constexpr bool scale_and_min_share_byte() const { return low_bits + high_bits == 2; }
+  constexpr int sub_scale_rows() const {
+    return superblock_blocks == 1 ? 0
+                                  : groups * (has_mins() && !scale_and_min_share_byte() ? 2 : 1);
   }
-  constexpr int header_bytes() const { return kStrip * (has_minima() ? 4 : 2); }
-  constexpr int levels_offset() const { return multiplier_rows() * kStrip; }
+  constexpr int header_bytes() const { return kPanel * (has_mins() ? 4 : 2); }
+  constexpr int quants_offset() const { return sub_scale_rows() * kPanel; }
   constexpr int block_bytes() const {
-    return levels_offset() + (low_bits + high_bits) * kQuadBytes;
+    return quants_offset() + (low_bits + high_bits) * kQuadBytes;
   }
-  constexpr int unit_bytes() const { return header_bytes() + unit_blocks * block_bytes(); }
+  constexpr int superblock_bytes() const {
+    return header_bytes() + superblock_blocks * block_bytes();
+  }
 };
 
-constexpr Quantisation kQuantisations[] = {
+constexpr QuantLayout kQuantLayouts[] = {
     {34, 1, 8, 0, 1, 128},         // Q8_0
     {18, 1, 4, 0, 1, 8},           // Q4_0
     {20, 1, 4, 0, 1, 0},           // Q4_1
@@ -85,16 +92,16 @@ constexpr Quantisation kQuantisations[] = {
     {210, 8, 4, 2, 2, 32},         // Q6_K
 };
 
-constexpr Quantisation quantisation(Format format) {
-  return kQuantisations[int(format) - kFirstQuantised];
+constexpr QuantLayout quant_layout(Format format) {
+  return kQuantLayouts[int(format) - kFirstQuantised];
 }
 
-// The inputs in a unit, and the bytes that a file gives one channel's.
-constexpr int unit_inputs(Format format) {
-  return kBlock * (is_quantised(format) ? quantisation(format).unit_blocks : 1);
+// A superblock's inputs, and its size per channel in a file. For float types it is one block.
+constexpr int superblock_inputs(Format format) {
+  return kBlock * (is_quantised(format) ? quant_layout(format).superblock_blocks : 1);
 }
-constexpr int unit_file_bytes(Format format) {
-  if (is_quantised(format)) return quantisation(format).file_bytes;
+constexpr int superblock_file_bytes(Format format) {
+  if (is_quantised(format)) return quant_layout(format).file_bytes;
   return kBlock * (format == Format::kF32 ? 4 : 2);
 }
 
@@ -104,40 +111,41 @@ struct Matrix {
   int inputs;
   uint8_t* data;
 
-  int strips() const { return ceil_div(channels, kStrip); }
+  int panels() const { return ceil_div(channels, kPanel); }
   int blocks() const { return ceil_div(inputs, kBlock); }
-  int units() const { return unit_inputs(format) == kBlock ? blocks() : blocks() / 8; }
-  int64_t unit_bytes() const {
-    return is_quantised(format) ? quantisation(format).unit_bytes()
-                                : kStrip * unit_file_bytes(format);
+  int superblocks() const { return superblock_inputs(format) == kBlock ? blocks() : blocks() / 8; }
+  int64_t superblock_bytes() const {
+    return is_quantised(format) ? quant_layout(format).superblock_bytes()
+                                : kPanel * superblock_file_bytes(format);
   }
-  int64_t strip_bytes() const { return units() * unit_bytes(); }
-  int64_t bytes() const { return strips() * strip_bytes(); }
-  uint8_t* strip(int64_t index) const { return data + index * strip_bytes(); }
+  int64_t panel_bytes() const { return superblocks() * superblock_bytes(); }
+  int64_t bytes() const { return panels() * panel_bytes(); }
+  uint8_t* panel(int64_t index) const { return data + index * panel_bytes(); }
 };
 
-// Rows as a file stores them, and the channels that they become.
-struct StoredRows {
+// Weight rows in the checkpoint's layout, and the channels of a Matrix that they are packed into.
+struct SourceRows {
   Format format;
   const uint8_t* data;
   int count;
   int64_t row_bytes;
   int first;
-  // -1, or which half of each strip the rows take. A gate and what it gates share strips, so that
-  // one task computes both.
+  // -1 for whole panels. For a gated MLP, 0 (gate) or 1 (up): the half of each panel to fill.
+  // Interleaving the two lets one task compute both and apply the gate.
   int half;
 
   int64_t channel(int64_t row) const {
     row += first;
-    return half < 0 ? row : row / 16 * kStrip + half * 16 + row % 16;
+    return half < 0 ? row : row / 16 * kPanel + half * 16 + row % 16;
   }
 };
 
-// Rows of another format are quantised, which takes floats or Q8_0 to Q8_0 or Q4_0.
+// Packs rows into the matrix. If the formats differ it quantises, from floats or Q8_0 to Q8_0 or
+// Q4_0.
 template <Isa>
-void pack_rows(const StoredRows& rows, const Matrix& matrix);
+void pack_rows(const SourceRows& rows, const Matrix& matrix);
 
-// One channel as floats: an embedding.
+// Dequantises one channel, for an embedding lookup.
 template <Isa>
 void unpack_channel(const Matrix& matrix, int channel, float* out);
 

@@ -1,7 +1,7 @@
-// Asking for memory from inside a product, so that waiting and work overlap.
+// Software prefetching inside the matmul microkernels, to overlap memory latency with arithmetic.
 //
-// Lines go to the first-level cache, one or two between each bit of arithmetic. On a Skylake Xeon
-// that read a tenth faster than bursts into the second level with one row, and a quarter with four.
+// Cache lines are prefetched into L1, one or two between groups of multiplies. On a Skylake Xeon
+// that read 10% faster than bursts into L2 with one row, and 25% faster with four rows.
 #pragma once
 
 #include <cstdint>
@@ -10,24 +10,25 @@
 
 namespace unpad {
 
-// How far ahead of itself a product reads when memory is the limit.
-constexpr int kStreamAhead = 5 << 10;
+// How many bytes ahead a memory-bound microkernel prefetches.
+constexpr int kPrefetchDistance = 5 << 10;
 
 struct Prefetch {
   const uint8_t* next = nullptr;
-  int bytes = 0;  // per block of the product
+  int bytes = 0;  // to prefetch per block of weights
 };
 
-// Three ways to fetch. A product calls start_block(), then advance(step) for steps 0 to 7 in each
-// pass over the block.
+// Three prefetch policies. For each block, a microkernel calls start_block(), then advance(step)
+// for steps 0 to 7 in each pass over the block.
 
-// All of a block's share at once: the cheapest way where there are many tiles to share the work.
-class FetchInBursts {
+// Issues a block's prefetches at once. Cheapest when many tiles split the prefetching.
+class BurstPrefetcher {
  public:
-  explicit FetchInBursts(Prefetch prefetch) : prefetch_(prefetch) {}
+  explicit BurstPrefetcher(Prefetch prefetch) : prefetch_(prefetch) {}
 
   __attribute__((always_inline)) void start_block() {
-    for (int at = 0; at < prefetch_.bytes; at += 64) __builtin_prefetch(prefetch_.next + at);
+    for (int offset = 0; offset < prefetch_.bytes; offset += 64)
+      __builtin_prefetch(prefetch_.next + offset);
     prefetch_.next += prefetch_.bytes;
   }
   void advance(int) {}
@@ -36,53 +37,54 @@ class FetchInBursts {
   Prefetch prefetch_;
 };
 
-// Enough requests for kMostBytes a block. With fewer bytes, some ask for a line again.
-template <int kMostBytes, int kPasses>
-class FetchEvenly {
+// Spreads the prefetches over the steps. Their number suits kMaxBytes per block; with fewer bytes,
+// some hit the same cache line twice.
+template <int kMaxBytes, int kPasses>
+class InterleavedPrefetcher {
  public:
-  explicit FetchEvenly(Prefetch prefetch)
-      : prefetch_(prefetch), hop_(ceil_div(prefetch.bytes, kPerPass * kPasses)) {}
+  explicit InterleavedPrefetcher(Prefetch prefetch)
+      : prefetch_(prefetch), stride_(ceil_div(prefetch.bytes, kPerPass * kPasses)) {}
 
   __attribute__((always_inline)) void start_block() {
-    at_ = prefetch_.next, prefetch_.next += prefetch_.bytes;
+    address_ = prefetch_.next, prefetch_.next += prefetch_.bytes;
   }
   __attribute__((always_inline)) void advance(int step) {
-    for (int i = step * kPerPass / 8; i < (step + 1) * kPerPass / 8; ++i, at_ += hop_)
-      __builtin_prefetch(at_);
+    for (int i = step * kPerPass / 8; i < (step + 1) * kPerPass / 8; ++i, address_ += stride_)
+      __builtin_prefetch(address_);
   }
 
  private:
-  static constexpr int kPerPass = ceil_div(kMostBytes, 64 * kPasses);
+  static constexpr int kPerPass = ceil_div(kMaxBytes, 64 * kPasses);
 
   Prefetch prefetch_;
-  const int64_t hop_;
-  const uint8_t* at_ = nullptr;
+  const int64_t stride_;
+  const uint8_t* address_ = nullptr;
 };
 
-// Exactly kBytes a block, in one pass, from two pages of 4 KiB in turn. The processor's own
-// prefetcher works within a page, so two pages keep more requests under way.
+// Prefetches exactly kBytes per block, in one pass, alternating between two 4 KiB pages. The
+// hardware prefetcher stays within a page, so two pages keep more requests in flight.
 template <int kBytes>
-class FetchFromTwoPages {
+class TwoPagePrefetcher {
  public:
-  explicit FetchFromTwoPages(Prefetch prefetch) {
+  explicit TwoPagePrefetcher(Prefetch prefetch) {
     const uintptr_t start = uintptr_t(prefetch.next) + kPage / 4;
-    at_ = start - start % (2 * kPage) + start % (2 * kPage) / 2;
+    address_ = start - start % (2 * kPage) + start % (2 * kPage) / 2;
   }
 
   void start_block() {}
   __attribute__((always_inline)) void advance(int step) {
     for (int i = step * kPairs / 8; i < (step + 1) * kPairs / 8; ++i) {
-      __builtin_prefetch(reinterpret_cast<const void*>(at_));
-      __builtin_prefetch(reinterpret_cast<const void*>(at_ + kPage));
-      at_ += (i + 1) * kBytes / 2 / kPairs - i * kBytes / 2 / kPairs;
-      at_ += at_ & kPage;
+      __builtin_prefetch(reinterpret_cast<const void*>(address_));
+      __builtin_prefetch(reinterpret_cast<const void*>(address_ + kPage));
+      address_ += (i + 1) * kBytes / 2 / kPairs - i * kBytes / 2 / kPairs;
+      address_ += address_ & kPage;
     }
   }
 
  private:
   static constexpr int kPage = 4096, kPairs = ceil_div(kBytes, 128);
 
-  uintptr_t at_;
+  uintptr_t address_;
 };
 
 }  // namespace unpad

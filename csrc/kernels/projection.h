@@ -1,4 +1,9 @@
-// out = function(norm(x) W' + bias) + residual, in two jobs: stage the rows, then multiply.
+// A linear layer with fused prologue and epilogue: out = activation(norm(x) W^T + bias) + residual.
+//
+// The first job normalises the rows and packs them into `packed_x`, tile by tile as [block][row],
+// the order in which a microkernel reads them. For quantised weights it also quantises each row,
+// independently of the others, so results are batch-invariant. In the second job, each task
+// multiplies a block of rows that fits L2 by one weight panel (matrix.h).
 #pragma once
 
 #include <algorithm>
@@ -11,41 +16,42 @@ namespace unpad {
 struct Projection {
   Matrix matrix;
   Norm norm;
-  const float* bias;  // optional; by channel, in whole strips
-  Function function;
-  bool gated;  // each strip's first half gates its second
+  const float* bias;  // optional; per channel, padded to whole panels
+  Activation activation;
+  bool gated;  // each panel is 16 gate, then 16 up channels: out = activation(gate) * up
   Rows x, residual, out;
-  uint8_t* staged;
-  Upcoming next;  // optional: the weights that are read after these
+  uint8_t* packed_x;
+  PrefetchHint next;  // optional: the next matmul's weights
 };
 
-inline int64_t staged_row_bytes(const Matrix& matrix) {
+inline int64_t packed_row_bytes(const Matrix& matrix) {
   return int64_t{matrix.blocks()} * (is_quantised(matrix.format) ? kBlock + 12 : kBlock * 4);
 }
 
-// Tiles take a quantised strip in chunks of at most this many blocks, which stay in the first-level
-// cache, and a panel has at most this many rows.
-constexpr int kChunkBlocks = 12, kMostPanelRows = 192;
+// Cache blocking. A quantised panel is processed in chunks of up to kChunkBlocks blocks, which stay
+// in L1, and a row block has up to kMaxBlockRows rows.
+constexpr int kChunkBlocks = 12, kMaxBlockRows = 192;
 
-// A normed row, or a chunk spread into bytes and a panel's sums.
+// Scratch holds a normalised row, or an unpacked chunk and a row block's accumulators.
 inline int64_t projection_scratch_bytes(const Matrix& matrix) {
-  constexpr int kPanel = kChunkBlocks * (kQuads + 4) * kQuadBytes + kMostPanelRows * kStrip * 4;
+  constexpr int kIntegerScratch =
+      kChunkBlocks * (kQuads + 4) * kQuadBytes + kMaxBlockRows * kPanel * 4;
   return std::max<int64_t>(int64_t{matrix.blocks()} * kBlock * 4,
-                           is_quantised(matrix.format) ? kPanel : 0);
+                           is_quantised(matrix.format) ? kIntegerScratch : 0);
 }
 
-inline Upcoming strips_of(const Matrix& matrix) {
-  return {matrix.data, matrix.strip_bytes(), matrix.strips()};
+inline PrefetchHint prefetch_hint_for(const Matrix& matrix) {
+  return {matrix.data, matrix.panel_bytes(), matrix.panels()};
 }
 
 template <Isa>
 void project(const Projection& op, const Workspace& workspace);
 
-// The same on the calling thread, for ops that deal out their own tasks: stage all the rows, then
-// multiply them by each strip in any order.
+// project() in two single-threaded parts, for ops that schedule their own tasks: pack all the rows,
+// then multiply them by the panels in any order.
 template <Isa>
-void stage_rows(const Projection& op, const Workspace& workspace, int thread);
+void pack_activations(const Projection& op, const Workspace& workspace, int thread);
 template <Isa>
-void multiply_strip(const Projection& op, int strip, const Workspace& workspace, int thread);
+void multiply_panel(const Projection& op, int panel, const Workspace& workspace, int thread);
 
 }  // namespace unpad

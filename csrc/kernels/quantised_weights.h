@@ -1,5 +1,5 @@
-// Readers of one block of a quantised strip, for the channels of one vector. They are all that
-// differs between the types: one product serves them all.
+// Loaders for one block of a quantised panel (layout: QuantLayout in matrix.h). Each call returns
+// one vector of channels. Only the loader differs between types, so they share one microkernel.
 #pragma once
 
 #include <array>
@@ -9,88 +9,89 @@
 
 namespace unpad::UNPAD_SIMD {
 
-// Where products take signed bytes, a level of eight bits is kept with its zero point already taken
-// off. Narrower levels read the same either way.
-constexpr bool is_centred(Quantisation q) { return kSignedLevels && q.level_bits() == 8; }
+// Where the ISA multiplies s8 x s8, 8-bit quants are stored with the zero point subtracted.
+// Narrower quants have the same value as u8 and as s8.
+constexpr bool stores_signed(QuantLayout q) { return kSignedQuants && q.quant_bits() == 8; }
 
-constexpr std::array<uint8_t, 16> kIq4Levels = [] {
+constexpr std::array<uint8_t, 16> kIq4Codebook = [] {
   constexpr int kValues[] = {-127, -104, -83, -65, -49, -35, -22, -10,
                              1,    13,   25,  38,  53,  69,  89,  113};
-  std::array<uint8_t, 16> levels{};
-  for (int i = 0; i < 16; ++i) levels[i] = kValues[i] + (kSignedLevels ? 0 : 128);
-  return levels;
+  std::array<uint8_t, 16> quants{};
+  for (int i = 0; i < 16; ++i) quants[i] = kValues[i] + (kSignedQuants ? 0 : 128);
+  return quants;
 }();
 
 template <Format kFormat>
-struct StoredBlock {
-  static constexpr Quantisation q = quantisation(kFormat);
-  static constexpr int kGroups = q.groups, kStoredBytes = q.unit_bytes() / q.unit_blocks;
-  static constexpr bool kHasMinima = q.has_minima(), kCentred = is_centred(q);
-  // A group's products fit 16 bits, and so are widened once instead of one by one.
-  static constexpr bool kNarrow = !kHasDot && q.level_bits() < 8;
+struct PackedBlock {
+  static constexpr QuantLayout q = quant_layout(kFormat);
+  static constexpr int kGroups = q.groups,
+                       kPackedBytes = q.superblock_bytes() / q.superblock_blocks;
+  static constexpr bool kHasMins = q.has_mins(), kSigned = stores_signed(q);
+  // A group's dot product fits int16, so it is widened once at the end instead of per quad.
+  static constexpr bool kFitsInt16 = !kHasDot && q.quant_bits() < 8;
 
   const uint8_t *header, *block;
 
-  UNPAD_INLINE StoredBlock(const uint8_t* strip, size_t index)
-      : header(strip + index / q.unit_blocks * q.unit_bytes()),
-        block(header + q.header_bytes() + index % q.unit_blocks * q.block_bytes()) {}
+  UNPAD_INLINE PackedBlock(const uint8_t* panel, size_t index)
+      : header(panel + index / q.superblock_blocks * q.superblock_bytes()),
+        block(header + q.header_bytes() + index % q.superblock_blocks * q.block_bytes()) {}
 
-  UNPAD_INLINE U32 levels(int quad, int vector) const {
+  UNPAD_INLINE U32 quants(int quad, int vector) const {
     U32 bits = plane<q.low_bits, 0>(quad, vector);
     if constexpr (q.high_bits > 0) bits |= plane<q.high_bits, q.low_bits>(quad, vector);
-    if constexpr (q.look_up) return look_up_bytes(kIq4Levels.data(), bits);
+    if constexpr (q.codebook) return lookup_bytes(kIq4Codebook.data(), bits);
     return bits;
   }
 
-  UNPAD_INLINE F32 scales(int group, int vector) const { return factor(0, group, vector); }
-  UNPAD_INLINE F32 minima(int group, int vector) const { return factor(1, group, vector); }
+  UNPAD_INLINE F32 scales(int group, int vector) const { return scale_or_min(0, group, vector); }
+  UNPAD_INLINE F32 mins(int group, int vector) const { return scale_or_min(1, group, vector); }
 
  private:
-  // The plane that follows `kBefore` bits, moved to its place in the level.
+  // The bit plane that starts at bit `kBefore` of the quant, shifted to that position.
   template <int kBits, int kBefore>
   UNPAD_INLINE U32 plane(int quad, int vector) const {
     const int row = kBefore + quad % kBits, shift = quad / kBits * kBits - kBefore;
     const U32 bytes =
-        load<U32>(block + q.levels_offset() + row * kQuadBytes + vector * sizeof(U32));
+        load<U32>(block + q.quants_offset() + row * kQuadBytes + vector * sizeof(U32));
     if (kBits == 8) return bytes;
     if (kBits == 4 && shift == 4) return high_nibbles(bytes);
     return (shift < 0 ? bytes << -shift : bytes >> shift) &
            (((1u << kBits) - 1) << kBefore) * 0x01010101u;
   }
 
-  UNPAD_INLINE F32 factor(int kind, int group, int vector) const {
-    const F32 common = load_half((const uint16_t*)header + kind * kStrip + vector * kLanes);
-    if (q.unit_blocks == 1) return common;
-    const int row = q.shares_multipliers() ? group : kind * kGroups + group;
-    const I32 bytes = load_int8(block + row * kStrip + vector * kLanes);
-    return common * to_float(q.shares_multipliers() ? bytes >> 4 * kind & 15 : bytes);
+  UNPAD_INLINE F32 scale_or_min(int is_min, int group, int vector) const {
+    const F32 super_scale = load_half((const uint16_t*)header + is_min * kPanel + vector * kLanes);
+    if (q.superblock_blocks == 1) return super_scale;
+    const int row = q.scale_and_min_share_byte() ? group : is_min * kGroups + group;
+    const I32 bytes = load_int8(block + row * kPanel + vector * kLanes);
+    return super_scale * to_float(q.scale_and_min_share_byte() ? bytes >> 4 * is_min & 15 : bytes);
   }
 };
 
-// A block spread into whole bytes and floats, once, for many tiles of rows to use.
-template <int Groups, bool HasMinima, bool Centred, bool Narrow>
-struct SpreadBlock {
-  static constexpr int kGroups = Groups, kStoredBytes = 0;
-  static constexpr bool kHasMinima = HasMinima, kCentred = Centred, kNarrow = Narrow;
-  static constexpr int kRows = kQuads + Groups * (1 + HasMinima);
+// A block unpacked to one byte per quant and F32 scales, so that many tiles share one unpacking.
+template <int Groups, bool HasMins, bool Signed, bool FitsInt16>
+struct UnpackedBlock {
+  static constexpr int kGroups = Groups, kPackedBytes = 0;
+  static constexpr bool kHasMins = HasMins, kSigned = Signed, kFitsInt16 = FitsInt16;
+  static constexpr int kRows = kQuads + Groups * (1 + HasMins);
 
   uint8_t* block;
 
-  UNPAD_INLINE SpreadBlock(const uint8_t* strip, size_t index)
-      : block(const_cast<uint8_t*>(strip) + index * kRows * kQuadBytes) {}
+  UNPAD_INLINE UnpackedBlock(const uint8_t* panel, size_t index)
+      : block(const_cast<uint8_t*>(panel) + index * kRows * kQuadBytes) {}
 
-  UNPAD_INLINE U32 levels(int quad, int vector) const { return load<U32>(at(quad, vector)); }
+  UNPAD_INLINE U32 quants(int quad, int vector) const { return load<U32>(at(quad, vector)); }
   UNPAD_INLINE F32 scales(int group, int vector) const { return load(at(kQuads + group, vector)); }
-  UNPAD_INLINE F32 minima(int group, int vector) const { return scales(Groups + group, vector); }
+  UNPAD_INLINE F32 mins(int group, int vector) const { return scales(Groups + group, vector); }
 
-  template <class Stored>
-  UNPAD_INLINE void fill(const Stored& from) const {
-    for (int v = 0; v < kStrip / kLanes; ++v) {
+  template <class Packed>
+  UNPAD_INLINE void fill(const Packed& from) const {
+    for (int v = 0; v < kPanel / kLanes; ++v) {
       UNPAD_UNROLL
-      for (int quad = 0; quad < kQuads; ++quad) store(at(quad, v), from.levels(quad, v));
+      for (int quad = 0; quad < kQuads; ++quad) store(at(quad, v), from.quants(quad, v));
       for (int group = 0; group < Groups; ++group) {
         store(at(kQuads + group, v), from.scales(group, v));
-        if (HasMinima) store(at(kQuads + Groups + group, v), from.minima(group, v));
+        if (HasMins) store(at(kQuads + Groups + group, v), from.mins(group, v));
       }
     }
   }
@@ -101,11 +102,11 @@ struct SpreadBlock {
   }
 };
 
-template <class Stored>
-using SpreadOf =
-    SpreadBlock<Stored::kGroups, Stored::kHasMinima, Stored::kCentred, Stored::kNarrow>;
+template <class Packed>
+using UnpackedOf =
+    UnpackedBlock<Packed::kGroups, Packed::kHasMins, Packed::kSigned, Packed::kFitsInt16>;
 
-// Calls body.operator()<F>() with a quantised format as a constant.
+// Calls body.operator()<F>() with a quantised `format` as the compile-time constant F.
 template <class Body>
 UNPAD_INLINE void with_format(Format format, Body&& body) {
   with_constant<kFormats - kFirstQuantised>(int(format) - kFirstQuantised + 1, [&](auto index) {

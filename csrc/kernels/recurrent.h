@@ -1,8 +1,9 @@
-// Convolution and scans for inference. Each runs as one sequential recurrence whatever the chunk's
-// length, so chunking changes no bit.
+// Causal convolution and the Mamba scans, for inference. Prefill and decode run the same sequential
+// recurrence, so the way a sequence is chunked does not affect the result.
 //
-// Channels lie across lanes. A scan's state is [16 channels' group][state size][16], and a
-// convolution's is [taps - 1][channels].
+// A scan's state is [group of 16 channels][state size][16], and a convolution's is
+// [taps - 1][channels]. Channels map to lanes, so B and C are broadcast and no horizontal sum is
+// needed.
 #pragma once
 
 #include <algorithm>
@@ -13,19 +14,19 @@ namespace unpad {
 
 constexpr int kChannelGroup = 16;
 
-// Cuts each of `lines` (sequences, or their heads) into tasks of whole groups of channels: as wide
-// as `most`, or narrower where threads would otherwise have none.
+// Splits the channels of each item (a sequence, or one head of a sequence) into tasks. A task has
+// whole channel groups: `max_channels`, or fewer if threads would otherwise be idle.
 struct ChannelTasks {
   struct Task {
-    int line, first, end;
+    int item, first, end;
   };
   int width, channels, parts, count;
 
-  ChannelTasks(int lines, int width, int most, int threads)
-      : width(width), channels(round_up(most, kChannelGroup)) {
-    while (channels > kChannelGroup && lines * ceil_div(width, channels) < threads)
+  ChannelTasks(int items, int width, int max_channels, int threads)
+      : width(width), channels(round_up(max_channels, kChannelGroup)) {
+    while (channels > kChannelGroup && items * ceil_div(width, channels) < threads)
       channels = round_up(channels / 2, kChannelGroup);
-    parts = ceil_div(width, channels), count = lines * parts;
+    parts = ceil_div(width, channels), count = items * parts;
   }
   Task operator[](int task) const {
     const int first = task % parts * channels;
@@ -33,8 +34,9 @@ struct ChannelTasks {
   }
 };
 
-// One op's part of every slot, and which slots each sequence reads and writes.
-struct Slots {
+// One op's recurrent state within every slot, and the slots that each sequence reads and writes. A
+// source of -1 means a zero state.
+struct StateSlots {
   uint8_t* data;
   int64_t stride;
   int sequences;
@@ -49,7 +51,7 @@ struct Slots {
 };
 
 struct Convolution {
-  Slots slots;
+  StateSlots slots;
   Rows x, out;
   int taps;
   const float* weight;  // [tap][channel]
@@ -57,20 +59,20 @@ struct Convolution {
 };
 
 struct SelectiveScan {
-  Slots slots;
+  StateSlots slots;
   Rows x, dt, b, c, out;
-  const float* rates;  // -exp(A_log), laid out as the state
+  const float* decay_rates;  // -exp(A_log), laid out as the state
   const float* skip;
 };
 
 struct Mamba2Scan {
-  Slots slots;
+  StateSlots slots;
   Rows x, dt, b, c, out;
   int groups;
-  const float* rates;  // these three by head
+  const float* decay_rates;  // -exp(A_log); this and the next two are per head
   const float* skip;
   const float* dt_bias;
-  float dt_low, dt_high;
+  float dt_min, dt_max;
 };
 
 inline int64_t scan_state_floats(int heads, int head_size, int state_size) {

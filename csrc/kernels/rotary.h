@@ -5,17 +5,19 @@
 
 namespace unpad::UNPAD_SIMD {
 
-// One head, rotated if there are angles, and padded with zeros to whole chunks.
+// Copies one head, applies RoPE if `angles` ([cos..., sin...] per row) is given, and zero-fills
+// `out` to a multiple of 32.
 inline void read_head(const float* x, int size, const Rows& angles, int row, float* out) {
-  for (int i = 0; i < round_up(size, kStrip); i += kLanes)
-    store(out + i, load_first(x + i, size - i));
+  for (int i = 0; i < round_up(size, kPanel); i += kLanes)
+    store(out + i, load_partial(x + i, size - i));
   const int half = angles.width / 2;
   for (int i = 0; i < half; i += kLanes) {
-    const int left = half - i;
-    const F32 cos = load_first(angles[row] + i, left), low = load_first(x + i, left);
-    const F32 sin = load_first(angles[row] + half + i, left), high = load_first(x + half + i, left);
-    store_first(out + i, low * cos - high * sin, left);
-    store_first(out + half + i, high * cos + low * sin, left);
+    const int remaining = half - i;
+    const F32 cos = load_partial(angles[row] + i, remaining), low = load_partial(x + i, remaining);
+    const F32 sin = load_partial(angles[row] + half + i, remaining);
+    const F32 high = load_partial(x + half + i, remaining);
+    store_partial(out + i, low * cos - high * sin, remaining);
+    store_partial(out + half + i, high * cos + low * sin, remaining);
   }
 }
 

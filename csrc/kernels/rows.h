@@ -1,4 +1,4 @@
-// What kernels see of a step.
+// The types that inference kernels share: a row-major float view, and threads with scratch memory.
 #pragma once
 
 #include <cstdint>
@@ -21,12 +21,12 @@ struct Rows {
 
 struct IntegerKernels;
 
-// Threads, the same amount of scratch memory for each, and the processor's quantised product.
+// The thread pool, per-thread scratch memory, and this CPU's quantised matmul kernels.
 struct Workspace {
   ThreadPool& pool;
   uint8_t* memory;
   int64_t bytes_per_thread;
-  const IntegerKernels* integers;
+  const IntegerKernels* integer_matmul;
 
   template <class T>
   T* scratch(int thread) const {
@@ -34,7 +34,7 @@ struct Workspace {
   }
 };
 
-// Calls body(row, thread) for each row, in tasks big enough to be worth handing to a thread.
+// Calls body(row, thread) for each row, in tasks of about 8192 elements to amortise dispatch.
 template <class Body>
 void for_each_row(ThreadPool& pool, int rows, int width, const Body& body) {
   const int per_task = ceil_div(8192, width);

@@ -1,25 +1,25 @@
-// Ops that treat each row alone.
+// Norms and elementwise ops. Each row is independent and contiguous, and columns map to lanes.
 #pragma once
 
 #include "kernels/rows.h"
 
 namespace unpad {
 
-enum class Function { kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
+enum class Activation { kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
 
 struct Norm {
-  int group = 0;  // 0 for no norm
+  int group = 0;  // columns normalised together; 0 for no norm
   float eps = 0;
-  bool centred = false;
+  bool subtract_mean = false;
   const float* weight = nullptr;  // as wide as the row
   const float* bias = nullptr;    // optional
 };
 
-// out = function(factor * x) * times + plus. Rows with no data are left out.
+// out = activation(factor * x) * times + plus. `times` and `plus` are optional.
 struct Elementwise {
   Rows x, times, plus, out;
   float factor;
-  Function function;
+  Activation activation;
 };
 
 template <Isa>

@@ -1,18 +1,19 @@
-// Gated DeltaNet as small matrix products, in chunks that never cross a boundary. With q and k
-// normalised, S the state [key size, value size] before the chunk, D[t, s] the decay from token s
-// to token t, and `from_start` and `to_end` the decays from and to the chunk's edges:
+// Chunked Gated DeltaNet as small matmuls. Chunks never cross a sequence boundary. With q and k
+// L2-normalised, S the state [key size, value size] before the chunk, D[t, s] the decay from token
+// s to token t, and `from_start` and `to_end` the decays from and to the chunk's edges:
 //
 //   e[t] = v[t] - from_start[t] (k[t] S) - sum over s < t of D[t, s] (k[t] . k[s]) u[s]
 //   u[t] = sigmoid(beta[t]) e[t]
 //   y    = from_start (q S) + (D q k^T) u
 //   S'   = from_start[last] S + k^T (to_end u)
 //
-// A sequence's first chunk has no S and its last needs no S'. A task is one key head, with the
-// value heads that share its q k^T and k k^T, in a span of sequences. Backward first runs a
-// sequence forward, noting the state at each chunk's start, then takes the chunks in reverse.
+// Without initial and final states, a sequence's first chunk skips the S terms and its last skips
+// S'. A task is one key head and the value heads that share its q k^T and k k^T, for one sequence
+// group. Backward first runs the sequence forward, saving the state at the start of each chunk,
+// then visits the chunks in reverse.
 #include <cmath>
 
-#include "kernels/train_parts.h"
+#include "kernels/train_common.h"
 
 namespace unpad::train {
 using namespace simd;
@@ -40,29 +41,34 @@ void add_row(float* to, const float* from, float factor, int64_t count) {
 
 // One head's gates in a chunk.
 struct Gates {
-  alignas(64) float step[kChunk], slope[kChunk];  // slope = d step / d dt
-  alignas(64) float write[kChunk], from_start[kChunk];
+  alignas(64) float delta[kChunk];
+  alignas(64) float delta_derivative[kChunk];  // d delta / d dt
+  alignas(64) float beta[kChunk], from_start[kChunk];
 };
 
-class KeyHead {
+class DeltaRuleWorker {
  public:
-  KeyHead(Carver& carver, const GatedDeltaRuleShape& shape, int64_t saved_chunks)
+  DeltaRuleWorker(ScratchAllocator& allocator, const GatedDeltaRuleShape& shape,
+                  int64_t saved_chunks)
       : shape_(shape),
-        keys_(shape.key_size),
-        values_(shape.value_size),
-        served_(shape.heads / shape.key_heads),
-        q_scale_(1 / std::sqrt(float(keys_))) {
-    for (Matrix* m : {&q_, &k_, &dq_, &dk_, &key_part_}) *m = carver.take(kChunk, keys_);
-    for (Matrix* m : {&error_, &u_, &dy_, &du_, &dv_, &result_}) *m = carver.take(kChunk, values_);
-    for (Matrix* m : {&qk_, &kk_, &dqk_, &dkk_, &decay_, &mix_, &undo_, &dmix_, &dundo_})
-      *m = carver.take(kChunk, kChunk);
-    kt_ = carver.take(keys_, kChunk);
-    ut_ = carver.take(values_, kChunk);
-    flipped_ = carver.take(values_, keys_);
-    slots_ = carver.take((1 + saved_chunks) * served_ * keys_, values_);
+        key_size_(shape.key_size),
+        value_size_(shape.value_size),
+        value_heads_(shape.heads / shape.key_heads),
+        q_scale_(1 / std::sqrt(float(key_size_))) {
+    for (Matrix* m : {&q_, &k_, &dq_, &dk_, &key_part_}) *m = allocator.allocate(kChunk, key_size_);
+    for (Matrix* m : {&error_, &u_, &dy_, &du_, &dv_, &result_})
+      *m = allocator.allocate(kChunk, value_size_);
+    for (Matrix* m :
+         {&qk_, &kk_, &dqk_, &dkk_, &decay_, &scores_, &key_scores_, &dscores_, &dkey_scores_})
+      *m = allocator.allocate(kChunk, kChunk);
+    kt_ = allocator.allocate(key_size_, kChunk);
+    ut_ = allocator.allocate(value_size_, kChunk);
+    transposed_state_ = allocator.allocate(value_size_, key_size_);
+    slots_ = allocator.allocate((1 + saved_chunks) * value_heads_ * key_size_, value_size_);
   }
 
-  void select(const DeltaTensors& in, const DeltaTensors* grads, int64_t key_head) {
+  void select(const GatedDeltaRuleTensors& in, const GatedDeltaRuleTensors* grads,
+              int64_t key_head) {
     in_ = in;
     if (grads) grads_ = *grads;
     key_head_ = key_head;
@@ -72,18 +78,18 @@ class KeyHead {
     read_states(0, in_.initial, sequence, first == end);
     for (row_ = first; row_ < end; row_ += kChunk) {
       load_chunk(end);
-      for (int64_t i = 0; i < served_; ++i) {
+      for (int64_t i = 0; i < value_heads_; ++i) {
         const Matrix before = row_ > first || in_.initial ? slot(0, i) : Matrix{};
         solve(head(i), before);
         write_outputs(head(i), before);
-        if (row_ + kChunk < end || in_.final) advance(slot(0, i), before);
+        if (row_ + kChunk < end || in_.final) update_state(slot(0, i), before);
       }
     }
     write_states(in_.final, sequence);
   }
 
-  // Slot 0 holds the state's gradient, and slot 1 + i the state before chunk i. `sums` has a row
-  // of the gradients of a and dt_bias for each head.
+  // Slot 0 holds the state's gradient, and slot 1 + i the state before chunk i. `sums` has a row of
+  // (da, ddt_bias) per head.
   void backward(int64_t sequence, int64_t first, int64_t end, Matrix sums) {
     const int64_t chunks = ceil_div(end - first, kChunk);
     const auto before = [&](int64_t chunk, int64_t i) {
@@ -93,9 +99,9 @@ class KeyHead {
     for (int64_t chunk = 0; chunk + 1 < chunks; ++chunk) {
       row_ = first + chunk * kChunk;
       load_chunk(end);
-      for (int64_t i = 0; i < served_; ++i) {
+      for (int64_t i = 0; i < value_heads_; ++i) {
         solve(head(i), before(chunk, i));
-        advance(slot(2 + chunk, i), before(chunk, i));
+        update_state(slot(2 + chunk, i), before(chunk, i));
       }
     }
     read_states(0, grads_.final, sequence, first == end);
@@ -103,9 +109,9 @@ class KeyHead {
       row_ = first + chunk * kChunk;
       load_chunk(end);
       for (Matrix m : {dqk_, dkk_, dq_, dk_}) std::fill_n(m[0], count_ * m.stride, 0.0f);
-      for (int64_t i = 0; i < served_; ++i) {
+      for (int64_t i = 0; i < value_heads_; ++i) {
         solve(head(i), before(chunk, i));
-        retreat(i, before(chunk, i), chunk + 1 < chunks || grads_.final, sums[head(i)]);
+        backward_chunk(i, before(chunk, i), chunk + 1 < chunks || grads_.final, sums[head(i)]);
       }
       write_key_gradients();
     }
@@ -114,65 +120,66 @@ class KeyHead {
 
  private:
   int64_t head(int64_t i) const {
-    return shape_.tiled ? key_head_ + i * shape_.key_heads : key_head_ * served_ + i;
+    return shape_.tiled ? key_head_ + i * shape_.key_heads : key_head_ * value_heads_ + i;
   }
 
   Matrix slot(int64_t index, int64_t i) const {
-    return slots_.at((index * served_ + i) * keys_, 0);
+    return slots_.at((index * value_heads_ + i) * key_size_, 0);
   }
 
-  Matrix stored(Matrix states, int64_t sequence, int64_t i) const {
-    return {states[sequence] + head(i) * keys_ * values_, values_};
+  Matrix state_of(Matrix states, int64_t sequence, int64_t i) const {
+    return {states[sequence] + head(i) * key_size_ * value_size_, value_size_};
   }
 
-  // A state of zeros is written out only for an empty sequence, where nothing else would set it.
+  // An absent state is normally skipped. An empty sequence computes nothing, so zero its slot.
   void read_states(int64_t index, Matrix states, int64_t sequence, bool empty) const {
-    for (int64_t i = 0; i < served_; ++i) {
+    for (int64_t i = 0; i < value_heads_; ++i) {
       if (states)
-        pack(slot(index, i), stored(states, sequence, i), keys_, values_);
+        pack(slot(index, i), state_of(states, sequence, i), key_size_, value_size_);
       else if (empty)
-        std::fill_n(slot(index, i)[0], keys_ * slots_.stride, 0.0f);
+        std::fill_n(slot(index, i)[0], key_size_ * slots_.stride, 0.0f);
     }
   }
 
   void write_states(Matrix states, int64_t sequence) const {
-    for (int64_t i = 0; states && i < served_; ++i)
-      unpack(stored(states, sequence, i), slot(0, i), keys_, values_);
+    for (int64_t i = 0; states && i < value_heads_; ++i)
+      unpack(state_of(states, sequence, i), slot(0, i), key_size_, value_size_);
   }
 
-  void normalise(Matrix to, Matrix from, float* factors, float scale) const {
-    pack(to, from.at(row_, key_head_ * keys_), count_, keys_);
+  void l2_norm(Matrix to, Matrix from, float* factors, float scale) const {
+    pack(to, from.at(row_, key_head_ * key_size_), count_, key_size_);
     for (int64_t t = 0; t < count_; ++t) {
-      factors[t] = scale / std::sqrt(dot(to[t], to[t], keys_) + kNormEps);
-      scale_row(to[t], to[t], factors[t], keys_);
+      factors[t] = scale / std::sqrt(dot(to[t], to[t], key_size_) + kNormEps);
+      scale_row(to[t], to[t], factors[t], key_size_);
     }
   }
 
   void load_chunk(int64_t end) {
     count_ = std::min(kChunk, end - row_);
-    normalise(q_, in_.q, q_factors_, q_scale_);
-    normalise(k_, in_.k, k_factors_, 1);
-    transpose(kt_, k_, count_, keys_);
-    multiply(qk_, q_, kt_, {count_, count_, keys_, Triangle::kLowerResult});
-    multiply(kk_, k_, kt_, {count_, count_, keys_, Triangle::kLowerResult});
+    l2_norm(q_, in_.q, q_factors_, q_scale_);
+    l2_norm(k_, in_.k, k_factors_, 1);
+    transpose(kt_, k_, count_, key_size_);
+    matmul(qk_, q_, kt_, {count_, count_, key_size_, Triangle::kLowerResult});
+    matmul(kk_, k_, kt_, {count_, count_, key_size_, Triangle::kLowerResult});
   }
 
-  // Each decay sums its own logarithms: a difference of running sums would lose the low bits.
+  // Each D[t, s] has its own sum of log decays: subtracting cumulative sums would lose the low
+  // bits.
   void load_gates(int64_t head) {
     const float bias = in_.dt_bias ? in_.dt_bias[0][head] : 0;
     for (int64_t t = 0; t < count_; ++t) {
-      gates_.step[t] = in_.dt[row_ + t][head] + bias;
-      gates_.write[t] = in_.beta[row_ + t][head];
+      gates_.delta[t] = in_.dt[row_ + t][head] + bias;
+      gates_.beta[t] = in_.beta[row_ + t][head];
     }
     for (int64_t at = 0; at < count_; at += kLanes) {
-      store(gates_.slope + at, sigmoid(load(gates_.step + at)));
-      store(gates_.step + at, softplus(load(gates_.step + at)));
-      store(gates_.write + at, sigmoid(load(gates_.write + at)));
+      store(gates_.delta_derivative + at, sigmoid(load(gates_.delta + at)));
+      store(gates_.delta + at, softplus(load(gates_.delta + at)));
+      store(gates_.beta + at, sigmoid(load(gates_.beta + at)));
     }
     F32 logs[kChunk / kLanes] = {};
     float total = 0;
     for (int t = 0; t < count_; ++t) {
-      const float log = gates_.step[t] * in_.a[0][head];
+      const float log = gates_.delta[t] * in_.a[0][head];
       gates_.from_start[t] = total += log;
       for (int at = 0; at < kChunk; at += kLanes) {
         const I32 s = lane_indices() + at;
@@ -180,8 +187,8 @@ class KeyHead {
         sum = s < t ? sum + log : F32{};
         const F32 decay = s <= t ? exp(sum) : F32{};
         store(decay_[t] + at, decay);
-        store(mix_[t] + at, s <= t ? decay * load(qk_[t] + at) : F32{});
-        store(undo_[t] + at, s < t ? -decay * load(kk_[t] + at) : F32{});
+        store(scores_[t] + at, s <= t ? decay * load(qk_[t] + at) : F32{});
+        store(key_scores_[t] + at, s < t ? -decay * load(kk_[t] + at) : F32{});
       }
     }
     for (int64_t at = 0; at < count_; at += kLanes)
@@ -189,170 +196,175 @@ class KeyHead {
   }
 
   const float* to_end() const { return decay_[count_ - 1]; }
-  float whole() const { return gates_.from_start[count_ - 1]; }
+  float chunk_decay() const { return gates_.from_start[count_ - 1]; }
 
   void scale_rows(Matrix to, Matrix from, const float* factors) const {
-    for (int64_t t = 0; t < count_; ++t) scale_row(to[t], from[t], factors[t], values_);
+    for (int64_t t = 0; t < count_; ++t) scale_row(to[t], from[t], factors[t], value_size_);
   }
 
-  // Finds e and u, a token at a time.
+  // Solves for e and u by forward substitution.
   void solve(int64_t head, Matrix before) {
     load_gates(head);
-    pack(error_, in_.v.at(row_, head * values_), count_, values_);
-    if (before) multiply(result_, k_, before, {count_, values_, keys_});
+    pack(error_, in_.v.at(row_, head * value_size_), count_, value_size_);
+    if (before) matmul(result_, k_, before, {count_, value_size_, key_size_});
     for (int64_t t = 0; t < count_; ++t) {
-      if (before) add_row(error_[t], result_[t], -gates_.from_start[t], values_);
-      multiply(error_.at(t, 0), undo_.at(t, 0), u_, {1, values_, t}, error_.at(t, 0));
-      scale_row(u_[t], error_[t], gates_.write[t], values_);
+      if (before) add_row(error_[t], result_[t], -gates_.from_start[t], value_size_);
+      matmul(error_.at(t, 0), key_scores_.at(t, 0), u_, {1, value_size_, t}, error_.at(t, 0));
+      scale_row(u_[t], error_[t], gates_.beta[t], value_size_);
     }
   }
 
   void write_outputs(int64_t head, Matrix before) const {
     if (before) {
-      multiply(result_, q_, before, {count_, values_, keys_});
+      matmul(result_, q_, before, {count_, value_size_, key_size_});
       scale_rows(result_, result_, gates_.from_start);
     }
-    multiply(result_, mix_, u_, {count_, values_, count_, Triangle::kLowerLeft},
-             before ? result_ : Matrix{});
-    unpack(in_.y.at(row_, head * values_), result_, count_, values_);
+    matmul(result_, scores_, u_, {count_, value_size_, count_, Triangle::kLowerLhs},
+           before ? result_ : Matrix{});
+    unpack(in_.y.at(row_, head * value_size_), result_, count_, value_size_);
   }
 
-  void advance(Matrix after, Matrix before) const {
+  void update_state(Matrix after, Matrix before) const {
     scale_rows(result_, u_, to_end());
-    multiply(after, kt_, result_, {keys_, values_, count_}, before, whole());
+    matmul(after, kt_, result_, {key_size_, value_size_, count_}, before, chunk_decay());
   }
 
-  // Adds factors * (left flipped_) to the gradient of q or k, and its part along x to `along`.
-  void through_state(Matrix dx, Matrix x, Matrix left, const float* factors, float sign,
-                     float* along) const {
-    multiply(key_part_, left, flipped_, {count_, keys_, values_});
+  // Adds sign * factors * (lhs transposed_state_) to dx, the gradient of q or k. That term's dot
+  // product with x is the gradient of log(factors), and is added to `dlog_factors`.
+  void state_backward(Matrix dx, Matrix x, Matrix lhs, const float* factors, float sign,
+                      float* dlog_factors) const {
+    matmul(key_part_, lhs, transposed_state_, {count_, key_size_, value_size_});
     for (int64_t t = 0; t < count_; ++t) {
-      add_row(dx[t], key_part_[t], sign * factors[t], keys_);
-      along[t] += sign * factors[t] * dot(key_part_[t], x[t], keys_);
+      add_row(dx[t], key_part_[t], sign * factors[t], key_size_);
+      dlog_factors[t] += sign * factors[t] * dot(key_part_[t], x[t], key_size_);
     }
   }
 
-  // One head's gradients in a chunk. Its state's gradient moves to the chunk's start.
-  void retreat(int64_t i, Matrix before, bool followed, float* sums) {
-    const int64_t column = head(i) * values_;
+  // Backpropagates one head through a chunk, and moves its state's gradient to the chunk's start.
+  void backward_chunk(int64_t i, Matrix before, bool has_dstate, float* sums) {
+    const int64_t column = head(i) * value_size_;
     const Matrix dstate = slot(0, i);
-    pack(dy_, grads_.y.at(row_, column), count_, values_);
-    if (followed) {
-      multiply(du_, k_, dstate, {count_, values_, keys_});
+    pack(dy_, grads_.y.at(row_, column), count_, value_size_);
+    if (has_dstate) {
+      matmul(du_, k_, dstate, {count_, value_size_, key_size_});
       scale_rows(du_, du_, to_end());
     }
-    multiply(du_, transposed(mix_), dy_, {count_, values_, count_, Triangle::kUpperLeft},
-             followed ? du_ : Matrix{});
+    matmul(du_, transposed(scores_), dy_, {count_, value_size_, count_, Triangle::kUpperLhs},
+           has_dstate ? du_ : Matrix{});
     for (int64_t t = count_ - 1; t >= 0; --t) {
-      multiply(du_.at(t, 0), transposed(undo_.at(t + 1, t)), dv_.at(t + 1, 0),
-               {1, values_, count_ - 1 - t}, du_.at(t, 0));
-      scale_row(dv_[t], du_[t], gates_.write[t], values_);
-      grads_.beta[row_ + t][head(i)] = dot(dv_[t], error_[t], values_) * (1 - gates_.write[t]);
+      matmul(du_.at(t, 0), transposed(key_scores_.at(t + 1, t)), dv_.at(t + 1, 0),
+             {1, value_size_, count_ - 1 - t}, du_.at(t, 0));
+      scale_row(dv_[t], du_[t], gates_.beta[t], value_size_);
+      grads_.beta[row_ + t][head(i)] = dot(dv_[t], error_[t], value_size_) * (1 - gates_.beta[t]);
     }
-    unpack(grads_.v.at(row_, column), dv_, count_, values_);
+    unpack(grads_.v.at(row_, column), dv_, count_, value_size_);
 
     // The gradients of the logarithms of from_start and to_end.
     alignas(64) float dstart[kChunk] = {}, dend[kChunk] = {};
     if (before) {
-      transpose(flipped_, before, keys_, values_);
-      through_state(dq_, q_, dy_, gates_.from_start, 1, dstart);
-      through_state(dk_, k_, dv_, gates_.from_start, -1, dstart);
-      if (followed)
-        dstart[count_ - 1] += whole() * dot(before[0], dstate[0], keys_ * slots_.stride);
+      transpose(transposed_state_, before, key_size_, value_size_);
+      state_backward(dq_, q_, dy_, gates_.from_start, 1, dstart);
+      state_backward(dk_, k_, dv_, gates_.from_start, -1, dstart);
+      if (has_dstate)
+        dstart[count_ - 1] += chunk_decay() * dot(before[0], dstate[0], key_size_ * slots_.stride);
     }
-    if (followed) {
-      transpose(flipped_, dstate, keys_, values_);
-      through_state(dk_, k_, u_, to_end(), 1, dend);
+    if (has_dstate) {
+      transpose(transposed_state_, dstate, key_size_, value_size_);
+      state_backward(dk_, k_, u_, to_end(), 1, dend);
     }
-    transpose(ut_, u_, count_, values_);
-    multiply(dmix_, dy_, ut_, {count_, count_, values_, Triangle::kLowerResult});
-    multiply(dundo_, dv_, ut_, {count_, count_, values_, Triangle::kLowerResult});
-    through_decays(head(i), dstart, dend, sums);
+    transpose(ut_, u_, count_, value_size_);
+    matmul(dscores_, dy_, ut_, {count_, count_, value_size_, Triangle::kLowerResult});
+    matmul(dkey_scores_, dv_, ut_, {count_, count_, value_size_, Triangle::kLowerResult});
+    decay_backward(head(i), dstart, dend, sums);
 
     if (!before) return;
     scale_rows(dy_, dy_, gates_.from_start);
-    for (int64_t t = 0; t < count_; ++t) scale_row(dv_[t], dv_[t], -gates_.from_start[t], values_);
-    multiply(dstate, transposed(q_), dy_, {keys_, values_, count_}, followed ? dstate : Matrix{},
-             whole());
-    multiply(dstate, kt_, dv_, {keys_, values_, count_}, dstate);
+    for (int64_t t = 0; t < count_; ++t)
+      scale_row(dv_[t], dv_[t], -gates_.from_start[t], value_size_);
+    matmul(dstate, transposed(q_), dy_, {key_size_, value_size_, count_},
+           has_dstate ? dstate : Matrix{}, chunk_decay());
+    matmul(dstate, kt_, dv_, {key_size_, value_size_, count_}, dstate);
   }
 
-  // Token t's decay takes part in every path from a token before t to t or a later one.
-  void through_decays(int64_t head, const float* dstart, float* paths, float* sums) const {
+  // The gradient of token t's log decay is the sum over the pairs (s, r) with s < t <= r.
+  void decay_backward(int64_t head, const float* dstart, float* paths, float* sums) const {
     float from_state = 0;
     for (int t = count_ - 1; t >= 0; --t) {
       F32 crossing{};
       for (int at = 0; at <= t; at += kLanes) {
         const I32 s = lane_indices() + at;
-        const F32 dmix = s <= t ? load(dmix_[t] + at) : F32{};
-        const F32 dundo = s < t ? load(dundo_[t] + at) : F32{};
-        add_to(dqk_[t] + at, dmix * load(decay_[t] + at));
-        add_to(dkk_[t] + at, -dundo * load(decay_[t] + at));
-        add_to(paths + at, fma(dmix, load(mix_[t] + at), dundo * load(undo_[t] + at)));
+        const F32 dscores = s <= t ? load(dscores_[t] + at) : F32{};
+        const F32 dkey_scores = s < t ? load(dkey_scores_[t] + at) : F32{};
+        add_to(dqk_[t] + at, dscores * load(decay_[t] + at));
+        add_to(dkk_[t] + at, -dkey_scores * load(decay_[t] + at));
+        add_to(paths + at,
+               fma(dscores, load(scores_[t] + at), dkey_scores * load(key_scores_[t] + at)));
         crossing += s < t ? load(paths + at) : F32{};
       }
       from_state += dstart[t];
       const float dlog = reduce_sum(crossing) + from_state;
-      sums[0] += dlog * gates_.step[t];
-      sums[1] += grads_.dt[row_ + t][head] = dlog * in_.a[0][head] * gates_.slope[t];
+      sums[0] += dlog * gates_.delta[t];
+      sums[1] += grads_.dt[row_ + t][head] = dlog * in_.a[0][head] * gates_.delta_derivative[t];
     }
   }
 
   void write_key_gradients() const {
-    const Product lower{count_, keys_, count_, Triangle::kLowerLeft};
-    const Product upper{count_, keys_, count_, Triangle::kUpperLeft};
-    multiply(dq_, dqk_, k_, lower, dq_);
-    multiply(dk_, transposed(dqk_), q_, upper, dk_);
-    multiply(dk_, dkk_, k_, lower, dk_);
-    multiply(dk_, transposed(dkk_), k_, upper, dk_);
-    through_norm(grads_.q, dq_, q_, q_factors_, q_scale_);
-    through_norm(grads_.k, dk_, k_, k_factors_, 1);
+    const MatmulShape lower{count_, key_size_, count_, Triangle::kLowerLhs};
+    const MatmulShape upper{count_, key_size_, count_, Triangle::kUpperLhs};
+    matmul(dq_, dqk_, k_, lower, dq_);
+    matmul(dk_, transposed(dqk_), q_, upper, dk_);
+    matmul(dk_, dkk_, k_, lower, dk_);
+    matmul(dk_, transposed(dkk_), k_, upper, dk_);
+    l2_norm_backward(grads_.q, dq_, q_, q_factors_, q_scale_);
+    l2_norm_backward(grads_.k, dk_, k_, k_factors_, 1);
   }
 
-  void through_norm(Matrix to, Matrix dx, Matrix x, const float* factors, float scale) const {
+  void l2_norm_backward(Matrix to, Matrix dx, Matrix x, const float* factors, float scale) const {
     for (int64_t t = 0; t < count_; ++t) {
-      add_row(dx[t], x[t], -dot(dx[t], x[t], keys_) / (scale * scale), keys_);
-      scale_row(dx[t], dx[t], factors[t], keys_);
+      add_row(dx[t], x[t], -dot(dx[t], x[t], key_size_) / (scale * scale), key_size_);
+      scale_row(dx[t], dx[t], factors[t], key_size_);
     }
-    unpack(to.at(row_, key_head_ * keys_), dx, count_, keys_);
+    unpack(to.at(row_, key_head_ * key_size_), dx, count_, key_size_);
   }
 
   const GatedDeltaRuleShape& shape_;
-  const int64_t keys_, values_, served_;
+  const int64_t key_size_, value_size_, value_heads_;
   const float q_scale_;
-  DeltaTensors in_, grads_;
+  GatedDeltaRuleTensors in_, grads_;
   int64_t key_head_ = 0, row_ = 0, count_ = 0;
   Gates gates_ = {};
   float q_factors_[kChunk], k_factors_[kChunk];
-  Matrix q_, k_, dq_, dk_, key_part_, kt_, ut_, flipped_, slots_;
+  Matrix q_, k_, dq_, dk_, key_part_, kt_, ut_, transposed_state_, slots_;
   Matrix error_, u_, dy_, du_, dv_, result_;
-  // mix = D q k^T, and undo = -D k k^T below the diagonal.
-  Matrix qk_, kk_, dqk_, dkk_, decay_, mix_, undo_, dmix_, dundo_;
+  // scores_ = D q k^T, and key_scores_ = -D k k^T below the diagonal.
+  Matrix qk_, kk_, dqk_, dkk_, decay_, scores_, key_scores_, dscores_, dkey_scores_;
 };
 
 }  // namespace
 
 template <>
 void gated_delta_rule<kIsa>(const GatedDeltaRuleShape& shape, const Offsets& offsets,
-                            const DeltaTensors& in, const DeltaTensors* grads, const Team& team) {
-  const std::vector<Span> spans = spans_of(offsets);
-  const Scratch sums(grads ? spans.size() : 0, 2 * shape.heads);
-  const auto task = [&](KeyHead& head, int64_t index) {
-    head.select(in, grads, index % shape.key_heads);
-    const int64_t span = index / shape.key_heads;
-    for (int64_t s = spans[span].first; s < spans[span].end; ++s) {
+                            const GatedDeltaRuleTensors& in, const GatedDeltaRuleTensors* grads,
+                            const OmpPool& pool) {
+  const std::vector<SequenceGroup> sequence_groups = group_sequences(offsets);
+  const Scratch sums(grads ? sequence_groups.size() : 0, 2 * shape.heads);
+  const auto task = [&](DeltaRuleWorker& worker, int64_t index) {
+    worker.select(in, grads, index % shape.key_heads);
+    const int64_t group = index / shape.key_heads;
+    for (int64_t s = sequence_groups[group].first; s < sequence_groups[group].end; ++s) {
       if (grads)
-        head.backward(s, offsets[s], offsets[s + 1], {sums[span], 2});
+        worker.backward(s, offsets[s], offsets[s + 1], {sums[group], 2});
       else
-        head.forward(s, offsets[s], offsets[s + 1]);
+        worker.forward(s, offsets[s], offsets[s + 1]);
     }
   };
   const int64_t saved_chunks = grads ? ceil_div(longest_sequence(offsets), kChunk) : 0;
-  run_workers<KeyHead>(team, spans.size() * shape.key_heads, task, shape, saved_chunks);
+  run_workers<DeltaRuleWorker>(pool, sequence_groups.size() * shape.key_heads, task, shape,
+                               saved_chunks);
   if (!grads) return;
 
   const Matrix total{sums[0], 2};
-  sum_parts(total[0], sums.parts(), spans.size(), 2 * shape.heads);
+  sum_partials(total[0], sums.parts(), sequence_groups.size(), 2 * shape.heads);
   for (int64_t head = 0; head < shape.heads; ++head) {
     grads->a[0][head] = total[head][0];
     if (grads->dt_bias) grads->dt_bias[0][head] = total[head][1];

@@ -1,18 +1,19 @@
-// Forward and backward passes over sequences laid end to end. unpad/nn/packed.py defines the ops.
+// Training kernels: forward and backward passes over packed sequences, which are [token][channel]
+// matrices with no padding. unpad/nn/packed.py defines the ops.
 //
-// Work is cut into tasks by shapes and offsets alone, and tasks' partial sums are added in order,
-// so no bit of a result depends on the number of threads or their timing.
+// The split into tasks depends only on shapes and offsets, and the tasks' partial sums are added in
+// order, so results are bitwise reproducible for any number of threads.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
 #include "runtime/isa.h"
-#include "runtime/team.h"
+#include "runtime/omp_pool.h"
 
 namespace unpad::train {
 
-// Rows of adjacent floats. An optional argument that was not given has no data.
+// A row-major float view. `data` is null for an absent optional argument.
 struct Matrix {
   float* data = nullptr;
   int64_t stride = 0;
@@ -24,11 +25,11 @@ struct Matrix {
   explicit operator bool() const { return data; }
 };
 
-// Where each sequence starts, then the number of tokens.
+// Where each sequence starts, then the total number of tokens (cu_seqlens).
 using Offsets = std::vector<int64_t>;
 
-// An op's tensors. Its backward takes a second set, for their gradients: it reads those of the
-// outputs and writes those of the inputs.
+// An op's tensors. The backward pass takes a second such struct for the gradients: it reads the
+// outputs' gradients and writes the inputs'.
 struct ConvTensors {
   Matrix x, weight, bias, y;
 };
@@ -37,7 +38,7 @@ struct ConvShape {
   bool silu;
 };
 
-// States have a row of channels x state size for each sequence.
+// `initial` and `final` are [sequence][channels * state size].
 struct ScanTensors {
   Matrix x, dt, a, b, c, skip, dt_bias, gate, initial, y, final;
 };
@@ -51,8 +52,8 @@ struct Mamba2ScanShape {
   float dt_min, dt_max;
 };
 
-// States have a row of heads x key size x value size for each sequence.
-struct DeltaTensors {
+// `initial` and `final` are [sequence][heads * key size * value size].
+struct GatedDeltaRuleTensors {
   Matrix q, k, v, dt, a, beta, dt_bias, initial, y, final;
 };
 struct GatedDeltaRuleShape {
@@ -69,7 +70,7 @@ struct NormShape {
 };
 
 struct AttentionTensors {
-  Matrix q, k, v, slopes, y, log_sums;
+  Matrix q, k, v, slopes, y, logsumexps;
 };
 struct AttentionShape {
   int64_t heads, kv_heads, head_size, window;
@@ -77,23 +78,23 @@ struct AttentionShape {
   uint32_t seed;
 };
 
-// Each runs forward when `grads` is null, and backward otherwise.
+// Each kernel runs forward when `grads` is null, and backward otherwise.
 template <Isa>
 void causal_conv(const ConvShape&, const Offsets&, const ConvTensors&, const ConvTensors* grads,
-                 const Team&);
+                 const OmpPool&);
 template <Isa>
 void selective_scan(const SelectiveScanShape&, const Offsets&, const ScanTensors&,
-                    const ScanTensors* grads, const Team&);
+                    const ScanTensors* grads, const OmpPool&);
 template <Isa>
 void mamba2_scan(const Mamba2ScanShape&, const Offsets&, const ScanTensors&,
-                 const ScanTensors* grads, const Team&);
+                 const ScanTensors* grads, const OmpPool&);
 template <Isa>
-void gated_delta_rule(const GatedDeltaRuleShape&, const Offsets&, const DeltaTensors&,
-                      const DeltaTensors* grads, const Team&);
+void gated_delta_rule(const GatedDeltaRuleShape&, const Offsets&, const GatedDeltaRuleTensors&,
+                      const GatedDeltaRuleTensors* grads, const OmpPool&);
 template <Isa>
-void gated_norm(const NormShape&, const NormTensors&, const NormTensors* grads, const Team&);
+void gated_norm(const NormShape&, const NormTensors&, const NormTensors* grads, const OmpPool&);
 template <Isa>
 void attention(const AttentionShape&, const Offsets&, const AttentionTensors&,
-               const AttentionTensors* grads, const Team&);
+               const AttentionTensors* grads, const OmpPool&);
 
 }  // namespace unpad::train

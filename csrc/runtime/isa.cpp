@@ -13,17 +13,17 @@
 namespace unpad {
 namespace {
 
-struct Candidate {
+struct IsaInfo {
   const char* name;
   Isa isa;
-  bool usable;
+  bool supported;
 };
 
 #if defined(__x86_64__)
 
-// The builtin also checks that the system saves the registers. Not every compiler's knows F16C or
-// AVX-VNNI, which need the same registers as AVX2, so those come from CPUID.
-std::vector<Candidate> tuned_sets() {
+// __builtin_cpu_supports also checks that the OS saves the vector registers. Some compilers'
+// builtin lacks F16C and AVX-VNNI, so those come from CPUID; they use the same registers as AVX2.
+std::vector<IsaInfo> detect_simd_isas() {
   unsigned a, b, c, d;
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c >> 29 & 1;
   const bool vex_vnni = __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 &&
@@ -42,7 +42,7 @@ std::vector<Candidate> tuned_sets() {
 
 bool has_dot_product() {
 #if defined(__APPLE__)
-  // Every Mac with Apple silicon has it, but macOS 11 does not know the name.
+  // All Apple silicon has the dot product, but macOS 11 lacks this sysctl, so failure means yes.
   int present = 0;
   size_t size = sizeof present;
   return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) != 0 || present;
@@ -54,40 +54,40 @@ bool has_dot_product() {
 #endif
 }
 
-std::vector<Candidate> tuned_sets() {
+std::vector<IsaInfo> detect_simd_isas() {
   return {{"neon_dot", Isa::kNeonDot, has_dot_product()}, {"neon", Isa::kNeon, true}};
 }
 
 #else
 
-std::vector<Candidate> tuned_sets() { return {}; }
+std::vector<IsaInfo> detect_simd_isas() { return {}; }
 
 #endif
 
-// Asked once: CPUID takes microseconds in a virtual machine.
-const std::vector<Candidate>& usable_sets() {
-  static const auto usable = [] {
-    auto sets = tuned_sets();
-    std::erase_if(sets, [](const Candidate& set) { return !set.usable; });
-    sets.push_back({"portable", Isa::kPortable, true});
-    return sets;
+// Cached: CPUID takes microseconds in a virtual machine.
+const std::vector<IsaInfo>& supported_isas() {
+  static const auto supported = [] {
+    auto isas = detect_simd_isas();
+    std::erase_if(isas, [](const IsaInfo& info) { return !info.supported; });
+    isas.push_back({"portable", Isa::kPortable, true});
+    return isas;
   }();
-  return usable;
+  return supported;
 }
 
 }  // namespace
 
-std::vector<std::string> usable_isas() {
+std::vector<std::string> supported_isa_names() {
   std::vector<std::string> names;
-  for (const Candidate& set : usable_sets()) names.push_back(set.name);
+  for (const IsaInfo& info : supported_isas()) names.push_back(info.name);
   return names;
 }
 
-Isa isa_named(const std::string& name) {
-  for (const Candidate& set : usable_sets()) {
-    if (name == set.name) return set.isa;
+Isa parse_isa(const std::string& name) {
+  for (const IsaInfo& info : supported_isas()) {
+    if (name == info.name) return info.isa;
   }
-  throw std::invalid_argument("instruction set is not usable here");
+  throw std::invalid_argument("this CPU does not support the instruction set");
 }
 
 }  // namespace unpad

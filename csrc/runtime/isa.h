@@ -1,8 +1,8 @@
-// Instruction sets. A kernel is a function template over Isa: its header declares it, and its
-// source, compiled once per set, defines the specialisation for simd::kIsa.
+// Instruction set (ISA) dispatch. A kernel is a function template over Isa. Its header declares it;
+// its source is compiled once per ISA and defines the specialisation for simd::kIsa.
 //
-// Some sets only add a dot product of bytes to another, their base. They compile the kernels that
-// multiply integers, and run their base's build of the rest.
+// The VNNI and NEON dot ISAs only add an int8 dot product to a base ISA. They compile just the
+// integer kernels, and use their base's build of every other kernel.
 #pragma once
 
 #include <string>
@@ -12,20 +12,20 @@ namespace unpad {
 
 enum class Isa { kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeon, kNeonDot };
 
-constexpr Isa base_of(Isa isa) {
+constexpr Isa base_isa(Isa isa) {
   return isa == Isa::kAvxVnni      ? Isa::kAvx2
          : isa == Isa::kAvx512Vnni ? Isa::kAvx512
          : isa == Isa::kNeonDot    ? Isa::kNeon
                                    : isa;
 }
 
-// Names of the sets that this processor runs, best first.
-std::vector<std::string> usable_isas();
+// The ISAs that this CPU supports, fastest first.
+std::vector<std::string> supported_isa_names();
 
-// Throws std::invalid_argument unless the set is usable.
-Isa isa_named(const std::string& name);
+// Throws std::invalid_argument unless this CPU supports the ISA.
+Isa parse_isa(const std::string& name);
 
-// Calls body.operator()<I>() with the set as a constant.
+// Calls body.operator()<I>() with `isa` as the compile-time constant I.
 template <class Body>
 decltype(auto) dispatch([[maybe_unused]] Isa isa, Body&& body) {
 #if defined(__x86_64__)
@@ -42,10 +42,11 @@ decltype(auto) dispatch([[maybe_unused]] Isa isa, Body&& body) {
 
 }  // namespace unpad
 
-// UNPAD_DISPATCH(isa, kernel, arguments...) calls kernel<base_of(isa)>(arguments...).
+// UNPAD_DISPATCH(isa, kernel, arguments...) calls kernel<base_isa(isa)>(arguments...).
 #define UNPAD_DISPATCH(isa, kernel, ...) \
-  ::unpad::dispatch(isa, [&]<::unpad::Isa I>() { return kernel<::unpad::base_of(I)>(__VA_ARGS__); })
+  ::unpad::dispatch(isa,                 \
+                    [&]<::unpad::Isa I>() { return kernel<::unpad::base_isa(I)>(__VA_ARGS__); })
 
-// The same for a kernel that every set compiles: CMakeLists.txt lists their sources.
+// Calls kernel<isa>, for the kernels that every ISA compiles (integer_sources in CMakeLists.txt).
 #define UNPAD_DISPATCH_INTEGER(isa, kernel, ...) \
   ::unpad::dispatch(isa, [&]<::unpad::Isa I>() { return kernel<I>(__VA_ARGS__); })

@@ -27,7 +27,7 @@ Memory::Memory(int64_t bytes) : size_(bytes) {
                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping_ == MAP_FAILED) throw std::bad_alloc();
   data_ = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<intptr_t>(mapping_), kHugePage));
-  // AddressSanitizer knows nothing of mappings, and would miss a step into the slack.
+  // AddressSanitizer does not track mmap, so poison the bytes past the end to catch overruns.
   ASAN_POISON_MEMORY_REGION(data_ + bytes, kGuardBytes);
 #ifdef MADV_HUGEPAGE
   madvise(data_, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);

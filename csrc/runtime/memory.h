@@ -7,7 +7,7 @@ namespace unpad {
 
 class ThreadPool;
 
-// Zeroed address space that takes memory only as it is touched, in huge pages where it can.
+// An anonymous mmap: zero-filled, committed on first touch, in huge pages where available.
 class Memory {
  public:
   explicit Memory(int64_t bytes);
@@ -18,10 +18,10 @@ class Memory {
   uint8_t* data() const { return data_; }
   int64_t size() const { return size_; }
 
-  // The start of a range, after checking that it lies inside and is aligned for vectors.
+  // A pointer to `offset`. Throws unless the range is in bounds and 64-byte aligned.
   uint8_t* range(int64_t offset, int64_t bytes) const;
 
-  // Has the system supply all of it now, where it can.
+  // Prefaults every page in parallel, where the OS supports that.
   void populate(ThreadPool& pool);
 
  private:

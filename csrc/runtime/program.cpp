@@ -3,34 +3,32 @@
 #include <chrono>
 #include <cstring>
 
-#include "kernels/integer_product.h"
+#include "kernels/integer_matmul.h"
 
 namespace unpad {
 
-Program::Program(Processor& processor, int rows, int64_t arena_bytes,
-                 int64_t scratch_bytes_per_thread)
+Program::Program(CpuContext& cpu, int rows, int64_t arena_bytes, int64_t scratch_bytes_per_thread)
     : limits{.rows = rows},
-      processor_(processor),
+      cpu_(cpu),
       arena_(std::make_shared<Memory>(arena_bytes)),
       scratch_(std::make_shared<Memory>(
-          std::clamp<int64_t>(scratch_bytes_per_thread, 0, int64_t{1} << 40) *
-          processor.pool.threads())),
+          std::clamp<int64_t>(scratch_bytes_per_thread, 0, int64_t{1} << 40) * cpu.pool.threads())),
       scratch_bytes_per_thread_(scratch_bytes_per_thread) {
   require(rows >= 1 && rows <= 1 << 20, "the number of rows is out of range");
   require(scratch_bytes_per_thread >= 0 && scratch_bytes_per_thread % 64 == 0,
           "scratch is not aligned");
 }
 
-Program::Program(const Program& beside, int rows)
-    : limits{.rows = rows, .page_pools = beside.limits.page_pools},
-      processor_(beside.processor_),
-      arena_(beside.arena_),
-      scratch_(beside.scratch_),
-      scratch_bytes_per_thread_(beside.scratch_bytes_per_thread_) {
-  require(rows >= 1 && rows <= beside.limits.rows, "the number of rows is out of range");
+Program::Program(const Program& parent, int rows)
+    : limits{.rows = rows, .page_pools = parent.limits.page_pools},
+      cpu_(parent.cpu_),
+      arena_(parent.arena_),
+      scratch_(parent.scratch_),
+      scratch_bytes_per_thread_(parent.scratch_bytes_per_thread_) {
+  require(rows >= 1 && rows <= parent.limits.rows, "the number of rows is out of range");
 }
 
-void Program::check(const View& view, int width) const {
+void Program::check_view(const View& view, int width) const {
   require(view.width == width && width > 0 && view.stride >= width, "a value has the wrong width");
   require(width <= 1 << 24, "a value is too wide");
   const int64_t bytes = (int64_t{view.stride} * (limits.rows - 1) + width) * sizeof(float);
@@ -39,38 +37,38 @@ void Program::check(const View& view, int width) const {
       "a value lies outside the arena");
 }
 
-void Program::need_scratch(int64_t bytes) const {
+void Program::require_scratch(int64_t bytes) const {
   require(bytes <= scratch_bytes_per_thread_, "too little scratch memory");
 }
 
-const float* Program::keep(std::span<const float> values) {
-  return values.empty() ? nullptr : kept_.emplace_back(values.begin(), values.end()).data();
+const float* Program::copy_constant(std::span<const float> values) {
+  return values.empty() ? nullptr : constants_.emplace_back(values.begin(), values.end()).data();
 }
 
 void Program::add(const char* name, Instruction instruction) {
-  const auto lock = processor_.pool.lock();
+  const auto lock = cpu_.pool.lock();
   instructions_.push_back({name, std::move(instruction)});
 }
 
-const Upcoming& Program::reads(const Upcoming& weights) {
-  const auto lock = processor_.pool.lock();
-  weights_.back() = weights;
-  return weights_.emplace_back(weights_.front());
+const PrefetchHint& Program::register_weights(const PrefetchHint& weights) {
+  const auto lock = cpu_.pool.lock();
+  prefetch_hints_.back() = weights;
+  return prefetch_hints_.emplace_back(prefetch_hints_.front());
 }
 
-bool Program::run(Step& step, std::span<Readout> readouts) {
+bool Program::run(Step& step, std::span<SampleParams> params) {
   using Clock = std::chrono::steady_clock;
-  const auto lock = processor_.pool.lock();
+  const auto lock = cpu_.pool.lock();
   step.check_and_index(limits);
-  require(readouts.size() == (vocabulary ? step.output_rows.size() : 0),
-          "each output row needs one readout");
+  require(params.size() == (vocabulary ? step.output_rows.size() : 0),
+          "each output row needs one SampleParams");
   copy_pages(step);
-  const Workspace workspace{processor_.pool, scratch_->data(), scratch_bytes_per_thread_,
-                            UNPAD_DISPATCH_INTEGER(processor_.isa, integer_kernels)};
-  const Frame frame{processor_.isa, step, readouts, arena_->data(), workspace, interrupted_};
+  const Workspace workspace{cpu_.pool, scratch_->data(), scratch_bytes_per_thread_,
+                            UNPAD_DISPATCH_INTEGER(cpu_.isa, integer_kernels)};
+  const StepContext ctx{cpu_.isa, step, params, arena_->data(), workspace, interrupted_};
   for (Entry& entry : instructions_) {
     const auto start = profiling_ ? Clock::now() : Clock::time_point{};
-    entry.run(frame);
+    entry.run(ctx);
     if (profiling_) entry.seconds += std::chrono::duration<double>(Clock::now() - start).count();
     if (interrupted_.load(std::memory_order_relaxed)) return false;
   }
@@ -78,25 +76,25 @@ bool Program::run(Step& step, std::span<Readout> readouts) {
 }
 
 void Program::replay(int first, int rows, int source, int target) {
-  const auto lock = processor_.pool.lock();
-  require(first >= 0 && rows >= 1 && rows <= limits.ring.count - first,
-          "the rows are outside the ring");
+  const auto lock = cpu_.pool.lock();
+  require(first >= 0 && rows >= 1 && rows <= limits.replay_buffer.count - first,
+          "the rows are outside the replay buffer");
   require(source >= -1 && source < limits.slots.count && target >= 0 && target < limits.slots.count,
           "a slot is outside the pool");
   const Step step{
       .offsets = {first, first + rows}, .source_slots = {source}, .target_slots = {target}};
-  const Workspace workspace{processor_.pool, nullptr, 0, nullptr};
-  const Frame frame{processor_.isa, step, {}, limits.ring.data, workspace, interrupted_};
-  for (const Instruction& instruction : replays) instruction(frame);
+  const Workspace workspace{cpu_.pool, nullptr, 0, nullptr};
+  const StepContext ctx{cpu_.isa, step, {}, limits.replay_buffer.data, workspace, interrupted_};
+  for (const Instruction& instruction : replays) instruction(ctx);
 }
 
-// Each task takes the same slice of every page, which keeps the copies in order.
+// Each task copies the same byte range of every page, so dependent copies still happen in order.
 void Program::copy_pages(const Step& step) {
   constexpr int64_t kSlice = 32 << 10;
   for (size_t group = 0; group < step.tables.size(); ++group) {
     const Indices& copies = step.tables[group].copies;
-    const Pool& pool = limits.page_pools[group];
-    processor_.pool.run(copies.empty() ? 0 : ceil_div(pool.stride, kSlice), [&](int task, int) {
+    const BlockPool& pool = limits.page_pools[group];
+    cpu_.pool.run(copies.empty() ? 0 : ceil_div(pool.stride, kSlice), [&](int task, int) {
       uint8_t* slice = pool.data + task * kSlice;
       for (size_t i = 0; i < copies.size(); i += 2)
         std::memmove(slice + copies[i + 1] * pool.stride, slice + copies[i] * pool.stride,

@@ -1,4 +1,5 @@
-// The executor: a list of instructions over a planned arena. A step walks it once.
+// The executor: a list of instructions whose activations live at planned offsets in one arena. Each
+// step runs the list once.
 #pragma once
 
 #include <atomic>
@@ -7,32 +8,32 @@
 #include <memory>
 #include <string>
 
-#include "kernels/readout.h"
+#include "kernels/sampler.h"
+#include "runtime/cpu_context.h"
 #include "runtime/memory.h"
-#include "runtime/processor.h"
 #include "runtime/step.h"
 
 namespace unpad {
 
-// A value's place in the arena. A width of 0 means that an optional value is absent.
+// A 2-D float tensor in the arena. Width 0 marks an absent optional input.
 struct View {
   int64_t offset = 0;  // bytes
   int width = 0;
-  int stride = 0;        // floats
-  bool outputs = false;  // has a row per output, not per token
+  int stride = 0;           // floats
+  bool per_output = false;  // one row per output row, instead of one per token
 };
 
-// What an instruction sees while it runs.
-struct Frame {
+// The arguments of every instruction during one step.
+struct StepContext {
   Isa isa;
   const Step& step;
-  std::span<Readout> readouts;
+  std::span<SampleParams> params;
   uint8_t* arena;
   Workspace workspace;
   const std::atomic<bool>& interrupted;
 
   const RowIndices& indices(const View& view) const {
-    return view.outputs ? step.outputs : step.all;
+    return view.per_output ? step.outputs : step.all;
   }
   Rows rows(const View& view) const {
     if (!view.width) return {};
@@ -43,34 +44,38 @@ struct Frame {
 
 class Program {
  public:
-  using Instruction = std::function<void(const Frame&)>;
+  using Instruction = std::function<void(const StepContext&)>;
 
-  Program(Processor& processor, int rows, int64_t arena_bytes, int64_t scratch_bytes_per_thread);
-  // An empty program over another's threads, arena, scratch and pages. Their steps take turns.
-  Program(const Program& beside, int rows);
+  Program(CpuContext& cpu, int rows, int64_t arena_bytes, int64_t scratch_bytes_per_thread);
+  // An empty program that shares the parent's threads, arena, scratch and KV pages. The two never
+  // run at the same time.
+  Program(const Program& parent, int rows);
 
   StepLimits limits;
-  int vocabulary = 0;                // once there is a head
-  int64_t ring_bytes_taken = 0;      // of each of the ring's rows
-  std::vector<Instruction> replays;  // each recurrent op again, with the ring as its arena
+  int vocabulary = 0;                 // 0 until the LM head is added
+  int64_t replay_row_bytes_used = 0;  // allocated so far in each replay buffer row
+  std::vector<Instruction> replays;   // the recurrent ops, with the replay buffer as their arena
 
-  // For those who add instructions. Each throws unless the memory is there.
-  void check(const View& view, int width) const;
+  // Used while building the program. Each throws if the memory is out of bounds.
+  void check_view(const View& view, int width) const;
   uint8_t* arena_range(int64_t offset, int64_t bytes) const { return arena_->range(offset, bytes); }
-  void need_scratch(int64_t bytes) const;
-  // A copy that lives as long as the program; null for no values.
-  const float* keep(std::span<const float> values);
+  void require_scratch(int64_t bytes) const;
+  // Returns a copy that lives as long as the program, or null if `values` is empty.
+  const float* copy_constant(std::span<const float> values);
   void add(const char* name, Instruction instruction);
-  // Says which weights the next instruction reads. The result will name the ones after them.
-  const Upcoming& reads(const Upcoming& weights);
+  // Registers the weights of the instruction being added. The returned hint is updated later to
+  // describe the next weights in the program, which that instruction can prefetch.
+  const PrefetchHint& register_weights(const PrefetchHint& weights);
 
-  // False if it was interrupted, in which case the state that the step writes is undefined.
-  bool run(Step& step, std::span<Readout> readouts);
-  // Leaves in the target slot what becomes of the source after some of the ring's rows.
+  // Returns false if interrupted; the KV cache rows and state that the step writes are then
+  // undefined.
+  bool run(Step& step, std::span<SampleParams> params);
+  // Advances the recurrent state in slot `source` over replay buffer rows [first, first + rows),
+  // into slot `target`. Speculative decoding uses this to keep only the accepted draft tokens.
   void replay(int first, int rows, int source, int target);
   void interrupt(bool wanted) { interrupted_ = wanted; }
 
-  // Seconds by instruction name since profiling was switched on. Call either between steps.
+  // Seconds per instruction since start_profile(). Call both only between steps.
   void start_profile();
   std::vector<std::pair<std::string, double>> profile() const;
 
@@ -83,12 +88,13 @@ class Program {
 
   void copy_pages(const Step& step);
 
-  Processor& processor_;
+  CpuContext& cpu_;
   std::shared_ptr<Memory> arena_, scratch_;
   const int64_t scratch_bytes_per_thread_;
   std::vector<Entry> instructions_;
-  std::vector<std::vector<float>> kept_;
-  std::deque<Upcoming> weights_{Upcoming{}};  // in order, then the first again, for the next step
+  std::vector<std::vector<float>> constants_;
+  // In program order. The last entry repeats the first, to prefetch for the next step.
+  std::deque<PrefetchHint> prefetch_hints_{PrefetchHint{}};
   std::atomic<bool> interrupted_{false};
   bool profiling_ = false;
 };

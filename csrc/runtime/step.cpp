@@ -8,20 +8,20 @@
 namespace unpad {
 namespace {
 
-bool within(std::span<const int32_t> values, int low, int end) {
+bool all_in_range(std::span<const int32_t> values, int low, int end) {
   return std::all_of(values.begin(), values.end(), [&](int x) { return low <= x && x < end; });
 }
 
-bool partitions(const Indices& offsets, size_t total) {
+bool valid_offsets(const Indices& offsets, size_t total) {
   return !offsets.empty() && offsets.front() == 0 && size_t(offsets.back()) == total &&
          std::is_sorted(offsets.begin(), offsets.end());
 }
 
-void check_table(const Step& step, const PageTable& table, const Pool& pool) {
-  require(
-      table.offsets.size() == step.offsets.size() && partitions(table.offsets, table.pages.size()),
-      "page offsets do not match the pages");
-  require(table.copies.size() % 2 == 0 && within(table.copies, 0, pool.count),
+void check_page_table(const Step& step, const PageTable& table, const BlockPool& pool) {
+  require(table.offsets.size() == step.offsets.size() &&
+              valid_offsets(table.offsets, table.pages.size()),
+          "page offsets do not match the pages");
+  require(table.copies.size() % 2 == 0 && all_in_range(table.copies, 0, pool.count),
           "a page copy is outside the pool");
   for (int sequence = 0; sequence < step.sequences(); ++sequence) {
     const int oldest = step.all.positions[step.offsets[sequence]];
@@ -31,7 +31,7 @@ void check_table(const Step& step, const PageTable& table, const Pool& pool) {
     require(end <= table.offsets[sequence + 1] - table.offsets[sequence],
             "a sequence has too few pages");
     const std::span pages(table.pages.data() + table.offsets[sequence] + first, end - first);
-    require(within(pages, 0, pool.count), "a page is outside the pool");
+    require(all_in_range(pages, 0, pool.count), "a page is outside the pool");
   }
 }
 
@@ -41,9 +41,9 @@ void Step::check_and_index(const StepLimits& limits) {
   const size_t rows = all.tokens.size();
   require(rows >= 1 && rows <= size_t(limits.rows), "the step has no rows, or too many");
   require(all.positions.size() == rows, "tokens and positions differ in length");
-  require(within(all.tokens, 0, limits.tokens), "a token is outside the vocabulary");
-  require(within(all.positions, 0, limits.positions), "a position is out of range");
-  require(partitions(offsets, rows), "offsets do not match the tokens");
+  require(all_in_range(all.tokens, 0, limits.tokens), "a token is outside the vocabulary");
+  require(all_in_range(all.positions, 0, limits.positions), "a position is out of range");
+  require(valid_offsets(offsets, rows), "offsets do not match the tokens");
 
   all.sequences.resize(rows);
   for (int sequence = 0; sequence < sequences(); ++sequence) {
@@ -56,7 +56,7 @@ void Step::check_and_index(const StepLimits& limits) {
     }
   }
 
-  require(within(output_rows, 0, rows), "an output row is outside the step");
+  require(all_in_range(output_rows, 0, rows), "an output row is outside the step");
   require(std::ranges::adjacent_find(output_rows, std::greater_equal<>()) == output_rows.end(),
           "output rows do not ascend");
   for (auto field : {&RowIndices::tokens, &RowIndices::positions, &RowIndices::sequences}) {
@@ -66,15 +66,16 @@ void Step::check_and_index(const StepLimits& limits) {
 
   require(tables.size() == limits.page_pools.size(), "each cache group needs one page table");
   for (size_t group = 0; group < tables.size(); ++group)
-    check_table(*this, tables[group], limits.page_pools[group]);
-  require(replay_rows.size() <= size_t(limits.ring.count) && within(replay_rows, 0, rows),
-          "the rows to keep do not fit the ring, or are outside the step");
+    check_page_table(*this, tables[group], limits.page_pools[group]);
+  require(replay_rows.size() <= size_t(limits.replay_buffer.count) &&
+              all_in_range(replay_rows, 0, rows),
+          "replay rows do not fit the replay buffer, or are outside the step");
   if (limits.slots.data) {
     require(int(source_slots.size()) == sequences() && int(target_slots.size()) == sequences(),
             "each sequence needs a source and a target slot");
-    require(
-        within(source_slots, -1, limits.slots.count) && within(target_slots, 0, limits.slots.count),
-        "a slot is outside the pool");
+    require(all_in_range(source_slots, -1, limits.slots.count) &&
+                all_in_range(target_slots, 0, limits.slots.count),
+            "a slot is outside the pool");
   }
 }
 

@@ -1,4 +1,4 @@
-// A step's indices, copied in and checked once, so that kernels can trust them.
+// The indices of one step's batch, copied from Python and validated once so kernels can trust them.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +9,8 @@ namespace unpad {
 
 using Indices = std::vector<int32_t>;
 
-// Equal pieces of memory: a cache group's pages, the slots, or the ring's rows.
-struct Pool {
+// Equal-sized blocks: a cache group's KV pages, recurrent state slots, or replay buffer rows.
+struct BlockPool {
   uint8_t* data = nullptr;
   int64_t stride = 0;
   int count = 0;
@@ -21,7 +21,7 @@ struct PageTable {
   Indices pages, offsets, copies;
 };
 
-// For each token row, or each output row.
+// One entry per token row, or per output row.
 struct RowIndices {
   Indices tokens, positions, sequences;
 };
@@ -30,8 +30,8 @@ struct StepLimits {
   int rows;
   int tokens = INT32_MAX;
   int positions = 1 << 30;
-  std::vector<Pool> page_pools;
-  Pool slots, ring;
+  std::vector<BlockPool> page_pools;
+  BlockPool slots, replay_buffer;
 };
 
 struct Step {
@@ -39,11 +39,11 @@ struct Step {
   Indices offsets, output_rows;
   std::vector<PageTable> tables;
   Indices source_slots, target_slots;
-  Indices replay_rows;  // recurrent ops keep their inputs of these rows, in this order
+  Indices replay_rows;  // rows whose recurrent-op inputs are saved to the replay buffer, in order
 
   int sequences() const { return offsets.size() - 1; }
 
-  // Throws std::invalid_argument, or fills in all.sequences and outputs.
+  // Fills in all.sequences and outputs. Throws std::invalid_argument for any invalid index.
   void check_and_index(const StepLimits& limits);
 };
 

@@ -14,15 +14,15 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Long enough to bridge the Python between two steps; waking a sleeper costs about 100 us.
+// Covers the time spent in Python between two steps. Waking a sleeping worker costs about 100 us.
 constexpr auto kSpinBeforeSleep = std::chrono::microseconds(1000);
-constexpr auto kTimeBetweenMoves = std::chrono::milliseconds(20);
+constexpr auto kMigrationInterval = std::chrono::milliseconds(20);
 constexpr int kSpinsPerYield = 128;
-// Half of the smallest second-level cache in use.
-constexpr int64_t kMostLookahead = 256 << 10;
+// Half of the smallest L2 cache among current CPUs.
+constexpr int64_t kMaxPrefetchBytes = 256 << 10;
 
-// Spins, but lets a thread that has real work take the core now and then.
-bool relax(unsigned& spins) {
+// One iteration of a spin wait. Yields the core periodically, and returns true when it did.
+bool spin_pause(unsigned& spins) {
   if (++spins % kSpinsPerYield == 0) {
     std::this_thread::yield();
     return true;
@@ -43,9 +43,10 @@ int current_core() {
 #endif
 }
 
-// Linux often starts or wakes a worker on its caller's core, and can leave both there for tens of
-// milliseconds beside an idle one. A moment's change of affinity moves it at once.
-void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
+// Linux often starts or wakes a worker on the caller's core, and can leave both threads there for
+// tens of milliseconds while another core idles. Briefly excluding that core from the worker's
+// affinity mask migrates the worker at once.
+void migrate_off_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
 #ifdef __linux__
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) < threads) return;
@@ -55,21 +56,21 @@ void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
 #endif
 }
 
-struct Claim {
+struct TaskRange {
   uint32_t first, end;
 };
 
-// The owner takes one task from the front. A thief takes a few from the back, since memory is read
-// faster forwards, but leaves the owner twice as many.
-Claim claim(std::atomic<uint64_t>& bounds, bool own) {
+// The owner takes one task from the front of its queue. A thief takes a third of the tasks, up to
+// 8, from the back: several at once, because memory is read faster forwards.
+TaskRange take_tasks(std::atomic<uint64_t>& bounds, bool is_owner) {
   uint64_t seen = bounds.load(std::memory_order_relaxed);
   for (;;) {
     const uint32_t next = uint32_t(seen), end = uint32_t(seen >> 32);
     if (next >= end) return {0, 0};
     const uint32_t stolen = std::clamp((end - next) / 3, 1u, 8u);
-    const uint64_t rest = own ? seen + 1 : seen - (uint64_t{stolen} << 32);
+    const uint64_t rest = is_owner ? seen + 1 : seen - (uint64_t{stolen} << 32);
     if (bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire))
-      return own ? Claim{next, next + 1} : Claim{end - stolen, end};
+      return is_owner ? TaskRange{next, next + 1} : TaskRange{end - stolen, end};
   }
 }
 
@@ -89,10 +90,10 @@ struct ThreadPool::Workers {
 
 ThreadPool::ThreadPool(int threads) : threads_(threads), workers_(new Workers) {
   require(threads >= 1 && threads <= kMaxThreads, "thread count is out of range");
-  ranges_.reset(new Range[threads]);
+  queues_.reset(new WorkQueue[threads]);
   try {
     for (int thread = 1; thread < threads; ++thread)
-      workers_->threads.emplace_back([this, thread] { work(thread); });
+      workers_->threads.emplace_back([this, thread] { worker_loop(thread); });
   } catch (...) {
     stop();
     throw;
@@ -103,14 +104,14 @@ ThreadPool::~ThreadPool() {
   if (workers_->process == getpid())
     stop();
   else
-    (void)workers_.release();  // joining threads that a fork left behind would never return
+    (void)workers_.release();  // after a fork the workers do not exist, so join would hang
 }
 
 void ThreadPool::stop() {
   {
     std::lock_guard guard(workers_->mutex);
     stopping_ = true;
-    ++jobs_;
+    ++generation_;
   }
   workers_->wake.notify_all();
   for (auto& thread : workers_->threads) thread.join();
@@ -120,81 +121,81 @@ void ThreadPool::run_job(int tasks, const void* context, Call call) {
   if (const int core = current_core(); core != workers_->caller_core) workers_->caller_core = core;
   context_ = context;
   call_ = call;
-  unfinished_.store(tasks, std::memory_order_relaxed);
+  pending_tasks_.store(tasks, std::memory_order_relaxed);
   for (int thread = 0; thread < threads_; ++thread) {
     const uint64_t begin = first_task(tasks, thread, threads_);
     const uint64_t end = first_task(tasks, thread + 1, threads_);
-    ranges_[thread].bounds.store(end << 32 | begin, std::memory_order_release);
+    queues_[thread].bounds.store(end << 32 | begin, std::memory_order_release);
   }
-  ++jobs_;
+  ++generation_;
   if (sleepers_ > 0 && workers_->process == getpid()) {
     std::lock_guard guard(workers_->mutex);
     workers_->wake.notify_all();
   }
-  drain(0);
-  for (unsigned spins = 0; unfinished_.load(std::memory_order_acquire) > 0;) {
-    if (!look_ahead(callers_lookahead_, 0)) relax(spins);
+  run_tasks(0);
+  for (unsigned spins = 0; pending_tasks_.load(std::memory_order_acquire) > 0;) {
+    if (!prefetch_more(caller_cursor_, 0)) spin_pause(spins);
   }
 }
 
-// The job is read only after a claim: an unfinished task keeps it alive.
-void ThreadPool::drain(int thread) {
+// call_ and context_ are read only after taking a task: a pending task keeps the job alive.
+void ThreadPool::run_tasks(int thread) {
   for (int distance = 0; distance < threads_; ++distance) {
-    auto& bounds = ranges_[(thread + distance) % threads_].bounds;
+    auto& bounds = queues_[(thread + distance) % threads_].bounds;
     int finished = 0;
-    for (Claim taken; (taken = claim(bounds, distance == 0)).end;) {
+    for (TaskRange taken; (taken = take_tasks(bounds, distance == 0)).end;) {
       for (uint32_t task = taken.first; task < taken.end; ++task, ++finished)
         call_(context_, task, thread);
     }
-    // Before looking through the other ranges, which takes a while when there are many.
-    if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+    // Report now: scanning the other queues is slow when there are many threads.
+    if (finished) pending_tasks_.fetch_sub(finished, std::memory_order_release);
   }
 }
 
-void ThreadPool::expect(const Upcoming& upcoming) {
-  upcoming_part_bytes_.store(upcoming.part_bytes, std::memory_order_relaxed);
-  upcoming_parts_.store(upcoming.parts, std::memory_order_relaxed);
-  upcoming_data_.store(upcoming.data, std::memory_order_relaxed);
+void ThreadPool::set_prefetch_hint(const PrefetchHint& hint) {
+  hint_task_bytes_.store(hint.task_bytes, std::memory_order_relaxed);
+  hint_tasks_.store(hint.tasks, std::memory_order_relaxed);
+  hint_data_.store(hint.data, std::memory_order_relaxed);
 }
 
-// Fetches a few more lines. False when there is nothing left to fetch.
-bool ThreadPool::look_ahead(Lookahead& lookahead, int thread) const {
-  if (const uint8_t* data = upcoming_data_.load(std::memory_order_relaxed);
-      data != lookahead.source) {
-    const uint64_t part_bytes = upcoming_part_bytes_.load(std::memory_order_relaxed);
-    const int parts = upcoming_parts_.load(std::memory_order_relaxed);
-    const uintptr_t start = uintptr_t(data) + first_task(parts, thread, threads_) * part_bytes;
-    const uintptr_t end = uintptr_t(data) + first_task(parts, thread + 1, threads_) * part_bytes;
-    lookahead = {data, start, std::min<uintptr_t>(end, start + kMostLookahead)};
+// Prefetches a few more cache lines of the hint. Returns false when none are left.
+bool ThreadPool::prefetch_more(PrefetchCursor& cursor, int thread) const {
+  if (const uint8_t* data = hint_data_.load(std::memory_order_relaxed); data != cursor.source) {
+    const uint64_t task_bytes = hint_task_bytes_.load(std::memory_order_relaxed);
+    const int tasks = hint_tasks_.load(std::memory_order_relaxed);
+    const uintptr_t start = uintptr_t(data) + first_task(tasks, thread, threads_) * task_bytes;
+    const uintptr_t end = uintptr_t(data) + first_task(tasks, thread + 1, threads_) * task_bytes;
+    cursor = {data, start, std::min<uintptr_t>(end, start + kMaxPrefetchBytes)};
   }
-  if (lookahead.next >= lookahead.end) return false;
-  for (int line = 0; line < 4; ++line, lookahead.next += 64)
-    __builtin_prefetch(reinterpret_cast<const void*>(lookahead.next));
+  if (cursor.next >= cursor.end) return false;
+  for (int line = 0; line < 4; ++line, cursor.next += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(cursor.next));
   return true;
 }
 
-void ThreadPool::work(int thread) {
-  Clock::time_point moved{};
-  Lookahead lookahead;
+void ThreadPool::worker_loop(int thread) {
+  Clock::time_point last_migration{};
+  PrefetchCursor cursor;
   for (uint32_t seen = 0;;) {
     Clock::time_point idle_since{};
-    for (unsigned spins = 0; jobs_.load(std::memory_order_acquire) == seen;) {
-      if (look_ahead(lookahead, thread) || !relax(spins)) continue;
+    for (unsigned spins = 0; generation_.load(std::memory_order_acquire) == seen;) {
+      if (prefetch_more(cursor, thread) || !spin_pause(spins)) continue;
       if (idle_since == Clock::time_point{}) idle_since = Clock::now();
       if (Clock::now() - idle_since < kSpinBeforeSleep) continue;
       std::unique_lock guard(workers_->mutex);
       ++sleepers_;
-      workers_->wake.wait(guard, [&] { return jobs_ != seen; });
+      workers_->wake.wait(guard, [&] { return generation_ != seen; });
       --sleepers_;
     }
-    seen = jobs_.load(std::memory_order_acquire);
+    seen = generation_.load(std::memory_order_acquire);
     if (stopping_) return;
     const int core = current_core();
-    if (core >= 0 && core == workers_->caller_core && Clock::now() - moved > kTimeBetweenMoves) {
-      leave_core(core, threads_);
-      moved = Clock::now();
+    if (core >= 0 && core == workers_->caller_core &&
+        Clock::now() - last_migration > kMigrationInterval) {
+      migrate_off_core(core, threads_);
+      last_migration = Clock::now();
     }
-    drain(thread);
+    run_tasks(thread);
   }
 }
 

@@ -1,9 +1,9 @@
-// A persistent pool for jobs as short as a few microseconds.
+// A work-stealing thread pool for jobs as short as a few microseconds.
 //
-// Each thread owns a contiguous range of a job's tasks, so it streams through adjacent weights,
-// and steals from the far end of other ranges when it runs out. A job ends when its tasks are
-// done, not when every thread has checked in: a descheduled thread holds nobody up. A thread that
-// waits fetches the start of its share of the next weights, so memory stays busy between jobs.
+// Each thread starts with a contiguous range of the job's tasks, so it streams through adjacent
+// weights, and then steals from the back of other threads' ranges. There is no barrier: a job ends
+// when its tasks are done, so a descheduled idle thread delays nothing. Idle threads prefetch the
+// start of their share of the next matmul's weights, which keeps memory busy between jobs.
 #pragma once
 
 #include <atomic>
@@ -15,11 +15,11 @@
 
 namespace unpad {
 
-// Memory that a later job will read from end to end, a part to a task.
-struct Upcoming {
+// Memory that the next job will read: task i reads `task_bytes` from data + i * task_bytes.
+struct PrefetchHint {
   const uint8_t* data = nullptr;
-  int64_t part_bytes = 0;
-  int parts = 0;
+  int64_t task_bytes = 0;
+  int tasks = 0;
 };
 
 class ThreadPool {
@@ -31,8 +31,8 @@ class ThreadPool {
 
   int threads() const { return threads_; }
 
-  // Calls body(task, thread) for each task in [0, tasks). The caller is thread 0. The body must
-  // not throw. One caller at a time: hold lock() around a run of jobs.
+  // Calls body(task, thread) for each task in [0, tasks). The caller is thread 0. The body must not
+  // throw. One caller at a time: hold lock() around a series of jobs.
   template <class Body>
   void run(int tasks, const Body& body) {
     if (tasks == 1 || threads_ == 1) {
@@ -44,44 +44,44 @@ class ThreadPool {
     }
   }
 
-  // Only a hint, which holds from the next job on.
-  void expect(const Upcoming& upcoming);
+  // Sets what idle threads prefetch from now on. Affects only speed.
+  void set_prefetch_hint(const PrefetchHint& hint);
 
-  // In the child of a fork the workers are gone, and the caller does all the tasks itself.
-  std::unique_lock<std::mutex> lock() { return std::unique_lock(caller_); }
+  // Serialises callers. After a fork the child has no workers, and the caller runs every task.
+  std::unique_lock<std::mutex> lock() { return std::unique_lock(caller_mutex_); }
 
  private:
   using Call = void (*)(const void*, int, int);
-  struct alignas(128) Range {
+  struct alignas(128) WorkQueue {
     std::atomic<uint64_t> bounds{0};  // next task in the low half, end in the high half
   };
   struct Workers;
-  struct Lookahead {
+  struct PrefetchCursor {
     const uint8_t* source = nullptr;
     uintptr_t next = 0, end = 0;
   };
 
   void run_job(int tasks, const void* context, Call call);
-  void drain(int thread);
-  bool look_ahead(Lookahead& lookahead, int thread) const;
-  void work(int thread);
+  void run_tasks(int thread);
+  bool prefetch_more(PrefetchCursor& cursor, int thread) const;
+  void worker_loop(int thread);
   void stop();
 
   const int threads_;
-  std::unique_ptr<Range[]> ranges_;
+  std::unique_ptr<WorkQueue[]> queues_;
   std::unique_ptr<Workers> workers_;
-  std::mutex caller_;
-  alignas(128) Lookahead callers_lookahead_;
+  std::mutex caller_mutex_;
+  alignas(128) PrefetchCursor caller_cursor_;
 
-  alignas(128) std::atomic<uint32_t> jobs_{0};
+  alignas(128) std::atomic<uint32_t> generation_{0};
   const void* context_ = nullptr;
   Call call_ = nullptr;
   std::atomic<bool> stopping_{false};
-  // A late thread may see a mix of two hints, and fetch something useless.
-  std::atomic<const uint8_t*> upcoming_data_{nullptr};
-  std::atomic<int64_t> upcoming_part_bytes_{0};
-  std::atomic<int> upcoming_parts_{0};
-  alignas(128) std::atomic<int> unfinished_{0};
+  // Not updated together: a worker may read a mix of two hints, which only wastes a prefetch.
+  std::atomic<const uint8_t*> hint_data_{nullptr};
+  std::atomic<int64_t> hint_task_bytes_{0};
+  std::atomic<int> hint_tasks_{0};
+  alignas(128) std::atomic<int> pending_tasks_{0};
   alignas(128) std::atomic<int> sleepers_{0};
 };
 

@@ -14,13 +14,13 @@
 namespace unpad::UNPAD_SIMD {
 
 constexpr int kRegisters = 16;
-constexpr bool kSignedLevels = false;
+constexpr bool kSignedQuants = false;
 
 UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 UNPAD_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 UNPAD_INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 UNPAD_INLINE I32 round_to_int(F32 x) { return (I32)_mm256_cvtps_epi32(x); }
-UNPAD_INLINE uint32_t lanes_at_least(F32 a, F32 b) {
+UNPAD_INLINE uint32_t mask_ge(F32 a, F32 b) {
   return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ));
 }
 
@@ -39,16 +39,16 @@ UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
 UNPAD_INLINE I32 load_int8(const void* from) {
   return (I32)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
 }
-UNPAD_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
+UNPAD_INLINE U32 lookup_bytes(const uint8_t* table, U32 indices) {
   const __m256i repeated = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
   return (U32)_mm256_shuffle_epi8(repeated, (__m256i)indices);
 }
 UNPAD_INLINE U32 high_nibbles(U32 bytes) { return bytes >> 4 & 0x0f0f0f0f; }
 
-UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
+UNPAD_INLINE I16 madd_bytes(U32 unsigned_bytes, U32 signed_bytes) {
   return (I16)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
 }
-UNPAD_INLINE I32 widen_pairs(I16 x) {
+UNPAD_INLINE I32 add_pairs_widening(I16 x) {
   return (I32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
 }
 
@@ -60,21 +60,21 @@ UNPAD_INLINE I32 zeros() {
   asm volatile("vpxor %0, %0, %0" : "=x"(x));
   return x;
 }
-UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
-  return (I32)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)levels,
-                                      (__m256i)splat_word(activations + 4 * quad));
+UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
+  return (I32)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)quants,
+                                      (__m256i)splat_u32(activations + 4 * quad));
 }
 #else
 constexpr Isa kIsa = Isa::kAvx2;
 
 UNPAD_INLINE I32 zeros() { return I32{}; }
-UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
-  return sum + widen_pairs(multiply_byte_pairs(levels, splat_word(activations + 4 * quad)));
+UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
+  return sum + add_pairs_widening(madd_bytes(quants, splat_u32(activations + 4 * quad)));
 }
 #endif
 
 template <class Vector>
-UNPAD_INLINE void pin(Vector& x) {
+UNPAD_INLINE void keep_in_register(Vector& x) {
   asm volatile("" : "+x"(x));
 }
 

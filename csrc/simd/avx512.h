@@ -14,13 +14,13 @@
 namespace unpad::UNPAD_SIMD {
 
 constexpr int kRegisters = 32;
-constexpr bool kSignedLevels = false;
+constexpr bool kSignedQuants = false;
 
 UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 UNPAD_INLINE F32 max(F32 a, F32 b) { return _mm512_maskz_max_ps(-1, a, b); }
 UNPAD_INLINE F32 min(F32 a, F32 b) { return _mm512_maskz_min_ps(-1, a, b); }
 UNPAD_INLINE I32 round_to_int(F32 x) { return (I32)_mm512_maskz_cvtps_epi32(-1, x); }
-UNPAD_INLINE uint32_t lanes_at_least(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+UNPAD_INLINE uint32_t mask_ge(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
 
 UNPAD_INLINE F32 load_half(const uint16_t* from) {
   return _mm512_maskz_cvtph_ps(-1, _mm256_loadu_si256((const __m256i*)from));
@@ -35,16 +35,16 @@ UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
 UNPAD_INLINE I32 load_int8(const void* from) {
   return (I32)_mm512_maskz_cvtepi8_epi32(-1, _mm_loadu_si128((const __m128i*)from));
 }
-UNPAD_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
+UNPAD_INLINE U32 lookup_bytes(const uint8_t* table, U32 indices) {
   const __m512i repeated = _mm512_maskz_broadcast_i32x4(-1, _mm_loadu_si128((const __m128i*)table));
   return (U32)_mm512_shuffle_epi8(repeated, (__m512i)indices);
 }
 UNPAD_INLINE U32 high_nibbles(U32 bytes) { return bytes >> 4 & 0x0f0f0f0f; }
 
-UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
+UNPAD_INLINE I16 madd_bytes(U32 unsigned_bytes, U32 signed_bytes) {
   return (I16)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
 }
-UNPAD_INLINE I32 widen_pairs(I16 x) {
+UNPAD_INLINE I32 add_pairs_widening(I16 x) {
   return (I32)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
 }
 UNPAD_INLINE I32 zeros() { return I32{}; }
@@ -52,20 +52,20 @@ UNPAD_INLINE I32 zeros() { return I32{}; }
 #ifdef UNPAD_TARGET_AVX512_VNNI
 constexpr Isa kIsa = Isa::kAvx512Vnni;
 
-UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
-  return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)levels,
-                                  (__m512i)splat_word(activations + 4 * quad));
+UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
+  return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)quants,
+                                  (__m512i)splat_u32(activations + 4 * quad));
 }
 #else
 constexpr Isa kIsa = Isa::kAvx512;
 
-UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
-  return sum + widen_pairs(multiply_byte_pairs(levels, splat_word(activations + 4 * quad)));
+UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
+  return sum + add_pairs_widening(madd_bytes(quants, splat_u32(activations + 4 * quad)));
 }
 #endif
 
 template <class Vector>
-UNPAD_INLINE void pin([[maybe_unused]] Vector& x) {
+UNPAD_INLINE void keep_in_register([[maybe_unused]] Vector& x) {
 #ifdef __AVX512F__  // the tests also build this header over an emulation
   asm volatile("" : "+v"(x));
 #endif

@@ -1,4 +1,4 @@
-// Arm's Advanced SIMD, with or without its dot product. simd.h describes the functions.
+// Arm NEON, with or without the dot product extension. simd.h describes the functions.
 #pragma once
 
 #include <arm_neon.h>
@@ -14,15 +14,15 @@
 namespace unpad::UNPAD_SIMD {
 
 constexpr int kRegisters = 32;
-// Unsigned times signed takes the i8mm extension, which Apple's M1 and Graviton2 lack.
-constexpr bool kSignedLevels = true;
+// A u8 x s8 dot product needs the i8mm extension, which Apple's M1 and Graviton2 lack.
+constexpr bool kSignedQuants = true;
 
 UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 // Neither FMAX nor FMAXNM gives b for a NaN on either side.
 UNPAD_INLINE F32 max(F32 a, F32 b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
 UNPAD_INLINE F32 min(F32 a, F32 b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
 UNPAD_INLINE I32 round_to_int(F32 x) { return vcvtnq_s32_f32(x); }
-UNPAD_INLINE uint32_t lanes_at_least(F32 a, F32 b) {
+UNPAD_INLINE uint32_t mask_ge(F32 a, F32 b) {
   return vaddvq_u32((U32)vcgeq_f32(a, b) & U32{1, 2, 4, 8});
 }
 
@@ -42,16 +42,16 @@ UNPAD_INLINE I32 load_int8(const void* from) {
   const int8x8_t bytes = vreinterpret_s8_u32(uint32x2_t{load<uint32_t>(from), 0});
   return vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
 }
-UNPAD_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
+UNPAD_INLINE U32 lookup_bytes(const uint8_t* table, U32 indices) {
   return (U32)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
 }
 UNPAD_INLINE U32 high_nibbles(U32 bytes) { return (U32)vshrq_n_u8((uint8x16_t)bytes, 4); }
 
-UNPAD_INLINE I16 multiply_byte_pairs(U32 levels, U32 activations) {
-  const int8x16_t left = (int8x16_t)levels, right = (int8x16_t)activations;
+UNPAD_INLINE I16 madd_bytes(U32 quants, U32 activations) {
+  const int8x16_t left = (int8x16_t)quants, right = (int8x16_t)activations;
   return vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right));
 }
-UNPAD_INLINE I32 widen_pairs(I16 x) { return vpaddlq_s16(x); }
+UNPAD_INLINE I32 add_pairs_widening(I16 x) { return vpaddlq_s16(x); }
 
 #ifdef UNPAD_TARGET_NEON_DOT
 constexpr Isa kIsa = Isa::kNeonDot;
@@ -62,32 +62,32 @@ UNPAD_INLINE I32 zeros() {
   return x;
 }
 
-// Not the intrinsic, around which GCC copies registers.
+// Inline assembly, because GCC adds register copies around the intrinsic.
 template <int kQuad>
-UNPAD_INLINE I32 add_quad(I32 sum, U32 levels, U32 quads) {
-  asm volatile("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sum) : "w"(levels), "w"(quads), "n"(kQuad));
+UNPAD_INLINE I32 sdot_lane(I32 sum, U32 quants, U32 quads) {
+  asm volatile("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sum) : "w"(quants), "w"(quads), "n"(kQuad));
   return sum;
 }
 
-// One load serves four quads. The quad is a constant once the caller's loop is unrolled.
-UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
+// One load covers four quads. `quad` is a constant once the caller's loop is unrolled.
+UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
   const U32 quads = load<U32>(activations + quad / 4 * 16);
-  return quad % 4 == 0   ? add_quad<0>(sum, levels, quads)
-         : quad % 4 == 1 ? add_quad<1>(sum, levels, quads)
-         : quad % 4 == 2 ? add_quad<2>(sum, levels, quads)
-                         : add_quad<3>(sum, levels, quads);
+  return quad % 4 == 0   ? sdot_lane<0>(sum, quants, quads)
+         : quad % 4 == 1 ? sdot_lane<1>(sum, quants, quads)
+         : quad % 4 == 2 ? sdot_lane<2>(sum, quants, quads)
+                         : sdot_lane<3>(sum, quants, quads);
 }
 #else
 constexpr Isa kIsa = Isa::kNeon;
 
 UNPAD_INLINE I32 zeros() { return I32{}; }
-UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
-  return vpadalq_s16(sum, multiply_byte_pairs(levels, splat_word(activations + 4 * quad)));
+UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
+  return vpadalq_s16(sum, madd_bytes(quants, splat_u32(activations + 4 * quad)));
 }
 #endif
 
 template <class Vector>
-UNPAD_INLINE void pin(Vector& x) {
+UNPAD_INLINE void keep_in_register(Vector& x) {
   asm volatile("" : "+w"(x));
 }
 

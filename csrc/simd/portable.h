@@ -1,4 +1,4 @@
-// Any processor, through the compiler's 128-bit vectors. simd.h describes the functions.
+// The fallback for any CPU, on the compiler's 128-bit vectors. simd.h describes the functions.
 #pragma once
 
 #define UNPAD_SIMD portable
@@ -9,7 +9,7 @@ namespace unpad::portable {
 
 constexpr Isa kIsa = Isa::kPortable;
 constexpr int kRegisters = 16;
-constexpr bool kSignedLevels = false;
+constexpr bool kSignedQuants = false;
 
 UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 UNPAD_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
@@ -18,7 +18,7 @@ UNPAD_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 // Adding 1.5 * 2^23 leaves the rounded value in the low bits of the mantissa.
 UNPAD_INLINE I32 round_to_int(F32 x) { return (I32)((U32)(x + 12582912.0f) - 0x4b400000); }
 
-UNPAD_INLINE uint32_t lanes_at_least(F32 a, F32 b) {
+UNPAD_INLINE uint32_t mask_ge(F32 a, F32 b) {
   const I32 bits = (a >= b) & I32{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];
 }
@@ -52,7 +52,7 @@ UNPAD_INLINE I32 load_int8(const void* from) {
   const int8_t* bytes = (const int8_t*)from;
   return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
-UNPAD_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
+UNPAD_INLINE U32 lookup_bytes(const uint8_t* table, U32 indices) {
   typedef uint8_t U8 __attribute__((vector_size(16)));
   U8 bytes = (U8)indices;
   for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
@@ -60,18 +60,18 @@ UNPAD_INLINE U32 look_up_bytes(const uint8_t* table, U32 indices) {
 }
 UNPAD_INLINE U32 high_nibbles(U32 bytes) { return bytes >> 4 & 0x0f0f0f0f; }
 
-UNPAD_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
+UNPAD_INLINE I16 madd_bytes(U32 unsigned_bytes, U32 signed_bytes) {
   const U16 left = (U16)unsigned_bytes, right = (U16)signed_bytes;
   return (I16)((left & 0xff) * (U16)((I16)(right << 8) >> 8) +
                (left >> 8) * (U16)((I16)right >> 8));
 }
-UNPAD_INLINE I32 widen_pairs(I16 x) { return ((I32)((U32)x << 16) >> 16) + ((I32)x >> 16); }
+UNPAD_INLINE I32 add_pairs_widening(I16 x) { return ((I32)((U32)x << 16) >> 16) + ((I32)x >> 16); }
 UNPAD_INLINE I32 zeros() { return I32{}; }
-UNPAD_INLINE I32 add_dot(I32 sum, U32 levels, const int8_t* activations, int quad) {
-  return sum + widen_pairs(multiply_byte_pairs(levels, splat_word(activations + 4 * quad)));
+UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
+  return sum + add_pairs_widening(madd_bytes(quants, splat_u32(activations + 4 * quad)));
 }
 
 template <class Vector>
-UNPAD_INLINE void pin(Vector&) {}
+UNPAD_INLINE void keep_in_register(Vector&) {}
 
 }  // namespace unpad::portable

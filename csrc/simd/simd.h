@@ -1,23 +1,23 @@
-// The vector vocabulary of the kernels. An instruction set's header supplies:
+// The SIMD wrapper that kernels are written against. Each ISA's header supplies:
 //
 //   kIsa, kRegisters
-//   kSignedLevels           whether products read a weight's level as s8, not u8
+//   kSignedQuants           whether the int8 multiply reads weights as s8 instead of u8
 //   fma(a, b, c)            a * b + c
 //   max(a, b), min(a, b)    b when either is NaN
 //   round_to_int(x)         to nearest even, for |x| < 2^22
-//   lanes_at_least(a, b)    a bit for each lane where a >= b
+//   mask_ge(a, b)           a bit mask of the lanes where a >= b
 //   load_half, store_half   IEEE binary16
-//   load_int8, store_int8   a signed byte for each lane
-//   look_up_bytes           each byte, below 16, replaced by that entry of a table
+//   load_int8, store_int8   one signed byte per lane
+//   lookup_bytes            table[byte] for each byte, which must be below 16 (pshufb)
 //   high_nibbles            each byte shifted right by four
-//   multiply_byte_pairs     level x s8, adjacent products summed; the sums must fit 16 bits
-//   widen_pairs             adjacent 16-bit lanes summed into 32 bits
-//   zeros()                 where add_dot starts; never a copy of a register that is kept for it
-//   add_dot(sum, levels, activations, quad)
-//                           sum + each lane's four levels times that quad of the activations
-//   pin(x)                  keeps x in a register, so that the compiler leaves a sum's order alone
+//   madd_bytes              quant x s8, adjacent pairs added; sums must fit int16 (pmaddubsw)
+//   add_pairs_widening      adjacent int16 lanes added into int32
+//   zeros()                 a new accumulator for dot_accumulate; ties up no register for zero
+//   dot_accumulate(sum, quants, activations, quad)
+//                           sum + each lane's 4 quants . activations[4 * quad, +4) (vpdpbusd)
+//   keep_in_register(x)     stops the compiler from reordering the additions into x
 //
-// A kernel keeps its helpers in an anonymous namespace, since every set compiles the same names.
+// Kernels keep their helpers in an anonymous namespace, because every ISA compiles the same names.
 #pragma once
 
 #if defined(UNPAD_TARGET_AVX512) || defined(UNPAD_TARGET_AVX512_VNNI)
@@ -36,15 +36,15 @@
 
 namespace unpad::UNPAD_SIMD {
 
-// add_dot is one instruction, which sums into 32 bits.
-constexpr bool kHasDot = kIsa != base_of(kIsa);
+// Whether dot_accumulate is a single instruction (VNNI or sdot).
+constexpr bool kHasDot = kIsa != base_isa(kIsa);
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 UNPAD_INLINE F32 splat(float value) { return value - F32{}; }
 
-// The first `count` floats, which may be more than a vector holds; other lanes get `fill`.
-UNPAD_INLINE F32 load_first(const float* from, int64_t count, float fill = 0) {
+// Loads min(count, kLanes) floats. The other lanes get `fill`.
+UNPAD_INLINE F32 load_partial(const float* from, int64_t count, float fill = 0) {
   if (count >= kLanes) [[likely]]
     return load(from);
   float lanes[kLanes];
@@ -52,7 +52,7 @@ UNPAD_INLINE F32 load_first(const float* from, int64_t count, float fill = 0) {
   return load(lanes);
 }
 
-UNPAD_INLINE void store_first(float* to, F32 x, int64_t count) {
+UNPAD_INLINE void store_partial(float* to, F32 x, int64_t count) {
   if (count >= kLanes) [[likely]]
     return store(to, x);
   float lanes[kLanes];
@@ -70,35 +70,36 @@ UNPAD_INLINE F32 abs(F32 x) { return (F32)((U32)x & 0x7fffffff); }
 
 // Lane i of the result is lane i ^ Distance.
 template <int Distance, int... Lane>
-UNPAD_INLINE F32 exchange(F32 x, std::integer_sequence<int, Lane...>) {
+UNPAD_INLINE F32 shuffle_xor(F32 x, std::integer_sequence<int, Lane...>) {
   return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
 }
 template <int Distance>
-UNPAD_INLINE F32 exchange(F32 x) {
-  return exchange<Distance>(x, std::make_integer_sequence<int, kLanes>{});
+UNPAD_INLINE F32 shuffle_xor(F32 x) {
+  return shuffle_xor<Distance>(x, std::make_integer_sequence<int, kLanes>{});
 }
 
 // The sum or maximum of all lanes, in every lane.
 template <int Distance = kLanes / 2>
-UNPAD_INLINE F32 spread_sum(F32 x) {
-  if constexpr (Distance > 0) return spread_sum<Distance / 2>(x + exchange<Distance>(x));
+UNPAD_INLINE F32 broadcast_sum(F32 x) {
+  if constexpr (Distance > 0) return broadcast_sum<Distance / 2>(x + shuffle_xor<Distance>(x));
   return x;
 }
 template <int Distance = kLanes / 2>
-UNPAD_INLINE F32 spread_max(F32 x) {
-  if constexpr (Distance > 0) return spread_max<Distance / 2>(max(x, exchange<Distance>(x)));
+UNPAD_INLINE F32 broadcast_max(F32 x) {
+  if constexpr (Distance > 0) return broadcast_max<Distance / 2>(max(x, shuffle_xor<Distance>(x)));
   return x;
 }
-UNPAD_INLINE float reduce_sum(F32 x) { return spread_sum(x)[0]; }
-UNPAD_INLINE float reduce_max(F32 x) { return spread_max(x)[0]; }
+UNPAD_INLINE float reduce_sum(F32 x) { return broadcast_sum(x)[0]; }
+UNPAD_INLINE float reduce_max(F32 x) { return broadcast_max(x)[0]; }
 
-// Calls body(std::integral_constant<int, count>) for a count in [1, Most].
-template <int Most, class Body>
+// Turns a run-time count in [1, Max] into a constant: calls body(std::integral_constant<int,
+// count>).
+template <int Max, class Body>
 UNPAD_INLINE void with_constant(int count, Body&& body) {
-  if constexpr (Most > 1) {
-    if (count < Most) return with_constant<Most - 1>(count, body);
+  if constexpr (Max > 1) {
+    if (count < Max) return with_constant<Max - 1>(count, body);
   }
-  body(std::integral_constant<int, Most>{});
+  body(std::integral_constant<int, Max>{});
 }
 
 }  // namespace unpad::UNPAD_SIMD

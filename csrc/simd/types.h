@@ -1,5 +1,5 @@
-// Vector types of the instruction set being compiled. Arithmetic, comparisons and ?: work on them
-// lane by lane, and a cast between them keeps the bits.
+// Vector types of the ISA being compiled. Arithmetic, comparisons and ?: work lane by lane, and
+// casts between the types are bit casts.
 #pragma once
 
 #include <cstdint>
@@ -32,6 +32,6 @@ UNPAD_INLINE void store(void* to, Vector x) {
   std::memcpy(to, &x, sizeof x);
 }
 
-UNPAD_INLINE U32 splat_word(const void* from) { return U32{} + load<uint32_t>(from); }
+UNPAD_INLINE U32 splat_u32(const void* from) { return U32{} + load<uint32_t>(from); }
 
 }  // namespace unpad::UNPAD_SIMD

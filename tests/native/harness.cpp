@@ -1,5 +1,5 @@
-// Runs the tests whose "name set" holds the argument, if one is given. --sets prints what the
-// processor runs instead.
+// Runs the tests whose "name isa" contains the argument, or all of them. --sets instead prints the
+// ISAs that the CPU supports.
 #include "harness.h"
 
 #include <cstdarg>
@@ -33,12 +33,12 @@ const char* name_of(Isa isa) {
   return kNames[int(isa)];
 }
 
-std::vector<Isa> sets_for(Kind kind) {
+std::vector<Isa> isas_for(Kind kind) {
   if (kind == Kind::kRuntime) return {Isa::kPortable};
   if (kind == Kind::kTraining) return {TRAINING_SETS};
-  std::vector<Isa> sets{INFERENCE_SETS};
-  if (kind == Kind::kBase) std::erase_if(sets, [](Isa isa) { return isa != base_of(isa); });
-  return sets;
+  std::vector<Isa> isas{INFERENCE_SETS};
+  if (kind == Kind::kBase) std::erase_if(isas, [](Isa isa) { return isa != base_isa(isa); });
+  return isas;
 }
 
 bool passes(const Test& test, Isa isa, const std::string& title) {
@@ -100,7 +100,7 @@ Buffer::Buffer(int64_t bytes, uint8_t fill)
 
 Buffer::~Buffer() { operator delete(data, std::align_val_t(64)); }
 
-// An odd stride, so that no kernel can count on aligned or adjacent rows.
+// The stride is width + 3, so that no kernel can rely on aligned or contiguous rows.
 Values::Values(int count, int width)
     : Buffer(std::max<int64_t>(0, int64_t{count} * (width + 3) - 3) * sizeof(float)),
       Rows{(float*)Buffer::data, count, width, width + 3} {}
@@ -111,10 +111,10 @@ Values::Values(int count, int width, double low, double high) : Values(count, wi
   }
 }
 
-Threads::Threads(int count, int64_t scratch_bytes, const IntegerKernels* integers)
+Threads::Threads(int count, int64_t scratch_bytes, const IntegerKernels* integer_matmul)
     : pool(count),
       scratch(count * round_up(scratch_bytes, 64)),
-      workspace{pool, scratch.data, round_up(scratch_bytes, 64), integers} {}
+      workspace{pool, scratch.data, round_up(scratch_bytes, 64), integer_matmul} {}
 
 }  // namespace unpad::test
 
@@ -122,12 +122,12 @@ int main(int count, char** arguments) {
   using namespace unpad::test;
   const std::string wanted = count > 1 ? arguments[1] : "";
   if (wanted == "--sets") {
-    for (const std::string& name : unpad::usable_isas()) std::puts(name.c_str());
+    for (const std::string& name : unpad::supported_isa_names()) std::puts(name.c_str());
     return 0;
   }
   int passed = 0, failed = 0;
   for (const Test& test : tests()) {
-    for (unpad::Isa isa : sets_for(test.kind)) {
+    for (unpad::Isa isa : isas_for(test.kind)) {
       const std::string title = std::string(test.name) + " " + name_of(isa);
       if (title.find(wanted) != title.npos) ++(passes(test, isa, title) ? passed : failed);
     }

@@ -1,4 +1,4 @@
-// What the native tests share. The Makefile says which instruction sets a program holds.
+// The test harness. The Makefile chooses which ISAs each test program links.
 #pragma once
 
 #include <cmath>
@@ -9,12 +9,13 @@
 #include <string>
 #include <vector>
 
-#include "kernels/integer_product.h"
+#include "kernels/integer_matmul.h"
 #include "kernels/rows.h"
 
 namespace unpad::test {
 
-// A test runs once for each set of its kind; one of kind kRuntime runs once.
+// The ISAs that a test runs on: none in particular (once), the base ISAs, all inference ISAs, or
+// the training ISAs.
 enum class Kind { kRuntime, kBase, kAnySet, kTraining };
 bool add_test(const char* name, Kind kind, void (*body)(Isa));
 
@@ -23,36 +24,37 @@ bool add_test(const char* name, Kind kind, void (*body)(Isa));
   [[maybe_unused]] static const bool name##_added = add_test(#name, Kind::kind, name); \
   static void name([[maybe_unused]] Isa isa)
 
-// Each ends the test if it fails. `note` describes the case in hand, for the report.
+// A failed check ends the test. `note` describes the current case for the failure message.
 void note(const char* format, ...) __attribute__((format(printf, 1, 2)));
 void check(bool holds, const char* what, int line = __builtin_LINE());
 void check_near(double got, double expected, double tolerance, int line = __builtin_LINE());
 void check_same_bits(const Rows& got, const Rows& expected, int line = __builtin_LINE());
 
-template <Isa... kSets, class Body>
+template <Isa... kIsas, class Body>
 void dispatch_among(Isa isa, const Body& body) {
-  check((... || (isa == kSets && (body.template operator()<kSets>(), true))), "set is not linked");
+  check((... || (isa == kIsas && (body.template operator()<kIsas>(), true))),
+        "the instruction set is not linked");
 }
 
-// The set whose kernels surround this one's quantised product. That product fits any x86 set's, so
-// a program can do without an emulated base, which is slow to compile.
-constexpr Isa host_of(Isa isa) {
-  for (Isa held : std::initializer_list<Isa>{INFERENCE_SETS}) {
-    if (held == base_of(isa)) return held;
+// The ISA whose other kernels are used with this ISA's integer matmul. That matmul works with any
+// x86 ISA's, so a program need not link an emulated base ISA, which is slow to compile.
+constexpr Isa host_isa(Isa isa) {
+  for (Isa linked : std::initializer_list<Isa>{INFERENCE_SETS}) {
+    if (linked == base_isa(isa)) return linked;
   }
   return Isa::kAvx2;
 }
 
-// UNPAD_DISPATCH, for the sets that this program holds.
+// UNPAD_DISPATCH, for the ISAs that this program links.
 #define CALL(kernel, ...) \
-  dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() { kernel<host_of(I)>(__VA_ARGS__); })
+  dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() { kernel<host_isa(I)>(__VA_ARGS__); })
 
 // Seeded afresh for each test.
 uint32_t random_bits();
 double uniform(double low, double high);
 
-// Aligned, and of exactly this size, so that AddressSanitizer sees a step past the end. Unless it
-// is asked for zeros, it reads as NaN.
+// Aligned and exactly this size, so that AddressSanitizer catches an overrun. The default fill
+// reads as NaN.
 class Buffer {
  public:
   explicit Buffer(int64_t bytes, uint8_t fill = 0xff);
@@ -72,7 +74,7 @@ struct Values : private Buffer, Rows {
 
 // A pool and its scratch memory.
 struct Threads {
-  Threads(int count, int64_t scratch_bytes = 0, const IntegerKernels* integers = nullptr);
+  Threads(int count, int64_t scratch_bytes = 0, const IntegerKernels* integer_matmul = nullptr);
 
   ThreadPool pool;
   Buffer scratch;

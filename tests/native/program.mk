@@ -7,7 +7,7 @@ COMPILE = $(CXX) -std=c++20 -Og -Wall -ffp-contract=off -fno-math-errno -fno-str
 kernels := $(basename $(notdir $(wildcard $(ROOT)/csrc/kernels/*.cpp)))
 training := $(filter train_%,$(kernels))
 inference := $(filter-out train_%,$(kernels))
-# As in CMakeLists.txt: all that a set compiles if it only adds a dot product.
+# As in CMakeLists.txt: the only sources that the VNNI and NEON dot sets compile.
 integer := $(shell sed -n 's/^set(integer_sources \(.*\))/\1/p' $(ROOT)/CMakeLists.txt)
 integer := $(basename $(notdir $(integer)))
 sources_of = $(if $(filter %_vnni %_dot,$1),$(integer),$(inference))
@@ -18,9 +18,9 @@ flags_avx_vnni := -fno-sanitize=all
 flags_avx512_vnni := -fno-sanitize=all
 
 tests := harness $(if $(THREADS),test_threads) $(if $(TRAINING),test_training) \
-	$(if $(INFERENCE),test_products test_rows test_attention test_recurrent)
+	$(if $(INFERENCE),test_matmul test_rowwise test_attention test_recurrent)
 # The portable build is the reference for decoding weights, and for training.
-objects := $(sort $(tests:%=$(NAME).tests/%) $(addprefix runtime/,isa memory team thread_pool) \
+objects := $(sort $(tests:%=$(NAME).tests/%) $(addprefix runtime/,isa memory omp_pool thread_pool) \
 	$(if $(INFERENCE),portable/matrix) \
 	$(foreach set,$(INFERENCE),$(addprefix $(set)/,$(call sources_of,$(set)))) \
 	$(foreach set,$(if $(TRAINING),portable $(TRAINING)),$(addprefix $(set)/,$(training))))

@@ -5,18 +5,18 @@ namespace unpad::test {
 namespace {
 
 struct Shape {
-  CacheType type;
+  KVCacheType type;
   int head_size, group, window;
   bool positional;  // rotary angles and ALiBi's slopes
 };
 
-constexpr int kHeads = 2, kPages = 10, kLength = 300;  // past the first span
-constexpr Shape kShapes[] = {{CacheType::kFloat32, 20, 3, 0, true},
-                             {CacheType::kFloat16, 64, 1, 0, false},
-                             {CacheType::kFloat16, 7, 5, 70, true},
-                             {CacheType::kQ8_0, 40, 2, 0, true}};
+constexpr int kHeads = 2, kPages = 10, kLength = 300;  // longer than one partition
+constexpr Shape kShapes[] = {{KVCacheType::kFloat32, 20, 3, 0, true},
+                             {KVCacheType::kFloat16, 64, 1, 0, false},
+                             {KVCacheType::kFloat16, 7, 5, 70, true},
+                             {KVCacheType::kQ8_0, 40, 2, 0, true}};
 
-// One sequence in a cache whose pages are out of order, and hold NaN wherever nothing was written.
+// One sequence in a KV cache whose pages are shuffled, and hold NaN wherever nothing was written.
 class Sequence {
  public:
   Sequence(Isa isa, const Shape& shape)
@@ -35,12 +35,12 @@ class Sequence {
     for (int i = 0; i < 2 * kPages; ++i) pages_[i] = i * 7 % kPages;
     const Threads threads(2);
     for (auto [first, rows] : {std::pair{0, 45}, {45, 1}, {46, kLength - 46}}) {
-      const CacheWrite op{.cache = cache_,
-                          .places = places(first, kOneSequence),
-                          .keys = keys_.slice(first, rows),
-                          .values = values_.slice(first, rows),
-                          .angles = angles(first, rows)};
-      CALL(write_cache, op, threads.workspace);
+      const KVCacheWrite op{.cache = cache_,
+                            .row_pages = row_pages(first, kOneSequence),
+                            .keys = keys_.slice(first, rows),
+                            .values = values_.slice(first, rows),
+                            .angles = angles(first, rows)};
+      CALL(write_kv_cache, op, threads.workspace);
     }
   }
 
@@ -53,7 +53,7 @@ class Sequence {
     std::vector<int32_t> sequences(out.count);
     for (int row = 0; row < out.count; ++row) sequences[row] = forked && row >= out.count / 2;
     const Attention op{.cache = cache_,
-                       .places = places(first, sequences.data()),
+                       .row_pages = row_pages(first, sequences.data()),
                        .queries = queries_.slice(first, out.count),
                        .out = out,
                        .angles = angles(first, out.count),
@@ -66,7 +66,7 @@ class Sequence {
 
   std::vector<double> expected(int position, int head) const {
     const auto query = rotated(queries_, position, head);
-    std::vector<double> mixed(size_);
+    std::vector<double> output(size_);
     double total = 0;
     const int oldest = shape_.window ? std::max(0, position - shape_.window + 1) : 0;
     for (int other = oldest; other <= position; ++other) {
@@ -76,10 +76,10 @@ class Sequence {
       const double weight = std::exp(score);
       total += weight;
       for (int i = 0; i < size_; ++i)
-        mixed[i] += weight * values_[other][head / shape_.group * size_ + i];
+        output[i] += weight * values_[other][head / shape_.group * size_ + i];
     }
-    for (double& value : mixed) value /= total;
-    return mixed;
+    for (double& value : output) value /= total;
+    return output;
   }
 
  private:
@@ -89,16 +89,16 @@ class Sequence {
   Rows angles(int first, int rows) const {
     return shape_.positional ? angles_.slice(first, rows) : Rows{};
   }
-  Places places(int first, const int32_t* sequences) const {
+  RowPages row_pages(int first, const int32_t* sequences) const {
     return {positions_ + first, sequences, kPageOffsets, pages_};
   }
 
   std::vector<double> rotated(const Rows& rows, int position, int head) const {
-    const float *x = rows[position] + head * size_, *turn = angles_[position];
+    const float *x = rows[position] + head * size_, *angle = angles_[position];
     std::vector<double> y(x, x + size_);
     for (int half = angles_.width / 2, i = 0; shape_.positional && i < half; ++i) {
-      y[i] = x[i] * turn[i] - x[half + i] * turn[half + i];
-      y[half + i] = x[half + i] * turn[i] + x[i] * turn[half + i];
+      y[i] = x[i] * angle[i] - x[half + i] * angle[half + i];
+      y[half + i] = x[half + i] * angle[i] + x[i] * angle[half + i];
     }
     return y;
   }
@@ -106,7 +106,7 @@ class Sequence {
   const Isa isa;
   const Shape shape_;
   const int size_;
-  Cache cache_;
+  KVCache cache_;
   const Buffer memory_;
   const Values queries_, keys_, values_, angles_, slopes_;
   int32_t positions_[kLength], pages_[2 * kPages];
@@ -117,10 +117,10 @@ class Sequence {
 TEST(kBase, attention_matches_a_scalar_softmax) {
   for (const Shape& shape : kShapes) {
     const Sequence sequence(isa, shape);
-    // A value is off by at most half a step of its type.
-    const double tolerance = shape.type == CacheType::kFloat32   ? 2e-6
-                             : shape.type == CacheType::kFloat16 ? 1e-3
-                                                                 : 1e-2;
+    // The tolerance is half a quantisation step of the KV cache type.
+    const double tolerance = shape.type == KVCacheType::kFloat32   ? 2e-6
+                             : shape.type == KVCacheType::kFloat16 ? 1e-3
+                                                                   : 1e-2;
     for (int position : {0, 31, 32, 256, kLength - 1}) {
       note("heads of %d, position %d", shape.head_size, position);
       const Values out(1, sequence.width());
@@ -134,7 +134,7 @@ TEST(kBase, attention_matches_a_scalar_softmax) {
   }
 }
 
-TEST(kBase, attention_has_the_same_bits_in_any_chunk_on_any_threads) {
+TEST(kBase, attention_is_bitwise_equal_across_chunks_and_threads) {
   constexpr int kFirst = 246, kRows = 20;
   for (const Shape& shape : kShapes) {
     const Sequence sequence(isa, shape);

@@ -8,10 +8,10 @@ namespace {
 constexpr int kRows = 41;
 
 // Runs the rows [first, first + out.count) of the inputs.
-using Kernel = std::function<void(const Slots&, int first, const Rows& out, ThreadPool&)>;
+using Kernel = std::function<void(const StateSlots&, int first, const Rows& out, ThreadPool&)>;
 
-// The whole sequence at once must match `expected`, which is called row by row and column by
-// column. In chunks, moving between slots, and beside a second sequence, it must keep its bits.
+// One run over the whole sequence must match `expected`, which is called in row-major order. A
+// chunked run, which changes slots and is batched with a second sequence, must be bitwise equal.
 void check_recurrence(int width, int64_t state_floats, const Kernel& kernel,
                       const std::function<double(int row, int column)>& expected) {
   const int64_t stride = round_up(state_floats * sizeof(float), 64);
@@ -30,10 +30,11 @@ void check_recurrence(int width, int64_t state_floats, const Kernel& kernel,
   int first = 0, slot = -1;
   for (int rows : {1, 2, 3, 34, 1}) {
     note("a chunk of %d rows", rows);
-    // The second sequence spoils one row of the output, which the next chunk writes again.
+    // The second sequence overwrites one output row, which the next chunk writes again.
     const int others = first + rows < kRows;
-    const int32_t edges[] = {0, rows, rows + 1}, sources[] = {slot, -1}, targets[] = {rows % 2, 2};
-    kernel({memory.data, stride, 1 + others, edges, sources, targets}, first,
+    const int32_t chunk_offsets[] = {0, rows, rows + 1}, sources[] = {slot, -1},
+                  targets[] = {rows % 2, 2};
+    kernel({memory.data, stride, 1 + others, chunk_offsets, sources, targets}, first,
            chunked.slice(first, rows + others), three);
     first += rows, slot = targets[0];
   }
@@ -45,7 +46,7 @@ void check_recurrence(int width, int64_t state_floats, const Kernel& kernel,
 TEST(kBase, a_convolution_matches_a_scalar_one_in_any_chunks) {
   constexpr int kWidth = 275, kTaps = 4;
   const Values x(kRows, kWidth, -1, 1), weight(1, kTaps * kWidth, -1, 1), bias(1, kWidth, -1, 1);
-  const auto kernel = [&](const Slots& slots, int first, const Rows& out, ThreadPool& pool) {
+  const auto kernel = [&](const StateSlots& slots, int first, const Rows& out, ThreadPool& pool) {
     CALL(convolve, {slots, x.slice(first, out.count), out, kTaps, weight[0], bias[0]}, pool);
   };
   check_recurrence(kWidth, (kTaps - 1) * kWidth, kernel, [&](int row, int i) {
@@ -60,20 +61,20 @@ TEST(kBase, a_selective_scan_matches_a_scalar_one_in_any_chunks) {
   constexpr int kWidth = 133, kSize = 3;
   const int64_t floats = scan_state_floats(1, kWidth, kSize);
   const Values x(kRows, kWidth, -1, 1), dt(kRows, kWidth, -4, 2), b(kRows, kSize, -1, 1);
-  const Values c(kRows, kSize, -1, 1), rates(1, floats, -2, -0.1), skip(1, kWidth, -1, 1);
-  const auto kernel = [&](const Slots& slots, int first, const Rows& out, ThreadPool& pool) {
+  const Values c(kRows, kSize, -1, 1), decay_rates(1, floats, -2, -0.1), skip(1, kWidth, -1, 1);
+  const auto kernel = [&](const StateSlots& slots, int first, const Rows& out, ThreadPool& pool) {
     const auto part = [&](const Rows& rows) { return rows.slice(first, out.count); };
-    CALL(selective_scan, {slots, part(x), part(dt), part(b), part(c), out, rates[0], skip[0]},
+    CALL(selective_scan, {slots, part(x), part(dt), part(b), part(c), out, decay_rates[0], skip[0]},
          pool);
   };
   double state[kWidth][kSize] = {};
   check_recurrence(kWidth, floats, kernel, [&](int row, int i) {
-    const double step = softplus(dt[row][i]);
+    const double delta = softplus(dt[row][i]);
     double y = skip[0][i] * x[row][i];
     for (int n = 0; n < kSize; ++n) {
       const double rate =
-          rates[0][(i / kChannelGroup * kSize + n) * kChannelGroup + i % kChannelGroup];
-      state[i][n] = std::exp(step * rate) * state[i][n] + step * x[row][i] * b[row][n];
+          decay_rates[0][(i / kChannelGroup * kSize + n) * kChannelGroup + i % kChannelGroup];
+      state[i][n] = std::exp(delta * rate) * state[i][n] + delta * x[row][i] * b[row][n];
       y += state[i][n] * c[row][n];
     }
     return y;
@@ -82,23 +83,23 @@ TEST(kBase, a_selective_scan_matches_a_scalar_one_in_any_chunks) {
 
 TEST(kBase, a_mamba2_scan_matches_a_scalar_one_in_any_chunks) {
   constexpr int kHeads = 4, kHead = 19, kWidth = kHeads * kHead, kGroups = 2, kSize = 5;
-  const Values x(kRows, kWidth, -1, 1), dt(kRows, kHeads, -4, 2), rates(1, kHeads, -2, -0.1);
+  const Values x(kRows, kWidth, -1, 1), dt(kRows, kHeads, -4, 2), decay_rates(1, kHeads, -2, -0.1);
   const Values b(kRows, kGroups * kSize, -1, 1), c(kRows, kGroups * kSize, -1, 1);
   const Values skip(1, kHeads, -1, 1), bias(1, kHeads, -1, 1);
-  const auto kernel = [&](const Slots& slots, int first, const Rows& out, ThreadPool& pool) {
+  const auto kernel = [&](const StateSlots& slots, int first, const Rows& out, ThreadPool& pool) {
     const auto part = [&](const Rows& rows) { return rows.slice(first, out.count); };
-    const Mamba2Scan op{slots,   part(x),  part(dt), part(b), part(c), out,
-                        kGroups, rates[0], skip[0],  bias[0], 0.05f,   1.5f};
+    const Mamba2Scan op{slots,   part(x),        part(dt), part(b), part(c), out,
+                        kGroups, decay_rates[0], skip[0],  bias[0], 0.05f,   1.5f};
     CALL(mamba2_scan, op, pool);
   };
   double state[kWidth][kSize] = {};
   check_recurrence(kWidth, scan_state_floats(kHeads, kHead, kSize), kernel, [&](int row, int i) {
     const int head = i / kHead, start = head / (kHeads / kGroups) * kSize;
-    const double step = std::fmin(1.5, std::fmax(0.05, softplus(dt[row][head] + bias[0][head])));
+    const double delta = std::fmin(1.5, std::fmax(0.05, softplus(dt[row][head] + bias[0][head])));
     double y = skip[0][head] * x[row][i];
     for (int n = 0; n < kSize; ++n) {
-      state[i][n] =
-          std::exp(step * rates[0][head]) * state[i][n] + step * x[row][i] * b[row][start + n];
+      state[i][n] = std::exp(delta * decay_rates[0][head]) * state[i][n] +
+                    delta * x[row][i] * b[row][start + n];
       y += state[i][n] * c[row][start + n];
     }
     return y;
@@ -109,29 +110,30 @@ TEST(kBase, a_gated_delta_rule_matches_a_scalar_one_in_any_chunks) {
   constexpr int kHeads = 4, kHead = 19, kWidth = kHeads * kHead, kKeyHeads = 2, kSize = 6;
   const Values q(kRows, kKeyHeads * kSize, -1, 1), k(kRows, kKeyHeads * kSize, -1, 1);
   const Values v(kRows, kWidth, -1, 1), a(kRows, kHeads, -4, 2), b(kRows, kHeads, -2, 2);
-  const Values rates(1, kHeads, -2, -0.1), bias(1, kHeads, -1, 1);
-  const auto unit = [](const float* x, int n) {
+  const Values decay_rates(1, kHeads, -2, -0.1), bias(1, kHeads, -1, 1);
+  const auto l2_normed = [](const float* x, int n) {
     double squares = 1e-6;
     for (int i = 0; i < kSize; ++i) squares += x[i] * x[i];
     return x[n] / std::sqrt(squares);
   };
   for (bool tiled : {false, true}) {
-    const auto kernel = [&](const Slots& slots, int first, const Rows& out, ThreadPool& pool) {
+    const auto kernel = [&](const StateSlots& slots, int first, const Rows& out, ThreadPool& pool) {
       const auto part = [&](const Rows& rows) { return rows.slice(first, out.count); };
-      const GatedDeltaRule op{slots, part(q), part(k), part(v),  part(a), part(b),
-                              out,   kSize,   tiled,   rates[0], bias[0]};
+      const GatedDeltaRule op{slots, part(q), part(k), part(v),        part(a), part(b),
+                              out,   kSize,   tiled,   decay_rates[0], bias[0]};
       CALL(gated_delta_rule, op, pool);
     };
     double state[kWidth][kSize] = {};
     check_recurrence(kWidth, scan_state_floats(kHeads, kHead, kSize), kernel, [&](int row, int i) {
       const int head = i / kHead;
       const int start = (tiled ? head % kKeyHeads : head / (kHeads / kKeyHeads)) * kSize;
-      const double decay = std::exp(softplus(a[row][head] + bias[0][head]) * rates[0][head]);
-      double missing = v[row][i], y = 0;
-      for (int n = 0; n < kSize; ++n) missing -= (state[i][n] *= decay) * unit(k[row] + start, n);
+      const double decay = std::exp(softplus(a[row][head] + bias[0][head]) * decay_rates[0][head]);
+      double error = v[row][i], y = 0;
+      for (int n = 0; n < kSize; ++n)
+        error -= (state[i][n] *= decay) * l2_normed(k[row] + start, n);
       for (int n = 0; n < kSize; ++n) {
-        state[i][n] += missing * sigmoid(b[row][head]) * unit(k[row] + start, n);
-        y += state[i][n] * unit(q[row] + start, n);
+        state[i][n] += error * sigmoid(b[row][head]) * l2_normed(k[row] + start, n);
+        y += state[i][n] * l2_normed(q[row] + start, n);
       }
       return y / std::sqrt(kSize);
     });

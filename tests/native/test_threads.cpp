@@ -1,15 +1,14 @@
-// Tasks here share plain memory, so that ThreadSanitizer sees any order that the pool fails to
-// give.
+// Tasks share non-atomic memory, so that ThreadSanitizer reports any missing synchronisation.
 #include <chrono>
 #include <thread>
 
 #include "harness.h"
-#include "runtime/team.h"
+#include "runtime/omp_pool.h"
 
 namespace unpad::test {
 namespace {
 
-// Each job reads what other threads wrote in the last one. Returns whether all was in order.
+// Each job reads what other threads wrote in the previous job. Returns whether each task ran once.
 template <class Runner>
 bool run_jobs(Runner& runner, int tasks, int jobs) {
   std::vector<int> before(tasks), after(tasks);
@@ -57,7 +56,7 @@ TEST(kRuntime, sleeping_workers_wake_for_a_job) {
   }
 }
 
-TEST(kRuntime, callers_take_turns) {
+TEST(kRuntime, concurrent_callers_are_serialised) {
   ThreadPool pool(3);
   int in_order = 0;
   const auto call = [&] {
@@ -71,16 +70,16 @@ TEST(kRuntime, callers_take_turns) {
   check(in_order == 30, "a task was lost, or ran twice");
 }
 
-TEST(kRuntime, a_pool_can_end_at_any_moment) {
+TEST(kRuntime, a_pool_can_be_destroyed_at_any_time) {
   for (int round = 0; round < 30; ++round) {
     ThreadPool pool(4);
     check(run_jobs(pool, 5, round % 3), "a task was lost, or ran twice");
   }
 }
 
-TEST(kRuntime, a_team_without_openmp_runs_each_task_once) {
-  const Team team(4);
-  for (int tasks : {0, 1, 3, 50}) check(run_jobs(team, tasks, 3), "a task was lost, or ran twice");
+TEST(kRuntime, an_omp_pool_without_openmp_runs_each_task_once) {
+  const OmpPool pool(4);
+  for (int tasks : {0, 1, 3, 50}) check(run_jobs(pool, tasks, 3), "a task was lost, or ran twice");
 }
 
 }  // namespace unpad::test

@@ -1,5 +1,5 @@
-// Each op's outputs and gradients against the portable build's, which the Python tests hold against
-// PyTorch, and bit for bit against its own on other threads.
+// Compares each op's outputs and gradients with the portable build's, which the Python tests
+// compare with PyTorch, and bitwise between thread counts.
 #include <deque>
 
 #include "harness.h"
@@ -12,11 +12,11 @@ const train::Offsets kOffsets{0, 1, 1, 104, 121};
 constexpr int kTokens = 121, kSequences = 4;
 
 // The matrices of one forward and backward pass.
-class Pass {
+class TrainPass {
  public:
-  Pass(Isa isa, int threads) : isa_(isa), team_(threads) {}
+  TrainPass(Isa isa, int threads) : isa_(isa), pool_(threads) {}
 
-  // The same for every pass.
+  // Random values, identical in every pass.
   train::Matrix given(int rows, int columns, double low = -1, double high = 1) {
     const Rows& values = given_.emplace_back(rows, columns);
     for (int row = 0; row < rows; ++row) {
@@ -42,12 +42,12 @@ class Pass {
     value = result(rows, columns), grad = given(rows, columns);
   }
 
-  // Calls op.operator()<I>(gradients or null, team), forward and then backward.
+  // Calls op.operator()<I>(gradients or null, pool), forward and then backward.
   template <class Tensors, class Op>
   void run(const Tensors& grads, const Op& op) {
     dispatch_among<Isa::kPortable, TRAINING_SETS>(isa_, [&]<Isa I>() {
-      op.template operator()<I>((const Tensors*)nullptr, team_);
-      op.template operator()<I>(&grads, team_);
+      op.template operator()<I>((const Tensors*)nullptr, pool_);
+      op.template operator()<I>(&grads, pool_);
     });
   }
 
@@ -55,23 +55,23 @@ class Pass {
 
  private:
   const Isa isa_;
-  const Team team_;
+  const OmpPool pool_;
   std::deque<Values> given_;
   uint32_t seed_ = 0;
 };
 
-#define RUN(pass, kernel, grads, ...)                          \
-  pass.run(grads, [&]<Isa I>(auto* wanted, const Team& team) { \
-    train::kernel<I>(__VA_ARGS__, wanted, team);               \
+#define RUN(pass, kernel, grads, ...)                             \
+  pass.run(grads, [&]<Isa I>(auto* wanted, const OmpPool& pool) { \
+    train::kernel<I>(__VA_ARGS__, wanted, pool);                  \
   })
 
-void check_op(Isa isa, void (*op)(Pass&)) {
-  Pass reference(Isa::kPortable, 1), alone(isa, 1), shared(isa, 3);
-  op(reference), op(alone), op(shared);
+void check_op(Isa isa, void (*op)(TrainPass&)) {
+  TrainPass reference(Isa::kPortable, 1), one_thread(isa, 1), three_threads(isa, 3);
+  op(reference), op(one_thread), op(three_threads);
   for (size_t index = 0; index < reference.results.size(); ++index) {
     note("result %zu", index);
-    const Rows &expected = reference.results[index], &got = alone.results[index];
-    check_same_bits(shared.results[index], got);
+    const Rows &expected = reference.results[index], &got = one_thread.results[index];
+    check_same_bits(three_threads.results[index], got);
     double largest = 0;
     for (int row = 0; row < got.count; ++row) {
       for (int i = 0; i < got.width; ++i) largest = std::fmax(largest, std::abs(expected[row][i]));
@@ -83,8 +83,8 @@ void check_op(Isa isa, void (*op)(Pass&)) {
   }
 }
 
-void add_scan_tensors(Pass& pass, train::ScanTensors& in, train::ScanTensors& grads, int channels,
-                      int steps, int groups, int state) {
+void add_scan_tensors(TrainPass& pass, train::ScanTensors& in, train::ScanTensors& grads,
+                      int channels, int steps, int groups, int state) {
   pass.input(in.x, grads.x, kTokens, channels);
   pass.input(in.dt, grads.dt, kTokens, steps, -4, 1);
   pass.input(in.b, grads.b, kTokens, groups * state);
@@ -99,7 +99,7 @@ void add_scan_tensors(Pass& pass, train::ScanTensors& in, train::ScanTensors& gr
 }  // namespace
 
 TEST(kTraining, training_a_convolution) {
-  check_op(isa, [](Pass& pass) {
+  check_op(isa, [](TrainPass& pass) {
     train::ConvTensors in, grads;
     pass.input(in.x, grads.x, kTokens, 21);
     pass.input(in.weight, grads.weight, 21, 4);
@@ -110,7 +110,7 @@ TEST(kTraining, training_a_convolution) {
 }
 
 TEST(kTraining, training_a_selective_scan) {
-  check_op(isa, [](Pass& pass) {
+  check_op(isa, [](TrainPass& pass) {
     train::ScanTensors in, grads;
     add_scan_tensors(pass, in, grads, 21, 21, 1, 5);
     pass.input(in.a, grads.a, 21, 5, -2, -0.1);
@@ -120,7 +120,7 @@ TEST(kTraining, training_a_selective_scan) {
 }
 
 TEST(kTraining, training_a_mamba2_scan) {
-  check_op(isa, [](Pass& pass) {
+  check_op(isa, [](TrainPass& pass) {
     train::ScanTensors in, grads;
     add_scan_tensors(pass, in, grads, 2 * 19, 2, 1, 5);
     pass.input(in.a, grads.a, 1, 2, -2, -0.1);
@@ -129,8 +129,8 @@ TEST(kTraining, training_a_mamba2_scan) {
 }
 
 TEST(kTraining, training_a_gated_delta_rule) {
-  check_op(isa, [](Pass& pass) {
-    train::DeltaTensors in, grads;
+  check_op(isa, [](TrainPass& pass) {
+    train::GatedDeltaRuleTensors in, grads;
     pass.input(in.q, grads.q, kTokens, 6);
     pass.input(in.k, grads.k, kTokens, 6);
     pass.input(in.v, grads.v, kTokens, 2 * 19);
@@ -146,7 +146,7 @@ TEST(kTraining, training_a_gated_delta_rule) {
 }
 
 TEST(kTraining, training_a_gated_norm) {
-  check_op(isa, [](Pass& pass) {
+  check_op(isa, [](TrainPass& pass) {
     train::NormTensors in, grads;
     pass.input(in.x, grads.x, kTokens, 38);
     pass.input(in.gate, grads.gate, kTokens, 38);
@@ -157,13 +157,13 @@ TEST(kTraining, training_a_gated_norm) {
 }
 
 TEST(kTraining, training_attention) {
-  check_op(isa, [](Pass& pass) {
+  check_op(isa, [](TrainPass& pass) {
     train::AttentionTensors in, grads;
     pass.input(in.q, grads.q, kTokens, 2 * 9);
     pass.input(in.k, grads.k, kTokens, 9);
     pass.input(in.v, grads.v, kTokens, 9);
     pass.output(in.y, grads.y, kTokens, 2 * 9);
-    in.log_sums = pass.result(kTokens, 2), in.slopes = pass.given(1, 2, 0, 0.1);
+    in.logsumexps = pass.result(kTokens, 2), in.slopes = pass.given(1, 2, 0, 0.1);
     RUN(pass, attention, grads, {2, 1, 9, 70, 0.5f, 0.1f, 7}, kOffsets, in);
   });
 }

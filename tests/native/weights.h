@@ -1,4 +1,4 @@
-// Matrices for the tests of products.
+// Random weights and scalar references for the matmul tests.
 #pragma once
 
 #include "harness.h"
@@ -7,37 +7,38 @@
 
 namespace unpad::test {
 
-// Rows as a file holds them: any bytes at all, but for scales of a usual size.
+// Weight rows in a checkpoint's layout: random bytes, except that scales have a realistic size.
 struct FileRows {
   static constexpr int kRandom = -1;
 
-  // Quantised rows can have every other byte the same.
+  // For quantised formats, `byte` sets every byte except the high byte of each scale.
   FileRows(Format format, int channels, int inputs, int byte = kRandom)
       : inputs(inputs),
-        bytes(int64_t{channels} * inputs * unit_file_bytes(format) / unit_inputs(format)),
+        bytes(int64_t{channels} * inputs * superblock_file_bytes(format) /
+              superblock_inputs(format)),
         memory(bytes),
         rows{format, memory.data, channels, bytes / channels, 0, -1} {
     const int size = format == Format::kF32 ? 4
-                     : is_quantised(format) ? unit_file_bytes(format)
+                     : is_quantised(format) ? superblock_file_bytes(format)
                                             : 2;
-    for (uint8_t* unit = memory.data; unit < memory.data + bytes; unit += size) {
-      for (int i = 0; i < size; ++i) unit[i] = byte == kRandom ? random_bits() : byte;
+    for (uint8_t* superblock = memory.data; superblock < memory.data + bytes; superblock += size) {
+      for (int i = 0; i < size; ++i) superblock[i] = byte == kRandom ? random_bits() : byte;
       if (!is_quantised(format)) {
         const int top = format == Format::kF16 ? 0x30 : 0x3c;
-        unit[size - 1] = top + random_bits() % 3 + (random_bits() & 0x80);
+        superblock[size - 1] = top + random_bits() % 3 + (random_bits() & 0x80);
         continue;
       }
-      const int halves = quantisation(format).has_minima() ? 2 : 1;
+      const int halves = quant_layout(format).has_mins() ? 2 : 1;
       const bool last = format == Format::kQ2K || format == Format::kQ3K || format == Format::kQ6K;
       for (int half = 0; half < halves; ++half)
-        unit[(last ? size - 2 * halves : 0) + 2 * half + 1] = 0x18 | (random_bits() & 0x87);
+        superblock[(last ? size - 2 * halves : 0) + 2 * half + 1] = 0x18 | (random_bits() & 0x87);
     }
   }
 
   const int inputs;
   const int64_t bytes;
   const Buffer memory;
-  const StoredRows rows;
+  const SourceRows rows;
 };
 
 struct Packed : private Buffer, Matrix {
@@ -50,7 +51,8 @@ struct Packed : private Buffer, Matrix {
   }
 };
 
-// The weights by the portable build, which the Python tests hold against the gguf package.
+// The weights as dequantised by the portable build, which the Python tests compare with the gguf
+// package.
 struct Decoded : Values {
   Decoded(const FileRows& file, Format format) : Values(file.rows.count, file.inputs) {
     const Packed matrix(format, count, width);
@@ -61,7 +63,7 @@ struct Decoded : Values {
   explicit Decoded(const FileRows& file) : Decoded(file, file.rows.format) {}
 
   template <class Number>
-  double times(int channel, const Number* x) const {
+  double dot(int channel, const Number* x) const {
     const float* weights = (*this)[channel];
     double sum = 0;
     for (int i = 0; i < width; ++i) sum += double(weights[i]) * x[i];
@@ -69,23 +71,23 @@ struct Decoded : Values {
   }
 };
 
-inline const IntegerKernels* integers_of(Isa isa) {
+inline const IntegerKernels* integer_kernels_for(Isa isa) {
   const IntegerKernels* kernels = nullptr;
   dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() { kernels = integer_kernels<I>(); });
   return kernels;
 }
 
-inline double apply(Function function, double x) {
-  switch (function) {
-    case Function::kSilu:
+inline double activate(Activation activation, double x) {
+  switch (activation) {
+    case Activation::kSilu:
       return silu(x);
-    case Function::kGelu:
+    case Activation::kGelu:
       return x * std::erfc(-x / std::sqrt(2.0)) / 2;
-    case Function::kGeluTanh:
+    case Activation::kGeluTanh:
       return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
-    case Function::kRelu:
+    case Activation::kRelu:
       return x < 0 ? 0 : x;
-    case Function::kSigmoid:
+    case Activation::kSigmoid:
       return sigmoid(x);
     default:
       return x;
@@ -97,7 +99,7 @@ inline std::vector<double> normed(const Norm& norm, const float* x, int width) {
   for (int start = 0; start < width; start += norm.group) {
     double mean = 0, variance = 0;
     const int end = start + norm.group;
-    for (int i = start; i < end && norm.centred; ++i) mean += double(x[i]) / norm.group;
+    for (int i = start; i < end && norm.subtract_mean; ++i) mean += double(x[i]) / norm.group;
     for (int i = start; i < end; ++i) variance += (x[i] - mean) * (x[i] - mean) / norm.group;
     for (int i = start; i < end; ++i)
       y[i] = (x[i] - mean) / std::sqrt(variance + norm.eps) * norm.weight[i] +

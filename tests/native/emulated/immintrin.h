@@ -1,4 +1,4 @@
-// Stands in for the compiler's header: AVX-512 and both kinds of VNNI, from SIMDe over real AVX2.
+// Replaces the compiler's header: emulates AVX-512 and both kinds of VNNI with SIMDe on AVX2.
 #pragma once
 
 #include_next <immintrin.h>
@@ -10,7 +10,7 @@
 #define SIMDE_X86_AVX512VNNI_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-// The same instruction under its other encoding.
+// AVX-VNNI's dpbusd is AVX-512 VNNI's with a different encoding.
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 
@@ -18,7 +18,7 @@
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
-// What SIMDe 0.7 lacks, from two halves. The kernels only ever pass a full mask.
+// Intrinsics that SIMDe 0.7 lacks, built from AVX2 halves. The kernels only ever pass a full mask.
 namespace emulated {
 
 template <class Whole, class Half>

@@ -1,43 +1,44 @@
 #include "kernels/experts.h"
-#include "kernels/limits.h"
 #include "kernels/projection.h"
+#include "kernels/roofline.h"
 #include "weights.h"
 
 namespace unpad::test {
 namespace {
 
-constexpr int kChannels = 37;  // a strip and a part of one
+constexpr int kChannels = 37;  // one whole panel and a partial one
 
 int inputs_for(Format format) {
-  return !is_quantised(format) ? 77 : unit_inputs(format) == kBlock ? 96 : 512;
+  return !is_quantised(format) ? 77 : superblock_inputs(format) == kBlock ? 96 : 512;
 }
 
-// Sets that only add a dot product share their base's float products.
+// VNNI and NEON dot ISAs have no float matmul of their own.
 std::vector<Format> formats_of(Isa isa) {
   std::vector<Format> formats;
-  for (int index = isa == base_of(isa) ? 0 : kFirstQuantised; index < kFormats; ++index)
+  for (int index = isa == base_isa(isa) ? 0 : kFirstQuantised; index < kFormats; ++index)
     formats.push_back(Format(index));
   return formats;
 }
 
-void multiply(Isa isa, Projection op, int thread_count = 1) {
-  const Threads threads(thread_count, projection_scratch_bytes(op.matrix), integers_of(isa));
-  const Buffer staged(op.x.count * staged_row_bytes(op.matrix));
-  op.staged = staged.data;
+void matmul(Isa isa, Projection op, int thread_count = 1) {
+  const Threads threads(thread_count, projection_scratch_bytes(op.matrix),
+                        integer_kernels_for(isa));
+  const Buffer packed_x(op.x.count * packed_row_bytes(op.matrix));
+  op.packed_x = packed_x.data;
   CALL(project, op, threads.workspace);
 }
 
-// For rows that lose nothing to quantisation, so that one wrong level shows.
-void check_exact_product(Isa isa, const FileRows& file, const Rows& x) {
+// `x` must quantise without error, so that a single wrong weight quant is detected.
+void check_exact_matmul(Isa isa, const FileRows& file, const Rows& x) {
   const Decoded weights(file);
   const Values out(x.count, weights.count);
-  multiply(isa, {.matrix = Packed(isa, file), .x = x, .out = out});
+  matmul(isa, {.matrix = Packed(isa, file), .x = x, .out = out});
   for (int channel = 0; channel < weights.count; ++channel) {
-    // Floats round in proportion to the terms, which include a zero point or minimum.
+    // Rounding error grows with the terms, which include a zero point or min.
     double largest = 1e-2;
     for (int i = 0; i < x.width; ++i) largest = std::fmax(largest, std::abs(weights[channel][i]));
     for (int row = 0; row < x.count; ++row)
-      check_near(out[row][channel], weights.times(channel, x[row]), 1e-6 * largest * 127 * x.width);
+      check_near(out[row][channel], weights.dot(channel, x[row]), 1e-6 * largest * 127 * x.width);
   }
 }
 
@@ -59,12 +60,12 @@ TEST(kBase, packed_weights_decode_as_in_the_portable_build) {
     compare(from, Format::kQ8_0), compare(from, Format::kQ4_0);
 }
 
-TEST(kAnySet, products_of_whole_numbers_match_a_scalar_sum) {
+TEST(kAnySet, matmul_of_integers_matches_a_scalar_sum) {
   for (Format format : formats_of(isa)) {
     const FileRows file(format, kChannels, inputs_for(format));
     for (int rows : {1, 26}) {
       note("format %d, %d rows", int(format), rows);
-      // Each block reaches 127, and no pair adds up to more, so its scale is 1.
+      // Each block's largest magnitude is 127 and no pair adds up to more, so its scale is 1.
       const Values x(rows, file.inputs);
       for (int row = 0; row < rows; ++row) {
         for (int i = 0; i < x.width; ++i) x[row][i] = int(random_bits() % 127) - 63;
@@ -73,17 +74,17 @@ TEST(kAnySet, products_of_whole_numbers_match_a_scalar_sum) {
           x[row][at] = random_bits() % 2 ? 127 : -127, x[row][at ^ 1] = 0;
         }
       }
-      check_exact_product(isa, file, x);
+      check_exact_matmul(isa, file, x);
     }
   }
 }
 
-TEST(kAnySet, extreme_levels_overflow_no_sum) {
+TEST(kAnySet, extreme_quants_overflow_no_accumulator) {
   constexpr float kPairs[][2] = {{127, 127}, {-127, -127}, {127, -127}, {-127, 127},
                                  {127, 1},   {-1, -127},   {0, 0}};
   for (Format format : formats_of(isa)) {
     if (!is_quantised(format)) continue;
-    const Values x(28, unit_inputs(format));
+    const Values x(28, superblock_inputs(format));
     for (int row = 0; row < x.count; ++row) {
       for (int i = 0; i < x.width; ++i) x[row][i] = kPairs[row % 7][i % 2];
     }
@@ -91,90 +92,89 @@ TEST(kAnySet, extreme_levels_overflow_no_sum) {
       const FileRows file(format, 2, x.width, byte);
       for (int rows : {3, 28}) {
         note("format %d, bytes of %#x, %d rows", int(format), byte, rows);
-        check_exact_product(isa, file, x.slice(0, rows));
+        check_exact_matmul(isa, file, x.slice(0, rows));
       }
     }
   }
 }
 
-TEST(kAnySet, rounding_the_rows_costs_under_one_percent) {
+TEST(kAnySet, quantising_activations_costs_under_one_percent) {
   for (Format format : formats_of(isa)) {
     note("format %d", int(format));
     const FileRows file(format, kChannels, inputs_for(format));
     const Decoded weights(file);
     const Values x(3, file.inputs, -2, 2), out(3, kChannels);
-    multiply(isa, {.matrix = Packed(isa, file), .x = x, .out = out});
+    matmul(isa, {.matrix = Packed(isa, file), .x = x, .out = out});
     double error = 0, size = 0;
     for (int channel = 0; channel < kChannels; ++channel) {
       for (int row = 0; row < x.count; ++row)
-        error += std::pow(out[row][channel] - weights.times(channel, x[row]), 2);
-      // The mean square of a sum of such products.
-      size += x.count * weights.times(channel, weights[channel]) * 4 / 3;
+        error += std::pow(out[row][channel] - weights.dot(channel, x[row]), 2);
+      // The expected square of the dot product, for x uniform in [-2, 2].
+      size += x.count * weights.dot(channel, weights[channel]) * 4 / 3;
     }
     check_near(std::sqrt(error / size), 0, 0.01);
   }
 }
 
-TEST(kAnySet, a_row_has_the_same_bits_in_any_tile_on_any_threads_and_in_the_base_set) {
+TEST(kAnySet, matmul_is_bitwise_equal_across_tiles_threads_and_the_base_isa) {
   for (Format format : formats_of(isa)) {
     const FileRows file(format, kChannels, std::min(256, inputs_for(format)));
     const Packed matrix(isa, file);
     const Values x(29, file.inputs, -2, 2), together(x.count, kChannels);
-    multiply(host_of(isa), {.matrix = matrix, .x = x, .out = together});
+    matmul(host_isa(isa), {.matrix = matrix, .x = x, .out = together});
     for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 29}) {
       note("format %d, %d rows", int(format), rows);
       const int first = random_bits() % (x.count - rows + 1);
       const Values out(rows, kChannels);
-      multiply(isa, {.matrix = matrix, .x = x.slice(first, rows), .out = out},
-               rows % 6 == 5 ? 3 : 1);
+      matmul(isa, {.matrix = matrix, .x = x.slice(first, rows), .out = out}, rows % 6 == 5 ? 3 : 1);
       check_same_bits(out, together.slice(first, rows));
     }
   }
 }
 
-TEST(kAnySet, rows_in_several_panels_have_the_bits_of_a_row_alone) {
+TEST(kAnySet, matmul_is_bitwise_equal_across_row_blocks) {
   const Packed matrix(isa, FileRows(Format::kQ4_0, 5, 4096));
   const Values x(101, matrix.inputs, -2, 2), together(x.count, 5), alone(1, 5);
-  multiply(isa, {.matrix = matrix, .x = x, .out = together}, 2);
+  matmul(isa, {.matrix = matrix, .x = x, .out = together}, 2);
   for (int row : {0, 50, 100}) {
-    multiply(isa, {.matrix = matrix, .x = x.slice(row, 1), .out = alone});
+    matmul(isa, {.matrix = matrix, .x = x.slice(row, 1), .out = alone});
     check_same_bits(alone, together.slice(row, 1));
   }
 }
 
-TEST(kAnySet, a_nan_spoils_its_own_row_only) {
+TEST(kAnySet, a_nan_affects_only_its_own_row) {
   for (Format format : formats_of(isa)) {
     note("format %d", int(format));
     const Packed matrix(isa, FileRows(format, 3, inputs_for(format)));
     const Values x(3, matrix.inputs, -2, 2), out(3, 3);
     x[1][random_bits() % x.width] = NAN;
-    multiply(isa, {.matrix = matrix, .x = x, .out = out});
+    matmul(isa, {.matrix = matrix, .x = x, .out = out});
     for (int row = 0; row < 3; ++row)
-      check(std::isnan(out[row][2]) == (row == 1), "the NaN was lost, or spread");
+      check(std::isnan(out[row][2]) == (row == 1), "the NaN was lost, or reached another row");
   }
 }
 
-TEST(kBase, a_projection_norms_gates_and_adds) {
+TEST(kBase, a_projection_fuses_norm_bias_gate_and_residual) {
   for (bool gated : {false, true}) {
     const int width = 21, inputs = 45, channels = gated ? 64 : width;
     const FileRows file(Format::kF32, channels, inputs);
     const Decoded weights(file);
     const Values x(5, inputs, -2, 2), residual(5, width, -1, 1), out(5, width);
-    const Values bias(1, round_up(channels, kStrip), -1, 1), factors(2, inputs, -1, 1);
+    const Values bias(1, round_up(channels, kPanel), -1, 1), factors(2, inputs, -1, 1);
     const Norm norm{inputs, 1e-5f, true, factors[0], factors[1]};
-    multiply(isa, {.matrix = Packed(isa, file),
-                   .norm = norm,
-                   .bias = bias[0],
-                   .function = Function::kSilu,
-                   .gated = gated,
-                   .x = x,
-                   .residual = residual,
-                   .out = out});
+    matmul(isa, {.matrix = Packed(isa, file),
+                 .norm = norm,
+                 .bias = bias[0],
+                 .activation = Activation::kSilu,
+                 .gated = gated,
+                 .x = x,
+                 .residual = residual,
+                 .out = out});
     for (int row = 0; row < x.count; ++row) {
       const auto y = normed(norm, x[row], inputs);
-      const auto sum = [&](int at) { return weights.times(at, y.data()) + bias[0][at]; };
+      const auto sum = [&](int at) { return weights.dot(at, y.data()) + bias[0][at]; };
       for (int i = 0; i < width; ++i) {
-        const int at = gated ? i / 16 * kStrip + i % 16 : i;
+        const int at = gated ? i / 16 * kPanel + i % 16 : i;
         check_near(out[row][i], silu(sum(at)) * (gated ? sum(at + 16) : 1) + residual[row][i],
                    1e-4);
       }
@@ -182,24 +182,24 @@ TEST(kBase, a_projection_norms_gates_and_adds) {
   }
 }
 
-TEST(kAnySet, experts_match_a_scalar_sum_and_keep_their_bits_in_any_batch) {
-  constexpr int kExperts = 3, kActive = 2, kWidth = 64, kHidden = 32, kRows = 70;
+TEST(kAnySet, experts_match_a_scalar_sum_and_are_batch_invariant) {
+  constexpr int kExperts = 3, kTopK = 2, kWidth = 64, kHidden = 32, kRows = 70;
   for (Format format : {Format::kF32, Format::kQ4_0}) {
     const FileRows up_file(format, kExperts * 2 * kHidden, kWidth);
     const FileRows down_file(format, kExperts * kWidth, kHidden);
     const Packed gate_up(isa, up_file), down(isa, down_file);
-    const Values x(kRows, kWidth, -1, 1), routes(kRows, 2 * kActive, 0, 1), all(kRows, kWidth);
+    const Values x(kRows, kWidth, -1, 1), routes(kRows, 2 * kTopK, 0, 1), all(kRows, kWidth);
     for (int row = 0; row < kRows; ++row) routes[row][0] = 1, routes[row][1] = row % 3 ? 0 : 2;
     const auto run = [&](int first, const Rows& out, int thread_count) {
       Experts op{.gate_up = gate_up,
                  .down = down,
                  .count = kExperts,
-                 .active = kActive,
-                 .function = Function::kSilu,
+                 .top_k = kTopK,
+                 .activation = Activation::kSilu,
                  .x = x.slice(first, out.count),
                  .routes = routes.slice(first, out.count),
                  .out = out};
-      const Threads threads(thread_count, ExpertsScratch(op).bytes, integers_of(isa));
+      const Threads threads(thread_count, ExpertsScratch(op).bytes, integer_kernels_for(isa));
       const Buffer shared(ExpertsLayout(op, out.count).bytes);
       op.shared = shared.data;
       CALL(run_experts, op, threads.workspace);
@@ -215,15 +215,14 @@ TEST(kAnySet, experts_match_a_scalar_sum_and_keep_their_bits_in_any_batch) {
     const Decoded up_weights(up_file), down_weights(down_file);
     for (int row = 0; row < kRows; row += 23) {
       double expected[kWidth] = {}, hidden[kHidden], largest = 0;
-      for (int slot = 0; slot < kActive; ++slot) {
+      for (int slot = 0; slot < kTopK; ++slot) {
         const int expert = routes[row][slot];
         for (int i = 0; i < kHidden; ++i) {
-          const int at = expert * 2 * kHidden + i / 16 * kStrip + i % 16;
-          hidden[i] = silu(up_weights.times(at, x[row])) * up_weights.times(at + 16, x[row]);
+          const int at = expert * 2 * kHidden + i / 16 * kPanel + i % 16;
+          hidden[i] = silu(up_weights.dot(at, x[row])) * up_weights.dot(at + 16, x[row]);
         }
         for (int i = 0; i < kWidth; ++i)
-          expected[i] +=
-              routes[row][kActive + slot] * down_weights.times(expert * kWidth + i, hidden);
+          expected[i] += routes[row][kTopK + slot] * down_weights.dot(expert * kWidth + i, hidden);
       }
       for (double value : expected) largest = std::fmax(largest, std::abs(value));
       for (int i = 0; i < kWidth; ++i)
@@ -232,11 +231,11 @@ TEST(kAnySet, experts_match_a_scalar_sum_and_keep_their_bits_in_any_batch) {
   }
 }
 
-TEST(kAnySet, the_multiply_rate_counts_four_bytes_for_each_float) {
+TEST(kAnySet, the_roofline_counts_four_int8_operations_per_float_one) {
   Threads threads(2);
   dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() {
-    const double floats = multiply_registers<I>(false, 3, threads.pool);
-    check(floats > 0 && multiply_registers<I>(true, 3, threads.pool) == 4 * floats, "wrong count");
+    const double floats = peak_multiply_adds<I>(false, 3, threads.pool);
+    check(floats > 0 && peak_multiply_adds<I>(true, 3, threads.pool) == 4 * floats, "wrong count");
   });
 }
 

@@ -1,4 +1,4 @@
-#include "kernels/limits.h"
+#include "kernels/roofline.h"
 
 #include "simd/simd.h"
 
@@ -8,7 +8,7 @@ using namespace simd;
 namespace {
 
 template <class Vector>
-UNPAD_INLINE void keep(Vector x) {
+UNPAD_INLINE void do_not_optimise(Vector x) {
   volatile auto sink = x[0];
   (void)sink;
 }
@@ -18,32 +18,32 @@ constexpr int8_t kActivations[16] = {1, 2, 3, 4};
 
 template <bool kInt8>
 __attribute__((noinline)) void run_chains(int64_t rounds) {
-  using Sum = std::conditional_t<kInt8, U16, F32>;
-  Sum sums[kChains], all{};
+  using Accumulator = std::conditional_t<kInt8, U16, F32>;
+  Accumulator sums[kChains], all{};
   UNPAD_UNROLL
-  for (int chain = 0; chain < kChains; ++chain) sums[chain] = (Sum)splat(chain);
+  for (int chain = 0; chain < kChains; ++chain) sums[chain] = (Accumulator)splat(chain);
   const F32 factor = splat(1e-3f);
   for (int64_t round = 0; round < rounds; ++round) {
     UNPAD_UNROLL
-    for (Sum& sum : sums) {
+    for (Accumulator& sum : sums) {
       if constexpr (kInt8 && kHasDot)
-        sum = (U16)add_dot((I32)sum, (U32)factor, kActivations, 0);
+        sum = (U16)dot_accumulate((I32)sum, (U32)factor, kActivations, 0);
       else if constexpr (kInt8)
-        sum += (U16)multiply_byte_pairs((U32)sum, (U32)factor);
+        sum += (U16)madd_bytes((U32)sum, (U32)factor);
       else
         sum = fma(factor, factor, sum);
     }
   }
   UNPAD_UNROLL
-  for (Sum sum : sums) all += sum;
-  keep(all);
+  for (Accumulator sum : sums) all += sum;
+  do_not_optimise(all);
 }
 
 }  // namespace
 
 template <>
 void read_memory<kIsa>(const uint8_t* data, int64_t bytes, int streams, ThreadPool& pool) {
-  constexpr int64_t kTaskBytes = 1 << 20, kAhead = 4096;
+  constexpr int64_t kTaskBytes = 1 << 20, kPrefetchBytes = 4096;
   pool.run(bytes / kTaskBytes, [&](int task, int) {
     const uint8_t* start = data + task * kTaskBytes;
     const int64_t length = kTaskBytes / streams;
@@ -51,16 +51,16 @@ void read_memory<kIsa>(const uint8_t* data, int64_t bytes, int streams, ThreadPo
     for (int64_t at = 0; at < length; at += 64) {
       for (int stream = 0; stream < streams; ++stream) {
         const uint8_t* line = start + stream * length + at;
-        __builtin_prefetch(line + (streams > 1 ? kAhead / 2 : kAhead));
+        __builtin_prefetch(line + (streams > 1 ? kPrefetchBytes / 2 : kPrefetchBytes));
         sum ^= load<U32>(line);
       }
     }
-    keep(sum);
+    do_not_optimise(sum);
   });
 }
 
 template <>
-double multiply_registers<kIsa>(bool int8, int64_t rounds, ThreadPool& pool) {
+double peak_multiply_adds<kIsa>(bool int8, int64_t rounds, ThreadPool& pool) {
   pool.run(pool.threads(),
            [&](int, int) { int8 ? run_chains<true>(rounds) : run_chains<false>(rounds); });
   return 2.0 * kLanes * (int8 ? 4 : 1) * kChains * rounds * pool.threads();

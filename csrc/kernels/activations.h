@@ -5,17 +5,17 @@
 
 namespace unpad::UNPAD_SIMD {
 
-UNPAD_INLINE F32 apply(Function function, F32 x) {
-  switch (function) {
-    case Function::kSilu:
+UNPAD_INLINE F32 activate(Activation activation, F32 x) {
+  switch (activation) {
+    case Activation::kSilu:
       return silu(x);
-    case Function::kGelu:
+    case Activation::kGelu:
       return gelu(x);
-    case Function::kGeluTanh:
+    case Activation::kGeluTanh:
       return gelu_tanh(x);
-    case Function::kRelu:
+    case Activation::kRelu:
       return max(F32{}, x);
-    case Function::kSigmoid:
+    case Activation::kSigmoid:
       return sigmoid(x);
     default:
       return x;

@@ -1,4 +1,4 @@
-#include "kernels/limits.h"
+#include "kernels/roofline.h"
 
 #include <nanobind/stl/string.h>
 
@@ -7,8 +7,8 @@
 
 #include "bindings/bindings.h"
 #include "runtime/check.h"
+#include "runtime/cpu_context.h"
 #include "runtime/memory.h"
-#include "runtime/processor.h"
 
 namespace unpad {
 
@@ -23,31 +23,30 @@ double seconds(const Body& body) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-// The best of several ways to read a buffer that no cache holds.
+// Bytes per second for a buffer larger than any cache, with the best number of streams.
 double read_bandwidth(int threads) {
-  Processor processor(usable_isas().front(), threads);
+  CpuContext cpu(supported_isa_names().front(), threads);
   Memory memory(int64_t{1} << 30);
-  processor.pool.run(1024,
-                     [&](int task, int) { std::memset(memory.data() + (task << 20), 1, 1 << 20); });
+  cpu.pool.run(1024, [&](int task, int) { std::memset(memory.data() + (task << 20), 1, 1 << 20); });
   double best = 0;
   for (int streams : {1, 2, 4, 8}) {
     best = std::max(best, memory.size() / seconds([&] {
-                            UNPAD_DISPATCH(processor.isa, read_memory, memory.data(), memory.size(),
-                                           streams, processor.pool);
+                            UNPAD_DISPATCH(cpu.isa, read_memory, memory.data(), memory.size(),
+                                           streams, cpu.pool);
                           }));
   }
   return best;
 }
 
 double multiply_rate(int threads, const std::string& dtype) {
-  require(dtype == "f32" || dtype == "int8", "the type is f32 or int8");
-  Processor processor(usable_isas().front(), threads);
+  require(dtype == "f32" || dtype == "int8", "dtype must be f32 or int8");
+  CpuContext cpu(supported_isa_names().front(), threads);
   double best = 0;
   for (int trial = 0; trial < 3; ++trial) {
     double operations = 0;
     const double time = seconds([&] {
-      operations = UNPAD_DISPATCH_INTEGER(processor.isa, multiply_registers, dtype == "int8",
-                                          1 << 22, processor.pool);
+      operations =
+          UNPAD_DISPATCH_INTEGER(cpu.isa, peak_multiply_adds, dtype == "int8", 1 << 22, cpu.pool);
     });
     best = std::max(best, operations / time);
   }
@@ -56,7 +55,7 @@ double multiply_rate(int threads, const std::string& dtype) {
 
 }  // namespace
 
-void bind_limits(nb::module_& module) {
+void bind_roofline(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   module.def("read_bandwidth", &read_bandwidth, "threads"_a, unlocked);
   module.def("multiply_rate", &multiply_rate, "threads"_a, "dtype"_a, unlocked);

@@ -1,9 +1,9 @@
-#include "kernels/train_parts.h"
+#include "kernels/train_common.h"
 
 namespace unpad::UNPAD_SIMD::training {
 namespace {
 
-constexpr int64_t kSpanTokens = 512;
+constexpr int64_t kMinGroupTokens = 512;
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 
 template <int Distance = kLanes / 2>
@@ -29,44 +29,44 @@ void transpose_block(Matrix to, Matrix from) {
 }
 
 template <int Rows, int Vectors>
-UNPAD_INLINE void multiply_tile(Matrix to, Left left, Matrix right, int64_t depth, Matrix base,
-                                float keep) {
-  F32 sums[Rows][Vectors] = {};
-  for (; depth > 0; --depth, left.data += left.depth_stride, right.data += right.stride) {
+UNPAD_INLINE void microkernel(Matrix to, LhsView lhs, Matrix rhs, int64_t depth, Matrix addend,
+                              float beta) {
+  F32 acc[Rows][Vectors] = {};
+  for (; depth > 0; --depth, lhs.data += lhs.depth_stride, rhs.data += rhs.stride) {
     F32 columns[Vectors];
     UNPAD_UNROLL
-    for (int v = 0; v < Vectors; ++v) columns[v] = load(right.data + v * kLanes);
+    for (int v = 0; v < Vectors; ++v) columns[v] = load(rhs.data + v * kLanes);
     UNPAD_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const F32 factor = splat(left.data[row * left.row_stride]);
+      const F32 factor = splat(lhs.data[row * lhs.row_stride]);
       UNPAD_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[row][v] = fma(factor, columns[v], sums[row][v]);
+      for (int v = 0; v < Vectors; ++v) acc[row][v] = fma(factor, columns[v], acc[row][v]);
     }
   }
   UNPAD_UNROLL
   for (int row = 0; row < Rows; ++row) {
     UNPAD_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      if (base) sums[row][v] = fma(splat(keep), load(base[row] + v * kLanes), sums[row][v]);
-      store(to[row] + v * kLanes, sums[row][v]);
+      if (addend) acc[row][v] = fma(splat(beta), load(addend[row] + v * kLanes), acc[row][v]);
+      store(to[row] + v * kLanes, acc[row][v]);
     }
   }
 }
 
 }  // namespace
 
-std::vector<Span> spans_of(const Offsets& offsets) {
-  std::vector<Span> spans;
+std::vector<SequenceGroup> group_sequences(const Offsets& offsets) {
+  std::vector<SequenceGroup> groups;
   for (int64_t end = 1, first = 0, last = offsets.size() - 1; end <= last; ++end) {
     const int64_t tokens = offsets[end] - offsets[first];
-    if (tokens < kSpanTokens && end < last) continue;
-    spans.push_back({first, end, tokens});
+    if (tokens < kMinGroupTokens && end < last) continue;
+    groups.push_back({first, end, tokens});
     first = end;
   }
-  std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) {
+  std::sort(groups.begin(), groups.end(), [](const SequenceGroup& a, const SequenceGroup& b) {
     return a.tokens != b.tokens ? a.tokens > b.tokens : a.first < b.first;
   });
-  return spans;
+  return groups;
 }
 
 int64_t longest_sequence(const Offsets& offsets) {
@@ -76,24 +76,24 @@ int64_t longest_sequence(const Offsets& offsets) {
   return longest;
 }
 
-void sum_parts(float* to, Matrix parts, int64_t count, int64_t width) {
+void sum_partials(float* to, Matrix parts, int64_t count, int64_t width) {
   for (int64_t at = 0; at < width; at += kLanes) {
     F32 sum{};
-    for (int64_t part = 0; part < count; ++part) sum += load_first(parts[part] + at, width - at);
-    store_first(to + at, sum, width - at);
+    for (int64_t part = 0; part < count; ++part) sum += load_partial(parts[part] + at, width - at);
+    store_partial(to + at, sum, width - at);
   }
 }
 
 void pack(Matrix to, Matrix from, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row)
     for (int64_t at = 0; at < columns; at += kLanes)
-      store(to[row] + at, load_first(from[row] + at, columns - at));
+      store(to[row] + at, load_partial(from[row] + at, columns - at));
 }
 
 void unpack(Matrix to, Matrix from, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row)
     for (int64_t at = 0; at < columns; at += kLanes)
-      store_first(to[row] + at, load(from[row] + at), columns - at);
+      store_partial(to[row] + at, load(from[row] + at), columns - at);
 }
 
 void transpose(Matrix to, Matrix from, int64_t rows, int64_t columns, bool pad) {
@@ -114,24 +114,24 @@ void transpose(Matrix to, Matrix from, int64_t rows, int64_t columns, bool pad) 
   }
 }
 
-void multiply(Matrix to, Left left, Matrix right, Product shape, Matrix base, float keep) {
+void matmul(Matrix to, LhsView lhs, Matrix rhs, MatmulShape shape, Matrix addend, float beta) {
   for (int64_t column = 0; column < shape.columns; column += kTileVectors * kLanes) {
     for (int64_t row = 0, end; row < shape.rows; row = end) {
-      // Two tiles of 4 rows keep the multipliers busier than one of 6 and one of 2.
+      // Two tiles of 4 rows use the FMA units better than one of 6 and one of 2.
       const int64_t rest = shape.rows - row;
       end = row + (rest <= kTileRows ? rest : rest < 2 * kTileRows ? (rest + 1) / 2 : kTileRows);
-      const int64_t first = shape.triangle == Triangle::kUpperLeft ? row : 0;
-      const int64_t depth = (shape.triangle == Triangle::kLowerLeft ? end : shape.depth) - first;
+      const int64_t first = shape.triangle == Triangle::kUpperLhs ? row : 0;
+      const int64_t depth = (shape.triangle == Triangle::kLowerLhs ? end : shape.depth) - first;
       const int64_t columns = shape.triangle == Triangle::kLowerResult ? end : shape.columns;
       if (column >= columns) continue;
-      Left corner = left;
-      corner.data += row * left.row_stride + first * left.depth_stride;
+      LhsView lhs_tile = lhs;
+      lhs_tile.data += row * lhs.row_stride + first * lhs.depth_stride;
       const int vectors = std::min<int64_t>(kTileVectors, ceil_div(columns - column, kLanes));
       with_constant<kTileRows>(end - row, [&](auto rows) {
         with_constant<kTileVectors>(vectors, [&](auto width) {
-          multiply_tile<decltype(rows)::value, decltype(width)::value>(
-              to.at(row, column), corner, right.at(first, column), depth, base.at(row, column),
-              keep);
+          microkernel<decltype(rows)::value, decltype(width)::value>(to.at(row, column), lhs_tile,
+                                                                     rhs.at(first, column), depth,
+                                                                     addend.at(row, column), beta);
         });
       });
     }

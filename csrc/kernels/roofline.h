@@ -1,4 +1,4 @@
-// The machine's limits, for benchmarks to compare against.
+// Measures the roofline (peak memory bandwidth and arithmetic rate) for benchmarks to compare with.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +12,8 @@ namespace unpad {
 template <Isa>
 void read_memory(const uint8_t* data, int64_t bytes, int streams, ThreadPool& pool);
 
-// Runs multiply-adds on registers alone, and returns how many operations that was.
+// Runs multiply-adds with no memory access, and returns the number of operations.
 template <Isa>
-double multiply_registers(bool int8, int64_t rounds, ThreadPool& pool);
+double peak_multiply_adds(bool int8, int64_t rounds, ThreadPool& pool);
 
 }  // namespace unpad

@@ -1,15 +1,15 @@
-// Kernels that treat each row alone.
+// Tests of activations, norms and the sampler.
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/readout.h"
+#include "kernels/sampler.h"
 #include "kernels/soft_cap.h"
 #include "weights.h"
 
 namespace unpad::test {
 namespace {
 
-// A row of logits, with its ids from the likeliest down.
+// A row of logits, and its ids sorted from most to least likely.
 struct Logits {
   explicit Logits(int size) : values(1, size, -6, 6), order(size) {
     std::iota(order.begin(), order.end(), 0);
@@ -18,19 +18,19 @@ struct Logits {
 
   double at(int id) const { return values[0][id]; }
 
-  // Of the `kept` likeliest.
+  // The unnormalised probability mass of the `kept` likeliest ids.
   double mass(int kept, double temperature) const {
     double sum = 0;
     for (int i = 0; i < kept; ++i) sum += std::exp(at(order[i]) / temperature);
     return sum;
   }
 
-  Readout read(Isa isa, Readout readout) const {
-    const Values row(1, readout_row_floats(values.width));
-    const Buffer scratch(readout_scratch_bytes(values.width));
+  SampleParams run_sampler(Isa isa, SampleParams params) const {
+    const Values row(1, logits_row_floats(values.width));
+    const Buffer scratch(sampler_scratch_bytes(values.width));
     std::memcpy(row[0], values[0], values.width * sizeof(float));
-    CALL(read_out, row[0], values.width, readout, scratch.data);
-    return readout;
+    CALL(sample, row[0], values.width, params, scratch.data);
+    return params;
   }
 
   const Values values;
@@ -39,16 +39,17 @@ struct Logits {
 
 }  // namespace
 
-TEST(kBase, functions_match_the_c_library_and_keep_nan) {
+TEST(kBase, activations_match_the_c_library_and_propagate_nan) {
   Threads threads(2);
-  for (int index = 0; index <= int(Function::kSigmoid); ++index) {
-    note("function %d", index);
+  for (int index = 0; index <= int(Activation::kSigmoid); ++index) {
+    note("activation %d", index);
     const Values x(3, 51, -8, 8), times(3, 51, -1, 1), plus(3, 51, -1, 1), out(3, 51);
     x[0][0] = 200, x[0][1] = -200, x[0][2] = 0, x[1][7] = x[2][50] = NAN;
-    CALL(elementwise, {x, times, plus, out, 0.5f, Function(index)}, threads.pool);
+    CALL(elementwise, {x, times, plus, out, 0.5f, Activation(index)}, threads.pool);
     for (int row = 0; row < x.count; ++row) {
       for (int i = 0; i < x.width; ++i) {
-        const double y = apply(Function(index), x[row][i] / 2.0) * times[row][i] + plus[row][i];
+        const double y =
+            activate(Activation(index), x[row][i] / 2.0) * times[row][i] + plus[row][i];
         if (std::isnan(y))
           check(std::isnan(out[row][i]), "a NaN was lost");
         else
@@ -62,8 +63,9 @@ TEST(kBase, norms_and_soft_caps_match_scalar_ones) {
   for (int group : {1, 7, 16, 35}) {
     note("groups of %d", group);
     const Values x(1, 2 * group, -3, 3), factors(2, x.width, -1, 1), out(1, x.width);
-    for (bool centred : {false, true}) {
-      const Norm norm{group, 1e-5f, centred, factors[0], centred ? factors[1] : nullptr};
+    for (bool subtract_mean : {false, true}) {
+      const Norm norm{group, 1e-5f, subtract_mean, factors[0],
+                      subtract_mean ? factors[1] : nullptr};
       CALL(norm_row, norm, x[0], x.width, out[0]);
       const auto expected = normed(norm, x[0], x.width);
       for (int i = 0; i < x.width; ++i) check_near(out[0][i], expected[i], 2e-6);
@@ -74,31 +76,31 @@ TEST(kBase, norms_and_soft_caps_match_scalar_ones) {
   }
 }
 
-TEST(kBase, a_readout_ranks_as_a_sort_does) {
+TEST(kBase, the_samplers_top_k_matches_a_sort) {
   for (int size : {1, 5, 16, 601}) {
     note("%d ids", size);
     const Logits logits(size);
-    const int wanted = std::min(size, 9);
-    std::vector<int32_t> ids(wanted);
-    const Values scores(3, wanted);
-    const Ranking ranking{wanted, 0, ids.data(), scores[0], scores[1], scores[2]};
-    const Readout answer = logits.read(isa, {.wants_logprob = true, .likeliest = ranking});
-    check(answer.token == logits.order[0] && answer.likeliest.found == wanted, "wrong token");
-    for (int i = 0; i < wanted; ++i) {
+    const int k = std::min(size, 9);
+    std::vector<int32_t> ids(k);
+    const Values scores(3, k);
+    const TopK top{k, 0, ids.data(), scores[0], scores[1], scores[2]};
+    const SampleParams result = logits.run_sampler(isa, {.wants_logprob = true, .likeliest = top});
+    check(result.token == logits.order[0] && result.likeliest.size == k, "wrong token");
+    for (int i = 0; i < k; ++i) {
       check(ids[i] == logits.order[i], "wrong order");
       check_near(scores[0][i], logits.at(ids[i]) - std::log(logits.mass(size, 1)), 1e-5);
     }
 
     const int32_t allowed[] = {logits.order.back()};
-    check(logits.read(isa, {.allowed = allowed, .restricted = true}).token == allowed[0],
+    check(logits.run_sampler(isa, {.allowed = allowed, .restricted = true}).token == allowed[0],
           "a banned id was chosen");
-    check(logits.read(isa, {.restricted = true}).token == kAllBanned, "nothing was allowed");
+    check(logits.run_sampler(isa, {.restricted = true}).token == kAllBanned, "nothing was allowed");
     logits.values[0][size - 1] = NAN;
-    check(logits.read(isa, {}).token == kNotFinite, "a NaN was passed over");
+    check(logits.run_sampler(isa, {}).token == kNotFinite, "a NaN was ignored");
   }
 }
 
-TEST(kBase, a_draw_lands_where_the_filtered_distribution_says) {
+TEST(kBase, sampling_follows_the_filtered_distribution) {
   const Logits logits(601);
   const float temperature = 1.5;
   int nucleus = 1, above_min_p = 1;
@@ -106,19 +108,20 @@ TEST(kBase, a_draw_lands_where_the_filtered_distribution_says) {
   while (logits.at(logits.order[above_min_p]) - logits.at(logits.order[0]) >=
          temperature * std::log(0.5))
     ++above_min_p;
-  const std::pair<Readout, int> filters[] = {
+  const std::pair<SampleParams, int> filters[] = {
       {{}, 601}, {{.top_k = 40}, 40}, {{.top_p = 0.3}, nucleus}, {{.min_p = 0.5}, above_min_p}};
-  for (auto [readout, kept] : filters) {
+  for (auto [params, kept] : filters) {
     note("%d ids kept", kept);
-    readout.temperature = temperature;
-    const double total = logits.mass(kept, temperature), floor = logits.at(logits.order[kept - 1]);
+    params.temperature = temperature;
+    const double total = logits.mass(kept, temperature),
+                 threshold = logits.at(logits.order[kept - 1]);
     double before = 0;
     for (int id = 0, seen = 0; id < 601; ++id) {
-      if (logits.at(id) < floor) continue;
-      const double share = std::exp(logits.at(id) / temperature) / total;
-      readout.draw = before + share / 2, before += share;
-      if (share > 1e-4 && seen++ % (kept / 8) == 0)
-        check(logits.read(isa, readout).token == id, "the draw chose another id");
+      if (logits.at(id) < threshold) continue;
+      const double probability = std::exp(logits.at(id) / temperature) / total;
+      params.draw = before + probability / 2, before += probability;
+      if (probability > 1e-4 && seen++ % (kept / 8) == 0)
+        check(logits.run_sampler(isa, params).token == id, "the draw chose another id");
     }
   }
 }

@@ -1,0 +1,71 @@
+// Writes keys and values into their pages. attention.h describes the layout.
+#include "kernels/attention.h"
+#include "kernels/rotary.h"
+
+namespace unpad {
+using namespace simd;
+
+namespace {
+
+// Converts 32 values of one token to the cache's type, and stores their scale for Q8_0. Returns the
+// address of the chunk's first element.
+template <class Element>
+Element* convert_chunk(const float* x, uint8_t* chunk, int slot, Element* converted) {
+  float inverse = 0;
+  if constexpr (sizeof(Element) == 1) {
+    F32 amax{}, not_finite{};
+    for (int i = 0; i < kPanel; i += kLanes)
+      amax = max(abs(load(x + i)), amax), not_finite += load(x + i) * 0.0f;
+    const float scale = reduce_max(amax) / 127;
+    inverse = scale > 1e-30f ? 1 / scale : 0;
+    store(chunk + 4 * slot, scale + reduce_sum(not_finite));
+    chunk += 4 * kPageTokens;
+  }
+  for (int i = 0; i < kPanel; i += kLanes) {
+    if constexpr (sizeof(Element) == 1)
+      store_int8(converted + i, round_to_int(load(x + i) * inverse));
+    else if constexpr (sizeof(Element) == 2)
+      store_half(converted + i, load(x + i));
+    else
+      store(converted + i, load(x + i));
+  }
+  return (Element*)chunk;
+}
+
+template <class Element>
+void write_head(const KVCacheWrite& op, int row, int head) {
+  const KVCache& cache = op.cache;
+  const int size = cache.head_size, position = op.row_pages.positions[row];
+  const int slot = position % kPageTokens;
+  uint8_t* keys = cache.keys(op.row_pages.pages(row)[position / kPageTokens], head);
+  uint8_t* values = keys + cache.key_bytes();
+  float key[kMaxHeadSize], value[kMaxHeadSize];
+  read_head(op.keys[row] + head * size, size, op.angles, row, key);
+  read_head(op.values[row] + head * size, size, {}, row, value);
+  for (int start = 0; start < size;
+       start += kPanel, keys += cache.chunk_bytes(), values += cache.chunk_bytes()) {
+    Element converted[kPanel];
+    Element* to = convert_chunk(key + start, keys, slot, converted) + slot;
+    for (int i = 0; i < std::min(kPanel, size - start); ++i) to[i * kPageTokens] = converted[i];
+    to = convert_chunk(value + start, values, slot, converted) + slot * kPanel;
+    std::memcpy(to, converted, sizeof converted);
+  }
+}
+
+}  // namespace
+
+template <>
+void write_kv_cache<kIsa>(const KVCacheWrite& op, const Workspace& workspace) {
+  const auto write = op.cache.type == KVCacheType::kQ8_0      ? write_head<int8_t>
+                     : op.cache.type == KVCacheType::kFloat16 ? write_head<uint16_t>
+                                                              : write_head<float>;
+  // One task writes 32 rows, because the keys of adjacent tokens share cache lines.
+  const int rows = op.keys.count, heads = op.cache.heads, row_blocks = ceil_div(rows, kPageTokens);
+  workspace.pool.run(row_blocks * heads, [&](int task, int) {
+    const int first = task % row_blocks * kPageTokens;
+    for (int row = first; row < std::min(rows, first + kPageTokens); ++row)
+      write(op, row, task / row_blocks);
+  });
+}
+
+}  // namespace unpad
