@@ -97,7 +97,7 @@ def test_an_override_is_source_or_a_file(small_folder, tmp_path):
     ("template", "message"),
     [
         (b"\n{% if %}", "broken at line 2"),
-        (b"\xff", "not UTF-8"),
+        (b"\xff", "line 1: not valid UTF-8"),
         (b"{{ raise_exception('roles must alternate') }}", "rejects .* roles must alternate"),
         (b"{{ 1 / 0 }}", "division by zero"),
         (b"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),

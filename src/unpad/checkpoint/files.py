@@ -1,6 +1,5 @@
 """Reading a checkpoint's files, with errors that name them."""
 
-import codecs
 import json
 import os
 import stat
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from unpad.errors import CheckpointError
+from unpad.parsing import decode_text
 
 _MAX_TEXT_BYTES = 256 << 20
 
@@ -73,16 +73,13 @@ class OpenFile:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 text, or UTF-16 with a byte-order mark, as Windows editors save it."""
     file = OpenFile(path)
     if file.size > _MAX_TEXT_BYTES:
         raise file.damaged(f"{file.size:,} bytes are too many for a text file")
-    data = file.read(0, file.size, "the text")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise CheckpointError(f"{path} is not UTF-8 text (byte {error.start:,})") from error
+        return decode_text(file.read(0, file.size, "the text"))
+    except UnicodeError as error:
+        raise CheckpointError(f"{path}, {error}; save it as UTF-8") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,12 +2,12 @@
 
 import json
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from unpad.checkpoint.dtypes import BLOCKS
 from unpad.checkpoint.files import OpenFile, read_json
 from unpad.checkpoint.tensors import MAX_DIMENSIONS, StoredTensor, index_tensors, locate
 from unpad.errors import CheckpointError, UnsupportedError
+from unpad.parsing import reject_duplicate_keys
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -69,18 +69,9 @@ def _read_file(path: Path) -> dict[str, StoredTensor]:
         )
     if 8 + length > file.size:
         raise file.cut_off("the header")
-
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        members: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in members:
-                raise file.damaged(f"{key!r:.200} appears twice in its header")
-            members[key] = value
-        return members
-
     try:
         text = file.read(8, length, "the header").decode()
-        header = json.loads(text, object_pairs_hook=without_repeats)
+        header = json.loads(text, object_pairs_hook=reject_duplicate_keys)
     except (ValueError, RecursionError) as error:
         raise file.damaged(f"its header is not valid JSON ({error})") from error
     if not isinstance(header, dict):

@@ -7,31 +7,30 @@ from pathlib import Path
 from typing import BinaryIO
 
 from unpad.errors import DataError, PromptError
+from unpad.parsing import decode_text, unix_lines
 
-_MAX_BYTES = 1 << 28
+_MAX_BYTES = 1 << 28  # a pipe or a device may never end
 
 
 def read_text_file(path: Path, encoding: str | None = None) -> str:
     try:
         with path.open("rb") as file:
-            data = _read(file, str(path))
+            return _read_text(file, str(path), encoding, "utf-8")
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from error
-    return _decode(data, str(path), encoding, "UTF-8")
 
 
 def read_standard_input(encoding: str | None = None) -> str:
+    local = codecs.lookup(locale.getpreferredencoding(do_setlocale=False)).name
+    default = "utf-8" if local == "ascii" else local
     try:
-        data = _read(sys.stdin.buffer, "standard input")
+        return _read_text(sys.stdin.buffer, "standard input", encoding, default)
     except OSError as error:
         raise DataError(f"cannot read standard input: {error.strerror}") from error
-    local = locale.getpreferredencoding(do_setlocale=False)
-    usual = "UTF-8" if codecs.lookup(local).name in ("ascii", "utf-8") else local
-    return _decode(data, "standard input", encoding, usual)
 
 
 def checked_text(text: str, what: str) -> str:
-    """Refuse the stand-ins that Python leaves for undecodable bytes in arguments and lines."""
+    """Refuses the surrogates that Python leaves for undecodable bytes in arguments and input."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -42,8 +41,8 @@ def checked_text(text: str, what: str) -> str:
     return text
 
 
-def _read(file: BinaryIO, source: str) -> bytes:
-    """A pipe or a device may never end."""
+def _read_text(file: BinaryIO, source: str, encoding: str | None, default: str) -> str:
+    """The text with no byte-order mark, `\\n` for line ends, and without its last line end."""
     data = bytearray()
     while chunk := file.read(1 << 20):
         data += chunk
@@ -51,26 +50,11 @@ def _read(file: BinaryIO, source: str) -> bytes:
             raise DataError(f"{source} is over the limit of {_MAX_BYTES >> 20} MiB")
         if len(chunk) < 1 << 20:  # a terminal would wait for a second Ctrl-D
             break
-    return bytes(data)
-
-
-def _decode(data: bytes, source: str, encoding: str | None, usual: str) -> str:
-    """The text with no byte-order mark, `\\n` for line ends, and without its last line end."""
-    from unpad.datafiles.source import stated_encoding  # a prompt given as an argument needs none
-
-    encoding = (stated_encoding(data, encoding) or encoding or usual).upper().removesuffix("-SIG")
     advice = "if it is text, name its encoding, as in --encoding"
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = _unix_lines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise DataError(f"{source}, line {line}: not valid {encoding}; {advice} cp1252") from None
+        text = decode_text(data, encoding, default)
     except UnicodeError as error:
-        raise DataError(f"{source}: not valid {encoding}: {error}") from None
+        raise DataError(f"{source}, {error}; {advice} cp1252") from None
     if "\0" in text:
         raise DataError(f"{source} holds NUL bytes; {advice} utf-16-le")
-    return _unix_lines(text).removeprefix("\ufeff").removesuffix("\n")
-
-
-def _unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return unix_lines(text).removeprefix("\ufeff").removesuffix("\n")

@@ -7,10 +7,13 @@ from typing import IO, Any
 
 from unpad.datafiles.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Row
 from unpad.datafiles.source import Source, is_decoration
+from unpad.parsing import reject_duplicate_keys
 
 _CHUNK = 1 << 16
 _FILLER = re.compile(r"(?:[\s,\ufeff]+|(?://|```)[^\n]*(?:\n|\Z))*+")
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|examples|items|train)"\s*:\s*\[')
+# Not strict: a tab typed inside a string can mean only one thing.
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=reject_duplicate_keys)
 _KINDS = {type(None): "null", bool: "true or false", str: "a string", list: "an array"}
 
 
@@ -18,7 +21,7 @@ def looks_like_json(head: str) -> bool:
     """For a file whose name says otherwise, or nothing."""
     text = _significant(head)
     try:
-        return isinstance(_decoder().raw_decode(text.removeprefix("[").lstrip())[0], dict)
+        return isinstance(_DECODER.raw_decode(text.removeprefix("[").lstrip())[0], dict)
     except (ValueError, RecursionError):
         return False
 
@@ -39,13 +42,12 @@ def _is_one_a_line(head: str) -> bool:
 
 
 def _read_lines(source: Source) -> Iterator[Row | BadRow]:
-    decoder = _decoder()
     for number, line in source.lines():
         text = line.strip()
         if is_decoration(text) or text.startswith("//"):
             continue
         try:
-            item = _row(source, number, decoder.decode(text.removesuffix(",")))
+            item = _row(source, number, _DECODER.decode(text.removesuffix(",")))
         except (ValueError, RecursionError) as error:
             item = BadRow(source.place(number), _explain(error, text))
         yield source.undecodable(number, text) or item
@@ -78,7 +80,6 @@ class _Cursor:
 
     def __init__(self, source: Source, file: IO[str]) -> None:
         self._source, self._file = source, file
-        self._decoder = _decoder()
         self._text, self._at, self._line = "", 0, 1
 
     def peek(self) -> str:
@@ -103,7 +104,7 @@ class _Cursor:
     def row(self) -> Row | BadRow:
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
+                value, end = _DECODER.raw_decode(self._text, self._at)
                 break
             except json.JSONDecodeError as error:
                 if _ran_out(error) and self._read_more():
@@ -129,20 +130,6 @@ class _Cursor:
         if more:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
-
-
-def _decoder() -> json.JSONDecoder:
-    # Not strict: a tab typed inside a string can mean only one thing.
-    return json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise ValueError(f"the key {key!r} appears twice")
-        fields[key] = value
-    return fields
 
 
 def _row(source: Source, line: int, value: Any) -> Row | BadRow:

@@ -11,18 +11,11 @@ from pathlib import Path
 from typing import IO, cast
 
 from unpad.datafiles.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Location, Row
-from unpad.errors import DataError, OptionError
+from unpad.errors import DataError
+from unpad.parsing import detect_encoding
 
 HEAD_CHARACTERS = 1 << 20
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _OTHER_FORMATS = (
     (b"PK\x03\x04", "a workbook or zip archive; save it as CSV UTF-8, or unpack it"),
     (b"\xd0\xcf\x11\xe0", "an old Excel or Word file; save it as CSV UTF-8 or as text"),
@@ -64,7 +57,7 @@ class Source:
         for magic, what in _OTHER_FORMATS:
             if start.startswith(magic):
                 raise DataError(f"{path} is {what}")
-        return cls(path, compressed, _encoding(start, encoding))
+        return cls(path, compressed, detect_encoding(start, encoding))
 
     def first_bytes(self) -> bytes:
         with self._open_bytes() as file:
@@ -114,27 +107,3 @@ def read_lines(source: Source) -> Iterator[Row | BadRow]:
         if line.strip():
             fields = {"text": line.removesuffix("\n")}
             yield source.undecodable(number, line) or Row(source.place(number), fields)
-
-
-def stated_encoding(start: bytes, named: str | None) -> str | None:
-    """What a byte-order mark says, or else the user. None if neither settles it."""
-    if named:
-        try:
-            "".encode(named)
-        except LookupError:
-            raise OptionError(f"{named!r} is not a text encoding that Python knows") from None
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    needs_mark = named and codecs.lookup(named).name in ("utf-16", "utf-32")
-    return None if needs_mark else named
-
-
-def _encoding(start: bytes, named: str | None) -> str:
-    if stated := stated_encoding(start, named):
-        return stated
-    # Without a mark, UTF-16 shows in the zero half of each ASCII character.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 16 and min(even, odd) < max(even, odd) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
