@@ -1,4 +1,4 @@
-"""A model's settings, read with their types checked."""
+"""A model's config.json or GGUF metadata, read through getters that check types and ranges."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 from unpad.errors import CheckpointError, UnsupportedError
 
 MAX_SIZE = 1 << 24
-MAX_HEADS = 1 << 14  # and columns in a head, and experts
+MAX_HEADS = 1 << 14  # also the limit of the head size and of the number of experts
 MAX_LAYERS = 1024
 
 T = TypeVar("T")
@@ -17,19 +17,19 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Config:
-    """config.json or GGUF metadata. Null counts as absent, and no default means required."""
+    """Null counts as absent. A getter that is given no default requires its key."""
 
     values: Mapping[str, Any]
     prefix: str = ""
     # How the model will be used, which a few architectures must know.
-    context: int = MAX_SIZE  # no sequence is longer
-    gguf_order: bool = False  # weights that cannot be reordered exactly stay as GGUF has them
+    context: int = MAX_SIZE  # the longest sequence that will be run
+    gguf_order: bool = False  # keep GGUF's order where reordering would need dequantising
 
     def changed(self, **values: Any) -> "Config":
         return replace(self, values={**self.values, **values})
 
-    def spelling(self, *keys: str) -> str:
-        """The first of a setting's names that is present, or else the last."""
+    def first_key(self, *keys: str) -> str:
+        """The first of a setting's alternative keys that is present, or else the last."""
         return next((key for key in keys if self.get(key) is not None), keys[-1])
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -45,7 +45,7 @@ class Config:
         return value
 
     def count(self, key: str, *, most: int = MAX_SIZE) -> int:
-        """As size, but it may be 0, which is also the default."""
+        """As `size`, but 0 is allowed, and is the default."""
         value = self.get(key, 0)
         if type(value) is not int or not 0 <= value <= most:
             raise self.error(key, f"a whole number from 0 to {most:,}")
@@ -104,7 +104,7 @@ class Config:
         return value
 
     def require(self, key: str, *supported: Any) -> None:
-        """Refuses any other value of an option that would change the model's output."""
+        """Raises unless the key is absent or has one of the `supported` values."""
         if self.get(key, supported[0]) not in supported:
             raise UnsupportedError(f"{self.prefix}{key} = {self.get(key)!r:.80} is not supported")
 

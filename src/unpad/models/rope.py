@@ -13,14 +13,14 @@ from unpad.models.config import MAX_HEADS, Config
 
 
 def rotary_angles(g: Builder, config: Config, head_size: int, *, partial: bool = False) -> Value:
-    """The angles that rotate each head, or with `partial` the share of it that the config names."""
+    """The angles that rotate each head, or with `partial` its `partial_rotary_factor`."""
     rope = parameters(config)
-    kind, share = rope.get("rope_type"), rope.number("partial_rotary_factor", 1.0)
-    if share > 1:
+    kind, fraction = rope.get("rope_type"), rope.number("partial_rotary_factor", 1.0)
+    if fraction > 1:
         raise rope.error("partial_rotary_factor", "at most 1")
     if not partial and kind != "proportional":
         rope.require("partial_rotary_factor", 1.0)
-    rotated = int(head_size * share + 1e-9)  # the share may have come from a division
+    rotated = int(head_size * fraction + 1e-9)  # the fraction may have come from a division
     size = head_size if kind == "proportional" else rotated
     if size % 2 or not size:
         raise CheckpointError(f"config: RoPE needs an even number of columns in a head, not {size}")
@@ -34,7 +34,7 @@ def rotary_angles(g: Builder, config: Config, head_size: int, *, partial: bool =
             pass
         case "linear":
             frequencies = frequencies / np.float32(rope.number("factor"))
-        case "proportional":  # the slowest pairs stand still
+        case "proportional":  # the lowest frequencies are not rotated
             frequencies = frequencies / np.float32(rope.number("factor", 1.0))
             frequencies[rotated // 2 :] = 0
         case "llama3":
@@ -52,7 +52,7 @@ def rotary_angles(g: Builder, config: Config, head_size: int, *, partial: bool =
 
 
 def scaled_context(config: Config, default: int) -> int:
-    """max_position_embeddings, or what YaRN stretches the original context to if that is more."""
+    """max_position_embeddings, or YaRN's scaled context if that is longer."""
     context = config.size("max_position_embeddings", default, most=2**31 - 1)
     rope = parameters(config)
     if rope.get("rope_type") == "yarn":
@@ -67,7 +67,7 @@ def parameters_from_gguf(metadata: Config, tensors: Tensors) -> dict[str, Any]:
     factor = metadata.get("rope.scaling.factor") or metadata.get("rope.scale_linear")
     kind = metadata.get("rope.scaling.type", "linear" if factor else "none")
     original = metadata.get("rope.scaling.original_context_length")
-    found = {
+    rope = {
         "rope_type": "default" if kind == "none" else kind,
         "rope_theta": metadata.number("rope.freq_base", 10000.0),
         "factor": None if kind == "none" else factor or 1.0,
@@ -87,7 +87,7 @@ def parameters_from_gguf(metadata: Config, tensors: Tensors) -> dict[str, Any]:
             metadata.require("rope.scale_linear", 1.0)
         context = metadata.size("context_length", 2048, most=2**31 - 1)
         original = metadata.size("rope.scaling.original_context_length", context, most=2**31 - 1)
-        found |= {
+        rope |= {
             "rope_type": "longrope",
             "factor": context / original,
             "original_max_position_embeddings": original,
@@ -97,20 +97,20 @@ def parameters_from_gguf(metadata: Config, tensors: Tensors) -> dict[str, Any]:
         }
     else:
         metadata.require("rope.scaling.attn_factor", 1.0)
-    return {key: value for key, value in found.items() if value is not None}
+    return {key: value for key, value in rope.items() if value is not None}
 
 
 def proportional_from_gguf(metadata: Config, tensors: Tensors) -> dict[str, Any]:
-    """The converter stops the slowest pairs by dividing their frequencies by 1e30."""
+    """The converter marks the dimensions that are not rotated with a frequency divisor of 1e30."""
     metadata.require("rope.scaling.type", "none")
     divisors = _vector(tensors, "rope_freqs.weight") or [1.0]
-    turning = divisors.count(1.0)
-    if not all(divisor > 1e20 for divisor in divisors[turning:]):
+    rotating = divisors.count(1.0)
+    if not all(divisor > 1e20 for divisor in divisors[rotating:]):
         raise UnsupportedError("rope_freqs.weight that scales Gemma 4's RoPE is not supported")
     return {
         "rope_type": "proportional",
         "rope_theta": metadata.number("rope.freq_base"),
-        "partial_rotary_factor": turning / len(divisors),
+        "partial_rotary_factor": rotating / len(divisors),
     }
 
 
@@ -124,7 +124,7 @@ def _vector(tensors: Tensors, name: str) -> list[float] | None:
 
 
 def parameters(config: Config) -> Config:
-    """One view of the spellings that transformers has used."""
+    """The RoPE parameters, from wherever any version of transformers puts them in the config."""
     rope = dict(config.section("rope_scaling") or config.section("rope_parameters"))
     rope.setdefault("rope_type", rope.get("type", "default"))
     rope.setdefault("rope_theta", config.get("rope_theta"))
@@ -137,9 +137,9 @@ def parameters(config: Config) -> Config:
 
 def _llama3(frequencies: Floats, rope: Config) -> Floats:
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    turns = rope.size("original_max_position_embeddings") / (2 * math.pi / frequencies)
-    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
-    blended = (1 - kept) * frequencies / rope.number("factor") + kept * frequencies
+    rotations = rope.size("original_max_position_embeddings") / (2 * math.pi / frequencies)
+    smooth = np.clip((rotations - low) / max(high - low, 1e-9), 0, 1)
+    blended = (1 - smooth) * frequencies / rope.number("factor") + smooth * frequencies
     return blended.astype(np.float32)
 
 
@@ -150,36 +150,33 @@ def _yarn(frequencies: Floats, rope: Config, theta: float) -> tuple[Floats, floa
     factor = rope.number("factor", rope.size("max_position_embeddings", original) / original)
     pairs = len(frequencies)
 
-    def pair_that_turns(times: float) -> float:
-        return pairs * math.log(original / (times * 2 * math.pi)) / math.log(theta)
+    def correction_dim(rotations: float) -> float:
+        return pairs * math.log(original / (rotations * 2 * math.pi)) / math.log(theta)
 
-    low = pair_that_turns(rope.number("beta_fast", 32, zero=True) or 32)
-    high = pair_that_turns(rope.number("beta_slow", 1, zero=True) or 1)
+    low = correction_dim(rope.number("beta_fast", 32, zero=True) or 32)
+    high = correction_dim(rope.number("beta_slow", 1, zero=True) or 1)
     if rope.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
-    stretched = np.clip((np.arange(pairs, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
-    blended: Floats = frequencies / factor * stretched + frequencies * (1 - stretched)
+    ramp = np.clip((np.arange(pairs, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+    blended: Floats = frequencies / factor * ramp + frequencies * (1 - ramp)
 
-    def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
+    def mscale(multiplier: float) -> float:
+        return 1 + 0.1 * multiplier * math.log(max(factor, 1))
 
-    scale = sharpening(1)
+    scale = mscale(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        scale = sharpening(rope.number("mscale")) / sharpening(rope.number("mscale_all_dim"))
+        scale = mscale(rope.number("mscale")) / mscale(rope.number("mscale_all_dim"))
     return blended, rope.number("attention_factor", scale)
 
 
 def _longrope(frequencies: Floats, rope: Config, context: int) -> tuple[Floats, float]:
-    """One set of factors for the engine's life: changing it would spoil every cached key."""
+    """The context picks short or long factors, once: a switch would invalidate the KV cache."""
     for option in ("short_mscale", "long_mscale"):
         rope.require(option, None)
     original = rope.size("original_max_position_embeddings")
-    factors = rope.numbers(
-        "long_factor" if context > original else "short_factor", len(frequencies)
-    )
-    stretch = rope.number("factor", rope.size("max_position_embeddings", original) / original)
-    scale = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(max(original, 2)))
-    return (frequencies / np.array(factors, np.float32)).astype(np.float32), rope.number(
-        "attention_factor", scale
-    )
+    key = "long_factor" if context > original else "short_factor"
+    scaled = frequencies / np.array(rope.numbers(key, len(frequencies)), np.float32)
+    factor = rope.number("factor", rope.size("max_position_embeddings", original) / original)
+    scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+    return scaled.astype(np.float32), rope.number("attention_factor", scale)

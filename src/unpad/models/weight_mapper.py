@@ -12,8 +12,8 @@ from unpad.models.architecture import Architecture, Tensors
 from unpad.models.config import Config
 from unpad.models.weights import WeightSource
 
-# Tensors that converters write either as one, with the parts' rows in this order, or apart.
-_GGUF_PARTS = {
+# Tensors that converters write either fused, with the parts' rows in this order, or separately.
+_GGUF_FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
@@ -21,8 +21,8 @@ _GGUF_PARTS = {
     "ffn_gate_up_shexp": ("ffn_gate_shexp", "ffn_up_shexp"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
-_GGUF_SETTINGS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-_IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.+)\.(\w+)")
+_GGUF_ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+_LAYER_TENSOR = re.compile(r"blk\.(\d{1,9})\.(.+)\.(\w+)")
 
 
 def text_tensors(checkpoint: Checkpoint) -> Tensors:
@@ -34,7 +34,7 @@ def text_tensors(checkpoint: Checkpoint) -> Tensors:
 
 
 def has_mtp(checkpoint: Checkpoint) -> bool:
-    """Goes by the tensors, since a config may declare a head that the file lacks."""
+    """Checks the tensors, since a config may declare a head that the file lacks."""
     return any(name.startswith("mtp.") or ".nextn." in name for name in text_tensors(checkpoint))
 
 
@@ -52,59 +52,59 @@ class WeightMapper:
         head, sources = graph.nodes[-1], {}
         for weight in graph.find(Weight):
             names = [weight.name]
-            for ending, stored in self._architecture.stored_as.items():
-                if weight.name.endswith(ending):
-                    names.append(weight.name.removesuffix(ending) + stored)
+            for suffix, stored in self._architecture.stored_as.items():
+                if weight.name.endswith(suffix):
+                    names.append(weight.name.removesuffix(suffix) + stored)
             names += [name.removeprefix(self._architecture.base_prefix) for name in names]
-            if weight in head.op.find(Weight):  # of a tied pair, either may have been kept
+            if weight in head.op.find(Weight):  # tied weights may be saved under either name
                 names.append(f"{head.scope}.weight")
             name = next((name for name in names if name in self._tensors), None)
             if name is None and weight.stacked:
-                sources[weight] = self._joined(weight, list(self._experts_apart(weight)))
+                sources[weight] = self._concatenate(weight, list(self._separate_experts(weight)))
             else:
-                tensor = self._take(name or weight.name, weight.shape)
+                tensor = self._use(name or weight.name, weight.shape)
                 sources[weight] = weights.stored(weight, tensor, transposed=weight.transposed)
         return sources
 
     def gguf(self, graph: Graph, config: Config) -> dict[Weight, WeightSource]:
         sources = self._gguf_sources(graph, config)
-        for name in sorted(set(self._tensors).difference(self._used, _GGUF_SETTINGS)):
-            found = _IN_LAYER.fullmatch(name) or re.fullmatch(r"blk\.(\d{1,9})\.(.+)", name)
-            if not found or not self._architecture.spare_in_gguf(config, int(found[1]), found[2]):
-                raise UnsupportedError(
-                    f"{self._name} has the tensor {name}, for which unpad's "
-                    f"{self._architecture.model_type} has no use; "
-                    "the output would be wrong without it"
-                )
+        for name in sorted(set(self._tensors).difference(self._used, _GGUF_ROPE_TENSORS)):
+            match = _LAYER_TENSOR.fullmatch(name) or re.fullmatch(r"blk\.(\d{1,9})\.(.+)", name)
+            if not match or not self._architecture.spare_in_gguf(config, int(match[1]), match[2]):
+                raise self._unused(name, self._architecture.model_type)
         return sources
 
     def gguf_mtp(self, mtp: Graph, config: Config) -> dict[Weight, WeightSource]:
         sources = self._gguf_sources(mtp, config)
         for name in sorted(set(self._tensors) - self._used):
             if ".nextn." in name:
-                raise UnsupportedError(
-                    f"{self._name} has the tensor {name}, for which unpad's MTP head has no use"
-                )
+                raise self._unused(name, "MTP head")
         return sources
 
+    def _unused(self, name: str, model: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self._name} has the tensor {name}, for which unpad's {model} has no use; "
+            "the output would be wrong without it"
+        )
+
     def _gguf_sources(self, graph: Graph, config: Config) -> dict[Weight, WeightSource]:
-        named = {self._gguf_name(weight, config): weight for weight in graph.find(Weight)}
+        by_name = {self._gguf_name(weight, config): weight for weight in graph.find(Weight)}
         sources = {}
-        for name, weight in named.items():
-            sources[weight] = self._gguf_source(name, weight, named)
-            for ending, undo in self._architecture.undo_gguf.items():
-                if weight.name.endswith(ending):
+        for name, weight in by_name.items():
+            sources[weight] = self._gguf_source(name, weight, by_name)
+            for suffix, undo in self._architecture.undo_gguf.items():
+                if weight.name.endswith(suffix):
                     sources[weight] = undo(sources[weight], config)
         return sources
 
-    def _experts_apart(self, weight: Weight) -> Iterator[StoredTensor]:
+    def _separate_experts(self, weight: Weight) -> Iterator[StoredTensor]:
         """Most published folders have a tensor for each matrix of each expert."""
         module, _, leaf = weight.name.rpartition(".")
         parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
         count, rows, columns = weight.shape
         for expert in range(count):
             for part in parts:
-                yield self._take(f"{module}.{expert}.{part}.weight", (rows // len(parts), columns))
+                yield self._use(f"{module}.{expert}.{part}.weight", (rows // len(parts), columns))
 
     def _gguf_name(self, weight: Weight, config: Config) -> str:
         names = self._architecture.gguf_names
@@ -113,64 +113,66 @@ class WeightMapper:
         if layer:
             pattern = f"{pattern[: layer.start()]}{{}}{pattern[layer.end() :]}"
         number = layer and layer[0]
-        if pattern.startswith("mtp."):  # GGUF has the head as one more of the model's layers
+        if pattern.startswith("mtp."):  # GGUF stores the MTP head as one more layer
             pattern = pattern.replace("mtp.layers.", "model.layers.")
             number = str(config.layers("num_hidden_layers"))
         module, _, kind = pattern.rpartition(".")
-        choices, ending = (names[pattern], "") if pattern in names else (names[module], f".{kind}")
-        spelled = [choice.format(number) + ending for choice in choices.split("|")]
-        present = (n for n in spelled if any(t in self._tensors for t in (n, *_parts_of(n))))
-        return next(present, spelled[0])
+        choices, suffix = (names[pattern], "") if pattern in names else (names[module], f".{kind}")
+        candidates = [choice.format(number) + suffix for choice in choices.split("|")]
+        present = (n for n in candidates if any(t in self._tensors for t in (n, *_parts_of(n))))
+        return next(present, candidates[0])
 
-    def _gguf_source(self, name: str, weight: Weight, named: Mapping[str, Weight]) -> WeightSource:
+    def _gguf_source(
+        self, name: str, weight: Weight, by_name: Mapping[str, Weight]
+    ) -> WeightSource:
         shape = weight.shape[::-1] if weight.transposed else weight.shape
         if name not in self._tensors:
             if any(part in self._tensors for part in _parts_of(name)):
-                return self._from_parts(weight, _parts_of(name))
-            if tensor := self._cut_from_whole(name, named):
+                return self._fuse(weight, _parts_of(name))
+            if tensor := self._slice_of_fused(name, by_name):
                 return weights.stored(weight, tensor, transposed=False)
-        return weights.stored(weight, self._take(name, shape, loosely=True), transposed=False)
+        return weights.stored(weight, self._use(name, shape, loose=True), transposed=False)
 
-    def _from_parts(self, weight: Weight, names: list[str]) -> WeightSource:
+    def _fuse(self, weight: Weight, names: list[str]) -> WeightSource:
         if len(names) > 2 or not weight.is_matrix:  # their sizes are not known here
             raise UnsupportedError(f"{self._name} has {names[0]}, which unpad expects joined")
         *experts, rows, columns = weight.shape
         half = rows // 2
-        halves = [self._take(name, (*experts, half, columns)) for name in names]
+        halves = [self._use(name, (*experts, half, columns)) for name in names]
         starts = range(0, prod(experts) * half, half)
-        pieces = [weights.rows_of(part, at, at + half) for at in starts for part in halves]
-        return self._joined(weight, pieces)
+        tensors = [weights.rows_of(part, at, at + half) for at in starts for part in halves]
+        return self._concatenate(weight, tensors)
 
-    def _cut_from_whole(self, name: str, named: Mapping[str, Weight]) -> StoredTensor | None:
-        found = _IN_LAYER.fullmatch(name)
-        for kind, parts in _GGUF_PARTS.items():
-            if not found or found[2] not in parts:
+    def _slice_of_fused(self, name: str, by_name: Mapping[str, Weight]) -> StoredTensor | None:
+        match = _LAYER_TENSOR.fullmatch(name)
+        for kind, parts in _GGUF_FUSED.items():
+            if not match or match[2] not in parts:
                 continue
-            whole = f"blk.{found[1]}.{kind}.{found[3]}"
-            siblings = _parts_of(whole)
-            if whole in self._tensors and all(sibling in named for sibling in siblings):
-                counts = [named[sibling].shape[0] for sibling in siblings]
-                tensor = self._take(whole, (sum(counts), *named[name].shape[1:]))
+            fused = f"blk.{match[1]}.{kind}.{match[3]}"
+            siblings = _parts_of(fused)
+            if fused in self._tensors and all(sibling in by_name for sibling in siblings):
+                counts = [by_name[sibling].shape[0] for sibling in siblings]
+                tensor = self._use(fused, (sum(counts), *by_name[name].shape[1:]))
                 at = siblings.index(name)
                 return weights.rows_of(tensor, sum(counts[:at]), sum(counts[: at + 1]))
         return None
 
-    def _joined(self, weight: Weight, pieces: list[StoredTensor]) -> WeightSource:
-        first = pieces[0]
-        if other := next((piece for piece in pieces if piece.dtype != first.dtype), None):
+    def _concatenate(self, weight: Weight, tensors: list[StoredTensor]) -> WeightSource:
+        first = tensors[0]
+        if other := next((tensor for tensor in tensors if tensor.dtype != first.dtype), None):
             raise UnsupportedError(
                 f"{self._name}: {first.name} has type {first.dtype.upper()} and {other.name} has "
                 f"{other.dtype.upper()}; unpad keeps them as one matrix, of one type"
             )
-        return weights.joined(weight, pieces)
+        return weights.concatenated(weight, tensors)
 
-    def _take(self, name: str, shape: tuple[int, ...], *, loosely: bool = False) -> StoredTensor:
+    def _use(self, name: str, shape: tuple[int, ...], *, loose: bool = False) -> StoredTensor:
         if name not in self._tensors:
             raise CheckpointError(f"{self._name} lacks the tensor {name}")
         tensor = self._tensors[name]
         # llama.cpp's converter adds and drops axes of size 1, and folds a grouped norm's weight.
         reshaped = _squeezed(tensor.shape) == _squeezed(shape) or (prod(tensor.shape),) == shape
-        if tensor.shape != shape and not (loosely and reshaped):
+        if tensor.shape != shape and not (loose and reshaped):
             raise CheckpointError(
                 f"{self._name}: the tensor {tensor.name} has shape {list(tensor.shape)}, "
                 f"but the config implies {list(shape)}"
@@ -185,10 +187,10 @@ class WeightMapper:
 
 
 def _parts_of(name: str) -> list[str]:
-    found = _IN_LAYER.fullmatch(name)
-    if not found:
+    match = _LAYER_TENSOR.fullmatch(name)
+    if not match:
         return []
-    return [f"blk.{found[1]}.{part}.{found[3]}" for part in _GGUF_PARTS.get(found[2], ())]
+    return [f"blk.{match[1]}.{part}.{match[3]}" for part in _GGUF_FUSED.get(match[2], ())]
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

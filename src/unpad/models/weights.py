@@ -18,12 +18,14 @@ from unpad.graph import Weight
 Order = NDArray[np.intp]
 Reader = Callable[[int, int], Bytes]
 
-_LONG_RUN = 16  # neighbouring rows that are worth a read of their own
+_MIN_RUN_ROWS = 16  # runs of consecutive rows that average this long are read one by one
+# Random rows are shifted windows on one noise vector: drawing billions of numbers takes minutes.
+_NOISE_SHIFTS = 1 << 18
 
 
 @dataclass(frozen=True)
 class WeightSource:
-    """Rows are a matrix's outputs, however it is stored. A weight that is no matrix is one row."""
+    """Rows are a matrix's output features, however it is stored. Any other weight is one row."""
 
     weight: Weight
     dtype: str
@@ -44,14 +46,14 @@ class WeightSource:
         values = dequantize(self.open()(0, self.rows), self.dtype)
         return (values.T if self.weight.transposed else values).reshape(self.weight.shape)
 
-    def with_rows_from(self, order: Order) -> "WeightSource":
-        """Row i becomes stored row order[i]. For a vector, that goes for its elements."""
+    def permuted(self, order: Order) -> "WeightSource":
+        """Row i is read from stored row order[i]. A vector has its elements permuted."""
         if self.rows == 1:
             return self.with_values(lambda values: values[order])
         return self.with_rows_at(order.take)
 
     def with_rows_at(self, stored_rows: Callable[[Order], Order]) -> "WeightSource":
-        """As with_rows_from for a matrix, with a function in place of a long table."""
+        """As `permuted` for a matrix, with a function in place of a long table."""
 
         def open_reordered() -> Reader:
             read = self.open()
@@ -59,7 +61,7 @@ class WeightSource:
             def read_reordered(start: int, stop: int) -> Bytes:
                 wanted = stored_rows(np.arange(start, stop))
                 runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
-                if len(runs) * _LONG_RUN <= len(wanted):
+                if len(runs) * _MIN_RUN_ROWS <= len(wanted):
                     return np.concatenate([read(int(run[0]), int(run[-1]) + 1) for run in runs])
                 first = int(wanted.min())
                 return read(first, int(wanted.max()) + 1)[wanted - first]
@@ -72,7 +74,7 @@ class WeightSource:
         def open_changed() -> Reader:
             values = change(self.to_float32())
             values = values.T if self.weight.transposed else values
-            return _held(values.astype(np.float32).reshape(self.rows, -1))
+            return _in_memory(values.astype(np.float32).reshape(self.rows, -1))
 
         return WeightSource(self.weight, "f32", open_changed)
 
@@ -81,37 +83,33 @@ def stored(weight: Weight, tensor: StoredTensor, *, transposed: bool) -> WeightS
     def open_stored() -> Reader:
         if transposed:
             element = f"u{row_bytes(tensor.dtype, 1)}"
-            return _held(tensor.read().view(element).T)
+            return _in_memory(tensor.read().view(element).T)
         if weight.is_matrix and tensor.shape[-1:] == (weight.inputs,) and len(tensor.shape) > 1:
             return rows_of(tensor, 0, weight.outputs).read
-        return _held(tensor.read().reshape(source.rows, -1))
+        return _in_memory(tensor.read().reshape(source.rows, -1))
 
     source = WeightSource(weight, tensor.dtype, open_stored)
     return source
 
 
-def joined(weight: Weight, pieces: Sequence[StoredTensor]) -> WeightSource:
+def concatenated(weight: Weight, tensors: Sequence[StoredTensor]) -> WeightSource:
     """A matrix whose rows are those of several tensors of one type."""
-    edges = list(accumulate((piece.shape[0] for piece in pieces), initial=0))
+    edges = list(accumulate((tensor.shape[0] for tensor in tensors), initial=0))
 
     def read(start: int, stop: int) -> Bytes:
         wanted = range(bisect_right(edges, start) - 1, bisect_right(edges, stop - 1))
-        parts = [pieces[n].read(max(start - edges[n], 0), stop - edges[n]) for n in wanted]
+        parts = [tensors[n].read(max(start - edges[n], 0), stop - edges[n]) for n in wanted]
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
-    return WeightSource(weight, pieces[0].dtype, lambda: read)
+    return WeightSource(weight, tensors[0].dtype, lambda: read)
 
 
 def rows_of(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
-    """Some elements of a vector, or some rows of a tensor whose leading axes count as one."""
+    """A slice of a vector's elements, or of a tensor's rows with its leading axes flattened."""
     row = tensor.shape[-1:] if len(tensor.shape) > 1 else ()
     size = row_bytes(tensor.dtype, math.prod(row))
-    return replace(
-        tensor,
-        shape=(stop - start, *row),
-        offset=tensor.offset + start * size,
-        nbytes=(stop - start) * size,
-    )
+    count, offset = stop - start, tensor.offset + start * size
+    return replace(tensor, shape=(count, *row), offset=offset, nbytes=count * size)
 
 
 def random(weight: Weight) -> WeightSource:
@@ -120,7 +118,7 @@ def random(weight: Weight) -> WeightSource:
     def open_random() -> Reader:
         if len(weight.shape) == 1:
             level = 0.0 if weight.name.endswith("bias") else 1.0
-            return _held(_bfloat16(np.full((1, source.columns), level, np.float32)))
+            return _in_memory(_bfloat16(np.full((1, source.columns), level, np.float32)))
         pool = _bfloat16(_noise(source.columns + _NOISE_SHIFTS) * weight.shape[-1] ** -0.5)
         windows = np.lib.stride_tricks.sliding_window_view(pool, source.columns)
         generator = np.random.default_rng(zlib.crc32(weight.name.encode()))
@@ -129,10 +127,6 @@ def random(weight: Weight) -> WeightSource:
 
     source = WeightSource(weight, "bf16", open_random)
     return source
-
-
-# Each random row is a window on one run of noise: drawing billions of numbers takes minutes.
-_NOISE_SHIFTS = 1 << 18
 
 
 @cache
@@ -144,5 +138,5 @@ def _bfloat16(values: Floats) -> NDArray[np.uint16]:
     return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
 
 
-def _held(rows: NDArray[np.generic]) -> Reader:
+def _in_memory(rows: NDArray[np.generic]) -> Reader:
     return lambda start, stop: np.ascontiguousarray(rows[start:stop]).view(np.uint8)

@@ -1,11 +1,11 @@
-"""A file for each family. Each Architecture at the top level of one is found here by itself."""
+"""One module for each model family. Every top-level Architecture in them is registered here."""
 
 from importlib import import_module
 from pkgutil import iter_modules
 
 from unpad.models.architecture import Architecture
 
-# By the model type in its config.
+# Keyed by config.json's model_type.
 ARCHITECTURES: dict[str, Architecture] = {
     value.model_type: value
     for module in iter_modules(__path__)

@@ -1,4 +1,4 @@
-"""BLOOM: layer norms, and ALiBi in place of positions."""
+"""BLOOM: layer norms, and ALiBi in place of position embeddings."""
 
 from typing import Any
 
@@ -13,10 +13,10 @@ TRAINED_CONTEXT = 2048  # few of its configs say so
 
 
 def build(c: Config) -> Graph:
-    # Beyond rounding, this option drops two biases in transformers.
+    # In transformers, slow_but_exact also drops two biases, which changes the output.
     if c.size("pretraining_tp", 1) > 1:
         c.require("slow_but_exact", False)
-    width, vocab_size = c.size(c.spelling("n_embed", "hidden_size")), c.size("vocab_size", 250880)
+    width, vocab_size = c.size(c.first_key("n_embed", "hidden_size")), c.size("vocab_size", 250880)
     eps, dropout = c.number("layer_norm_epsilon", 1e-5), c.rate("hidden_dropout")
     normed_residual = c.flag("apply_residual_connection_post_layernorm", False)
 
@@ -24,7 +24,7 @@ def build(c: Config) -> Graph:
     model = root.scope("transformer")
     x = model.embed("word_embeddings", vocab_size, width)
     x = model.layer_norm("word_embeddings_layernorm", x, eps)
-    for layer in range(c.layers(c.spelling("num_hidden_layers", "n_layer"))):
+    for layer in range(c.layers(c.first_key("num_hidden_layers", "n_layer"))):
         g = model.scope(f"h.{layer}")
         for norm, block in (("input_layernorm", _attention), ("post_attention_layernorm", _mlp)):
             h = g.layer_norm(norm, x, eps)
@@ -35,25 +35,20 @@ def build(c: Config) -> Graph:
 
 def _attention(g: Builder, c: Config, x: Value) -> Value:
     g = g.scope("self_attention")
-    heads = c.size(c.spelling("num_attention_heads", "n_head"), most=MAX_HEADS)
+    heads = c.size(c.first_key("num_attention_heads", "n_head"), most=MAX_HEADS)
     size = divide(x.width, heads, "n_head and hidden_size")
-    joined = g.linear("query_key_value", x, 3 * x.width, bias=True)
-    queries, keys, values = g.split_heads(joined, size, 3)
-    mixed = g.attend(
-        queries,
-        g.write_cache(keys, values, size),
-        size**-0.5,
-        alibi_slopes=_slopes(heads),
-        dropout=c.rate("attention_dropout"),
-    )
-    return g.linear("dense", mixed, x.width, bias=True)
+    qkv = g.linear("query_key_value", x, 3 * x.width, bias=True)
+    queries, keys, values = g.split_heads(qkv, size, 3)
+    cache, dropout = g.write_cache(keys, values, size), c.rate("attention_dropout")
+    attended = g.attend(queries, cache, size**-0.5, alibi_slopes=_slopes(heads), dropout=dropout)
+    return g.linear("dense", attended, x.width, bias=True)
 
 
 def _slopes(heads: int) -> list[float]:
-    """A geometric series for a power of two of the heads; the rest fall between its terms."""
-    whole = 1 << (heads.bit_length() - 1)
-    steps = [*range(1, whole + 1), *(extra + 0.5 for extra in range(heads - whole))]
-    return [2 ** (-8 * step / whole) for step in steps]
+    """A geometric series for the largest power of two of heads; the others fall between terms."""
+    power_of_two = 1 << (heads.bit_length() - 1)
+    steps = [*range(1, power_of_two + 1), *(extra + 0.5 for extra in range(heads - power_of_two))]
+    return [2 ** (-8 * step / power_of_two) for step in steps]
 
 
 def _mlp(g: Builder, c: Config, x: Value) -> Value:
@@ -78,7 +73,7 @@ def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
 def _interleave_heads(source: WeightSource, c: Config) -> WeightSource:
     """GGUF stores all queries, then all keys, then all values."""
     rows = np.arange(source.weight.shape[0]).reshape(3, c.size("n_head"), -1)
-    return source.with_rows_from(rows.swapaxes(0, 1).ravel())
+    return source.permuted(rows.swapaxes(0, 1).ravel())
 
 
 ARCHITECTURE = Architecture(

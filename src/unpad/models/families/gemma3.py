@@ -1,9 +1,9 @@
-"""Gemma 3: local layers with a global one now and then, and a norm on both sides of each block."""
+"""Gemma 3: mostly sliding-window layers, some global, and a norm before and after each block."""
 
 from dataclasses import replace
 from typing import Any
 
-from unpad.graph import Builder, Graph, Value, ops
+from unpad.graph import Graph, ops
 from unpad.models import blocks, rope
 from unpad.models.architecture import Architecture, Tensors
 from unpad.models.blocks import FULL, SLIDING
@@ -33,7 +33,7 @@ def build(c: Config) -> Graph:
     x = g.scale(x, x.width**0.5)
     attentions = {
         kind: replace(
-            blocks.Attention.of(c, heads, rope.rotary_angles(g, _rope_of(c, kind), heads.size)),
+            blocks.Attention.of(c, heads, rope.rotary_angles(g, _rope_config(c, kind), heads.size)),
             window=blocks.window(c) if kind == SLIDING else None,
             scale=c.number("query_pre_attn_scalar", 256) ** -0.5,
             norm_eps=eps,
@@ -42,19 +42,17 @@ def build(c: Config) -> Graph:
         for kind in dict.fromkeys(kinds)
     }
 
-    def mlp(g: Builder, x: Value) -> Value:
-        return blocks.gated_mlp(g.scope("mlp"), x, c.size("intermediate_size"), function(c))
-
     for index, kind in enumerate(kinds):
         layer = g.scope(f"layers.{index}")
         h = attentions[kind](layer, layer.rms_norm("input_layernorm", x, eps, offset=1))
         x = layer.add(x, layer.rms_norm("post_attention_layernorm", h, eps, offset=1))
-        h = mlp(layer, layer.rms_norm("pre_feedforward_layernorm", x, eps, offset=1))
+        h = layer.rms_norm("pre_feedforward_layernorm", x, eps, offset=1)
+        h = blocks.gated_mlp(layer.scope("mlp"), h, c.size("intermediate_size"), activation(c))
         x = layer.add(x, layer.rms_norm("post_feedforward_layernorm", h, eps, offset=1))
     return blocks.head(g, c, x, offset=1, cap=logit_cap(c))
 
 
-def function(c: Config) -> ops.Function:
+def activation(c: Config) -> ops.Function:
     return blocks.activation_function(c, "hidden_activation", "gelu_pytorch_tanh")
 
 
@@ -62,8 +60,8 @@ def logit_cap(c: Config) -> float | None:
     return c.number("final_logit_softcapping", 0, zero=True) or None
 
 
-def _rope_of(c: Config, kind: str) -> Config:
-    """Older configs have one scaling, which is the global layers', and a base for each kind."""
+def _rope_config(c: Config, kind: str) -> Config:
+    """Older configs have one rope_scaling, for the global layers, and a theta for each type."""
     by_kind = Config(c.section("rope_parameters"))
     if not set(by_kind.values) <= {FULL, SLIDING}:
         raise c.error("rope_parameters", f"split into {FULL} and {SLIDING}")
@@ -87,13 +85,13 @@ def layer_types_from_gguf(m: Config) -> list[str]:
     return [SLIDING if is_local else FULL for is_local in local]
 
 
-def shared_config_from_gguf(m: Config, tensors: Tensors, whole: dict[str, Any]) -> dict[str, Any]:
+def shared_config_from_gguf(m: Config, tensors: Tensors, full: dict[str, Any]) -> dict[str, Any]:
     m.require("attn_logit_softcapping", 0.0)
     local = {"rope_type": "default", "rope_theta": m.number("rope.freq_base_swa", 1e4)}
     return llama.shape_from_gguf(m) | {
         "layer_types": layer_types_from_gguf(m),
         "sliding_window": m.get("attention.sliding_window", 4096),
-        "rope_parameters": {FULL: whole, SLIDING: local},
+        "rope_parameters": {FULL: full, SLIDING: local},
         "attention_bias": llama.has_attention_bias(tensors),
         "final_logit_softcapping": logit_cap(m),
     }
@@ -102,7 +100,7 @@ def shared_config_from_gguf(m: Config, tensors: Tensors, whole: dict[str, Any]) 
 def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
     config = shared_config_from_gguf(m, tensors, rope.parameters_from_gguf(m, tensors))
     m.require("rope.dimension_count", config["head_dim"])
-    # The file does not record the queries' scale. Only the 27B model, of 62 layers, has its own.
+    # GGUF lacks query_pre_attn_scalar. It is head_dim, except in the 27B model, of 62 layers.
     scalar = config["head_dim"]
     if config["num_hidden_layers"] == 62:
         scalar = config["hidden_size"] // config["num_attention_heads"]

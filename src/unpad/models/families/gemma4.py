@@ -1,7 +1,7 @@
 """Gemma 4: Gemma 3 with wider heads in its global layers, and several optional parts.
 
-Its last layers may read earlier layers' keys and values, its global layers may use their keys as
-values, each layer may have an embedding of its own, and experts may run beside the MLP.
+The options: the last layers share earlier layers' KV cache, global layers use their keys as values,
+per-layer embeddings, and routed experts beside the MLP.
 """
 
 from dataclasses import replace
@@ -15,6 +15,7 @@ from unpad.models.blocks import FULL, SLIDING
 from unpad.models.config import Config
 from unpad.models.families import gemma3
 
+_DEFAULTS = {**gemma3.DEFAULTS, "vocab_size": 262144, "num_hidden_layers": 30}
 _ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -22,38 +23,38 @@ _ROPE = {
 
 
 def build(c: Config) -> Graph:
-    c.require("use_bidirectional_attention", "vision")  # which leaves text causal
+    c.require("use_bidirectional_attention", "vision")  # text is still causal then
     eps, kinds = blocks.epsilon(c), [*blocks.layer_types(c, SLIDING, 6)[:-1], FULL]
     g, x = blocks.embedding(c)
     x = g.scale(x, x.width**0.5)
-    own_inputs = _per_layer_inputs(g, c, x)
+    layer_inputs = _per_layer_inputs(g, c, x)
     attentions = {kind: _attention_of(g, c, kinds, kind) for kind in dict.fromkeys(kinds)}
-    caches: dict[str, KVCache] = {}  # the latest of each kind
+    caches: dict[str, KVCache] = {}  # the latest of each layer type
 
     for index, kind in enumerate(kinds):
-        layer, shares = g.scope(f"layers.{index}"), index >= _writers(c)
+        layer, shares_kv = g.scope(f"layers.{index}"), index >= _kv_layers(c)
         h = layer.rms_norm("input_layernorm", x, eps)
         attention, scope = attentions[kind], layer.scope("self_attn")
         queries = attention.project(scope, "q_proj", h, attention.heads.queries)
-        if not shares:
-            caches[kind] = _write(scope, c, h, attention, kind)
+        if not shares_kv:
+            caches[kind] = _write_kv(scope, c, h, attention, kind)
         elif kind not in caches:
             raise c.error("num_kv_shared_layers", f"small enough that a {kind} layer has keys")
         h = attention.output(scope, attention.read(scope, queries, caches[kind]), x.width)
         x = layer.add(x, layer.rms_norm("post_attention_layernorm", h, eps))
 
-        h = _feed_forward(layer, c, x, wide=shares and c.flag("use_double_wide_mlp", False))
+        h = _feed_forward(layer, c, x, wide=shares_kv and c.flag("use_double_wide_mlp", False))
         x = layer.add(x, layer.rms_norm("post_feedforward_layernorm", h, eps))
-        if own_inputs:
-            gate = layer.linear("per_layer_input_gate", x, own_inputs[index].width)
-            h = layer.gate(gemma3.function(c), gate, own_inputs[index])
+        if layer_inputs:
+            gate = layer.linear("per_layer_input_gate", x, layer_inputs[index].width)
+            h = layer.gate(gemma3.activation(c), gate, layer_inputs[index])
             h = layer.linear("per_layer_projection", h, x.width)
             x = layer.add(x, layer.rms_norm("post_per_layer_input_norm", h, eps))
         x = layer.scale_by("layer_scalar", x)
     return blocks.head(g, c, x, cap=gemma3.logit_cap(c))
 
 
-def _writers(c: Config) -> int:
+def _kv_layers(c: Config) -> int:
     """How many layers, from the first, have keys and values of their own."""
     layers = c.layers("num_hidden_layers")
     return layers - c.count("num_kv_shared_layers", most=layers - 1)
@@ -89,7 +90,7 @@ def _attention_of(g: Builder, c: Config, kinds: list[str], kind: str) -> blocks.
 
 
 def _heads(c: Config, index: int, kind: str) -> blocks.Heads:
-    """Published configs describe the global layers' heads; transformers saves them by layer."""
+    """Published configs have global_head_dim; transformers saves per_layer_config instead."""
     own: dict[str, Any] = {}
     if "per_layer_config" in c.values:
         by_layer = Config(c.section("per_layer_config"))
@@ -105,7 +106,7 @@ def _heads(c: Config, index: int, kind: str) -> blocks.Heads:
     return blocks.Heads.of(c.changed(**own))
 
 
-def _write(g: Builder, c: Config, x: Value, attention: blocks.Attention, kind: str) -> KVCache:
+def _write_kv(g: Builder, c: Config, x: Value, attention: blocks.Attention, kind: str) -> KVCache:
     keys = values = attention.project(g, "k_proj", x, attention.heads.keys)
     if kind == SLIDING or not c.flag("attention_k_eq_v", False):
         values = attention.project(g, "v_proj", x, attention.heads.keys)
@@ -114,7 +115,7 @@ def _write(g: Builder, c: Config, x: Value, attention: blocks.Attention, kind: s
 
 
 def _feed_forward(g: Builder, c: Config, x: Value, *, wide: bool) -> Value:
-    eps, function = blocks.epsilon(c), gemma3.function(c)
+    eps, function = blocks.epsilon(c), gemma3.activation(c)
     h = g.rms_norm("pre_feedforward_layernorm", x, eps)
     h = blocks.gated_mlp(g.scope("mlp"), h, c.size("intermediate_size") * (1 + wide), function)
     if not c.flag("enable_moe_block", False):
@@ -133,21 +134,21 @@ def _feed_forward(g: Builder, c: Config, x: Value, *, wide: bool) -> Value:
 
 def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
     config = gemma3.shared_config_from_gguf(m, tensors, rope.proportional_from_gguf(m, tensors))
-    kinds, whole = config["layer_types"], config["head_dim"]
+    kinds, full = config["layer_types"], config["head_dim"]
     local = m.size("attention.key_length_swa")
     m.require("attention.value_length_swa", local)
     m.require("rope.dimension_count_swa", local)
-    m.require("rope.dimension_count", whole)
+    m.require("rope.dimension_count", full)
     if kinds[-1] != FULL:
         raise CheckpointError("config: Gemma 4's last layer must be a global one")
-    key_heads = m.per_layer("attention.head_count_kv", len(kinds))
+    kv_heads = m.per_layer("attention.head_count_kv", len(kinds))
     widths = m.per_layer("feed_forward_length", len(kinds))
     first = f"blk.{kinds.index(FULL)}."
     config |= {
         "head_dim": local,
-        "num_key_value_heads": key_heads[kinds.index(SLIDING) if SLIDING in kinds else 0],
+        "num_key_value_heads": kv_heads[kinds.index(SLIDING) if SLIDING in kinds else 0],
         "per_layer_config": {
-            str(index): {"head_dim": whole, "num_key_value_heads": key_heads[index]}
+            str(index): {"head_dim": full, "num_key_value_heads": kv_heads[index]}
             for index, kind in enumerate(kinds)
             if kind == FULL
         },
@@ -176,9 +177,7 @@ ARCHITECTURE = Architecture(
     build=build,
     context=gemma3.ARCHITECTURE.context,
     defaults={
-        **gemma3.DEFAULTS,
-        "vocab_size": 262144,
-        "num_hidden_layers": 30,
+        **_DEFAULTS,
         "sliding_window": 512,
         "vocab_size_per_layer_input": 262144,
         "hidden_size_per_layer_input": 256,
@@ -206,7 +205,7 @@ ARCHITECTURE = Architecture(
     },
     # Published files keep the key and value weights of layers that read another's cache.
     spare_in_gguf=lambda c, layer, name: (
-        _writers(c) <= layer < c.layers("num_hidden_layers")
+        _kv_layers(c) <= layer < c.layers("num_hidden_layers")
         and name in ("attn_k", "attn_v", "attn_k_norm")
     ),
 )
@@ -217,13 +216,7 @@ UNIFIED = replace(
     model_type="gemma4_unified_text",
     class_name="Gemma4UnifiedForCausalLM",
     build=lambda c: build(c.changed(hidden_size_per_layer_input=0, enable_moe_block=False)),
-    defaults={
-        **gemma3.DEFAULTS,
-        "vocab_size": 262144,
-        "num_hidden_layers": 30,
-        "sliding_window": 1024,
-        "max_position_embeddings": 262144,
-    },
+    defaults={**_DEFAULTS, "sliding_window": 1024, "max_position_embeddings": 262144},
     inside=("gemma4_unified",),
     gguf_types=(),
 )

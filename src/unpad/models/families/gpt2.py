@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, layer norms, and matrices stored inputs first."""
+"""GPT-2: learned positions, layer norms, and matrices stored transposed (Conv1D)."""
 
 from typing import Any
 
@@ -37,11 +37,11 @@ def _attention(g: Builder, c: Config, x: Value, layer: int) -> Value:
     scale = head_size**-0.5 if c.flag("scale_attn_weights", True) else 1.0
     if c.flag("scale_attn_by_inverse_layer_idx", False):
         scale /= layer + 1
-    joined = g.linear("c_attn", x, 3 * x.width, bias=True, transposed=True)
-    queries, keys, values = g.split(joined, x.width, x.width, x.width)
+    qkv = g.linear("c_attn", x, 3 * x.width, bias=True, transposed=True)
+    queries, keys, values = g.split(qkv, x.width, x.width, x.width)
     cache = g.write_cache(keys, values, head_size)
-    mixed = g.attend(queries, cache, scale, dropout=c.rate("attn_pdrop", 0.1))
-    return g.linear("c_proj", mixed, x.width, bias=True, transposed=True)
+    attended = g.attend(queries, cache, scale, dropout=c.rate("attn_pdrop", 0.1))
+    return g.linear("c_proj", attended, x.width, bias=True, transposed=True)
 
 
 def _mlp(g: Builder, c: Config, x: Value) -> Value:

@@ -15,15 +15,15 @@ def build(c: Config) -> Graph:
     c.require("position_embedding_type", "nope", "rope")
     c.require("normalization_function", "rmsnorm")
     heads, layers = blocks.Heads.of(c), c.layers("num_hidden_layers")
-    key = c.spelling("layers_block_type", "layer_types")
+    key = c.first_key("layers_block_type", "layer_types")
     kinds = [LINEAR] * layers
     if c.get(key) is not None:
         kinds = c.choices(key, layers, ("attention", "mamba", FULL, LINEAR))
 
     g, x = blocks.embedding(c)
     x = g.scale(x, c.number("embedding_multiplier", 1.0))
-    rotates = c.get("position_embedding_type") == "rope"
-    angles = rope.rotary_angles(g, c, heads.size) if rotates else None
+    has_rope = c.get("position_embedding_type") == "rope"
+    angles = rope.rotary_angles(g, c, heads.size) if has_rope else None
     scale = c.number("attention_multiplier", 1.0)
     attention = replace(blocks.Attention.of(c, heads, angles), scale=scale)
 
@@ -67,24 +67,22 @@ def _as_mamba2(c: Config) -> Config:
 def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
     m.require("deepstack_mapping", None)
     config = llama.attention_from_gguf(m, tensors)
-    key_heads = m.per_layer("attention.head_count_kv", config["num_hidden_layers"])
+    kv_heads = m.per_layer("attention.head_count_kv", config["num_hidden_layers"])
     experts = m.count("expert_count")
-    shared = "expert_shared_feed_forward_length"
+    dense_width = None if experts else m.get("feed_forward_length")
     config |= {
-        "layer_types": ["attention" if heads else "mamba" for heads in key_heads],
-        "num_key_value_heads": max(key_heads) or None,
+        "layer_types": ["attention" if heads else "mamba" for heads in kv_heads],
+        "num_key_value_heads": max(kv_heads) or None,
         "position_embedding_type": "rope" if m.flag("rope.scaling.finetuned", True) else "nope",
         "num_local_experts": experts,
         "num_experts_per_tok": m.count("expert_used_count"),
-        "shared_intermediate_size": m.size(
-            shared, None if experts else m.get("feed_forward_length")
-        ),
+        "shared_intermediate_size": m.size("expert_shared_feed_forward_length", dense_width),
         "attention_multiplier": m.number("attention.scale", config["head_dim"] ** -0.5),
         "embedding_multiplier": m.number("embedding_scale", 1.0),
         "residual_multiplier": m.number("residual_scale", 1.0),
         "logits_scaling": m.number("logit_scale", 1.0),
     }
-    if all(key_heads):
+    if all(kv_heads):
         return config | {"mamba_n_heads": 1}  # unused, but transformers checks that it divides
     return config | {
         "mamba_n_heads": m.size("ssm.time_step_rank"),

@@ -1,5 +1,6 @@
 """Llama 1 to 3, and the many models that share the architecture, such as SmolLM2."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from unpad.models.config import Config
 from unpad.models.weights import WeightSource
 
 
-def build(c: Config) -> Graph:
+def build(c: Config, window: int | None = None) -> Graph:
     heads = blocks.Heads.of(c)
     g, x = blocks.embedding(c)
     attention = blocks.Attention.of(c, heads, rope.rotary_angles(g, c, heads.size))
+    attention = replace(attention, window=window)
     mlp = blocks.dense(c, bias=c.flag("mlp_bias", False))
     for index in range(c.layers("num_hidden_layers")):
         x = blocks.layer(g.scope(f"layers.{index}"), c, x, attention, mlp)
@@ -22,7 +24,7 @@ def build(c: Config) -> Graph:
 
 
 def shape_from_gguf(m: Config) -> dict[str, Any]:
-    """What Llama's relatives all record in the same way."""
+    """The sizes that GGUF records alike for all Llama-like architectures."""
     width, heads = m.size("embedding_length"), m.size("attention.head_count")
     head_size = m.size("attention.key_length", width // heads)
     m.require("attention.value_length", head_size)
@@ -59,16 +61,16 @@ def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
     return config
 
 
-def _unpair_rotary_rows(source: WeightSource, c: Config) -> WeightSource:
+def _unpermute_qk(source: WeightSource, c: Config) -> WeightSource:
     """GGUF stores the two rows that rotate together side by side, not half a head apart."""
     if c.size("head_dim") % 2:
         raise c.error("head_dim", "even")
     rows = np.arange(source.weight.shape[0]).reshape(-1, c.size("head_dim") // 2, 2)
-    return source.with_rows_from(rows.swapaxes(1, 2).ravel())
+    return source.permuted(rows.swapaxes(1, 2).ravel())
 
 
 UNDO_GGUF: dict[str, Undo] = dict.fromkeys(
-    ("q_proj.weight", "q_proj.bias", "k_proj.weight", "k_proj.bias"), _unpair_rotary_rows
+    ("q_proj.weight", "q_proj.bias", "k_proj.weight", "k_proj.bias"), _unpermute_qk
 )
 
 GGUF_NAMES = {

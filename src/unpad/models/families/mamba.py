@@ -42,10 +42,8 @@ def _mixer(g: Builder, c: Config, x: Value) -> Value:
 
     h, gate = g.split(g.linear("in_proj", x, 2 * inner, bias=bias), inner, inner)
     h = g.causal_conv("conv1d", h, c.size("conv_kernel", 4), bias=c.flag("use_conv_bias", True))
-    dt, into_state, from_state = g.split(
-        g.linear("x_proj", h, rank + 2 * state), rank, state, state
-    )
-    h = g.selective_scan(h, g.linear("dt_proj", dt, inner, bias=True), into_state, from_state)
+    dt, ssm_b, ssm_c = g.split(g.linear("x_proj", h, rank + 2 * state), rank, state, state)
+    h = g.selective_scan(h, g.linear("dt_proj", dt, inner, bias=True), ssm_b, ssm_c)
     return g.linear("out_proj", g.gate("silu", gate, h), x.width, bias=bias)
 
 

@@ -1,4 +1,4 @@
-"""Mamba-2: one decay for each head of the scan, and a norm after its gate."""
+"""Mamba-2: a scalar decay for each head, and a gated RMSNorm after the scan."""
 
 import math
 from typing import Any
@@ -20,11 +20,11 @@ def mixer(g: Builder, c: Config, x: Value) -> Value:
     inner, state = heads * c.size("head_dim", 64), groups * c.size("state_size", 128)
     bias = c.flag("use_bias", False)
 
-    joined = g.linear("in_proj", x, 2 * inner + 2 * state + heads, bias=bias)
-    gate, h, dt = g.split(joined, inner, inner + 2 * state, heads)
+    projected = g.linear("in_proj", x, 2 * inner + 2 * state + heads, bias=bias)
+    gate, h, dt = g.split(projected, inner, inner + 2 * state, heads)
     h = g.causal_conv("conv1d", h, c.size("conv_kernel", 4), bias=c.flag("use_conv_bias", True))
-    h, into_state, from_state = g.split(h, inner, state, state)
-    h = g.mamba2_scan(h, dt, into_state, from_state, groups, _time_step_limits(c))
+    h, ssm_b, ssm_c = g.split(h, inner, state, state)
+    h = g.mamba2_scan(h, dt, ssm_b, ssm_c, groups, _time_step_limits(c))
     eps = c.number("layer_norm_epsilon", 1e-5)
     h = g.rms_norm("norm", g.gate("silu", gate, h), eps, group=inner // groups)
     return g.linear("out_proj", h, x.width, bias=bias)

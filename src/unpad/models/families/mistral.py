@@ -12,13 +12,7 @@ def build(c: Config) -> Graph:
     c.require("attention_bias", False)
     c.require("mlp_bias", False)
     c.require("layer_types", None)  # that is Ministral
-    heads = blocks.Heads.of(c)
-    g, x = blocks.embedding(c)
-    attention = blocks.Attention.of(c, heads, rope.rotary_angles(g, c, heads.size))
-    attention = replace(attention, window=blocks.window(c))
-    for index in range(c.layers("num_hidden_layers")):
-        x = blocks.layer(g.scope(f"layers.{index}"), c, x, attention, blocks.dense(c))
-    return blocks.head(g, c, x)
+    return llama.build(c, blocks.window(c))
 
 
 ARCHITECTURE = replace(

@@ -1,4 +1,4 @@
-"""Phi-3, Phi-3.5 and Phi-4: Llama with joined matrices, a window, and LongRoPE."""
+"""Phi-3, Phi-3.5 and Phi-4: Llama with fused projections, a sliding window, and LongRoPE."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,16 +15,16 @@ def build(c: Config) -> Graph:
         c.require(option, False)
     heads, dropout = blocks.Heads.of(c), c.rate("resid_pdrop")
     g, x = blocks.embedding(c)
-    angles = rope.rotary_angles(g, _with_longrope_spelled_out(c), heads.size, partial=True)
+    angles = rope.rotary_angles(g, _normalise_rope_type(c), heads.size, partial=True)
     attention = replace(blocks.Attention.of(c, heads, angles), window=blocks.window(c))
 
     def attend(g: Builder, x: Value) -> Value:
         g = g.scope("self_attn")
-        joined = attention.project(g, "qkv_proj", x, heads.queries + 2 * heads.keys)
+        qkv = attention.project(g, "qkv_proj", x, heads.queries + 2 * heads.keys)
         widths = (count * heads.size for count in (heads.queries, heads.keys, heads.keys))
-        queries, keys, values = g.split(joined, *widths)
-        mixed = attention.read(g, queries, attention.write(g, keys, values))
-        return g.dropout(attention.output(g, mixed, x.width), dropout)
+        queries, keys, values = g.split(qkv, *widths)
+        attended = attention.read(g, queries, attention.write(g, keys, values))
+        return g.dropout(attention.output(g, attended, x.width), dropout)
 
     def mlp(g: Builder, x: Value) -> Value:
         width, function = c.size("intermediate_size"), blocks.activation_function(c)
@@ -36,8 +36,8 @@ def build(c: Config) -> Graph:
     return blocks.head(g, c, x)
 
 
-def _with_longrope_spelled_out(c: Config) -> Config:
-    """Early Phi-3 configs call it "su" or "yarn"."""
+def _normalise_rope_type(c: Config) -> Config:
+    """Early Phi-3 configs call LongRoPE "su" or "yarn"."""
     parameters = rope.parameters(c)
     if parameters.get("rope_type") in ("su", "yarn"):
         return c.changed(rope_scaling={**parameters.values, "rope_type": "longrope"})

@@ -17,18 +17,18 @@ def build(c: Config) -> Graph:
     return decoder(c, lambda index: blocks.dense(c), bias=True, output_bias=False)
 
 
-def decoder(c: Config, mlp: Callable[[int], blocks.Block], **differences: Any) -> Graph:
+def decoder(c: Config, mlp: Callable[[int], blocks.Block], **overrides: Any) -> Graph:
     heads = blocks.Heads.of(c)
     g, x = blocks.embedding(c)
     attention = blocks.Attention.of(c, heads, rope.rotary_angles(g, c, heads.size))
     for index, window in enumerate(_windows(c)):
-        own = replace(attention, window=window, **differences)
-        x = blocks.layer(g.scope(f"layers.{index}"), c, x, own, mlp(index))
+        layer_attention = replace(attention, window=window, **overrides)
+        x = blocks.layer(g.scope(f"layers.{index}"), c, x, layer_attention, mlp(index))
     return blocks.head(g, c, x)
 
 
 def _windows(c: Config) -> list[int | None]:
-    """Published configs name a window and switch it off."""
+    """Each layer's window. Published configs set sliding_window, but not use_sliding_window."""
     window = blocks.window(c) if c.flag("use_sliding_window", False) else None
     if c.get("layer_types") is not None:
         kinds = blocks.layer_types(c, blocks.SLIDING, 1)

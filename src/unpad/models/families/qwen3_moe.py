@@ -22,7 +22,7 @@ def build(c: Config) -> Graph:
     def mlp(index: int) -> blocks.Block:
         return blocks.dense(c) if index in dense_layers or (index + 1) % step else experts
 
-    # Unlike Qwen3's, its window covers every layer.
+    # Unlike in Qwen3, a sliding window applies to every layer.
     uniform = c.changed(layer_types=None, max_window_layers=0)
     return qwen2.decoder(uniform, mlp, norm_eps=blocks.epsilon(c))
 
