@@ -8,7 +8,7 @@ from unpad.errors import MissingExtraError
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
-    """Imports nothing. `purpose` completes "... is needed for"."""
+    """Checks for `modules` without importing them. `purpose` completes "torch is needed for"."""
     for module in modules:
         if find_spec(module) is None:
             # This interpreter's pip, which finds unpad installed and adds only the extra.

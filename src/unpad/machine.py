@@ -11,11 +11,11 @@ from unpad.errors import OptionError
 INSTRUCTION_SET_VARIABLE = "UNPAD_INSTRUCTION_SET"
 _ROOT = Path("/")
 _NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is Windows', under WSL
-_THREAD_RESERVATIONS = 512 << 20  # address space for the stacks and heaps of threads yet to start
+_THREAD_ADDRESS_SPACE = 512 << 20  # for the stacks and heaps of threads yet to start
 
 
 def instruction_set() -> str:
-    """The best set that the processor has, unless the environment forces another."""
+    """The best instruction set that the processor has, unless the environment forces another."""
     from unpad import _native
 
     usable: list[str] = _native.instruction_sets()
@@ -35,7 +35,7 @@ def usable_cores(root: Path = _ROOT) -> int:
     """Physical cores in the affinity mask, capped by the cgroup's CPU quota."""
     if hasattr(os, "sched_getaffinity"):
         topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        # Two hardware threads of one core share its multipliers, so they count once.
+        # SMT siblings share one core's vector units, so they count once.
         cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
     else:
         cores = os.cpu_count() or 1
@@ -51,7 +51,7 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 def free_memory(root: Path = _ROOT) -> int:
     """Bytes that can be taken without swapping or passing a cgroup's or ulimit's limit."""
-    available = _fields(root / "proc/meminfo").get("MemAvailable:")
+    available = _read_numbers(root / "proc/meminfo").get("MemAvailable:")
     if available is None:
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     else:
@@ -59,13 +59,13 @@ def free_memory(root: Path = _ROOT) -> int:
     for folder in _cgroup_folders(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
-            # The group's file cache is given up on demand, so only its own pages count.
-            usage = _fields(folder / "memory.stat")
+            # The page cache can be reclaimed, so only anonymous memory counts as used.
+            usage = _read_numbers(folder / "memory.stat")
             free = min(free, int(limit) - usage.get("anon", usage.get("total_rss", 0)))
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     if address_space != resource.RLIM_INFINITY:
-        mapped = 1024 * _fields(root / "proc/self/status").get("VmSize:", 0)
-        free = min(free, address_space - mapped - _THREAD_RESERVATIONS)
+        mapped = 1024 * _read_numbers(root / "proc/self/status").get("VmSize:", 0)
+        free = min(free, address_space - mapped - _THREAD_ADDRESS_SPACE)
     return max(free, 0)
 
 
@@ -79,7 +79,7 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
                 yield root / "sys/fs/cgroup" / (controller if controllers else "") / part
 
 
-def _fields(path: Path) -> dict[str, int]:
+def _read_numbers(path: Path) -> dict[str, int]:
     rows = (line.split() for line in _read(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
 

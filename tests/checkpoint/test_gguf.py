@@ -81,7 +81,7 @@ def test_every_kind_of_metadata_is_read(tmp_path):
 
     config = dict(open_checkpoint(write_gguf(tmp_path / "m.gguf", fill)).config)
     assert config.pop("floats").tolist() == [0.5, -2.0]
-    assert config.pop("nested") == [["a"], ["b", "c"]]
+    assert list(map(list, config.pop("nested"))) == [["a"], ["b", "c"]]
     assert config == {"general.architecture": "llama", **values}
 
 
@@ -153,7 +153,7 @@ def test_a_file_cut_at_any_byte_is_refused(tmp_path):
         path.write_bytes(data[:length])
         with pytest.raises(CheckpointError, match=r"m.gguf is cut off"):
             open_checkpoint(path)
-    assert open_checkpoint(path, weights=False).config["words"] == ["a", "żółw", ""]
+    assert list(open_checkpoint(path, weights=False).config["words"]) == ["a", "żółw", ""]
 
 
 def test_a_mutated_header_is_refused_or_read_as_the_gguf_package_reads_it(tmp_path):

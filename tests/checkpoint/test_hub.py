@@ -181,8 +181,8 @@ def test_a_silent_hub_is_given_up_on(hub, monkeypatch):
     open_checkpoint(REPO)
     shutil.rmtree(next(hub.cache.glob("*/unpad")))
     hub.awake.clear()
-    monkeypatch.setattr("unpad.checkpoint.hub._PATIENCE_SECONDS", 0.1)
-    monkeypatch.setattr("unpad.checkpoint.hub._PATIENCE_WITH_CACHE_SECONDS", 0.1)
+    monkeypatch.setattr("unpad.checkpoint.hub._TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr("unpad.checkpoint.hub._TIMEOUT_WITH_CACHE_SECONDS", 0.1)
     assert_holds_sample(open_checkpoint(REPO))
     with pytest.raises(CheckpointError, match="hub cannot be reached"):
         open_checkpoint("owner/other")

@@ -1,3 +1,4 @@
+import doctest
 import json
 import random
 
@@ -10,7 +11,7 @@ from tests.support.checkpoint_files import write_folder, write_json
 from tests.support.texts import awkward_texts
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import CheckpointError, PromptError, UnsupportedError
-from unpad.text import Detokenizer, load_tokenizer
+from unpad.text import Detokenizer, Tokenizer, load_tokenizer
 
 
 def load(folder):
@@ -157,6 +158,12 @@ def test_what_is_not_text_is_refused(smol, text, message):
 def test_what_are_not_ids_is_refused(smol, ids):
     with pytest.raises(PromptError, match="token id"):
         smol.decode(ids)
+
+
+def test_the_docstrings_examples_hold(smol):
+    tests = doctest.DocTestFinder().find(Tokenizer, globs={"tokenizer": smol})
+    results = [doctest.DocTestRunner().run(test) for test in tests if test.examples]
+    assert [result.failed for result in results] == [0] * 7
 
 
 def test_arrays_of_ids_decode(smol):

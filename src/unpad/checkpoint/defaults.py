@@ -10,7 +10,7 @@ from unpad.checkpoint.files import read_json
 from unpad.checkpoint.strings import StringArray
 from unpad.errors import CheckpointError
 
-_KINDS = {
+_EXPECTED = {
     "max_new_tokens": "a whole number",
     "min_new_tokens": "a whole number",
     "do_sample": "true or false",
@@ -34,8 +34,8 @@ _GGUF_KEYS = {
     "repetition_penalty": "general.sampling.penalty_repeat",
     "bos_token_id": "tokenizer.ggml.bos_token_id",
 }
-# Converters record one EOS id and seldom the others, so these are known by their spelling.
-_TURN_ENDS = (
+# Converters record one EOS id and seldom the others, so the others are recognised by their text.
+_END_OF_TURN_TOKENS = (
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>",
     "<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<|endoftext|>", "<|end_of_text|>",
 )  # fmt: skip
@@ -53,8 +53,8 @@ def folder_defaults(config_path: Path, config: Mapping[str, Any]) -> dict[str, A
 
 def gguf_defaults(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: metadata.get(key) for name, key in _GGUF_KEYS.items()}
-    ends = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
-    options["eos_token_id"] = [id_ for id_ in ends if id_ is not None] + _spelled_ends(metadata)
+    eos_ids = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+    options["eos_token_id"] = [id_ for id_ in eos_ids if id_ is not None] + _turn_end_ids(metadata)
     options = _checked(options, path)
     for name, value in options.items():
         if isinstance(value, float):
@@ -66,48 +66,48 @@ def gguf_defaults(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _spelled_ends(metadata: Mapping[str, Any]) -> list[int]:
+def _turn_end_ids(metadata: Mapping[str, Any]) -> list[int]:
     tokens = metadata.get("tokenizer.ggml.tokens")
-    kinds = metadata.get("tokenizer.ggml.token_type")
-    if not isinstance(tokens, StringArray) or not isinstance(kinds, np.ndarray):
+    types = metadata.get("tokenizer.ggml.token_type")
+    if not isinstance(tokens, StringArray) or not isinstance(types, np.ndarray):
         return []
-    marked = np.flatnonzero(((kinds == _CONTROL) | (kinds == _USER_DEFINED))[: len(tokens)])
+    marked = np.flatnonzero(((types == _CONTROL) | (types == _USER_DEFINED))[: len(tokens)])
     ids = {tokens[id_]: id_ for id_ in marked.tolist()}
     if "<|return|>" in ids:
-        ids.pop("<|end|>", None)  # there it ends a message inside a turn
-    return [ids[text] for text in _TURN_ENDS if text in ids]
+        ids.pop("<|end|>", None)  # in gpt-oss it ends a message inside a turn
+    return [ids[text] for text in _END_OF_TURN_TOKENS if text in ids]
 
 
 def _is_whole(value: Any) -> bool:
     return type(value) is int or (type(value) is float and value.is_integer())
 
 
-def _is_id(value: Any) -> bool:
-    """False for the ways of writing "no such token"."""
+def _is_token_id(value: Any) -> bool:
+    """Configs write "no such token" as -1, and GGUF as 0xFFFFFFFF."""
     return bool(0 <= value < 0xFFFFFFFF)
 
 
 def _checked(source: Mapping[str, Any], path: Path) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    for name, kind in _KINDS.items():
+    for name, expected in _EXPECTED.items():
         value = source.get(name)
         if value is None:
             continue
         values = value if isinstance(value, list) else [value]
         if name == "eos_token_id" and all(map(_is_whole, values)):
-            if ids := [int(id_) for id_ in dict.fromkeys(values) if _is_id(id_)]:
+            if ids := [int(id_) for id_ in dict.fromkeys(values) if _is_token_id(id_)]:
                 options[name] = ids
         elif name == "bos_token_id" and _is_whole(value):
-            if _is_id(value):
+            if _is_token_id(value):
                 options[name] = int(value)
-        elif kind == "a whole number" and _is_whole(value):
+        elif expected == "a whole number" and _is_whole(value):
             options[name] = int(value)
-        elif kind == "a number" and type(value) in (int, float) and abs(value) < 1e38:
+        elif expected == "a number" and type(value) in (int, float) and abs(value) < 1e38:
             options[name] = float(value)
-        elif kind.startswith("true") and type(value) is bool:
+        elif expected.startswith("true") and type(value) is bool:
             options[name] = value
         elif name == "early_stopping" and isinstance(value, str) and value == "never":
             options[name] = "never"
         else:
-            raise CheckpointError(f"{path}: {name} must be {kind}, not {value!r:.60}")
+            raise CheckpointError(f"{path}: {name} must be {expected}, not {value!r:.60}")
     return options

@@ -1,4 +1,4 @@
-"""How stored element types are laid out, and how they turn into float32."""
+"""Block sizes of the stored tensor types, and their conversion to float32."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from unpad.arrays import Bytes, Floats
 from unpad.checkpoint.quantised import QUANTISED_DECODERS
 from unpad.errors import UnsupportedError
 
-# Elements in a block, and the block's bytes.
+# Type: (elements in a block, bytes in a block).
 BLOCKS: dict[str, tuple[int, int]] = {
     **dict.fromkeys(("bool", "u8", "i8", "f8_e4m3", "f8_e5m2", "f8_e8m0"), (1, 1)),
     **dict.fromkeys(("f8_e4m3fnuz", "f8_e5m2fnuz"), (1, 1)),

@@ -14,9 +14,9 @@ _MAX_TEXT_BYTES = 256 << 20
 
 
 class OpenFile:
-    """A file that stays open, whatever happens to its path, for as long as something refers to it.
+    """A file that stays open, whatever happens to its path, until it is garbage-collected.
 
-    It is never mapped: touching a mapping of a file that was cut short kills the process.
+    It is read, not memory-mapped: touching a mapping of a truncated file raises SIGBUS.
     """
 
     def __init__(self, path: Path) -> None:
@@ -43,7 +43,7 @@ class OpenFile:
             except OSError as error:
                 raise CheckpointError(f"cannot read {what} of {self.path}: {error}") from error
             if not count:
-                raise self.cut_off(what)
+                raise self.truncated(what)
             target, offset = target[count:], offset + count
 
     def read(self, offset: int, count: int, what: str) -> bytearray:
@@ -51,7 +51,7 @@ class OpenFile:
         self.read_into(memoryview(data), offset, what)
         return data
 
-    def cut_off(self, what: str) -> CheckpointError:
+    def truncated(self, what: str) -> CheckpointError:
         size = os.fstat(self._descriptor).st_size
         return CheckpointError(
             f"{self.path} is cut off: {what} runs past its {size:,} bytes. "
@@ -62,7 +62,7 @@ class OpenFile:
         return CheckpointError(f"{self.path} is damaged: {cause}")
 
     def refuse_placeholder(self) -> None:
-        """Name what failed downloads and clones leave in the place of a file."""
+        """Raises for what a failed download or clone leaves in place of the file."""
         start = bytes(self.read(0, min(self.size, 64), "the header"))
         if not start:
             raise CheckpointError(f"{self.path} is empty")

@@ -11,7 +11,7 @@ import numpy as np
 from unpad.checkpoint.dtypes import BLOCKS
 from unpad.checkpoint.files import OpenFile
 from unpad.checkpoint.strings import StringArray, short_string_ends
-from unpad.checkpoint.tensors import MAX_DIMENSIONS, StoredTensor, index_tensors, locate
+from unpad.checkpoint.tensors import MAX_DIMENSIONS, StoredTensor, index_tensors, make_tensor
 from unpad.errors import CheckpointError, UnsupportedError
 
 # Real files stay far below these: the largest vocabularies make headers of about 16 MiB.
@@ -21,7 +21,7 @@ _MAX_STRINGS = 1 << 22  # in all arrays together
 _MAX_DEPTH = 4
 _WINDOW = 1 << 17
 
-_QUANTISATION_VERSION = 2  # a type's blocks may change with this while its name stays
+_QUANTISATION_VERSION = 2  # a later version may lay out the same types differently
 _NOT_MODELS = {
     "adapter": "only an adapter: merge it into its base model",
     "imatrix": "an importance matrix, not a model",
@@ -41,8 +41,8 @@ TENSOR_TYPES = {
 SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
-class _Cursor:
-    """Reads a header from front to back. `subject` is what an error blames."""
+class _Reader:
+    """Reads a header from front to back. `subject` names the current item, for errors."""
 
     def __init__(self, file: OpenFile) -> None:
         self.file = file
@@ -58,9 +58,9 @@ class _Cursor:
         if self.position > _MAX_HEADER_BYTES:
             raise self.file.damaged(f"{self.subject} claims an absurd size")
         if self.position > self.file.size:
-            raise self.file.cut_off(self.subject)
+            raise self.file.truncated(self.subject)
 
-    def take(self, count: int) -> bytes:
+    def read(self, count: int) -> bytes:
         start = self.position
         self.skip(count)
         return self._bytes(start, count)
@@ -74,7 +74,7 @@ class _Cursor:
         return self._buffer[offset : offset + count]
 
     def number(self, code: str) -> Any:
-        return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
+        return struct.unpack("<" + code, self.read(struct.calcsize("<" + code)))[0]
 
     def count(self, limit: int, of: str) -> int:
         count: int = self.number("Q")
@@ -83,7 +83,7 @@ class _Cursor:
         return count
 
     def string(self, limit: int = _MAX_HEADER_BYTES) -> str:
-        return self.take(self.count(limit, "bytes of text")).decode(errors="replace")
+        return self.read(self.count(limit, "bytes of text")).decode(errors="replace")
 
     def value(self) -> Any:
         kind = self.number("I")
@@ -110,21 +110,22 @@ class _Cursor:
             return [self._array(depth + 1) for _ in range(count)]
         dtype = np.dtype("<" + self._scalar_code(kind))
         size = self.count(_MAX_HEADER_BYTES, "numbers") * dtype.itemsize
-        return np.frombuffer(self.take(size), dtype)
+        return np.frombuffer(self.read(size), dtype)
 
     def _strings(self, count: int) -> StringArray:
         start = self.position
         bounds = [np.array([start])]
         while count:
+            # Find the ends of short strings in bulk.
             window = self._bytes(self.position, _WINDOW) if count > 256 else b""
             ends = short_string_ends(window, count) + self.position
             if len(ends):
                 self.skip(int(ends[-1]) - self.position)
                 count -= len(ends)
-            # Step over whatever stopped the guess: an empty or long string, or the window's end.
+            # Step one by one past what stopped that: an empty or long string, or the window's end.
             stepped = []
             for _ in range(min(count, 4 if len(ends) > 256 else 256)):
-                self.skip(int.from_bytes(self.take(8), "little"))
+                self.skip(int.from_bytes(self.read(8), "little"))
                 stepped.append(self.position)
             count -= len(stepped)
             bounds += [ends, np.array(stepped, np.int64)]
@@ -151,29 +152,27 @@ class Header:
 def read_header(path: Path) -> Header:
     file = OpenFile(path)
     file.refuse_placeholder()
-    cursor = _Cursor(file)
-    if cursor.take(4) != b"GGUF":
+    reader = _Reader(file)
+    if reader.read(4) != b"GGUF":
         raise CheckpointError(f"{path} is not a GGUF file")
-    version = cursor.number("I")
+    version = reader.number("I")
     if version in (2 << 24, 3 << 24):
-        raise UnsupportedError(
-            f"{path} is a big-endian GGUF file; only little-endian ones are read"
-        )
+        raise UnsupportedError(f"{path} is big-endian; only little-endian GGUF files are read")
     if version not in (2, 3):
         raise UnsupportedError(f"{path} has GGUF version {version}; versions 2 and 3 are read")
-    tensor_count = cursor.count(_MAX_ENTRIES, "tensors")
+    tensor_count = reader.count(_MAX_ENTRIES, "tensors")
     metadata: dict[str, Any] = {}
-    for _ in range(cursor.count(_MAX_ENTRIES, "metadata keys")):
-        cursor.subject = "the header"
-        key = cursor.string(limit=65535)
-        cursor.subject = f"metadata {key!r:.200}"
+    for _ in range(reader.count(_MAX_ENTRIES, "metadata keys")):
+        reader.subject = "the header"
+        key = reader.string(limit=65535)
+        reader.subject = f"metadata {key!r:.200}"
         if key in metadata:
-            raise file.damaged(f"{cursor.subject} appears twice")
-        metadata[key] = cursor.value()
-    return Header(file, metadata, tensor_count, cursor.position)
+            raise file.damaged(f"{reader.subject} appears twice")
+        metadata[key] = reader.value()
+    return Header(file, metadata, tensor_count, reader.position)
 
 
-def part_names(name: str) -> list[str]:
+def split_names(name: str) -> list[str]:
     """The names of all the parts of the split file that `name` belongs to, or just `name`."""
     if not (match := SPLIT_NAME.fullmatch(name)):
         return [name]
@@ -185,7 +184,7 @@ def read_tensors(first: Header) -> dict[str, StoredTensor]:
     """The tensors of a file and, if it is split, of its later parts."""
     if what := _NOT_MODELS.get(str(first.metadata.get("general.type"))):
         raise UnsupportedError(f"{first.file.path} holds {what}")
-    tensors = _read_parts(first)
+    tensors = _read_splits(first)
     version = first.integer("general.quantization_version", _QUANTISATION_VERSION)
     if version > _QUANTISATION_VERSION and any(BLOCKS[t.dtype][0] > 1 for t in tensors.values()):
         raise UnsupportedError(
@@ -195,13 +194,13 @@ def read_tensors(first: Header) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _read_parts(first: Header) -> dict[str, StoredTensor]:
-    tensors = read_own_tensors(first)
+def _read_splits(first: Header) -> dict[str, StoredTensor]:
+    tensors = read_tensor_table(first)
     parts = first.integer("split.count", 1)
     if parts <= 1:
         return tensors
     path = first.file.path
-    names = part_names(path.name)
+    names = split_names(path.name)
     if len(names) != parts or first.integer("split.no", 0) != 0:
         raise CheckpointError(
             f"{path} is one of {parts} parts, whose names must end in "
@@ -211,7 +210,7 @@ def _read_parts(first: Header) -> dict[str, StoredTensor]:
         part = read_header(path.with_name(name))
         if (part.integer("split.no", -1), part.integer("split.count", -1)) != (number, parts):
             raise CheckpointError(f"{part.file.path} is not part {number + 1} of {parts}")
-        more = read_own_tensors(part)
+        more = read_tensor_table(part)
         if repeated := more.keys() & tensors.keys():
             raise part.file.damaged(f"tensor {min(repeated)!r} is in an earlier part too")
         tensors |= more
@@ -220,28 +219,27 @@ def _read_parts(first: Header) -> dict[str, StoredTensor]:
     return tensors
 
 
-def read_own_tensors(header: Header) -> dict[str, StoredTensor]:
+def read_tensor_table(header: Header) -> dict[str, StoredTensor]:
     file = header.file
     alignment = header.integer("general.alignment", 32)
     if alignment <= 0 or alignment & (alignment - 1):
         raise file.damaged(f"general.alignment is {alignment}, not a power of two")
-    cursor = _Cursor(file)
-    cursor.skip(header.table_start)
-    rows = []
+    reader = _Reader(file)
+    reader.skip(header.table_start)
+    entries = []
     for _ in range(header.tensor_count):
-        cursor.subject = "the table of tensors"
-        name = cursor.string(limit=1024)
-        cursor.subject = f"tensor {name!r:.200}"
-        rank = cursor.number("I")
-        if rank > MAX_DIMENSIONS:
-            raise file.damaged(f"{cursor.subject} claims {rank:,} dimensions")
-        *axes, kind, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
+        reader.subject = "the table of tensors"
+        name = reader.string(limit=1024)
+        reader.subject = f"tensor {name!r:.200}"
+        ndim = reader.number("I")
+        if ndim > MAX_DIMENSIONS:
+            raise file.damaged(f"{reader.subject} claims {ndim:,} dimensions")
+        *axes, kind, offset = struct.unpack(f"<{ndim}QIQ", reader.read(8 * ndim + 12))
         if kind not in TENSOR_TYPES:
-            raise UnsupportedError(f"{cursor.subject} of {file.path} has the unknown type {kind}")
+            raise UnsupportedError(f"{reader.subject} of {file.path} has the unknown type {kind}")
         if offset % alignment:
-            raise file.damaged(f"{cursor.subject} is not aligned to {alignment} bytes")
-        rows.append((name, TENSOR_TYPES[kind], tuple(reversed(axes)), offset))
-    data_start = cursor.position + -cursor.position % alignment
-    return index_tensors(
-        file, (locate(file, name, dtype, shape, data_start + at) for name, dtype, shape, at in rows)
-    )
+            raise file.damaged(f"{reader.subject} is not aligned to {alignment} bytes")
+        entries.append(((name, TENSOR_TYPES[kind], tuple(reversed(axes))), offset))
+    data_start = reader.position + -reader.position % alignment
+    tensors = (make_tensor(file, *entry, data_start + offset) for entry, offset in entries)
+    return index_tensors(file, tensors)

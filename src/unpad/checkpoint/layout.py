@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from unpad.checkpoint.gguf import part_names
+from unpad.checkpoint.gguf import split_names
 from unpad.errors import CheckpointError, UnsupportedError
 
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
@@ -37,9 +37,9 @@ def side_files(files: Collection[str]) -> list[str]:
 
 
 def _safetensors_candidates(files: Collection[str]) -> list[str]:
-    for usual in ("model.safetensors", "model.safetensors.index.json"):
-        if usual in files:
-            return [usual]
+    for standard in ("model.safetensors", "model.safetensors.index.json"):
+        if standard in files:
+            return [standard]
     top = [name for name in files if "/" not in name and not name.startswith((".", "adapter_"))]
     indexes = [name for name in top if name.endswith(".safetensors.index.json")]
     return sorted(indexes or (name for name in top if name.endswith(".safetensors")))
@@ -57,14 +57,14 @@ def choose_safetensors(source: str, files: Collection[str]) -> str:
     if "adapter_config.json" in files:
         raise UnsupportedError(f"{source} holds only an adapter: merge it into its base model")
     if pickles := [n for n in files if n.endswith(PICKLE_SUFFIXES) and n != "training_args.bin"]:
-        raise pickle_refusal(f"{source} has only pickled weights ({_listed(pickles)})")
+        raise pickle_error(f"{source} has only pickled weights ({_listed(pickles)})")
     raise CheckpointError(f"{source} holds no weights: no .safetensors or .gguf file")
 
 
 def choose_gguf(source: str, files: Collection[str], tag: str | None, weights: bool) -> str | None:
     """The GGUF file (its first part) that `tag` picks, or None if the checkpoint is not GGUF."""
-    models = sorted({_first_part(name) for name in files if _is_gguf_model(name)})
-    # These end in the same tags as their model, so one is taken only if it is named in full.
+    models = sorted({split_names(name)[0] for name in files if _is_gguf_model(name)})
+    # Sidecar files end in the same tags as their model, so pick one only by its full name.
     wanted = _stem(tag or "")
     models = [n for n in models if not _SIDECAR.search(_stem(n)) or _stem(n) == wanted] or models
     if tag is None:
@@ -79,7 +79,7 @@ def choose_gguf(source: str, files: Collection[str], tag: str | None, weights: b
         return models[0]
     if not models:
         raise CheckpointError(f"{source} holds no GGUF file for ':{tag}' to pick")
-    # "Q4_0" is the end of a name, and so is neither "IQ4_0" nor the start of "Q4_0_4_4".
+    # A tag matches the end of a name: "Q4_0" picks neither "IQ4_0" nor "Q4_0_4_4".
     patterns = [re.escape(wanted), rf".*[-./]{re.escape(wanted)}", rf".*_{re.escape(wanted)}"]
     for pattern in patterns:
         if matches := [name for name in models if re.fullmatch(pattern, _stem(name))]:
@@ -101,7 +101,7 @@ def refuse_remote_code(source: str, config: Mapping[str, Any]) -> None:
         )
 
 
-def pickle_refusal(finding: str) -> UnsupportedError:
+def pickle_error(finding: str) -> UnsupportedError:
     return UnsupportedError(
         f"{finding}. Loading a pickle can run code, so unpad never does: convert it to safetensors"
     )
@@ -111,10 +111,6 @@ def _is_gguf_model(name: str) -> bool:
     base = name.rpartition("/")[2].lower()
     companion = "mmproj" in base or base.startswith((".", "imatrix")) or ".imatrix." in base
     return base.endswith(".gguf") and not companion
-
-
-def _first_part(name: str) -> str:
-    return part_names(name)[0]
 
 
 def _stem(name: str) -> str:

@@ -1,4 +1,4 @@
-"""From what a user names to an open checkpoint."""
+"""Opens a checkpoint by its hub id or path."""
 
 import os
 import re
@@ -35,7 +35,7 @@ def open_checkpoint(
 
     With `weights=False`, only the configuration and tokenizer are needed, and `source` may be a
     config.json; `tensors` is then empty unless all the weights happen to be there. With a folder
-    for `previews`, a hub model's weights are not downloaded: its tensors then read as zeros.
+    as `previews`, only a hub model's headers are downloaded, and its tensors read as zeros.
     """
     name = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(name, str) or not name.strip() or "\0" in name:
@@ -47,39 +47,38 @@ def open_checkpoint(
 
 
 def _open(name: str, weights: bool, may_be_on_hub: bool, previews: Path | None) -> Checkpoint:
-    place, tag = name, None
-    if ":" in name and not _local(name).exists():
-        place, _, tag = name.rpartition(":")
-    path = _local(place)
-    if place and path.is_dir():
-        return _open_folder(name, place, path, tag, weights)
+    location, tag = name, None
+    if ":" in name and not _local_path(name).exists():
+        location, _, tag = name.rpartition(":")
+    path = _local_path(location)
+    if location and path.is_dir():
+        return _open_folder(name, location, tag, weights)
     if tag is None and path.exists():
         return _open_file(name, path, weights)
-    if not may_be_on_hub or not _HUB_ID.fullmatch(place) or place.lower().endswith(_FILE_SUFFIXES):
+    is_hub_id = _HUB_ID.fullmatch(location) and not location.lower().endswith(_FILE_SUFFIXES)
+    if not (may_be_on_hub and is_hub_id):
         raise CheckpointError(_no_such_path(name))
 
     from unpad.checkpoint import hub
 
     try:
-        path = hub.fetch(place, tag, weights, previews)
+        path = hub.fetch(location, tag, weights, previews)
     except hub.NotFetchedError as error:
         if path.parent.is_dir():  # "models/smol" beside a folder "models" was meant as a path
             raise CheckpointError(_no_such_path(name)) from error
         raise CheckpointError(f"{name} is not a local file or folder, and {error}") from error
-    if path.is_dir():
-        return _open_safetensors(name, path, weights)
-    return _open_gguf(name, path, weights)
+    return (_open_safetensors if path.is_dir() else _open_gguf)(name, path, weights)
 
 
-def _local(name: str) -> Path:
-    # Links are not resolved: a file's neighbours in the hub's cache are beside the link.
+def _local_path(name: str) -> Path:
+    # Symlinks are not resolved: in the hub's cache, a file's siblings are beside the link.
     return Path(os.path.expanduser(name)).absolute()
 
 
 def _no_such_path(name: str) -> str:
     import difflib
 
-    path = _local(name)
+    path = _local_path(name)
     message = f"no such file or folder: {name}"
     if path.is_symlink():
         return f"{name} is a link to {os.readlink(path)}, which does not exist"
@@ -102,15 +101,16 @@ def _open_file(name: str, path: Path, weights: bool) -> Checkpoint:
     if suffix in layout.PICKLE_SUFFIXES and path.is_file():
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
-                raise layout.pickle_refusal(f"{name} looks like pickled weights")
+                raise layout.pickle_error(f"{name} looks like pickled weights")
     return _open_gguf(name, path, weights)
 
 
-def _open_folder(name: str, place: str, folder: Path, tag: str | None, weights: bool) -> Checkpoint:
+def _open_folder(name: str, location: str, tag: str | None, weights: bool) -> Checkpoint:
+    folder = _local_path(location)
     files = os.listdir(folder)
     if tag is not None:  # large quantisations each come in a folder of their own
         files += [path.relative_to(folder).as_posix() for path in folder.glob("*/*.gguf")]
-    if chosen := layout.choose_gguf(place, files, tag, weights):
+    if chosen := layout.choose_gguf(location, files, tag, weights):
         return _open_gguf(name, folder / chosen, weights)
     return _open_safetensors(name, folder, weights)
 
@@ -133,7 +133,7 @@ def _open_safetensors(name: str, folder: Path, weights: bool) -> Checkpoint:
 def _open_gguf(name: str, path: Path, weights: bool) -> Checkpoint:
     header = gguf.read_header(path)
     if header.integer("split.no", 0) > 0:  # only the first part has the metadata
-        path = path.with_name(gguf.part_names(path.name)[0])
+        path = path.with_name(gguf.split_names(path.name)[0])
         header = gguf.read_header(path)
     tensors = _tensors(lambda: gguf.read_tensors(header), weights)
     defaults = gguf_defaults(path, header.metadata)

@@ -8,88 +8,88 @@ from numpy.typing import NDArray
 
 from unpad.arrays import Bytes, Floats
 
-Levels = NDArray[np.integer[Any]]
+Quants = NDArray[np.integer[Any]]
 
-_IQ4_LEVELS = np.array(
+_IQ4_VALUES = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32
 )
 
 
-def _half(blocks: Bytes, at: int) -> Floats:
+def _f16(blocks: Bytes, at: int) -> Floats:
     return blocks[:, at : at + 2].view("<f2").astype(np.float32)
 
 
-def _plane(data: Bytes, bits: int, run: int) -> Bytes:
-    """Fields of `bits` bits. Runs of `run` lie one over another in the same bytes, low first."""
+def _unpack(data: Bytes, bits: int, run: int) -> Bytes:
+    """Unpacks `bits`-bit fields: of each `run` bytes, all the lowest fields, then the next up."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    layers = data.reshape(len(data), data.shape[1] // run, 1, run) >> shifts
-    fields: Bytes = layers & np.uint8((1 << bits) - 1)
+    shifted = data.reshape(len(data), data.shape[1] // run, 1, run) >> shifts
+    fields: Bytes = shifted & np.uint8((1 << bits) - 1)
     return fields.reshape(len(data), data.shape[1] * 8 // bits)
 
 
-def _centred(levels: Levels, zero_point: int) -> Floats:
-    return levels.astype(np.float32) - np.float32(zero_point)
+def _to_float(quants: Quants, zero_point: int) -> Floats:
+    return quants.astype(np.float32) - np.float32(zero_point)
 
 
-def _grouped(levels: Floats, scales: Floats, minima: Floats | None = None) -> Floats:
-    """Applies a scale, and a minimum, to each equal group of a block's levels."""
+def _scaled(quants: Floats, scales: Floats, mins: Floats | None = None) -> Floats:
+    """Applies a scale, and a minimum, to each sub-block of a block's quants."""
     groups = scales.shape[1]
-    values = levels.reshape(len(levels), groups, levels.shape[1] // groups) * scales[:, :, None]
-    if minima is not None:
-        values += minima[:, :, None]
-    return values.reshape(levels.shape)
+    values = quants.reshape(len(quants), groups, quants.shape[1] // groups) * scales[:, :, None]
+    if mins is not None:
+        values += mins[:, :, None]
+    return values.reshape(quants.shape)
 
 
-def _five_bits(data: Bytes) -> Levels:
-    return _plane(data[:, 4:], 4, 16) | _plane(data[:, :4], 1, 1) << 4
+def _unpack_5_bits(data: Bytes) -> Quants:
+    return _unpack(data[:, 4:], 4, 16) | _unpack(data[:, :4], 1, 1) << 4
 
 
 def _iq4_xs(blocks: Bytes) -> Floats:
-    multipliers = _plane(blocks[:, 4:8], 4, 1) | _plane(blocks[:, 2:4], 2, 1) << 4
-    levels = _IQ4_LEVELS[_plane(blocks[:, 8:], 4, 16)]
-    return _grouped(levels, np.multiply(_half(blocks, 0), _centred(multipliers, 32)))
+    scales = _unpack(blocks[:, 4:8], 4, 1) | _unpack(blocks[:, 2:4], 2, 1) << 4
+    quants = _IQ4_VALUES[_unpack(blocks[:, 8:], 4, 16)]
+    return _scaled(quants, np.multiply(_f16(blocks, 0), _to_float(scales, 32)))
 
 
 def _q2_k(blocks: Bytes) -> Floats:
-    scales = _half(blocks, 80) * (blocks[:, :16] & 15)
-    minima = -_half(blocks, 82) * (blocks[:, :16] >> 4)
-    return _grouped(_centred(_plane(blocks[:, 16:80], 2, 32), 0), scales, minima)
+    scales = _f16(blocks, 80) * (blocks[:, :16] & 15)
+    mins = -_f16(blocks, 82) * (blocks[:, :16] >> 4)
+    return _scaled(_to_float(_unpack(blocks[:, 16:80], 2, 32), 0), scales, mins)
 
 
 def _q3_k(blocks: Bytes) -> Floats:
-    levels = _plane(blocks[:, 32:96], 2, 32) | _plane(blocks[:, :32], 1, 32) << 2
-    multipliers = _plane(blocks[:, 96:104], 4, 8) | _plane(blocks[:, 104:108], 2, 4) << 4
-    return _grouped(_centred(levels, 4), np.multiply(_half(blocks, 108), _centred(multipliers, 32)))
+    quants = _unpack(blocks[:, 32:96], 2, 32) | _unpack(blocks[:, :32], 1, 32) << 2
+    scales = _unpack(blocks[:, 96:104], 4, 8) | _unpack(blocks[:, 104:108], 2, 4) << 4
+    return _scaled(_to_float(quants, 4), np.multiply(_f16(blocks, 108), _to_float(scales, 32)))
 
 
-def _with_six_bit_multipliers(blocks: Bytes, levels: Levels) -> Floats:
-    scale_bits, minimum_bits, shared = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+def _apply_6_bit_scales(blocks: Bytes, quants: Quants) -> Floats:
+    scale_bits, min_bits, shared = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
     scales = np.hstack([scale_bits & 63, shared & 15 | scale_bits >> 6 << 4])
-    minima = np.hstack([minimum_bits & 63, shared >> 4 | minimum_bits >> 6 << 4])
-    return _grouped(_centred(levels, 0), _half(blocks, 0) * scales, -_half(blocks, 2) * minima)
+    mins = np.hstack([min_bits & 63, shared >> 4 | min_bits >> 6 << 4])
+    return _scaled(_to_float(quants, 0), _f16(blocks, 0) * scales, -_f16(blocks, 2) * mins)
 
 
 def _q5_k(blocks: Bytes) -> Floats:
-    levels = _plane(blocks[:, 48:], 4, 32) | _plane(blocks[:, 16:48], 1, 32) << 4
-    return _with_six_bit_multipliers(blocks, levels)
+    quants = _unpack(blocks[:, 48:], 4, 32) | _unpack(blocks[:, 16:48], 1, 32) << 4
+    return _apply_6_bit_scales(blocks, quants)
 
 
 def _q6_k(blocks: Bytes) -> Floats:
-    levels = _plane(blocks[:, :128], 4, 64) | _plane(blocks[:, 128:192], 2, 32) << 4
-    return _grouped(_centred(levels, 32), _half(blocks, 208) * blocks[:, 192:208].view(np.int8))
+    quants = _unpack(blocks[:, :128], 4, 64) | _unpack(blocks[:, 128:192], 2, 32) << 4
+    return _scaled(_to_float(quants, 32), _f16(blocks, 208) * blocks[:, 192:208].view(np.int8))
 
 
 QUANTISED_DECODERS: dict[str, Callable[[Bytes], Floats]] = {
-    "q8_0": lambda b: b[:, 2:].view(np.int8) * _half(b, 0),
-    "q4_0": lambda b: _centred(_plane(b[:, 2:], 4, 16), 8) * _half(b, 0),
-    "q4_1": lambda b: _plane(b[:, 4:], 4, 16) * _half(b, 0) + _half(b, 2),
-    "q5_0": lambda b: _centred(_five_bits(b[:, 2:]), 16) * _half(b, 0),
-    "q5_1": lambda b: _five_bits(b[:, 4:]) * _half(b, 0) + _half(b, 2),
-    "iq4_nl": lambda b: _IQ4_LEVELS[_plane(b[:, 2:], 4, 16)] * _half(b, 0),
+    "q8_0": lambda b: b[:, 2:].view(np.int8) * _f16(b, 0),
+    "q4_0": lambda b: _to_float(_unpack(b[:, 2:], 4, 16), 8) * _f16(b, 0),
+    "q4_1": lambda b: _unpack(b[:, 4:], 4, 16) * _f16(b, 0) + _f16(b, 2),
+    "q5_0": lambda b: _to_float(_unpack_5_bits(b[:, 2:]), 16) * _f16(b, 0),
+    "q5_1": lambda b: _unpack_5_bits(b[:, 4:]) * _f16(b, 0) + _f16(b, 2),
+    "iq4_nl": lambda b: _IQ4_VALUES[_unpack(b[:, 2:], 4, 16)] * _f16(b, 0),
     "iq4_xs": _iq4_xs,
     "q2_k": _q2_k,
     "q3_k": _q3_k,
-    "q4_k": lambda b: _with_six_bit_multipliers(b, _plane(b[:, 16:], 4, 32)),
+    "q4_k": lambda b: _apply_6_bit_scales(b, _unpack(b[:, 16:], 4, 32)),
     "q5_k": _q5_k,
     "q6_k": _q6_k,
 }

@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from unpad.checkpoint.dtypes import BLOCKS
 from unpad.checkpoint.files import OpenFile, read_json
-from unpad.checkpoint.tensors import MAX_DIMENSIONS, StoredTensor, index_tensors, locate
+from unpad.checkpoint.tensors import MAX_DIMENSIONS, StoredTensor, index_tensors, make_tensor
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.parsing import reject_duplicate_keys
 
@@ -16,33 +16,33 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     """The tensors of one file, or of all the shards that an index (`.json`) names."""
     if path.suffix != ".json":
         return _read_file(path)
-    homes = _weight_map(path)
-    shards = {name: _read_file(path.parent / name) for name in sorted(set(homes.values()))}
-    for name, shard in homes.items():
+    weight_map = _read_weight_map(path)
+    shards = {name: _read_file(path.parent / name) for name in sorted(set(weight_map.values()))}
+    for name, shard in weight_map.items():
         if name not in shards[shard]:
             raise CheckpointError(
                 f"{path.parent / shard} lacks tensor {name!r}, which {path.name} places there"
             )
-    # Like transformers, keep what the index forgot; where a name repeats, the index decides.
+    # Like transformers, keep tensors that the index omits. For a repeated name, the index decides.
     found = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
-    return found | {name: shards[shard][name] for name, shard in homes.items()}
+    return found | {name: shards[shard][name] for name, shard in weight_map.items()}
 
 
 def shard_names(index: Path) -> list[str]:
-    return sorted(set(_weight_map(index).values()))
+    return sorted(set(_read_weight_map(index).values()))
 
 
-def _weight_map(index: Path) -> dict[str, str]:
-    homes = read_json(index).get("weight_map")
-    if not isinstance(homes, dict) or not homes:
+def _read_weight_map(index: Path) -> dict[str, str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{index} has no weight_map")
-    for name, shard in homes.items():
+    for name, shard in weight_map.items():
         if not _is_shard_name(shard):
             raise CheckpointError(
                 f"{index} places tensor {name!r:.200} in {shard!r:.200}, "
                 "which is not a safetensors file inside its folder"
             )
-    return homes
+    return weight_map
 
 
 def _is_shard_name(name: object) -> bool:
@@ -68,7 +68,7 @@ def _read_file(path: Path) -> dict[str, StoredTensor]:
             f"{path} is not a safetensors file: its header is over {_MAX_HEADER_BYTES:,} bytes"
         )
     if 8 + length > file.size:
-        raise file.cut_off("the header")
+        raise file.truncated("the header")
     try:
         text = file.read(8, length, "the header").decode()
         header = json.loads(text, object_pairs_hook=reject_duplicate_keys)
@@ -80,23 +80,18 @@ def _read_file(path: Path) -> dict[str, StoredTensor]:
     return index_tensors(file, (_tensor(file, *item, 8 + length) for item in header.items()))
 
 
-def _are_sizes(values: object) -> bool:
-    return isinstance(values, list) and all(type(v) is int and 0 <= v < 1 << 64 for v in values)
-
-
 def _tensor(file: OpenFile, name: str, entry: object, data_start: int) -> StoredTensor:
+    subject = f"tensor {name!r:.200}"
     match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
-            shape
-        ) <= MAX_DIMENSIONS and _are_sizes([*shape, begin, end]):
-            if dtype.lower() not in BLOCKS:
-                raise UnsupportedError(
-                    f"tensor {name!r:.200} of {file.path} has the unknown type {dtype!r:.40}"
-                )
-            tensor = locate(file, name, dtype.lower(), tuple(shape), data_start + begin)
-            if tensor.nbytes != end - begin:
-                raise file.damaged(
-                    f"tensor {name!r:.200} needs {tensor.nbytes:,} bytes but has {end - begin:,}"
-                )
-            return tensor
-    raise file.damaged(f"tensor {name!r:.200} has no valid dtype, shape and data_offsets")
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]}:
+            valid = all(type(n) is int and 0 <= n < 1 << 64 for n in (*shape, begin, end))
+        case _:
+            valid = False
+    if not valid or len(shape) > MAX_DIMENSIONS:
+        raise file.damaged(f"{subject} has no valid dtype, shape and data_offsets")
+    if dtype.lower() not in BLOCKS:
+        raise UnsupportedError(f"{subject} of {file.path} has the unknown type {dtype!r:.40}")
+    tensor = make_tensor(file, name, dtype.lower(), tuple(shape), data_start + begin)
+    if tensor.nbytes != end - begin:
+        raise file.damaged(f"{subject} needs {tensor.nbytes:,} bytes but has {end - begin:,}")
+    return tensor

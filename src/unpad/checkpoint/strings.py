@@ -3,39 +3,32 @@
 A vocabulary and its merges are up to a million strings, each an 8-byte length and then UTF-8.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
-from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-class StringArray(Sequence[str]):
+class StringArray:
     def __init__(self, data: bytes, bounds: NDArray[np.int64]) -> None:
         self._data = data
-        self._bounds = bounds  # where each string's length starts, then the end of the last
+        self._bounds = bounds  # the offset of each length prefix, then the end of the last string
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    @overload
-    def __getitem__(self, index: int) -> str: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[str]: ...
-    def __getitem__(self, index: int | slice) -> str | list[str]:
-        if isinstance(index, slice):
-            return self._strings()[index]
+    def __getitem__(self, index: int) -> str:
         index = range(len(self))[index]
-        return self._data[self._bounds[index] + 8 : self._bounds[index + 1]].decode(
-            errors="replace"
-        )
+        start, stop = self._bounds[index : index + 2]
+        return self._data[start + 8 : stop].decode(errors="replace")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._strings())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, StringArray | list) and self._strings() == list(other)
+        # Not cached: a tokenizer has its own copy, and these would weigh tens of megabytes.
+        if (joined := self._joined()) is None:
+            spans = pairwise(self._bounds.tolist())
+            return (self._data[start + 8 : stop].decode(errors="replace") for start, stop in spans)
+        return iter(joined.decode(errors="replace").split("\0")[1:])
 
     def __repr__(self) -> str:
         return f"<{len(self)} strings>"
@@ -49,30 +42,19 @@ class StringArray(Sequence[str]):
     def _joined(self) -> bytes | None:
         """The strings with a zero byte before each, or None if one holds a zero byte itself."""
         data = np.frombuffer(self._data, np.uint8).copy()
-        _lengths(data)[self._bounds[:-1]] = 0
+        uint64_at_each_byte = np.ndarray(max(len(data) - 7, 0), "<u8", data.data, strides=(1,))
+        uint64_at_each_byte[self._bounds[:-1]] = 0  # the length prefixes
         keep = data != 0
         keep[self._bounds[:-1]] = True
         joined = data[keep].tobytes()
         return joined if len(joined) == len(data) - 7 * len(self) else None
 
-    def _strings(self) -> list[str]:
-        # Not kept: a tokenizer has its own copy, and these would weigh tens of megabytes.
-        if (joined := self._joined()) is not None:
-            return joined.decode(errors="replace").split("\0")[1:]
-        spans = pairwise(self._bounds.tolist())
-        return [self._data[start + 8 : stop].decode(errors="replace") for start, stop in spans]
-
-
-def _lengths(data: NDArray[np.uint8]) -> NDArray[np.uint64]:
-    """A view of the 64-bit number that starts at each byte."""
-    return np.ndarray(max(len(data) - 7, 0), "<u8", data.data, strides=(1,))
-
 
 def short_string_ends(window: bytes, limit: int) -> NDArray[np.int64]:
     """Where the first strings in `window` end: at most `limit`, for as long as they are short.
 
-    Each length says where the next one is, which is slow to follow in Python. So guess that every
-    non-zero byte before seven zeros is a length, and keep the guesses that chain from the start.
+    Following the length prefixes one by one is slow in Python. So take each non-zero byte before
+    seven zeros as a candidate prefix, and keep the candidates that chain from the start.
     """
     data = np.frombuffer(window, np.uint8)
     zeros = data == 0

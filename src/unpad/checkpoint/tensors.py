@@ -1,4 +1,4 @@
-"""A tensor as it lies in a file."""
+"""A tensor's location in a checkpoint file, and reading it from there."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ MAX_DIMENSIONS = 8
 class StoredTensor:
     name: str
     dtype: str
-    shape: tuple[int, ...]  # rows first, for GGUF too
+    shape: tuple[int, ...]  # row-major, for GGUF too
     path: Path
     offset: int
     nbytes: int
@@ -46,7 +46,7 @@ class StoredTensor:
         return dequantize(self.read(), self.dtype).reshape(self.shape)
 
 
-def locate(
+def make_tensor(
     file: OpenFile, name: str, dtype: str, shape: tuple[int, ...], offset: int
 ) -> StoredTensor:
     """The tensor that a header describes, if its shape makes sense."""
@@ -58,7 +58,7 @@ def locate(
 
 
 def index_tensors(file: OpenFile, tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
-    """One file's tensors by name, once each is known to have bytes of its own inside the file."""
+    """One file's tensors by name. Refuses duplicates, overlaps and data past the file's end."""
     by_name: dict[str, StoredTensor] = {}
     previous, end = "", 0
     for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
@@ -68,6 +68,6 @@ def index_tensors(file: OpenFile, tensors: Iterable[StoredTensor]) -> dict[str, 
             raise file.damaged(f"tensors {previous!r:.200} and {tensor.name!r:.200} overlap")
         previous, end = tensor.name, tensor.offset + tensor.nbytes
         if end > file.size:
-            raise file.cut_off(f"tensor {tensor.name!r:.200}")
+            raise file.truncated(f"tensor {tensor.name!r:.200}")
         by_name[tensor.name] = tensor
     return by_name

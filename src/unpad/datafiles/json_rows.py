@@ -6,20 +6,21 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from unpad.datafiles.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Row
-from unpad.datafiles.source import Source, is_decoration
+from unpad.datafiles.source import Source, is_blank_or_fence
 from unpad.parsing import reject_duplicate_keys
 
 _CHUNK = 1 << 16
-_FILLER = re.compile(r"(?:[\s,\ufeff]+|(?://|```)[^\n]*(?:\n|\Z))*+")
+# Between rows: white space, commas, byte-order marks, // comments and code fences.
+_IGNORED = re.compile(r"(?:[\s,\ufeff]+|(?://|```)[^\n]*(?:\n|\Z))*+")
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|examples|items|train)"\s*:\s*\[')
 # Not strict: a tab typed inside a string can mean only one thing.
 _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=reject_duplicate_keys)
-_KINDS = {type(None): "null", bool: "true or false", str: "a string", list: "an array"}
+_TYPE_NAMES = {type(None): "null", bool: "true or false", str: "a string", list: "an array"}
 
 
 def looks_like_json(head: str) -> bool:
-    """For a file whose name says otherwise, or nothing."""
-    text = _significant(head)
+    """Recognises JSON rows in a file without a JSON suffix."""
+    text = _strip_ignored(head)
     try:
         return isinstance(_DECODER.raw_decode(text.removeprefix("[").lstrip())[0], dict)
     except (ValueError, RecursionError):
@@ -27,12 +28,12 @@ def looks_like_json(head: str) -> bool:
 
 
 def read_json(source: Source) -> Iterator[Row | BadRow]:
-    return _read_lines(source) if _is_one_a_line(source.head()) else _read_document(source)
+    return _read_lines(source) if _is_json_lines(source.head()) else _read_document(source)
 
 
-def _is_one_a_line(head: str) -> bool:
-    first, _, rest = _significant(head).partition("\n")
-    more = bool(_significant(rest))
+def _is_json_lines(head: str) -> bool:
+    first, _, rest = _strip_ignored(head).partition("\n")
+    more = bool(_strip_ignored(rest))
     if _is_json(first.rstrip().removesuffix(",")):
         return more or not (first.startswith("[") or _WRAPPER.match(first))
     if first.startswith("[") or first.strip() == "{" or (_WRAPPER.match(first) and not more):
@@ -44,103 +45,103 @@ def _is_one_a_line(head: str) -> bool:
 def _read_lines(source: Source) -> Iterator[Row | BadRow]:
     for number, line in source.lines():
         text = line.strip()
-        if is_decoration(text) or text.startswith("//"):
+        if is_blank_or_fence(text) or text.startswith("//"):
             continue
         try:
             item = _row(source, number, _DECODER.decode(text.removesuffix(",")))
         except (ValueError, RecursionError) as error:
-            item = BadRow(source.place(number), _explain(error, text))
-        yield source.undecodable(number, text) or item
+            item = BadRow(source.location(number), _describe_error(error, text))
+        yield source.check_decoded(number, text) or item
 
 
 def _read_document(source: Source) -> Iterator[Row | BadRow]:
     """An array, `{"data": [...]}`, or indented objects one after another."""
     with source.open() as file:
-        cursor = _Cursor(source, file)
+        reader = _DocumentReader(source, file)
         closers = ""
-        while character := cursor.peek():
+        while character := reader.peek():
             if closers.startswith(character):
                 closers = closers[1:]
-                cursor.advance(1)
+                reader.advance(1)
             elif closers == "}":
-                raise cursor.error("more follows the array of rows; save the array alone")
+                raise reader.error("more follows the array of rows; save the array alone")
             elif not closers and character == "[":
                 closers = "]"
-                cursor.advance(1)
-            elif not closers and cursor.skip(_WRAPPER):
+                reader.advance(1)
+            elif not closers and reader.skip(_WRAPPER):
                 closers = "]}"
             else:
-                yield cursor.row()
+                yield reader.row()
         if closers:
-            raise cursor.error(f"the file ends before its closing {closers[0]}; was it cut off?")
+            raise reader.error(f"the file ends before its closing {closers[0]}; was it cut off?")
 
 
-class _Cursor:
-    """A place in a document, of which little more than one row is in memory."""
+class _DocumentReader:
+    """Streams a JSON document, with little more than one row in memory."""
 
     def __init__(self, source: Source, file: IO[str]) -> None:
         self._source, self._file = source, file
-        self._text, self._at, self._line = "", 0, 1
+        self._text, self._position, self._line = "", 0, 1
 
     def peek(self) -> str:
-        """The next character that matters, or nothing at the end."""
+        """The next character that is not ignored; empty at the end."""
         while True:
-            filler = _FILLER.match(self._text, self._at)
-            end = filler.end() if filler else self._at
+            ignored = _IGNORED.match(self._text, self._position)
+            end = ignored.end() if ignored else self._position
             # Look far enough ahead to recognise a comment or a wrapper at a chunk's edge.
             if end + 256 < len(self._text) or not self._read_more():
-                self.advance(end - self._at)
+                self.advance(end - self._position)
                 return self._text[end : end + 1]
 
     def skip(self, pattern: re.Pattern[str]) -> bool:
-        match = pattern.match(self._text, self._at)
+        match = pattern.match(self._text, self._position)
         self.advance(len(match.group()) if match else 0)
         return match is not None
 
     def advance(self, count: int) -> None:
-        self._line += self._text.count("\n", self._at, self._at + count)
-        self._at += count
+        self._line += self._text.count("\n", self._position, self._position + count)
+        self._position += count
 
     def row(self) -> Row | BadRow:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = _DECODER.raw_decode(self._text, self._position)
                 break
             except json.JSONDecodeError as error:
-                if _ran_out(error) and self._read_more():
+                if _needs_more_text(error) and self._read_more():
                     continue
-                # There is no telling where the next row starts, so the stream ends here.
-                cause = _explain(error, self._text[self._at : error.pos + 1])
-                self.advance(error.pos - self._at)
+                # The next row's start cannot be found, so the stream ends here.
+                cause = _describe_error(error, self._text[self._position : error.pos + 1])
+                self.advance(error.pos - self._position)
                 raise self.error(cause) from None
             except (ValueError, RecursionError) as error:
-                raise self.error(_explain(error, "")) from None
-        line, text = self._line, self._text[self._at : end]
+                raise self.error(_describe_error(error, "")) from None
+        line, text = self._line, self._text[self._position : end]
         self.advance(len(text))
-        return self._source.undecodable(line, text) or _row(self._source, line, value)
+        return self._source.check_decoded(line, text) or _row(self._source, line, value)
 
     def error(self, cause: str) -> Exception:
-        return self._source.place(self._line).error(cause)
+        return self._source.location(self._line).error(cause)
 
     def _read_more(self) -> bool:
-        held = len(self._text) - self._at
-        if held > MAX_ROW_CHARACTERS:
+        buffered = len(self._text) - self._position
+        if buffered > MAX_ROW_CHARACTERS:
             raise self.error(TOO_LONG)
-        more = self._file.read(max(_CHUNK, held))  # doubling keeps a long row's parsing linear
+        more = self._file.read(max(_CHUNK, buffered))  # doubling keeps a long row's parsing linear
         if more:
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text, self._position = self._text[self._position :] + more, 0
         return bool(more)
 
 
 def _row(source: Source, line: int, value: Any) -> Row | BadRow:
     if isinstance(value, dict):
-        return Row(source.place(line), value)
-    kind = _KINDS.get(type(value), "a number")
-    return BadRow(source.place(line), f"a row must be a JSON object, but this is {kind}")
+        return Row(source.location(line), value)
+    kind = _TYPE_NAMES.get(type(value), "a number")
+    return BadRow(source.location(line), f"a row must be a JSON object, but this is {kind}")
 
 
-def _significant(text: str) -> str:
-    return _FILLER.sub("", text, count=1)
+def _strip_ignored(text: str) -> str:
+    return _IGNORED.sub("", text, count=1)
 
 
 def _is_json(text: str) -> bool:
@@ -151,12 +152,12 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _ran_out(error: json.JSONDecodeError) -> bool:
+def _needs_more_text(error: json.JSONDecodeError) -> bool:
     # A cut inside `-Infinity` or a pair of \u escapes is reported where that token starts.
     return error.msg.startswith("Unterminated string") or error.pos >= len(error.doc) - 12
 
 
-def _explain(error: Exception, text: str) -> str:
+def _describe_error(error: Exception, text: str) -> str:
     if isinstance(error, RecursionError):
         return "the JSON is nested too deeply"
     if not isinstance(error, json.JSONDecodeError):

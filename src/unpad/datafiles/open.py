@@ -29,11 +29,11 @@ class DataFile:
     _read: Callable[[], Iterator[Row | BadRow]]
     columns: tuple[str, ...] | None = None  # None for JSON, where each row has its own
     dialect: Dialect | None = None
-    notes: tuple[str, ...] = ()  # what was skipped, for the caller to tell the user
+    notes: tuple[str, ...] = ()  # warnings about skipped lines, for the caller to show
 
     def items(self) -> Iterator[Row | BadRow]:
         """Goes on after a bad row. Raises only where the rest of the file cannot be found."""
-        with _reading(self.path):
+        with _as_data_errors(self.path):
             yield from self._read()
 
     def rows(self) -> Iterator[Row]:
@@ -52,7 +52,7 @@ def open_data(
     A text file gives a row `{"text": line}` for each line that is not blank.
     """
     path = Path(path).expanduser()
-    with _reading(path):
+    with _as_data_errors(path):
         source = Source.of(path, encoding)
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if suffix == ".parquet" or source.first_bytes().startswith(b"PAR1\x15"):
@@ -65,13 +65,13 @@ def open_data(
         if suffix not in _TABLE_SUFFIXES:
             return DataFile(path, "text", partial(read_lines, source), ("text",))
         layout = find_layout(source, expect, _TABLE_SUFFIXES[suffix])
-    notes = tuple(f"{source.place(line)}: skipped, above the header" for line in layout.title_lines)
+    notes = tuple(f"{source.location(n)}: skipped, above the header" for n in layout.title_lines)
     read = partial(read_table, source, layout)
     return DataFile(path, "csv", read, layout.columns, layout.dialect, notes)
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _as_data_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:

@@ -36,7 +36,7 @@ class Row:
     fields: Mapping[str, Any]  # under the file's own spelling of each name
 
     def key(self, name: str) -> str | None:
-        """How this row spells a name, whatever its letter case and spaces."""
+        """This row's key for `name`, ignoring letter case and spaces; None if it has none."""
         if name in self.fields:
             return name
         wanted = plain_name(name)

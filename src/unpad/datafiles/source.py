@@ -14,7 +14,7 @@ from unpad.datafiles.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Location,
 from unpad.errors import DataError
 from unpad.parsing import detect_encoding
 
-HEAD_CHARACTERS = 1 << 20
+_HEAD_CHARACTERS = 1 << 20
 
 _OTHER_FORMATS = (
     (b"PK\x03\x04", "a workbook or zip archive; save it as CSV UTF-8, or unpack it"),
@@ -29,14 +29,14 @@ _OTHER_FORMATS = (
     (b"version https://git-lfs", "a Git LFS pointer; fetch the data with `git lfs pull`"),
 )
 
-# No valid text holds a lone surrogate, so one marks undecodable bytes. That spoils their own row
-# alone, where an exception would end the stream.
+# Undecodable bytes become a lone surrogate, which no valid text holds. Only their row is then bad;
+# an exception would end the stream.
 _UNDECODABLE = "\udcff"
 _MARK_UNDECODABLE = "unpad.mark"
 codecs.register_error(
     _MARK_UNDECODABLE, lambda error: (_UNDECODABLE, cast(UnicodeDecodeError, error).end)
 )
-_DECORATION = re.compile(r"\s*+(```\w*)?\s*")
+_BLANK_OR_FENCE = re.compile(r"\s*+(```\w*)?\s*")
 
 
 @dataclass(frozen=True)
@@ -69,26 +69,26 @@ class Source:
 
     def head(self) -> str:
         with self.open() as file:
-            return file.read(HEAD_CHARACTERS)
+            return file.read(_HEAD_CHARACTERS)
 
     def lines(self) -> Iterator[tuple[int, str]]:
         with self.open() as file:
             lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS), "")
             for number, line in enumerate(lines, 1):
                 if len(line) == MAX_ROW_CHARACTERS:
-                    raise self.place(number).error(TOO_LONG)
+                    raise self.location(number).error(TOO_LONG)
                 # Files joined with `cat` keep their byte-order marks.
                 yield number, line.removeprefix("\ufeff")
 
-    def place(self, line: int) -> Location:
+    def location(self, line: int) -> Location:
         return Location(str(self.path), line)
 
-    def undecodable(self, line: int, text: str) -> BadRow | None:
+    def check_decoded(self, line: int, text: str) -> BadRow | None:
         if _UNDECODABLE not in text:
             return None
         name = self.encoding.upper().removesuffix("-SIG")
         return BadRow(
-            self.place(line),
+            self.location(line),
             f"the bytes are not {name}; save the file as UTF-8, or name its encoding "
             "(Excel's plain CSV in western Europe and the Americas is --encoding cp1252)",
         )
@@ -97,13 +97,13 @@ class Source:
         return cast(IO[bytes], gzip.open(self.path)) if self.compressed else self.path.open("rb")
 
 
-def is_decoration(line: str) -> bool:
+def is_blank_or_fence(line: str) -> bool:
     """A blank line, or the code fence of a table that was copied from a page."""
-    return _DECORATION.fullmatch(line) is not None
+    return _BLANK_OR_FENCE.fullmatch(line) is not None
 
 
 def read_lines(source: Source) -> Iterator[Row | BadRow]:
     for number, line in source.lines():
         if line.strip():
             fields = {"text": line.removesuffix("\n")}
-            yield source.undecodable(number, line) or Row(source.place(number), fields)
+            yield source.check_decoded(number, line) or Row(source.location(number), fields)

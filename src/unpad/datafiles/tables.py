@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile, islice
 
 from unpad.datafiles.rows import MAX_ROW_CHARACTERS, BadRow, Row, plain_name
-from unpad.datafiles.source import Source, is_decoration
+from unpad.datafiles.source import Source, is_blank_or_fence
 
 _SAMPLE_LINES = 200
 _MAX_ROW_LINES = 1 << 20
@@ -17,7 +17,7 @@ _SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*+\s*', re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Dialect:
-    """What it takes to write a table that opens where this one came from."""
+    """How a table was saved, so that output can be written for the same spreadsheet program."""
 
     delimiter: str = ","
     encoding: str = "utf-8"
@@ -43,29 +43,29 @@ class _Record:
         return sum(bool(cell.strip()) for cell in self.cells or ())
 
 
-def find_layout(source: Source, expected: Collection[str], likely: str) -> Layout:
-    """Takes the delimiter under which the header has the expected names and the rows fit it."""
+def find_layout(source: Source, expected: Collection[str], default: str) -> Layout:
+    """Picks the delimiter that gives a header with the expected names, and rows as wide as it."""
     lines = list(islice(source.lines(), _SAMPLE_LINES))
-    delimiters = list(dict.fromkeys(likely + ",;\t|"))
+    delimiters = list(dict.fromkeys(default + ",;\t|"))
     if lines and (named := _SEPARATOR_LINE.fullmatch(lines[0][1])):
         delimiters, lines = [named.group(1)], lines[1:]
     names = {plain_name(name) for name in expected}
-    trials = []
+    candidates = []
     for delimiter in delimiters:
         # Spaces are skipped for now, so that `a, "b, c"` has its two cells.
         records = list(_records(lines, Dialect(delimiter, spaced=True)))
         if header := _find_header(records, names):
-            trials.append((_fit(header, records, names), delimiter, header, records))
-    if not trials:
-        if lines and not all(is_decoration(line.strip(",;\t\n")) for _, line in lines):
-            raise source.place(lines[0][0]).error("the header has a quote that is never closed")
-        return Layout(Dialect(likely, source.encoding))
+            candidates.append((_score(header, records, names), delimiter, header, records))
+    if not candidates:
+        if lines and not all(is_blank_or_fence(line.strip(",;\t\n")) for _, line in lines):
+            raise source.location(lines[0][0]).error("the header has a quote that is never closed")
+        return Layout(Dialect(default, source.encoding))
 
-    _, delimiter, header, records = max(trials, key=lambda trial: trial[0])
-    if bad := source.undecodable(header.line, header.text):
+    _, delimiter, header, records = max(candidates, key=lambda candidate: candidate[0])
+    if bad := source.check_decoded(header.line, header.text):
         raise bad.error()
-    gaps = header.text.rstrip().count(delimiter)
-    dialect = Dialect(delimiter, source.encoding, 0 < gaps == header.text.count(delimiter + " "))
+    count = header.text.rstrip().count(delimiter)
+    dialect = Dialect(delimiter, source.encoding, 0 < count == header.text.count(delimiter + " "))
     titles = tuple(record.line for record in records if record.line < header.line)
     return Layout(dialect, _columns(source, header), header.line, titles)
 
@@ -80,41 +80,41 @@ def read_table(source: Source, layout: Layout) -> Iterator[Row | BadRow]:
     for record in records:
         if header and width > 1 and record.cells == header.cells:
             continue  # tables joined with `cat`
-        place, cells = source.place(record.line), record.cells
-        if bad := source.undecodable(record.line, record.text):
+        location, cells = source.location(record.line), record.cells
+        if bad := source.check_decoded(record.line, record.text):
             yield bad
         elif cells is None:
             cause = 'a quoted cell is not closed properly; inside quotes, write " as ""'
-            yield BadRow(place, cause)
+            yield BadRow(location, cause)
         elif len(cells) < width or any(cell.strip() for cell in cells[width:]):
             cause = f"the row has {len(cells)} cells, but the header has {width}"
             if len(cells) > width:
                 cause += f"; put quotes around a cell that holds {layout.dialect.delimiter!r}"
-            yield BadRow(place, cause)
+            yield BadRow(location, cause)
         else:
-            yield Row(place, dict(zip(layout.columns, cells, strict=False)))
+            yield Row(location, dict(zip(layout.columns, cells, strict=False)))
 
 
 def _records(lines: Iterable[tuple[int, str]], dialect: Dialect) -> Iterator[_Record]:
     """Records that are not blank. After broken quotes, reading goes on at the next line."""
-    # The limit is the csv module's own, for the whole process, so it is only ever raised.
+    # csv's field size limit is global to the process, so never lower it.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    fresh = iter(lines)
-    returned: deque[tuple[int, str]] = deque()
-    taken: list[tuple[int, str]] = []
-    # A quote that is open at the end of a line before this one is known to end badly.
+    unread = iter(lines)
+    pushed_back: deque[tuple[int, str]] = deque()
+    current: list[tuple[int, str]] = []
+    # The last line of a failed record. Any quote left open before it fails too, so do not reread.
     failed_at = 0
 
     def feed() -> Iterator[str]:
-        """Ends early, which the reader takes for an unclosed quote, if the record cannot end."""
-        held = 0
-        while line := (returned.popleft() if returned else next(fresh, None)):
-            held = len(line[1]) + (held if taken else 0)
-            taken.append(line)
-            if held > MAX_ROW_CHARACTERS or len(taken) > _MAX_ROW_LINES:
+        """Stops early if the record cannot be completed, which csv reports as an open quote."""
+        size = 0
+        while line := (pushed_back.popleft() if pushed_back else next(unread, None)):
+            size = len(line[1]) + (size if current else 0)
+            current.append(line)
+            if size > MAX_ROW_CHARACTERS or len(current) > _MAX_ROW_LINES:
                 return
             yield line[1]
-            if taken and line[0] < failed_at:
+            if current and line[0] < failed_at:
                 return
 
     while True:
@@ -123,15 +123,15 @@ def _records(lines: Iterable[tuple[int, str]], dialect: Dialect) -> Iterator[_Re
         )
         try:
             for cells in reader:
-                record = _Record(taken[0][0], "".join(text for _, text in taken), cells)
-                taken.clear()
-                if record.filled and not is_decoration(record.text):
+                record = _Record(current[0][0], "".join(text for _, text in current), cells)
+                current.clear()
+                if record.filled and not is_blank_or_fence(record.text):
                     yield record
             return
         except csv.Error:
-            record, failed_at = _Record(*taken[0], None), max(failed_at, taken[-1][0])
-            returned.extendleft(reversed(taken[1:]))
-            taken.clear()
+            record, failed_at = _Record(*current[0], None), max(failed_at, current[-1][0])
+            pushed_back.extendleft(reversed(current[1:]))
+            current.clear()
             if dialect.delimiter == "\t":  # many TSV files never quote, so a quote is just text
                 record = replace(record, cells=record.text.removesuffix("\n").split("\t"))
             yield record
@@ -142,24 +142,24 @@ def _find_header(records: list[_Record], names: Collection[str]) -> _Record | No
     if not readable:
         return None
     for index, record in enumerate(readable[:20]):
-        if _hits(record, names):
-            # A data row can hold such a name too, but then full rows come right before it.
+        if _count_names(record, names):
+            # A data row may hold an expected name too, but then equally full rows precede it.
             above = readable[index - 1] if index else None
             after_gap = above and above.line + above.text.count("\n") < record.line
             if after_gap or all(other.filled < record.filled for other in readable[:index]):
                 return record
-    usual = Counter(record.filled for record in readable).most_common(1)[0][0]
-    return next(record for record in readable if record.filled >= min(usual, 2))
+    usual_width = Counter(record.filled for record in readable).most_common(1)[0][0]
+    return next(record for record in readable if record.filled >= min(usual_width, 2))
 
 
-def _fit(header: _Record, records: list[_Record], names: Collection[str]) -> tuple[float, ...]:
+def _score(header: _Record, records: list[_Record], names: Collection[str]) -> tuple[float, ...]:
     width = len(header.cells or ())
     body = [record for record in records if record.line >= header.line]
     share = sum(len(record.cells or ()) == width for record in body) / len(body)
-    return _hits(header, names), width > 1, share, -header.line
+    return _count_names(header, names), width > 1, share, -header.line
 
 
-def _hits(record: _Record, names: Collection[str]) -> int:
+def _count_names(record: _Record, names: Collection[str]) -> int:
     return sum(plain_name(cell) in names for cell in record.cells or ())
 
 
@@ -170,5 +170,5 @@ def _columns(source: Source, header: _Record) -> tuple[str, ...]:
     names = [name or f"column {number}" for number, name in enumerate(names, 1)]
     for name, count in Counter(names).items():
         if count > 1:
-            raise source.place(header.line).error(f"the header has {name!r} twice")
+            raise source.location(header.line).error(f"the header has {name!r} twice")
     return tuple(names)

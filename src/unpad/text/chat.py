@@ -13,18 +13,18 @@ import jinja2.utils
 from jinja2 import nodes
 
 from unpad.errors import TemplateError
-from unpad.text.messages import checked_messages, checked_tools, plain
+from unpad.text.messages import checked_messages, checked_tools, to_json_data
 
 
 class ChatTemplates:
     def __init__(self, source: str, templates: Mapping[str, str]) -> None:
-        self._subject = f"the chat template of {source}"
+        self._description = f"the chat template of {source}"
         self._templates = templates
         self._compiled: dict[str, jinja2.Template] = {}
 
     def render(self, messages: object, tools: object, variables: Mapping[str, Any]) -> str:
         conversation = checked_messages(messages)
-        context = {"documents": None} | {k: plain(v, k) for k, v in variables.items()}
+        context = {"documents": None} | {k: to_json_data(v, k) for k, v in variables.items()}
         context["tools"] = checked_tools(tools)
         uses_tools = tools is not None and "tool_use" in self._templates
         template = self._template("tool_use" if uses_tools else "default")
@@ -33,37 +33,37 @@ class ChatTemplates:
         except TemplateError:
             if all("content" in message for message in conversation):
                 raise
-        # A reply made of tool calls has no content, which many templates do not expect.
+        # A message of tool calls alone has no content, which many templates need: retry with "".
         filled = [{**message, "content": message.get("content", "")} for message in conversation]
         return self._run(template, context | {"messages": filled})
 
     def _template(self, name: str) -> jinja2.Template:
         if name not in self._templates:
             names = ", ".join(self._templates)
-            raise TemplateError(f"{self._subject} has no default variant, only: {names}")
+            raise TemplateError(f"{self._description} has no default variant, only: {names}")
         if name not in self._compiled:
             try:
                 self._compiled[name] = _environment().from_string(self._templates[name])
             except Exception as error:
                 line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
-                raise TemplateError(f"{self._subject} is broken{line}: {error}") from error
+                raise TemplateError(f"{self._description} is broken{line}: {error}") from error
         return self._compiled[name]
 
     def _run(self, template: jinja2.Template, context: Mapping[str, Any]) -> str:
         try:
             return template.render(context)
         except _RejectionError as error:
-            raise TemplateError(f"{self._subject} rejects the conversation: {error}") from None
+            raise TemplateError(f"{self._description} rejects the conversation: {error}") from None
         except Exception as error:  # a template is a program, and can fail in any way
-            raise TemplateError(f"{self._subject} failed: {error}") from error
+            raise TemplateError(f"{self._description} failed: {error}") from error
 
 
 class _RejectionError(Exception):
-    pass
+    """The template called `raise_exception`."""
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training, and prints its body."""
+    """`{% generation %}` marks assistant tokens for transformers. Here it only prints its body."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
 
@@ -74,7 +74,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 class _Namespace(jinja2.utils.Namespace):
-    """Refuses special names, through which a template could pose as an object of any kind."""
+    """Refuses names such as `__html__`, with which a namespace could pose as any other object."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__()

@@ -1,20 +1,21 @@
-"""Generated token ids to text, as they come, with stop strings."""
+"""Incremental detokenization, with stop strings."""
 
 from codecs import utf_8_decode
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from unpad.errors import OptionError
+from unpad.text.scanning import partial_match
 from unpad.text.tokenizer import Tokenizer
 
-# The latest text, and all before it. Forks share their common past.
+# A linked list of the emitted text, newest first, so that forks share their common prefix.
 _History: TypeAlias = "tuple[str, _History] | None"
 
 
 class Detokenizer:
     """Gives the text that the generated ids add to the prompt's, without special tokens.
 
-    Those that begin one of `markers` are spelled out, for a parser further on.
+    Special tokens that begin one of `markers` are kept, for the reasoning and tool call parser.
     """
 
     def __init__(
@@ -29,30 +30,30 @@ class Detokenizer:
         if not all(isinstance(text, str) and text for text in self._stops):
             raise OptionError(f"stop must hold non-empty strings, not {stop!r:.60}")
         self.stopped = False
-        self._pieces = tokenizer._pieces
+        self._token_bytes = tokenizer._token_bytes
         self._history: _History = None
-        self._held = ""  # what may be the start of a stop string
-        # Special tokens that a stop string spells: where each lies in `_held`, and its spelling.
-        self._marks: tuple[tuple[int, str], ...] = ()
+        self._pending = ""  # what may be the start of a stop string
+        # Special tokens that are in a stop string but not shown: (index in `_pending`, text).
+        self._hidden: tuple[tuple[int, str], ...] = ()
 
-        tail = b""
+        tail = b""  # of the prompt, which may end inside a character
         for index in range(len(prompt_ids) - 1, -1, -1):
             if len(tail) >= 3:
                 break
-            if (token_id := int(prompt_ids[index])) not in self._pieces.special:
-                tail = self._pieces[token_id] + tail
+            if (token_id := int(prompt_ids[index])) not in self._token_bytes.special:
+                tail = self._token_bytes[token_id] + tail
         self._at_start = not tail
-        self._partial = tail[utf_8_decode(tail, "replace", False)[1] :]  # of a character
+        self._partial = tail[utf_8_decode(tail, "replace", False)[1] :]  # incomplete UTF-8
         self._partial_is_prompt = bool(self._partial)
 
     @property
     def text(self) -> str:
         """All that `push` and `finish` have returned."""
-        parts, node = [], self._history
+        chunks, node = [], self._history
         while node is not None:
-            part, node = node
-            parts.append(part)
-        text = "".join(reversed(parts))
+            chunk, node = node
+            chunks.append(chunk)
+        text = "".join(reversed(chunks))
         self._history = (text, None)
         return text
 
@@ -60,30 +61,30 @@ class Detokenizer:
         """The text that is now safe to show: whole characters that cannot begin a stop string."""
         if self.stopped:
             return ""
-        pieces = self._pieces
-        if (spelling := pieces.special.get(token_id)) is not None:
-            if any(marker.startswith(spelling) for marker in self._markers):
-                return self._release(self._characters(spelling.encode(), final=False), final=False)
-            if not any(spelling in stop for stop in self._stops):
+        token_bytes = self._token_bytes
+        if (special := token_bytes.special.get(token_id)) is not None:
+            if any(marker.startswith(special) for marker in self._markers):
+                return self._emit(self._decode(special.encode(), final=False), final=False)
+            if not any(special in stop for stop in self._stops):
                 return ""
-            self._marks += ((len(self._held), spelling),)
-            return self._release("", final=False)
-        piece = pieces[token_id]
-        if self._at_start and piece:
-            piece, self._at_start = pieces.first(token_id), False
-        return self._release(self._characters(piece, final=False), final=False)
+            self._hidden += ((len(self._pending), special),)
+            return self._emit("", final=False)
+        data = token_bytes[token_id]
+        if self._at_start and data:
+            data, self._at_start = token_bytes.at_start(token_id), False
+        return self._emit(self._decode(data, final=False), final=False)
 
     def finish(self) -> str:
-        """What was held back."""
-        return "" if self.stopped else self._release(self._characters(b"", final=True), final=True)
+        """The text that `push` held back."""
+        return "" if self.stopped else self._emit(self._decode(b"", final=True), final=True)
 
     def fork(self) -> "Detokenizer":
-        twin = object.__new__(Detokenizer)
-        twin.__dict__.update(self.__dict__)  # nothing in it is changed in place
-        return twin
+        forked = object.__new__(Detokenizer)
+        forked.__dict__.update(self.__dict__)  # shallow: no attribute is mutated in place
+        return forked
 
-    def _characters(self, piece: bytes, final: bool) -> str:
-        data = self._partial + piece
+    def _decode(self, data: bytes, final: bool) -> str:
+        data = self._partial + data
         text, used = utf_8_decode(data, "replace", final)
         self._partial = data[used:]
         if self._partial_is_prompt and text:
@@ -91,60 +92,51 @@ class Detokenizer:
             return text.removeprefix("\ufffd")  # a character that the prompt left broken
         return text
 
-    def _release(self, text: str, final: bool) -> str:
+    def _emit(self, text: str, final: bool) -> str:
         if self._stops:
-            held = self._held + text
-            stop_at, safe = _scan(held, self._stops)
-            if self._marks:
-                stop_at, safe = self._scan_with_marks(held, stop_at, safe)
+            pending = self._pending + text
+            stop_at, safe_end = _find_stop(pending, self._stops)
+            if self._hidden:
+                stop_at, safe_end = self._find_stop_with_hidden(pending, stop_at, safe_end)
             if stop_at is not None:
-                self.stopped, safe = True, stop_at
+                self.stopped, safe_end = True, stop_at
             elif final:
-                self._marks, safe = (), len(held)
-            text, self._held = held[:safe], held[safe:]
+                self._hidden, safe_end = (), len(pending)
+            text, self._pending = pending[:safe_end], pending[safe_end:]
         if text:
             self._history = (text, self._history)
         return text
 
-    def _scan_with_marks(self, held: str, stop_at: int | None, safe: int) -> tuple[int | None, int]:
-        """Scan again with the special tokens spelled out, and keep the earlier findings."""
-        spelled, previous = "", 0
+    def _find_stop_with_hidden(
+        self, pending: str, stop_at: int | None, safe_end: int
+    ) -> tuple[int | None, int]:
+        """Searches again with the hidden special tokens shown, and takes the earlier match."""
+        shown, previous = "", 0
         spans = []
-        for position, spelling in self._marks:
-            spelled += held[previous:position]
-            spans.append((len(spelled), len(spelling)))
-            spelled += spelling
+        for position, special in self._hidden:
+            shown += pending[previous:position]
+            spans.append((len(shown), len(special)))
+            shown += special
             previous = position
-        spelled += held[previous:]
+        shown += pending[previous:]
 
-        def in_held(index: int) -> int:
+        def in_pending(index: int) -> int:
             return index - sum(min(max(index - start, 0), size) for start, size in spans)
 
-        stops = [stop for stop in self._stops if any(mark in stop for _, mark in self._marks)]
-        spelled_stop_at, spelled_safe = _scan(spelled, stops)
-        if spelled_stop_at is not None:
-            stop_at = min(in_held(spelled_stop_at), len(held) if stop_at is None else stop_at)
-        safe = min(safe, in_held(spelled_safe))
-        self._marks = tuple(
-            (position - safe, spelling)
-            for (position, spelling), (start, _) in zip(self._marks, spans, strict=True)
-            if start >= spelled_safe or position > safe
+        stops = [stop for stop in self._stops if any(text in stop for _, text in self._hidden)]
+        shown_stop_at, shown_safe_end = _find_stop(shown, stops)
+        if shown_stop_at is not None:
+            stop_at = min(in_pending(shown_stop_at), len(pending) if stop_at is None else stop_at)
+        safe_end = min(safe_end, in_pending(shown_safe_end))
+        self._hidden = tuple(
+            (position - safe_end, special)
+            for (position, special), (start, _) in zip(self._hidden, spans, strict=True)
+            if start >= shown_safe_end or position > safe_end
         )
-        return stop_at, safe
+        return stop_at, safe_end
 
 
-def _scan(text: str, stops: Sequence[str]) -> tuple[int | None, int]:
-    """Where the earliest stop string starts, and where the earliest unfinished one does."""
-    stop_at, safe = None, len(text)
-    for stop in stops:
-        start = text.find(stop[0])
-        if start < 0:
-            continue
-        found = text.find(stop, start)
-        if found >= 0 and (stop_at is None or found < stop_at):
-            stop_at = found
-        while 0 <= start < safe and not stop.startswith(text[start:]):
-            start = text.find(stop[0], start + 1)
-        if 0 <= start < safe:
-            safe = start
-    return stop_at, safe
+def _find_stop(text: str, stops: Sequence[str]) -> tuple[int | None, int]:
+    """Where the first stop string starts, and the end of the text that cannot begin one."""
+    starts = [at for stop in stops if (at := text.find(stop)) >= 0]
+    return min(starts, default=None), partial_match(text, stops)

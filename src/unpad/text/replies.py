@@ -5,19 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from unpad.text.scanning import Scanner, Step, WhitespaceBuffer
+from unpad.text.scanning import Parse, Scanner, WhitespaceBuffer
 from unpad.text.tool_calls import GEMMA_QUOTE, read_gemma_call, read_json_call, read_xml_call
 
 ToolCall = dict[str, Any]  # in OpenAI's shape
-# Between tags as XML, JSON or in Gemma's notation; a JSON list after a marker; or JSON alone.
+# How calls are written. "xml", "json" and "gemma": in that notation, between two tags. "list": a
+# JSON list after a marker. "bare": JSON with no marker.
 Syntax = Literal["xml", "json", "gemma", "list", "bare"]
 
-GAP = 2  # the newlines that may part the reasoning from the answer
+GAP = 2  # at most this many newlines after the reasoning are dropped
 CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
 _GEMMA_OPENING, _GEMMA_CLOSING = "<|tool_call>", "<tool_call|>"
-# Characters. A model that loops on the start of a call would have each start read to the end.
-_MOST_REREAD = 1 << 18
-_PIECE = 4096  # the scanner copies what is unread at each step, so it is fed a little at a time
+# Bounds backtracking, which is quadratic if a model keeps repeating the start of a call.
+_MAX_REWOUND_CHARACTERS = 1 << 18
+_CHUNK = 4096  # characters fed at once, since the scanner copies its buffer as it consumes
 _REASONING_MARKERS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
@@ -30,10 +31,11 @@ _LIST_OPENINGS = ("[TOOL_CALLS]", "<|tool_call|>")
 class Reasoning:
     opening: str
     closing: str
-    begun: bool  # the prompt ends inside it; otherwise the model may begin with it
+    begun: bool  # the prompt has opened the reasoning; otherwise the model may open it
 
     @classmethod
     def after(cls, prompt: str, template: str) -> "Reasoning | None":
+        """The reasoning markers to expect after `prompt`; None if there is no reasoning."""
         end = prompt[-256:].rstrip()
         for opening, closing in _REASONING_MARKERS:
             if end.endswith(closing):  # thinking is turned off
@@ -87,42 +89,42 @@ class ReplyFormat:
 class ParsedReply:
     reasoning: str = ""
     text: str = ""
-    # Each has an `index`. A call's first entry has its id and name; later ones, more arguments.
+    # Deltas, as OpenAI streams them: a call's first has its id and name, the rest its arguments.
     tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 class ReplyParser:
     """What looks like a tool call but names no tool stays text, so nothing is lost."""
 
-    def __init__(self, form: ReplyFormat) -> None:
-        self._form = form
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self._format = reply_format
         self._scanner = Scanner()
-        self._parts = ParsedReply()
-        self._calls = 0
-        self._arguments: list[str] = []  # of the last call, and not yet in the parts
-        self._steps = self._reply()
+        self._delta = ParsedReply()
+        self._call_count = 0
+        self._arguments: list[str] = []  # of the last call, not yet moved to the delta
+        self._parser = self._parse_reply()
 
     def push(self, text: str, *, last: bool = False, cut_short: bool = False) -> ParsedReply:
-        """What the reply gains by this text."""
+        """What `text` adds to the reply. `cut_short` means that it ended at the token limit."""
         scanner = self._scanner
-        for start in range(0, len(text) or 1, _PIECE):
-            scanner.unread += text[start : start + _PIECE]
-            if start + _PIECE >= len(text):
-                scanner.ended, scanner.cut_short = last, cut_short
-            next(self._steps, None)
-            self._join_arguments()
-        parts, self._parts = self._parts, ParsedReply()
-        return parts
+        for start in range(0, len(text) or 1, _CHUNK):
+            scanner.buffer += text[start : start + _CHUNK]
+            if start + _CHUNK >= len(text):
+                scanner.at_end, scanner.truncated = last, cut_short
+            next(self._parser, None)
+            self._flush_arguments()
+        delta, self._delta = self._delta, ParsedReply()
+        return delta
 
-    def _reply(self) -> Step[None]:
-        if self._form.reasoning:
-            yield from self._reasoning(self._form.reasoning)
-        if self._form.tools:
-            yield from self._text_and_calls(self._form.tools)
+    def _parse_reply(self) -> Parse[None]:
+        if self._format.reasoning:
+            yield from self._parse_reasoning(self._format.reasoning)
+        if self._format.tools:
+            yield from self._parse_text_and_calls(self._format.tools)
         else:
             yield from self._scanner.until((), self._add_text)
 
-    def _reasoning(self, reasoning: Reasoning) -> Step[None]:
+    def _parse_reasoning(self, reasoning: Reasoning) -> Parse[None]:
         scanner = self._scanner
         scanner.mark()
         yield from scanner.skip()
@@ -133,78 +135,71 @@ class ReplyParser:
         for _ in range(GAP):
             yield from scanner.accept("\n")
 
-    def _text_and_calls(self, tools: Tools) -> Step[None]:
+    def _parse_text_and_calls(self, tools: Tools) -> Parse[None]:
         scanner, text = self._scanner, WhitespaceBuffer(self._add_text)
         if tools.syntax == "bare":
-            yield from self._calls_here(tools, known_only=True)
+            yield from self._parse_calls(tools, known_only=True)
         while (yield from scanner.until((tools.opening,), text)):
-            patient = scanner.rewound < _MOST_REREAD
-            if patient and (yield from self._calls_here(tools, known_only=False)):
-                text.held = text.held if self._calls > 1 else ""
+            may_parse = scanner.rewound_characters < _MAX_REWOUND_CHARACTERS
+            if may_parse and (yield from self._parse_calls(tools, known_only=False)):
+                text.pending = text.pending if self._call_count > 1 else ""
             else:
                 text(tools.opening)
-        if not self._calls:
-            self._add_text(text.held)
+        if not self._call_count:
+            self._add_text(text.pending)
 
-    def _calls_here(self, tools: Tools, known_only: bool) -> Step[bool]:
-        scanner, before, emit = self._scanner, self._calls, self._add_arguments
+    def _parse_calls(self, tools: Tools, known_only: bool) -> Parse[bool]:
+        scanner, before, emit = self._scanner, self._call_count, self._arguments.append
 
-        def begin(name: str) -> bool:
+        def begin_call(name: str) -> bool:
             return (name in tools.schemas or not known_only) and self._begin_call(name)
 
         while True:
             scanner.mark()
             yield from scanner.skip(" \t\r\n,;[")
             if tools.syntax == "gemma":
-                found = yield from read_gemma_call(scanner, begin, emit, tools.schemas)
+                found = yield from read_gemma_call(scanner, begin_call, emit, tools.schemas)
             elif (yield from scanner.peek()) == "<":
-                found = yield from read_xml_call(scanner, begin, emit, tools.schemas)
+                found = yield from read_xml_call(scanner, begin_call, emit, tools.schemas)
             else:
-                found = yield from read_json_call(scanner, begin, emit)
+                found = yield from read_json_call(scanner, begin_call, emit)
             if not found:
                 scanner.rewind()
                 break
-        if self._calls == before:
+        if self._call_count == before:
             return False
         yield from scanner.skip(" \t\r\n]}")
         closed = yield from scanner.accept(tools.closing)
-        if not closed and tools.closing.startswith(scanner.unread):
-            scanner.take(len(scanner.unread))  # the text ended inside the tag
+        if not closed and tools.closing.startswith(scanner.buffer):
+            scanner.consume(len(scanner.buffer))  # the text ended inside the tag
         yield from scanner.skip()
         return True
 
     def _add_reasoning(self, text: str) -> None:
-        self._parts.reasoning += text
+        self._delta.reasoning += text
 
     def _add_text(self, text: str) -> None:
-        self._parts.text += text
+        self._delta.text += text
 
     @property
     def _drops_call(self) -> bool:
-        return self._calls > 1 and not (self._form.tools and self._form.tools.parallel)
+        return self._call_count > 1 and not (self._format.tools and self._format.tools.parallel)
 
     def _begin_call(self, name: str) -> bool:
-        self._join_arguments()
-        self._calls += 1
+        self._flush_arguments()
+        self._call_count += 1
         if not self._drops_call:
-            self._parts.tool_calls.append(
-                {
-                    "index": self._calls - 1,
-                    "id": f"call_{os.urandom(12).hex()}",
-                    "type": "function",
-                    "function": {"name": name, "arguments": ""},
-                }
-            )
+            call = {"index": self._call_count - 1, "id": f"call_{os.urandom(12).hex()}"}
+            function = {"name": name, "arguments": ""}
+            self._delta.tool_calls.append({**call, "type": "function", "function": function})
         return True
 
-    def _add_arguments(self, text: str) -> None:
-        self._arguments.append(text)
-
-    def _join_arguments(self) -> None:
-        text, self._arguments = "".join(self._arguments), []
+    def _flush_arguments(self) -> None:
+        text = "".join(self._arguments)
+        self._arguments.clear()
         if not text or self._drops_call:
             return
-        calls = self._parts.tool_calls
+        calls = self._delta.tool_calls
         if not calls:
-            calls.append({"index": self._calls - 1, "function": {"arguments": ""}})
+            calls.append({"index": self._call_count - 1, "function": {"arguments": ""}})
         calls[-1]["function"]["arguments"] += text

@@ -1,92 +1,98 @@
-"""Reads text that is still arriving. A parser is a generator that yields when it needs more."""
+"""Incremental parsing of streamed text. A parser is a generator that yields to wait for more."""
 
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
-Step: TypeAlias = Generator[None, None, T]
+Parse: TypeAlias = Generator[None, None, T]
 Emit: TypeAlias = Callable[[str], object]
 
 
 class Scanner:
-    """What a method returns never depends on where the text was cut into pieces."""
+    """Results never depend on where the stream was cut into chunks."""
 
     def __init__(self) -> None:
-        self.unread = ""
-        self.ended = False
-        self.cut_short = False  # it ended for want of tokens
-        self.rewound = 0  # characters in all
-        self._taken: list[str] | None = None
+        self.buffer = ""
+        self.at_end = False
+        self.truncated = False  # the text ended at the token limit
+        self.rewound_characters = 0
+        self._since_mark: list[str] | None = None
 
-    def take(self, count: int) -> str:
-        text, self.unread = self.unread[:count], self.unread[count:]
-        if self._taken is not None:
-            self._taken.append(text)
+    def consume(self, count: int) -> str:
+        text, self.buffer = self.buffer[:count], self.buffer[count:]
+        if self._since_mark is not None:
+            self._since_mark.append(text)
         return text
 
     def mark(self) -> None:
-        self._taken = []
+        self._since_mark = []
 
     def rewind(self) -> None:
-        """Back to the mark."""
-        taken, self._taken = "".join(self._taken or ()), None
-        self.unread = taken + self.unread
-        self.rewound += len(taken)
+        """Puts back what was consumed since `mark`."""
+        consumed, self._since_mark = "".join(self._since_mark or ()), None
+        self.buffer = consumed + self.buffer
+        self.rewound_characters += len(consumed)
 
-    def peek(self) -> Step[str]:
+    def peek(self) -> Parse[str]:
         """The next character; empty at the end."""
-        while not self.unread and not self.ended:
+        while not self.buffer and not self.at_end:
             yield
-        return self.unread[:1]
+        return self.buffer[:1]
 
-    def sees(self, word: str) -> Step[bool]:
-        while len(self.unread) < len(word) and word.startswith(self.unread) and not self.ended:
+    def starts_with(self, word: str) -> Parse[bool]:
+        while len(self.buffer) < len(word) and word.startswith(self.buffer) and not self.at_end:
             yield
-        return self.unread.startswith(word)
+        return self.buffer.startswith(word)
 
-    def accept(self, word: str) -> Step[bool]:
-        return (yield from self.sees(word)) and bool(self.take(len(word)))
+    def accept(self, word: str) -> Parse[bool]:
+        return (yield from self.starts_with(word)) and bool(self.consume(len(word)))
 
-    def skip(self, characters: str = " \t\r\n") -> Step[str]:
+    def skip(self, characters: str = " \t\r\n") -> Parse[str]:
         skipped = ""
         while True:
-            skipped += self.take(len(self.unread) - len(self.unread.lstrip(characters)))
-            if self.unread or self.ended:
+            skipped += self.consume(len(self.buffer) - len(self.buffer.lstrip(characters)))
+            if self.buffer or self.at_end:
                 return skipped
             yield
 
-    def until(self, markers: Sequence[str], emit: Emit) -> Step[str | None]:
-        """Emits all before the first marker, and takes and returns that; None at the end."""
+    def until(self, markers: Sequence[str], emit: Emit) -> Parse[str | None]:
+        """Emits the text before the first marker, and consumes and returns that marker, if any."""
         while True:
-            text = self.unread
+            text = self.buffer
             found = [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]
-            safe = len(text) if self.ended else _first_unfinished(text, markers)
+            safe = len(text) if self.at_end else partial_match(text, markers)
             at, marker = min(found, default=(safe, None))
             if min(at, safe):
-                emit(self.take(min(at, safe)))
+                emit(self.consume(min(at, safe)))
             if marker and at <= safe:
-                return self.take(len(marker))
-            if self.ended:
+                return self.consume(len(marker))
+            if self.at_end:
                 return None
             yield
 
+    def collect_until(self, *markers: str) -> Parse[tuple[str, str | None]]:
+        """As `until`, but returns the text together with the marker."""
+        chunks: list[str] = []
+        marker = yield from self.until(markers, chunks.append)
+        return "".join(chunks), marker
+
 
 class WhitespaceBuffer:
-    """Passes text on, but holds white space back until more follows it."""
+    """Passes text on, but holds trailing white space back until other text follows."""
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
-        self.held = ""
+        self.pending = ""
 
     def __call__(self, text: str) -> None:
         if body := text.rstrip():
-            self._emit(self.held + body)
-            self.held = ""
-        self.held += text[len(body) :]
+            self._emit(self.pending + body)
+            self.pending = ""
+        self.pending += text[len(body) :]
 
 
-def _first_unfinished(text: str, markers: Sequence[str]) -> int:
-    """Where an end of the text may be the start of a marker."""
+def partial_match(text: str, markers: Sequence[str]) -> int:
+    """Where the text ends in the beginning of a marker: that index, or else `len(text)`."""
     first = len(text)
     for marker in markers:
         at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))

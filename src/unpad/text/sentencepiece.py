@@ -9,39 +9,36 @@ from collections.abc import Sequence
 import tokenizers
 from tokenizers import decoders, models, normalizers
 
-_LONGEST_PIECE = 512  # SentencePiece trains none longer, and the work grows with the square
+_MAX_PIECE_LENGTH = 512  # SentencePiece's own limit; the work is quadratic in the length
 
 
-def sentencepiece_backend(
-    vocabulary: dict[str, int], ranked: Sequence[str], unknown: str | None, space_prefix: bool
-) -> tokenizers.Tokenizer:
+def merges_by_score(vocabulary: dict[str, int], ranked: Sequence[str]) -> list[tuple[str, str]]:
     """`ranked` holds the pieces that merging may produce, best first."""
-    merges = [
+    return [
         (left, right)
         for piece in ranked
-        if len(piece) <= _LONGEST_PIECE
+        if len(piece) <= _MAX_PIECE_LENGTH
         # Longer left halves first: among equals, SentencePiece merges from the left.
         for cut in range(len(piece) - 1, 0, -1)
         if (left := piece[:cut]) in vocabulary and (right := piece[cut:]) in vocabulary
     ]
-    return backend_with_merges(vocabulary, merges, unknown, space_prefix)
 
 
-def backend_with_merges(
+def sentencepiece_backend(
     vocabulary: dict[str, int],
     merges: list[tuple[str, str]],
-    unknown: str | None,
-    space_prefix: bool,
+    unk_token: str | None,
+    add_prefix_space: bool,
 ) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(
-        models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        models.BPE(vocabulary, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True)
     )
-    prefix = [normalizers.Prepend("▁")] if space_prefix else []
+    prefix = [normalizers.Prepend("▁")] if add_prefix_space else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
-    backend.decoder = sentencepiece_decoder(space_prefix)
+    backend.decoder = sentencepiece_decoder(add_prefix_space)
     return backend
 
 
-def sentencepiece_decoder(space_prefix: bool) -> decoders.Decoder:
+def sentencepiece_decoder(add_prefix_space: bool) -> decoders.Decoder:
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if space_prefix else steps)
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if add_prefix_space else steps)

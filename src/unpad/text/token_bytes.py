@@ -8,8 +8,8 @@ import tokenizers
 
 # Byte-level vocabularies spell visible Latin-1 bytes as themselves, and the rest from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_HIDDEN = sorted(set(range(256)).difference(_VISIBLE))
-_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
+_INVISIBLE = sorted(set(range(256)).difference(_VISIBLE))
+_BYTE_DECODER = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_INVISIBLE)}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -18,7 +18,7 @@ class TokenBytes:
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
-        self._known: dict[int, bytes] = {}
+        self._cache: dict[int, bytes] = {}
         added = backend.get_added_tokens_decoder()
         self._added = frozenset(added)
         self.special: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
@@ -26,38 +26,38 @@ class TokenBytes:
         steps = _decoder_steps(backend)
         self._byte_level = [step["type"] for step in steps] == ["ByteLevel"]
         self._byte_fallback = any(step["type"] == "ByteFallback" for step in steps)
-        self._marked_spaces = bool(steps) and all(map(_is_sentencepiece_step, steps))
-        self._drops_first_space = self._marked_spaces and any(map(_drops_first_space, steps))
-        # Other decoders may look across tokens, so that pieces only approximate them.
-        self.exact = self._byte_level or self._marked_spaces
+        self._sentencepiece = bool(steps) and all(map(_is_sentencepiece_step, steps))
+        self._drops_first_space = self._sentencepiece and any(map(_drops_first_space, steps))
+        # Other decoders may depend on neighbouring tokens, so per-token bytes are approximate.
+        self.exact = self._byte_level or self._sentencepiece
 
     def __getitem__(self, token_id: int) -> bytes:
         """Empty for an id that the vocabulary lacks."""
-        piece = self._known.get(token_id)
-        if piece is None:
+        data = self._cache.get(token_id)
+        if data is None:
             token = self._backend.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None
             if token is None:
                 return b""
-            piece = self._known[token_id] = self._spell(token_id, token)
-        return piece
+            data = self._cache[token_id] = self._to_bytes(token_id, token)
+        return data
 
-    def first(self, token_id: int) -> bytes:
-        """The bytes of a token that opens the text, where some decoders drop a space."""
-        piece = self[token_id]
-        if piece and not self.exact:
+    def at_start(self, token_id: int) -> bytes:
+        """The bytes of a text's first token, whose leading space some decoders drop."""
+        data = self[token_id]
+        if data and not self.exact:
             return self._decode([token_id])
-        return piece.removeprefix(b" ") if self._drops_first_space else piece
+        return data.removeprefix(b" ") if self._drops_first_space else data
 
-    def _spell(self, token_id: int, token: str) -> bytes:
+    def _to_bytes(self, token_id: int, token: str) -> bytes:
         if self._byte_level:
-            if token_id in self._added or not all(char in _BYTE_OF for char in token):
+            if token_id in self._added or not all(char in _BYTE_DECODER for char in token):
                 return token.encode()
-            return bytes(_BYTE_OF[char] for char in token)
-        if self._marked_spaces:
+            return bytes(_BYTE_DECODER[char] for char in token)
+        if self._sentencepiece:
             if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
                 return bytes.fromhex(match[1])
             return token.replace("▁", " ").encode()
-        # What the token adds after another one.
+        # An unknown decoder: measure what the token adds when it follows another token.
         return self._decode([token_id, token_id])[len(self._decode([token_id])) :]
 
     def _decode(self, ids: list[int]) -> bytes:

@@ -14,23 +14,23 @@ from unpad.text.token_bytes import TokenBytes
 if TYPE_CHECKING:
     from unpad.text.chat import ChatTemplates
 
-_LONG_TEXT = 2048
+_RELEASE_GIL_CHARACTERS = 2048
 
 
 @dataclass(frozen=True)
-class TokenizerParts:
-    """What a folder or a GGUF file says about its text."""
+class TokenizerSpec:
+    """A tokenizer as it was read from a folder or a GGUF file."""
 
     source: str  # for messages
     backend: tokenizers.Tokenizer
-    named_tokens: Mapping[str, str]  # "bos_token" and the like, which templates may use
+    special_tokens_map: Mapping[str, str]  # "bos_token" and the like, which templates may use
     templates: Mapping[str, str]  # Jinja source by name: "default", "tool_use"
-    template_fault: str | None = None  # why the templates could not be read
-    size: int = 0  # the highest id plus one, if the vocabulary may have gaps
+    template_error: str | None = None  # why the templates could not be read
+    min_vocab_size: int = 0  # the highest id plus one, for a vocabulary that may have gaps
 
 
-def surround(backend: tokenizers.Tokenizer, bos: str | None, eos: str | None) -> None:
-    """Make `backend` put these tokens around a text when special tokens are asked for."""
+def set_post_processor(backend: tokenizers.Tokenizer, bos: str | None, eos: str | None) -> None:
+    """Makes `add_special_tokens=True` put these tokens around a text."""
     ends = {name: token for name, token in (("bos", bos), ("eos", eos)) if token is not None}
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         single=[name for name in ("bos", "$A", "eos") if name == "$A" or name in ends],
@@ -42,37 +42,52 @@ def surround(backend: tokenizers.Tokenizer, bos: str | None, eos: str | None) ->
 
 
 class Tokenizer:
-    """Made by `load_tokenizer`. Safe to use from several threads."""
+    """A model's tokenizer and chat template: `llm.tokenizer`. Safe to use from several threads.
 
-    def __init__(self, parts: TokenizerParts) -> None:
-        self._parts = parts
-        self._backend = parts.backend
-        self._pieces = TokenBytes(parts.backend)
-        self.special: Mapping[int, str] = self._pieces.special  # each special token's spelling
-        self.bos_token_id = self._named_id("bos_token")
-        self.eos_token_id = self._named_id("eos_token")
-        self.chat_template: str | None = parts.templates.get("default")
+    It also has `vocab_size`, `bos_token_id`, `eos_token_id` and `chat_template`. The examples are
+    SmolLM2's.
+    """
+
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self._parts = spec
+        self._backend = spec.backend
+        self._token_bytes = TokenBytes(spec.backend)
+        self.special: Mapping[int, str] = (
+            self._token_bytes.special
+        )  # each special token's text, by id
+        self.bos_token_id = self._special_token_id("bos_token")
+        self.eos_token_id = self._special_token_id("eos_token")
+        self.chat_template: str | None = spec.templates.get("default")
         self.vocab_size: int = max(
-            parts.size,
-            parts.backend.get_vocab_size(with_added_tokens=False),
-            max(parts.backend.get_added_tokens_decoder(), default=-1) + 1,
+            spec.min_vocab_size,
+            spec.backend.get_vocab_size(with_added_tokens=False),
+            max(spec.backend.get_added_tokens_decoder(), default=-1) + 1,
         )
 
-    def _named_id(self, name: str) -> int | None:
-        token = self._parts.named_tokens.get(name)
+    def _special_token_id(self, name: str) -> int | None:
+        token = self._parts.special_tokens_map.get(name)
         token_id: int | None = None if token is None else self._backend.token_to_id(token)
         return token_id
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A text that itself starts with the BOS token is not given a second one."""
+        """Tokenizes a text.
+
+        Args:
+            text: Special tokens that are written out in it get their own ids.
+            add_special_tokens: Add BOS or EOS, if this tokenizer does. A text that already starts
+                with BOS does not get a second one.
+
+        >>> tokenizer.encode("Hello world")
+        [19556, 905]
+        """
         if not isinstance(text, str):
             raise PromptError(f"text must be a string, not {type(text).__name__}")
         try:
             text.encode()
             special = bool(add_special_tokens)
-            if len(text) < _LONG_TEXT:
+            if len(text) < _RELEASE_GIL_CHARACTERS:
                 encoding = self._backend.encode(text, add_special_tokens=special)
-            else:  # only the batch methods let other threads run meanwhile
+            else:  # only the batch methods release the GIL
                 [encoding] = self._backend.encode_batch([text], add_special_tokens=special)
         except UnicodeEncodeError as error:
             raise PromptError(
@@ -86,35 +101,59 @@ class Tokenizer:
         return ids
 
     def encode_plain(self, texts: Sequence[str]) -> list[list[int]]:
-        """Many texts at once, with no special tokens added."""
+        """Tokenizes a batch of texts, without adding special tokens.
+
+        >>> tokenizer.encode_plain(["Hello", " world"])
+        [[19556], [905]]
+        """
         try:
             encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        except Exception:
-            return [
-                self.encode(text, add_special_tokens=False) for text in texts
-            ]  # names the fault
+        except Exception:  # `encode` raises an error that names the cause
+            return [self.encode(text, add_special_tokens=False) for text in texts]
         return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        checked = self._checked(ids)
-        pieces = self._pieces
+        """Turns token ids into text. Bytes that are not a whole character become U+FFFD.
+
+        Args:
+            ids: A list or array. An id outside the vocabulary raises PromptError.
+            skip_special_tokens: Leave out BOS, EOS and the other special tokens.
+
+        >>> tokenizer.decode([19556, 905, 2], skip_special_tokens=True)
+        'Hello world'
+        """
+        checked = self._checked_ids(ids)
+        token_bytes = self._token_bytes
         if skip_special_tokens:
-            checked = [token_id for token_id in checked if token_id not in pieces.special]
-        if not pieces.exact or not checked:
+            checked = [token_id for token_id in checked if token_id not in token_bytes.special]
+        if not token_bytes.exact or not checked:
             return str(self._backend.decode(checked, skip_special_tokens=False))
-        data = pieces.first(checked[0]) + b"".join(map(pieces.__getitem__, checked[1:]))
+        data = token_bytes.at_start(checked[0]) + b"".join(
+            map(token_bytes.__getitem__, checked[1:])
+        )
         return data.decode(errors="replace")
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to a text, which may be part of a character."""
-        return self._pieces[token_id]
+        """The bytes of one token, which may be part of a character. Empty for an unknown id.
+
+        >>> tokenizer.token_bytes(905)
+        b' world'
+        """
+        return self._token_bytes[token_id]
 
     def template_for(self, *, tools: bool) -> str:
-        """The source of the template that `render_chat` uses; empty if there is none."""
+        """The Jinja source that `render_chat` uses; empty if there is none.
+
+        Args:
+            tools: Whether tools are passed. Some checkpoints have a second template for them.
+
+        >>> "<|im_start|>" in tokenizer.template_for(tools=False)
+        True
+        """
         templates = self._parts.templates
         return templates.get("tool_use" if tools and "tool_use" in templates else "default", "")
 
-    def _checked(self, ids: Sequence[int]) -> list[int]:
+    def _checked_ids(self, ids: Sequence[int]) -> list[int]:
         try:
             if isinstance(ids, str | bytes):
                 raise TypeError(f"got {type(ids).__name__}")
@@ -123,7 +162,7 @@ class Tokenizer:
             raise PromptError(f"token ids must be a sequence of integers: {error}") from None
         for token_id in checked:
             # A vocabulary with gaps has ids past its size.
-            if not 0 <= token_id < self.vocab_size and not self._pieces[token_id]:
+            if not 0 <= token_id < self.vocab_size and not self._token_bytes[token_id]:
                 raise PromptError(
                     f"token id {token_id} is outside the vocabulary of {self.vocab_size} tokens"
                 )
@@ -137,8 +176,18 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         **template_kwargs: Any,
     ) -> str:
-        """The prompt for a conversation, as transformers' `apply_chat_template` writes it."""
-        variables = {**self._parts.named_tokens, **template_kwargs}
+        r"""The prompt for a conversation, as transformers' `apply_chat_template` writes it.
+
+        Args:
+            messages: Dicts with a `role` and `content`, as in OpenAI's API.
+            tools: JSON schemas of functions, for a template that takes them.
+            add_generation_prompt: End with the opening of the assistant's turn.
+            **template_kwargs: More variables for the template, such as `enable_thinking=False`.
+
+        >>> tokenizer.render_chat([{"role": "system", "content": "Be brief."}])
+        '<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>assistant\n'
+        """
+        variables = {**self._parts.special_tokens_map, **template_kwargs}
         variables["add_generation_prompt"] = add_generation_prompt
         return self._chat.render(messages, tools, variables)
 
@@ -150,18 +199,24 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         **template_kwargs: Any,
     ) -> list[int]:
+        """The token ids of `render_chat`'s prompt. Takes the same arguments.
+
+        >>> ids = tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
+        >>> tokenizer.decode(ids[-4:]).split()
+        ['<|im_start|>assistant']
+        """
         text = self.render_chat(
             messages, tools=tools, add_generation_prompt=add_generation_prompt, **template_kwargs
         )
-        return self.encode(text, add_special_tokens=False)  # the template writes its own
+        return self.encode(text, add_special_tokens=False)  # the template has written them
 
     @cached_property
     def _chat(self) -> "ChatTemplates":
-        parts = self._parts
-        if not parts.templates:
-            cause = parts.template_fault or f"{parts.source} has no chat template"
+        spec = self._parts
+        if not spec.templates:
+            cause = spec.template_error or f"{spec.source} has no chat template"
             raise TemplateError(f"{cause}. Give one as chat_template, or use a plain prompt")
 
         from unpad.text.chat import ChatTemplates  # importing Jinja would delay plain prompts
 
-        return ChatTemplates(parts.source, parts.templates)
+        return ChatTemplates(spec.source, spec.templates)

@@ -1,4 +1,4 @@
-"""Tools on their way into a prompt."""
+"""Checks `tools` and `tool_choice`, and writes tools and past calls into a conversation."""
 
 import json
 from typing import Any
@@ -15,10 +15,10 @@ _INSTRUCTIONS = (
 )
 
 
-def read_tools(given: object, choice: object, parallel: object, template: str) -> Tools | None:
-    """None if the model is not to call any."""
+def read_tools(tools: object, tool_choice: object, parallel: object, template: str) -> Tools | None:
+    """None if the model may not call a tool."""
     schemas = {}
-    for index, tool in enumerate(checked_tools(given) or ()):
+    for index, tool in enumerate(checked_tools(tools) or ()):
         function = tool.get("function", tool)
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise PromptError(f"tool {index} must be a function with a name")
@@ -27,7 +27,7 @@ def read_tools(given: object, choice: object, parallel: object, template: str) -
             raise PromptError(f"the parameters of tool {index} must be a JSON schema")
     if not isinstance(parallel, bool | None):
         raise OptionError(f"parallel_tool_calls must be True or False, not {parallel!r:.60}")
-    match choice:
+    match tool_choice:
         case None | "auto" | "none":
             required: tuple[str, ...] = ()
         case "required" if schemas:
@@ -41,9 +41,9 @@ def read_tools(given: object, choice: object, parallel: object, template: str) -
         case _:
             raise OptionError(
                 'tool_choice must be "auto", "none", "required" or '
-                f'{{"type": "function", "function": {{"name": ...}}}}, not {choice!r:.60}'
+                f'{{"type": "function", "function": {{"name": ...}}}}, not {tool_choice!r:.60}'
             )
-    if not schemas or choice == "none":
+    if not schemas or tool_choice == "none":
         return None
     return Tools(schemas, *Tools.syntax_of(template), required, parallel is not False)
 
@@ -62,13 +62,14 @@ def with_tools(messages: Any, tools: object, template: str) -> Any:
         if not isinstance(calls := message.pop("tool_calls", []), list | tuple):
             raise PromptError(f"the tool_calls of message {index} must be a list")
         if calls:
-            message["tool_calls"] = [_decoded(call, index) for call in calls]
+            message["tool_calls"] = [_with_parsed_arguments(call, index) for call in calls]
     if "tools" in template or "tool_calls" in template:
         return checked
-    return _described(checked_tools(tools), [_calls_as_text(message) for message in checked])
+    as_text = [_calls_as_text(message) for message in checked]
+    return _with_tool_instructions(checked_tools(tools), as_text)
 
 
-def _decoded(call: Any, index: int) -> Any:
+def _with_parsed_arguments(call: Any, index: int) -> Any:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise PromptError(f"a tool call of message {index} has no function with a name")
@@ -78,7 +79,7 @@ def _decoded(call: Any, index: int) -> Any:
             arguments = json.loads(text, strict=False)
         except (ValueError, RecursionError):
             arguments = None
-        # A call that was cut short comes back in every later turn, so it must not be an error.
+        # Clients send a truncated call back in every later turn, so it must not be an error.
         arguments = arguments if isinstance(arguments, dict) else {"arguments": text}
     function["arguments"] = arguments
     return call
@@ -88,17 +89,15 @@ def _calls_as_text(message: Message) -> Message:
     lines = [str(message["content"])] if message.get("content") else []
     for call in message.get("tool_calls", ()):
         function = call.get("function", call)
-        written = _json({"name": function["name"], "arguments": function["arguments"]})
-        lines += [CALL_OPENING, written, CALL_CLOSING]
+        text = _json({"name": function["name"], "arguments": function["arguments"]})
+        lines += [CALL_OPENING, text, CALL_CLOSING]
     if message["role"] == "tool":
-        return {
-            "role": "user",
-            "content": "\n".join(["<tool_response>", *lines, "</tool_response>"]),
-        }
+        content = "\n".join(["<tool_response>", *lines, "</tool_response>"])
+        return {"role": "user", "content": content}
     return {**message, "content": "\n".join(lines)}
 
 
-def _described(tools: list[Message] | None, messages: list[Message]) -> list[Message]:
+def _with_tool_instructions(tools: list[Message] | None, messages: list[Message]) -> list[Message]:
     if not tools:
         return messages
     text = _INSTRUCTIONS.format(tools="\n".join(_json(t.get("function", t)) for t in tools))

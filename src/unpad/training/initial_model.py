@@ -9,8 +9,7 @@ from unpad.checkpoint import Checkpoint, open_checkpoint
 from unpad.errors import OptionError, TemplateError
 from unpad.models import Model, load_model
 from unpad.text import Tokenizer, load_tokenizer
-from unpad.text.from_folder import parts_from_folder
-from unpad.text.from_gguf import parts_from_gguf
+from unpad.text.loading import read_spec
 from unpad.training.config import TrainConfig
 from unpad.training.loss_mask import end_of_turn
 
@@ -84,25 +83,25 @@ class InitialModel:
     def _tokenizer_files(self) -> dict[str, bytes]:
         """Written anew: copies would lean on defaults of the model type that they came with."""
         source = self.tokenizer_source
-        parts = (parts_from_gguf if source.format == "gguf" else parts_from_folder)(source)
-        if parts is None or self.tokenizer is None:
+        spec = read_spec(source)
+        if spec is None or self.tokenizer is None:
             return {}
         settings: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
-            "split_special_tokens": parts.backend.encode_special_tokens,
+            "split_special_tokens": spec.backend.encode_special_tokens,
             "model_input_names": ["input_ids", "attention_mask"],
             "model_max_length": self.model.context,
-            **parts.named_tokens,
+            **spec.special_tokens_map,
         }
         files = {
-            "tokenizer.json": parts.backend.to_str().encode(),
+            "tokenizer.json": spec.backend.to_str().encode(),
             "tokenizer_config.json": _json(settings),
         }
         if template := self.tokenizer.chat_template:
             files["chat_template.jinja"] = template.encode()
-        if "tool_use" in parts.templates and template == parts.templates.get("default"):
-            files["additional_chat_templates/tool_use.jinja"] = parts.templates["tool_use"].encode()
+        if "tool_use" in spec.templates and template == spec.templates.get("default"):
+            files["additional_chat_templates/tool_use.jinja"] = spec.templates["tool_use"].encode()
         if (pieces := source.path / "tokenizer.model").is_file():  # llama.cpp's converter reads it
             files[pieces.name] = pieces.read_bytes()
         return files
