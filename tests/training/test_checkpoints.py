@@ -183,7 +183,7 @@ def test_a_model_too_large_for_memory_is_refused(pairs, checkpoint, tmp_path):
     ("options", "message"),
     [
         ({"epochs": 1, "steps": 1}, "not both"),
-        ({"steps": 0}, "--steps must be at least 1"),
+        ({"steps": 0}, "--steps must be a whole number from 1 "),
         ({"learning_rate": float("nan")}, "--learning-rate"),
         ({"weight_decay": float("nan")}, "--weight-decay"),
         ({"dtype": "float16"}, "bfloat16"),
@@ -203,6 +203,6 @@ def test_senseless_options_are_refused(checkpoint, pairs, tmp_path, options, mes
 
 
 def test_the_learning_rate_warms_up_and_decays():
-    options = TrainConfig("m", (), Path(), learning_rate=6, warmup_steps=3, schedule="linear")
-    rates = [options.learning_rate_at(step, 6) for step in range(6)]
+    config = TrainConfig("m", (), Path(), learning_rate=6, warmup_steps=3, schedule="linear")
+    rates = [config.learning_rate_at(step, 6) for step in range(6)]
     assert rates == pytest.approx([2, 4, 6, 6, 4, 2])

@@ -32,10 +32,10 @@ def command(model, data, out, launcher=(), **options):
     ]
 
 
-def interrupt(words, out, step, number):
+def interrupt(argv, out, step, number):
     """Sends a signal once the run has logged that step."""
     log = out / "metrics.jsonl"
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and f'"step": {step},' not in (
             (log.exists() and log.read_text()) or ""
         ):
@@ -50,9 +50,9 @@ def test_a_killed_run_resumes_to_the_same_bits(checkpoint, pairs, tmp_path):
     options = {"steps": 40, "batch_tokens": 60, "holdout": 0.1}
     run(model, pairs, tmp_path / "whole", **options)
 
-    words = command(model, pairs, out, resume=True, save_every=4, **options)
-    assert interrupt(words, out, 8, signal.SIGKILL)[0] == -signal.SIGKILL
-    status, errors = interrupt(words, out, 14, signal.SIGINT)
+    argv = command(model, pairs, out, resume=True, save_every=4, **options)
+    assert interrupt(argv, out, 8, signal.SIGKILL)[0] == -signal.SIGKILL
+    status, errors = interrupt(argv, out, 14, signal.SIGINT)
     assert status == 130 and "from step" in errors and "--resume" in errors
     assert "tokens/s" in errors and "padding saved" in errors
     assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
@@ -81,7 +81,7 @@ def test_two_processes_equal_one(checkpoint, tmp_path, parallel, kind, more):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     )
-    words = command(
+    argv = command(
         model,
         data,
         two,
@@ -92,7 +92,7 @@ def test_two_processes_equal_one(checkpoint, tmp_path, parallel, kind, more):
         save_every=3,
         **options,
     )
-    done = subprocess.run(words, capture_output=True, text=True)
+    done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "on 2 processes" in done.stderr
     assert json.loads(done.stdout.splitlines()[-1])["steps"] == 6

@@ -145,7 +145,7 @@ def test_each_token_of_a_long_text_is_learnt_once(tmp_path, monkeypatch, sentenc
     assert read.peer.decode(learnt) == text + "</s>"
 
 
-def test_rows_that_do_not_fit_are_counted_aloud(read):
+def test_rows_that_do_not_fit_are_counted_and_reported(read):
     long = " ".join(["cat"] * 30)
     rows = [
         {"prompt": "the", "completion": " cat"},
@@ -156,15 +156,15 @@ def test_rows_that_do_not_fit_are_counted_aloud(read):
         {"text": " "},
     ]
     read(rows, max_length=10)
-    told = "\n".join(read.messages)
+    logged = "\n".join(read.messages)
     for event in (
         "1 row cut",
         "2 rows skipped: no answer",
         "1 row split",
         "1 row skipped: nothing",
     ):
-        assert event in told
-    assert "line 3" in told
+        assert event in logged
+    assert "line 3" in logged
     with pytest.raises(DataError, match=r"no tokens to predict.*cuts off every answer"):
         read(rows[2:4], max_length=10)
 
@@ -223,21 +223,23 @@ def test_held_out_sequences_are_not_trained_on(read):
 
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 64), min_size=1, max_size=80), st.integers(1, 5), st.integers(1, 64))
-def test_every_sequence_is_used_whole_once_an_epoch(lengths, processes, pass_tokens):
+def test_every_sequence_is_used_whole_once_an_epoch(lengths, processes, micro_batch_tokens):
     lengths = np.array(lengths)
-    plan = BatchSchedule(lengths, 64, 0, epochs=2, steps=None)
-    steps = list(plan.after(0))
-    assert list(plan.after(1)) == steps[1:]
+    schedule = BatchSchedule(lengths, 64, 0, epochs=2, steps=None)
+    steps = list(schedule.remaining(0))
+    assert list(schedule.remaining(1)) == steps[1:]
     for epoch in (1, 2):
         used = [index for number, batch in steps if number == epoch for index in batch]
         assert sorted(used) == list(range(len(lengths)))
     for _, batch in steps:
         assert lengths[batch].sum() <= 64
-        shares = share_out(lengths, batch, processes, pass_tokens)
-        passes = [part for share in shares for part in share]
-        assert {len(share) for share in shares} == {len(passes) // processes}
-        assert sorted(index for part in passes for index in part) == sorted(batch)
-        assert all(len(part) < 2 or lengths[part].sum() <= pass_tokens for part in passes)
+        shares = share_out(lengths, batch, processes, micro_batch_tokens)
+        micro_batches = [part for share in shares for part in share]
+        assert {len(share) for share in shares} == {len(micro_batches) // processes}
+        assert sorted(index for part in micro_batches for index in part) == sorted(batch)
+        assert all(
+            len(part) < 2 or lengths[part].sum() <= micro_batch_tokens for part in micro_batches
+        )
 
 
 def test_batches_fill_their_budget():

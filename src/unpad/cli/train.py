@@ -2,8 +2,8 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,43 +11,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from unpad.cli import terminal
-from unpad.cli.flags import Encoding, Flag, FlagGroup, Json
+from unpad.cli.flags import FlagGroup, Json
 from unpad.extras import require_extra
+from unpad.options import options_of
+from unpad.training.config import TrainConfig
 
 if TYPE_CHECKING:
     from unpad.training.run import Summary
 
-TRAINING = (
-    Flag("columns", str, "PART=FIELD,...", "Other field names: prompt=question,completion=answer."),
-    Flag("max_length", int, "N", "Longest sequence. Default: what the context and a batch allow."),
-    Flag("tokenizer", str, "MODEL", "Take the tokenizer from another checkpoint."),
-    Flag("chat_template", str, "TEMPLATE", "Train with this chat template, and save it."),
-    Flag("batch_tokens", int, "N", "Tokens in one step, over all processes. Default: 4096."),
-    Flag("epochs", int, "N", "Passes over the data. Default: 1."),
-    Flag("steps", int, "N", "Optimiser steps, in place of --epochs."),
-    Flag("learning_rate", float, "X", "Default: 2e-5; 2e-4 with LoRA; 1e-3 from scratch."),
-    Flag("warmup_steps", int, "N", "Default: 5% of the steps."),
-    Flag("schedule", str, "NAME", "After warm-up: cosine (the default), linear or constant."),
-    Flag("weight_decay", float, "X", "AdamW's, on matrices. Default: 0."),
-    Flag("max_grad_norm", float, "X", "Clip gradients to this norm; 0 does not. Default: 1."),
-    Flag("lora_rank", int, "N", "Train adapters on every projection, and save them merged."),
-    Flag("lora_alpha", float, "X", "Adapters count X / rank times. Default: twice the rank."),
-    Flag("mtp_weight", float, "X", "Also train Qwen3.5's MTP head, whose loss counts X times."),
-    Flag("seed", int, "N", "For order, dropout and new weights. Default: 0."),
-    Flag("holdout", float, "X", "Share to hold out. Default: 0.05 from 100 sequences up."),
-    Flag("eval_data", Path, "FILE", "Measure held-out loss on this file instead."),
-    Flag("eval_every", int, "N", "Steps between held-out losses. Default: a tenth of the run."),
-    Flag("save_every", int, "N", "Steps between checkpoints. Default: every five minutes."),
-    Flag("device", str, "NAME", "auto, cpu, cuda or cuda:N."),
-    Flag("dtype", str, "TYPE", "Of products: float32 or bfloat16. Default: bfloat16 on a GPU."),
-    Flag("threads", int, "N", "Default: the cores that this process may use."),
-    Flag("micro_batch_tokens", int, "N", "Accumulate gradients over passes of N tokens at most."),
-    Flag("parallel", str, "NAME", "Under torchrun: ddp (the default) or fsdp."),
-)
 _LOG_SECONDS = 10
 
-Start = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A checkpoint, or a config.json to start anew.")
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A checkpoint, or a config.json for a new model.")
 ]
 Data = Annotated[
     list[Path], typer.Argument(metavar="DATA...", help="JSONL, JSON, CSV, Parquet or text files.")
@@ -55,51 +30,26 @@ Data = Annotated[
 
 
 def train(
-    model: Start,
+    model: Model,
     data: Data,
     *,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the checkpoint and its metrics.")],
-    training: Annotated[dict[str, Any], FlagGroup(TRAINING)],
-    recompute: Annotated[
-        bool, typer.Option("--recompute", help="Recompute activations, to save memory.")
-    ] = False,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from the checkpoint in DIR, if there is one.")
-    ] = False,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the checkpoint in DIR.")
-    ] = False,
-    skip_bad_rows: Annotated[
-        bool, typer.Option("--skip-bad-rows", help="Report rows that cannot be used, and go on.")
-    ] = False,
-    encoding: Encoding = None,
+    options: Annotated[dict[str, Any], FlagGroup(options_of(TrainConfig))],
     json: Json = False,
 ) -> None:
     """Train or tune a model on packed sequences."""
-    from unpad.training.config import TrainConfig
-
-    options = TrainConfig(
-        model,
-        tuple(data),
-        out,
-        recompute=recompute,
-        resume=resume,
-        overwrite=overwrite,
-        skip_bad_rows=skip_bad_rows,
-        encoding=encoding,
-        **training,
-    )
+    config = TrainConfig(model, tuple(data), out, **options)
     require_extra("torch", "training", "torch", "safetensors")
     from unpad.training import run
-    from unpad.training.distributed import is_first_process
+    from unpad.training.distributed import is_main_process
 
     with ExitStack() as stack:
-        display = _Display(stack, shown=is_first_process())
-        summary = run.train(options, display)
-    if is_first_process():
+        progress = _ProgressDisplay(stack, enabled=is_main_process())
+        summary = run.train(config, progress)
+    if is_main_process():
         _report(summary, json)
     if not summary.finished:
-        raise typer.Exit(128 + (display.signal or signal.SIGTERM))
+        raise typer.Exit(128 + (progress.signal or signal.SIGTERM))
 
 
 def _report(summary: "Summary", json: bool) -> None:
@@ -118,32 +68,33 @@ def _report(summary: "Summary", json: bool) -> None:
         terminal.write(f"{summary.out}\n")
 
 
-class _Display:
-    """A bar on a terminal, and elsewhere a line now and then. Ctrl-C ends the run after a save."""
+class _ProgressDisplay:
+    """A progress bar on a terminal, else periodic log lines. Ctrl-C ends the run after a save."""
 
-    def __init__(self, stack: ExitStack, *, shown: bool) -> None:
-        self._stack, self._shown = stack, shown
+    def __init__(self, stack: ExitStack, *, enabled: bool) -> None:
+        self._stack, self._enabled = stack, enabled
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=20)
         self._held_out = ""
         self._bar: Any = None
         self._logged_at = -float("inf")
-        self._listening = False
+        self._handlers_installed = False
         self.signal = 0
 
     def tell(self, message: str) -> None:
-        if self._shown:
+        if self._enabled:
             terminal.note(message)
 
     def wants_to_stop(self) -> bool:
-        if not self._listening:  # before the first step there is nothing to save
-            self._stack.enter_context(self._catching_signals())
-            self._listening = True
+        if not self._handlers_installed:  # before the first step there is nothing to save
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            self._handlers_installed = True
         return bool(self.signal)
 
     def measured(self, entry: Mapping[str, Any], steps: int) -> None:
         if "held_out_loss" in entry:
             self._held_out = f" (held out {entry['held_out_loss']:.2f})"
-        elif self._shown:
+        elif self._enabled:
             self._recent.append(entry)
             tokens, padded, seconds = (
                 sum(past[name] for past in self._recent)
@@ -158,11 +109,11 @@ class _Display:
                 f"{1 - tokens / padded:.0%} padding saved",
             )
 
-    def _show(self, step: int, steps: int, place: str, status: str) -> None:
+    def _show(self, step: int, steps: int, position: str, status: str) -> None:
         if not sys.stderr.isatty():
             if time.monotonic() - self._logged_at > _LOG_SECONDS:
                 self._logged_at = time.monotonic()
-                terminal.note(f"{place}, {status}")
+                terminal.note(f"{position}, {status}")
             return
         from rich.console import Console, Group
         from rich.live import Live
@@ -175,19 +126,10 @@ class _Display:
             live = Live(console=Console(stderr=True), transient=True, auto_refresh=False)
             self._bar = self._stack.enter_context(live)
         top = Table.grid(padding=(0, 1))
-        top.add_row(ProgressBar(steps, step, width=40), Text(place))
+        top.add_row(ProgressBar(steps, step, width=40), Text(position))
         self._bar.update(Group(top, Text(status)), refresh=True)
 
-    @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        def caught(number: int, frame: object) -> None:
-            if self.signal and number == signal.SIGINT:
-                raise KeyboardInterrupt
-            self.signal = number
-
-        before = {n: signal.signal(n, caught) for n in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self.signal and number == signal.SIGINT:  # a second Ctrl-C does not wait for the save
+            raise KeyboardInterrupt
+        self.signal = number

@@ -1,4 +1,4 @@
-"""Which sequences make up each step, and each process's passes. All follows from the seed."""
+"""Packs sequences into steps and micro-batches. The order depends only on the seed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
@@ -21,13 +21,13 @@ class Batch(NamedTuple):
     positions: Tensor
     offsets: Tensor
     output_rows: Tensor  # the rows that predict a target
-    targets: Tensor  # one for each of them
+    targets: Tensor  # one for each output row
 
     @classmethod
     def of(cls, corpus: Corpus, indices: Sequence[int], device: torch.device) -> "Batch":
-        """No sequences give one token and no target: an idle process must still take part."""
-        parts = [corpus.sequence(index) for index in indices] or [corpus.sequence(0)[:1]]
-        records, lengths = np.concatenate(parts), [len(part) for part in parts]
+        """Without indices, gives one token and no target: an idle rank must join collectives."""
+        sequences = [corpus.sequence(index) for index in indices] or [corpus.sequence(0)[:1]]
+        records, lengths = np.concatenate(sequences), [len(sequence) for sequence in sequences]
         tokens = records["token"].astype(np.int64)
         offsets = np.cumsum([0, *lengths], dtype=np.int32)
         positions = np.arange(len(tokens)) - np.repeat(offsets[:-1], lengths)
@@ -37,7 +37,7 @@ class Batch(NamedTuple):
 
 
 def pack(lengths: Counts, order: Iterable[int], budget: int) -> Iterator[list[int]]:
-    """Whole sequences, first fit. One that is longer than the budget goes alone."""
+    """First-fit packing of whole sequences. One that is over the budget gets its own batch."""
     batches: list[list[int]] = []
     free: list[int] = []
     for index in order:
@@ -56,7 +56,7 @@ def pack(lengths: Counts, order: Iterable[int], budget: int) -> Iterator[list[in
 
 
 class BatchSchedule:
-    """Every step of a run. It does not depend on how many processes share the work."""
+    """Every step of a run. The schedule does not depend on the world size."""
 
     def __init__(
         self, lengths: Counts, budget: int, seed: int, *, epochs: int | None, steps: int | None
@@ -64,27 +64,27 @@ class BatchSchedule:
         self._lengths, self._budget, self._seed = lengths, budget, seed
         self.steps = steps or sum(1 for epoch in range(epochs or 1) for _ in self._epoch(epoch))
 
-    def after(self, done: int) -> Iterator[tuple[int, list[int]]]:
+    def remaining(self, done: int) -> Iterator[tuple[int, list[int]]]:
         """The epoch, from 1, and the sequences of each step that is left."""
         endless = ((epoch + 1, batch) for epoch in count() for batch in self._epoch(epoch))
         return islice(endless, done, self.steps)
 
     def _epoch(self, epoch: int) -> Iterator[list[int]]:
-        # RandomState's stream is frozen, so a run resumes alike under another numpy.
+        # RandomState's stream is frozen, so the order survives an upgrade of numpy.
         order = np.random.RandomState([self._seed, epoch]).permutation(len(self._lengths))
         return pack(self._lengths, map(int, order), self._budget)
 
 
 def share_out(
-    lengths: Counts, indices: Iterable[int], processes: int, pass_tokens: int
+    lengths: Counts, indices: Iterable[int], world_size: int, micro_batch_tokens: int
 ) -> list[list[list[int]]]:
-    """The passes of each process: about as many tokens for all, and exactly as many passes."""
-    shares: list[list[int]] = [[] for _ in range(processes)]
-    loads = [0] * processes
+    """Each rank's micro-batches: about equal in tokens, and exactly equal in number."""
+    shards: list[list[int]] = [[] for _ in range(world_size)]
+    loads = [0] * world_size
     for index in sorted(indices, key=lambda index: -lengths[index]):
         lightest = loads.index(min(loads))
-        shares[lightest].append(index)
+        shards[lightest].append(index)
         loads[lightest] += int(lengths[index])
-    passes = [list(pack(lengths, share, pass_tokens)) for share in shares]
-    most = max(map(len, passes))
-    return [own + [[] for _ in range(most - len(own))] for own in passes]
+    micro_batches = [list(pack(lengths, shard, micro_batch_tokens)) for shard in shards]
+    longest = max(map(len, micro_batches))
+    return [batches + [[] for _ in range(longest - len(batches))] for batches in micro_batches]

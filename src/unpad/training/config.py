@@ -1,103 +1,103 @@
-"""What a training run is asked to do. Each field is a flag of `unpad train`."""
+"""The options of a training run. Each is a flag of `unpad train`."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from unpad.errors import OptionError
+from unpad.options import BOOLEAN, Kind, choice, integer, number, option, options_of
 
-_CHOICES = {
-    "schedule": ("cosine", "linear", "constant"),
-    "dtype": ("auto", "float32", "bfloat16"),
-    "parallel": ("ddp", "fsdp"),
-}
-_AT_LEAST = {
-    "batch_tokens": 2,
-    "max_length": 2,
-    "micro_batch_tokens": 1,
-    "epochs": 1,
-    "steps": 1,
-    "warmup_steps": 0,
-    "weight_decay": 0,
-    "max_grad_norm": 0,
-    "lora_rank": 1,
-    "seed": 0,
-    "holdout": 0,
-    "eval_every": 1,
-    "save_every": 1,
-    "threads": 1,
-}
-_MAX_LORA_RANK = 4096
-# These change the weights that a run ends with, so a resumed run must repeat them. The data
-# options do too, but are compared through the tokens that they give.
-_DECISIVE = (
-    "batch_tokens", "epochs", "steps", "learning_rate", "warmup_steps", "schedule", "weight_decay",
-    "max_grad_norm", "lora_rank", "lora_alpha", "dtype", "seed", "holdout", "mtp_weight",
-)  # fmt: skip
+
+def _check_positive(name: str, value: float) -> float:
+    if not 0 < value < math.inf:
+        raise OptionError(f"{name} must be a positive number, not {value}")
+    return value
+
+
+def _unchecked(metavar: str, flag_type: type = str) -> Kind:
+    return Kind(lambda name, value: value, {}, flag_type, metavar)
+
+
+_MAX = 2**31 - 1
+_INDEX, _COUNT, _TOKENS = integer(0, _MAX), integer(1, _MAX), integer(2, _MAX)
+_NUMBER, _POSITIVE = number(0, _MAX), Kind(_check_positive, {}, float, "X")
+_SCHEDULE, _DTYPE = choice("cosine", "linear", "constant"), choice("auto", "float32", "bfloat16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hyperparameters:
+    """The options that change the trained weights, so a resumed run must repeat them.
+
+    The data options do too, but are compared through the tokens that they give.
+    """
+
+    batch_tokens: int = option(4096, _TOKENS, "Tokens per step, in all processes. Default: 4096.")
+    epochs: int | None = option(None, _COUNT, "Passes over the data. Default: 1.")
+    steps: int | None = option(None, _COUNT, "Optimiser steps, in place of --epochs.")
+    learning_rate: float | None = option(
+        None, _POSITIVE, "Default: 2e-5; 2e-4 with LoRA; 1e-3 from scratch."
+    )
+    warmup_steps: int | None = option(None, _INDEX, "Default: 5% of the steps.")
+    schedule: str = option("cosine", _SCHEDULE, "cosine (the default), linear or constant.")
+    weight_decay: float = option(0.0, _NUMBER, "AdamW's, on matrices. Default: 0.")
+    max_grad_norm: float = option(1.0, _NUMBER, "Clip the gradient norm; 0 does not. Default: 1.")
+    lora_rank: int | None = option(
+        None, integer(1, 4096), "Train LoRA adapters on every projection, and save them merged."
+    )
+    lora_alpha: float | None = option(None, _POSITIVE, "LoRA scale is X / rank. Default: 2 * rank.")
+    mtp_weight: float | None = option(
+        None, _POSITIVE, "Also train Qwen3.5's MTP head, with its loss weighted by X."
+    )
+    dtype: str = option("auto", _DTYPE, "Of matmuls: float32, or bfloat16 (the default on a GPU).")
+    seed: int = option(0, _INDEX, "For data order, dropout and new weights. Default: 0.")
+    holdout: float | None = option(
+        None, _NUMBER, "Share to hold out. Default: 0.05 from 100 sequences up."
+    )
 
 
 @dataclass(frozen=True)
-class TrainConfig:
+class TrainConfig(Hyperparameters):
     model: str
     data: tuple[Path, ...]
     out: Path
 
-    columns: str | None = None
-    encoding: str | None = None
-    skip_bad_rows: bool = False
-    max_length: int | None = None
-    tokenizer: str | None = None
-    chat_template: str | None = None
+    columns: str | None = option(
+        None, _unchecked("PART=FIELD,..."), "Other field names: prompt=question,completion=answer."
+    )
+    encoding: str | None = option(None, _unchecked("NAME"), "Of data that is not UTF-8 or UTF-16.")
+    skip_bad_rows: bool = option(False, BOOLEAN, "Report rows that cannot be used, and go on.")
+    max_length: int | None = option(
+        None, _TOKENS, "Longest sequence. Default: what the context and a batch allow."
+    )
+    tokenizer: str | None = option(None, _unchecked("MODEL"), "Use another checkpoint's tokenizer.")
+    chat_template: str | None = option(
+        None, _unchecked("TEMPLATE"), "Train with this chat template, and save it."
+    )
 
-    batch_tokens: int = 4096
-    epochs: int | None = None
-    steps: int | None = None
-    learning_rate: float | None = None
-    warmup_steps: int | None = None
-    schedule: str = "cosine"
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-    lora_rank: int | None = None
-    lora_alpha: float | None = None
-    seed: int = 0
+    eval_data: Path | None = option(None, _unchecked("FILE", Path), "In place of --holdout.")
+    eval_every: int | None = option(None, _COUNT, "In steps. Default: a tenth of the run.")
+    save_every: int | None = option(None, _COUNT, "In steps. Default: every five minutes.")
+    resume: bool = option(False, BOOLEAN, "Go on from the checkpoint in DIR, if there is one.")
+    overwrite: bool = option(False, BOOLEAN, "Replace the checkpoint in DIR.")
 
-    holdout: float | None = None
-    eval_data: Path | None = None
-    eval_every: int | None = None
-    save_every: int | None = None
-    resume: bool = False
-    overwrite: bool = False
-
-    device: str = "auto"
-    dtype: str = "auto"
-    threads: int | None = None
-    micro_batch_tokens: int | None = None
-    recompute: bool = False
-    parallel: str = "ddp"
-
-    mtp_weight: float | None = None
+    device: str = option("auto", _unchecked("NAME"), "auto, cpu, cuda or cuda:N.")
+    threads: int | None = option(None, _COUNT, "Default: the cores that this process may use.")
+    micro_batch_tokens: int | None = option(
+        None, _COUNT, "Accumulate gradients over micro-batches of at most N tokens."
+    )
+    recompute: bool = option(False, BOOLEAN, "Recompute activations, to save memory.")
+    parallel: str = option("ddp", choice("ddp", "fsdp"), "Under torchrun: ddp (default) or fsdp.")
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if value is None:
-                continue
-            if name in _CHOICES and value not in _CHOICES[name]:
-                raise OptionError(f"{flag(name)} is {' or '.join(_CHOICES[name])}, not {value!r}")
-            if name in _AT_LEAST and not _AT_LEAST[name] <= value < 2**31:
-                raise OptionError(
-                    f"{flag(name)} must be at least {_AT_LEAST[name]} and below 2^31, not {value}"
-                )
-            if name in ("learning_rate", "lora_alpha", "mtp_weight") and not 0 < value < math.inf:
-                raise OptionError(f"{flag(name)} must be a positive number, not {value}")
+        for name, (kind, _) in options_of(self).items():
+            if (value := getattr(self, name)) is not None:
+                kind.check(flag(name), value)
         for one, other in (("epochs", "steps"), ("holdout", "eval_data"), ("resume", "overwrite")):
             if getattr(self, one) and getattr(self, other):
                 raise OptionError(f"give {flag(one)} or {flag(other)}, not both")
         if self.holdout and self.holdout >= 1:
             raise OptionError(f"--holdout is a share below 1, such as 0.05, not {self.holdout:g}")
-        if (self.lora_rank or 0) > _MAX_LORA_RANK:
-            raise OptionError(f"--lora-rank is at most {_MAX_LORA_RANK}, not {self.lora_rank}")
         if self.lora_alpha and not self.lora_rank:
             raise OptionError("--lora-alpha needs --lora-rank")
         if self.lora_rank and self.from_scratch:
@@ -111,19 +111,23 @@ class TrainConfig:
     def from_scratch(self) -> bool:
         return self.model.lower().endswith(".json")
 
-    def decisive(self) -> dict[str, Any]:
-        return {flag(name): getattr(self, name) for name in _DECISIVE}
+    def hyperparameters(self) -> dict[str, Any]:
+        return {flag(name): getattr(self, name) for name in options_of(Hyperparameters)}
 
     def learning_rate_at(self, step: int, steps: int) -> float:
-        """For the update that follows `step` finished ones, of `steps` in all."""
-        usual = 1e-3 if self.from_scratch else 2e-4 if self.lora_rank else 2e-5
-        peak = self.learning_rate or usual
+        """The learning rate of update `step`, counted from 0, in a run of `steps`."""
+        default = 1e-3 if self.from_scratch else 2e-4 if self.lora_rank else 2e-5
+        peak = self.learning_rate or default
         warmup = steps // 20 if self.warmup_steps is None else self.warmup_steps
         if step < warmup:
             return peak * (step + 1) / warmup
-        done = (step - warmup) / (steps - warmup)
-        shares = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-        return peak * shares[self.schedule]
+        progress = (step - warmup) / (steps - warmup)
+        factors = {
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+            "linear": 1 - progress,
+            "constant": 1,
+        }
+        return peak * factors[self.schedule]
 
 
 def flag(name: str) -> str:

@@ -22,7 +22,7 @@ Counts = NDArray[np.int64]
 
 _RECORD = np.dtype([("token", "<i4"), ("target", "?")])
 _BAD_ROWS_SHOWN = 20
-_USUAL_HOLDOUT, _FEWEST_TO_HOLD_OUT_FROM, _MOST_HELD_OUT = 0.05, 100, 256
+_DEFAULT_HOLDOUT, _MIN_SEQUENCES_FOR_HOLDOUT, _MAX_HELD_OUT = 0.05, 100, 256
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Corpus:
     def split(self, share: float | None, seed: int) -> tuple["Corpus", "Corpus | None"]:
         """The sequences to train on, and those held out."""
         if share is None:
-            usual = min(round(_USUAL_HOLDOUT * len(self)), _MOST_HELD_OUT)
-            count = usual if len(self) >= _FEWEST_TO_HOLD_OUT_FROM else 0
+            default = min(round(_DEFAULT_HOLDOUT * len(self)), _MAX_HELD_OUT)
+            count = default if len(self) >= _MIN_SEQUENCES_FOR_HOLDOUT else 0
         else:
             count = max(1, round(share * len(self))) if share else 0
         if not count:
@@ -60,19 +60,19 @@ class Corpus:
 
 def read_corpus(
     paths: Sequence[Path],
-    encoder: ExampleTokenizer,
-    options: TrainConfig,
+    tokenizer: ExampleTokenizer,
+    config: TrainConfig,
     *,
     max_length: int,
     vocab_size: int,
     tell: Callable[[str], None],
 ) -> Corpus:
-    """Tells of every row that is not trained on whole."""
-    expect = encoder.columns.names()
-    files = [open_data(path, expect=expect, encoding=options.encoding) for path in paths]
+    """Reports through `tell` the rows that are skipped, truncated or split."""
+    expect = tokenizer.columns.names()
+    files = [open_data(path, expect=expect, encoding=config.encoding) for path in paths]
     try:
-        with tempfile.TemporaryFile() as store:
-            writer = _Writer(store, encoder, max_length, vocab_size, options.skip_bad_rows, tell)
+        with tempfile.TemporaryFile() as out:
+            writer = _Writer(out, tokenizer, max_length, vocab_size, config.skip_bad_rows, tell)
             for file in files:
                 writer.add_file(file)
             return writer.finish(", ".join(map(str, paths)))
@@ -85,27 +85,27 @@ def read_corpus(
 class _Writer:
     def __init__(
         self,
-        store: IO[bytes],
-        encoder: ExampleTokenizer,
+        file: IO[bytes],
+        tokenizer: ExampleTokenizer,
         max_length: int,
         vocab_size: int,
         skip_bad_rows: bool,
         tell: Callable[[str], None],
     ) -> None:
-        self._store, self._encoder, self._tell = store, encoder, tell
+        self._file, self._tokenizer, self._log = file, tokenizer, tell
         self._max_length, self._vocab_size, self._skip_bad = max_length, vocab_size, skip_bad_rows
         self._lengths, self._targets = array("q"), array("q")
         self._digest = hashlib.sha256()
-        self._counts: Counter[str] = Counter()  # rows by what happened to them
-        self._first: dict[str, Location] = {}
+        self._events: Counter[str] = Counter()  # rows by what happened to them
+        self._first: dict[str, Location] = {}  # where each event first happened
         self._kinds: Counter[str] = Counter()
 
     def add_file(self, file: DataFile) -> None:
         as_document = file.format == "text"
         for note in file.notes:
-            self._tell(note)
+            self._log(note)
         self._kinds.clear()
-        rows = self._good(file.items())
+        rows = self._valid_rows(file.items())
         if as_document:
             self._add_document(file, rows)
         else:
@@ -114,71 +114,71 @@ class _Writer:
         if not self._kinds:
             raise DataError(f"{file.path} has no rows to train on")
         found = (f"{count:,} rows of {kind}" for kind, count in self._kinds.items())
-        self._tell(f"{file.path}: {'one text' if as_document else ', '.join(found)}")
+        self._log(f"{file.path}: {'one text' if as_document else ', '.join(found)}")
 
     def finish(self, name: str) -> Corpus:
-        for event, count in self._counts.items():
+        for event, count in self._events.items():
             rows = "1 row" if count == 1 else f"{count:,} rows"
-            self._tell(f"{rows} {event} (first: {self._first[event]})")
+            self._log(f"{rows} {event} (first: {self._first[event]})")
         if not self._lengths:
-            cut = any("--max-length" in event for event in self._counts)
+            cut = any("--max-length" in event for event in self._events)
             cause = f": the limit of {self._max_length} tokens cuts off every answer" if cut else ""
             raise DataError(f"{name} has no tokens to predict{cause}")
-        self._store.flush()
-        records = np.memmap(self._store, _RECORD, "r").view(np.ndarray)
+        self._file.flush()
+        records = np.memmap(self._file, _RECORD, "r").view(np.ndarray)
         lengths, targets = np.array(self._lengths), np.array(self._targets)
         self._digest.update(lengths.tobytes())
         starts = np.cumsum(lengths) - lengths
         return Corpus(records, starts, lengths, targets, self._digest.hexdigest())
 
-    def _good(self, items: Iterable[Row | BadRow]) -> Iterator[Row]:
+    def _valid_rows(self, items: Iterable[Row | BadRow]) -> Iterator[Row]:
         for item in items:
             if isinstance(item, BadRow):
-                self._refuse(item.place, item.cause)
+                self._reject(item.place, item.cause)
             else:
                 yield item
 
-    def _refuse(self, place: Location, cause: str) -> None:
+    def _reject(self, location: Location, cause: str) -> None:
         if not self._skip_bad:
-            raise place.error(f"{cause} (--skip-bad-rows leaves such rows out)")
-        if self._count("skipped as bad", place) <= _BAD_ROWS_SHOWN:
-            self._tell(f"{place}: skipped: {cause}")
+            raise location.error(f"{cause} (--skip-bad-rows leaves such rows out)")
+        if self._count("skipped as bad", location) <= _BAD_ROWS_SHOWN:
+            self._log(f"{location}: skipped: {cause}")
 
-    def _count(self, event: str, place: Location) -> int:
-        self._first.setdefault(event, place)
-        self._counts[event] += 1
-        return self._counts[event]
+    def _count(self, event: str, location: Location) -> int:
+        self._first.setdefault(event, location)
+        self._events[event] += 1
+        return self._events[event]
 
     def _add_document(self, file: DataFile, lines: Iterable[Row]) -> None:
-        if not self._encoder.columns.allow_plain_text:
+        if not self._tokenizer.columns.allow_plain_text:
             raise OptionError(
                 f"{file.path} is read as plain text, which has no --columns; "
                 "a table's name must end in .csv or .tsv"
             )
         rest: list[int] = []
-        for block in self._encoder.encode_document(lines):
+        for block in self._tokenizer.encode_document(lines):
             self._kinds["text"] = 1
-            self._check(block, str(file.path))
-            rest = self._write_pieces(rest + block)
+            self._check_ids(block, str(file.path))
+            rest = self._write_chunks(rest + block)
         self._write(rest)
 
     def _add_row(self, row: Row) -> None:
         try:
-            kind = self._encoder.columns.kind(row)
+            kind = self._tokenizer.columns.kind(row)
             if kind in ("chat messages", "user and assistant"):
-                _ = self._encoder.chat  # a missing or broken template is no fault of this row
+                _ = self._tokenizer.chat  # raises here: a bad template is not a bad row
         except PromptError as error:
-            return self._refuse(row.place, str(error))
+            return self._reject(row.place, str(error))
         try:
-            examples = self._encoder.encode(row, kind)
+            examples = self._tokenizer.encode(row, kind)
         except (PromptError, TemplateError) as error:
-            return self._refuse(row.place, str(error))
+            return self._reject(row.place, str(error))
         self._kinds[kind] += 1
 
         limit = f"{self._max_length:,} tokens (see --max-length)"
         events, written = set(), 0
         for example in examples:
-            self._check(example.tokens, str(row.place))
+            self._check_ids(example.tokens, str(row.place))
             written += self._add_example(example)
             if len(example.tokens) > self._max_length:
                 if example.targets is None:
@@ -195,10 +195,10 @@ class _Writer:
         if example.targets is not None:
             kept = slice(self._max_length)
             return self._write(example.tokens[kept], example.targets[kept])
-        return self._write(self._write_pieces(example.tokens))
+        return self._write(self._write_chunks(example.tokens))
 
-    def _write_pieces(self, tokens: list[int]) -> list[int]:
-        """Returns the last piece. They overlap by one token, so that each is predicted once."""
+    def _write_chunks(self, tokens: list[int]) -> list[int]:
+        """Returns the last chunk unwritten. Chunks overlap by a token, so each is a target once."""
         start = 0
         while len(tokens) - start > self._max_length:
             self._write(tokens[start : start + self._max_length])
@@ -211,16 +211,16 @@ class _Writer:
         records["target"][:1] = False
         count = int(records["target"].sum())
         if count:
-            self._store.write(records.tobytes())
+            self._file.write(records.tobytes())
             self._digest.update(records.tobytes())
             self._lengths.append(len(tokens))
             self._targets.append(count)
         return count > 0
 
-    def _check(self, tokens: list[int], place: str) -> None:
+    def _check_ids(self, tokens: list[int], location: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self._vocab_size:
                 raise DataError(
-                    f"{place}: token id {token} is outside the model's vocab_size of "
+                    f"{location}: token id {token} is outside the model's vocab_size of "
                     f"{self._vocab_size}; do the tokenizer and the model belong together?"
                 )

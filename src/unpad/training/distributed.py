@@ -1,4 +1,4 @@
-"""The processes that torchrun started, or this one alone, and the device of each."""
+"""The process group under torchrun, or a single process, and each rank's device."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -29,8 +29,8 @@ class DistributedEnv:
         distributed.all_reduce(totals)
         return totals.tolist()
 
-    def on_first(self, action: Callable[[], T]) -> T:
-        """Runs in the first process. All get its result or its error, so none is left waiting."""
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Runs `action` on rank 0, and broadcasts its result or error, so that no rank hangs."""
         outcome: list[Any] = [None, None]
         if self.rank == 0:
             try:
@@ -45,33 +45,32 @@ class DistributedEnv:
         return result
 
 
-def is_first_process() -> bool:
-    return not _launched() or os.environ["RANK"] == "0"
+def is_main_process() -> bool:
+    return not _under_torchrun() or os.environ["RANK"] == "0"
 
 
 @contextmanager
-def joined(device_name: str, threads: int | None) -> Iterator[DistributedEnv]:
-    launched = _launched()
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else 1
-    device = _device(device_name, int(os.environ.get("LOCAL_RANK", 0)) if launched else None)
+def init_distributed(device_name: str, threads: int | None) -> Iterator[DistributedEnv]:
+    torchrun = _under_torchrun()
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if torchrun else 1
+    device = _device(device_name, int(os.environ.get("LOCAL_RANK", 0)) if torchrun else None)
     if threads and threads > 4 * (os.cpu_count() or 1):
         raise OptionError(f"--threads {threads} is far more than the {os.cpu_count()} cores here")
     torch.set_num_threads(threads or max(1, usable_cores() // neighbours))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not launched:
+    if not torchrun:
         yield DistributedEnv(device)
         return
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        yield DistributedEnv(
-            device, distributed.get_rank(), distributed.get_world_size(), neighbours
-        )
+        rank, world_size = distributed.get_rank(), distributed.get_world_size()
+        yield DistributedEnv(device, rank, world_size, neighbours)
     finally:
         distributed.destroy_process_group()
 
 
-def _launched() -> bool:
+def _under_torchrun() -> bool:
     return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
@@ -84,8 +83,6 @@ def _device(name: str, local_rank: int | None) -> torch.device:
     if number and local_rank is not None:
         raise OptionError("under torchrun each process takes its own GPU: use --device cuda")
     index = int(number or local_rank or 0)
-    if index >= torch.cuda.device_count():
-        raise OptionError(
-            f"there is no cuda:{index}: PyTorch sees {torch.cuda.device_count()} GPUs"
-        )
+    if index >= (count := torch.cuda.device_count()):
+        raise OptionError(f"there is no cuda:{index}: PyTorch sees {count} GPUs")
     return torch.device("cuda", index)

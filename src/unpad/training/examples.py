@@ -1,4 +1,4 @@
-"""A row of a data file as token ids, with the ones to predict marked."""
+"""Turns a row of a data file into token ids and a loss mask."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from unpad.errors import OptionError, PromptError
 from unpad.text import Tokenizer
 from unpad.training.loss_mask import ChatEncoder
 
-# The fields of each kind of row, those it needs and those it may have. The first that fits wins.
+# Each kind of row: (required fields, optional fields). The first kind that fits is used.
 _KINDS = {
     "chat messages": (("messages",), ("tools",)),
     "prompt and completion": (("prompt", "completion"), ()),
@@ -28,11 +28,11 @@ _TEXT_BLOCK = 1 << 18  # characters tokenized at once
 @dataclass(frozen=True)
 class Example:
     tokens: list[int]
-    targets: list[bool] | None = None  # None for plain text, where every token is one
+    targets: list[bool] | None = None  # the loss mask; None trains on every token
 
 
 class Columns:
-    """Which field of a row plays which part, from `prompt=instruction+input,completion=output`."""
+    """The mapping that `--columns prompt=instruction+input,completion=output` gives."""
 
     def __init__(self, flag: str | None) -> None:
         self._sources: dict[str, str] = {}
@@ -115,21 +115,23 @@ class ExampleTokenizer:
     """Raises PromptError or TemplateError for a row that cannot be trained on."""
 
     def __init__(self, tokenizer: Tokenizer | None, eos: int | None, columns: Columns) -> None:
-        self._given_tokenizer, self._given_eos = tokenizer, eos
+        self._optional_tokenizer, self._optional_eos = tokenizer, eos
         self.columns = columns
 
     def encode(self, row: Row, kind: str) -> list[Example]:
-        """Nothing for an empty text. A conversation may need several examples."""
+        """An empty text gives no example, and a conversation may give several."""
         columns = self.columns
         if kind == "token ids":
             return [_from_ids(columns.items(row, "input_ids"), columns.items(row, "labels"))]
         if kind == "text":
             text = _as_text(columns.value(row, "text"), "text")
-            return [Example(self._closed(self._opening(text)))] if text.strip() else []
+            return [Example(self._with_eos(self._encode_start(text)))] if text.strip() else []
         if kind == "prompt and completion":
-            return [self._pair(columns.text(row, "prompt"), columns.text(row, "completion"))]
+            return [self._encode_pair(columns.text(row, "prompt"), columns.text(row, "completion"))]
         if kind == "chat messages":
-            messages = [_standard(message) for message in columns.items(row, "messages") or ()]
+            messages = [
+                _normalise_message(message) for message in columns.items(row, "messages") or ()
+            ]
         else:
             roles = ["system"] * bool(columns.value(row, "system")) + ["user", "assistant"]
             messages = [{"role": role, "content": columns.text(row, role)} for role in roles]
@@ -142,12 +144,12 @@ class ExampleTokenizer:
         for row in lines:
             # Blocks end before a line break, where tokenizers start a new token anyway.
             if len(block) > _TEXT_BLOCK:
-                yield self._following(before, block)
+                yield self._encode_after(before, block)
                 block, before = "", block[-1]
             block += "\n" * (row.place.line - last_line if last_line else 0) + row.fields["text"]
             last_line = row.place.line
         if block:
-            yield self._closed(self._following(before, block))
+            yield self._with_eos(self._encode_after(before, block))
 
     @cached_property
     def chat(self) -> ChatEncoder:
@@ -155,30 +157,30 @@ class ExampleTokenizer:
 
     @property
     def _tokenizer(self) -> Tokenizer:
-        if self._given_tokenizer is None:
+        if self._optional_tokenizer is None:
             raise OptionError("the model has no tokenizer; take another's with --tokenizer MODEL")
-        return self._given_tokenizer
+        return self._optional_tokenizer
 
     @property
     def _eos(self) -> int:
-        if self._given_eos is None:
+        if self._optional_eos is None:
             raise OptionError("the tokenizer has no end-of-sequence token to end documents with")
-        return self._given_eos
+        return self._optional_eos
 
-    def _pair(self, prompt: str, completion: str) -> Example:
+    def _encode_pair(self, prompt: str, completion: str) -> Example:
         # The prompt keeps the ids that it will have at inference, even if it ends inside a word.
-        given = self._opening(prompt)
-        answer = self._closed(self._following(prompt[-1], completion))
-        return Example(given + answer, [False] * len(given) + [True] * len(answer))
+        prefix = self._encode_start(prompt)
+        answer = self._with_eos(self._encode_after(prompt[-1], completion))
+        return Example(prefix + answer, [False] * len(prefix) + [True] * len(answer))
 
-    def _opening(self, text: str) -> list[int]:
+    def _encode_start(self, text: str) -> list[int]:
         tokens = self._tokenizer.encode(text)
         return tokens[:-1] if self._appends_eos else tokens
 
-    def _following(self, before: str, text: str) -> list[int]:
-        """The ids of a text that goes on from the character `before`, if there is one."""
+    def _encode_after(self, before: str, text: str) -> list[int]:
+        """The ids of `text` as it continues the character `before`, or starts a document."""
         if not before:
-            return self._opening(text)
+            return self._encode_start(text)
         # SentencePiece puts a space before a text on its own, but not before one that follows.
         for anchor in (before, "\n", "\0") if self._prepends_space else ():
             start = self._tokenizer.encode(anchor, add_special_tokens=False)
@@ -187,7 +189,7 @@ class ExampleTokenizer:
                 return tokens[len(start) :]
         return self._tokenizer.encode(text, add_special_tokens=False)
 
-    def _closed(self, tokens: list[int]) -> list[int]:
+    def _with_eos(self, tokens: list[int]) -> list[int]:
         return tokens if tokens[-1:] == [self._eos] else [*tokens, self._eos]
 
     @cached_property
@@ -208,16 +210,16 @@ def _as_text(value: Any, name: str) -> str:
     raise PromptError(f"{name!r} must be text, but is {json.dumps(value, default=repr):.60}")
 
 
-def _standard(message: Any) -> dict[str, Any]:
+def _normalise_message(message: Any) -> dict[str, Any]:
     """Also reads ShareGPT's `from` and `value`, and roles in capitals."""
     if not isinstance(message, Mapping):
         raise PromptError(f"a message has a role and content, but this is {message!r:.60}")
     renamed = {"from": "role", "value": "content"}
-    standard = {renamed.get(key.lower(), key.lower()): value for key, value in message.items()}
-    if isinstance(role := standard.get("role"), str):
+    normalised = {renamed.get(key.lower(), key.lower()): value for key, value in message.items()}
+    if isinstance(role := normalised.get("role"), str):
         role = role.strip().lower()
-        standard["role"] = _SHAREGPT_ROLES.get(role, role)
-    return standard
+        normalised["role"] = _SHAREGPT_ROLES.get(role, role)
+    return normalised
 
 
 def _from_ids(tokens: list[Any] | None, labels: Sequence[Any] | None) -> Example:
@@ -225,9 +227,7 @@ def _from_ids(tokens: list[Any] | None, labels: Sequence[Any] | None) -> Example
         raise PromptError(f"'input_ids' must be a list of whole numbers, not {tokens!r:.60}")
     if labels is None:
         return Example(tokens)
-    pairs = zip(tokens, labels, strict=False)
-    if len(labels) != len(tokens) or any(
-        label not in (id_, _IGNORED_LABEL) for id_, label in pairs
-    ):
+    wrong = (label not in (id_, _IGNORED_LABEL) for id_, label in zip(tokens, labels, strict=True))
+    if len(labels) != len(tokens) or any(wrong):
         raise PromptError("'labels' must repeat 'input_ids', with -100 where there is no target")
     return Example(tokens, [label != _IGNORED_LABEL for label in labels])

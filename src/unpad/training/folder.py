@@ -1,7 +1,7 @@
 """The output folder: a checkpoint that always loads, and what it takes to resume.
 
-The optimiser's state goes into a file named for its step. The weights then replace the old ones in
-one rename and say which step they are from, so a crash at any point leaves a matching pair.
+The optimiser's state goes into a file named for its step. The weights, which record their step,
+then replace the old ones in one rename, so a crash at any point leaves a matching pair.
 """
 
 import fcntl
@@ -23,9 +23,9 @@ from unpad.errors import CheckpointError, OptionError
 FORMAT_VERSION = 1
 WEIGHTS, RECORD, METRICS, PLOT = "model.safetensors", "training.json", "metrics.jsonl", "loss.png"
 
-_PARTIAL = ".partial"  # a folder, for whatever is not yet whole
+_PARTIAL = ".partial"  # a folder for files that are still being written
 _STATES = "resume"
-# Weights first, so that they never lie beside another model's config. What is not listed stays.
+# What a new run deletes. The weights go first, so that a crash never leaves them with a new config.
 _REPLACED = (
     WEIGHTS, "model.safetensors.index.json", RECORD, METRICS, PLOT, "config.json",
     "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
@@ -40,18 +40,19 @@ class CheckpointWriter:
         self._lock: int | None = None
 
     def check(self, *, resume: bool, overwrite: bool) -> None:
-        """Changes nothing, so it can come before the slow work."""
+        """Raises if the folder may not be used. Changes nothing, so it can precede slow work."""
         with self._writing():
             if not self.path.exists():
                 return
             if not self.path.is_dir():
                 raise OptionError(f"--out {self.path} is a file, not a folder")
-            ours = (self.path / RECORD).exists()
-            if set(os.listdir(self.path)) - {_PARTIAL} and not overwrite and not (resume and ours):
-                go_on = "--resume to go on with its run, " if ours else ""
+            has_run = (self.path / RECORD).exists()
+            empty = set(os.listdir(self.path)) <= {_PARTIAL}
+            if not (empty or overwrite or (resume and has_run)):
+                hint = "--resume to go on with its run, " if has_run else ""
                 what = "holds no run to resume" if resume else "is not empty"
                 raise OptionError(
-                    f"{self.path} {what}; use {go_on}another --out, "
+                    f"{self.path} {what}; use {hint}another --out, "
                     "or --overwrite to replace the checkpoint in it"
                 )
 
@@ -65,11 +66,11 @@ class CheckpointWriter:
             self.check(resume=resume, overwrite=overwrite)
             shutil.rmtree(self.path / _PARTIAL, ignore_errors=True)
             if resume and (self.path / RECORD).exists():
-                self._compare(run)
+                self._require_same_run(run)
             else:
                 for name in _REPLACED:
                     (self.path / name).unlink(missing_ok=True)
-                self._drop_states()
+                self._remove_states()
                 record = {"format_version": FORMAT_VERSION, "run": run}
                 self.write(RECORD, (json.dumps(record, indent=2) + "\n").encode())
             step = self._saved_step()
@@ -84,7 +85,7 @@ class CheckpointWriter:
             self._lock = None
 
     def save(self, step: int, weights: dict[str, Tensor], state: dict[str, Tensor]) -> None:
-        """A finished run has no state."""
+        """`state` is the optimiser's, and is empty once the run has finished."""
         metadata = {"format": "pt", "unpad_format_version": str(FORMAT_VERSION), "step": str(step)}
         with self._writing():
             with (self.path / METRICS).open("ab") as metrics:
@@ -92,12 +93,12 @@ class CheckpointWriter:
             if state:
                 self._replace(_state_name(step), lambda path: save_file(state, path, metadata))
             self._replace(WEIGHTS, lambda path: save_file(weights, path, metadata))
-            self._drop_states(but=_state_name(step))
+            self._remove_states(keep=_state_name(step))
 
     @contextmanager
     def saved_tensors(self, step: int) -> Iterator[Callable[[str], Tensor]]:
         with ExitStack() as stack:
-            files = [stack.enter_context(self._opened(n)) for n in (WEIGHTS, _state_name(step))]
+            files = [stack.enter_context(self._open(n)) for n in (WEIGHTS, _state_name(step))]
             owners = {name: file for file in files for name in file.keys()}  # noqa: SIM118
 
             def read(name: str) -> Tensor:
@@ -117,11 +118,11 @@ class CheckpointWriter:
             for line in file:
                 with suppress(ValueError, RecursionError):  # a crash can leave half a line
                     entry = json.loads(line)
-                    if isinstance(entry, dict) and "step" in entry and _are_figures(entry):
+                    if isinstance(entry, dict) and "step" in entry and _is_numeric(entry):
                         yield entry
 
     def rewind(self, step: int) -> None:
-        """Forgets the metrics that a run from this step will write again."""
+        """Deletes the metrics that a run from this step will write again."""
         kept = (e for e in self.history() if e["step"] < step + ("loss" in e))
         self.write(METRICS, "".join(json.dumps(entry) + "\n" for entry in kept).encode())
 
@@ -136,9 +137,9 @@ class CheckpointWriter:
             folder.mkdir(exist_ok=True)
         write(partial)
         partial.chmod(partial.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
-        _flush(partial)
+        _fsync(partial)
         partial.replace(target)
-        _flush(target.parent)
+        _fsync(target.parent)
 
     def _take_lock(self) -> None:
         descriptor = os.open(self.path, os.O_RDONLY)
@@ -151,7 +152,7 @@ class CheckpointWriter:
             pass  # some network file systems have no locks
         self._lock = descriptor
 
-    def _compare(self, run: Mapping[str, Any]) -> None:
+    def _require_same_run(self, run: Mapping[str, Any]) -> None:
         record = read_json(self.path / RECORD)
         self._check_version(record.get("format_version"), RECORD)
         saved = record["run"] if isinstance(record.get("run"), dict) else {}
@@ -166,14 +167,14 @@ class CheckpointWriter:
     def _saved_step(self) -> int:
         if not (self.path / WEIGHTS).exists():
             return 0
-        with self._opened(WEIGHTS) as file:
+        with self._open(WEIGHTS) as file:
             step = file.metadata().get("step", "")
         if not step.isdecimal() or len(step) > 18:
             raise CheckpointError(f"cannot resume: {self.path / WEIGHTS} does not name its step")
         return int(step)
 
     @contextmanager
-    def _opened(self, name: str) -> Iterator[Any]:
+    def _open(self, name: str) -> Iterator[Any]:
         try:
             file: Any = safe_open(self.path / name, "pt")
         except (OSError, SafetensorError) as error:
@@ -189,9 +190,9 @@ class CheckpointWriter:
                 f"and this unpad reads version {FORMAT_VERSION}"
             )
 
-    def _drop_states(self, but: str = "") -> None:
+    def _remove_states(self, keep: str = "") -> None:
         for path in (self.path / _STATES).glob("step-*.safetensors"):
-            if path != self.path / but:
+            if path != self.path / keep:
                 path.unlink()
         with suppress(OSError):
             (self.path / _STATES).rmdir()
@@ -205,7 +206,7 @@ class CheckpointWriter:
             raise CheckpointError(f"cannot write to {self.path}: {cause}") from None
 
 
-def _are_figures(entry: Mapping[str, Any]) -> bool:
+def _is_numeric(entry: Mapping[str, Any]) -> bool:
     return all(type(value) in (int, float) and abs(value) < 1e300 for value in entry.values())
 
 
@@ -213,7 +214,7 @@ def _state_name(step: int) -> str:
     return f"{_STATES}/step-{step}.safetensors"
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""The model that a run starts from, and the files that describe the one that it ends with."""
+"""The model that a run starts from, and the config and tokenizer files of its output."""
 
 import json
 from contextlib import suppress
@@ -22,66 +22,66 @@ class InitialModel:
     model: Model
     tokenizer_source: Checkpoint
     tokenizer: Tokenizer | None
-    own_token_ids: bool  # whether the config's ids are known to be this tokenizer's
+    config_ids_valid: bool  # the config's BOS and EOS ids belong to this tokenizer
 
     @classmethod
-    def open(cls, options: TrainConfig) -> "InitialModel":
-        checkpoint = source = open_checkpoint(options.model, weights=not options.from_scratch)
-        if options.tokenizer:
-            source = open_checkpoint(options.tokenizer, weights=False)
-        tokenizer = load_tokenizer(source, options.chat_template)
-        if tokenizer is None and (options.tokenizer or options.chat_template):
+    def open(cls, config: TrainConfig) -> "InitialModel":
+        checkpoint = source = open_checkpoint(config.model, weights=not config.from_scratch)
+        if config.tokenizer:
+            source = open_checkpoint(config.tokenizer, weights=False)
+        tokenizer = load_tokenizer(source, config.chat_template)
+        if tokenizer is None and (config.tokenizer or config.chat_template):
             raise OptionError(f"{source.name} has no tokenizer; take another's with --tokenizer")
-        if options.from_scratch and "vocab_size" not in checkpoint.config:
+        if config.from_scratch and "vocab_size" not in checkpoint.config:
             if tokenizer is None:
                 raise OptionError(f"{checkpoint.name} has no vocab_size; give it a --tokenizer")
-            config = {**checkpoint.config, "vocab_size": tokenizer.vocab_size}
-            checkpoint = replace(checkpoint, config=config)
+            values = {**checkpoint.config, "vocab_size": tokenizer.vocab_size}
+            checkpoint = replace(checkpoint, config=values)
         model = load_model(
             checkpoint,
-            random_weights=options.from_scratch,
-            context=options.max_length or options.batch_tokens,
+            random_weights=config.from_scratch,
+            context=config.max_length or config.batch_tokens,
             for_saving=True,
-            mtp="trained" if options.mtp_weight else "skip",
+            mtp="trained" if config.mtp_weight else "skip",
         )
-        own = tokenizer is None or not (options.tokenizer or options.from_scratch)
-        return cls(checkpoint, model, source, tokenizer, own)
+        ids_valid = tokenizer is None or not (config.tokenizer or config.from_scratch)
+        return cls(checkpoint, model, source, tokenizer, ids_valid)
 
     @property
     def eos(self) -> int | None:
         named = self.tokenizer.eos_token_id if self.tokenizer else None
-        return next(iter(self._listed_ends()), None) if named is None else named
+        return next(iter(self._listed_eos_ids()), None) if named is None else named
 
-    def side_files(self) -> dict[str, bytes]:
-        """Everything of the trained checkpoint but its weights, by file name."""
+    def config_files(self) -> dict[str, bytes]:
+        """All files of the trained checkpoint except its weights, by name."""
         config = {key: value for key, value in self.model.config.items() if key not in _STALE_KEYS}
         config["dtype"] = "float32"
         if config.get("rescale_prenorm_residual"):
-            # It is meant for new weights, but transformers also scales the ones that it loads.
+            # Meant for initialisation, but transformers also rescales the weights that it loads.
             config["rescale_prenorm_residual"] = False
         generation = dict(self.checkpoint.generation_defaults)
         if self.tokenizer:
-            if not self.own_token_ids or self.checkpoint.format == "gguf":
+            if not self.config_ids_valid or self.checkpoint.format == "gguf":
                 bos = self.tokenizer.bos_token_id
                 config |= {"bos_token_id": bos, "eos_token_id": self.eos, "pad_token_id": None}
                 generation["bos_token_id"] = bos
-            generation["eos_token_id"] = self._ends(self.tokenizer) or None
+            generation["eos_token_id"] = self._eos_ids(self.tokenizer) or None
         generation["pad_token_id"] = config.get("pad_token_id")
         files = {"config.json": _json(config), "generation_config.json": _json(generation)}
         return files | self._tokenizer_files()
 
-    def _listed_ends(self) -> list[int]:
-        trusted = self.own_token_ids or self.tokenizer_source.path != self.checkpoint.path
+    def _listed_eos_ids(self) -> list[int]:
+        trusted = self.config_ids_valid or self.tokenizer_source.path != self.checkpoint.path
         return self.tokenizer_source.generation_defaults.get("eos_token_id", []) if trusted else []
 
-    def _ends(self, tokenizer: Tokenizer) -> list[int]:
-        ends = [self.eos, *self._listed_ends()]
-        with suppress(TemplateError):  # there is no template, or it is one that no chat can use
-            ends.insert(0, end_of_turn(tokenizer, self.eos))
-        return [end for end in dict.fromkeys(ends) if end is not None]
+    def _eos_ids(self, tokenizer: Tokenizer) -> list[int]:
+        ids = [self.eos, *self._listed_eos_ids()]
+        with suppress(TemplateError):  # no chat template, or a broken one
+            ids.insert(0, end_of_turn(tokenizer, self.eos))
+        return [id_ for id_ in dict.fromkeys(ids) if id_ is not None]
 
     def _tokenizer_files(self) -> dict[str, bytes]:
-        """Written anew: copies would lean on defaults of the model type that they came with."""
+        """Serialised, not copied: the originals may rely on their own model type's defaults."""
         source = self.tokenizer_source
         spec = read_spec(source)
         if spec is None or self.tokenizer is None:
@@ -102,8 +102,8 @@ class InitialModel:
             files["chat_template.jinja"] = template.encode()
         if "tool_use" in spec.templates and template == spec.templates.get("default"):
             files["additional_chat_templates/tool_use.jinja"] = spec.templates["tool_use"].encode()
-        if (pieces := source.path / "tokenizer.model").is_file():  # llama.cpp's converter reads it
-            files[pieces.name] = pieces.read_bytes()
+        if (path := source.path / "tokenizer.model").is_file():  # llama.cpp's converter reads it
+            files[path.name] = path.read_bytes()
         return files
 
 

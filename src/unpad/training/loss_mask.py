@@ -1,6 +1,6 @@
-"""Finds the assistant's tokens in a rendered conversation.
+"""The loss mask of a conversation: which of its tokens the assistant wrote.
 
-Few templates mark them, so each answer is found as what its message adds to the prompt for it.
+Few templates mark them, so an answer is the text that its message adds to its generation prompt.
 """
 
 from collections.abc import Mapping, Sequence
@@ -34,29 +34,29 @@ def end_of_turn(tokenizer: Tokenizer, eos: int | None) -> int | None:
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, eos: int) -> None:
         self._tokenizer = tokenizer
-        ending = end_of_turn(tokenizer, eos)
-        self._template_ends_turns = ending is not None
-        self._ending = tokenizer.decode([eos if ending is None else ending]).strip()
+        eot = end_of_turn(tokenizer, eos)
+        self._template_ends_turns = eot is not None
+        self._eot_text = tokenizer.decode([eos if eot is None else eot]).strip()
 
     def encode(
         self, messages: Messages, tools: Messages | None
     ) -> list[tuple[list[int], list[bool]]]:
-        """Token ids, and which of them are answers.
+        """Token ids and loss mask, usually of one sequence.
 
-        Usually that is one sequence. Where the template rewrites earlier turns, an answer that the
-        whole conversation does not show as it was generated gets a sequence of its own.
+        Some templates rewrite earlier turns, for example to drop their reasoning. An answer that
+        differs in the full conversation from how it was generated gets a sequence of its own.
         """
-        whole = self._render(messages, tools)
+        full_text = self._render(messages, tools)
         spans: dict[str, list[tuple[int, int]]] = {}
-        for index in reversed(_answers(messages)):
+        for index in reversed(_answer_indices(messages)):
             turn, start = self._turn(messages[:index], messages[index], tools)
             if not self._template_ends_turns:
-                turn += self._ending  # or the model would never learn to stop
-            elif (at := turn.rfind(self._ending, start)) >= 0:
-                turn = turn[: at + len(self._ending)]
-            text = next((text for text in (whole, *spans) if text.startswith(turn)), turn)
+                turn += self._eot_text  # or the model would never learn to stop
+            elif (at := turn.rfind(self._eot_text, start)) >= 0:
+                turn = turn[: at + len(self._eot_text)]
+            text = next((text for text in (full_text, *spans) if text.startswith(turn)), turn)
             spans.setdefault(text, []).append((start, len(turn)))
-        return [self._marked(text, found) for text, found in reversed(spans.items())]
+        return [self._mask(text, found) for text, found in reversed(spans.items())]
 
     def _turn(
         self, history: Messages, answer: Mapping[str, Any], tools: Messages | None
@@ -64,18 +64,18 @@ class ChatEncoder:
         """The text up to the answer's end, and where the answer starts in it."""
         prompt = self._render(history, tools, prompt=True)
         turn = self._render([*history, answer], tools)
-        start = _shared(prompt, turn)
+        start = _common_prefix(prompt, turn)
         if start == len(prompt) or start >= len(self._render(history, tools)):
             return turn, start
-        # The answer changes how its own question is written: Mistral's system message moves.
+        # Adding the answer changed how the history is rendered: Mistral's system message moves.
         opening = self._render([*history, _ANSWER], tools).rpartition(_PROBE)[0]
-        return prompt + turn[_shared(opening, turn) :], len(prompt)
+        return prompt + turn[_common_prefix(opening, turn) :], len(prompt)
 
-    def _marked(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[bool]]:
+    def _mask(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[bool]]:
         tokens = self._ids(text)
         targets = [False] * len(tokens)
         for span in spans:
-            start, stop = (_shared(self._ids(text[:edge]), tokens) for edge in span)
+            start, stop = (_common_prefix(self._ids(text[:edge]), tokens) for edge in span)
             targets[start:stop] = [True] * (stop - start)
         return tokens, targets
 
@@ -86,8 +86,8 @@ class ChatEncoder:
         return self._tokenizer.render_chat(messages, tools=tools, add_generation_prompt=prompt)
 
 
-def _answers(messages: Messages) -> list[int]:
-    """Not a greeting that opens the chat, nor a message with OpenAI's `"weight": 0`."""
+def _answer_indices(messages: Messages) -> list[int]:
+    """Assistant messages to train on: not the first message, nor one with `"weight": 0`."""
     found = []
     for index, message in enumerate(messages):
         if message["role"] not in _ROLES:  # a misspelt answer would go untrained
@@ -101,7 +101,7 @@ def _answers(messages: Messages) -> list[int]:
     return found
 
 
-def _shared(a: Sequence[object], b: Sequence[object]) -> int:
+def _common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     """The length of the common prefix."""
     if b[: len(a)] == a:
         return len(a)

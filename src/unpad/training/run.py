@@ -1,4 +1,4 @@
-"""A training run from its options to its checkpoint."""
+"""The training loop: data, steps, evaluation and checkpoints."""
 
 import hashlib
 import math
@@ -16,14 +16,14 @@ from unpad.models.weight_mapper import has_mtp
 from unpad.training.batches import BatchSchedule
 from unpad.training.config import TrainConfig
 from unpad.training.corpus import Corpus, read_corpus
-from unpad.training.distributed import DistributedEnv, joined
+from unpad.training.distributed import DistributedEnv, init_distributed
 from unpad.training.examples import Columns, ExampleTokenizer
 from unpad.training.folder import PLOT, CheckpointWriter
 from unpad.training.initial_model import InitialModel
 from unpad.training.plot import loss_plot
 from unpad.training.trainer import Trainer
 
-SAVE_SECONDS = 300
+_SAVE_SECONDS = 300
 _EVALUATIONS = 10
 
 
@@ -34,7 +34,7 @@ class Callback(Protocol):
         """`entry` is a line of the metrics file."""
 
     def wants_to_stop(self) -> bool:
-        """Asked once a step. The run then saves, and can be resumed."""
+        """Called once a step. If True, the run saves and stops, and can be resumed."""
 
 
 @dataclass(frozen=True)
@@ -49,26 +49,26 @@ class Summary:
     padding_saved: float  # the share of padded batches that would have been padding
 
     @classmethod
-    def of(cls, folder: CheckpointWriter, finished: bool) -> "Summary":
+    def of(cls, writer: CheckpointWriter, finished: bool) -> "Summary":
         last: dict[str, Any] = {}
         totals = dict.fromkeys(("tokens", "padded_tokens", "seconds"), 0)
-        for entry in folder.history():
+        for entry in writer.history():
             last |= entry
             totals = {name: total + entry.get(name, 0) for name, total in totals.items()}
         tokens, padded, seconds = totals.values()
         losses = last.get("loss"), last.get("held_out_loss")
         rate, saved = tokens / seconds if seconds else None, 1 - tokens / padded if padded else 0.0
-        return cls(str(folder.path), finished, last.get("step", 0), *losses, tokens, rate, saved)
+        return cls(str(writer.path), finished, last.get("step", 0), *losses, tokens, rate, saved)
 
 
-def train(options: TrainConfig, observer: Callback) -> Summary:
-    """Under torchrun, every process calls this with the same options."""
+def train(config: TrainConfig, callback: Callback) -> Summary:
+    """Under torchrun, every rank calls this with the same config."""
     with (
-        joined(options.device, options.threads) as cluster,
-        closing(CheckpointWriter(options.out.expanduser())) as folder,
+        init_distributed(config.device, config.threads) as env,
+        closing(CheckpointWriter(config.out.expanduser())) as writer,
     ):
         try:
-            return _Run(options, observer, cluster, folder).finish()
+            return _Run(config, callback, env, writer).run()
         except (MemoryError, RuntimeError) as error:
             exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
             if not exhausted and "can't allocate memory" not in str(error):
@@ -81,118 +81,104 @@ def train(options: TrainConfig, observer: Callback) -> Summary:
 
 class _Run:
     def __init__(
-        self,
-        options: TrainConfig,
-        observer: Callback,
-        cluster: DistributedEnv,
-        folder: CheckpointWriter,
-    ):
-        self._options, self._observer = options, observer
-        self._cluster, self._folder = cluster, folder
-        permits = {"resume": options.resume, "overwrite": options.overwrite}
-        cluster.on_first(lambda: folder.check(**permits))
-        columns = Columns(options.columns)
-        base = InitialModel.open(options)
-        _refuse_own_input(folder.path, base)
-        if "frequency_divisors" in (base.model.config.get("rope_parameters") or {}):
-            observer.tell(
-                "this GGUF file gives its RoPE scaling as a table, which only unpad will read from "
-                "the result; for transformers, start from the safetensors checkpoint"
-            )
-        if not options.mtp_weight and has_mtp(base.checkpoint):
-            observer.tell("the model's MTP head is left out; --mtp-weight 0.3 trains and keeps it")
-        self._corpus, self._held_out = self._read(
-            base, ExampleTokenizer(base.tokenizer, base.eos, columns)
+        self, config: TrainConfig, callback: Callback, env: DistributedEnv, writer: CheckpointWriter
+    ) -> None:
+        self._config, self._callback, self._env, self._writer = config, callback, env, writer
+        mode = {"resume": config.resume, "overwrite": config.overwrite}
+        env.on_main(lambda: writer.check(**mode))
+        columns = Columns(config.columns)
+        initial = InitialModel.open(config)
+        _refuse_overwriting_input(writer.path, initial)
+        if not config.mtp_weight and has_mtp(initial.checkpoint):
+            callback.tell("the model's MTP head is left out; --mtp-weight 0.3 trains and keeps it")
+        self._corpus, self._held_out = self._read(initial, columns)
+        lengths, budget = self._corpus.lengths, config.batch_tokens
+        self._schedule = BatchSchedule(
+            lengths, budget, config.seed, epochs=config.epochs, steps=config.steps
         )
-        self._plan = BatchSchedule(
-            self._corpus.lengths,
-            options.batch_tokens,
-            options.seed,
-            epochs=options.epochs,
-            steps=options.steps,
-        )
-        # Whatever can be refused comes before the folder is touched.
-        self._learner = Trainer(base.model, options, cluster)
-        run = {"the model": _digest(base, options), "the tokenized data": self._corpus.digest}
-        run |= options.decisive()
-        self._saved = cluster.on_first(lambda: folder.start(run, base.side_files(), **permits))
+        # Every check of the input comes before the output folder is changed.
+        self._trainer = Trainer(initial.model, config, env)
+        model, data = _model_digest(initial, config), self._corpus.digest
+        run = {"the model": model, "the tokenized data": data} | config.hyperparameters()
+        self._saved_step = env.on_main(lambda: writer.start(run, initial.config_files(), **mode))
         self._saved_at = time.monotonic()
 
-    def finish(self) -> Summary:
-        done, steps, folder = self._saved, self._plan.steps, self._folder
+    def run(self) -> Summary:
+        done, steps, writer = self._saved_step, self._schedule.steps, self._writer
         if done == steps:
-            self._observer.tell(f"the run in {folder.path} had already finished")
-            return self._cluster.on_first(lambda: Summary.of(folder, True))
+            self._callback.tell(f"the run in {writer.path} had already finished")
+            return self._env.on_main(lambda: Summary.of(writer, True))
         if done:
-            with folder.saved_tensors(done) as read:
-                self._learner.restore(read, done)
-        self._cluster.on_first(lambda: folder.rewind(done))
-        self._introduce()
+            with writer.saved_tensors(done) as read:
+                self._trainer.restore(read, done)
+        self._env.on_main(lambda: writer.rewind(done))
+        self._log_setup()
         try:
             finished = self._loop()
         except NumericalError as error:
-            kept = f"The checkpoint of step {self._saved} is intact" if self._saved else ""
-            raise NumericalError(
-                f"{error}. {kept or 'No checkpoint was written'}; try a lower --learning-rate"
-            ) from None
-        return self._cluster.on_first(lambda: Summary.of(folder, finished))
+            intact = f"The checkpoint of step {self._saved_step} is intact"
+            kept = intact if self._saved_step else "No checkpoint was written"
+            raise NumericalError(f"{error}. {kept}; try a lower --learning-rate") from None
+        return self._env.on_main(lambda: Summary.of(writer, finished))
 
-    def _read(self, base: InitialModel, encoder: ExampleTokenizer) -> tuple[Corpus, Corpus | None]:
-        options, context = self._options, base.model.context
-        if (options.max_length or 0) > context:
-            raise OptionError(f"--max-length {options.max_length} is past the context of {context}")
+    def _read(self, initial: InitialModel, columns: Columns) -> tuple[Corpus, Corpus | None]:
+        tokenizer = ExampleTokenizer(initial.tokenizer, initial.eos, columns)
+        config, context = self._config, initial.model.context
+        if (config.max_length or 0) > context:
+            raise OptionError(f"--max-length {config.max_length} is past the context of {context}")
 
         def read(paths: Sequence[Path]) -> Corpus:
             return read_corpus(
                 paths,
-                encoder,
-                options,
-                max_length=options.max_length or min(context, options.batch_tokens),
-                vocab_size=base.model.vocab_size,
-                tell=self._observer.tell,
+                tokenizer,
+                config,
+                max_length=config.max_length or min(context, config.batch_tokens),
+                vocab_size=initial.model.vocab_size,
+                tell=self._callback.tell,
             )
 
-        if options.eval_data:
-            return read(options.data), read([options.eval_data])
-        return read(options.data).split(options.holdout, options.seed)
+        if config.eval_data:
+            return read(config.data), read([config.eval_data])
+        return read(config.data).split(config.holdout, config.seed)
 
-    def _introduce(self) -> None:
-        corpus, cluster, tell = self._corpus, self._cluster, self._observer.tell
+    def _log_setup(self) -> None:
+        corpus, env, tell = self._corpus, self._env, self._callback.tell
         held_out = f"{len(self._held_out):,} more" if self._held_out else "none"
         tell(
             f"{len(corpus):,} sequences with {corpus.lengths.sum():,} tokens and "
             f"{corpus.targets.sum():,} targets; {held_out} held out"
         )
-        count = sum(parameter.numel() for parameter in self._learner.trained.values())
-        place = f"{cluster.size} processes" if cluster.size > 1 else cluster.device
+        count = sum(parameter.numel() for parameter in self._trainer.trained.values())
+        where = f"{env.size} processes" if env.size > 1 else env.device
         tell(
-            f"training {count:,} parameters on {place} in "
-            f"{str(self._learner.dtype).removeprefix('torch.')} for {self._plan.steps:,} steps"
-            + (f", from step {self._saved:,}" if self._saved else "")
+            f"training {count:,} parameters on {where} in "
+            f"{str(self._trainer.dtype).removeprefix('torch.')} for {self._schedule.steps:,} steps"
+            + (f", from step {self._saved_step:,}" if self._saved_step else "")
         )
 
     def _loop(self) -> bool:
-        """Weights are saved only once they have given a finite loss, so saving lags by a pass."""
-        options, learner, steps = self._options, self._learner, self._plan.steps
-        corpus, eval_every = self._corpus, options.eval_every or math.ceil(steps / _EVALUATIONS)
-        for done, (epoch, indices) in enumerate(self._plan.after(self._saved), self._saved):
+        """Saves between the backward pass and the update: those weights gave a finite loss."""
+        config, trainer, steps = self._config, self._trainer, self._schedule.steps
+        corpus, eval_every = self._corpus, config.eval_every or math.ceil(steps / _EVALUATIONS)
+        first = self._saved_step
+        for done, (epoch, indices) in enumerate(self._schedule.remaining(first), first):
             if done % eval_every == 0:
                 self._evaluate(done)
             started = time.perf_counter()
-            losses, norm = learner.find_gradients(corpus, indices, done)
+            losses, norm = trainer.find_gradients(corpus, indices, done)
             seconds = time.perf_counter() - started
             _require_finite(sum(losses.values()), f"the loss of step {done + 1}")
             _require_finite(norm, f"the gradient's norm in step {done + 1}")
 
-            stop, due = self._cluster.sum([self._observer.wants_to_stop(), self._is_due(done)])
-            if (stop or due) and done > self._saved:
+            stop, due = self._env.sum([self._callback.wants_to_stop(), self._is_save_due(done)])
+            if (stop or due) and done > self._saved_step:
                 self._save(done)
             if stop:
                 return False
 
             started = time.perf_counter()
-            learning_rate = options.learning_rate_at(done, steps)
-            learner.update(learning_rate)
+            learning_rate = config.learning_rate_at(done, steps)
+            trainer.update(learning_rate)
             lengths = corpus.lengths[indices]
             self._log(
                 step=done + 1,
@@ -208,38 +194,38 @@ class _Run:
         if self._held_out:
             self._evaluate(steps)
         else:
-            losses = learner.evaluate(corpus, indices)
+            losses = trainer.evaluate(corpus, indices)
             _require_finite(sum(losses.values()), "the loss after the last step")
         self._save(steps)
         return True
 
-    def _is_due(self, done: int) -> bool:
-        if every := self._options.save_every:
+    def _is_save_due(self, done: int) -> bool:
+        if every := self._config.save_every:
             return done % every == 0
-        return time.monotonic() - self._saved_at > SAVE_SECONDS
+        return time.monotonic() - self._saved_at > _SAVE_SECONDS
 
     def _evaluate(self, done: int) -> None:
         if self._held_out:
-            losses = self._learner.evaluate(self._held_out, range(len(self._held_out)))
+            losses = self._trainer.evaluate(self._held_out, range(len(self._held_out)))
             _require_finite(sum(losses.values()), f"the held-out loss after step {done}")
             self._log(step=done, **{f"held_out_{name}": loss for name, loss in losses.items()})
 
     def _log(self, **entry: float) -> None:
-        self._cluster.on_first(lambda: self._folder.log(entry))
-        self._observer.measured(entry, self._plan.steps)
+        self._env.on_main(lambda: self._writer.log(entry))
+        self._callback.measured(entry, self._schedule.steps)
 
     def _save(self, done: int) -> None:
-        weights = self._learner.merged_weights()
-        state = self._learner.state() if done < self._plan.steps else {}
-        self._cluster.on_first(lambda: self._folder.save(done, weights, state))
-        self._cluster.on_first(self._plot)
-        self._saved, self._saved_at = done, time.monotonic()
+        weights = self._trainer.merged_weights()
+        state = self._trainer.state() if done < self._schedule.steps else {}
+        self._env.on_main(lambda: self._writer.save(done, weights, state))
+        self._env.on_main(self._plot)
+        self._saved_step, self._saved_at = done, time.monotonic()
 
     def _plot(self) -> None:
         try:
-            self._folder.write(PLOT, loss_plot(self._folder.history()))
+            self._writer.write(PLOT, loss_plot(self._writer.history()))
         except ImportError:
-            self._observer.tell(f"no {PLOT}: matplotlib is not installed")
+            self._callback.tell(f"no {PLOT}: matplotlib is not installed")
 
 
 def _require_finite(value: float, what: str) -> None:
@@ -247,15 +233,15 @@ def _require_finite(value: float, what: str) -> None:
         raise NumericalError(f"{what} is {value}")
 
 
-def _refuse_own_input(out: Path, base: InitialModel) -> None:
-    for source in (base.checkpoint, base.tokenizer_source):
+def _refuse_overwriting_input(out: Path, initial: InitialModel) -> None:
+    for source in (initial.checkpoint, initial.tokenizer_source):
         if out.exists() and out.samefile(source.path):
             raise OptionError(f"--out {out} holds {source.name}, which this run reads; use another")
 
 
-def _digest(base: InitialModel, options: TrainConfig) -> str:
-    """Of the config and a row of each weight: enough to tell two checkpoints of one shape apart."""
-    digest = hashlib.sha256(repr(sorted(base.model.config.items())).encode())
-    for source in () if options.from_scratch else base.model.weights.values():
+def _model_digest(initial: InitialModel, config: TrainConfig) -> str:
+    """Hashes the config and one row of each weight, which tells checkpoints of a shape apart."""
+    digest = hashlib.sha256(repr(sorted(initial.model.config.items())).encode())
+    for source in () if config.from_scratch else initial.model.weights.values():
         digest.update(source.open()(0, 1).tobytes())
     return digest.hexdigest()
