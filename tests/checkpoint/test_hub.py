@@ -157,7 +157,7 @@ def test_pickles_and_remote_code_are_refused_before_any_weights_come(hub):
     assert set(hub.sent) == {"config.json"}
 
 
-def test_an_interrupted_download_goes_on_where_it_stopped(hub):
+def test_an_interrupted_download_resumes(hub):
     write_folder(hub.folder, sharded=True)
     hub.refusals["model-00002-of-00003.safetensors"] = ""
     with pytest.raises(CheckpointError, match=r"could not download model-00002.*: 403"):
@@ -176,7 +176,7 @@ def test_a_cache_that_another_client_filled_in_part_is_completed(hub):
     assert tokenizer.exists()
 
 
-def test_a_silent_hub_is_given_up_on(hub, monkeypatch):
+def test_a_hub_that_does_not_answer_times_out(hub, monkeypatch):
     write_folder(hub.folder)
     open_checkpoint(REPO)
     shutil.rmtree(next(hub.cache.glob("*/unpad")))
@@ -229,7 +229,7 @@ def test_a_typo_inside_a_local_folder_is_reported_as_a_path(hub, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "gguf"])
-def test_a_preview_has_the_headers_and_caches_no_weights(hub, tmp_path, kind):
+def test_fetching_only_headers_caches_no_weights(hub, tmp_path, kind):
     table = np.ones((4096, 1024), np.float32)
     if kind == "gguf":
 
@@ -243,10 +243,10 @@ def test_a_preview_has_the_headers_and_caches_no_weights(hub, tmp_path, kind):
         (hub.folder / "config.json").write_text('{"model_type": "llama"}')
         safetensors.numpy.save_file({"table": table}, hub.folder / "model.safetensors")
 
-    preview = open_checkpoint(REPO, previews=tmp_path / "previews")
-    assert preview.tensors["table"].shape == table.shape
-    assert not preview.tensors["table"].read(4095).any()
+    checkpoint = open_checkpoint(REPO, previews=tmp_path / "headers")
+    assert checkpoint.tensors["table"].shape == table.shape
+    assert not checkpoint.tensors["table"].read(4095).any()
     assert not hub.cache.exists()
     if kind == "gguf":
-        assert len(preview.config["long"]) == 40000
-        assert preview.tensors["rope_freqs.weight"].to_float32().tolist() == [2, 3]
+        assert len(checkpoint.config["long"]) == 40000
+        assert checkpoint.tensors["rope_freqs.weight"].to_float32().tolist() == [2, 3]

@@ -13,10 +13,10 @@ from unpad.errors import CheckpointError, UnpadError, UnsupportedError
 from unpad.models import load_model
 
 
-def join(tensors, whole, *parts, axis=0):
+def fuse(tensors, fused, *parts, axis=0):
     for name in [name for name in tensors if f".{parts[-1]}." in name]:
         pieces = [tensors.pop(name.replace(parts[-1], part)) for part in parts]
-        tensors[name.replace(parts[-1], whole)] = np.concatenate(pieces, axis)
+        tensors[name.replace(parts[-1], fused)] = np.concatenate(pieces, axis)
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -51,24 +51,24 @@ def test_a_quantised_file_has_the_bits_of_quantising_at_load(name):
         assert np.array_equal(stored.logits(ids), at_load.logits(ids))
 
 
-def test_joined_tensors_are_cut_apart():
-    def join_delta_net(metadata, tensors):
-        join(tensors, "attn_qkv_gate", "attn_qkv", "attn_gate")
-        join(tensors, "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
-        join(tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")
-        join(tensors, "ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", axis=1)
+def test_fused_tensors_are_split():
+    def fuse_delta_net(metadata, tensors):
+        fuse(tensors, "attn_qkv_gate", "attn_qkv", "attn_gate")
+        fuse(tensors, "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
+        fuse(tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")
+        fuse(tensors, "ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", axis=1)
 
-    def join_attention(metadata, tensors):
-        join(tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")
+    def fuse_attention(metadata, tensors):
+        fuse(tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")
 
-    tiny("qwen3_5_moe").check(write_model(tiny("qwen3_5_moe"), edit=join_delta_net))
+    tiny("qwen3_5_moe").check(write_model(tiny("qwen3_5_moe"), edit=fuse_delta_net))
     for name in ("llama", "qwen2"):
-        tiny(name).check(write_model(tiny(name), edit=join_attention))
+        tiny(name).check(write_model(tiny(name), edit=fuse_attention))
 
 
 @pytest.mark.parametrize("stored", [True, False])
 def test_a_multi_token_prediction_head_is_left_out(stored):
-    def add_lm_head(metadata, tensors):
+    def add_mtp_head(metadata, tensors):
         metadata["block_count"] += 1
         metadata["nextn_predict_layers"] = 1
         metadata["attention.recurrent_layers"].append(False)
@@ -78,7 +78,7 @@ def test_a_multi_token_prediction_head_is_left_out(stored):
             }
             tensors["blk.3.nextn.eh_proj.weight"] = np.ones((96, 192), np.float32)
 
-    tiny("qwen3_5").check(write_model(tiny("qwen3_5"), edit=add_lm_head))
+    tiny("qwen3_5").check(write_model(tiny("qwen3_5"), edit=add_mtp_head))
 
 
 def test_gemma_4_may_keep_the_keys_of_layers_that_share():

@@ -97,10 +97,10 @@ def _save(tokenizer, tokenizer_config, script=()):
         return rng.standard_normal((rows, WIDTH), np.float32) * np.float32(scale)
 
     embedding, head = random(size, 1), random(size, 0.2)
-    for place, (token, following) in enumerate(pairwise(script)):
-        embedding[token] = 1000 * np.eye(WIDTH)[place]
+    for index, (token, following) in enumerate(pairwise(script)):
+        embedding[token] = 1000 * np.eye(WIDTH)[index]
         head[following] = 0
-        head[following, place] = 4
+        head[following, index] = 4
     weights = {"model.embed_tokens.weight": embedding, "lm_head.weight": head}
     for name in ("q", "k", "v", "o"):
         weights[f"model.layers.0.self_attn.{name}_proj.weight"] = random(WIDTH, 0.2)

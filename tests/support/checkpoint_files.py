@@ -44,10 +44,10 @@ def write_folder(folder, sharded=False, **config):
     if not sharded:
         save_file(arrays, folder / "model.safetensors", metadata={"format": "pt"})
         return folder
-    homes = {name: f"model-{n:05}-of-00003.safetensors" for n, name in enumerate(arrays, 1)}
-    for name, shard in homes.items():
+    weight_map = {name: f"model-{n:05}-of-00003.safetensors" for n, name in enumerate(arrays, 1)}
+    for name, shard in weight_map.items():
         save_file({name: arrays[name]}, folder / shard)
-    write_json(folder / "model.safetensors.index.json", {"weight_map": homes})
+    write_json(folder / "model.safetensors.index.json", {"weight_map": weight_map})
     return folder
 
 

@@ -1,4 +1,4 @@
-"""Damaged copies of sound files, for checking that a reader answers with one of our errors."""
+"""Damaged copies of valid files, for checking that a reader answers with one of our errors."""
 
 import json
 from contextlib import contextmanager
@@ -22,10 +22,10 @@ def with_one_wrong_value(value):
         yield from ([wrong, *value[1:]] for wrong in with_one_wrong_value(value[0]))
 
 
-def damaged_json(sound):
+def damaged_json(valid):
     """From the bytes of a JSON value, those of many wrong ones."""
-    yield from (json.dumps(wrong).encode() for wrong in with_one_wrong_value(json.loads(sound)))
-    yield from (b"", sound[: len(sound) // 2], b"\xff" + sound, b"\0" * 99, b"[" * 10**5)
+    yield from (json.dumps(wrong).encode() for wrong in with_one_wrong_value(json.loads(valid)))
+    yield from (b"", valid[: len(valid) // 2], b"\xff" + valid, b"\0" * 99, b"[" * 10**5)
 
 
 @contextmanager

@@ -125,8 +125,8 @@ def _add_rope(kind, c, model, metadata, tensors):
             scaled = model.model.rotary_emb.inv_freq.numpy()
             tensors["rope_freqs.weight"] = (plain / scaled).astype(np.float32)
         case "proportional":
-            turning = np.arange(size // 2) < int(size * share / 2)
-            tensors["rope_freqs.weight"] = np.where(turning, 1, 1e30).astype(np.float32)
+            rotating = np.arange(size // 2) < int(size * share / 2)
+            tensors["rope_freqs.weight"] = np.where(rotating, 1, 1e30).astype(np.float32)
         case "longrope":
             stretch = math.log(c["max_position_embeddings"] / original) / math.log(original)
             metadata["rope.scaling.attn_factor"] = math.sqrt(1 + stretch)

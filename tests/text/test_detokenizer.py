@@ -13,25 +13,25 @@ def continuation(tokenizer, prompt, text):
 
 
 def run(tokenizer, prompt_ids, ids, stop=()):
-    stream = Detokenizer(tokenizer, prompt_ids, stop)
-    pieces = [*map(stream.push, ids), stream.finish()]
-    assert "".join(pieces) == stream.text
-    return stream, pieces
+    detokenizer = Detokenizer(tokenizer, prompt_ids, stop)
+    chunks = [*map(detokenizer.push, ids), detokenizer.finish()]
+    assert "".join(chunks) == detokenizer.text
+    return detokenizer, chunks
 
 
 def test_characters_come_whole_wherever_the_output_is_cut(tokenizer):
     prompt_ids, ids = continuation(tokenizer, "a:", "żółw 🐢 龘")
     for cut in range(len(ids) + 1):
-        stream, pieces = run(tokenizer, prompt_ids, ids[:cut])
-        assert "a:" + stream.text == tokenizer.decode(prompt_ids + ids[:cut], True)
-        assert "\ufffd" not in "".join(pieces[:-1])
-    assert stream.text == "żółw 🐢 龘"
+        detokenizer, chunks = run(tokenizer, prompt_ids, ids[:cut])
+        assert "a:" + detokenizer.text == tokenizer.decode(prompt_ids + ids[:cut], True)
+        assert "\ufffd" not in "".join(chunks[:-1])
+    assert detokenizer.text == "żółw 🐢 龘"
 
 
 @pytest.mark.parametrize(
     ("prompt", "text"), [("Roses are", " red"), ("if x:\n", "    "), ("", "a")]
 )
-def test_spaces_at_the_seam_are_kept(tokenizer, prompt, text):
+def test_spaces_between_prompt_and_output_are_kept(tokenizer, prompt, text):
     prompt_ids = tokenizer.encode(prompt)
     ids = tokenizer.encode(f"x{text}" if prompt else text, add_special_tokens=False)
     ids = ids[len(tokenizer.encode("x", add_special_tokens=False)) :] if prompt else ids
@@ -66,8 +66,8 @@ def test_a_character_that_the_prompt_began_is_finished(spm_gguf):
     ],
 )
 def test_text_ends_before_the_earliest_stop(tokenizer, output, stop, text, stopped):
-    stream, _ = run(tokenizer, *continuation(tokenizer, "say:", output), stop)
-    assert (stream.text, stream.stopped) == (text, stopped)
+    detokenizer, _ = run(tokenizer, *continuation(tokenizer, "say:", output), stop)
+    assert (detokenizer.text, detokenizer.stopped) == (text, stopped)
 
 
 def test_no_more_is_held_back_than_could_begin_a_stop(smol):
@@ -75,15 +75,18 @@ def test_no_more_is_held_back_than_could_begin_a_stop(smol):
     words = {word: smol.encode(word)[0] for word in ["a", "b", "ab", "ba", "aa", " ", " a"]}
     for _ in range(2000):
         stops = ["".join(rng.choices("ab ", k=rng.randint(1, 5))) for _ in range(rng.randint(1, 3))]
-        stream, whole = Detokenizer(smol, [1], stops), ""
+        detokenizer, whole = Detokenizer(smol, [1], stops), ""
         for word in rng.choices(list(words), k=10):
-            stream.push(words[word])
+            detokenizer.push(words[word])
             whole += word
             found = [whole.index(stop) for stop in stops if stop in whole]
             open_ = [i for i in range(len(whole) + 1) for s in stops if s.startswith(whole[i:])]
-            assert (stream.text, stream.stopped) == (whole[: min(found or open_)], bool(found))
+            assert (detokenizer.text, detokenizer.stopped) == (
+                whole[: min(found or open_)],
+                bool(found),
+            )
             if found:
-                assert stream.push(words["a"]) == stream.finish() == ""
+                assert detokenizer.push(words["a"]) == detokenizer.finish() == ""
                 break
 
 
@@ -101,8 +104,8 @@ def test_no_more_is_held_back_than_could_begin_a_stop(smol):
     ],
 )
 def test_special_tokens_are_silent_but_can_be_stops(smol, output, stop, text, stopped):
-    stream, _ = run(smol, [1], smol.encode(output), stop)
-    assert (stream.text, stream.stopped) == (text, stopped)
+    detokenizer, _ = run(smol, [1], smol.encode(output), stop)
+    assert (detokenizer.text, detokenizer.stopped) == (text, stopped)
 
 
 def test_ids_that_the_tokenizer_lacks_give_no_text(tokenizer):
@@ -112,21 +115,21 @@ def test_ids_that_the_tokenizer_lacks_give_no_text(tokenizer):
 
 
 def test_forks_are_independent(smol):
-    stream = Detokenizer(smol, [1], ["END"])
+    detokenizer = Detokenizer(smol, [1], ["END"])
     first, *rest = smol.encode("🐢")
     for token_id in [*smol.encode("abc EN"), first]:
-        stream.push(token_id)
-    twin = stream.fork()
+        detokenizer.push(token_id)
+    forked = detokenizer.fork()
     for token_id in [*rest, *smol.encode("END")]:
-        twin.push(token_id)
-    assert (stream.text, stream.stopped) == ("abc ", False)
-    assert (twin.text, twin.stopped) == ("abc EN🐢", True)
-    assert stream.finish() == "EN\ufffd"
+        forked.push(token_id)
+    assert (detokenizer.text, detokenizer.stopped) == ("abc ", False)
+    assert (forked.text, forked.stopped) == ("abc EN🐢", True)
+    assert detokenizer.finish() == "EN\ufffd"
 
 
 def test_a_very_long_output_is_kept_and_freed(smol):
-    stream, _ = run(smol, [1], smol.encode("a") * 200_000, ["aab"])
-    assert stream.text == "a" * 200_000
+    detokenizer, _ = run(smol, [1], smol.encode("a") * 200_000, ["aab"])
+    assert detokenizer.text == "a" * 200_000
 
 
 @pytest.mark.parametrize("stop", [[""], [None], [7]])

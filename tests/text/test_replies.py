@@ -19,22 +19,22 @@ TAGGED = Tools(SCHEMAS, "json", "<tool_call>")
 GEMMA = Tools(SCHEMAS, *Tools.syntax_of("<|tool_call>call:"))
 
 
-def parse(pieces, form, cut_short=False):
-    parser, reasoning, text, calls = ReplyParser(form), "", "", []
-    for piece in [*pieces, None]:
-        parts = parser.push(piece or "", last=piece is None, cut_short=cut_short and piece is None)
-        reasoning, text = reasoning + parts.reasoning, text + parts.text
-        for call in parts.tool_calls:
+def parse(chunks, reply_format, cut_short=False):
+    parser, reasoning, text, calls = ReplyParser(reply_format), "", "", []
+    for chunk in [*chunks, None]:
+        delta = parser.push(chunk or "", last=chunk is None, cut_short=cut_short and chunk is None)
+        reasoning, text = reasoning + delta.reasoning, text + delta.text
+        for call in delta.tool_calls:
             if "id" in call:
                 calls.append([call["function"]["name"], ""])
             calls[call["index"]][1] += call["function"]["arguments"]
     return reasoning, text, [tuple(call) for call in calls]
 
 
-def both_ways(text, reasoning=None, tools=TAGGED, **ending):
-    form = ReplyFormat(reasoning, tools)
-    whole = parse([text], form, **ending)
-    assert whole == parse(text, form, **ending)
+def parse_both_ways(text, reasoning=None, tools=TAGGED, **ending):
+    reply_format = ReplyFormat(reasoning, tools)
+    whole = parse([text], reply_format, **ending)
+    assert whole == parse(text, reply_format, **ending)
     return whole
 
 
@@ -54,7 +54,7 @@ def xml(**values):
     ],
 )
 def test_reasoning(reasoning, text, expected):
-    assert both_ways(text, reasoning) == (*expected, [])
+    assert parse_both_ways(text, reasoning) == (*expected, [])
 
 
 def test_the_prompt_says_whether_reasoning_has_begun():
@@ -75,42 +75,42 @@ def test_the_prompt_says_whether_reasoning_has_begun():
 )
 def test_json_calls(body, arguments):
     call = f"<tool_call>\n{body}\n</tool_call>"
-    assert both_ways(f"Sure.\n\n{call}\n{call}") == ("", "Sure.", [("f", arguments)] * 2)
+    assert parse_both_ways(f"Sure.\n\n{call}\n{call}") == ("", "Sure.", [("f", arguments)] * 2)
 
 
 def test_calls_as_a_list_and_as_the_whole_reply():
     call, found = '{"name": "f", "parameters": {}}', ("f", "{}")
     listed, bare = Tools(SCHEMAS, "list", "[TOOL_CALLS]"), Tools(SCHEMAS, "bare", "<tool_call>")
-    assert both_ways(f"[TOOL_CALLS] [{call}, {call}]", tools=listed) == ("", "", [found] * 2)
-    assert both_ways(call, tools=bare) == ("", "", [found])
-    assert both_ways('{"name": "Ann"}', tools=bare) == ("", '{"name": "Ann"}', [])
+    assert parse_both_ways(f"[TOOL_CALLS] [{call}, {call}]", tools=listed) == ("", "", [found] * 2)
+    assert parse_both_ways(call, tools=bare) == ("", "", [found])
+    assert parse_both_ways('{"name": "Ann"}', tools=bare) == ("", '{"name": "Ann"}', [])
 
 
 def test_xml_values_take_their_schemas_types():
     written = dict(text=' 1\n"x"\n', count=3, flag=True, maybe=None, named=1, items='["a"]', new=2)
-    [(_, arguments)] = both_ways(xml(**written))[2]
+    [(_, arguments)] = parse_both_ways(xml(**written))[2]
     assert json.loads(arguments) == written | {"named": "1", "items": ["a"]}
-    [(_, arguments)] = both_ways(xml(count="many", maybe=7, items="NaN"))[2]
+    [(_, arguments)] = parse_both_ways(xml(count="many", maybe=7, items="NaN"))[2]
     assert json.loads(arguments) == {"count": "many", "maybe": "7", "items": "NaN"}
 
 
-def test_a_long_string_streams_and_a_cut_call_never_looks_whole():
+def test_a_long_string_streams_and_a_truncated_call_stays_open():
     text = xml(text="some text", count=12)
-    parts = ReplyParser(ReplyFormat(None, TAGGED)).push(text[: text.index(" text\n")])
-    assert parts.tool_calls[0]["function"]["arguments"] == '{"text": "some'
+    delta = ReplyParser(ReplyFormat(None, TAGGED)).push(text[: text.index(" text\n")])
+    assert delta.tool_calls[0]["function"]["arguments"] == '{"text": "some'
     for length in range(text.index("</function>")):
-        calls = both_ways(text[:length], cut_short=True)[2]
+        calls = parse_both_ways(text[:length], cut_short=True)[2]
         assert not any(arguments.endswith("}") for _, arguments in calls)
 
 
 @pytest.mark.parametrize("text", ["Use <tool_call> tags. ", '<tool_call>{"nam', "a <tool_c"])
 def test_what_is_no_call_stays_text(text):
-    assert both_ways(text) == ("", text, [])
+    assert parse_both_ways(text) == ("", text, [])
 
 
 def test_without_parallel_calls_only_the_first_is_kept():
     single = Tools(SCHEMAS, "xml", "<tool_call>", parallel=False)
-    assert both_ways(xml(count=1) + xml(count=2), tools=single)[2] == [("f", '{"count": 1}')]
+    assert parse_both_ways(xml(count=1) + xml(count=2), tools=single)[2] == [("f", '{"count": 1}')]
 
 
 def gemma(arguments):
@@ -131,17 +131,17 @@ def gemma(arguments):
     ],
 )
 def test_gemmas_calls(written, expected):
-    _, text, calls = both_ways("Sure." + gemma(written) * 2, tools=GEMMA)
+    _, text, calls = parse_both_ways("Sure." + gemma(written) * 2, tools=GEMMA)
     assert text == "Sure."
     assert [(name, json.loads(arguments)) for name, arguments in calls] == [("f", expected)] * 2
 
 
-def test_gemmas_strings_stream_and_a_cut_call_never_looks_whole():
+def test_gemmas_strings_stream_and_a_truncated_call_stays_open():
     text = gemma("items:['a',12],text:'some text'")
-    parts = ReplyParser(ReplyFormat(None, GEMMA)).push(text[: text.index(" text")])
-    assert parts.tool_calls[0]["function"]["arguments"] == '{"items": ["a", 12], "text": "some'
+    delta = ReplyParser(ReplyFormat(None, GEMMA)).push(text[: text.index(" text")])
+    assert delta.tool_calls[0]["function"]["arguments"] == '{"items": ["a", 12], "text": "some'
     for length in range(text.index("}") + 1):
-        calls = both_ways(text[:length], tools=GEMMA, cut_short=True)[2]
+        calls = parse_both_ways(text[:length], tools=GEMMA, cut_short=True)[2]
         assert not any(arguments.endswith("}") for _, arguments in calls)
 
 
@@ -149,7 +149,7 @@ def test_any_closed_call_of_gemmas_gives_json():
     rng = random.Random(0)
     for _ in range(500):
         written = "".join(rng.choices(["'x'", '"y"', "text:", *"{}[],: 1ż<"], k=rng.randint(0, 12)))
-        [(_, arguments)] = both_ways(gemma(written), tools=GEMMA)[2]
+        [(_, arguments)] = parse_both_ways(gemma(written), tools=GEMMA)[2]
         assert isinstance(json.loads(arguments), dict)
 
 
@@ -163,7 +163,7 @@ def test_any_text_parses_the_same_however_it_is_cut():
     calls = 0
     for _ in range(1500):
         text = "".join(rng.choices(fragments, k=rng.randint(0, 14)))
-        calls += len(both_ways(text, rng.choice([None, BEGUN, OPTIONAL]))[2])
+        calls += len(parse_both_ways(text, rng.choice([None, BEGUN, OPTIONAL]))[2])
     assert calls > 100
 
 
