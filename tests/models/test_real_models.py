@@ -6,15 +6,16 @@ import torch
 import transformers
 
 import unpad
+from tests.support.texts import PROSE
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 TEXT = (
     "The lighthouse keeper counted the ships each evening, and wrote their names in a green book. "
     "In 1887 there were forty-two of them; by 1901, only nine came past the rocks, so she began to"
 )
 
 
-@pytest.fixture(scope="module", params=[SMOL, "openai-community/gpt2"])
+@pytest.fixture(scope="module", params=[SMOL, GPT2])
 def pair(request):
     model = transformers.AutoModelForCausalLM.from_pretrained(request.param, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(request.param)
@@ -36,17 +37,37 @@ def test_greedy_text_is_the_same(pair):
     assert TEXT + llm.generate(TEXT, max_new_tokens=20).text == tokenizer.decode(ids)
 
 
-# GPT-2's last hidden state has huge outliers, so rounding its head moves a token's score by about
-# 0.5, and the mean of these 40 by about 0.08. The bounds allow three times that.
-@pytest.mark.parametrize(
-    ("settings", "most"),
-    [(dict(quant="q8_0", kv_dtype="q8_0"), 0.25), (dict(quant="q4_0"), 0.5)],
-)
-def test_quantising_at_load_shrinks_the_weights_and_keeps_the_model(pair, settings, most):
-    name, exact, _, _ = pair
-    with unpad.LLM(name, threads=1, **settings) as llm:
+# Against float32 on PROSE: the ratio of perplexities, the mean KL divergence, and the divergence's
+# relative tolerance. Each is the middle of what the x86 and portable kernels give. Their rounding
+# moves a ratio by about 0.005, so the divergence is the finer check. GPT-2 loses more at Q8_0
+# because its last hidden state has huge outliers.
+MEASURED = {
+    (SMOL, "q8_0"): (1.006, 0.0043, 0.1),
+    (SMOL, "q4_0"): (1.154, 0.199, 0.03),
+    (GPT2, "q8_0"): (1.059, 0.0548, 0.04),
+    (GPT2, "q4_0"): (1.164, 0.1245, 0.03),
+}
+
+
+def log_probabilities(llm, ids):
+    return torch.tensor(llm.logits(ids[:-1])).log_softmax(1)
+
+
+@pytest.fixture(scope="module")
+def float32_prose(pair):
+    ids = pair[1].tokenizer.encode(PROSE)
+    return ids, log_probabilities(pair[1], ids)
+
+
+@pytest.mark.parametrize(("quant", "kv_dtype"), [("q8_0", "q8_0"), ("q4_0", "float16")])
+def test_quantising_at_load_costs_the_measured_accuracy(pair, float32_prose, quant, kv_dtype):
+    (name, exact, _, _), (ids, expected) = pair, float32_prose
+    with unpad.LLM(name, threads=1, quant=quant, kv_dtype=kv_dtype) as llm:
         assert llm.plan.weights < 0.55 * exact.plan.weights
-        assert abs(llm.score(TEXT).mean() - exact.score(TEXT).mean()) < most
+        loss = expected - log_probabilities(llm, ids)
+    ratio, divergence, tolerance = MEASURED[name, quant]
+    assert loss[range(len(loss)), ids[1:]].mean().exp().item() == pytest.approx(ratio, abs=0.012)
+    assert (expected.exp() * loss).sum(1).mean().item() == pytest.approx(divergence, rel=tolerance)
 
 
 def test_a_chat_ends_at_the_end_of_its_turn():
