@@ -50,7 +50,7 @@ def load(config, batch, context, **arguments):
         Path(folder, "config.json").write_text(json.dumps(config))
         model = load_model(open_checkpoint(folder, weights=False), random_weights=True)
         planned = plan_engine(model, EngineConfig(**arguments, memory=1 << 40))
-        plan, needs = planned.budget.plan, planned.needs
+        plan, needs = planned.budget.plan, planned.sizer
         memory = plan.total - plan.cache + batch * needs.bytes(needs.of(context))
         return unpad.LLM(folder, memory=memory, **arguments)
 
@@ -67,12 +67,12 @@ def tokens_per_second(llm, batch, new, clock=time.perf_counter, **options):
 
 
 def unbucketed_tokens_per_second(llm, batch, new, clock=time.perf_counter):
-    llm._engine._backend.set_unbucketed(True)
+    llm._client._engine._backend.set_unbucketed(True)
     try:
         tokens_per_second(llm, batch, 4)
         return tokens_per_second(llm, batch, new, clock)
     finally:
-        llm._engine._backend.set_unbucketed(False)
+        llm._client._engine._backend.set_unbucketed(False)
 
 
 def batch():

@@ -70,7 +70,7 @@ def peak_units(load: Loader, per: int, setup: Setup) -> Iterator[Sampler]:
     with load(setup, prefix_cache=False) as llm:
         _search(llm, next(TASK.rounds(setup)))
         # A pool hands out a new unit only when all those that it has handed out are in use.
-        yield Sampler(lambda: llm._engine._scheduler.store.pools[-1]._touched / per)
+        yield Sampler(lambda: llm._client._engine._scheduler.store.pools[-1]._touched / per)
 
 
 @contextmanager

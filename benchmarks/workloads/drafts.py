@@ -31,24 +31,24 @@ Source = str | Callable[[Setup], str]
 def step_time(model: str, rows: int, setup: Setup) -> Iterator[Sampler]:
     """A step of one sequence that reads every row, then takes back all rows but the first."""
     from unpad.backends.base import SampleParams
-    from unpad.llm import machinery
-    from unpad.ragged import RaggedBatch, Replay, indices
+    from unpad.engine.step import Chunk, launch_step
+    from unpad.ragged import RaggedBatch, Replay
 
     with warm_llm(model, setup, draft="ngram") as llm:
-        engine = machinery(llm)[1]
+        engine = llm._client._engine
         backend, store = engine._backend, engine._scheduler.store
         [tokens], state = random_prompts(llm, 1, DEPTH + rows), store.new()
         store.reserve(state, DEPTH)
-        backend.run(RaggedBatch.of([tokens[:DEPTH]], output_rows=[]), store.map([state]), [])
+        launch_step(backend, store, [Chunk(state, 0, tokens[:DEPTH], [])])()
         store.commit(state, DEPTH)
 
         def step() -> float:
             start = time.perf_counter()
             store.reserve(state, rows)
             batch = RaggedBatch.of([tokens[DEPTH:]], [state.length])
-            backend.run(
-                batch, store.map([state], indices(range(rows - 1))), [SampleParams()] * rows
-            )
+            backend.launch(
+                "main", batch, store.map([state], range(rows - 1)), [SampleParams()] * rows
+            )()
             if store.slots and rows > 1:
                 backend.replay([Replay(0, 1, state.slot, state.next_slot)])
             store.commit(state, 1)

@@ -24,13 +24,13 @@ def held_out_questions(setup: Setup) -> list[str]:
 
 
 class _Always(DraftCostModel):
-    """Drafts this many tokens at every step, so that no guess is left out for looking poor."""
+    """Drafts this many tokens at every step, so that no draft is left out for looking poor."""
 
     def __init__(self, tokens: int) -> None:
         super().__init__(CPU_KNEE)
         self._tokens = tokens
 
-    def may_draft(self, load: int, *, decoding: bool) -> bool:
+    def may_draft(self, load: int, *, decode_only: bool) -> bool:
         return True
 
     def plain_seconds(self, load: int) -> None:
@@ -42,13 +42,12 @@ class _Always(DraftCostModel):
 
 @contextmanager
 def acceptance(tokens: int, options: dict[str, Any], setup: Setup) -> Iterator[Sampler]:
-    from unpad.llm import machinery
 
     folder = mtp_model.trained(setup.workspace)
     with unpad.LLM(folder, draft="mtp", quant="q8_0", threads=1) as llm:
-        drafting = machinery(llm)[1]._drafting
-        assert drafting
-        drafting.pacer = _Always(tokens)
+        speculator = llm._client._engine._speculator
+        assert speculator
+        speculator.costs = _Always(tokens)
 
         def sample() -> float:
             for seed, question in enumerate(held_out_questions(setup)[:50]):

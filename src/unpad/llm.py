@@ -1,158 +1,305 @@
 """The public class."""
 
-import logging
-import os
-import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from contextlib import aclosing
-from typing import Any, Self, TypeVar
+from typing import Any, Never, Protocol, Self, TypeVar, Unpack, overload
 
-from unpad.checkpoint import Checkpoint, open_checkpoint
-from unpad.config import EngineConfig
-from unpad.decoding.results import Piece, Result
-from unpad.engine import Engine, Stats
-from unpad.errors import CheckpointError, OptionError, PromptError, UnpadError
-from unpad.frontend import handle
-from unpad.frontend.client import Job, JobMaker
-from unpad.frontend.draft_models import load_draft_model, load_with_head
-from unpad.frontend.planning import plan_engine, start_engine
-from unpad.frontend.prompts import ChatSettings, Conversation, InputProcessor, Prompt, as_list
+from unpad.arrays import Floats
+from unpad.config import BackendName, Dtype, EngineConfig, KVDtype, Quant, Source
+from unpad.decoding.options import GenerationKwargs
+from unpad.decoding.results import Classification, Piece, Result
+from unpad.engine import Stats
+from unpad.errors import OptionError, PromptError
+from unpad.frontend import streams
+from unpad.frontend.client import Client
+from unpad.frontend.prompts import Chat, ChatKwargs, ChatSettings, Conversation, Prompt, as_list
+from unpad.frontend.request import Request, Task
+from unpad.frontend.tasks import Classify, Generate, Logits, Score
 from unpad.options import options_of
 from unpad.state.budget import Plan
-from unpad.text import Tokenizer, load_tokenizer
+from unpad.text import Tokenizer
+
+# A str is also an iterable of str, so each call's overload for one prompt comes first.
+# mypy: disable-error-code="overload-overlap"
 
 T = TypeVar("T")
+Call = tuple[list[Request[T]], bool]  # the requests, and whether to return one result, not a list
 
-logger = logging.getLogger("unpad")
+
+class ChatOptions(GenerationKwargs, ChatKwargs, total=False):
+    """The keyword arguments of chat and stream."""
+
+
+class _Array(Protocol):
+    """An array or tensor of ids. Its type does not say whether it holds one prompt or several."""
+
+    def tolist(self) -> Any: ...
 
 
 class LLM:
-    """A loaded model. Calls from any number of threads and tasks share its steps.
+    """A loaded language model.
 
-    Each call takes one prompt and returns one answer, or takes a list and returns a list.
-    docs/python.md describes the arguments and the generation options.
+    >>> llm = unpad.LLM("HuggingFaceTB/SmolLM2-135M-Instruct", quant="q8_0")
+    >>> llm.chat("Name three rivers.", max_new_tokens=60).text
+    >>> [result.text for result in llm.generate(["Once upon", "In 1887"], max_new_tokens=20)]
+
+    Each call takes one prompt and returns one result, or takes any iterable of prompts and returns
+    a list. Calls from any number of threads and tasks are batched together. Every mistake raises
+    a subclass of `unpad.UnpadError`. Use `with`, or `close()`, to free the model at once.
+
+    Args:
+        model: A hub id, "hub-id:Q4_K_M" for a GGUF file on the hub, a folder, or a .gguf file.
+        quant: "q8_0" or "q4_0" quantises the weights at load. None keeps them as stored.
+        kv_dtype: The KV cache's type: "float16", "float32" or "q8_0".
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        backend: "auto", "native" (the CPU kernels) or "torch".
+        dtype: The type to compute in: "auto", "bfloat16", "float16" or "float32".
+        threads: CPU threads. The default is the cores that this process may use.
+        context: The longest sequence. The default is the model's, lowered to fit memory.
+        memory: The budget for weights and KV cache, in bytes or as "6GiB".
+        step_tokens: The most tokens in one step.
+        prefix_cache: Whether prompts that start alike share their KV cache across calls.
+        draft: Speculative decoding: "auto", "ngram", "mtp", a smaller model, or None.
+        tensor_parallel: How many devices to split the model over.
+        bucket_size: A CUDA graph's context is a multiple of this many tokens.
+        max_graphs: The most CUDA graphs to keep; 0 uses none.
+        warm_up: Whether to capture CUDA graphs at load, not when first needed.
+        tokenizer: Another checkpoint to take the tokenizer from.
+        chat_template: Jinja source, or its file, in place of the model's chat template.
+        random_weights: Whether to run the model's shape on random weights, for timing.
+
+    Attributes:
+        tokenizer: None if the checkpoint has none; prompts must then be token ids.
+        plan: The memory plan, in bytes.
+        context: The longest sequence, prompt and output together.
+        vocab_size: The width of the logits.
+        description: The back end, instruction set and threads in use.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: Source,
         *,
-        quant: str | None = None,
-        kv_dtype: str = "float16",
+        quant: Quant | None = None,
+        kv_dtype: KVDtype = "float16",
         device: str = "auto",
-        backend: str = "auto",
-        dtype: str = "auto",
+        backend: BackendName = "auto",
+        dtype: Dtype = "auto",
         threads: int | None = None,
         context: int | None = None,
         memory: int | str | None = None,
         step_tokens: int = 512,
         prefix_cache: bool = True,
-        draft: str | os.PathLike[str] | None = "auto",
+        draft: Source | None = "auto",
         tensor_parallel: int = 1,
         bucket_size: int = 128,
         max_graphs: int = 64,
         warm_up: bool = False,
-        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer: Source | None = None,
         chat_template: str | None = None,
         random_weights: bool = False,
-        **unknown: object,
+        **unknown: Never,
     ) -> None:
+        arguments = locals()
         if unknown:
             raise OptionError(f"{min(unknown)} is not an argument of LLM")
-        arguments = locals()
-        settings = EngineConfig(**{name: arguments[name] for name in options_of(EngineConfig)})
-        checkpoint = open_checkpoint(model, weights=not random_weights)
-        loaded = load_with_head(settings, checkpoint)
-        drafter = load_draft_model(settings, checkpoint, loaded)
-        planned = plan_engine(loaded, settings, os.fspath(model), drafter)
-        text_source = checkpoint if tokenizer is None else open_checkpoint(tokenizer, weights=False)
-        with ThreadPoolExecutor(1, "unpad-tokenizer") as helper:
-            building = helper.submit(load_tokenizer, text_source, chat_template)
-            self._engine, store = start_engine(planned, prefix_cache=prefix_cache)
-            self._close = weakref.finalize(self, self._engine.close)
-            self.tokenizer: Tokenizer | None = building.result()
-        if tokenizer is not None and self.tokenizer is None:
-            raise CheckpointError(f"{text_source.name} has no tokenizer")
-
-        self.plan: Plan = planned.budget.plan
-        self.context: int = self.plan.context
-        self.vocab_size: int = loaded.vocab_size
-        self.description: str = planned.backend.description
-        if self.context > loaded.context:
-            logger.warning(
-                f"The context of {self.context:,} tokens is longer than the {loaded.context:,} "
-                "that the model was made for."
-            )
-        defaults = _generation_defaults(checkpoint, self.tokenizer, self.vocab_size)
-        self._prompts = InputProcessor(
-            self.tokenizer,
-            self.vocab_size,
-            self.context,
-            defaults.get("bos_token_id"),
-            finds_turn_ends=prefix_cache and not store.rewinds,
-        )
-        self._jobs = JobMaker(self._prompts, defaults, planned.needs, planned.budget)
+        config = EngineConfig(**{name: arguments[name] for name in options_of(EngineConfig)})
+        del arguments  # it refers to self
+        self._client = client = Client(model, config)
+        self.tokenizer: Tokenizer | None = client.inputs.tokenizer
+        self.plan: Plan = client.plan
+        self.context: int = client.plan.context
+        self.vocab_size: int = client.inputs.vocab_size
+        self.description: str = client.description
 
     @property
     def stats(self) -> Stats:
-        return self._engine.stats()
+        """Counts of steps, tokens, cache hits and drafts, and the requests that are running."""
+        return self._client.stats
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> Any:
-        """Continues text or token ids. Returns a Result for each prompt."""
-        return self._wait(*self._generation_jobs(prompts, options))
+    @overload
+    def generate(self, prompts: Prompt, **options: Unpack[GenerationKwargs]) -> Result: ...
+    @overload
+    def generate(self, prompts: _Array, **options: Unpack[GenerationKwargs]) -> Any: ...
+    @overload
+    def generate(
+        self, prompts: Iterable[Prompt], **options: Unpack[GenerationKwargs]
+    ) -> list[Result]: ...
+    def generate(self, prompts: Any, **options: Any) -> Any:
+        """Continues text or token ids.
 
-    async def agenerate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> Any:
-        return await self._await(self._generation_jobs, prompts, options)
+        >>> llm.generate("Once upon a time", max_new_tokens=32, temperature=0.8, seed=1).text
 
-    def chat(self, conversations: Conversation | Sequence[Conversation], **options: Any) -> Any:
-        """Answers a list of messages. Also takes tools, thinking and chat_template_kwargs."""
-        return self._wait(*self._chat_jobs(conversations, options))
+        An option that is left out, or None, takes the checkpoint's value and then the default
+        given here. Options that transformers has mean what they mean there.
 
+        Args:
+            prompts: A string or a list of token ids, or an iterable of those.
+            max_new_tokens: The most tokens to generate (the rest of the context).
+            min_new_tokens: EOS is banned until this many are generated (0).
+            do_sample: Whether to sample instead of taking the likeliest token (False).
+            temperature: Above 0 turns sampling on, unless do_sample=False; 0 is greedy (1).
+            top_k, top_p, min_p: Filters for sampling (0, 1 and 0: all off).
+            seed: Makes sampling repeatable, whatever else is in the batch (random).
+            repetition_penalty: Above 1 discourages tokens of the prompt and the output (1).
+            presence_penalty, frequency_penalty: Subtracted from the logit of a token that is in
+                the output, once or for each use (0).
+            no_repeat_ngram_size: No run of this many tokens occurs twice (0: off).
+            logit_bias: {token id: bias}; -inf bans the token.
+            num_beams: The width of beam search (1).
+            num_return_sequences: How many beams or samples are in `Result.outputs` (1).
+            length_penalty: A beam's score is divided by its length to this power (1).
+            early_stopping: When beam search ends: True, False or "never" (False).
+            stop: A string or strings. The text ends before the first match.
+            eos_token_id: An id or ids that end the output (the checkpoint's).
+            ignore_eos: Whether to carry on past EOS tokens (False).
+            logprobs: True, or a number of top alternatives, fills each output's `logprobs`.
+            json_schema: A schema, its JSON or a pydantic class. See `Result.parsed`.
+            regex: The output matches this regular expression.
+            choices: The output is one of these strings.
+        """
+        return self._run(self._generate(prompts, options))
+
+    @overload
+    async def agenerate(self, prompts: Prompt, **options: Unpack[GenerationKwargs]) -> Result: ...
+    @overload
+    async def agenerate(self, prompts: _Array, **options: Unpack[GenerationKwargs]) -> Any: ...
+    @overload
+    async def agenerate(
+        self, prompts: Iterable[Prompt], **options: Unpack[GenerationKwargs]
+    ) -> list[Result]: ...
+    async def agenerate(self, prompts: Any, **options: Any) -> Any:
+        """As `generate`. Cancelling the task cancels its requests.
+
+        >>> result = await llm.agenerate("Once upon a time", max_new_tokens=32)
+        """
+        return await self._arun(await _in_thread(self._generate, prompts, options))
+
+    @overload
+    def chat(self, conversations: str | Conversation, **options: Unpack[ChatOptions]) -> Result: ...
+    @overload
+    def chat(
+        self, conversations: Iterable[str | Conversation], **options: Unpack[ChatOptions]
+    ) -> list[Result]: ...
+    def chat(self, conversations: Any, **options: Any) -> Any:
+        """Answers a conversation, through the model's chat template.
+
+        >>> llm.chat("Hi").text
+        >>> llm.chat([{"role": "user", "content": "Weather in Oslo?"}], tools=[weather]).tool_calls
+
+        Args:
+            conversations: A list of messages with `role` and `content`, or a string as the one
+                user message, or an iterable of those.
+            tools: Python functions, described by their type hints and docstrings, or tools in
+                OpenAI's shape. The calls are returned in `Result.tool_calls`, and not run.
+            tool_choice: "auto", "none", "required", or one function in OpenAI's shape.
+            parallel_tool_calls: Whether a reply may have several calls (True).
+            thinking: Turns a reasoning model's thinking on or off (the template's default).
+            chat_template_kwargs: Further variables for the template.
+            **options: Those of `generate`.
+        """
+        return self._run(self._chat(conversations, options))
+
+    @overload
     async def achat(
-        self, conversations: Conversation | Sequence[Conversation], **options: Any
-    ) -> Any:
-        return await self._await(self._chat_jobs, conversations, options)
+        self, conversations: str | Conversation, **options: Unpack[ChatOptions]
+    ) -> Result: ...
+    @overload
+    async def achat(
+        self, conversations: Iterable[str | Conversation], **options: Unpack[ChatOptions]
+    ) -> list[Result]: ...
+    async def achat(self, conversations: Any, **options: Any) -> Any:
+        """As `chat`. Cancelling the task cancels its requests.
 
-    def stream(self, prompt: Prompt | Conversation, **options: Any) -> Generator[Piece, None, None]:
-        """Yields pieces as they are generated. Closing it cancels; the last piece has the usage."""
-        return handle.stream(self._engine, *self._stream_job(prompt, options))
+        >>> result = await llm.achat("Hi", max_new_tokens=32)
+        """
+        return await self._arun(await _in_thread(self._chat, conversations, options))
+
+    def stream(
+        self, prompt: Prompt | Conversation | _Array, **options: Unpack[ChatOptions]
+    ) -> Generator[Piece, None, None]:
+        """Yields one prompt's or conversation's output as it is generated.
+
+        >>> for piece in llm.stream([{"role": "user", "content": "Name three rivers."}]):
+        ...     print(piece.text, end="")
+
+        A string is continued as by `generate`; a list of messages is answered as by `chat`, whose
+        options apply. The last piece has the usage. Beams come whole, at the end. Closing the
+        generator cancels the request.
+        """
+        return streams.stream(self._client, self._stream(prompt, dict(options)))
 
     async def astream(
-        self, prompt: Prompt | Conversation, **options: Any
+        self, prompt: Prompt | Conversation | _Array, **options: Unpack[ChatOptions]
     ) -> AsyncGenerator[Piece, None]:
-        job, mailbox = await handle.off_loop(self._stream_job, prompt, options)
-        async with aclosing(handle.astream(self._engine, job, mailbox)) as pieces:
+        """As `stream`.
+
+        >>> async for piece in llm.astream("Once upon a time"):
+        ...     print(piece.text, end="")
+        """
+        request = await _in_thread(self._stream, prompt, dict(options))
+        async with aclosing(streams.astream(self._client, request)) as pieces:
             async for piece in pieces:
                 yield piece
 
+    @overload
+    def classify(
+        self, prompts: Prompt | Conversation, labels: Iterable[str], **chat: Unpack[ChatKwargs]
+    ) -> Classification: ...
+    @overload
+    def classify(self, prompts: _Array, labels: Iterable[str]) -> Any: ...
+    @overload
     def classify(
         self,
-        prompts: Prompt | Conversation | Sequence[Prompt | Conversation],
-        labels: Sequence[str],
-        **chat: Any,
-    ) -> Any:
-        """A Classification for each prompt: how likely each label, then EOS, is to follow it."""
+        prompts: Iterable[Prompt | Conversation],
+        labels: Iterable[str],
+        **chat: Unpack[ChatKwargs],
+    ) -> list[Classification]: ...
+    def classify(self, prompts: Any, labels: Iterable[str], **chat: Any) -> Any:
+        """Gives each label's probability of following the prompt, and then ending the output.
+
+        >>> question = [{"role": "user", "content": "Is 'I love it' positive or negative?"}]
+        >>> llm.classify(question, ["positive", "negative"]).label
+
+        Args:
+            prompts: Text, token ids or a conversation, or an iterable of those.
+            labels: 1 to 4,096 distinct strings.
+            **chat: For conversations, the options that `chat` adds to those of `generate`.
+        """
         settings = ChatSettings.take_from(chat)
         if chat:
             raise OptionError(f"{min(chat)} is not an option of classify")
-        scored = self._jobs.labels(labels)
-        read = self._prompts.read_either
-        return self._wait(
-            *_each(prompts, lambda p: self._jobs.classify(read(p, settings), *scored))
-        )
+        return self._run(self._prepare(prompts, Classify(self._client, labels), settings.apply_to))
 
-    def score(self, prompts: Prompt | Sequence[Prompt]) -> Any:
-        """For each prompt, float32 [tokens - 1]: the log-probability of each next token."""
-        return self._wait(*_each(prompts, lambda p: self._jobs.score(self._prompts.read(p))))
+    @overload
+    def score(self, prompts: Prompt) -> Floats: ...
+    @overload
+    def score(self, prompts: _Array) -> Any: ...
+    @overload
+    def score(self, prompts: Iterable[Prompt]) -> list[Floats]: ...
+    def score(self, prompts: Any) -> Any:
+        """The log-probability of each token after the first, as float32 [tokens - 1].
 
-    def logits(self, prompts: Prompt | Sequence[Prompt]) -> Any:
-        """For each prompt, float32 [tokens, vocabulary]."""
-        return self._wait(*_each(prompts, lambda p: self._jobs.logits(self._prompts.read(p))))
+        >>> perplexity = numpy.exp(-llm.score("The sky is blue.").mean())
+        """
+        return self._run(self._prepare(prompts, Score()))
+
+    @overload
+    def logits(self, prompts: Prompt) -> Floats: ...
+    @overload
+    def logits(self, prompts: _Array) -> Any: ...
+    @overload
+    def logits(self, prompts: Iterable[Prompt]) -> list[Floats]: ...
+    def logits(self, prompts: Any) -> Any:
+        """The logits at every position, as float32 [tokens, vocabulary].
+
+        >>> next_token = llm.logits("The sky is")[-1].argmax()
+        """
+        return self._run(self._prepare(prompts, Logits(self.vocab_size)))
 
     def close(self) -> None:
-        """Frees the model. Calls under way raise EngineClosedError."""
-        self._close()
+        """Frees the model. Calls that are running, and later ones, raise EngineClosedError."""
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -160,69 +307,45 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _generation_jobs(
-        self, prompts: Any, options: dict[str, Any]
-    ) -> tuple[list[Job[Result]], bool]:
-        task = self._jobs.task(options)
-        return _each(prompts, lambda p: self._jobs.generate(self._prompts.read(p), task))
+    def _generate(self, prompts: Any, options: dict[str, Any]) -> Call[Result]:
+        return self._prepare(prompts, Generate.of(self._client, options))
 
-    def _chat_jobs(
-        self, conversations: Any, options: dict[str, Any]
-    ) -> tuple[list[Job[Result]], bool]:
-        settings, read = ChatSettings.take_from(options), self._prompts.read_chat
-        task = self._jobs.task(options)
-        return _each(conversations, lambda c: self._jobs.generate(read(c, settings), task))
+    def _chat(self, conversations: Any, options: dict[str, Any]) -> Call[Result]:
+        def as_chat(given: Any) -> Chat:
+            text = isinstance(given, str)
+            return Chat([{"role": "user", "content": given}] if text else given, settings)
 
-    def _stream_job(
-        self, prompt: Any, options: dict[str, Any]
-    ) -> tuple[Job[Result], handle.EventQueue]:
+        settings = ChatSettings.take_from(options)
+        return self._prepare(conversations, Generate.of(self._client, options), as_chat)
+
+    def _stream(self, prompt: Any, options: dict[str, Any]) -> Request[Result]:
         prompts, single = as_list(prompt)
         if prompts and not single:
             raise PromptError("stream takes one prompt or conversation, not a list of them")
-        settings, mailbox = ChatSettings.take_from(options), handle.EventQueue()
-        task = self._jobs.task(options)
-        encoded = self._prompts.read_either(prompts[0] if prompts else [], settings)
-        return self._jobs.generate(encoded, task, mailbox.put), mailbox
+        settings = ChatSettings.take_from(options)
+        task = Generate.of(self._client, options, stream=True)
+        return self._client.prepare(settings.apply_to(prompts[0] if prompts else []), task)
 
-    def _wait(self, jobs: Sequence[Job[Any]], single: bool) -> Any:
-        results = handle.wait(self._engine, jobs)
+    def _prepare(
+        self, given: Any, task: Task[T], wrap: Callable[[Any], Any] = lambda prompt: prompt
+    ) -> Call[T]:
+        prompts, single = as_list(given)
+        return self._client.prepare_all(list(map(wrap, prompts)), task), single
+
+    def _run(self, call: Call[T]) -> T | list[T]:
+        requests, single = call
+        results = self._client.run(requests)
         return results[0] if single else results
 
-    async def _await(self, make_jobs: Callable[..., Any], *arguments: Any) -> Any:
-        jobs, single = await handle.off_loop(make_jobs, *arguments)
-        results = await handle.await_all(self._engine, jobs)
+    async def _arun(self, call: Call[T]) -> T | list[T]:
+        requests, single = call
+        with self._client.submit(requests) as handle:
+            results = await handle.aresults()
         return results[0] if single else results
 
 
-def machinery(llm: LLM) -> tuple[JobMaker, Engine]:
-    """For unpad's own ways in, which submit jobs themselves. Not public."""
-    return llm._jobs, llm._engine
+async def _in_thread(work: Callable[..., T], *arguments: Any) -> T:
+    """Tokenizing and compiling a grammar can take seconds, which would block the event loop."""
+    import asyncio
 
-
-def _each(given: Any, make: Callable[[Any], Job[T]]) -> tuple[list[Job[T]], bool]:
-    """Every job is checked before any starts."""
-    prompts, single = as_list(given)
-    jobs = []
-    for index, prompt in enumerate(prompts):
-        try:
-            jobs.append(make(prompt))
-        except UnpadError as error:
-            if len(prompts) == 1:
-                raise
-            raise type(error)(f"prompt {index}: {error}") from None
-    return jobs, single
-
-
-def _generation_defaults(
-    checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int
-) -> Mapping[str, Any]:
-    defaults = dict(checkpoint.generation_defaults)
-    ends = [*defaults.get("eos_token_id", ()), tokenizer and tokenizer.eos_token_id]
-    start = tokenizer.bos_token_id if tokenizer else None
-    start = defaults.get("bos_token_id") if start is None else start
-    # An id that the model cannot produce, as small test configs have, ends nothing.
-    defaults["eos_token_id"] = [
-        end for end in ends if isinstance(end, int) and 0 <= end < vocab_size
-    ]
-    defaults["bos_token_id"] = start if isinstance(start, int) and 0 <= start < vocab_size else None
-    return defaults
+    return await asyncio.to_thread(work, *arguments)

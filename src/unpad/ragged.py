@@ -1,6 +1,6 @@
 """A step is a ragged batch: sequences laid end to end, with no padding."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,7 +32,8 @@ class RaggedBatch:
     tokens: Indices
     positions: Indices
     offsets: Indices
-    output_rows: Indices  # ascending; the rows that need logits
+    output_rows: Indices  # ascending; the rows that need logits or named outputs
+    inputs: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # rows x width each
 
     @classmethod
     def of(

@@ -18,6 +18,7 @@ from tests.support.decoding import (
     reference,
     speaking,
 )
+from tests.support.engines import before_each_step, engine_of, request_for
 from tests.support.zoo import LLAMA, VOCAB, build, random_ids, tiny
 from unpad.errors import ContextLengthError, MemoryBudgetError, OptionError
 from unpad.ragged import PAGE_TOKENS
@@ -110,8 +111,8 @@ def test_beam_sampling_matches_transformers_in_distribution():
     rows = small.model.generate(ids, attention_mask=torch.ones_like(ids), **options)[:, 3:].tolist()
     theirs = [tuple(row[: row.index(0) + 1] if 0 in row else row) for row in rows]
     with small.llm() as llm:
-        task = [llm._generation_jobs(prompt, dict(options, seed=n))[0][0] for n in range(runs)]
-        ours = [tuple(out.token_ids) for r in llm._wait(task, False) for out in r.outputs]
+        task = [request_for(llm, prompt, **dict(options, seed=n)) for n in range(runs)]
+        ours = [tuple(out.token_ids) for r in llm._client.run(task) for out in r.outputs]
     for place in (0, 1):
         a, b = Counter(theirs[place::2]), Counter(ours[place::2])
         common = [key for key in a | b if a[key] + b[key] >= 20]
@@ -181,7 +182,7 @@ def test_the_prompt_is_computed_once_at_any_width(name, width, beams):
 def test_beams_take_the_prompt_once_and_at_most_two_slots_each(name):
     with tiny(name).llm(prefix_cache=False) as llm:
         llm.generate(random_ids(512), num_beams=8, max_new_tokens=64)
-        peak = llm._engine._scheduler.store.pools[-1]._touched
+        peak = engine_of(llm)._scheduler.store.pools[-1]._touched
     assert peak <= (2 * 8 if name == "mamba" else (512 + 8 * 64) // PAGE_TOKENS)
 
 
@@ -206,8 +207,8 @@ def test_mixed_requests_in_tight_memory_change_no_bit(name, step_tokens):
         alone = [llm.generate(prompt, **options).outputs for prompt, options in calls]
     memory = memory_for(tiny(name), 100, 40, 60, 4, step_tokens=step_tokens)
     with tiny(name).llm(context=100, memory=memory, step_tokens=step_tokens) as llm:
-        jobs = [llm._generation_jobs(prompt, options)[0][0] for prompt, options in calls]
-        assert [result.outputs for result in llm._wait(jobs, False)] == alone
+        jobs = [request_for(llm, prompt, **options) for prompt, options in calls]
+        assert [result.outputs for result in llm._client.run(jobs)] == alone
         assert_nothing_leaked(llm)
 
 
@@ -229,13 +230,13 @@ def test_a_group_can_be_preempted_at_any_step(name, every):
     prompt, options = random_ids(35), dict(num_beams=4, num_return_sequences=4, max_new_tokens=12)
     with tiny(name).llm(step_tokens=3) as llm:
         expected = llm.generate(prompt, **options).outputs
-        scheduler, steps = llm._engine._scheduler, iter(range(10**6))
+        scheduler, steps = engine_of(llm)._scheduler, iter(range(10**6))
         schedule = scheduler.schedule
 
         def preempting():
             if (step := next(steps)) < 60 and step % every == 0 and scheduler.running:
                 scheduler.waiting.appendleft(request := scheduler.running[0])
-                scheduler.remove(request)
+                scheduler._unload(request, cache_prefix=True)
             return schedule()
 
         scheduler.schedule = preempting
@@ -249,21 +250,20 @@ def test_a_group_can_be_preempted_at_any_step(name, every):
 def test_a_group_cancelled_at_any_step_leaks_nothing_and_spoils_no_cache(name):
     options = dict(num_beams=4, max_new_tokens=6, logprobs=True)
     with tiny(name).llm(step_tokens=16) as llm, tiny(name).llm(prefix_cache=False) as cold:
-        backend, run = llm._engine._backend, llm._engine._backend.run
+        engine = engine_of(llm)
         for at in range(7):
             prompt, steps = random_ids(40, at), iter(range(10**6))
-            [job], _ = llm._generation_jobs(prompt, options)
+            request = request_for(llm, prompt, **options)
 
-            def cancelling(*step, at=at, steps=steps, job=job):
+            def cancel(batch, at=at, steps=steps, request=request):
                 if next(steps) == at:
-                    llm._engine.cancel([job.request])
-                return run(*step)
+                    engine.cancel([request.spec])
 
-            backend.run = cancelling
-            llm._engine.submit([job.request])
-            if thread := llm._engine._thread:
-                thread.join()
-            assert job.request.cancelled
+            before_each_step(engine._backend, cancel)
+            with llm._client.submit([request]) as handle:
+                if thread := engine._thread:
+                    thread.join()
+                assert not handle.events(0)
             assert (
                 llm.generate(prompt, **options).outputs == cold.generate(prompt, **options).outputs
             )
@@ -274,10 +274,10 @@ def test_beams_share_steps_with_other_requests():
     kinds = [dict(num_beams=4), dict(), dict(temperature=1.0, num_return_sequences=3)]
     with tiny("llama").llm() as llm:
         jobs = [
-            llm._generation_jobs(random_ids(9, seed), dict(kind, max_new_tokens=10))[0][0]
+            request_for(llm, random_ids(9, seed), **dict(kind, max_new_tokens=10))
             for seed, kind in enumerate(kinds)
         ]
-        llm._wait(jobs, False)
+        llm._client.run(jobs)
         assert llm.stats.steps == 10
 
 

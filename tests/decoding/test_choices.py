@@ -17,6 +17,7 @@ from tests.support.decoding import (
 from tests.support.zoo import random_ids, tiny
 from unpad.decoding.choice_trie import ChoiceTrie
 from unpad.errors import ContextLengthError, MemoryBudgetError, OptionError, PromptError
+from unpad.frontend.tasks import Generate
 
 WORDS = ["the", "a", "of", "water", "time", "work", "żółw", "🐢", "in", "to"]
 
@@ -112,7 +113,10 @@ def test_without_an_eos_token_a_choice_ends_with_its_spelling(llm):
 
 def test_a_catalogue_is_built_once(llm):
     options = dict(choices=phrases(50, seed=9))
-    assert llm._jobs.task(options).constraint is llm._jobs.task(dict(options)).constraint
+    assert (
+        Generate.of(llm._client, options).constraint
+        is Generate.of(llm._client, dict(options)).constraint
+    )
 
 
 @pytest.mark.parametrize(

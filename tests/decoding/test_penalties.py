@@ -14,19 +14,19 @@ TOKENS = st.lists(st.integers(0, 5), max_size=20)
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(prompt=TOKENS.filter(len), shared=TOKENS, ours=TOKENS, other=TOKENS, size=st.integers(1, 5))
-def test_a_forked_tally_gives_what_counting_from_scratch_does(prompt, shared, ours, other, size):
+def test_forked_counts_give_what_counting_from_scratch_does(prompt, shared, ours, other, size):
     options = GenerationOptions(
         presence_penalty=0.5, frequency_penalty=0.25, no_repeat_ngram_size=size
     )
     penalties, parent, written = Penalties(prompt, options), TokenCounts(), shared + ours
-    parent.follow(shared)
-    tally = parent.copy()
-    parent.follow(shared + other)
-    tally.follow(written)
+    parent.update(shared)
+    counts = parent.copy()
+    parent.update(shared + other)
+    counts.update(written)
 
-    (counted, amounts), (banned, _) = penalties.biases(tally)
+    (counted, amounts), (banned, _) = penalties.biases(counts)
     expected = {token: -0.5 - 0.25 * count for token, count in Counter(written).items()}
     assert dict(zip(counted.tolist(), amounts.tolist(), strict=True)) == expected
-    assert sorted(penalties.repeated(tally)) == sorted({*prompt, *written})
+    assert sorted(penalties.repeated(counts)) == sorted({*prompt, *written})
     scores = NoRepeatNGramLogitsProcessor(size)(torch.tensor([prompt + written]), torch.zeros(1, 6))
     assert banned.tolist() == np.flatnonzero(scores[0].isinf()).tolist()

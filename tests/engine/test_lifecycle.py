@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from tests.support.engines import before_each_step, engine_of
 from tests.support.zoo import LLAMA, ZOO, build, random_ids, tight_memory, tiny
 from unpad import errors
 
@@ -64,12 +65,11 @@ def test_ctrl_c_abandons_the_step_under_way_and_leaves_the_engine_usable():
         assert llm.generate([1, 2], max_new_tokens=5).token_ids == expected
 
 
-def test_a_prompt_is_read_in_chunks_beside_a_stream(llm):
+def test_a_prompt_is_prefilled_in_chunks_beside_a_stream(llm):
     stream = llm.stream([1])
     next(stream)
     batches = []
-    run = llm._engine._backend.run
-    llm._engine._backend.run = lambda batch, *rest: batches.append(batch) or run(batch, *rest)
+    before_each_step(engine_of(llm)._backend, batches.append)
     llm.generate(random_ids(1000), max_new_tokens=1)
     stream.close()
     shared = [batch.offsets.tolist() for batch in batches if len(batch.tokens) > 2]
@@ -109,7 +109,7 @@ def test_closing_fails_the_calls_under_way_and_later_ones(llm):
 def test_an_unreferenced_llm_is_freed():
     llm = tiny("llama").llm(threads=2)
     llm.generate([1], max_new_tokens=2)
-    backend = weakref.ref(llm._engine._backend)
+    backend = weakref.ref(engine_of(llm)._backend)
     del llm
     for thread in threading.enumerate():
         if thread.name == "unpad-engine":
@@ -148,7 +148,7 @@ def test_mixed_calls_in_a_small_pool_each_equal_their_solo_run(name):
     calls = [call() for _ in range(24)]
     with tiny(name).llm(prefix_cache=False) as solo:
         expected = [solo.generate(prompt, **options).outputs for prompt, options, _ in calls]
-        needs = solo._jobs._needs
+        needs = solo._client.capacity.sizer
     settings = dict(context=160, step_tokens=19, threads=2)
     widest = needs.bytes(needs.of(100, 50, 3))
     memory = tight_memory(tiny(name), **settings) + 2 * widest
@@ -163,6 +163,35 @@ def test_mixed_calls_in_a_small_pool_each_equal_their_solo_run(name):
     with tiny(name).llm(memory=memory, **settings) as llm, ThreadPoolExecutor(12) as pool:
         assert list(pool.map(run, *zip(*calls, strict=True))) == expected
         assert settle(llm).live_bytes == 0
-        scheduler = llm._engine._scheduler
-        scheduler.reuse.forget()
+        scheduler = engine_of(llm)._scheduler
+        scheduler.cache.prefixes.clear()
         assert all(pool.free == pool.capacity for pool in scheduler.store.pools)
+
+
+def test_a_back_end_that_cannot_close_hangs_nobody(llm):
+    def refuse():
+        raise RuntimeError("the device is gone")
+
+    engine_of(llm)._backend.close = refuse
+    stream = llm.stream([1])
+    next(stream)
+    with pytest.raises(RuntimeError, match="the device is gone"):
+        llm.close()
+    with pytest.raises(errors.EngineClosedError):
+        list(stream)
+
+
+def test_a_fault_in_the_scheduler_fails_every_call_and_says_so(llm):
+    stream = llm.stream([1])
+    next(stream)
+    engine_of(llm)._scheduler.finish = engine_of(llm)._scheduler.add = None
+    for call in (lambda: llm.generate([2]), lambda: list(stream), lambda: llm.generate([3])):
+        with pytest.raises(errors.EngineClosedError, match="failed with TypeError"):
+            call()
+    assert "TypeError" in llm._client.failure
+
+
+def test_a_stream_keeps_its_model_alive():
+    stream = tiny("llama").llm().stream([1], max_new_tokens=3)
+    gc.collect()
+    assert len(list(stream)) == 3

@@ -1,13 +1,14 @@
-"""What is computed once stays computed, for state that can be cut back and state that cannot."""
+"""Prefixes are computed once, with a KV cache, which rewinds, and with recurrent state."""
 
 import random
 
 import pytest
 
 from tests.support.decoding import assert_nothing_leaked, memory_for, speaking
+from tests.support.engines import before_each_step, engine_of, request_for
 from tests.support.zoo import random_ids, tiny
-from unpad.engine.prefix_policy import WORTHWHILE_TOKENS
-from unpad.state import prefixes
+from unpad.engine.prefix_policy import MIN_SHARED_TOKENS
+from unpad.state import prefix_cache
 
 pytestmark = pytest.mark.parametrize("name", ["llama", "mamba"])
 
@@ -59,7 +60,7 @@ def test_each_turn_resumes_from_the_last_user_message_or_later(name, template, b
 @pytest.mark.parametrize("first_seen", [0, 3])
 def test_a_tool_loop_leaves_the_chat_before_it_cached(name, first_seen, monkeypatch):
     """Even if the loop outlasts the cache, or began before this engine saw it."""
-    monkeypatch.setattr(prefixes, "MAX_CHECKPOINTS", 6)
+    monkeypatch.setattr(prefix_cache, "MAX_SNAPSHOTS", 6)
     chat, done = [says("system", 0), says("user", 0)], 0
     with speaking(name).llm(chat_template=FORGETFUL) as llm:
         before_loop = tokens_in(llm, chat)
@@ -100,34 +101,27 @@ def test_a_tree_of_prompts_in_one_call_is_computed_once(name, step_tokens):
 def test_a_prompt_that_arrives_during_a_long_one_shares_its_beginning(name):
     first = random_ids(400)
     with tiny(name).llm(step_tokens=16) as llm:
-        [late], _ = llm._generation_jobs(first[:200] + [0] * 30, dict(OPTIONS))
-        backend, run = llm._engine._backend, llm._engine._backend.run
-
-        def arriving(*step):
-            if llm.stats.steps == 2:
-                llm._engine.submit([late.request])
-            return run(*step)
-
-        backend.run = arriving
-        llm.generate(first, **OPTIONS)
+        late = request_for(llm, first[:200] + [0] * 30, **OPTIONS)
+        with llm._client.submit() as handle:
+            before_each_step(
+                engine_of(llm)._backend, lambda _: llm.stats.steps == 2 and handle.add([late])
+            )
+            llm.generate(first, **OPTIONS)
+            assert handle.results()[0].usage.cached_tokens == 200
         assert_nothing_leaked(llm)
-    assert late.result().usage.cached_tokens == 200
 
 
 def test_followers_go_on_when_the_prompt_they_wait_for_is_cancelled(name):
     shared = random_ids(100)
     with tiny(name).llm(step_tokens=16) as llm, tiny(name).llm(prefix_cache=False) as cold:
-        (leader, follower), _ = llm._generation_jobs([[*shared, 1], [*shared, 2]], dict(OPTIONS))
-        backend, run = llm._engine._backend, llm._engine._backend.run
-
-        def cancelling(*step):
-            if llm.stats.steps == 3 and not leader.request.cancelled:
-                llm._engine.cancel([leader.request])
-            return run(*step)
-
-        backend.run = cancelling
-        llm._engine.submit([leader.request])
-        assert llm._wait([follower], True).outputs == cold.generate([*shared, 2], **OPTIONS).outputs
+        leader, follower = (request_for(llm, [*shared, last], **OPTIONS) for last in (1, 2))
+        engine = engine_of(llm)
+        before_each_step(
+            engine._backend, lambda _: llm.stats.steps == 3 and engine.cancel([leader.spec])
+        )
+        with llm._client.submit([leader]):
+            [result] = llm._client.run([follower])
+        assert result.outputs == cold.generate([*shared, 2], **OPTIONS).outputs
         assert_nothing_leaked(llm)
 
 
@@ -138,7 +132,7 @@ def test_cached_prefixes_give_way_to_requests_oldest_first(name):
             llm.generate(prompt, **OPTIONS)
             assert llm.stats.cached_bytes <= llm.plan.cache
         assert llm.generate(prompts[-1], **OPTIONS).usage.cached_tokens == 59
-        assert llm.generate(prompts[0], **OPTIONS).usage.cached_tokens < WORTHWHILE_TOKENS
+        assert llm.generate(prompts[0], **OPTIONS).usage.cached_tokens < MIN_SHARED_TOKENS
         assert llm.stats.preemptions == 0
 
 

@@ -17,9 +17,10 @@ import pytest
 from tests.released.surface import MODEL
 from tests.support.decoding import assert_nothing_leaked
 from tests.support.drafts import eager
+from tests.support.engines import before_each_step, engine_of
 from tests.support.zoo import Tiny
 from unpad.frontend.prompts import TokenizedPrompt
-from unpad.llm import machinery
+from unpad.frontend.tasks import Classify, Generate, Score
 from unpad.models import blocks, rope
 from unpad.models.families import ARCHITECTURES, llama, mamba2
 
@@ -41,7 +42,7 @@ OPTIONS = {
     "sample": dict(temperature=1.0, seed=5, repetition_penalty=1.2),
     "samples": dict(temperature=1.0, seed=1, num_return_sequences=WIDEST),
     "beams": dict(num_beams=WIDEST, num_return_sequences=2),
-    "regex": dict(regex="(abc)+"),  # what a lookup drafts well
+    "regex": dict(regex="(abc)+"),  # what n-grams draft well
     "stream": dict(logit_bias={5: 9.0, 6: 9.0}),
 }
 KINDS = [*OPTIONS, "classify", "score"]
@@ -71,15 +72,14 @@ class Call:
     prompt: list
     new: int
 
-    def job(self, llm):
-        maker, prompt = machinery(llm)[0], TokenizedPrompt(self.prompt, (len(self.prompt) // 2,))
+    def request(self, llm):
+        client, prompt = llm._client, TokenizedPrompt(self.prompt, (len(self.prompt) // 2,))
         if self.kind == "score":
-            return maker.score(prompt)
+            return Score().request(prompt)
         if self.kind == "classify":
-            return maker.classify(prompt, *maker.labels(LABELS))
+            return Classify(client, LABELS).request(prompt)
         options = dict(OPTIONS[self.kind], max_new_tokens=self.new, logprobs=True)
-        listener = (lambda piece: None) if self.kind == "stream" else None
-        return maker.generate(prompt, maker.task(options), listener)
+        return Generate.of(client, options, stream=self.kind == "stream").request(prompt)
 
 
 def comparable(result):
@@ -90,9 +90,9 @@ def comparable(result):
 
 class Walk:
     def __init__(self, llm, solo, seed):
-        self.llm, self.solo, self.engine = llm, solo, machinery(llm)[1]
+        self.llm, self.solo, self.engine = llm, solo, engine_of(llm)
         self.chance, self.seen = random.Random(seed), Counter()
-        self.open = {}  # each request's call and job, oldest first
+        self.open = {}  # each engine request's call and request, oldest first
         self.texts = [[1]]  # that later prompts may continue
         self.oldest_for = 0  # steps
 
@@ -100,7 +100,7 @@ class Walk:
         """Leaves each just enough for the largest request, and admits more than is prudent."""
         scheduler, has_room = self.engine._scheduler, self.engine._scheduler._has_room
         scheduler._has_room = lambda *asked: self.chance.random() < 0.1 or has_room(*asked)
-        least = machinery(self.llm)[0]._needs.of(LONGEST_PROMPT, MOST_NEW, WIDEST)
+        least = self.llm._client.capacity.sizer.of(LONGEST_PROMPT, MOST_NEW, WIDEST)
         for index in pools:
             scheduler.store.pools[index].capacity = least[index]
 
@@ -111,15 +111,17 @@ class Walk:
         prompt = stem + chance.choices(range(4, 9), k=chance.choice([1, 2, 31]))
         call = Call(chance.choice(KINDS), [1, *prompt[1:], 4], chance.randint(1, MOST_NEW))
         call = replace(call, prompt=call.prompt[:LONGEST_PROMPT])
-        job = call.job(self.llm)
-        job.request.on_end = lambda error: self.end(job.request, error)
-        self.open[job.request] = call, job
+        request = call.request(self.llm)
+        self.open[request.spec] = call, request
         self.texts.append(call.prompt)
         self.engine._thread = threading.current_thread()
-        self.engine.submit([job.request])
+        self.engine.submit([request.spec], self)
 
-    def end(self, request, error):
-        self.ended.append((*self.forget(request), error))
+    def on_step(self, request):
+        pass
+
+    def on_end(self, request, outcome):
+        self.ended.append((*self.forget(request), outcome))
 
     def forget(self, request):
         if request is next(iter(self.open)):
@@ -128,7 +130,8 @@ class Walk:
 
     def cancel(self, requests):
         for request in requests:
-            self.seen["cancelled running" if request.running else "cancelled waiting"] += 1
+            state = self.engine._scheduler.requests.get(request)
+            self.seen["cancelled running" if state and state.running else "cancelled waiting"] += 1
             self.forget(request)
         self.engine.cancel(requests)
 
@@ -139,30 +142,30 @@ class Walk:
         """Cancels all that a step holds once it is assembled, as Ctrl-C does."""
         backend = self.engine._backend
 
-        def cancel_and_run(*arguments, **more):
-            del backend.run
-            self.cancel(list(dict.fromkeys(chunk.request for chunk in self.engine._in_step)))
+        def cancel(batch):
+            self.cancel(list(dict.fromkeys(it.request.spec for it in self.engine._launching)))
             self.seen["interrupted"] += 1
-            return backend.run(*arguments, **more)
 
-        backend.run = cancel_and_run
+        before_each_step(backend, cancel)
         self.step()
-        vars(backend).pop("run", None)
+        del backend.launch
 
     def step(self):
         self.ended = []
         if self.engine._take_arrivals():
             self.engine._step()
             self.oldest_for += 1
-        for call, job, error in self.ended:
-            assert error is None, call
-            assert comparable(job.result()) == comparable(
-                self.solo._wait([call.job(self.solo)], True)
+        for call, request, outcome in self.ended:
+            assert outcome.error is None, call
+            result, [alone] = (
+                request.result(outcome),
+                self.solo._client.run([call.request(self.solo)]),
             )
+            assert comparable(result) == comparable(alone)
             self.seen[call.kind] += 1
             if call.kind in OPTIONS:
-                self.texts.append(call.prompt + job.result().token_ids)
-        # At worst the oldest computes one token a step, and once again after it was set aside.
+                self.texts.append(call.prompt + result.token_ids)
+        # At worst the oldest computes one token a step, and once again after preemption.
         assert self.oldest_for <= 2 * (LONGEST_PROMPT + WIDEST * MOST_NEW), "a request starves"
         for pool in self.engine._scheduler.store.pools:
             assert pool.free + len(pool.live.keys() | pool.cached.keys()) == pool.capacity
@@ -190,7 +193,7 @@ def test_every_result_equals_its_solo_run_and_nothing_leaks_or_starves(
         hybrid.llm(random_weights=True, prefix_cache=False, draft=None) as solo,
     ):
         if draft:
-            eager(llm)  # or else the clock would decide how much is guessed
+            eager(llm)  # or else the clock would decide how much is drafted
         walk = Walk(llm, solo, seed=step_tokens)
         walk.shrink(scarce)
         try:

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.engines import engine_of
 from tests.support.zoo import ZOO, random_ids, tight_memory, tiny
 from unpad import _native
 from unpad.backends.torch.reference import run_reference
@@ -83,7 +84,7 @@ def test_preemption_changes_no_bit(name):
     with tiny(name).llm(context=200, memory=memory, step_tokens=16) as llm:
         assert [result.outputs for result in llm.generate(prompts, **options)] == alone
         assert llm.stats.live_bytes == 0
-        if llm._engine._scheduler.store.rewinds:  # a lone slot admits one request at a time
+        if engine_of(llm)._scheduler.store.rewinds:  # a lone slot admits one request at a time
             assert llm.stats.preemptions > 0
 
 

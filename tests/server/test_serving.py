@@ -1,4 +1,4 @@
-"""Clients that leave, stall, crowd in or may not come in."""
+"""Clients that leave, stall, overload the server or lack its key."""
 
 import base64
 import json
@@ -7,15 +7,15 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import unpad
 from tests.support.chat_models import babbler
+from tests.support.engines import before_each_step, engine_of
 from tests.support.servers import ENDLESS, HI, Live, serving, until
-from unpad.llm import machinery
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SHORT = dict(prompt="a", max_tokens=1)
@@ -27,13 +27,13 @@ def is_idle(llm):
 
 
 @pytest.fixture
-def gate(plain, monkeypatch):
+def gate(plain):
     """Each step of the model takes one permit."""
-    backend, permits = machinery(plain.llm)[1]._backend, threading.Semaphore(0)
-    run = backend.run
-    monkeypatch.setattr(backend, "run", lambda *step: permits.acquire() and run(*step))
+    backend, permits = engine_of(plain.llm)._backend, threading.Semaphore(0)
+    before_each_step(backend, lambda batch: permits.acquire())
     yield permits
     permits.release(10**6)
+    del backend.launch
 
 
 def metrics(live):
@@ -187,8 +187,36 @@ def test_metrics_follow_the_requests(plain):
 
 def test_a_closed_model_is_a_503():
     with unpad.LLM(babbler(), threads=1) as llm, serving(llm) as live:
+        assert live.json("/health") == (200, {"status": "ok"})
         llm.close()
-        assert live.json(COMPLETIONS, SHORT)[0] == 503
+        assert live.json(COMPLETIONS, SHORT)[0] == live.json("/health")[0] == 503
+
+
+def test_health_reports_a_rank_that_has_died(plain, monkeypatch):
+    monkeypatch.setattr(engine_of(plain.llm)._backend, "failure", "rank 1 of 2 failed")
+    assert plain.json("/health") == (503, {"status": "error", "error": "rank 1 of 2 failed"})
+
+
+def test_a_response_does_not_wait_for_other_requests_tokenizing(plain, gate, monkeypatch):
+    tokenizing, finish = threading.Semaphore(0), threading.Event()
+
+    def slow(text, *more):
+        tokenizing.release()
+        finish.wait(60)
+        return [1]
+
+    with serving(plain.llm) as live, ExitStack() as stack:
+        stack.callback(finish.set)
+        ready = stack.enter_context(closing(live.send(COMPLETIONS, SHORT)))
+        until(lambda: plain.llm.stats.running)
+        monkeypatch.setattr(plain.llm.tokenizer, "encode", slow)
+        for _ in range(40):
+            stack.enter_context(closing(live.send("/tokenize", {"prompt": "a"})))
+        while tokenizing.acquire(timeout=0.3):  # until every thread that may tokenize does
+            pass
+        gate.release()
+        ready.sock.settimeout(10)
+        assert ready.getresponse().status == 200
 
 
 def test_the_command_drains_on_sigterm_and_logs_no_prompt(monkeypatch):
@@ -213,5 +241,6 @@ def test_the_command_drains_on_sigterm_and_logs_no_prompt(monkeypatch):
 
 def test_nothing_of_the_server_is_imported_until_it_is_needed():
     heavy = "{'fastapi', 'starlette', 'uvicorn', 'llguidance', 'prometheus_client', 'asyncio'}"
-    code = f"import sys, unpad.cli.serve, unpad.server.exchange; print({heavy} & set(sys.modules))"
+    heavy += " | {'pydantic'}"
+    code = f"import sys, unpad.cli.serve, unpad.jobs.run; print(({heavy}) & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

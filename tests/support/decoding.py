@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 from tests.support import zoo
+from tests.support.engines import engine_of
 from unpad.checkpoint import open_checkpoint
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,11 +62,11 @@ def assert_same_outputs(result, expected, note=""):
 def assert_nothing_leaked(llm):
     """Once idle, each page and slot is either free or the prefix cache's, and counted rightly."""
     deadline = time.monotonic() + 20
-    while llm._engine._thread is not None and time.monotonic() < deadline:
+    while engine_of(llm)._thread is not None and time.monotonic() < deadline:
         time.sleep(0.001)
-    stats, scheduler = llm.stats, llm._engine._scheduler
+    stats, scheduler = llm.stats, engine_of(llm)._scheduler
     assert (stats.running, stats.waiting, stats.live_bytes, scheduler.paused) == (0, 0, 0, [])
-    scheduler.reuse.forget()
+    scheduler.cache.prefixes.clear()
     for pool in scheduler.store.pools:
         assert not pool.cached
         assert pool.free == pool.capacity
@@ -84,7 +85,7 @@ def memory_for(tiny_model, context, prompt, new, width, **arguments):
             kv_dtype="float32", threads=1, context=context, memory=memory, **arguments
         )
         planned = plan_engine(model, settings)
-        wanted = planned.needs.of(prompt, new - 1, width)
+        wanted = planned.sizer.of(prompt, new - 1, width)
         if all(n <= most for n, most in zip(wanted, planned.budget.units, strict=True)):
             return memory
         memory += planned.budget.plan.cache // 8

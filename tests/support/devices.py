@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.engines import engine_of
 from tests.support.zoo import tiny
 
 GPU = torch.cuda.is_available()
@@ -19,4 +20,4 @@ def on_torch(name, device="cpu", **arguments):
 
 
 def backend_of(llm):
-    return llm._engine._backend
+    return engine_of(llm)._backend

@@ -1,22 +1,23 @@
-"""Drafting that does not depend on the clock, and a guesser whose mistakes a test decides."""
+"""Drafting that does not depend on the clock, and a proposer whose mistakes a test decides."""
 
 import itertools
 
 import numpy as np
 
+from tests.support.engines import engine_of
 from tests.support.zoo import random_ids
 from unpad.backends.base import SampleOutput
 from unpad.engine.speculative.cost_model import CPU_KNEE, DraftCostModel
 
 
 class Eager(DraftCostModel):
-    """Runs every guess, up to a number of rows a step, whatever that costs."""
+    """Verifies every draft token, up to a number of rows a step, whatever that costs."""
 
     def __init__(self, most_rows):
         super().__init__(CPU_KNEE)
         self._most_rows = most_rows
 
-    def may_draft(self, load, *, decoding):
+    def may_draft(self, load, *, decode_only):
         return True
 
     def plain_seconds(self, load):
@@ -41,22 +42,22 @@ class Scripted:
     def backlog(self, proposal):
         return 0
 
-    def guess(self, proposals, readouts):
+    def propose(self, proposals, params):
         return [self._next(proposal) for proposal in proposals]
 
-    def sweep(self):
+    def release_finished(self):
         self._plans.clear()
 
     def close(self):
         pass
 
     def _next(self, proposal):
-        chunk, depth = proposal.chunk, len(proposal.guessed)
+        chunk, depth = proposal.chunk, len(proposal.tokens)
         if not depth:
             self._plans[proposal] = self._plan()
         length, right = self._plans[proposal]
-        written = chunk.branch.tokens
-        outputs = self._outputs.get(tuple(chunk.request.prompt), [])
+        written = chunk.seq.tokens
+        outputs = self._outputs.get(tuple(chunk.request.spec.prompt), [])
         output = next((ids for ids in outputs if ids[: len(written)] == written), [])
         if depth >= length or len(written) + depth >= len(output):
             return None
@@ -65,7 +66,7 @@ class Scripted:
 
 
 def check_rollback(model, new_tokens, **arguments):
-    """That the torch back end, with guesses that are partly wrong, decodes as the native one."""
+    """That the torch back end, with drafts that are partly wrong, decodes as the native one."""
     prompts = [random_ids(5), random_ids(30 if new_tokens > 9 else 2)]
     options = dict(max_new_tokens=new_tokens, temperature=0.9, seed=5, logprobs=0)
     with model.llm(draft=None, device="cpu") as plain:
@@ -81,12 +82,12 @@ def check_rollback(model, new_tokens, **arguments):
 
 
 def eager(llm, most_rows=32):
-    llm._engine._drafting.pacer = Eager(most_rows)
+    engine_of(llm)._speculator.costs = Eager(most_rows)
     return llm
 
 
 def scripted(llm, *script, **more):
-    """Takes an LLM with draft="ngram", and gives it a Scripted guesser in place of the lookup."""
-    drafting = eager(llm)._engine._drafting
-    drafting.guesser, drafting._looks_up = Scripted(*script, **more), False
+    """Takes an LLM with draft="ngram", and gives it a Scripted proposer in place of n-grams."""
+    speculator = eager(llm)._client._engine._speculator
+    speculator.proposer, speculator.uses_ngrams = Scripted(*script, **more), False
     return llm

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import gguf
 import numpy as np
 
+from tests.support.engines import run_step
 from unpad.backends.base import SampleParams
 from unpad.backends.cpu.backend import NativeBackend
 from unpad.checkpoint.dtypes import BLOCKS
@@ -57,7 +58,7 @@ class Bench:
         for sequence, state in zip(sequences, states, strict=True):
             self.store.reserve(state, len(sequence))
         wanted = readouts or [LOGITS] * len(batch.tokens)
-        readings = self.backend.run(batch, self.store.map(states), wanted)
+        readings = run_step(self.backend, batch, self.store.map(states), wanted)
         for sequence, state in zip(sequences, states, strict=True):
             self.store.commit(state, len(sequence))
         return readings if readouts else np.array([reading.logits for reading in readings])

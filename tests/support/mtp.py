@@ -7,7 +7,6 @@ import copy
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 from torch import nn
 
 from tests.support import gguf_models
+from tests.support.engines import engine_of
 from tests.support.zoo import Tiny, tiny
 
 NAMES = ("qwen3_5", "qwen3_5_moe")
@@ -115,29 +115,22 @@ def headed(name):
 
 
 @contextmanager
-def checking_guesses(llm, peer, atol=3e-4):
-    """Holds the logits of every guess against the reference, since no output would show a fault."""
-    drafting, seen = llm._engine._drafting, []
-    guesser = drafting.guesser
+def checking_drafts(llm, peer, atol=3e-4):
+    """Holds each draft token's logits against the reference, since no output would show a fault."""
+    proposer, seen = engine_of(llm)._speculator.proposer, []
+    propose = proposer.propose
 
-    def run_mtp(batch, state, readouts):
-        keeping = [replace(readout, keep_logits=True) for readout in readouts]
-        return guesser.backend.run_mtp(batch, state, keeping)
+    def recording(proposals, params):
+        samples = propose(proposals, [replace(it, keep_logits=True) for it in params])
+        for it, sample in zip(proposals, samples, strict=True):
+            seen.append((it.chunk, it.chunk.tokens + it.tokens, sample.logits))
+        return samples
 
-    def guess(proposals, readouts):
-        spied = replace(guesser, backend=SimpleNamespace(run_mtp=run_mtp))
-        readings = spied.guess(proposals, readouts)
-        for it, reading in zip(proposals, readings, strict=True):
-            seen.append((it.chunk, it.chunk.state.length, [it.last, *it.guessed], reading.logits))
-        return readings
-
-    drafting.guesser = SimpleNamespace(
-        cost=0, guess=guess, backlog=guesser.backlog, sweep=guesser.sweep, close=guesser.close
-    )
+    proposer.propose = recording
     yield
-    drafting.guesser, hidden = guesser, cache(torch.no_grad()(peer.hidden))
-    assert any(len(drafted) > 1 for _, _, drafted, _ in seen)
-    for chunk, length, drafted, logits in seen:
-        ids = chunk.request.prompt + chunk.branch.tokens
+    proposer.propose, hidden = propose, cache(torch.no_grad()(peer.hidden))
+    assert any(len(drafted) > 1 for _, drafted, _ in seen)
+    for chunk, drafted, logits in seen:
+        ids, length = chunk.request.spec.prompt + chunk.seq.tokens, chunk.start
         expected = peer.draft_logits(ids[:length], hidden(tuple(ids))[:length], drafted)
         np.testing.assert_allclose(logits, expected, atol=atol)

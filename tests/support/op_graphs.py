@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from tests.support.engines import run_step
 from unpad.backends.base import SampleParams
 from unpad.backends.torch.backend import TorchBackend
 from unpad.backends.torch.rank import TorchConfig
@@ -135,7 +136,7 @@ def run_steps(model, length, **options):
         rows = [r for end, t in zip(ends, new, strict=True) for r in range(end - len(t), end)[-6:]]
         batch = RaggedBatch.of(new, [state.length for state in states], rows)
         readouts = [SampleParams(keep_logits=True, target=0)] * len(rows)
-        found.extend(r.logits for r in backend.run(batch, store.map(states), readouts))
+        found.extend(r.logits for r in run_step(backend, batch, store.map(states), readouts))
         for state, tokens in zip(states, new, strict=True):
             store.commit(state, len(tokens))
 

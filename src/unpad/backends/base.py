@@ -1,8 +1,8 @@
 """The seam between the engine, which holds no tensors, and a back end, which holds them all."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,51 +13,54 @@ from unpad.ragged import Indices, RaggedBatch, Replay, StateMap
 
 @dataclass(frozen=True, slots=True)
 class SampleParams:
-    """What to make of one row's logits. The stages run in the order of the fields."""
+    """What the sampler does with one row's logits. Its stages run in the order of the fields."""
 
-    # Logits and log-probabilities under the model itself, before any of the changes below.
+    # These three see the model's own distribution, before penalties, temperature and filters.
     keep_logits: bool = False
-    logprobs: int | None = None  # that of the token, and this many of the likeliest
-    target: int | None = None  # the token is given, and nothing below applies
+    logprobs: int | None = None  # return the token's, and those of this many top tokens
+    target: int | None = None  # score this token instead of choosing one, and stop here
 
-    normalise: bool = False  # go on with log-probabilities, not logits, as beam search does
-    repeated: Indices | None = None  # distinct ids; divided by the penalty, or times it if below 0
+    normalise: bool = False  # apply log-softmax first, as beam search does
+    repeated: Indices | None = None  # the distinct ids that the repetition penalty applies to
     repetition_penalty: float = 1.0
     biased: Indices | None = None  # an id may come more than once
     biases: Floats | None = None  # added; -inf bans
     allowed: Indices | None = None  # ascending; every other id is banned
 
-    temperature: float = 0.0  # 0 takes the highest score, the lowest id of equals, unfiltered
+    temperature: float = 0.0  # 0 is greedy: no filters, and ties go to the lowest id
     top_k: int = 0  # 0 keeps all; ties with the k-th stay
     top_p: float = 1.0
     min_p: float = 0.0
-    keep_at_least: int = 1  # whatever the three filters say
-    draw: float = 0.0  # in [0, 1): takes the id at this share of the mass, in order of id
+    keep_at_least: int = 1  # tokens that pass the three filters regardless
+    draw: float = 0.0  # uniform in [0, 1): picks the token by inverse CDF, in order of id
 
-    # Returns this many best ids with their scores in place of one token. With a temperature, best
-    # means by score plus Gumbel noise seeded by `draw`: a sample without replacement.
+    # Return this many top ids with their scores instead of one token. With a temperature they are
+    # ranked with Gumbel noise seeded by `draw`, which samples without replacement.
     candidates: int = 0
-    # Or, in place of `draw`, several: the candidates are then one independent sample for each.
+    # Several draws instead of one: the candidates are then an independent sample for each.
     draws: NDArray[np.float64] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class TopK:
-    """Ids, best first. There are fewer than were asked for if the rest are banned."""
+    """Ids, best first. Fewer than k if the rest are banned."""
 
     ids: Indices
     scores: Floats
-    keys: Floats  # what they are ranked by: the scores, plus any noise
+    keys: Floats  # the sort keys: the scores, plus any noise
+
+    def as_dict(self) -> dict[int, float]:
+        return dict(zip(self.ids.tolist(), self.scores.tolist(), strict=True))
 
 
-# In place of a token.
+# Error codes in SampleOutput.token.
 NOT_FINITE = -1  # the logits hold NaN or infinity
 ALL_BANNED = -2
 
 
 @dataclass(frozen=True, slots=True)
 class SampleOutput:
-    """The answer to a Readout."""
+    """The sampler's result for one row."""
 
     token: int
     logprob: float | None = None
@@ -65,6 +68,13 @@ class SampleOutput:
     candidates: TopK | None = None
     candidate_logprobs: Floats | None = None  # if logprobs were asked for as well
     logits: Floats | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StepOutput:
+    samples: list[SampleOutput]  # one for each SampleParams
+    interrupted: bool = False  # then there are no samples
+    outputs: Mapping[str, Floats] = field(default_factory=dict)  # output rows x width each
 
 
 @dataclass(frozen=True)
@@ -83,45 +93,41 @@ class Footprint:
 
 
 class Backend(Protocol):
-    """Made from a model without reading its weights. One thread at a time calls run."""
+    """Created from a model without reading its weights. One thread at a time runs its steps."""
 
     footprint: Footprint
     description: str  # one line
+    batch_invariant: bool  # a row's logits are the same bits in any batch
+    overlaps: bool  # `launch` returns before the step has run, and takes `fed`
     seconds: float  # spent running steps, so far
+    padding_rows: int  # computed only to fill a CUDA graph's batch, so far
+
+    @property
+    def failure(self) -> str | None:
+        """Why no more steps can run, if that is so. Any thread may ask."""
 
     def load(self, pages: Sequence[int], slots: int, context: int, replay_rows: int = 0) -> None:
-        """Reads the weights, and reserves pages for each cache group, slots, and the ring."""
+        """Reads the weights, and reserves each cache group's pages, slots and the replay buffer."""
 
-    def run(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
-    ) -> list[SampleOutput] | None:
-        """One step, with a readout for each output row. None if it was interrupted."""
-
-    def replay(self, replays: Sequence[Replay]) -> None:
-        """Takes rejected drafts out of recurrent state. It cannot be interrupted."""
-
-    def interrupt(self, wanted: bool = True) -> None:
-        """From any thread: makes steps end as soon as they can, until called with False."""
-
-    def close(self) -> None: ...
-
-
-@runtime_checkable
-class AsyncBackend(Protocol):
-    """A back end whose steps can run while the host works on."""
-
-    overlaps: bool
-    filler_rows: int  # added to fill buckets, so far
-
-    def start(
+    def launch(
         self,
+        graph: str,
         batch: RaggedBatch,
         state: StateMap,
-        readouts: Sequence[SampleParams],
+        params: Sequence[SampleParams],
         *,
         fed: bool = False,
-    ) -> Callable[[], list[SampleOutput]]:
-        """Queues a step, and returns what waits for its readings.
+    ) -> Callable[[], StepOutput]:
+        """Starts a step of one of the model's graphs. Returns a function that waits for it.
 
-        With `fed`, its tokens are not the batch's but those that the step before it chooses.
+        `params` has an entry for each output row. With `fed`, the input tokens are those that the
+        previous step samples, and the batch's own are ignored.
         """
+
+    def replay(self, replays: Sequence[Replay]) -> None:
+        """Recomputes recurrent state without rejected draft tokens. It cannot be interrupted."""
+
+    def interrupt(self, wanted: bool = True) -> None:
+        """From any thread: ends the main graph's steps early, until called with False."""
+
+    def close(self) -> None: ...

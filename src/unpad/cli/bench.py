@@ -53,8 +53,6 @@ def bench(
     import random
     from statistics import median
 
-    from unpad.llm import machinery
-
     options = DEFAULT_OPTIONS | options
     new_tokens = options["max_new_tokens"]
     engine = {"draft": None, **engine}  # what follows a random prompt repeats, and flatters drafts
@@ -86,7 +84,7 @@ def bench(
                 first = timed(max_new_tokens=1, min_new_tokens=0) if new_tokens > 1 else whole
                 runs.append(_figures(batch_size * max_input_tokens, first, whole))
                 if baseline:
-                    backend: Any = machinery(llm)[1]._backend
+                    backend: Any = llm._client._engine._backend
                     backend.set_unbucketed(True)
                     seconds, tokens = timed()
                     backend.set_unbucketed(False)

@@ -1,4 +1,4 @@
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from unpad.cli import terminal
@@ -21,34 +21,29 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
 
     from unpad.checkpoint import open_checkpoint
     from unpad.config import EngineConfig
-    from unpad.frontend.draft_models import load_draft_model, load_with_head
-    from unpad.frontend.planning import plan_engine
+    from unpad.frontend.planning import plan_checkpoint
 
-    names = {field.name for field in fields(EngineConfig)}
-    settings = EngineConfig(**{name: value for name, value in engine.items() if name in names})
+    config = EngineConfig(**engine)
     with showing_warnings(), TemporaryDirectory(prefix="unpad-plan-") as folder:
-        checkpoint = open_checkpoint(
-            model, weights=not settings.random_weights, previews=Path(folder)
-        )
-        loaded = load_with_head(settings, checkpoint)
-        draft = load_draft_model(settings, checkpoint, loaded, Path(folder) / "draft")
-        planned = plan_engine(loaded, settings, draft=draft)
+        headers = Path(folder)
+        checkpoint = open_checkpoint(model, weights=not config.random_weights, previews=headers)
+        _, planned = plan_checkpoint(checkpoint, config, previews=headers / "draft")
     figures = _figures(planned)
     if json:
         terminal.write_json(figures)
     else:
         _print_table(figures, planned.backend.description, planned.backend.footprint.on_device)
-        if settings.tensor_parallel > 1:
-            terminal.note(f"The figures are those of each of the {settings.tensor_parallel} ranks.")
+        if config.tensor_parallel > 1:
+            terminal.note(f"The figures are those of each of the {config.tensor_parallel} ranks.")
 
 
 def _figures(planned: "EnginePlan") -> dict[str, int]:
     from unpad.ragged import PAGE_TOKENS
 
-    needs, plan = planned.all_needs, planned.budget.plan
-    footprint = needs.footprint
+    sizer, plan = planned.joint_sizer, planned.budget.plan
+    footprint = sizer.footprint
     groups = zip(footprint.page_bytes, footprint.windows, strict=True)
-    one_sequence = needs.bytes(needs.of(plan.context))
+    one_sequence = sizer.bytes(sizer.of(plan.context))
     return {
         **asdict(plan),
         "cache_per_token": sum(size for size, window in groups if not window) // PAGE_TOKENS,
@@ -65,7 +60,7 @@ def _print_table(figures: dict[str, int], description: str, on_gpu: bool) -> Non
     context, state = figures["context"], figures["recurrent_state"]
     parts = {
         "Weights": figures["weights"],
-        f"Keys and values, {context:,} tokens": figures["cache_for_one_sequence"] - state,
+        f"KV cache, {context:,} tokens": figures["cache_for_one_sequence"] - state,
         "Recurrent state": state,
         "Compute buffer": figures["compute"],
         "CUDA and its graphs" if on_gpu else "Interpreter and tokenizer": figures["runtime"],

@@ -1,1 +1,1 @@
-"""How a request turns logits into tokens: one policy to a file."""
+"""Decoding policies (sampling, beam search, label scoring) and output constraints."""

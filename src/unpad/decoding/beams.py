@@ -16,21 +16,21 @@ from unpad.errors import OptionError
 
 class BeamSearch:
     def __init__(
-        self, writer: OutputProcessor, has_answer: Callable[[Output], bool] | None = None
+        self, processor: OutputProcessor, has_answer: Callable[[Output], bool] | None = None
     ) -> None:
-        """`has_answer` says whether an output that was cut short got past its reasoning."""
-        self._writer = writer
+        """`has_answer` says whether an output that hit the length limit got past its reasoning."""
+        self._processor = processor
         self._has_answer = has_answer
-        self._options = writer.options
-        self._running: list[tuple[float, OutputState]] = [(0.0, writer.begin(with_text=False))]
+        self._options = processor.options
+        self._running: list[tuple[float, OutputState]] = [(0.0, processor.begin(with_text=False))]
         self._finished: list[tuple[float, OutputState]] = []  # best first, scores divided by length
         self._length = 0
-        # Enough that the beams stay full even if each one's best candidates all end it.
+        # Enough candidates to refill the beams even if each beam's best ones are EOS tokens.
         self._per_beam = max(2, 1 + len(self._options.end_ids))
         self._candidates = self._per_beam * self._options.num_beams
 
-    def readout(self, sequence: int) -> SampleParams:
-        return self._writer.readout(
+    def params(self, sequence: int) -> SampleParams:
+        return self._processor.params(
             self._running[sequence][1],
             sequence,
             normalise=True,
@@ -38,72 +38,70 @@ class BeamSearch:
             keep_at_least=self._per_beam,
         )
 
-    def advance(self, readings: Sequence[SampleOutput]) -> list[Extension]:
+    def advance(self, samples: Sequence[SampleOutput]) -> list[Extension]:
         options, width = self._options, self._options.num_beams
         self._length += 1
-        going_on: list[tuple[float, OutputState, Extension]] = []
-        last = self._length >= self._writer.max_new_tokens
+        continuing: list[tuple[float, OutputState, Extension]] = []
+        last = self._length >= self._processor.max_new_tokens
         rank, chosen = 0, set()
-        for score, parent, index in self._best_candidates(readings):
-            if len(going_on) == width or (last and rank == width):
+        for score, parent, index in self._best_candidates(samples):
+            if len(continuing) == width or (last and rank == width):
                 break
-            reading = readings[parent]
-            assert reading.candidates
-            token, logprobs = int(reading.candidates.ids[index]), reading.candidate_logprobs
-            passage = self._running[parent][1].fork()
+            sample = samples[parent]
+            assert sample.candidates
+            token, logprobs = int(sample.candidates.ids[index]), sample.candidate_logprobs
+            output = self._running[parent][1].fork()
             logprob = None if logprobs is None else float(logprobs[index])
-            self._writer.append(passage, token, logprob, reading.likeliest)
-            if choice := passage.constraint and passage.constraint.text:
-                if choice in chosen:  # by another EOS token: each choice is returned once
+            self._processor.append(output, token, logprob, sample.likeliest)
+            if choice := output.constraint and output.constraint.text:
+                if choice in chosen:  # the same choice, ended by another EOS token
                     continue
                 chosen.add(choice)
-            if not passage.finish_reason:
-                going_on.append((score, passage, Extension(parent, token)))
+            if not output.finish_reason:
+                continuing.append((score, output, Extension(parent, token)))
             elif rank < width:
-                self._finished.append((score / self._length**options.length_penalty, passage))
+                self._finished.append((score / self._length**options.length_penalty, output))
             rank += 1
 
-        self._finished.sort(key=lambda beam: (self._shortfall(beam[1]), -beam[0]))
+        self._finished.sort(key=lambda beam: (self._demotion(beam[1]), -beam[0]))
         del self._finished[width:]
-        if not going_on or not self._can_improve(going_on[0][0]):
+        if not continuing or not self._can_improve(continuing[0][0]):
             if not self._finished:
                 raise OptionError("the options ban every token, so no beam can finish")
             return []
-        # Siblings side by side pass over their shared pages together.
-        going_on.sort(key=lambda beam: beam[2].parent)
-        self._running = [(score, passage) for score, passage, _ in going_on]
-        return [move for _, _, move in going_on]
+        # Attention reads a shared page once for adjacent sequences.
+        continuing.sort(key=lambda beam: beam[2].parent)
+        self._running = [(score, output) for score, output, _ in continuing]
+        return [extension for _, _, extension in continuing]
 
     def outputs(self) -> list[Output]:
         best = (self._finished or self._running)[: self._options.num_return_sequences]
-        return [self._writer.output(passage, score) for score, passage in best]
+        return [self._processor.result(output, score) for score, output in best]
 
-    def _shortfall(self, passage: OutputState) -> int:
-        """Whatever they score, beams with no answer come last, after unmet constraints."""
-        if passage.finish_reason != "length":
+    def _demotion(self, output: OutputState) -> int:
+        """Ranks before the score: 1 for an unfinished constraint, 2 for having no answer."""
+        if output.finish_reason != "length":
             return 0
-        if self._has_answer and not self._has_answer(self._writer.output(passage)):
+        if self._has_answer and not self._has_answer(self._processor.result(output)):
             return 2
-        return int(passage.constraint is not None)
+        return int(output.constraint is not None)
 
-    def _best_candidates(
-        self, readings: Sequence[SampleOutput]
-    ) -> Iterator[tuple[float, int, int]]:
-        """Best first: each one's running score, its beam, and its place in that beam's ranking."""
-        rankings = [reading.candidates for reading in readings if reading.candidates]
-        counts = np.array([len(ranking.ids) for ranking in rankings])
+    def _best_candidates(self, samples: Sequence[SampleOutput]) -> Iterator[tuple[float, int, int]]:
+        """Best first: each one's running score, its beam, and its index in that beam's top-k."""
+        top_ks = [sample.candidates for sample in samples if sample.candidates]
+        counts = np.array([len(top_k.ids) for top_k in top_ks])
         parents = np.repeat(np.arange(len(counts)), counts)
         so_far = np.array([score for score, _ in self._running], np.float32)[parents]
-        keys = -(so_far + np.concatenate([ranking.keys for ranking in rankings]))
+        keys = -(so_far + np.concatenate([top_k.keys for top_k in top_ks]))
         best = np.arange(len(keys))
         if len(keys) > self._candidates:
             best = np.sort(np.argpartition(keys, self._candidates - 1)[: self._candidates])
-        # When sampling, noise decides which are drawn, but scores alone decide their order.
-        scores = so_far[best] + np.concatenate([ranking.scores for ranking in rankings])[best]
+        # When sampling, the noise decides which candidates are kept, but not their order.
+        scores = so_far[best] + np.concatenate([top_k.scores for top_k in top_ks])[best]
         order = np.argsort(-scores, kind="stable")
         best, scores = best[order], scores[order]
-        places = best - (np.cumsum(counts) - counts)[parents[best]]
-        return zip(scores.tolist(), parents[best].tolist(), places.tolist(), strict=True)
+        ranks = best - (np.cumsum(counts) - counts)[parents[best]]
+        return zip(scores.tolist(), parents[best].tolist(), ranks.tolist(), strict=True)
 
     def _can_improve(self, best_running: float) -> bool:
         options = self._options
@@ -111,6 +109,6 @@ class BeamSearch:
             return True
         if options.early_stopping is True:
             return False
-        patient = options.early_stopping == "never" and options.length_penalty > 0
-        length = self._writer.max_new_tokens if patient else self._length
+        to_the_limit = options.early_stopping == "never" and options.length_penalty > 0
+        length = self._processor.max_new_tokens if to_the_limit else self._length
         return bool(best_running / length**options.length_penalty > self._finished[-1][0])

@@ -1,8 +1,7 @@
-"""A catalogue of strings as a trie of tokens, for `choices` and `classify`.
+"""A list of strings as a trie of tokens, for `choices` and `classify`.
 
-The spellings are sorted and laid end to end in one array, so a node is a depth and a range of
-spellings. Nodes are made as they are reached and never stored: most of a big trie is not visited,
-and a catalogue does not grow with use.
+The token sequences are sorted and concatenated in one array, so a node is a depth and a range of
+sequences. Nodes are made when they are reached and never stored, since most are never visited.
 """
 
 from collections.abc import Sequence
@@ -14,11 +13,11 @@ from unpad.errors import OptionError
 from unpad.ragged import Indices, indices
 from unpad.text import Tokenizer
 
-_END = -1  # follows each spelling; below every id, as a spelling sorts before its extensions
+_END = -1  # ends each sequence; below every id, as a sequence sorts before its extensions
 
 
 class ChoiceTrie:
-    """Each string is spelled as the tokenizer would spell it alone, then any EOS token."""
+    """Each string has the tokens that the tokenizer gives it alone, then any EOS token."""
 
     def __init__(
         self, strings: Sequence[str], tokenizer: Tokenizer, end_ids: Sequence[int], vocab_size: int
@@ -51,43 +50,43 @@ class ChoiceTrie:
 
 
 class TrieNode:
-    """The spellings from `first` up to `stop`, which agree in their first `depth` tokens."""
+    """The sequences from `first` up to `stop`, which agree in their first `depth` tokens."""
 
-    __slots__ = ("_catalogue", "_depth", "_first", "_next", "_stop", "complete", "text")
+    __slots__ = ("_depth", "_first", "_next", "_stop", "_trie", "complete", "text")
 
     def __init__(
-        self, catalogue: ChoiceTrie, first: int, stop: int, depth: int, ended: bool = False
+        self, trie: ChoiceTrie, first: int, stop: int, depth: int, ended: bool = False
     ) -> None:
-        self._catalogue = catalogue
+        self._trie = trie
         self._first, self._stop, self._depth = first, stop, depth
         self._next: tuple[Indices, Indices] | None = None
         self.complete = ended or (
-            not len(catalogue.end_ids) and catalogue.tokens[catalogue.starts[first] + depth] == _END
+            not len(trie.end_ids) and trie.tokens[trie.starts[first] + depth] == _END
         )
-        self.text = catalogue.texts[first] if self.complete else None
+        self.text = trie.texts[first] if self.complete else None
 
     def allowed(self) -> Indices:
         return self._next_tokens()[1]
 
     def after(self, token: int) -> "TrieNode":
         column, first = self._next_tokens()[0], self._first
-        if len(column) == 1:  # most of a trie is tails
+        if len(column) == 1:  # most nodes have one child
             start, stop = 0, int(column[0] == token)
         else:
             start, stop = column.searchsorted(indices((token, token + 1))).tolist()
-        if start == stop:  # no spelling holds it, so it is an EOS token
-            return TrieNode(self._catalogue, first, first + 1, self._depth, ended=True)
-        return TrieNode(self._catalogue, first + start, first + stop, self._depth + 1)
+        if start == stop:  # no sequence has it, so it is an EOS token
+            return TrieNode(self._trie, first, first + 1, self._depth, ended=True)
+        return TrieNode(self._trie, first + start, first + stop, self._depth + 1)
 
     def _next_tokens(self) -> tuple[Indices, Indices]:
-        """Each spelling's next token, and the ids that those allow."""
+        """Each sequence's next token, and the distinct ids that may come next."""
         if self._next is None:
-            catalogue = self._catalogue
-            column = catalogue.tokens[catalogue.starts[self._first : self._stop] + self._depth]
+            trie = self._trie
+            column = trie.tokens[trie.starts[self._first : self._stop] + self._depth]
             allowed = column
             if len(column) > 1:
                 allowed = column[np.concatenate([[True], column[1:] != column[:-1]])]
             if allowed[0] == _END:
-                allowed = np.sort(np.concatenate([allowed[1:], catalogue.end_ids]))
+                allowed = np.sort(np.concatenate([allowed[1:], trie.end_ids]))
             self._next = column, allowed
         return self._next

@@ -1,4 +1,4 @@
-"""Decides nothing: a round's logits go to the caller, who chooses the next round."""
+"""A policy that only keeps each step's logits. The caller chooses the tokens."""
 
 from collections.abc import Sequence
 
@@ -6,16 +6,16 @@ from unpad.arrays import Floats
 from unpad.backends.base import SampleOutput, SampleParams
 from unpad.decoding.policy import Extension
 
-_KEEP_LOGITS = SampleParams(keep_logits=True, target=0)
+KEEP_LOGITS = SampleParams(keep_logits=True, target=0)
 
 
 class ExternalPolicy:
     def __init__(self) -> None:
         self.logits: list[Floats] = []
 
-    def readout(self, sequence: int) -> SampleParams:
-        return _KEEP_LOGITS
+    def params(self, sequence: int) -> SampleParams:
+        return KEEP_LOGITS
 
-    def advance(self, readings: Sequence[SampleOutput]) -> list[Extension]:
-        self.logits = [reading.logits for reading in readings if reading.logits is not None]
+    def advance(self, samples: Sequence[SampleOutput]) -> list[Extension]:
+        self.logits = [sample.logits for sample in samples if sample.logits is not None]
         return []

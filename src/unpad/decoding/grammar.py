@@ -13,15 +13,15 @@ from unpad.text import Tokenizer
 from unpad.text.replies import Tools
 from unpad.text.tool_calls import GEMMA_QUOTE, properties_of, referred_to, types_of
 
-# With free white space, a weak model can fill its whole budget with it.
+# Given free white space, a weak model can spend all its tokens on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MOST_REFERENCES = 256  # the compiler follows them by recursion, on a stack that it does not check
-_MOST_DEPTH = 32  # of a Gemma tool's schema, past which any value is let pass
+_MOST_DEPTH = 32  # of a Gemma tool's schema, past which any value is allowed
 _NUMBER_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-# Tokens that a JSON string takes wholesale. llguidance holds the GIL, and so every stream, while it
-# indexes each such set: its default four take twice as long, for little gain.
+# llguidance precomputes a mask for each slice of the vocabulary, holding the GIL and so pausing
+# every stream. One slice, for the inside of JSON strings, takes half the time of its default four.
 _SLICES = [r'[^"\\\x00-\x1F\x7F]+']
-_SPECIAL = b"\xff"  # llguidance's mark on a token that no text can spell
+_SPECIAL = b"\xff"  # llguidance's prefix for a special token
 
 
 class Vocabulary:
@@ -43,7 +43,7 @@ class Vocabulary:
         self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), slices=_SLICES)
 
     def __call__(self, data: bytes) -> list[int]:
-        """How the model would spell text that a grammar forces."""
+        """Tokenizes text that a grammar forces."""
         try:
             tokens = self._tokenizer.encode(data.decode(), add_special_tokens=False)
             if b"".join(self.tokens[token] for token in tokens) == data:
@@ -63,13 +63,13 @@ class Vocabulary:
 
 
 class Grammar:
-    """A place in a grammar."""
+    """A state of a grammar."""
 
     text = None
 
     def __init__(self, matcher: llguidance.LLMatcher, size: int, end_ids: Indices) -> None:
         self._matcher, self._size, self._end_ids = matcher, size, end_ids
-        # Now, not when it is asked for: an error here fails one request, not the whole step.
+        # Computed eagerly, so that an error fails this request and not the next whole step.
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
             raise OptionError(f"the grammar cannot be followed: {_brief(matcher.get_error())}")
@@ -100,7 +100,7 @@ def compile_grammar(source: str, vocabulary: Vocabulary, end_ids: Sequence[int])
 def grammar_source(
     json_schema: str | None, regex: str | None, tools: Tools | None, special: Mapping[str, int]
 ) -> str:
-    """The answer. With tools, a call may stand in its place, and must if one is required."""
+    """The answer's grammar. With tools, a call may replace the answer, and must if required."""
     grammars = []
     if json_schema is not None:
         grammars.append({"name": "answer", "json_schema": _laid_out(json.loads(json_schema))})
@@ -232,7 +232,7 @@ class _GemmaValues:
     def _record(
         self, schema: Mapping[str, Any], root: Mapping[str, Any], name: str, depth: int
     ) -> str:
-        """In the template's order, the alphabet's. Any member up to a required one may be first."""
+        """Members in alphabetical order, as in the template. Optional ones may be absent."""
         properties, required = properties_of(schema), _required(schema)
         firsts, rest, may_be_empty = list[str](), "", True
         for place, key in enumerate(sorted(properties, key=str.lower, reverse=True)):
@@ -251,7 +251,7 @@ def _required(schema: Mapping[str, Any]) -> list[Any]:
 
 
 def _json_rule(schema: Mapping[str, Any]) -> str:
-    # Tools come from other people's programs, so a keyword that cannot be enforced is let pass.
+    # Tools come from other people's programs, so keywords that cannot be enforced are ignored.
     return "%json " + json.dumps(_laid_out(schema, lenient=True, coerce_one_of=True))
 
 

@@ -1,4 +1,4 @@
-"""Scores every label exactly by walking their trie, so that shared beginnings run once."""
+"""Scores every label exactly by walking their trie, so that shared prefixes run once."""
 
 from collections.abc import Sequence
 
@@ -10,31 +10,31 @@ from unpad.decoding.policy import Extension
 
 
 class LabelScoring:
-    def __init__(self, catalogue: ChoiceTrie) -> None:
-        self._frontier = [(catalogue.root, 0.0)]
+    def __init__(self, trie: ChoiceTrie) -> None:
+        self._frontier = [(trie.root, 0.0)]
         self._logprobs: dict[str, float] = {}
 
-    def readout(self, sequence: int) -> SampleParams:
+    def params(self, sequence: int) -> SampleParams:
         allowed = self._frontier[sequence][0].allowed()
         return SampleParams(normalise=True, allowed=allowed, candidates=len(allowed))
 
-    def advance(self, readings: Sequence[SampleOutput]) -> list[Extension]:
-        frontier, moves = [], []
-        for parent, ((node, so_far), reading) in enumerate(
-            zip(self._frontier, readings, strict=True)
+    def advance(self, samples: Sequence[SampleOutput]) -> list[Extension]:
+        frontier, extensions = [], []
+        for parent, ((node, so_far), sample) in enumerate(
+            zip(self._frontier, samples, strict=True)
         ):
-            assert reading.candidates
-            ids, scores = reading.candidates.ids.tolist(), reading.candidates.scores.tolist()
+            assert sample.candidates
+            ids, scores = sample.candidates.ids.tolist(), sample.candidates.scores.tolist()
             for token, score in zip(ids, scores, strict=True):
                 child = node.after(token)
                 if child.text is None:
                     frontier.append((child, so_far + score))
-                    moves.append(Extension(parent, token))
+                    extensions.append(Extension(parent, token))
                 else:  # with several EOS tokens, a label ends in several ways
                     earlier = self._logprobs.get(child.text, -np.inf)
                     self._logprobs[child.text] = float(np.logaddexp(earlier, so_far + score))
         self._frontier = frontier
-        return moves
+        return extensions
 
     def probabilities(self, labels: Sequence[str]) -> dict[str, float]:
         total = np.logaddexp.reduce(list(self._logprobs.values()))

@@ -1,4 +1,4 @@
-"""What sampling and beam search share: an output under way, and the rules for its next token."""
+"""Shared by sampling and beam search: sampler parameters, stop conditions and detokenizing."""
 
 import math
 import os
@@ -17,40 +17,40 @@ from unpad.ragged import indices
 from unpad.text import Detokenizer, Tokenizer
 
 _MASK = 2**64 - 1
-_COLDEST = 1e-6  # any colder is greedy anyway, and would overflow
+_MIN_TEMPERATURE = 1e-6  # a lower one acts as greedy, and would overflow
 
 
 @dataclass(slots=True)
 class OutputState:
-    """One output so far."""
+    """One output, while it is being generated."""
 
-    stream: Detokenizer | None
+    detokenizer: Detokenizer | None
     constraint: Constraint | None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
-    tally: TokenCounts | None = None  # with penalties; it may lag behind the tokens
+    counts: TokenCounts | None = None  # only with penalties; updated when params are made
 
     def fork(self) -> "OutputState":
         return OutputState(
-            self.stream and self.stream.fork(),
+            self.detokenizer and self.detokenizer.fork(),
             self.constraint,
             self.token_ids.copy(),
             self.logprobs.copy(),
             self.top_logprobs.copy(),
             self.finish_reason,
-            self.tally and self.tally.copy(),
+            self.counts and self.counts.copy(),
         )
 
-    def for_guessing(self) -> "OutputState":
-        """A copy of only what the rules for the next token read."""
-        tally = self.tally and self.tally.copy()
-        return OutputState(None, self.constraint, self.token_ids.copy(), tally=tally)
+    def for_draft(self) -> "OutputState":
+        """A copy of only what `OutputProcessor.params` reads."""
+        counts = self.counts and self.counts.copy()
+        return OutputState(None, self.constraint, self.token_ids.copy(), counts=counts)
 
 
 class OutputProcessor:
-    """One request's rules."""
+    """Applies one request's generation options to its outputs."""
 
     def __init__(
         self,
@@ -69,99 +69,98 @@ class OutputProcessor:
         self._markers = markers
         self._end_ids = options.end_ids
         self._seed = int.from_bytes(os.urandom(8)) if options.seed is None else _mix(options.seed)
-        self.penalties = Penalties(prompt, options) if Penalties.are_in(options) else None
-        self._settings: dict[str, Any] = {"logprobs": options.logprobs}
+        self.penalties = Penalties(prompt, options) if Penalties.needed_by(options) else None
+        self._fixed_params: dict[str, Any] = {"logprobs": options.logprobs}
         if options.do_sample:
-            self._settings.update(
-                temperature=max(options.temperature, _COLDEST),
+            self._fixed_params.update(
+                temperature=max(options.temperature, _MIN_TEMPERATURE),
                 top_k=options.top_k,
                 top_p=options.top_p,
                 min_p=options.min_p,
             )
 
     def begin(self, *, with_text: bool) -> OutputState:
-        """Text costs time at every token, so a passage has it only if it is needed as it goes."""
+        """Detokenizing token by token is slower, so only streams and stop strings do it."""
         return OutputState(
-            self._new_stream() if with_text or self.options.stop else None, self._constraint
+            self._new_detokenizer() if with_text or self.options.stop else None, self._constraint
         )
 
     def draw(self, sequence: int, position: int) -> float:
-        """A number in [0, 1) that nothing but the seed and the arguments decides."""
+        """A uniform number in [0, 1) from a counter, so that batching cannot change it."""
         return (_mix(self._seed + (sequence << 32) + position) >> 11) * 2.0**-53
 
-    def readout(self, passage: OutputState, sequence: int, **extra: Any) -> SampleParams:
-        options, written = self.options, passage.token_ids
+    def params(self, output: OutputState, sequence: int, **extra: Any) -> SampleParams:
+        options, generated = self.options, output.token_ids
         if options.do_sample:
-            extra["draw"] = self.draw(sequence, len(written))
+            extra["draw"] = self.draw(sequence, len(generated))
         fixed = list(options.logit_bias.items()) if options.logit_bias else []
-        if len(written) < options.min_new_tokens:
+        if len(generated) < options.min_new_tokens:
             fixed += [(token, -math.inf) for token in self._end_ids]
         biases = []
         if fixed:
             biases.append((indices(token for token, _ in fixed), np.array([it for _, it in fixed])))
         if self.penalties:
-            tally = passage.tally = passage.tally or TokenCounts()
-            tally.follow(written)
-            biases += self.penalties.biases(tally)
+            counts = output.counts = output.counts or TokenCounts()
+            counts.update(generated)
+            biases += self.penalties.biases(counts)
             if options.repetition_penalty != 1:
-                extra["repeated"] = self.penalties.repeated(tally)
+                extra["repeated"] = self.penalties.repeated(counts)
                 extra["repetition_penalty"] = options.repetition_penalty
         if any(len(tokens) for tokens, _ in biases):
             extra["biased"] = np.concatenate([tokens for tokens, _ in biases])
             extra["biases"] = np.concatenate([it for _, it in biases], dtype=np.float32)
-        if passage.constraint:
-            extra["allowed"] = passage.constraint.allowed()
-        return SampleParams(**self._settings, **extra)
+        if output.constraint:
+            extra["allowed"] = output.constraint.allowed()
+        return SampleParams(**self._fixed_params, **extra)
 
     def append(
         self,
-        passage: OutputState,
+        output: OutputState,
         token: int,
         logprob: float | None,
-        likeliest: TopK | None,
+        top: TopK | None,
         after: Constraint | None = None,
     ) -> str:
-        """Adds a token, finishing the passage if it ends there. Returns the text that it frees.
+        """Adds a token and checks the stop conditions. Returns the text that is now final.
 
-        `after` is the constraint that follows the token, if that has been worked out already.
+        `after` is the constraint's state after the token, if the caller already has it.
         """
-        passage.token_ids.append(token)
+        output.token_ids.append(token)
         if logprob is not None:
-            passage.logprobs.append(logprob)
-            pairs = (likeliest.ids.tolist(), likeliest.scores.tolist()) if likeliest else ([], [])
-            passage.top_logprobs.append(dict(zip(*pairs, strict=True)))
-        if passage.constraint:
-            passage.constraint = after or passage.constraint.after(token)
-        stream, ended = passage.stream, token in self._end_ids
-        text = stream.push(token) if stream and not ended else ""
+            output.logprobs.append(logprob)
+            output.top_logprobs.append(top.as_dict() if top else {})
+        if output.constraint:
+            output.constraint = after or output.constraint.after(token)
+        detokenizer, ended = output.detokenizer, token in self._end_ids
+        text = detokenizer.push(token) if detokenizer and not ended else ""
         if (
             ended
-            or (stream and stream.stopped)
-            or (passage.constraint and passage.constraint.complete)
+            or (detokenizer and detokenizer.stopped)
+            or (output.constraint and output.constraint.complete)
         ):
-            passage.finish_reason = "stop"
-        elif len(passage.token_ids) >= self.max_new_tokens:
-            passage.finish_reason = "length"
-        return text + stream.finish() if stream and passage.finish_reason else text
+            output.finish_reason = "stop"
+        elif len(output.token_ids) >= self.max_new_tokens:
+            output.finish_reason = "length"
+        return text + detokenizer.finish() if detokenizer and output.finish_reason else text
 
-    def output(self, passage: OutputState, score: float | None = None) -> Output:
-        text = passage.constraint.text if passage.constraint else None
-        if text is None and passage.stream:
-            text = passage.stream.text
-        elif text is None and (stream := self._new_stream()):
-            shown = (token for token in passage.token_ids if token not in self._end_ids)
-            text = "".join(map(stream.push, shown)) + stream.finish()
-        listed = self.options.logprobs is not None
+    def result(self, output: OutputState, score: float | None = None) -> Output:
+        text = output.constraint.text if output.constraint else None
+        if text is None and output.detokenizer:
+            text = output.detokenizer.text
+        elif text is None and (detokenizer := self._new_detokenizer()):
+            shown = (token for token in output.token_ids if token not in self._end_ids)
+            text = "".join(map(detokenizer.push, shown)) + detokenizer.finish()
+        with_logprobs = self.options.logprobs is not None
         return Output(
             text or "",
-            passage.token_ids,
-            passage.finish_reason or "length",
+            output.token_ids,
+            output.finish_reason or "length",
             score,
-            passage.logprobs if listed else None,
-            passage.top_logprobs if listed else None,
+            output.logprobs if with_logprobs else None,
+            output.top_logprobs if with_logprobs else None,
         )
 
-    def _new_stream(self) -> Detokenizer | None:
+    def _new_detokenizer(self) -> Detokenizer | None:
         if self._tokenizer is None:
             return None
         return Detokenizer(self._tokenizer, self._prompt, self.options.stop, self._markers)

@@ -1,4 +1,4 @@
-"""What the engine asks of a way of decoding. A policy never sees pages or slots."""
+"""The interfaces of a decoding method and of a constraint. Neither sees the KV cache."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -8,24 +8,27 @@ from unpad.ragged import Indices
 
 
 class Extension(NamedTuple):
-    """A sequence of the next round: one of this round's, and its next token."""
+    """A sequence of the next step: one of this step's sequences, and its next token."""
 
     parent: int
     token: int
 
 
 class Policy(Protocol):
-    """Starts with one sequence, the prompt, and goes in rounds."""
+    """A decoding method, for one request. It starts with one sequence: the prompt."""
 
-    def readout(self, sequence: int) -> SampleParams:
-        """What to read from the last token of one of this round's sequences."""
+    def params(self, sequence: int) -> SampleParams:
+        """How to sample the next token of one of the current sequences."""
 
-    def advance(self, readings: Sequence[SampleOutput]) -> list[Extension]:
-        """The next round; none ends the request. A parent named twice forks, one left out ends."""
+    def advance(self, samples: Sequence[SampleOutput]) -> list[Extension]:
+        """Takes each sequence's sample, and returns the next sequences; none ends the request.
+
+        A parent that is named twice forks, and one that is left out ends.
+        """
 
 
 class Constraint(Protocol):
-    """A place in a grammar or catalogue. It never changes, so sequences can share it."""
+    """A state of a grammar or choice trie. It is immutable, so sequences can share it."""
 
     def allowed(self) -> Indices | None:
         """The ids that may come next, ascending; None for any."""
@@ -34,7 +37,7 @@ class Constraint(Protocol):
 
     @property
     def complete(self) -> bool:
-        """Nothing may follow."""
+        """Whether no token may follow."""
 
     @property
     def text(self) -> str | None:

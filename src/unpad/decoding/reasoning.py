@@ -1,4 +1,4 @@
-"""Holds a constraint back until the model's reasoning has ended."""
+"""Delays a constraint until the model's reasoning has ended."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ _GAPS = tuple(b"\n" * count for count in range(GAP + 1))
 
 
 class ReasoningTokens:
-    """What each token does to the reasoning. It reads the whole vocabulary, so it is kept."""
+    """The tokens that open and close reasoning. It scans the vocabulary, so callers cache it."""
 
     def __init__(
         self, reasoning: Reasoning, tokenizer: Tokenizer, size: int, end_ids: Sequence[int]
@@ -37,7 +37,7 @@ class ReasoningTokens:
         self._allowed: dict[bytes, Indices] = {}
 
     def allowed(self, tail: bytes) -> Indices:
-        """All but EOS, which would leave no answer, and tokens that run on into the answer."""
+        """Every token but EOS, and those that would close the reasoning and begin the answer."""
         if tail not in self._allowed:
             mask = np.ones(len(self.data), bool)
             mask[self._end_ids] = False
@@ -52,10 +52,10 @@ class AfterReasoning:
     tokens: ReasoningTokens
     answer: Constraint
     stage: Literal["opening", "inside", "gap", "answer"]
-    count: int = 0  # tokens of the opening that are written, or newlines that may still come
-    tail: bytes = b""  # as much of the closing as is written
+    count: int = 0  # opening tokens generated so far; in the gap, newlines still allowed
+    tail: bytes = b""  # the part of the closing tag generated so far
 
-    text = None  # the answer's own would leave the reasoning out
+    text = None  # the answer's `text` would omit the reasoning
 
     @property
     def complete(self) -> bool:
@@ -76,7 +76,7 @@ class AfterReasoning:
             return answers
         if self.stage == "opening":
             return np.union1d(answers, indices(tokens.opening[:1]))
-        # The parser takes newlines here for the gap, so the answer's own wait until it is full.
+        # The parser drops newlines in the gap, so the answer may start with one only after it.
         return np.union1d(answers[~tokens.newline_first[answers]], tokens.gaps[self.count])
 
     def after(self, token: int) -> Constraint:

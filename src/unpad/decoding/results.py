@@ -1,13 +1,18 @@
 """What requests return."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
+
+from unpad.errors import UnpadError
 
 FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
 class Usage:
+    """Token counts of one request."""
+
     prompt_tokens: int
     cached_tokens: int  # of the prompt, taken from the prefix cache
     completion_tokens: int  # over all outputs
@@ -15,6 +20,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class Output:
+    """One of a request's samples or beams."""
+
     text: str  # without the EOS token or the stop string
     token_ids: list[int]  # with the EOS token, if one was produced
     finish_reason: FinishReason
@@ -23,11 +30,12 @@ class Output:
     # and filters, and at each position the likeliest ids with theirs.
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
-    # From a chat, where `text` holds neither. Calls have OpenAI's shape, with JSON `arguments`.
+    # From a chat, and left out of `text`. Calls have OpenAI's shape, with JSON `arguments`.
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
     def as_piece(self, index: int) -> "Piece":
+        """The whole output as one piece of a stream."""
         return Piece(
             self.text,
             self.token_ids,
@@ -36,14 +44,26 @@ class Output:
             logprobs=self.logprobs,
             top_logprobs=self.top_logprobs,
             reasoning=self.reasoning or "",
-            tool_calls=[{"index": place, **call} for place, call in enumerate(self.tool_calls)],
+            tool_calls=[{"index": number, **call} for number, call in enumerate(self.tool_calls)],
         )
 
 
 @dataclass(frozen=True)
 class Result:
+    """The answer to one prompt. The properties describe the best output.
+
+    >>> result = llm.chat("Bob is 40.", json_schema=Person)
+    >>> result.text, result.parsed.age
+    ('{"name": "Bob", "age": 40}', 40)
+    """
+
     outputs: list[Output]  # best first
     usage: Usage
+    # Not a field, so that `asdict` and `==` see data only.
+    json_schema: InitVar[object] = None
+
+    def __post_init__(self, json_schema: object) -> None:
+        object.__setattr__(self, "_json_schema", json_schema)
 
     @property
     def text(self) -> str:
@@ -57,10 +77,28 @@ class Result:
     def finish_reason(self) -> FinishReason:
         return self.outputs[0].finish_reason
 
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """In OpenAI's shape: `call["function"]` has `name`, and `arguments` as JSON text."""
+        return self.outputs[0].tool_calls
+
+    @property
+    def parsed(self) -> Any:
+        """The answer to `json_schema=`: an instance if that was a pydantic class, or else the JSON
+        value. None without a schema, or if the model called a tool instead."""
+        schema = vars(self).get("_json_schema")
+        if schema is None or (self.tool_calls and not self.text):
+            return None
+        try:
+            return getattr(schema, "model_validate_json", json.loads)(self.text)
+        except ValueError as error:
+            cut = "was cut short; raise max_new_tokens" * (self.finish_reason == "length")
+            raise UnpadError(f"the answer {cut or f'does not fit the schema: {error}'}") from error
+
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """What an output gained in one step. Text can lag its tokens, and so be empty."""
+    """A streamed part of an output. Its text can lag behind its tokens, and so be empty."""
 
     text: str
     token_ids: list[int] = field(default_factory=list)
@@ -76,6 +114,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class Classification:
+    """The likeliest label, and every label's probability."""
+
     label: str
     confidence: float
     probabilities: dict[str, float]  # in the labels' order; they sum to 1

@@ -14,122 +14,129 @@ from unpad.errors import UnpadError
 
 
 class DraftOutput:
-    """An output as it would stand after some guessed tokens, and how each row would be read."""
+    """An output extended by draft tokens, with the sampler's parameters at each position."""
 
     def __init__(
-        self, writer: OutputProcessor, output: OutputState, index: int, write: Callable[..., bool]
+        self,
+        processor: OutputProcessor,
+        output: OutputState,
+        index: int,
+        first: SampleParams,
+        append: Callable[..., bool],
     ) -> None:
-        self._writer, self._index, self._write = writer, index, write
-        self._supposed = output.for_guessing()
+        self._processor, self._index, self._append = processor, index, append
+        self._extended = output.for_draft()
         self._constraints: list[Constraint | None] = []
         self.tokens: list[int] = []
-        self.readouts = [writer.readout(output, index)]  # before each token, and after the last
+        self.params = [first]  # before each draft token, and after the last
 
     @property
     def room(self) -> int:
-        return self._writer.max_new_tokens - len(self._supposed.token_ids) - 1
+        return self._processor.max_new_tokens - len(self._extended.token_ids) - 1
 
     def push(self, token: int) -> bool:
-        """False if the token cannot come next, or would end the output and so needs no row."""
-        supposed = self._supposed
-        if token < 0 or not self.room or token in self._writer.options.end_ids:
+        """Adds a draft token, unless it is banned, or would end the output and so needs no row."""
+        extended = self._extended
+        if token < 0 or not self.room or token in self._processor.options.end_ids:
             return False
-        if constraint := supposed.constraint:
-            if (allowed := self.readouts[-1].allowed) is not None and token not in allowed:
+        if constraint := extended.constraint:
+            if (allowed := self.params[-1].allowed) is not None and token not in allowed:
                 return False
             try:
                 constraint = constraint.after(token)
-            except UnpadError:  # the request hears of it if the token really comes
+            except UnpadError:  # raised again if the model does sample this token
                 return False
             if constraint.complete:
                 return False
-        supposed.constraint = constraint
-        supposed.token_ids.append(token)
+        extended.constraint = constraint
+        extended.token_ids.append(token)
         self._constraints.append(constraint)
         self.tokens.append(token)
-        self.readouts.append(self._writer.readout(supposed, self._index))
+        self.params.append(self._processor.params(extended, self._index))
         return True
 
-    def confirm(self, place: int, reading: SampleOutput) -> bool:
-        """Writes the guess at this place if the reading agrees. True if the output goes on then."""
-        return reading.token == self.tokens[place] and self._write(
-            reading.token, reading.logprob, reading.likeliest, self._constraints[place]
+    def accept(self, position: int, sample: SampleOutput) -> bool:
+        """Appends a draft token to the real output if it was sampled. True if that goes on."""
+        return sample.token == self.tokens[position] and self._append(
+            sample.token, sample.logprob, sample.likeliest, self._constraints[position]
         )
 
 
 class Sampling:
     def __init__(
-        self, writer: OutputProcessor, on_piece: Callable[[Piece], None] | None = None
+        self, processor: OutputProcessor, on_piece: Callable[[Piece], None] | None = None
     ) -> None:
-        self._writer = writer
+        self._processor = processor
         self._on_piece = on_piece
-        first = writer.begin(with_text=on_piece is not None)
-        self._passages = [first, *(first.fork() for _ in range(writer.options.width - 1))]
-        self._active = list(range(len(self._passages)))  # the output that each sequence writes
-        self._forking = len(self._passages) > 1
+        first = processor.begin(with_text=on_piece is not None)
+        self._outputs = [first, *(first.fork() for _ in range(processor.options.width - 1))]
+        self._active = list(range(len(self._outputs)))  # each sequence's output
+        self._first_step = len(self._outputs) > 1
 
-    def readout(self, sequence: int) -> SampleParams:
+    def params(self, sequence: int) -> SampleParams:
         index = self._active[sequence]
-        if self._forking:
-            draws = np.array([self._writer.draw(sample, 0) for sample in self._active])
-            return self._writer.readout(self._passages[0], 0, draws=draws)
-        return self._writer.readout(self._passages[index], index)
+        if self._first_step:
+            draws = np.array([self._processor.draw(sample, 0) for sample in self._active])
+            return self._processor.params(self._outputs[0], 0, draws=draws)
+        return self._processor.params(self._outputs[index], index)
 
-    def foresee(self, sequence: int) -> SampleParams | None:
-        """Next round's readout, if it may be needed and does not depend on this round's token."""
+    def params_after_next(self, sequence: int) -> SampleParams | None:
+        """For overlap: the params of the token after the next. None if they depend on the next."""
         index = self._active[sequence]
-        passage = self._passages[index]
+        output = self._outputs[index]
         if (
-            len(passage.token_ids) + 1 >= self._writer.max_new_tokens
-            or passage.constraint
-            or self._writer.penalties
+            len(output.token_ids) + 1 >= self._processor.max_new_tokens
+            or output.constraint
+            or self._processor.penalties
         ):
             return None
-        return self._writer.readout(replace(passage, token_ids=[*passage.token_ids, 0]), index)
+        return self._processor.params(replace(output, token_ids=[*output.token_ids, 0]), index)
 
-    def room(self, sequence: int) -> int:
-        """The most tokens that are worth guessing: the last one needs no row."""
+    def draft_room(self, sequence: int) -> int:
+        """The longest useful draft. The output's last token needs no row."""
         return (
-            self._writer.max_new_tokens - len(self._passages[self._active[sequence]].token_ids) - 1
+            self._processor.max_new_tokens
+            - len(self._outputs[self._active[sequence]].token_ids)
+            - 1
         )
 
-    def look_ahead(self, sequence: int) -> DraftOutput:
-        """In any round but the first. Its confirmed guesses come before the round's own token."""
+    def start_draft(self, sequence: int, first: SampleParams) -> DraftOutput:
         index = self._active[sequence]
-        return DraftOutput(self._writer, self._passages[index], index, partial(self._write, index))
+        append = partial(self._append, index)
+        return DraftOutput(self._processor, self._outputs[index], index, first, append)
 
-    def advance(self, readings: Sequence[SampleOutput]) -> list[Extension]:
-        moves, active = [], []
+    def advance(self, samples: Sequence[SampleOutput]) -> list[Extension]:
+        extensions, active = [], []
         for sequence, index in enumerate(self._active):
-            parent = 0 if self._forking else sequence
-            reading = readings[parent]
-            token, logprob = reading.token, reading.logprob
-            if self._forking and reading.candidates:
-                token = int(reading.candidates.ids[index])
-                if reading.candidate_logprobs is not None:
-                    logprob = float(reading.candidate_logprobs[index])
-            stopped = self._passages[index].finish_reason  # by a confirmed guess
-            if not stopped and self._write(index, token, logprob, reading.likeliest):
-                moves.append(Extension(parent, token))
+            parent = 0 if self._first_step else sequence
+            sample = samples[parent]
+            token, logprob = sample.token, sample.logprob
+            if self._first_step and sample.candidates:
+                token = int(sample.candidates.ids[index])
+                if sample.candidate_logprobs is not None:
+                    logprob = float(sample.candidate_logprobs[index])
+            stopped = self._outputs[index].finish_reason  # by an accepted draft token
+            if not stopped and self._append(index, token, logprob, sample.likeliest):
+                extensions.append(Extension(parent, token))
                 active.append(index)
-        self._active, self._forking = active, False
-        return moves
+        self._active, self._first_step = active, False
+        return extensions
 
     def outputs(self) -> list[Output]:
-        return [self._writer.output(passage) for passage in self._passages]
+        return [self._processor.result(output) for output in self._outputs]
 
-    def _write(
+    def _append(
         self,
         index: int,
         token: int,
         logprob: float | None,
-        likeliest: TopK | None,
+        top: TopK | None,
         after: Constraint | None = None,
     ) -> bool:
         """True if the output goes on."""
-        passage = self._passages[index]
-        text = self._writer.append(passage, token, logprob, likeliest, after)
+        output = self._outputs[index]
+        text = self._processor.append(output, token, logprob, top, after)
         if self._on_piece:
-            logprobs = passage.logprobs[-1:] or None, passage.top_logprobs[-1:] or None
-            self._on_piece(Piece(text, [token], index, passage.finish_reason, None, *logprobs))
-        return not passage.finish_reason
+            logprobs = output.logprobs[-1:] or None, output.top_logprobs[-1:] or None
+            self._on_piece(Piece(text, [token], index, output.finish_reason, None, *logprobs))
+        return not output.finish_reason

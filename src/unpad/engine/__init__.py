@@ -1,7 +1,7 @@
 """Continuous batching: requests, the scheduler, and the thread that runs steps."""
 
 from unpad.engine.loop import Engine, Stats
-from unpad.engine.request import Request
+from unpad.engine.request import EngineRequest, Outcome
 from unpad.engine.scheduler import Scheduler
 
-__all__ = ["Engine", "Request", "Scheduler", "Stats"]
+__all__ = ["Engine", "EngineRequest", "Outcome", "Scheduler", "Stats"]

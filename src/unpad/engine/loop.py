@@ -1,318 +1,303 @@
-"""The thread that runs steps. It starts with the first request and ends with the last."""
+"""The engine's thread: schedule, launch, commit. It runs only while there are requests."""
 
-import contextlib
 import os
 import threading
-import time
+from collections import Counter, deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
-from unpad.backends.base import (
-    ALL_BANNED,
-    NOT_FINITE,
-    AsyncBackend,
-    Backend,
-    SampleOutput,
-    SampleParams,
-)
-from unpad.engine.overlap import PendingStep, is_steady, start_next
-from unpad.engine.request import Request
-from unpad.engine.scheduler import Chunk, Scheduler
+from unpad.backends.base import ALL_BANNED, NOT_FINITE, Backend, SampleOutput
+from unpad.decoding.policy import Extension
+from unpad.engine.request import EngineRequest, Listener, Outcome, RequestState
+from unpad.engine.scheduler import ScheduledChunk, Scheduler
 from unpad.engine.speculative.speculator import Speculator
-from unpad.engine.speculative.verify import replay_rows, verify
+from unpad.engine.speculative.verify import verify
+from unpad.engine.step import Wait, launch_step
 from unpad.errors import EngineClosedError, NumericalError, OptionError
-from unpad.ragged import RaggedBatch
 
 
 @dataclass(frozen=True)
 class Stats:
-    """Running totals, then the present moment."""
+    """Totals since the model was loaded, up to `backend_seconds`; the rest describe this moment."""
 
     steps: int
     tokens_computed: int
     logit_rows: int
-    cached_tokens: int
-    drafted: int  # guessed tokens that were run; they count in tokens_computed too
-    accepted: int  # of those
+    cached_tokens: int  # prompt tokens that came from the prefix cache
+    drafted: int  # draft tokens that were verified; they count in tokens_computed too
+    accepted: int  # draft tokens that were right
     preemptions: int
-    filler_rows: int  # computed for nothing: to fill a bucket, or ahead of a sequence's end
+    filler_rows: int  # padding in CUDA graphs, and overlapped rows past a sequence's end
     backend_seconds: float
-    running: int
+    running: int  # requests
     waiting: int
-    live_bytes: int  # of the cache, held by requests
+    live_bytes: int  # of the KV cache, held by requests
     cached_bytes: int  # held by the prefix cache; a page can count in both
 
 
+@dataclass(frozen=True, slots=True)
+class PendingStep:
+    chunks: list[ScheduledChunk]
+    wait: Wait
+
+
 class Engine:
-    """Other threads call submit, cancel, stats and close. All else is the engine thread's."""
+    """Any thread may call the public methods. The private ones run on the engine's thread."""
 
     def __init__(
-        self, backend: Backend, scheduler: Scheduler, drafting: Speculator | None = None
+        self, backend: Backend, scheduler: Scheduler, speculator: Speculator | None = None
     ) -> None:
         self._backend = backend
         self._scheduler = scheduler
-        self._drafting = drafting
-        self._drafted = self._accepted = 0
+        self._speculator = speculator
         self._process = os.getpid()
-        self._steps = self._tokens_computed = self._logit_rows = self._unwanted_rows = 0
-        self._device = backend if isinstance(backend, AsyncBackend) else None
-        self._flight: PendingStep | None = None
-        self._unscheduled = False  # requests have arrived since the scheduler last chose
+        self._totals: Counter[str] = Counter()
+        self._in_flight: deque[PendingStep] = deque()
 
-        self._lock = threading.RLock()  # a collected stream may cancel from inside any call
-        self._arrivals: list[Request] = []
-        self._in_step: list[Chunk] = []
-        self._any_cancelled = False
-        self._closed = False
+        # Reentrant: collecting a stream cancels its request, and that can happen inside any call.
+        self._lock = threading.RLock()
+        self._listeners: dict[EngineRequest, Listener] = {}  # until it ends or is cancelled
+        self._arrivals: list[tuple[EngineRequest, list[Extension] | None]] = []
+        self._cancelled: list[EngineRequest] = []
+        self._launching: list[ScheduledChunk] = []
+        self._closed: str | None = None  # the reason
         self._thread: threading.Thread | None = None
+        self._thread_closes_backends = False
 
-    def submit(self, requests: Iterable[Request]) -> None:
-        if self._process != os.getpid():
-            raise EngineClosedError("an LLM does not survive a fork; make one in each process")
-        with self._lock:
-            if self._closed:
-                raise EngineClosedError("the LLM is closed")
-            self._arrivals += requests
-            if self._thread is None:
-                thread = threading.Thread(target=self._serve, name="unpad-engine", daemon=True)
-                thread.start()
-                self._thread = self._thread or thread
+    @property
+    def failure(self) -> str | None:
+        """Why no request can run, if that is so."""
+        return self._closed or self._backend.failure
 
-    def cancel(self, requests: Iterable[Request]) -> None:
-        """Frees their state after the step under way, which stops early if it is theirs alone."""
+    def submit(self, requests: Iterable[EngineRequest], listener: Listener) -> None:
+        """Requests of one call arrive in the same step, so they can share a prefill."""
+        self._enqueue([(request, None) for request in requests], listener)
+
+    def resume(self, requests: dict[EngineRequest, list[Extension]], listener: Listener) -> None:
+        """Continues paused requests with these tokens."""
+        self._enqueue(list(requests.items()), listener)
+
+    def cancel(self, requests: Iterable[EngineRequest]) -> None:
+        """Frees their state after the current step, which is interrupted if only they need it."""
         if self._process != os.getpid():
             return
         with self._lock:
             for request in requests:
-                request.cancelled = self._any_cancelled = True
-            if self._in_step and all(chunk.request.cancelled for chunk in self._in_step):
+                if self._listeners.pop(request, None):
+                    self._cancelled.append(request)
+            if self._launching and self._all_cancelled(self._launching):
                 self._backend.interrupt()
-            if self._scheduler.paused and not self._closed:
-                self.submit(())  # there may be no thread to free them
+            if self._cancelled and not self._closed:
+                self._start_thread()  # there is none while every request is paused
 
     def close(self) -> None:
         if self._process != os.getpid():
             return
         with self._lock:
-            self._closed = True
+            self._closed = "the LLM was closed"
             self._backend.interrupt()
             thread = self._thread
-        if thread is None:
-            self._close_backends()
-        elif thread is not threading.current_thread():
+        if thread is threading.current_thread():  # a finaliser, in the middle of a step
+            self._thread_closes_backends = True
+            return
+        if thread:
             thread.join()
+        self._close_backends()
 
     def stats(self) -> Stats:
-        scheduler, pools = self._scheduler, self._scheduler.store.pools
+        scheduler, totals = self._scheduler, self._totals
         return Stats(
-            steps=self._steps,
-            tokens_computed=self._tokens_computed,
-            logit_rows=self._logit_rows,
+            steps=totals["steps"],
+            tokens_computed=totals["tokens"],
+            logit_rows=totals["logit_rows"],
             cached_tokens=scheduler.cached_tokens,
-            drafted=self._drafted,
-            accepted=self._accepted,
+            drafted=totals["drafted"],
+            accepted=totals["accepted"],
             preemptions=scheduler.preemptions,
-            filler_rows=self._unwanted_rows + (self._device.filler_rows if self._device else 0),
+            filler_rows=totals["wasted_rows"] + self._backend.padding_rows,
             backend_seconds=self._backend.seconds,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals),
-            live_bytes=sum(len(pool.live) * pool.unit_bytes for pool in pools),
-            cached_bytes=sum(len(pool.cached) * pool.unit_bytes for pool in pools),
+            live_bytes=scheduler.store.live_bytes,
+            cached_bytes=scheduler.store.cached_bytes,
         )
 
-    def _serve(self) -> None:
+    def _enqueue(
+        self, arrivals: list[tuple[EngineRequest, list[Extension] | None]], listener: Listener
+    ) -> None:
+        if self._process != os.getpid():
+            raise EngineClosedError("an LLM does not survive a fork; make one in each process")
         with self._lock:
-            # Ctrl-C can strike submit between starting a thread and recording it.
+            if self._closed:
+                raise EngineClosedError(self._closed)
+            self._listeners |= {request: listener for request, _ in arrivals}
+            self._arrivals += arrivals
+            self._start_thread()
+
+    def _start_thread(self) -> None:
+        if self._thread is None:
+            thread = threading.Thread(target=self._run, name="unpad-engine", daemon=True)
+            thread.start()
+            self._thread = self._thread or thread
+
+    def _run(self) -> None:
+        with self._lock:
+            # Ctrl-C can interrupt _start_thread between starting a thread and recording it.
             self._thread = self._thread or threading.current_thread()
             if self._thread is not threading.current_thread():
                 return
-        while True:
-            try:
-                if not self._take_arrivals():
-                    return
-                self._step()
-            except BaseException as error:  # callers would otherwise wait for ever
-                self._fail_all(error)
+        try:
+            while self._take_arrivals():
+                try:
+                    self._step()
+                except BaseException as error:  # callers would otherwise wait for ever
+                    self._fail_all(error)
+        except BaseException as error:  # the scheduler's own state can no longer be trusted
+            # Without the message, which could quote a prompt.
+            self._closed = self._closed or f"the engine failed with {type(error).__name__}"
+        if self._thread is threading.current_thread():
+            self._shut_down()
 
     def _take_arrivals(self) -> bool:
-        """False when there is nothing left to do, and the thread has signed off."""
+        """False if the engine is closed, or is idle and has given up its thread."""
         scheduler = self._scheduler
         with self._lock:
-            arrivals, self._arrivals = self._arrivals, []
-            for request in arrivals:
-                scheduler.add(request)
-                self._unscheduled = True
-            if self._any_cancelled:
-                self._any_cancelled = False
-                scheduler.drop_cancelled()
             if self._closed:
-                self._fail_all(EngineClosedError("the LLM was closed during the call"))
-                self._close_backends()
+                return False
+            arrivals, self._arrivals = self._arrivals, []
+            for request, extensions in arrivals:
+                scheduler.add(request, extensions)
+            while self._cancelled:
+                cancelled, self._cancelled = self._cancelled, []
+                known = (scheduler.requests.get(request) for request in cancelled)
+                scheduler.finish([request for request in known if request])
             if scheduler.running or scheduler.waiting:
                 return True
-            if self._drafting:
-                self._drafting.sweep()
+            if self._speculator:
+                self._speculator.on_idle()
             self._thread = None
             return False
 
-    def _close_backends(self) -> None:
-        if self._drafting and self._drafting.guesser:
-            self._drafting.guesser.close()
-        self._backend.close()
-
     def _step(self) -> None:
-        scheduler = self._scheduler
-        if self._flight:
-            return self._land(self._flight)
-        chunks, self._unscheduled = scheduler.schedule(), False
-        assert chunks, "the oldest request always fits"
-        drafting, store = self._drafting, scheduler.store
-        drafted = drafting.extend(chunks) if drafting else 0
-        batch, readouts, counts = _assemble(chunks)
-        states = [chunk.state for chunk in chunks]
-        state = (
-            store.map(states, replay_rows(chunks)) if drafted and store.slots else store.map(states)
-        )
-        # Guessing needs each step's tokens, so it rules out running a step ahead.
-        if not drafting and self._device and self._device.overlaps and is_steady(chunks, scheduler):
-            return self._land(PendingStep(chunks, self._device.start(batch, state, readouts)))
+        """With overlap, two steps are in flight: the device runs one while the host commits one."""
+        scheduler, speculator = self._scheduler, self._speculator
+        if not self._in_flight:
+            chunks = scheduler.schedule()
+            assert chunks, "the oldest request always fits"
+            if speculator:
+                speculator.add_drafts(chunks)
+            self._launch(chunks)
+        # Drafting needs each step's tokens on the host, so it rules out overlap.
+        overlaps = self._backend.overlaps and not speculator
+        if overlaps and (chunks := scheduler.schedule_overlapped(self._in_flight[-1].chunks)):
+            self._launch(chunks, fed=True)
+        self._commit(self._in_flight.popleft())
+
+    def _launch(self, chunks: list[ScheduledChunk], *, fed: bool = False) -> None:
         with self._lock:
-            self._in_step = chunks
-            self._backend.interrupt(self._closed or all(c.request.cancelled for c in chunks))
-        readings = self._backend.run(batch, state, readouts)
-        self._in_step = []
-        if readings is None:
-            for chunk in chunks:
-                store.abandon(chunk.state)
-                if chunk.foresight:
-                    store.trim(chunk.state, chunk.state.length)
+            self._launching = chunks
+            self._backend.interrupt(bool(self._closed) or self._all_cancelled(chunks))
+        wait = launch_step(self._backend, self._scheduler.store, chunks, fed=fed)
+        self._launching = []
+        self._in_flight.append(PendingStep(chunks, wait))
+
+    def _commit(self, step: PendingStep) -> None:
+        scheduler, totals = self._scheduler, self._totals
+        if (outputs := step.wait()) is None:
+            for chunk in step.chunks:
+                scheduler.store.abandon(chunk.state)
             return
-
-        self._steps += 1
-        self._tokens_computed += len(batch.tokens)
-        self._logit_rows += len(readouts)
-        start, unverified = 0, []
-        for chunk, count in zip(chunks, counts, strict=True):
-            if chunk.foresight:
-                unverified.append((chunk, readings[start : start + count]))
-            else:
-                scheduler.commit(chunk)
-                _deliver(chunk, readings[start : start + count])
-            start += count
-        if unverified:
-            accepted, failures = verify(unverified, store, self._backend)
-            self._drafted += drafted
-            self._accepted += accepted
-            for request, error in failures.items():
-                self._end(request, error)
-        self._advance_all(chunks)
-        if drafting:
-            drafting.learn()
-
-    def _land(self, flight: PendingStep) -> None:
-        """Ends a step that is under way, having first started the next if that can be done."""
-        assert self._device
-        self._flight = None
-        # A sequence that has ended or been cancelled since the step began has no state left.
-        wanted = {row: chunk for row, chunk in enumerate(flight.chunks) if chunk.state.length}
-        for chunk in wanted.values():
-            self._scheduler.commit(chunk)
-        if len(wanted) == len(flight.chunks) and not (self._unscheduled or self._arrivals):
-            self._flight = start_next(flight.chunks, self._scheduler, self._device)
-        readings = flight.readings()
-        self._steps += bool(wanted)
-        self._tokens_computed += len(wanted)
-        self._logit_rows += len(wanted)
-        self._unwanted_rows += len(flight.chunks) - len(wanted)
-        for row, chunk in wanted.items():
-            chunk.branch.reading = readings[row]
-        self._advance_all(wanted.values())
-
-    def _advance_all(self, chunks: Iterable[Chunk]) -> None:
-        for request in dict.fromkeys(chunk.request for chunk in chunks):
+        live = [pair for pair in zip(step.chunks, outputs, strict=True) if pair[0].is_live]
+        totals["steps"] += bool(live)
+        totals["wasted_rows"] += len(step.chunks) - len(live)
+        errors: dict[RequestState, Exception] = {}
+        if self._speculator:
+            live, errors = verify(live, self._backend)
+        for chunk, samples in live:
+            totals["tokens"] += len(chunk.tokens)
+            totals["logit_rows"] += len(chunk.params)
+            if chunk.draft:
+                totals["drafted"] += chunk.draft_tokens
+                totals["accepted"] += max(len(samples) - 1, 0)
+            if any(sample.token == NOT_FINITE for sample in samples):
+                errors[chunk.request] = _not_finite()
+            scheduler.commit(chunk, samples)
+        for request in dict.fromkeys(chunk.request for chunk, _ in live):
             try:
+                if request in errors:
+                    raise errors[request]
                 self._advance(request)
             except Exception as error:
                 self._end(request, error)
+        if self._speculator:
+            self._speculator.on_step_end()
 
-    def _advance(self, request: Request) -> None:
-        unread = request.positions_to_read
-        if request.prompt_readings and request.prompt_readings[-1].token == NOT_FINITE:
-            raise _not_finite()
-        if request.policy is None:
-            return None if unread else self._end(request, None)
-        readings = [branch.reading for branch in request.branches if branch.reading]
-        if len(readings) < len(request.branches):
+    def _advance(self, request: RequestState) -> None:
+        """Asks the policy for the next tokens, once every sequence has its sample."""
+        spec = request.spec
+        if spec.policy is None:
+            return None if request.prefilling else self._end(request)
+        samples = [seq.sample for seq in request.seqs if seq.sample]
+        if len(samples) < len(request.seqs):
             return
-        if any(reading.token == NOT_FINITE for reading in readings):
-            raise _not_finite()
-        if any(reading.token == ALL_BANNED and not reading.candidates for reading in readings):
+        if any(map(_all_banned, samples)):
             raise OptionError("the options ban every token that could come next")
-        request.first_token_at = request.first_token_at or time.perf_counter()
-        if moves := request.policy.advance(readings):
-            self._scheduler.follow(request, moves)
-        else:
-            self._end(request, None)
+        if not (extensions := spec.policy.advance(samples)):
+            return self._end(request)
+        self._scheduler.extend(request, extensions)
+        if spec.streamed and (listener := self._listeners.get(spec)):
+            listener.on_step(spec)
 
-    def _end(self, request: Request, error: BaseException | None) -> None:
-        if request.pauses and error is None:
+    def _end(self, request: RequestState, error: BaseException | None = None) -> None:
+        spec = request.spec
+        if pauses := spec.resumable and error is None:
             self._scheduler.pause(request)
-        elif request.running:
-            self._scheduler.remove(request, keep_work=error is None)
+        else:
+            self._scheduler.finish([request], cache_prefix=error is None)
         if isinstance(error, NumericalError):
-            self._scheduler.reuse.forget()  # its checkpoints may hold NaN
-        if request.on_end and not request.cancelled:
-            with contextlib.suppress(Exception):  # such as an event loop that has closed
-                request.on_end(error)
+            self._scheduler.cache.prefixes.clear()  # the request's snapshots may hold NaN
+        if listener := self._listeners.get(spec) if pauses else self._listeners.pop(spec, None):
+            listener.on_end(
+                spec, Outcome(error, request.cached_tokens or 0, request.first_token_at)
+            )
 
     def _fail_all(self, error: BaseException) -> None:
         scheduler = self._scheduler
-        self._in_step, self._flight = [], None
-        requests = [*scheduler.running, *scheduler.waiting]
-        scheduler.waiting.clear()
-        scheduler.reuse.forget()
+        self._launching = []
+        self._in_flight.clear()
+        scheduler.cache.prefixes.clear()
+        scheduler.finish(failed := [*scheduler.running, *scheduler.waiting], cache_prefix=False)
+        self._report([request.spec for request in failed], error)
+
+    def _shut_down(self) -> None:
+        error = EngineClosedError(self._closed)
+        with suppress(Exception):  # the scheduler may be what failed
+            self._fail_all(error)
+        with self._lock:
+            self._report(list(self._listeners), error)
+            self._arrivals, self._thread = [], None
+        if self._thread_closes_backends:
+            self._close_backends()
+
+    def _report(self, requests: list[EngineRequest], error: BaseException) -> None:
         for request in requests:
-            self._end(request, error)
+            if listener := self._listeners.pop(request, None):
+                listener.on_end(request, Outcome(error))
+
+    def _all_cancelled(self, chunks: list[ScheduledChunk]) -> bool:
+        return not any(chunk.request.spec in self._listeners for chunk in chunks)
+
+    def _close_backends(self) -> None:
+        try:
+            if self._speculator and self._speculator.proposer:
+                self._speculator.proposer.close()
+        finally:
+            self._backend.close()
 
 
-def _assemble(chunks: list[Chunk]) -> tuple[RaggedBatch, list[SampleParams], list[int]]:
-    """The batch, its readouts, and how many of those are each chunk's."""
-    sequences, starts, counts = [], [], []
-    output_rows: list[int] = []
-    readouts: list[SampleParams] = []
-    row = 0
-    for chunk in chunks:
-        request, start = chunk.request, chunk.state.length
-        starts.append(start)
-        if foresight := chunk.foresight:
-            sequences.append([chunk.branch.tokens[-1], *foresight.tokens[: chunk.rows - 1]])
-            output_rows += range(row, row + chunk.rows)
-            readouts += foresight.readouts[: chunk.rows]
-            counts.append(chunk.rows)
-            row += chunk.rows
-            continue
-        stop, before = start + chunk.rows, len(readouts)
-        if request.prompt_readout:
-            unread = request.positions_to_read
-            for position in range(max(start, unread.start), min(stop, unread.stop)):
-                output_rows.append(row + position - start)
-                readouts.append(request.prompt_readout(position))
-        row += chunk.rows
-        if request.policy and stop == len(request.prompt) + len(chunk.branch.tokens):
-            output_rows.append(row - 1)
-            readouts.append(request.policy.readout(chunk.index))
-        sequences.append(request.tokens(chunk.branch, start, stop))
-        counts.append(len(readouts) - before)
-    return RaggedBatch.of(sequences, starts, output_rows), readouts, counts
-
-
-def _deliver(chunk: Chunk, readings: list[SampleOutput]) -> None:
-    request, branch = chunk.request, chunk.branch
-    if request.policy and chunk.state.length == len(request.prompt) + len(branch.tokens):
-        branch.reading = readings.pop()
-    request.prompt_readings += readings
-    if any(reading.token == NOT_FINITE for reading in readings):
-        request.prompt_readings[-1] = SampleOutput(NOT_FINITE)
+def _all_banned(sample: SampleOutput) -> bool:
+    return sample.token == ALL_BANNED and not sample.candidates
 
 
 def _not_finite() -> NumericalError:

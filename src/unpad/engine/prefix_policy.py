@@ -1,138 +1,121 @@
-"""When to look in the prefix cache, and where to leave checkpoints in it."""
+"""When to look up the prefix cache, where to take snapshots, and who waits for a shared prefix."""
 
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from unpad.engine.request import Request
-from unpad.state import PrefixCache, SequenceState, StateStore, common_length, key_of
-from unpad.state.prefixes import begin_alike
+from unpad.engine.request import RequestState
+from unpad.state import KVCacheManager, PrefixKey, SequenceState
 
-# Fewer shared tokens than this are cheaper to compute again than to wait for, or to cut a step at.
-WORTHWHILE_TOKENS = 8
-_LOOKAHEAD = 256
+# A shorter shared prefix is cheaper to recompute than to wait for, or to split a step at.
+MIN_SHARED_TOKENS = 8
+_MAX_QUEUE_SCAN = 256
 
 
 class PrefixPolicy:
-    """With no cache, every prompt starts from nothing."""
-
-    def __init__(self, store: StateStore, cache: PrefixCache | None) -> None:
-        self._store = store
+    def __init__(self, cache: KVCacheManager) -> None:
         self._cache = cache
+        self._enabled = cache.caches_prefixes
+        self._rewinds = cache.store.rewinds
 
-    def prepare(self, request: Request, running: Sequence[Request]) -> None:
-        wanted, request.checkpoints = request.checkpoints, []
-        if self._cache is None:
-            return
-        request.key = key_of(request.prompt)
-        if self._store.rewinds:
-            request.checkpoints = [len(request.prompt)]
-            return
-        # The last token must run again for its logits, so a repeated prompt resumes before it.
-        for length in sorted({*wanted, len(request.prompt) - 1}):
-            self._add_checkpoint(request, length)
-        # A long prompt under way fills every step, and would pass the parting before we are seen.
-        for other in running:
-            self._follow(request, other)
+    def on_arrival(self, request: RequestState, running: Sequence[RequestState]) -> None:
+        if self._enabled and self._rewinds:
+            request.snapshots = [request.prompt_length]
+        elif self._enabled:
+            # The last token must run again for its logits, so a repeated prompt resumes before it.
+            for length in sorted({*request.spec.snapshot_hints, request.prompt_length - 1}):
+                _plan_snapshot(request, length)
+            # A long prefill fills every step, and would pass the shared prefix before this request
+            # is considered for admission.
+            for other in running:
+                self._follow(request, other)
 
-    def should_wait(self, request: Request, running: Sequence[Request]) -> bool:
-        """Whether a running request is about to compute much of this prompt, and will cache it."""
-        if self._cache is None:
-            return False
+    def should_wait(self, request: RequestState, running: Sequence[RequestState]) -> bool:
+        """Whether a running request is about to prefill and cache much of this prompt."""
         if request.leader:
             leader, length = request.leader
             if leader.running and leader.computed < length:
                 return True
             request.leader = None
-        for other in running:
+        for other in running if self._enabled else ():
             self._follow(request, other)
         return request.leader is not None
 
-    def on_admission(self, request: Request, waiting: Iterable[Request]) -> None:
-        if self._cache is None:
-            return
-        passed = bisect_right(request.checkpoints, request.computed)
-        # No turn of a tool loop resumes from the user's last message, but the turn after it will.
-        for length in request.checkpoints[:passed]:
-            self._cache.refresh(request.key, length)
-        del request.checkpoints[:passed]
-        # State that cannot be cut back must learn where others part before it passes there.
-        if not self._store.rewinds:
-            for other in islice(waiting, _LOOKAHEAD):
+    def lookup(self, request: RequestState) -> SequenceState:
+        key = _reusable(request)
+        match = self._cache.prefixes.match(key)
+        if match.length + MIN_SHARED_TOKENS <= match.shared <= request.prompt_length:
+            _plan_snapshot(request, match.shared)  # two prompts diverge here, so a third may too
+        return self._cache.lookup(key)
+
+    def on_admission(self, request: RequestState, waiting: Iterable[RequestState]) -> None:
+        # Keep the skipped snapshots fresh: a tool loop never resumes from the last user message,
+        # but the turn after the loop does.
+        for length in _take_passed_snapshots(request):
+            self._cache.prefixes.touch(request.key.prefix(length))
+        # Recurrent state cannot rewind, so plan snapshots where queued prompts diverge.
+        if self._enabled and not self._rewinds:
+            for other in islice(waiting, _MAX_QUEUE_SCAN):
                 self._follow(other, request)
 
-    def restore(self, request: Request) -> SequenceState:
-        if self._cache is None:
-            return self._store.new()
-        match = self._cache.match(request.key, self._most_reusable(request))
-        if match.seen >= match.length + WORTHWHILE_TOKENS:
-            self._add_checkpoint(request, match.seen)  # two prompts part here; a third may too
-        return self._cache.restore(match)
+    def next_snapshot(self, request: RequestState) -> int | None:
+        """Where a prefill chunk must end for a snapshot. State that rewinds needs no such split."""
+        return None if self._rewinds else next(iter(request.snapshots), None)
 
-    def next_cut(self, request: Request, length: int) -> int | None:
-        """Where a chunk must end for a checkpoint to be taken. State that rewinds needs no cut."""
-        if self._store.rewinds:
-            return None
-        index = bisect_right(request.checkpoints, length)
-        return request.checkpoints[index] if index < len(request.checkpoints) else None
+    def on_prefill(self, request: RequestState) -> None:
+        if _take_passed_snapshots(request):
+            self._snapshot(request)
 
-    def on_progress(self, request: Request, state: SequenceState) -> None:
-        if self._cache is not None and (passed := bisect_right(request.checkpoints, state.length)):
-            del request.checkpoints[:passed]
-            self._remember(request, state)
+    def on_unload(self, request: RequestState) -> None:
+        # One of several outputs is unlikely to be continued, and recurrent state is large.
+        if self._rewinds or len(request.seqs) == 1:
+            self._snapshot(request)
 
-    def on_leaving(self, request: Request) -> None:
-        # One of several sequences is unlikely to be continued, and recurrent state is large.
-        worthwhile = self._store.rewinds or len(request.branches) == 1
-        if self._cache is not None and worthwhile and (state := request.branches[0].state):
-            self._remember(request, state)
+    def _snapshot(self, request: RequestState) -> None:
+        if self._enabled and (seq := request.seqs[0]).state:
+            self._cache.cache_prefix(request.key.extended(seq.tokens), seq.state)
 
-    def evict(self) -> bool:
-        return self._cache is not None and self._cache.evict()
-
-    def forget(self) -> None:
-        if self._cache is not None:
-            self._cache.clear()
-
-    def _remember(self, request: Request, state: SequenceState) -> None:
-        assert self._cache is not None
-        self._cache.remember(request.key + key_of(request.branches[0].tokens), state)
-
-    def _follow(self, request: Request, leader: Request) -> None:
-        assert self._cache is not None
-        if leader.computed >= len(leader.prompt) or not begin_alike(
-            request.key, leader.key, WORTHWHILE_TOKENS
-        ):
+    def _follow(self, request: RequestState, leader: RequestState) -> None:
+        """Makes the request wait for the leader's prefill, if that saves enough."""
+        if not (leader.prefilling and request.key.startswith(leader.key.prefix(MIN_SHARED_TOKENS))):
             return
-        most = self._most_reusable(request)
-        shared = min(common_length(request.key, leader.key), most)
-        too_late = 0 if self._store.rewinds else leader.computed
-        if shared <= max(too_late, request.leader[1] if request.leader else 0):
+        key = _reusable(request)
+        shared = key.common_length(leader.key)
+        passed = 0 if self._rewinds else leader.computed
+        if shared <= max(passed, request.leader[1] if request.leader else 0):
             return
-        worthwhile = shared >= self._cache.match(request.key, most).length + WORTHWHILE_TOKENS
-        if worthwhile and (length := self._checkpoint_for(leader, shared)):
+        if shared < self._cache.prefixes.match(key).length + MIN_SHARED_TOKENS:
+            return
+        if self._rewinds:
+            insort(leader.snapshots, length := max(shared, leader.computed + 1))
             request.leader = leader, length
+        elif planned := _plan_snapshot(leader, shared):
+            request.leader = leader, planned
 
-    def _checkpoint_for(self, leader: Request, shared: int) -> int | None:
-        """Has the leader leave a checkpoint that serves `shared` tokens, and says when it will."""
-        if self._store.rewinds:
-            insort(leader.checkpoints, length := max(shared, leader.computed + 1))
-            return length
-        return self._add_checkpoint(leader, shared)
 
-    @staticmethod
-    def _add_checkpoint(request: Request, length: int) -> int | None:
-        """Each costs a step and a slot, so one that comes just before is made to do."""
-        index = bisect_right(request.checkpoints, length)
-        before = request.checkpoints[index - 1] if index else 0
-        if length - before < WORTHWHILE_TOKENS:
-            return before or None
-        request.checkpoints.insert(index, length)
-        return length
+def _plan_snapshot(request: RequestState, length: int) -> int | None:
+    """Returns the planned length. Each snapshot costs a step and a slot, so one that is planned
+    under MIN_SHARED_TOKENS earlier is used instead."""
+    index = bisect_right(request.snapshots, length)
+    before = request.snapshots[index - 1] if index else 0
+    if length - before < MIN_SHARED_TOKENS:
+        return before or None
+    request.snapshots.insert(index, length)
+    return length
 
-    @staticmethod
-    def _most_reusable(request: Request) -> int:
-        unread = request.positions_to_read
-        if unread:
-            return unread.start
-        return len(request.prompt) - (not request.branches[0].tokens)
+
+def _take_passed_snapshots(request: RequestState) -> list[int]:
+    count = bisect_right(request.snapshots, request.computed)
+    passed, request.snapshots = request.snapshots[:count], request.snapshots[count:]
+    return passed
+
+
+def _reusable(request: RequestState) -> PrefixKey:
+    """The tokens that may come from the cache: all before the first whose logits are needed."""
+    scorer, output = request.spec.scorer, request.seqs[0].tokens
+    if scorer and not scorer.done:
+        return request.key.prefix(len(scorer.samples))
+    if not output:
+        return request.key.prefix(request.prompt_length - 1)
+    # A preempted request. Several sequences have only the prompt in common.
+    return request.key.extended(output[:-1]) if len(request.seqs) == 1 else request.key

@@ -1,76 +1,86 @@
-"""A prompt, the policy that continues it, and how far its sequences have come."""
+"""A request as the engine receives it, and the scheduler's record of its progress."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from unpad.backends.base import SampleOutput, SampleParams
-from unpad.decoding.policy import Extension, Policy
-from unpad.engine.speculative.acceptance import AcceptanceRate
-from unpad.engine.speculative.ngram import NgramProposer
-from unpad.state import SequenceState
-
-
-@dataclass(frozen=True, slots=True)
-class DraftState:
-    """What drafting has learned of one sequence."""
-
-    lookup: NgramProposer | None
-    lookup_odds: AcceptanceRate
-    guess_odds: AcceptanceRate
+from unpad.backends.base import SampleOutput
+from unpad.decoding.policy import Policy
+from unpad.decoding.prompt_scorer import PromptScorer
+from unpad.state import PrefixKey, SequenceState
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
+class EngineRequest:
+    prompt: list[int]
+    policy: Policy | None  # chooses the output tokens; None to prefill only
+    scorer: PromptScorer | None = None  # receives logits or logprobs of the prompt's tokens
+    width: int = 1  # the most sequences that it has at once
+    streamed: bool = False  # the listener hears of each step
+    snapshot_hints: tuple[int, ...] = ()  # lengths at which a later prompt may diverge from this
+    resumable: bool = False  # when the policy ends it, it pauses until Engine.resume or cancel
+    namespace: bytes = b""  # see PrefixKey
+
+
+@dataclass(frozen=True)
+class Outcome:
+    error: BaseException | None = None
+    cached_tokens: int = 0  # of the prompt
+    first_token_at: float | None = None  # by time.perf_counter
+
+
+class Listener(Protocol):
+    """Called on the engine's thread, so it must not block. Cancelled requests are not reported."""
+
+    def on_step(self, request: EngineRequest) -> None:
+        """A streamed request has new tokens."""
+
+    def on_end(self, request: EngineRequest, outcome: Outcome) -> None:
+        """The request has finished, failed or paused."""
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Seq:
-    """One sequence: the request's prompt, then tokens of its own."""
+    """One of a request's sequences: the prompt, then output tokens of its own."""
 
-    tokens: list[int] = field(default_factory=list)
-    state: SequenceState | None = None  # None until admitted, and after preemption
-    reading: SampleOutput | None = None  # of its last token, while it waits for the round to end
-    track: DraftState | None = None
+    tokens: list[int] = field(default_factory=list)  # the output
+    state: SequenceState | None = None  # None while waiting, and after the sequence ends
+    sample: SampleOutput | None = None  # of its last row, until every sequence has one
 
 
 @dataclass(eq=False)
-class Request:
-    prompt: list[int]
-    policy: Policy | None  # None only reads the prompt
-    # What to read at each position of the prompt. With a policy, the last position is the policy's.
-    prompt_readout: Callable[[int], SampleParams] | None = None
-    width: int = 1  # the most sequences that it will have at once
-    streamed: bool = False  # someone watches each token arrive
-    # Lengths at which a later prompt is likely to part from this one.
-    checkpoints: list[int] = field(default_factory=list)
-    # Where it would end, it pauses: its caller sets `moves` and submits it again, or cancels it.
-    pauses: bool = False
-    moves: list[Extension] = field(default_factory=list)
-    # Called once for each submission, on the engine's thread, unless the request is cancelled.
-    on_end: Callable[[BaseException | None], None] | None = None
+class RequestState:
+    """Only the scheduler and its prefix policy write this."""
 
-    prompt_readings: list[SampleOutput] = field(default_factory=list)
-    cached_tokens: int | None = None  # known once it is admitted
-    first_token_at: float | None = None  # by time.perf_counter
-    cancelled: bool = False
-
-    # The scheduler's own.
-    branches: list[Seq] = field(default_factory=lambda: [Seq()])
-    key: bytes = b""  # the prompt, as the prefix cache knows it
+    spec: EngineRequest
+    key: PrefixKey  # of the prompt
+    seqs: list[Seq] = field(default_factory=lambda: [Seq()])
     running: bool = False
-    drafts: bool = True
-    leader: "tuple[Request, int] | None" = None  # who is computing its prefix, and how much of it
+    cached_tokens: int | None = None  # known once it is admitted
+    first_token_at: float | None = None
+    may_draft: bool = True
+    snapshots: list[int] = field(default_factory=list)  # planned lengths, ascending
+    # A running request that is prefilling a prefix of this one, and the length to wait for.
+    leader: "tuple[RequestState, int] | None" = None
 
-    def tokens(self, branch: Seq, start: int, stop: int) -> list[int]:
-        length = len(self.prompt)
-        if start >= length:
-            return branch.tokens[start - length : stop - length]
-        return self.prompt[start:stop] + branch.tokens[: max(stop - length, 0)]
+    @property
+    def prompt_length(self) -> int:
+        return len(self.spec.prompt)
 
     @property
     def computed(self) -> int:
-        """Tokens of the first sequence, which alone computes the prompt."""
-        state = self.branches[0].state
+        """Tokens in the KV cache of the first sequence, which prefills for all of them."""
+        state = self.seqs[0].state
         return state.length if state else 0
 
     @property
-    def positions_to_read(self) -> range:
-        """The prompt's positions that still lack their reading."""
-        stop = len(self.prompt) - bool(self.policy) if self.prompt_readout else 0
-        return range(len(self.prompt_readings), stop)
+    def prefilling(self) -> bool:
+        return self.computed < len(self.spec.prompt)
+
+    def length(self, seq: Seq) -> int:
+        return len(self.spec.prompt) + len(seq.tokens)
+
+    def tokens(self, seq: Seq, start: int, stop: int) -> list[int]:
+        prompt = self.spec.prompt
+        if start >= len(prompt):
+            return seq.tokens[start - len(prompt) : stop - len(prompt)]
+        return prompt[start:stop] + seq.tokens[: max(stop - len(prompt), 0)]

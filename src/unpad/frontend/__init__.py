@@ -1,1 +1,1 @@
-"""From a caller's arguments to requests, and from their ends back to the caller."""
+"""Loads a model, and turns callers' prompts and options into requests to its engine."""

@@ -12,13 +12,32 @@ from unpad.models import Model
 logger = logging.getLogger("unpad")
 
 
-def choose_gpu(settings: EngineConfig) -> int | None:
+def create_backend(
+    model: Model, config: EngineConfig, source: str, beside: Backend | None = None
+) -> Backend:
+    """`source` names the checkpoint for other ranks. A draft model uses `beside`'s threads."""
+    gpu = choose_gpu(config)
+    if wants_torch(config, gpu):
+        return torch_backend(model, config, source, gpu, config.memory)
+    from unpad.backends.cpu.backend import NativeBackend
+
+    return NativeBackend(
+        model,
+        quant=config.quant,
+        kv_dtype=config.kv_dtype,
+        threads=config.threads or machine.usable_cores(),
+        step_tokens=config.step_tokens,
+        beside=beside if isinstance(beside, NativeBackend) else None,
+    )
+
+
+def choose_gpu(config: EngineConfig) -> int | None:
     """The first GPU to use, if any."""
-    if str(settings.device).startswith("cuda"):
-        if settings.backend == "native":
+    if str(config.device).startswith("cuda"):
+        if config.backend == "native":
             raise OptionError('the native back end runs on the CPU; leave backend as "auto"')
-        return int(str(settings.device).partition(":")[2] or 0)
-    if settings.device != "auto" or settings.backend == "native" or _native_only(settings):
+        return int(str(config.device).partition(":")[2] or 0)
+    if config.device != "auto" or config.backend == "native" or _native_only(config):
         return None
     if not machine.has_nvidia_driver():
         return None
@@ -33,23 +52,23 @@ def choose_gpu(settings: EngineConfig) -> int | None:
     return 0
 
 
-def wants_torch(settings: EngineConfig, gpu: int | None) -> bool:
-    if settings.backend == "native" and settings.tensor_parallel > 1:
+def wants_torch(config: EngineConfig, gpu: int | None) -> bool:
+    if config.backend == "native" and config.tensor_parallel > 1:
         raise OptionError('tensor_parallel needs the torch back end; leave backend as "auto"')
-    if gpu is not None or settings.backend == "torch" or settings.tensor_parallel > 1:
+    if gpu is not None or config.backend == "torch" or config.tensor_parallel > 1:
         return True
-    if settings.dtype not in ("auto", "float32"):
+    if config.dtype not in ("auto", "float32"):
         raise OptionError(
-            f"the native back end computes in float32; dtype={settings.dtype!r} needs a GPU or "
+            f"the native back end computes in float32; dtype={config.dtype!r} needs a GPU or "
             'backend="torch"'
         )
     return False
 
 
 def torch_backend(
-    model: Model, settings: EngineConfig, source: str, gpu: int | None, memory: int | None
+    model: Model, config: EngineConfig, source: str, gpu: int | None, memory: int | None
 ) -> Backend:
-    if argument := _native_only(settings):
+    if argument := _native_only(config):
         raise UnsupportedError(
             f"the torch back end does not support {argument}; leave it out, or run on the CPU "
             'with backend="native"'
@@ -60,24 +79,24 @@ def torch_backend(
 
     options = TorchConfig(
         gpu=gpu,
-        dtype=settings.dtype,
-        kv_dtype=settings.kv_dtype,
-        threads=settings.threads and int(settings.threads),
-        step_tokens=int(settings.step_tokens),
-        bucket_size=int(settings.bucket_size),
-        max_graphs=int(settings.max_graphs),
-        warm_up=bool(settings.warm_up),
-        ranks=int(settings.tensor_parallel),
-        random_weights=bool(settings.random_weights),
-        context=settings.context and int(settings.context),
+        dtype=config.dtype,
+        kv_dtype=config.kv_dtype,
+        threads=config.threads and int(config.threads),
+        step_tokens=int(config.step_tokens),
+        bucket_size=int(config.bucket_size),
+        max_graphs=int(config.max_graphs),
+        warm_up=bool(config.warm_up),
+        ranks=int(config.tensor_parallel),
+        random_weights=bool(config.random_weights),
+        context=config.context and int(config.context),
     )
     return TorchBackend(model, source, options, memory)
 
 
-def _native_only(settings: EngineConfig) -> str | None:
-    if settings.quant:
-        return f"quant={settings.quant!r}"
-    return None if settings.kv_dtype.startswith("float") else f"kv_dtype={settings.kv_dtype!r}"
+def _native_only(config: EngineConfig) -> str | None:
+    if config.quant:
+        return f"quant={config.quant!r}"
+    return None if config.kv_dtype.startswith("float") else f"kv_dtype={config.kv_dtype!r}"
 
 
 def _require_torch() -> None:

@@ -1,4 +1,4 @@
-"""What `draft=` names, and whether it suits the model."""
+"""Opens the MTP head or draft model that `draft=` names, and checks its vocabulary."""
 
 import os
 from pathlib import Path
@@ -11,34 +11,32 @@ from unpad.models.loading import MtpUse
 from unpad.text import load_tokenizer
 
 
-def load_with_head(settings: EngineConfig, checkpoint: Checkpoint) -> Model:
+def load_with_mtp(config: EngineConfig, checkpoint: Checkpoint) -> Model:
     """The model, with its MTP head if `draft=` may use one."""
     uses: dict[object, MtpUse] = {"mtp": "required", "auto": "optional"}
     return load_model(
         checkpoint,
-        random_weights=settings.random_weights,
-        context=settings.context,
-        mtp=uses.get(settings.draft, "skip"),
+        random_weights=config.random_weights,
+        context=config.context,
+        mtp=uses.get(config.draft, "skip"),
     )
 
 
 def load_draft_model(
-    settings: EngineConfig, checkpoint: Checkpoint, model: Model, previews: Path | None = None
+    config: EngineConfig, checkpoint: Checkpoint, model: Model, previews: Path | None = None
 ) -> Model | None:
     """The draft model, if `draft=` names one. None of its weights is read yet."""
-    if settings.draft is None or settings.draft in DRAFT_METHODS:
+    if config.draft is None or config.draft in DRAFT_METHODS:
         return None
     try:
-        own = open_checkpoint(
-            settings.draft, weights=not settings.random_weights, previews=previews
-        )
+        own = open_checkpoint(config.draft, weights=not config.random_weights, previews=previews)
     except CheckpointError as error:
         raise OptionError(
-            f"draft is {os.fspath(settings.draft)!r:.200}, which is not one of "
+            f"draft is {os.fspath(config.draft)!r:.200}, which is not one of "
             f"{', '.join(DRAFT_METHODS)}, and not a model: {error}"
         ) from error
-    draft = load_model(own, random_weights=settings.random_weights)
-    if difference := _difference(checkpoint, model, own, draft):
+    draft = load_model(own, random_weights=config.random_weights)
+    if difference := _vocabulary_difference(checkpoint, model, own, draft):
         raise OptionError(
             f"the draft model {own.name} has another vocabulary than {checkpoint.name}: "
             f'{difference}. Use a model of the same family, or draft="ngram"'
@@ -46,8 +44,10 @@ def load_draft_model(
     return draft
 
 
-def _difference(checkpoint: Checkpoint, model: Model, own: Checkpoint, draft: Model) -> str | None:
-    """Models of one family may pad their embeddings differently, so tokenizers decide."""
+def _vocabulary_difference(
+    checkpoint: Checkpoint, model: Model, own: Checkpoint, draft: Model
+) -> str | None:
+    """Compares tokenizers, since models of one family may pad their embeddings differently."""
     theirs, ours = load_tokenizer(checkpoint), load_tokenizer(own)
     sizes = f"it has {draft.vocab_size:,} tokens, not {model.vocab_size:,}"
     if not (theirs and ours):

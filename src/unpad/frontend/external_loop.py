@@ -1,54 +1,61 @@
 """Decoding by the caller's own loop, which sees every logit and picks every token.
 
-Requests pause between rounds, so the loop runs on the caller's thread: it may be slow, raise, or
-call the model, and holds nobody else up.
+Requests pause after each step, and the loop runs on the caller's thread. So it may be slow, raise,
+or call the model, without delaying other requests.
 """
 
 from collections.abc import Sequence
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 
 from unpad.arrays import Floats
+from unpad.decoding.external import ExternalPolicy
 from unpad.decoding.policy import Extension
-from unpad.engine import Engine
-from unpad.frontend import handle
-from unpad.frontend.client import Job
+from unpad.engine import EngineRequest
+from unpad.frontend.client import Client
+from unpad.frontend.handle import Handle
+from unpad.frontend.prompts import TokenizedPrompt
+from unpad.frontend.request import Request
+
+
+@dataclass(frozen=True)
+class StepByStep:
+    """A task whose request pauses after each step, with its sequences' logits as the result."""
+
+    client: Client
+    new_tokens: int
+    width: int
+
+    def request(self, prompt: TokenizedPrompt) -> Request[list[Floats]]:
+        self.client.capacity.token_limit(len(prompt.ids), self.width, self.new_tokens)
+        policy = ExternalPolicy()
+        spec = EngineRequest(prompt.ids, policy, width=self.width, resumable=True)
+        return Request(prompt, spec, lambda _: policy.logits)
 
 
 class ExternalLoop:
-    """Each job has as many rows as its width. Rows with equal tokens are one sequence."""
+    """Shows each StepByStep request as `width` rows. Rows with equal tokens share a sequence."""
 
-    def __init__(self, engine: Engine, jobs: Sequence[Job[list[Floats]]]) -> None:
-        self._engine = engine
-        self._jobs = jobs
-        self._rows = [  # each one's job, and its sequence there
-            (index, 0) for index, job in enumerate(jobs) for _ in range(job.request.width)
-        ]
+    def __init__(self, handle: Handle[list[Floats]], width: int) -> None:
+        self._handle = handle
+        # Each row's request, and its sequence in that request.
+        self._rows = [(request, 0) for request in sorted(handle.pending) for _ in range(width)]
 
-    def __enter__(self) -> Self:
-        return self
+    def logits(self) -> Floats:
+        """Waits for the current step: [rows, vocabulary]."""
+        logits = self._handle.results()
+        return np.stack([logits[request][sequence] for request, sequence in self._rows])
 
-    def __exit__(self, *_: object) -> None:
-        self._engine.cancel([job.request for job in self._jobs])
-
-    def start(self) -> Floats:
-        """The logits that follow the prompts: [rows, vocabulary]."""
-        return self._round()
-
-    def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> Floats:
-        """Row r becomes the last round's row `parents[r]`, of the same job, and `tokens[r]`."""
+    def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> None:
+        """Row r becomes row `parents[r]`, of the same request, followed by `tokens[r]`."""
         wanted = [(*self._rows[row], token) for row, token in zip(parents, tokens, strict=True)]
-        moves: list[list[Extension]] = [[] for _ in self._jobs]
-        places = {}
-        for job, parent, token in sorted(set(wanted)):  # siblings side by side share their reads
-            places[job, parent, token] = job, len(moves[job])
-            moves[job].append(Extension(parent, token))
-        self._rows = [places[row] for row in wanted]
-        for paused, its_moves in zip(self._jobs, moves, strict=True):
-            paused.request.moves = its_moves
-        return self._round()
-
-    def _round(self) -> Floats:
-        logits = handle.wait(self._engine, self._jobs)
-        return np.stack([logits[job][sequence] for job, sequence in self._rows])
+        extensions: dict[int, list[Extension]] = {}
+        rows = {}
+        # Sorted, since attention reads a shared page once for adjacent sequences.
+        for request, parent, token in sorted(set(wanted)):
+            own = extensions.setdefault(request, [])
+            rows[request, parent, token] = request, len(own)
+            own.append(Extension(parent, token))
+        self._rows = [rows[row] for row in wanted]
+        self._handle.resume(extensions)

@@ -1,184 +1,131 @@
-"""Submits jobs and waits for them. However the wait ends, what is left of them is cancelled."""
+"""Requests that one caller has submitted: their events and results, and cancelling them."""
 
-import os
-import queue
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Generic, Self, TypeVar
 
-from unpad.decoding.results import Piece, Result
-from unpad.engine import Engine
-from unpad.errors import EngineClosedError, UnpadError
-from unpad.frontend.client import Job
+from unpad.decoding.policy import Extension
+from unpad.engine import Engine, EngineRequest, Outcome
+from unpad.errors import UnpadError
+from unpad.frontend.events import Delta, End, Event, EventQueue
+from unpad.frontend.request import Request
 
 T = TypeVar("T")
-
-# A signal that lands on another thread does not wake a wait, so waits look up this often.
-_SIGNAL_SECONDS = 0.1
+E = TypeVar("E", bound=BaseException)
 
 
-@dataclass(frozen=True)
-class End:
-    index: int
-    error: BaseException | None
+def for_prompt(error: E, index: int, count: int) -> E:
+    """Names the prompt in the error's message, if the call has several."""
+    if count == 1 or not isinstance(error, UnpadError):
+        return error
+    return type(error)(f"prompt {index}: {error}")
 
 
-class EventQueue:
-    """Carries events from the engine's thread, which never waits for the reader."""
+class Handle(Generic[T]):
+    """A context manager for one thread or task. Requests are numbered in the order added."""
 
-    def __init__(self) -> None:
-        self._events: queue.SimpleQueue[Piece | End] = queue.SimpleQueue()
-        self._wake: Callable[[], Any] | None = None
-        self._process = os.getpid()
-
-    def put(self, event: Piece | End) -> None:
-        self._events.put(event)
-        if wake := self._wake:
-            self._wake = None
-            wake()
-
-    def get(self) -> Piece | End:
-        while True:
-            try:
-                return self._events.get(timeout=_SIGNAL_SECONDS)
-            except queue.Empty:
-                if self._process != os.getpid():  # the engine's thread stayed in the parent
-                    raise EngineClosedError("a stream does not survive a fork") from None
-
-    async def aget(self) -> Piece | End:
-        import asyncio  # 50 ms that other callers need not pay
-
-        while self._events.empty():
-            arrived = asyncio.Event()
-            self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
-            if self._events.empty():
-                await arrived.wait()
-        return self._events.get_nowait()
-
-    def drain(self) -> list[Piece | End]:
-        return [self._events.get_nowait() for _ in range(self._events.qsize())]
-
-
-class _Submission:
-    def __init__(self, engine: Engine, jobs: Sequence[Job[Any]], mailbox: EventQueue) -> None:
+    def __init__(self, engine: Engine, requests: Sequence[Request[T]], owner: object) -> None:
         self._engine = engine
-        self._several = len(jobs) > 1
-        self.open = {index: job.request for index, job in enumerate(jobs) if job.needs_engine}
-        for index, request in self.open.items():
-            request.on_end = partial(_post_end, mailbox, index)
+        self._owner = owner  # collecting it would close the engine
+        self._initial = requests
+        self._listener: _Listener[T] = _Listener()
+        self._count = 0
+        self._held: dict[int, EngineRequest] = {}  # running or paused
+        self.pending: set[int] = set()  # requests whose End has not been returned yet
 
-    def __enter__(self) -> "_Submission":
+    def __enter__(self) -> Self:
         try:
-            self._engine.submit(self.open.values())
+            self.add(self._initial)
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.open:
-            self._engine.cancel(self.open.values())
+        self.cancel(list(self._held))
 
-    def note(self, event: Piece | End) -> None:
-        if isinstance(event, End):
-            del self.open[event.index]
-            if isinstance(event.error, UnpadError) and self._several:
-                raise type(event.error)(f"prompt {event.index}: {event.error}")
-            if event.error:
-                raise event.error
+    def add(self, requests: Sequence[Request[T]]) -> range:
+        """Submits more requests, and returns their numbers."""
+        numbers, specs = range(self._count, self._count + len(requests)), []
+        self._count = numbers.stop
+        self.pending.update(numbers)
+        for index, request in zip(numbers, requests, strict=True):
+            if spec := request.spec:
+                self._held[index], self._listener.requests[spec] = spec, (index, request)
+                specs.append(spec)
+            else:
+                self._listener.queue.put(End(index, request, Outcome()))
+        if numbers:
+            self._engine.submit(specs, self._listener)
+        return numbers
 
+    def resume(self, extensions: Mapping[int, list[Extension]]) -> None:
+        """Continues paused requests with these tokens."""
+        self.pending.update(extensions)
+        self._engine.resume({self._held[at]: it for at, it in extensions.items()}, self._listener)
 
-def _post_end(mailbox: EventQueue, index: int, error: BaseException | None) -> None:
-    mailbox.put(End(index, error))
+    def cancel(self, numbers: Iterable[int]) -> None:
+        """No more events of these requests are returned."""
+        numbers = list(numbers)
+        self._engine.cancel([self._held[index] for index in numbers if index in self._held])
+        for index in numbers:
+            self.pending.discard(index)
+            self._forget(index)
 
+    def events(self, timeout: float | None = None) -> list[Event[T]]:
+        """Waits for events, and returns all that have come; none if the timeout passes first."""
+        return self._note(self._listener.queue.take(timeout))
 
-def wait(engine: Engine, jobs: Sequence[Job[T]]) -> list[T]:
-    mailbox = EventQueue()
-    with _Submission(engine, jobs, mailbox) as submission:
-        while submission.open:
-            submission.note(mailbox.get())
-    return [job.result() for job in jobs]
+    async def aevents(self, timeout: float | None = None) -> list[Event[T]]:
+        return self._note(await self._listener.queue.atake(timeout))
 
+    def results(self) -> list[T]:
+        """Waits for every pending request. Raises as soon as one fails."""
+        ends: list[End[T]] = []
+        while self.pending:
+            ends += self.ends(self.events())
+        return [end.result() for end in sorted(ends, key=lambda end: end.index)]
 
-async def off_loop(work: Callable[..., T], *arguments: Any) -> T:
-    """Tokenizing and compiling grammars can take seconds, in which other tasks must go on."""
-    import asyncio
+    async def aresults(self) -> list[T]:
+        ends: list[End[T]] = []
+        while self.pending:
+            ends += self.ends(await self.aevents())
+        return [end.result() for end in sorted(ends, key=lambda end: end.index)]
 
-    return await asyncio.to_thread(work, *arguments)
+    def ends(self, events: Iterable[Event[T]]) -> list[End[T]]:
+        """The End events among these. Raises the error of any that failed."""
+        ends = [event for event in events if isinstance(event, End)]
+        for end in ends:
+            if end.outcome.error:
+                raise for_prompt(end.outcome.error, end.index, self._count)
+        return ends
 
+    def _note(self, events: list[Event[T]]) -> list[Event[T]]:
+        events = [event for event in events if event.index in self.pending]
+        for event in events:
+            if isinstance(event, End):
+                self.pending.discard(event.index)
+                if not (event.request.spec and event.request.spec.resumable):
+                    self._forget(event.index)
+        return events
 
-async def await_all(engine: Engine, jobs: Sequence[Job[T]]) -> list[T]:
-    mailbox = EventQueue()
-    with _Submission(engine, jobs, mailbox) as submission:
-        while submission.open:
-            submission.note(await mailbox.aget())
-    return [job.result() for job in jobs]
-
-
-def stream(engine: Engine, job: Job[Result], mailbox: EventQueue) -> Generator[Piece, None, None]:
-    pieces = _Pieces(job)
-    with _Submission(engine, [job], mailbox) as submission:
-        while submission.open:
-            submission.note(event := mailbox.get())
-            yield from pieces.after(event)
-    yield from pieces.last()
-
-
-async def astream(
-    engine: Engine, job: Job[Result], mailbox: EventQueue
-) -> AsyncGenerator[Piece, None]:
-    pieces = _Pieces(job)
-    with _Submission(engine, [job], mailbox) as submission:
-        while submission.open:
-            submission.note(event := await mailbox.aget())
-            for piece in pieces.after(event):
-                yield piece
-    for piece in pieces.last():
-        yield piece
-
-
-async def abatches(
-    engine: Engine, jobs: Sequence[Job[Any]], mailbox: EventQueue, patience: float
-) -> AsyncGenerator[list[Piece | End], None]:
-    """All the events that have come since the last batch; none, after `patience` seconds."""
-    import asyncio
-
-    with _Submission(engine, jobs, mailbox) as submission:
-        if idle := [End(index, None) for index, job in enumerate(jobs) if not job.needs_engine]:
-            yield [*idle]
-        while submission.open:
-            try:
-                async with asyncio.timeout(patience):
-                    events = [await mailbox.aget(), *mailbox.drain()]
-            except TimeoutError:
-                events = []
-            for event in events:
-                submission.note(event)
-            yield events
+    def _forget(self, index: int) -> None:
+        if spec := self._held.pop(index, None):
+            self._listener.requests.pop(spec, None)
 
 
-class _Pieces:
-    """Holds back the piece that finishes the last output, to give it the usage."""
+class _Listener(Generic[T]):
+    """The part of a handle that the engine's thread calls."""
 
-    def __init__(self, job: Job[Result]) -> None:
-        self._job = job
-        self._unfinished = job.request.width
-        self._held: list[Piece] = []
+    def __init__(self) -> None:
+        self.queue: EventQueue[Event[T]] = EventQueue()
+        self.requests: dict[EngineRequest, tuple[int, Request[T]]] = {}
 
-    def after(self, event: Piece | End) -> list[Piece]:
-        if isinstance(event, End):
-            return []
-        self._unfinished -= event.finish_reason is not None
-        if self._unfinished:
-            return [event]
-        self._held.append(event)
-        return []
+    def on_step(self, request: EngineRequest) -> None:
+        index, own = self.requests.get(request, (0, None))
+        while own and own.pieces:
+            self.queue.put(Delta(index, own.pieces.popleft()))
 
-    def last(self) -> list[Piece]:
-        result = self._job.result()
-        # Beams are known only at the end, and come whole.
-        *others, final = self._held or (
-            out.as_piece(index) for index, out in enumerate(result.outputs)
-        )
-        return [*others, replace(final, usage=result.usage)]
+    def on_end(self, request: EngineRequest, outcome: Outcome) -> None:
+        self.on_step(request)
+        if found := self.requests.get(request):
+            self.queue.put(End(*found, outcome))

@@ -1,22 +1,23 @@
-"""Picks a back end and sizes its pools, from a checkpoint's headers alone."""
+"""Plans the engine's memory from a checkpoint's headers, then loads the weights."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from unpad import machine
-from unpad.backends.base import AsyncBackend, Backend, Footprint
+from unpad.backends.base import Backend, Footprint
+from unpad.checkpoint import Checkpoint
 from unpad.config import MAX_CONTEXT, EngineConfig
 from unpad.engine import Engine, Scheduler
-from unpad.engine.prefix_policy import PrefixPolicy
 from unpad.engine.speculative.cost_model import CPU_KNEE, GPU_KNEE, DraftCostModel
-from unpad.engine.speculative.draft_model import DraftLimits, DraftModel
-from unpad.engine.speculative.mtp import MtpHead, RunsMtp
+from unpad.engine.speculative.draft_model import DraftLimits, DraftModelProposer
+from unpad.engine.speculative.mtp import MtpProposer
 from unpad.engine.speculative.proposer import Proposer
 from unpad.engine.speculative.speculator import REPLAY_ROWS, Speculator
 from unpad.errors import MemoryBudgetError, OptionError
-from unpad.frontend import devices
+from unpad.frontend.devices import create_backend
+from unpad.frontend.draft_models import load_draft_model, load_with_mtp
 from unpad.graph import mtp, ops
 from unpad.models import Model
-from unpad.state import PrefixCache, StateStore
+from unpad.state import KVCacheManager, StateStore
 from unpad.state.budget import Budget, CacheSizer, divide_budget
 from unpad.state.pool import Pool
 
@@ -24,7 +25,7 @@ from unpad.state.pool import Pool
 # vocabulary.
 _INTERPRETER_BYTES = 49 << 20
 _BYTES_PER_VOCABULARY_ENTRY = 540
-# A draft model reads a long prompt over several of the model's steps, so that streams flow.
+# A draft model's prefill is spread over the model's steps, so that streams keep flowing.
 _DRAFT_STEP_TOKENS = 128
 
 
@@ -38,123 +39,126 @@ class DraftPlan:
 @dataclass(frozen=True)
 class EnginePlan:
     backend: Backend
-    needs: CacheSizer
+    sizer: CacheSizer
     budget: Budget  # its plan covers a draft model too
-    looks_up: bool = False  # drafts by n-gram
+    uses_ngrams: bool = False
     draft: DraftPlan | None = None
-    mtp_cost: float | None = None  # with an MTP head: of a guess, in steps of the model
+    mtp_cost: float | None = None  # of a draft token from the MTP head, in steps of the model
 
     @property
-    def all_needs(self) -> CacheSizer:
-        """A draft model's too."""
+    def joint_sizer(self) -> CacheSizer:
+        """For the model and its draft model together."""
         if self.draft is None:
-            return self.needs
-        both = _together(self.needs.footprint, self.draft.backend.footprint)
-        return CacheSizer(both, self.needs.step_tokens)
+            return self.sizer
+        both = _joint(self.sizer.footprint, self.draft.backend.footprint)
+        return CacheSizer(both, self.sizer.step_tokens)
+
+
+def plan_checkpoint(
+    checkpoint: Checkpoint, config: EngineConfig, source: str = "", previews: Path | None = None
+) -> tuple[Model, EnginePlan]:
+    model = load_with_mtp(config, checkpoint)
+    draft = load_draft_model(config, checkpoint, model, previews)
+    return model, plan_engine(model, config, source, draft)
 
 
 def plan_engine(
-    model: Model, settings: EngineConfig, source: str = "", draft: Model | None = None
+    model: Model, config: EngineConfig, source: str = "", draft: Model | None = None
 ) -> EnginePlan:
     """`source` names the checkpoint, for other ranks to open."""
-    if not (model.mtp and settings.draft == "auto"):
-        return _plan(model, settings, source, draft)
-    # Nobody asked for the head, so it may neither shorten the context nor make loading fail.
-    plain = _plan(model.without_mtp(), settings, source, None)
-    if not plain.looks_up:  # "auto" does not draft on this back end
+    if not ("mtp" in model.graphs and config.draft == "auto"):
+        return _plan(model, config, source, draft)
+    # The caller did not ask for the MTP head, so it must not shorten the context or fail to fit.
+    plain = _plan(model.without_mtp(), config, source, None)
+    if not plain.uses_ngrams:  # "auto" does not draft on this back end
         return plain
     try:
-        planned = _plan(model, replace(settings, context=plain.budget.plan.context), source, None)
+        plan = _plan(model, replace(config, context=plain.budget.plan.context), source, None)
     except MemoryBudgetError:
         return plain
-    return planned if planned.budget.replay_rows >= plain.budget.replay_rows else plain
+    return plan if plan.budget.replay_rows >= plain.budget.replay_rows else plain
 
 
-def _plan(model: Model, settings: EngineConfig, source: str, draft: Model | None) -> EnginePlan:
-    memory = settings.memory
-    context = settings.context and int(settings.context)
+def _plan(model: Model, config: EngineConfig, source: str, draft: Model | None) -> EnginePlan:
+    context = config.context
     tables = (node.op for node in model.graph.nodes if isinstance(node.op, ops.Embed))
     if context and context > model.context and any(op.index == "positions" for op in tables):
         raise OptionError(
             f"context is {context}, but the model has learned only {model.context} positions"
         )
-    backend = _choose_backend(model, settings, source, memory)
-    needs = CacheSizer(backend.footprint, int(settings.step_tokens))
+    backend = create_backend(model, config, source)
+    sizer = CacheSizer(backend.footprint, config.step_tokens)
     runtime = backend.footprint.runtime
     if not backend.footprint.on_device:
         runtime += _INTERPRETER_BYTES + _BYTES_PER_VOCABULARY_ENTRY * model.vocab_size
-    # On the torch back end, drafts would change the rounding, and on a GPU stop the overlap.
-    exact = not isinstance(backend, AsyncBackend)
-    looks_up = settings.draft == "ngram" or (settings.draft == "auto" and exact)
-    replay_rows = REPLAY_ROWS if looks_up or draft or settings.draft == "mtp" else 0
-    sizes = runtime, memory, context, min(model.context, MAX_CONTEXT), replay_rows
+    # "auto" drafts only where that changes no bit. On a GPU, drafts would also stop overlap.
+    uses_ngrams = config.draft == "ngram" or (config.draft == "auto" and backend.batch_invariant)
+    replay_rows = REPLAY_ROWS if uses_ngrams or draft or config.draft == "mtp" else 0
+    sizes = runtime, config.memory, context, min(model.context, MAX_CONTEXT), replay_rows
     if draft is None:
-        cost = mtp.relative_cost(model.graph, model.mtp) if model.mtp else None
-        return EnginePlan(backend, needs, divide_budget(needs, *sizes), looks_up, mtp_cost=cost)
+        cost = mtp.relative_cost(model.graphs) if "mtp" in model.graphs else None
+        return EnginePlan(backend, sizer, divide_budget(sizer, *sizes), uses_ngrams, mtp_cost=cost)
 
-    rows = min(needs.step_tokens, _DRAFT_STEP_TOKENS)
-    own = replace(settings, step_tokens=rows, tensor_parallel=1)
-    own = own if exact else replace(own, backend="torch")  # even if only the ranks asked for it
-    helper = _choose_backend(draft, own, "", memory, beside=backend)
-    ours, theirs = backend.footprint, helper.footprint
-    budget = divide_budget(CacheSizer(_together(ours, theirs), needs.step_tokens), *sizes)
+    rows = min(sizer.step_tokens, _DRAFT_STEP_TOKENS)
+    own = replace(config, step_tokens=rows, tensor_parallel=1)
+    if not backend.batch_invariant:  # tensor_parallel alone may have chosen the torch back end
+        own = replace(own, backend="torch")
+    draft_backend = create_backend(draft, own, "", beside=backend)
+    ours, theirs = backend.footprint, draft_backend.footprint
+    budget = divide_budget(CacheSizer(_joint(ours, theirs), sizer.step_tokens), *sizes)
     split, groups = len(ours.windows), len(ours.windows) + len(theirs.windows)
     slots = budget.units[groups:]
     units = budget.units[:split] + slots * bool(ours.slot_bytes)
-    its_units = budget.units[split:groups] + slots * bool(theirs.slot_bytes)
+    draft_units = budget.units[split:groups] + slots * bool(theirs.slot_bytes)
     limits = DraftLimits(
         rows, min(budget.plan.context, draft.context), draft.vocab_size, model.vocab_size
     )
-    planned = DraftPlan(helper, its_units, limits)
-    return EnginePlan(backend, needs, replace(budget, units=units), draft=planned)
+    plan = DraftPlan(draft_backend, draft_units, limits)
+    return EnginePlan(backend, sizer, replace(budget, units=units), draft=plan)
 
 
-def start_engine(planned: EnginePlan, *, prefix_cache: bool) -> tuple[Engine, StateStore]:
-    """Reads the weights."""
-    backend, budget = planned.backend, planned.budget
-    cache_bytes = budget.prefix_cache_bytes if prefix_cache else None
-    store, cache = _load(
-        backend, budget.units, budget.plan.context, budget.replay_rows, cache_bytes
-    )
-    scheduler = Scheduler(store, planned.needs, PrefixPolicy(store, cache))
-    guesser: Proposer | None = None
-    if draft := planned.draft:
+def start_engine(plan: EnginePlan, *, prefix_cache: bool) -> Engine:
+    """Reads the weights, and allocates the KV cache."""
+    backend, budget = plan.backend, plan.budget
+    cache_bytes = budget.prefix_cache_bytes if prefix_cache else 0
+    cache = _load(backend, budget.units, budget.plan.context, budget.replay_rows, cache_bytes)
+    scheduler = Scheduler(cache, plan.sizer)
+    proposer: Proposer | None = None
+    if draft := plan.draft:
         try:
-            state = _load(draft.backend, draft.units, draft.limits.context, 0, cache_bytes)
+            draft_cache = _load(draft.backend, draft.units, draft.limits.context, 0, cache_bytes)
         except BaseException:
             backend.close()
             raise
         cost = draft.backend.footprint.weights / backend.footprint.weights
-        guesser = DraftModel(draft.backend, *state, draft.limits, cost)
-    elif planned.mtp_cost is not None:
-        assert isinstance(backend, RunsMtp)
-        guesser = MtpHead(backend, store, planned.mtp_cost)
-    if not (planned.looks_up or guesser):
-        return Engine(backend, scheduler), store
-    pacer = DraftCostModel(GPU_KNEE if backend.footprint.on_device else CPU_KNEE)
-    drafting = Speculator(
-        scheduler, pacer, looks_up=planned.looks_up, guesser=guesser, replay_rows=budget.replay_rows
+        proposer = DraftModelProposer(draft.backend, draft_cache, draft.limits, cost)
+    elif plan.mtp_cost is not None:
+        proposer = MtpProposer(backend, cache.store, plan.mtp_cost)
+    if not (plan.uses_ngrams or proposer):
+        return Engine(backend, scheduler)
+    costs = DraftCostModel(GPU_KNEE if backend.footprint.on_device else CPU_KNEE)
+    speculator = Speculator(
+        scheduler,
+        costs,
+        uses_ngrams=plan.uses_ngrams,
+        proposer=proposer,
+        replay_rows=budget.replay_rows,
     )
-    return Engine(backend, scheduler, drafting), store
+    return Engine(backend, scheduler, speculator)
 
 
 def _load(
-    backend: Backend,
-    units: tuple[int, ...],
-    context: int,
-    replay_rows: int,
-    cache_bytes: int | None,
-) -> tuple[StateStore, PrefixCache | None]:
+    backend: Backend, units: tuple[int, ...], context: int, replay_rows: int, cache_bytes: int
+) -> KVCacheManager:
     footprint, groups = backend.footprint, len(backend.footprint.windows)
     pages = [Pool(*pool) for pool in zip(units[:groups], footprint.page_bytes, strict=True)]
     slots = Pool(units[-1], footprint.slot_bytes) if footprint.slot_bytes else None
     backend.load(units[:groups], slots.capacity if slots else 0, context, replay_rows)
-    store = StateStore(pages, footprint.windows, slots)
-    return store, None if cache_bytes is None else PrefixCache(store, cache_bytes)
+    return KVCacheManager(StateStore(pages, footprint.windows, slots), cache_bytes)
 
 
-def _together(model: Footprint, draft: Footprint) -> Footprint:
-    """As if the draft model were further layers, since it holds the same sequences."""
+def _joint(model: Footprint, draft: Footprint) -> Footprint:
+    """Counts the draft model as extra layers, since it holds the same sequences."""
     return replace(
         model,
         weights=model.weights + draft.weights,
@@ -162,26 +166,4 @@ def _together(model: Footprint, draft: Footprint) -> Footprint:
         page_bytes=model.page_bytes + draft.page_bytes,
         windows=model.windows + draft.windows,
         slot_bytes=model.slot_bytes + draft.slot_bytes,
-    )
-
-
-def _choose_backend(
-    model: Model,
-    settings: EngineConfig,
-    source: str,
-    memory: int | None,
-    beside: Backend | None = None,
-) -> Backend:
-    gpu = devices.choose_gpu(settings)
-    if devices.wants_torch(settings, gpu):
-        return devices.torch_backend(model, settings, source, gpu, memory)
-    from unpad.backends.cpu.backend import NativeBackend
-
-    return NativeBackend(
-        model,
-        quant=settings.quant,
-        kv_dtype=settings.kv_dtype,
-        threads=int(settings.threads or machine.usable_cores()),
-        step_tokens=int(settings.step_tokens),
-        beside=beside if isinstance(beside, NativeBackend) else None,
     )

@@ -1,13 +1,14 @@
-"""Whatever a caller gives as a prompt, as checked token ids."""
+"""Turns text, token ids and conversations into checked token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from unpad.errors import ContextLengthError, OptionError, PromptError, TemplateError
-from unpad.state import common_length, key_of
+from unpad.frontend.tool_functions import describe_function
+from unpad.state import PrefixKey
 from unpad.text import Tokenizer
 from unpad.text.messages import checked_messages
 from unpad.text.replies import Reasoning, ReplyFormat
@@ -16,14 +17,14 @@ from unpad.text.tool_prompts import read_tools, with_tools
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 
-# No token is this long, so a text with more to each token of context is refused unread.
+# No token is this long, so a longer text per token of context is refused without tokenizing it.
 _MOST_CHARACTERS_PER_TOKEN = 256
 
 
 @dataclass(frozen=True)
 class TokenizedPrompt:
     ids: list[int]
-    # Where the last user message and the last message end: a later turn's prompt may part there.
+    # The ends of the last user message and of the last message. A later turn may diverge there.
     turn_ends: tuple[int, ...] = ()
     reply: ReplyFormat | None = None  # if the reply may hold reasoning or tool calls
 
@@ -32,6 +33,16 @@ class Rendered(NamedTuple):
     text: str
     messages: Any  # as the template saw them
     reply: ReplyFormat | None
+
+
+class ChatKwargs(TypedDict, total=False):
+    """ChatSettings as callers may give them."""
+
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
+    thinking: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,19 @@ class ChatSettings:
 
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> "ChatSettings":
-        return cls(*(options.pop(name, None) for name in cls.__dataclass_fields__))
+        """Removes its own options from the dict."""
+        given = {name: options.pop(name, None) for name in cls.__dataclass_fields__}
+        if isinstance(tools := given["tools"], list | tuple):
+            given["tools"] = [describe_function(it) if callable(it) else it for it in tools]
+        return cls(**given)
+
+    def apply_to(self, prompt: Any) -> Any:
+        """A Chat if the prompt is a conversation, or else the prompt itself."""
+        if is_conversation(prompt):
+            return Chat(prompt, self)
+        if self != ChatSettings():
+            raise OptionError("tools, thinking and chat_template_kwargs need a conversation")
+        return prompt
 
     def template_arguments(self) -> dict[str, Any]:
         given = {} if self.chat_template_kwargs is None else self.chat_template_kwargs
@@ -58,22 +81,29 @@ class ChatSettings:
         return {**given, **thinking, "tools": None if self.tool_choice == "none" else self.tools}
 
 
+@dataclass(frozen=True)
+class Chat:
+    messages: Any
+    settings: ChatSettings
+
+
 def as_list(prompts: Any) -> tuple[list[Any], bool]:
-    """The prompts or conversations, and whether there was just one, not in a list."""
-    prompts = _plain(prompts)
+    """The prompts or conversations, and whether the caller gave just one, outside a list."""
+    prompts = _as_python(prompts)
     if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], Integral | Mapping)):
         return [prompts], True
-    return [_plain(prompt) for prompt in prompts], False
+    return [_as_python(prompt) for prompt in prompts], False
 
 
 def is_conversation(prompt: Any) -> bool:
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def _plain(value: Any) -> Any:
+def _as_python(value: Any) -> Any:
     if hasattr(value, "tolist"):  # an array or a tensor
         return value.tolist()
-    return list(value) if isinstance(value, tuple | range) else value
+    many = isinstance(value, Iterable) and not isinstance(value, str | bytes | bytearray | Mapping)
+    return list(value) if many else value
 
 
 @dataclass(frozen=True)
@@ -92,7 +122,9 @@ class InputProcessor:
             )
         return self.tokenizer
 
-    def read(self, prompt: Any) -> TokenizedPrompt:
+    def tokenize(self, prompt: Any) -> TokenizedPrompt:
+        if isinstance(prompt, Chat):
+            return self._tokenize_chat(prompt)
         if isinstance(prompt, str):
             return TokenizedPrompt(self._checked(self._encode(prompt, special_tokens=True)))
         if is_conversation(prompt):
@@ -103,7 +135,8 @@ class InputProcessor:
             )
         return TokenizedPrompt(self._checked(prompt))
 
-    def render(self, messages: Any, settings: ChatSettings) -> Rendered:
+    def render(self, chat: Chat) -> Rendered:
+        messages, settings = chat.messages, chat.settings
         tokenizer, arguments = self.need_tokenizer("chat"), settings.template_arguments()
         template = tokenizer.template_for(tools=arguments["tools"] is not None)
         tools = read_tools(
@@ -116,9 +149,9 @@ class InputProcessor:
             text, messages, ReplyFormat(reasoning, tools) if reasoning or tools else None
         )
 
-    def read_chat(self, messages: Any, settings: ChatSettings) -> TokenizedPrompt:
-        tokenizer, arguments = self.need_tokenizer("chat"), settings.template_arguments()
-        text, messages, reply = self.render(messages, settings)
+    def _tokenize_chat(self, chat: Chat) -> TokenizedPrompt:
+        tokenizer, arguments = self.need_tokenizer("chat"), chat.settings.template_arguments()
+        text, messages, reply = self.render(chat)
         ids = self._checked(self._encode(text))
         if not self.finds_turn_ends:
             return TokenizedPrompt(ids, reply=reply)
@@ -127,17 +160,10 @@ class InputProcessor:
         users = [count for count, message in enumerate(messages, 1) if message["role"] == "user"]
         arguments["add_generation_prompt"], ends = False, []
         for count in {*users[-1:], len(messages)}:
-            with suppress(TemplateError, PromptError):  # it need not accept half a conversation
+            with suppress(TemplateError, PromptError):  # a template may reject part of a chat
                 history = tokenizer.encode_chat(messages[:count], **arguments)
-                ends.append(common_length(key_of(ids), key_of(history)))
+                ends.append(PrefixKey.of(ids).common_length(PrefixKey.of(history)))
         return TokenizedPrompt(ids, tuple(ends), reply)
-
-    def read_either(self, prompt: Any, settings: ChatSettings) -> TokenizedPrompt:
-        if is_conversation(prompt):
-            return self.read_chat(prompt, settings)
-        if settings != ChatSettings():
-            raise OptionError("tools, thinking and chat_template_kwargs need a conversation")
-        return self.read(prompt)
 
     def _encode(self, text: str, special_tokens: bool = False) -> list[int]:
         if len(text) > self.context * _MOST_CHARACTERS_PER_TOKEN:
@@ -154,14 +180,14 @@ class InputProcessor:
             raise ContextLengthError(
                 f"the prompt has {len(ids)} tokens, but the context holds {self.context}"
             )
-        for place, token in enumerate(ids := ids or [self.bos_token_id]):
+        for index, token in enumerate(ids := ids or [self.bos_token_id]):
             if type(token) is not int and (
                 isinstance(token, bool) or not isinstance(token, Integral)
             ):
-                raise PromptError(f"token ids are whole numbers, but item {place} is {token!r:.40}")
+                raise PromptError(f"token ids are whole numbers, but item {index} is {token!r:.40}")
             if not 0 <= int(token) < self.vocab_size:
                 raise PromptError(
-                    f"token id {token} (item {place}) is outside the vocabulary of "
+                    f"token id {token} (item {index}) is outside the vocabulary of "
                     f"{self.vocab_size} tokens"
                 )
         return list(map(int, ids))

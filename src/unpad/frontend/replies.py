@@ -1,4 +1,4 @@
-"""Gives a chat's outputs and pieces their reasoning and tool calls."""
+"""Splits a chat's outputs and pieces into reasoning, text and tool calls."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,29 +8,31 @@ from unpad.decoding.results import Output, Piece
 from unpad.text.replies import ReplyFormat, ReplyParser
 
 
-def parsed_output(output: Output, form: ReplyFormat) -> Output:
+def parsed_output(output: Output, reply: ReplyFormat) -> Output:
     cut_short = output.finish_reason == "length"
-    parts = ReplyParser(form).push(output.text, last=True, cut_short=cut_short)
-    for call in parts.tool_calls:
+    parsed = ReplyParser(reply).push(output.text, last=True, cut_short=cut_short)
+    for call in parsed.tool_calls:
         del call["index"]
     return replace(
-        output, text=parts.text, reasoning=parts.reasoning or None, tool_calls=parts.tool_calls
+        output, text=parsed.text, reasoning=parsed.reasoning or None, tool_calls=parsed.tool_calls
     )
 
 
-def has_answer(form: ReplyFormat, output: Output) -> bool:
-    parsed = parsed_output(output, form)
+def has_answer(reply: ReplyFormat, output: Output) -> bool:
+    parsed = parsed_output(output, reply)
     return bool(parsed.text or parsed.tool_calls)
 
 
-def parsing(on_piece: Callable[[Piece], None], form: ReplyFormat) -> Callable[[Piece], None]:
-    parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(form))
+def parsing(on_piece: Callable[[Piece], None], reply: ReplyFormat) -> Callable[[Piece], None]:
+    parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(reply))
 
     def parse(piece: Piece) -> None:
         end = piece.finish_reason
-        parts = parsers[piece.index].push(piece.text, last=bool(end), cut_short=end == "length")
+        parsed = parsers[piece.index].push(piece.text, last=bool(end), cut_short=end == "length")
         on_piece(
-            replace(piece, text=parts.text, reasoning=parts.reasoning, tool_calls=parts.tool_calls)
+            replace(
+                piece, text=parsed.text, reasoning=parsed.reasoning, tool_calls=parsed.tool_calls
+            )
         )
 
     return parse

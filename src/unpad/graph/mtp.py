@@ -8,6 +8,7 @@ The head's own graph drafts: it keeps its result where the model would have kept
 the next drafted token to read. The step that verifies the draft overwrites all of that.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 
@@ -35,9 +36,9 @@ def optimise(
     return passes.optimise(graph, merge_key), drafting
 
 
-def relative_cost(graph: Graph, mtp: Graph) -> float:
+def relative_cost(graphs: Mapping[str, Graph]) -> float:
     """Of a drafted token against one of the model's, by the weights that each reads."""
-    return _weights_read(mtp) / _weights_read(graph)
+    return _weights_read(graphs["mtp"]) / _weights_read(graphs["main"])
 
 
 def _weights_read(graph: Graph) -> float:

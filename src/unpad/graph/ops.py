@@ -9,6 +9,20 @@ Function = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 
 
 @dataclass(frozen=True)
+class Input(Op):
+    """() -> the batch's input of this name, which has a row for each token."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Output(Op):
+    """(x) -> nothing. The step returns the output rows of x under this name, in float32."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Embed(Op):
     """() -> the table's row for each token id or position."""
 
@@ -119,7 +133,7 @@ class WriteCache(Op):
 
 @dataclass(frozen=True)
 class Attend(Op):
-    """(queries) -> causal attention within each sequence, over the cache's window.
+    """(queries) -> attention within each sequence, over the cache's window.
 
     Once fused, (queries, angles) rotates the queries first.
     """
@@ -128,6 +142,7 @@ class Attend(Op):
     scale: float
     alibi_slopes: tuple[float, ...] = ()  # per query head
     dropout: float = 0.0  # in training only
+    kind: Literal["causal", "full"] = "causal"  # "full" sees the whole sequence: no chunked prefill
 
 
 @dataclass(frozen=True)

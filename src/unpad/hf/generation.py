@@ -1,17 +1,20 @@
 """transformers' `generate`, run by the engine alone wherever no option needs a callback."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from unpad.decoding.results import Result
 from unpad.errors import OptionError, PromptError
-from unpad.frontend.client import Task
-from unpad.frontend.external_loop import ExternalLoop
+from unpad.frontend.external_loop import ExternalLoop, StepByStep
+from unpad.frontend.prompts import TokenizedPrompt
+from unpad.frontend.request import Request
+from unpad.frontend.tasks import Generate
 from unpad.hf.options import Arguments
 from unpad.hf.padding import Padded
-from unpad.llm import LLM, _each, machinery
+from unpad.llm import LLM
 
 
 def generate(llm: LLM, ids: Any, mask: Any, arguments: Arguments) -> Any:
@@ -19,8 +22,7 @@ def generate(llm: LLM, ids: Any, mask: Any, arguments: Arguments) -> Any:
     rows = prompts.rows()
     room = llm.context - max(map(len, rows))
     options = arguments.for_engine(prompts.width, room, llm.vocab_size)
-    maker, _ = machinery(llm)
-    task = maker.task(options)
+    task = Generate.of(llm._client, options)
     streamer = arguments.values.get("streamer")
     as_dict = bool(arguments.values.get("return_dict_in_generate"))
     beams = task.options.num_beams > 1
@@ -36,7 +38,7 @@ def generate(llm: LLM, ids: Any, mask: Any, arguments: Arguments) -> Any:
     else:
         outputs = [_streamed(llm, prompts, streamer, {**options, "seed": _seed(task)})]
     ends = arguments.token_ids("eos_token_id")
-    # Beams there never fill with id 0.
+    # transformers' beam search never pads with id 0.
     fills = [pad for pad in arguments.token_ids("pad_token_id") if pad or not beams] + ends
     sequences: Any = prompts.followed_by(outputs, fills[0] if fills else 0)
     return GenerateDecoderOnlyOutput(sequences=sequences) if as_dict else sequences
@@ -53,20 +55,23 @@ def _prompts(ids: Any, mask: Any, arguments: Arguments) -> Padded:
     return prompts
 
 
-def _seed(task: Task) -> int | None:
+def _seed(task: Generate) -> int | None:
     """From torch's generator, so that torch.manual_seed repeats a call."""
     return int(torch.randint(2**62, ())) if task.options.do_sample else None
 
 
-def _all_at_once(llm: LLM, rows: list[list[int]], task: Task) -> list[list[int]]:
-    maker, _ = machinery(llm)
+@dataclass(frozen=True)
+class _SeededByTorch:
+    task: Generate
 
-    def job(row: list[int]) -> Any:
-        seeded = replace(task, options=replace(task.options, seed=_seed(task)))
-        return maker.generate(maker.prompts.read(row), seeded)
+    def request(self, prompt: TokenizedPrompt) -> Request[Result]:
+        options = replace(self.task.options, seed=_seed(self.task))
+        return replace(self.task, options=options).request(prompt)
 
+
+def _all_at_once(llm: LLM, rows: list[list[int]], task: Generate) -> list[list[int]]:
     outputs: list[list[int]] = []
-    for result in llm._wait(*_each(rows, job)):
+    for result in llm._client.run(llm._client.prepare_all(rows, _SeededByTorch(task))):
         outputs += [output.token_ids for output in result.outputs]
         # Fewer beams finish than were asked for if the options ban all the others.
         outputs += [[]] * (task.options.num_return_sequences - len(result.outputs))
@@ -89,16 +94,15 @@ def _streamed(llm: LLM, prompts: Padded, streamer: Any, options: dict[str, Any])
 
 
 def _step_by_step(
-    llm: LLM, prompts: Padded, arguments: Arguments, options: dict[str, Any], task: Task
+    llm: LLM, prompts: Padded, arguments: Arguments, options: dict[str, Any], task: Generate
 ) -> Any:
     from unpad.hf.logits_model import (
         LogitsModel,  # transformers' model classes take seconds to import
     )
 
-    maker, engine = machinery(llm)
-    width, new_tokens = task.options.width, options["max_new_tokens"]
-    jobs, _ = _each(
-        prompts.rows(), lambda row: maker.steered(maker.prompts.read(row), new_tokens, width)
+    client, width = llm._client, task.options.width
+    requests = client.prepare_all(
+        prompts.rows(), StepByStep(client, options["max_new_tokens"], width)
     )
     pads = arguments.token_ids("pad_token_id")
     passed = ("streamer", "tokenizer", "return_dict_in_generate")
@@ -110,7 +114,7 @@ def _step_by_step(
         "eos_token_id": options["eos_token_id"] or None,
         "pad_token_id": next(iter(pads + options["eos_token_id"]), None),
     }
-    with ExternalLoop(engine, jobs) as steering:
-        return LogitsModel(llm.vocab_size, steering, width).continue_rows(
+    with client.submit(requests) as handle:
+        return LogitsModel(llm.vocab_size, ExternalLoop(handle, width), width).continue_rows(
             prompts, {name: value for name, value in given.items() if value is not None}
         )

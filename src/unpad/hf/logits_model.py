@@ -1,7 +1,7 @@
 """The slower way to generate: transformers runs its own loop, and the engine gives it logits.
 
 To transformers this is a model without a cache, shown every row's tokens at every step. Each row
-is one of the last step's and one token more, which the engine follows by forking. So processors,
+extends a row of the previous step by one token, which the engine follows by forking. So processors,
 criteria, scores and beam indices are transformers' own, through its public methods alone.
 """
 
@@ -19,11 +19,9 @@ from unpad.hf.padding import Padded
 class LogitsModel(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
     """Serves one call, in which each prompt has `width` rows."""
 
-    def __init__(
-        self, vocab_size: int, steering: ExternalLoop | None = None, width: int = 1
-    ) -> None:
+    def __init__(self, vocab_size: int, loop: ExternalLoop | None = None, width: int = 1) -> None:
         super().__init__(PreTrainedConfig.from_dict({"vocab_size": vocab_size}))
-        self.steering = steering
+        self.loop = loop
         self.rows_per_prompt = width
         self.last_rows: dict[tuple[int, bytes], int] = {}  # by prompt and tokens
         # transformers finds a model's device and type from its parameters.
@@ -37,15 +35,14 @@ class LogitsModel(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
     def forward(
         self, input_ids: torch.Tensor, attention_mask: Any = None, return_dict: bool = True
     ) -> CausalLMOutputWithPast:
-        assert self.steering
+        assert self.loop
         rows = [(at // self.rows_per_prompt, ids) for at, ids in enumerate(input_ids.cpu().numpy())]
         if self.last_rows:
             parents = [self.last_rows[prompt, ids[:-1].tobytes()] for prompt, ids in rows]
             # A finished row goes on with the pad id, which need not be in the vocabulary.
             tokens = input_ids[:, -1].clamp(0, self.config.vocab_size - 1).tolist()
-            logits = self.steering.advance(parents, tokens)
-        else:
-            logits = self.steering.start()
+            self.loop.advance(parents, tokens)
+        logits = self.loop.logits()
         self.last_rows = {(prompt, ids.tobytes()): at for at, (prompt, ids) in enumerate(rows)}
         last: Any = torch.from_numpy(logits)[:, None]
         return CausalLMOutputWithPast(logits=last)

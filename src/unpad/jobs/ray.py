@@ -44,14 +44,14 @@ def process(
     from ray.data import ActorPoolStrategy
 
     listed = None if labels is None else strings("labels", labels)
-    recipe = JobConfig(template, system, chat, listed, dict(options or {}))
+    config = JobConfig(template, system, chat, listed, dict(options or {}))
     arguments["threads"] = threads
-    # Mistakes are raised here where they can be: from a worker they come wrapped in Ray's errors.
-    _ = recipe.builder
+    # Check here what can be checked: a worker's errors come wrapped in Ray's.
+    _ = config.builder
     EngineConfig(**{k: v for k, v in arguments.items() if k in EngineConfig.__dataclass_fields__})
     return dataset.map_batches(
         _Stage,
-        fn_constructor_args=(os.fspath(model), arguments, recipe),
+        fn_constructor_args=(os.fspath(model), arguments, config),
         batch_format="pyarrow",
         batch_size=whole_number("batch_size", batch_size, 1),
         compute=ActorPoolStrategy(size=whole_number("workers", workers, 1)),
@@ -61,19 +61,20 @@ def process(
 
 
 class _Stage:
-    def __init__(self, model: str, arguments: dict[str, Any], recipe: JobConfig) -> None:
-        self._worker = RowProcessor(LLM(model, **arguments), model, recipe)
+    def __init__(self, model: str, arguments: dict[str, Any], config: JobConfig) -> None:
+        self._client = LLM(model, **arguments)._client
+        self._processor = RowProcessor(self._client, model, config)
         self._limits = QueueLimits.for_steps_of(
             arguments.get("step_tokens", EngineConfig.step_tokens)
         )
-        self._columns = [name for name in our_columns(recipe) if name not in _NESTED]
+        self._columns = [name for name in our_columns(config) if name not in _NESTED]
 
     def __call__(self, table: Any) -> Any:
         import pyarrow
 
-        place, worker = Location("the dataset", 0, "row"), self._worker
-        works = (worker.work(Row(place, fields), None) for fields in table.to_pylist())
-        with closing(OrderedRunner(worker.engine, works, self._limits).results()) as results:
+        location, processor = Location("the dataset", 0, "row"), self._processor
+        tasks = (processor.task(Row(location, fields), None) for fields in table.to_pylist())
+        with closing(OrderedRunner(self._client, tasks, self._limits).results()) as results:
             records = [record for ready in results for record in ready]
         columns = {name: [record.get(name) for record in records] for name in self._columns}
         columns["error"] = [e["message"] if isinstance(e, dict) else e for e in columns["error"]]

@@ -1,4 +1,4 @@
-"""Turns a row into work for the engine, and what comes of it into a record."""
+"""Turns an input row into requests, and their results into an output record."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -9,54 +9,61 @@ from typing import Any
 from unpad.datafiles import BadRow, Row
 from unpad.decoding.results import Classification, Output, Result
 from unpad.errors import DataError, OptionError, UnpadError
-from unpad.frontend.client import Job
-from unpad.frontend.prompts import ChatSettings
+from unpad.frontend.client import Client
+from unpad.frontend.prompts import Chat, ChatSettings
+from unpad.frontend.request import Request
+from unpad.frontend.tasks import Classify, Generate
 from unpad.jobs.config import JobConfig, row_id
 from unpad.jobs.runner import RowTask
-from unpad.llm import LLM, machinery
 
 Record = dict[str, Any]
-_Started = tuple[Sequence[Job[Any]], Callable[[], Record]]
+_Started = tuple[Sequence[Request[Any]], Callable[[list[Any]], Record]]
 
-_MOST_WARNINGS = 20
+_MAX_WARNINGS = 20
 
 logger = logging.getLogger("unpad")
 
 
 class RowProcessor:
-    """What is wrong with the recipe raises here; what is wrong with a row goes in its record."""
+    """An error in the job's config is raised at once; an error in a row goes in its record."""
 
     def __init__(
-        self, llm: LLM, model: str, recipe: JobConfig, *, cells: bool = False, openai: bool = False
+        self,
+        client: Client,
+        model: str,
+        config: JobConfig,
+        *,
+        cells: bool = False,
+        openai: bool = False,
     ) -> None:
         """`cells`: the rows are a table's. `openai`: they come from a file of requests."""
-        self._llm, self._model, self._recipe = llm, model, recipe
+        self._client, self._model, self._config = client, model, config
         self._cells, self._openai = cells, openai
-        self._maker, self.engine = machinery(llm)
         self._ignored: set[str] = set()
-        options = dict(recipe.options)
+        options = dict(config.options)
         settings = ChatSettings.take_from(options)
-        self._task = self._maker.task(options)
-        self._labels = None if recipe.labels is None else self._maker.labels(recipe.labels)
-        if recipe.chats or recipe.template is not None:
-            self._maker.prompts.need_tokenizer("a prompt of text")
-        if recipe.chats:
-            trial = recipe.with_system([{"role": "user", "content": "Hi"}])
-            self._maker.prompts.read_chat(trial, settings)
+        self._task = Generate.of(client, options)
+        self._labels = None if config.labels is None else Classify(client, config.labels)
+        if config.chats or config.template is not None:
+            self._client.inputs.need_tokenizer("a prompt of text")
+        if config.chats:
+            trial = config.with_system([{"role": "user", "content": "Hi"}])
+            client.inputs.tokenize(Chat(trial, settings))
 
-    def work(self, item: Row | BadRow, number: int | None) -> RowTask[Record]:
-        """`number` is the row's place in a file, from 0. A row of a dataset has none."""
-        is_request = self._recipe.is_request(item, self._openai)
+    def task(self, item: Row | BadRow, number: int | None) -> RowTask[Record]:
+        """`number` is the row's index in a file, from 0. A row of a dataset has none."""
+        is_request = self._config.is_request(item, self._openai)
         head = record_head(item, number, is_request)
         place = "" if number is None else f"{item.place}: "
         fail = partial(_failed_request if is_request else _failed, head, place)
         try:
-            jobs, describe = self._start(item, head, is_request)
+            requests, describe = self._start(item, head, is_request)
         except UnpadError as error:
             record = fail(error)
             return RowTask((), lambda _: record)
-        requests = [job.request for job in jobs if job.needs_engine]
-        return RowTask(requests, lambda error: fail(error) if error else head | describe())
+        return RowTask(
+            requests, lambda it: fail(it) if isinstance(it, UnpadError) else head | describe(it)
+        )
 
     def _start(self, item: Row | BadRow, head: Record, is_request: bool) -> _Started:
         if isinstance(item, BadRow):
@@ -69,19 +76,18 @@ class RowProcessor:
             raise DataError(f"the row cannot be used: {error!r:.200}") from error
 
     def _prompt(self, row: Row) -> _Started:
-        maker, recipe = self._maker, self._recipe
-        own = recipe.own_options(row, cells=self._cells)
-        options = {**recipe.options, **own}
+        client, config = self._client, self._config
+        own = config.own_options(row, cells=self._cells)
+        options = {**config.options, **own}
         settings = ChatSettings.take_from(options)
-        prompt = maker.prompts.read_either(recipe.prompt(row, cells=self._cells), settings)
+        prompt = settings.apply_to(config.prompt(row, cells=self._cells))
         if self._labels:
-            scoring = maker.classify(prompt, *self._labels)
-            return [scoring], lambda: self._labelled(scoring.result())
-        job = maker.generate(prompt, maker.task(options) if own else self._task)
-        return [job], lambda: _generated(job.result())
+            return [client.prepare(prompt, self._labels)], lambda results: self._labelled(*results)
+        task = Generate.of(client, options) if own else self._task
+        return [client.prepare(prompt, task)], lambda results: _generated(*results)
 
     def _labelled(self, result: Classification) -> Record:
-        tokenizer = self._maker.prompts.need_tokenizer("a label")
+        tokenizer = self._client.inputs.need_tokenizer("a label")
         return {
             "text": result.label,
             "token_ids": tokenizer.encode_plain([result.label])[0],
@@ -91,29 +97,38 @@ class RowProcessor:
         }
 
     def _request(self, row: Row, request_id: str | None) -> _Started:
-        from unpad.server.exchange import Exchange
+        from unpad.protocols.errors import RequestError
+        from unpad.protocols.openai.endpoints import ENDPOINTS  # pydantic is slow to import
 
-        if self._recipe.system is not None or self._labels:
+        if self._config.system is not None or self._labels:
             raise OptionError("a system message and labels do not apply to an OpenAI request")
         method, body = row.fields.get("method"), row.fields.get("body")
         if method is not None and str(method).upper() != "POST":
             raise OptionError(f"method must be POST, not {method!r:.60}")
-        if isinstance(body, Mapping):  # OpenAI's logprobs has another meaning than ours
-            defaults = {k: v for k, v in self._recipe.options.items() if k != "logprobs"}
+        if isinstance(body, Mapping):  # OpenAI's logprobs means something else
+            defaults = {k: v for k, v in self._config.options.items() if k != "logprobs"}
             body = defaults | {name: value for name, value in body.items() if value is not None}
-        exchange = Exchange(self._llm, str(row.fields.get("url")), body, self._model)
-        for name in exchange.asked.ignored:
-            if name not in self._ignored and len(self._ignored) < _MOST_WARNINGS:
+        if (url := str(row.fields.get("url"))) not in ENDPOINTS:
+            message = f"url must be {' or '.join(ENDPOINTS)}, not {url!r:.60}"
+            raise RequestError(message, "url", status=404)
+        endpoint = ENDPOINTS[url](self._client, self._model, may_stream=False)
+        requests = endpoint.parse(body)
+        for name in endpoint.ignored:
+            if name not in self._ignored and len(self._ignored) < _MAX_WARNINGS:
                 self._ignored.add(name)
                 logger.warning(f"the field {name!r:.60} of a request is unknown, and ignored")
-        return exchange.jobs, lambda: {
-            "response": {"status_code": 200, "request_id": request_id, "body": exchange.response()},
+        return requests, lambda results: {
+            "response": {
+                "status_code": 200,
+                "request_id": request_id,
+                "body": endpoint.response(results),
+            },
             "error": None,
         }
 
 
 def record_head(item: Row | BadRow, number: int | None, is_request: bool) -> Record:
-    """The fields that tell whose record it is."""
+    """The fields that identify the record's row."""
     if not is_request:
         return {"id": row_id(item, number)}
     custom_id = item.fields.get("custom_id") if isinstance(item, Row) else None
@@ -128,8 +143,8 @@ def _generated(result: Result) -> Record:
 
 
 def _output(output: Output) -> Record:
-    applying = _as_dict(output).items()
-    return {k: v for k, v in applying if v is not None and (v or k != "tool_calls")}
+    items = _as_dict(output).items()
+    return {k: v for k, v in items if v is not None and (v or k != "tool_calls")}
 
 
 def _as_dict(value: Any) -> Record:
@@ -141,7 +156,7 @@ def _failed(head: Record, place: str, error: UnpadError) -> Record:
 
 
 def _failed_request(head: Record, place: str, error: UnpadError) -> Record:
-    from unpad.server.errors import error_response
+    from unpad.protocols.errors import error_response
 
     status, body = error_response(error)
     code = body["error"]["code"] or body["error"]["type"]

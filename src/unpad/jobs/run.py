@@ -1,4 +1,4 @@
-"""A job from file to file."""
+"""Runs a job from an input file to an output file."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -24,52 +24,52 @@ from unpad.llm import LLM
 class Progress:
     rows: int
     resumed: int  # done by earlier runs
-    finished: int  # these and the failed ones include earlier runs'
+    finished: int  # this and the next two include earlier runs
     written: int
     failed: int
 
 
 class FileJob:
     def __init__(
-        self, source: Input, recipe: JobConfig, form: Format, output: OutputFile, model: str
+        self, source: Input, config: JobConfig, form: Format, output: OutputFile, model: str
     ) -> None:
-        self._source, self._recipe, self._format, self._output = source, recipe, form, output
+        self._source, self._config, self._format, self._output = source, config, form, output
         self._model = model
         output.recover(self._opening(item, number) for number, item in enumerate(source.items()))
         self.resumable = output.resumable
         self.progress = Progress(source.rows, output.rows, output.rows, output.rows, output.failed)
         self._failed = output.failed
-        self.first_error: str | None = None  # that this run met
+        self.first_error: str | None = None  # of this run
 
     def run(self, llm: LLM, limits: QueueLimits, on_progress: Callable[[Progress], None]) -> None:
         source, output, start = self._source, self._output, self.progress.resumed
         cells = source.data.format == "csv"
-        worker = RowProcessor(
-            llm, self._model, self._recipe, cells=cells, openai=source.has_requests
+        processor = RowProcessor(
+            llm._client, self._model, self._config, cells=cells, openai=source.has_requests
         )
         output.begin()
         rest = islice(enumerate(source.items()), start, None)
-        window = OrderedRunner(
-            worker.engine, (self._work(worker, item, n) for n, item in rest), limits
+        runner = OrderedRunner(
+            llm._client, (self._task(processor, item, n) for n, item in rest), limits
         )
-        with closing(window.results()) as results:
+        with closing(runner.results()) as results:
             for records in results:
                 output.append(records)
                 self.progress = replace(
                     self.progress,
-                    finished=start + window.finished,
+                    finished=start + runner.finished,
                     written=self.progress.written + len(records),
                     failed=self._failed,
                 )
                 on_progress(self.progress)
         output.sync()
 
-    def _work(self, worker: RowProcessor, item: Row | BadRow, number: int) -> RowTask[bytes]:
+    def _task(self, processor: RowProcessor, item: Row | BadRow, number: int) -> RowTask[bytes]:
         opening = self._opening(item, number)
-        work = worker.work(self._source.as_read(item), number)
+        task = processor.task(self._source.as_read(item), number)
 
-        def finish(error: UnpadError | None) -> bytes:
-            record = work.finish(error)
+        def finish(results: list[Any] | UnpadError) -> bytes:
+            record = task.finish(results)
             if (cause := record.get("error")) is not None:
                 self._failed += 1
                 message = cause["message"] if isinstance(cause, dict) else cause
@@ -77,10 +77,10 @@ class FileJob:
             rest = {name: record[name] for name in record if name not in ("id", "custom_id")}
             return opening + self._format.closing(rest)
 
-        return RowTask(work.requests, finish, len(opening))
+        return RowTask(task.requests, finish, len(opening))
 
     def _opening(self, item: Row | BadRow, number: int) -> bytes:
-        is_request = self._recipe.is_request(item, self._source.has_requests)
+        is_request = self._config.is_request(item, self._source.has_requests)
         return self._format.opening(item, record_head(item, number, is_request))
 
 
@@ -90,16 +90,16 @@ def open_job(
     arguments: Mapping[str, Any],
     data: Path,
     out: Path,
-    recipe: JobConfig,
+    config: JobConfig,
     *,
     encoding: str | None = None,
     overwrite: bool = False,
 ) -> Iterator[FileJob]:
-    """Checks all that can be checked before the model loads, and finds where to go on."""
-    source, out = survey(data, recipe, encoding), out.expanduser()
+    """Checks all that can be checked before the model loads, and finds where to resume."""
+    source, out = survey(data, config, encoding), out.expanduser()
     if os.path.exists(out) and out.samefile(source.data.path):
         raise OptionError(f"--out is the input itself, {data}; name another file")
-    form = choose_format(out, source, recipe)
-    identity = identify(model, arguments, source.data.path, encoding, recipe)
+    form = choose_format(out, source, config)
+    identity = identify(model, arguments, source.data.path, encoding, config)
     with OutputFile(out, form, identity, overwrite) as output:
-        yield FileJob(source, recipe, form, output, model)
+        yield FileJob(source, config, form, output, model)

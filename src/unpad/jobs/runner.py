@@ -1,28 +1,27 @@
-"""Keeps the engine's batch full from a stream of rows, and gives their results in input order.
+"""Keeps the engine's batch full from a stream of rows, and yields their results in input order.
 
-A row is read ahead, then in flight, then held until the rows before it have ended. Each stage is
-bounded, so memory does not depend on how many rows there are.
+A row is queued, then in flight, then held until the rows before it have ended. Each stage is
+bounded, so memory does not depend on the number of rows.
 """
 
-import queue
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from unpad.engine import Engine, Request
 from unpad.errors import EngineClosedError, UnpadError
-from unpad.state import common_length, key_of
+from unpad.frontend.client import Client
+from unpad.frontend.events import End
+from unpad.frontend.request import Request
+from unpad.state import PrefixKey
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Sized)
 
-_BYTES_PER_TOKEN = 44  # a Python integer, its place in a list, and its part of a key
-# A row jumps the queue only to save this many tokens: it delays the results of those it passes.
-_WORTH_A_JUMP = 32
+_BYTES_PER_TOKEN = 44  # a Python integer, its at in a list, and its part of a key
+# A row goes ahead of older ones only to save this many tokens, since that delays their results.
+_MIN_SAVING = 32
 _TICK_SECONDS = 0.2  # also how soon Ctrl-C is noticed
 
 
@@ -36,7 +35,7 @@ class QueueLimits:
 
     @classmethod
     def for_steps_of(cls, step_tokens: int) -> "QueueLimits":
-        """A quarter of a step decodes, which leaves the rest to prompts and beams."""
+        """Decode takes a quarter of a step, which leaves the rest to prefill and beams."""
         in_flight = min(max(step_tokens // 4, 16), 2048)
         return cls(in_flight, ahead_rows=max(cls.ahead_rows, 2 * in_flight))
 
@@ -45,117 +44,111 @@ class QueueLimits:
 class RowTask(Generic[T]):
     """One row. With no requests, its result is known already."""
 
-    requests: Sequence[Request]
-    finish: Callable[[UnpadError | None], T]  # called once the requests have ended
+    requests: Sequence[Request[Any]]
+    finish: Callable[[list[Any] | UnpadError], T]  # takes the requests' results, or an error
     extra_bytes: int = 0  # what it holds beside its prompts
 
 
 class _PrefixQueue(Generic[S]):
-    """Rows that wait for their turn: the oldest, unless another shares more with the last one."""
+    """Gives the oldest row, unless another shares a longer prefix with the last row given."""
 
     def __init__(self) -> None:
-        self.rows: OrderedDict[int, tuple[bytes, RowTask[S]]] = OrderedDict()
+        self.rows: OrderedDict[int, tuple[PrefixKey, RowTask[S]]] = OrderedDict()
         self.bytes = 0
-        self._by_prompt: list[tuple[bytes, int]] = []
-        self._last = b""
+        self._by_prompt: list[tuple[PrefixKey, int]] = []
+        self._last = PrefixKey.of(())
 
-    def add(self, index: int, work: RowTask[S]) -> None:
-        key = key_of(work.requests[0].prompt)
-        self.rows[index] = key, work
-        self.bytes += _size(work)
+    def add(self, index: int, task: RowTask[S]) -> None:
+        key = PrefixKey.of(task.requests[0].prompt.ids)
+        self.rows[index] = key, task
+        self.bytes += _size(task)
         insort(self._by_prompt, (key, index))
 
     def take(self, *, oldest: bool) -> tuple[int, RowTask[S]]:
         index = next(iter(self.rows))
-        to_beat = common_length(self._last, self.rows[index][0]) + _WORTH_A_JUMP - 1
+        to_beat = self._last.common_length(self.rows[index][0]) + _MIN_SAVING - 1
         # In sorted order, the prompt that shares most with another is its neighbour.
-        place = bisect_left(self._by_prompt, (self._last, -1))
-        for key, other in () if oldest else self._by_prompt[max(place - 1, 0) : place + 1]:
-            if (shared := common_length(self._last, key)) > to_beat:
+        at = bisect_left(self._by_prompt, (self._last, -1))
+        for key, other in () if oldest else self._by_prompt[max(at - 1, 0) : at + 1]:
+            if (shared := self._last.common_length(key)) > to_beat:
                 index, to_beat = other, shared
-        self._last, work = self.rows.pop(index)
+        self._last, task = self.rows.pop(index)
         del self._by_prompt[bisect_left(self._by_prompt, (self._last, index))]
-        self.bytes -= _size(work)
-        return index, work
+        self.bytes -= _size(task)
+        return index, task
 
 
 class OrderedRunner(Generic[S]):
-    def __init__(self, engine: Engine, works: Iterable[RowTask[S]], limits: QueueLimits) -> None:
-        self.finished = 0  # rows, whether or not their turn to be given has come
-        self._engine, self._limits = engine, limits
-        self._unread: Iterator[RowTask[S]] | None = iter(works)
-        self._read = self._given = self._held_bytes = 0
-        self._ahead: _PrefixQueue[S] = _PrefixQueue()
-        self._flying: dict[int, tuple[RowTask[S], set[Request]]] = {}
+    def __init__(self, client: Client, tasks: Iterable[RowTask[S]], limits: QueueLimits) -> None:
+        self.finished = 0  # rows, including those whose results are still held
+        self._limits = limits
+        self._handle = client.submit(list[Request[Any]]())
+        self._tasks: Iterator[RowTask[S]] | None = iter(tasks)
+        self._read = self._yielded = self._held_bytes = 0
+        self._queue: _PrefixQueue[S] = _PrefixQueue()
+        # Each row's request numbers, and the ends that have come.
+        self._in_flight: dict[int, tuple[RowTask[S], range, dict[int, End[Any]]]] = {}
+        self._row_of: dict[int, int] = {}  # by request number
         self._held: dict[int, S] = {}
-        self._ends: queue.SimpleQueue[tuple[int, Request, BaseException | None]]
-        self._ends = queue.SimpleQueue()
 
     def results(self) -> Generator[list[S], None, None]:
         """Yields the next results, perhaps none, several times a second. Closing it cancels."""
-        try:
-            while self._unread is not None or self._given < self._read:
+        with self._handle:
+            while self._tasks is not None or self._yielded < self._read:
                 self._fill()
-                self._collect()
+                waits = self._in_flight and self._yielded not in self._held
+                for event in self._handle.events(_TICK_SECONDS if waits else 0):
+                    assert isinstance(event, End), "rows do not stream"
+                    self._on_end(event)
                 yield self._in_order()
-        finally:
-            self._engine.cancel([r for _, requests in self._flying.values() for r in requests])
 
     def _fill(self) -> None:
-        starting: list[Request] = []
+        starting: list[tuple[int, RowTask[S]]] = []
         self._read_ahead()
-        while self._ahead.rows and len(self._flying) < self._limits.in_flight:
+        while self._queue.rows and len(self._in_flight) + len(starting) < self._limits.in_flight:
             # When results pile up behind a row, only that row may start.
-            if (piled_up := self._holds_too_much()) and self._given not in self._ahead.rows:
+            if (piled_up := self._holds_too_much()) and self._yielded not in self._queue.rows:
                 break
-            index, work = self._ahead.take(oldest=piled_up)
-            self._flying[index] = work, set(work.requests)
-            for request in work.requests:
-                request.on_end = partial(self._post_end, index, request)
-            starting += work.requests
+            starting.append(self._queue.take(oldest=piled_up))
             self._read_ahead()
-        if starting:  # together, so that recurrent state is saved where these prompts part
-            self._engine.submit(starting)
+        # Submitted together, so that recurrent state is snapshotted where these prompts diverge.
+        numbers = self._handle.add([it for _, task in starting for it in task.requests])
+        for index, task in starting:
+            own, numbers = numbers[: len(task.requests)], numbers[len(task.requests) :]
+            self._in_flight[index] = task, own, {}
+            self._row_of |= dict.fromkeys(own, index)
 
     def _read_ahead(self) -> None:
-        ahead, limits = self._ahead, self._limits
-        while self._unread is not None and not self._holds_too_much():
-            # Counting from the oldest that waits bounds how often a row can be passed.
-            span = self._read - next(iter(ahead.rows), self._read)
-            if span >= limits.ahead_rows or ahead.bytes >= limits.ahead_bytes:
+        queue, limits = self._queue, self._limits
+        while self._tasks is not None and not self._holds_too_much():
+            # Counting from the oldest queued row bounds how often that row can be overtaken.
+            span = self._read - next(iter(queue.rows), self._read)
+            if span >= limits.ahead_rows or queue.bytes >= limits.ahead_bytes:
                 return
-            if (work := next(self._unread, None)) is None:
-                self._unread = None
+            if (task := next(self._tasks, None)) is None:
+                self._tasks = None
                 return
-            if work.requests:
-                ahead.add(self._read, work)
+            if task.requests:
+                queue.add(self._read, task)
             else:
-                self._hold(self._read, work.finish(None))
+                self._hold(self._read, task.finish([]))
             self._read += 1
 
-    def _post_end(self, index: int, request: Request, error: BaseException | None) -> None:
-        request.on_end = None  # without the cycle, its memory is freed at once
-        self._ends.put((index, request, error))
-
-    def _collect(self) -> None:
-        with suppress(queue.Empty):
-            if self._flying and self._given not in self._held:
-                self._note_end(*self._ends.get(timeout=_TICK_SECONDS))
-            while True:
-                self._note_end(*self._ends.get_nowait())
-
-    def _note_end(self, index: int, request: Request, error: BaseException | None) -> None:
+    def _on_end(self, end: End[Any]) -> None:
+        error = end.outcome.error
         if error and (not isinstance(error, UnpadError) or isinstance(error, EngineClosedError)):
-            raise error  # no fault of the row's, so a later run must try it again
-        if index not in self._flying:  # another of its requests has failed
+            raise error  # not the row's fault, so a later run must try the row again
+        if (index := self._row_of.get(end.index)) is None:  # another of its requests has failed
             return
-        work, open_requests = self._flying[index]
-        open_requests.discard(request)
-        if error and open_requests:
-            self._engine.cancel(open_requests)
-        if error or not open_requests:
-            del self._flying[index]
-            self._hold(index, work.finish(error if isinstance(error, UnpadError) else None))
+        task, numbers, ends = self._in_flight[index]
+        ends[end.index] = end
+        if error or len(ends) == len(numbers):
+            self._handle.cancel(set(numbers) - ends.keys())
+            del self._in_flight[index]
+            for number in numbers:
+                del self._row_of[number]
+            failure = error if isinstance(error, UnpadError) else None
+            self._hold(index, task.finish(failure or [ends[it].result() for it in numbers]))
 
     def _hold(self, index: int, result: S) -> None:
         self._held[index] = result
@@ -168,12 +161,12 @@ class OrderedRunner(Generic[S]):
 
     def _in_order(self) -> list[S]:
         ready = []
-        while self._given in self._held:
-            ready.append(self._held.pop(self._given))
-            self._given += 1
+        while self._yielded in self._held:
+            ready.append(self._held.pop(self._yielded))
+            self._yielded += 1
         self._held_bytes -= sum(map(len, ready))
         return ready
 
 
-def _size(work: RowTask[S]) -> int:
-    return work.extra_bytes + _BYTES_PER_TOKEN * sum(len(r.prompt) for r in work.requests)
+def _size(task: RowTask[S]) -> int:
+    return task.extra_bytes + _BYTES_PER_TOKEN * sum(len(r.prompt.ids) for r in task.requests)

@@ -41,6 +41,10 @@ class Model:
         assert isinstance(head, ops.LMHead)
         return head.weight.outputs
 
+    @property
+    def graphs(self) -> Mapping[str, Graph]:
+        return {"main": self.graph} | ({"mtp": self.mtp} if self.mtp else {})
+
     def without_mtp(self) -> "Model":
         own = {weight: self.weights[weight] for weight in self.graph.find(Weight)}
         return replace(self, weights=own, mtp=None)

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -12,12 +13,20 @@ from starlette.types import ASGIApp
 
 import unpad
 from unpad.llm import LLM
-from unpad.server import exchange, json_io, metrics, schemas, tokens
+from unpad.protocols import openapi, tokenize
+from unpad.protocols.base import Endpoint
+from unpad.protocols.errors import RequestError, error_response
+from unpad.protocols.openai import endpoints as openai
+from unpad.server import json_io, metrics
 from unpad.server.auth import AuthMiddleware
-from unpad.server.errors import RequestError
 from unpad.server.handler import Handler
 from unpad.server.settings import ServerSettings
 
+POST_ROUTES: dict[str, type[Endpoint[Any]]] = {
+    **openai.ENDPOINTS,
+    "/tokenize": tokenize.Tokenize,
+    "/detokenize": tokenize.Detokenize,
+}
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/chat.js": ("chat.js", "text/javascript"),
@@ -32,7 +41,8 @@ _PAGE_HEADERS = {
 def build_app(llm: LLM, settings: ServerSettings) -> ASGIApp:
     # FastAPI's own documentation pages load scripts from other sites.
     app = FastAPI(title="unpad", version=unpad.__version__, docs_url=None, redoc_url=None)
-    answerer = Handler(llm, settings)
+    client, registry = llm._client, metrics.Metrics(llm)
+    handler = Handler(client, settings, registry)
     model = {
         "id": settings.model,
         "object": "model",
@@ -41,53 +51,50 @@ def build_app(llm: LLM, settings: ServerSettings) -> ASGIApp:
         "max_model_len": llm.context,
     }
 
-    @app.post(exchange.CHAT, openapi_extra=schemas.CHAT)
-    async def chat_completions() -> Response:
-        return answerer.generation(exchange.CHAT)
-
-    @app.post(exchange.COMPLETIONS, openapi_extra=schemas.COMPLETIONS)
-    async def completions() -> Response:
-        return answerer.generation(exchange.COMPLETIONS)
-
-    @app.post("/tokenize", openapi_extra=schemas.TOKENIZE)
-    async def tokenize() -> Response:
-        return answerer.computation(partial(tokens.tokenize, llm))
-
-    @app.post("/detokenize", openapi_extra=schemas.DETOKENIZE)
-    async def detokenize() -> Response:
-        return answerer.computation(partial(tokens.detokenize, llm))
-
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_io.json_response({"object": "list", "data": [model]})
+        return json_io.response({"object": "list", "data": [model]})
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
-        return json_io.json_response(model | {"id": name or settings.model})
+        return json_io.response(model | {"id": name or settings.model})
 
     @app.get("/health")
     async def health() -> Response:
-        return json_io.json_response({"status": "ok"})
+        if failure := client.failure:
+            return json_io.response({"status": "error", "error": failure}, 503)
+        return json_io.response({"status": "ok"})
 
     @app.get("/metrics", response_class=Response)
     async def prometheus_metrics() -> Response:
-        return Response(answerer.metrics.render(), media_type=metrics.CONTENT_TYPE)
+        return Response(registry.render(), media_type=metrics.CONTENT_TYPE)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
         refused = RequestError(message, status=error.status_code)
-        return json_io.refusal(refused, **error.headers or {})
+        return json_io.error_response(*error_response(refused), error.headers)
 
+    for path, endpoint in POST_ROUTES.items():
+        app.post(path, name=endpoint.__name__)(_route(handler, endpoint))
+    plain_document = app.openapi
+    app.openapi = cache(lambda: openapi.describe(plain_document(), POST_ROUTES))  # type: ignore[method-assign]
     for path, file in _PAGE_FILES.items():
         app.add_route(path, _page_file(*file), include_in_schema=False)
 
     guarded = AuthMiddleware(app, settings)
     if not settings.allowed_origins:
         return guarded
-    # Outside the guard, since a browser's preflight request carries no key.
+    # Outside the key check, since a browser's preflight request carries no key.
     origins = settings.allowed_origins
     return CORSMiddleware(guarded, origins, allow_methods=("GET", "POST"), allow_headers=("*",))
+
+
+def _route(handler: Handler, endpoint: type[Endpoint[Any]]) -> Callable[[], Awaitable[Response]]:
+    async def respond() -> Response:
+        return handler.respond(endpoint)
+
+    return respond
 
 
 def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Response]]:

@@ -1,4 +1,4 @@
-"""Turns away requests without the key, and those of other sites' pages."""
+"""Refuses requests without the API key, and those from other sites' pages."""
 
 import base64
 import hmac
@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from unpad.server.errors import RequestError
-from unpad.server.json_io import refusal
+from unpad.protocols.errors import RequestError, error_response
+from unpad.server import json_io
 from unpad.server.settings import ServerSettings
 
 
@@ -22,17 +22,17 @@ class AuthMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, answer = Headers(scope=scope), self._app
-        # A browser sends a plain POST to any site unasked, so missing CORS headers are no bar.
+        # Browsers send a simple POST without a preflight, so CORS headers alone do not stop it.
         if (origin := headers.get("origin")) and not self._allows(origin, headers.get("host")):
             message = f"pages of {origin!r:.100} may not use this server; see --allow-origin"
-            answer = refusal(RequestError(message, status=403))
+            answer = json_io.error_response(*error_response(RequestError(message, status=403)))
         elif self._key and scope["path"] != "/health" and not _has_key(headers, self._key):
             error = RequestError(
                 "the API key is missing or wrong", status=401, code="invalid_api_key"
             )
             # For the chat page, a browser then asks for the key as a password.
             scheme = 'Basic realm="unpad", charset="UTF-8"' if scope["path"] == "/" else "Bearer"
-            answer = refusal(error, www_authenticate=scheme)
+            answer = json_io.error_response(*error_response(error), {"www-authenticate": scheme})
         await answer(scope, receive, send)
 
     def _allows(self, origin: str, host: str | None) -> bool:
@@ -40,7 +40,7 @@ class AuthMiddleware:
             return True
         with suppress(ValueError):
             page = urlsplit(origin)
-            # Any site can point its own name at this machine, but it would not know the key.
+            # Without a key, DNS rebinding could make any site same-origin, so require an address.
             if not self._key and page.hostname != "localhost":
                 ipaddress.ip_address(page.hostname or "")
             return page.netloc == host

@@ -1,82 +1,132 @@
-"""Carries one request from its body to its last byte, or until its client leaves."""
+"""Serves one POST request through an endpoint, until its last byte or until the client leaves."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import aclosing
+import traceback
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from unpad.decoding.results import Piece
 from unpad.errors import UnpadError
-from unpad.frontend import handle
-from unpad.llm import LLM, machinery
+from unpad.frontend.client import Client
+from unpad.frontend.events import Delta, Event
+from unpad.frontend.handle import Handle
+from unpad.protocols.base import Endpoint, ServerSentEvent
+from unpad.protocols.errors import RequestError
 from unpad.server import json_io
-from unpad.server.errors import RequestError, error_response
-from unpad.server.exchange import Exchange
 from unpad.server.metrics import Metrics
 from unpad.server.settings import ServerSettings
 
+T = TypeVar("T")
 logger = logging.getLogger("unpad")
 
-_CLIENT_LEFT = 499  # nginx's number for it
-_MOST_WARNINGS = 256
+_CLIENT_LEFT = 499  # nginx's status for it
+_MAX_WARNINGS = 256
+_MAX_INLINE_EVENTS = 64  # more, as a slow reader leaves, are formatted off the event loop
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-Work = Callable[[bytearray, Send], Awaitable[Response | int]]  # or the status, if it has answered
+Reply = tuple[int, Response | str]  # the status; and the response, or the end of a stream
 
 
 class Handler:
-    """Belongs to the event loop. Work that grows with a request runs on other threads."""
+    """Runs on the event loop. Work that grows with a request's size runs on other threads."""
 
-    def __init__(self, llm: LLM, settings: ServerSettings) -> None:
-        self._llm = llm
-        self._engine = machinery(llm)[1]
+    def __init__(self, client: Client, settings: ServerSettings, metrics: Metrics) -> None:
+        self._client = client
         self._settings = settings
-        self._under_way = 0
+        self._metrics = metrics
+        self._active = 0
         self._warned: set[str] = set()
-        self.metrics = Metrics(llm)
+        # Two pools, so that slow tokenizing cannot delay the responses that are ready.
+        self._parsing = ThreadPoolExecutor(thread_name_prefix="unpad-parse")
+        self._formatting = ThreadPoolExecutor(thread_name_prefix="unpad-format")
 
-    def generation(self, url: str) -> Response:
-        return _Deferred(partial(self._serve, partial(self._generate, url)))
+    def respond(self, endpoint: type[Endpoint[Any]]) -> Response:
+        return _Deferred(partial(self._serve, endpoint(self._client, self._settings.model)))
 
-    def computation(self, compute: Callable[[object], object]) -> Response:
-        """The response to a body that needs no step of the model."""
-
-        async def work(body: bytearray, send: Send) -> Response:
-            return await asyncio.to_thread(
-                lambda: json_io.json_response(compute(json_io.decode(body)))
-            )
-
-        return _Deferred(partial(self._serve, work))
-
-    async def _serve(self, work: Work, scope: Scope, receive: Receive, send: Send) -> None:
-        answer: Response | int = _CLIENT_LEFT
-        self._under_way += 1
+    async def _serve(
+        self, endpoint: Endpoint[Any], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        status, reply = _CLIENT_LEFT, None
+        self._active += 1
         try:
-            if self._under_way > (most := self._settings.max_requests):
-                message = f"the server is at its limit of {most} requests; try again shortly"
+            if self._active > (limit := self._settings.max_requests):
+                message = f"the server is at its limit of {limit} requests; try again shortly"
                 raise RequestError(message, status=429, code="rate_limit_exceeded")
             body = await json_io.read_body(scope, receive, self._settings)
-            answer = await _unless_client_leaves(work(body, partial(self._send, send)), receive)
+            status, reply = await _unless_client_leaves(self._answer(endpoint, body, send), receive)
         except json_io.ClientLeftError:
             pass
         except Exception as error:
-            answer = json_io.refusal(_logged(error))
+            reply = json_io.error_response(*endpoint.error(_logged(error)))
+            status = reply.status_code
         finally:
-            self._under_way -= 1
-            self.metrics.requests.labels(getattr(answer, "status_code", answer)).inc()
-        if isinstance(answer, Response):
-            await answer(scope, receive, send)
-        elif answer != _CLIENT_LEFT:
-            await send(_body("data: [DONE]\n\n") | {"more_body": False})
+            self._active -= 1
+            self._metrics.requests.labels(status).inc()
+        if isinstance(reply, Response):
+            await reply(scope, receive, send)
+        elif reply is not None:
+            await send(_body(reply) | {"more_body": False})
+
+    async def _answer(self, endpoint: Endpoint[T], body: bytearray, send: Send) -> Reply:
+        arrived_at, run = time.perf_counter(), asyncio.get_running_loop().run_in_executor
+        requests = await run(self._parsing, lambda: endpoint.parse(json_io.decode(body)))
+        self._warn(endpoint.ignored)
+        results: list[Any] = [None] * len(requests)
+
+        def format_events(events: list[Event[T]]) -> str:
+            sent: list[ServerSentEvent] = []
+            for event in events:
+                if isinstance(event, Delta):
+                    sent += endpoint.stream_piece(event.index, event.piece)
+                    continue
+                result = results[event.index] = event.result()
+                self._metrics.observe(result, arrived_at, event.outcome.first_token_at)
+                sent += endpoint.stream_result(event.index, result) if endpoint.streams else ()
+            return _encode(sent)
+
+        async def next_text(handle: Handle[T]) -> str:
+            events = await handle.aevents(self._settings.keep_alive_seconds)
+            large = endpoint.streams_large_events or len(events) > _MAX_INLINE_EVENTS
+            if handle.ends(events) or large:
+                return await run(self._formatting, format_events, events)
+            return format_events(events)
+
+        with self._client.submit(requests) as handle:
+            if endpoint.streams:
+                try:
+                    await self._stream(handle, next_text, send)
+                    return 200, _encode(endpoint.stream_end(results))
+                except json_io.ClientLeftError:
+                    raise
+                except Exception as error:
+                    return endpoint.error(_logged(error))[0], _encode(endpoint.stream_error(error))
+            while handle.pending:
+                await next_text(handle)
+        return 200, await run(
+            self._formatting, lambda: json_io.response(endpoint.response(results))
+        )
+
+    async def _stream(
+        self, handle: Handle[T], next_text: Callable[[Handle[T]], Awaitable[str]], send: Send
+    ) -> None:
+        await self._send(
+            send, {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+        )
+        sent_at = time.monotonic()
+        while handle.pending:
+            text = await next_text(handle)
+            if text or time.monotonic() - sent_at >= self._settings.keep_alive_seconds:
+                await self._send(send, _body(text or ": keep-alive\n\n"))
+                sent_at = time.monotonic()
 
     async def _send(self, send: Send, message: Message) -> None:
         try:
@@ -85,78 +135,15 @@ class Handler:
         except TimeoutError:
             raise json_io.ClientLeftError from None
 
-    async def _generate(self, url: str, body: bytearray, send: Send) -> Response | int:
-        arrived_at, mailbox = time.perf_counter(), handle.EventQueue()
-        exchange = await asyncio.to_thread(
-            lambda: Exchange(
-                self._llm, url, json_io.decode(body), self._settings.model, mailbox.put
-            )
-        )
-        self._warn(exchange.asked.ignored)
-        async with aclosing(self._events(exchange, mailbox, arrived_at)) as batches:
-            if exchange.streams:
-                return await _stream(exchange, batches, send, self._settings.keep_alive_seconds)
-            async for _ in batches:
-                pass
-        return await asyncio.to_thread(lambda: json_io.json_response(exchange.response()))
-
-    async def _events(
-        self, exchange: Exchange, mailbox: handle.EventQueue, arrived_at: float
-    ) -> AsyncGenerator[list[Piece | handle.End], None]:
-        patience = self._settings.keep_alive_seconds
-        async with aclosing(
-            handle.abatches(self._engine, exchange.jobs, mailbox, patience)
-        ) as batches:
-            async for events in batches:
-                for event in events:
-                    if isinstance(event, handle.End):
-                        result = await asyncio.to_thread(exchange.result, event.index)
-                        self.metrics.observe(exchange.jobs[event.index], result, arrived_at)
-                yield events
-
     def _warn(self, names: Iterable[str]) -> None:
-        for name in names:
-            if (shown := ascii(name[:60])) not in self._warned and len(
-                self._warned
-            ) < _MOST_WARNINGS:
-                self._warned.add(shown)
-                logger.warning(f"ignoring the unknown field {shown} of requests")
+        for name in (ascii(name[:60]) for name in names):
+            if name not in self._warned and len(self._warned) < _MAX_WARNINGS:
+                self._warned.add(name)
+                logger.warning(f"ignoring the unknown field {name} of requests")
 
 
-async def _stream(
-    exchange: Exchange,
-    batches: AsyncGenerator[list[Piece | handle.End], None],
-    send: Send,
-    keep_alive_seconds: float,
-) -> int:
-    def text_after(events: list[Piece | handle.End]) -> str:
-        return _lines(chunk for event in events for chunk in exchange.chunks_after(event))
-
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    sent_at = time.monotonic()
-    try:
-        async for events in batches:
-            # An echo, whole beams, or what a slow reader left to pile up can be long.
-            brief = len(events) <= 64 and not exchange.sends_much
-            text = text_after(events) if brief else await asyncio.to_thread(text_after, events)
-            if text or not events or time.monotonic() - sent_at > keep_alive_seconds:
-                await send(_body(text or ": keep-alive\n\n"))
-                sent_at = time.monotonic()
-        status, last = 200, exchange.last_chunks()
-    except json_io.ClientLeftError:
-        raise
-    except Exception as error:
-        status, failure = error_response(_logged(error))
-        last = [failure]
-    if last:
-        await send(_body(_lines(last)))
-    return status
-
-
-async def _unless_client_leaves(
-    work: Awaitable[Response | int], receive: Receive
-) -> Response | int:
-    # The body is read, so the only message that can still come is the disconnection.
+async def _unless_client_leaves(work: Awaitable[T], receive: Receive) -> T:
+    # The body has been read, so the only message that can still come is the disconnection.
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
     try:
         await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
@@ -169,7 +156,7 @@ async def _unless_client_leaves(
 
 
 class _Deferred(Response):
-    """Lets a route read the request and write the response by itself."""
+    """Lets a FastAPI route read the request and write the response through ASGI."""
 
     def __init__(self, serve: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
         super().__init__()
@@ -181,16 +168,18 @@ class _Deferred(Response):
 
 def _logged(error: Exception) -> Exception:
     if not isinstance(error, UnpadError):
-        import traceback
-
-        # Without its message, which could quote a prompt.
-        place = "".join(traceback.format_tb(error.__traceback__))
-        logger.error(f"a request failed with {type(error).__name__}:\n{place}")
+        # Without the error's message, which could quote a prompt.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        logger.error(f"a request failed with {type(error).__name__}:\n{frames}")
     return error
 
 
-def _lines(chunks: Iterable[object]) -> str:
-    return "".join(f"data: {json_io.encode(chunk)}\n\n" for chunk in chunks)
+def _encode(events: Iterable[ServerSentEvent]) -> str:
+    return "".join(
+        f"event: {name}\n" * bool(name)
+        + f"data: {data if isinstance(data, str) else json_io.encode(data)}\n\n"
+        for data, name in events
+    )
 
 
 def _body(text: str) -> dict[str, object]:

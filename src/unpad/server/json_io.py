@@ -1,16 +1,17 @@
-"""JSON in and out."""
+"""Reads and writes JSON bodies."""
 
 import asyncio
 import json
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope
 
-from unpad.server.errors import RequestError, error_response
+from unpad.protocols.errors import RequestError
 from unpad.server.settings import ServerSettings
 
-# ASCII, so that no text can end an event's line for a client that splits at any Unicode break.
+# ASCII only, since some clients split a stream's lines at any Unicode line break.
 encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
@@ -18,17 +19,12 @@ class ClientLeftError(Exception):
     pass
 
 
-def json_response(body: object, status: int = 200) -> Response:
-    return Response(encode(body), status, media_type="application/json")
+def response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(encode(body), status, headers, "application/json")
 
 
-def refusal(error: BaseException, **headers: str) -> Response:
-    status, body = error_response(error)
-    response = json_response(body, status)
-    response.headers.update({name.replace("_", "-"): value for name, value in headers.items()})
-    if status == 429:
-        response.headers["retry-after"] = "1"
-    return response
+def error_response(status: int, body: object, headers: Mapping[str, str] | None = None) -> Response:
+    return response(body, status, {"retry-after": "1"} if status == 429 else headers)
 
 
 async def read_body(scope: Scope, receive: Receive, settings: ServerSettings) -> bytearray:

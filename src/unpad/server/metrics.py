@@ -8,7 +8,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from unpad.decoding.results import Result
-from unpad.frontend.client import Job
 from unpad.llm import LLM
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -19,15 +18,15 @@ _COUNTERS = {
     "steps": ("steps", "Steps that the model has run"),
     "computed_tokens": ("tokens_computed", "Tokens that went through the model"),
     "cached_tokens": ("cached_tokens", "Prompt tokens that were hits in the prefix cache"),
-    "drafted_tokens": ("drafted", "Tokens drafted ahead"),
-    "accepted_tokens": ("accepted", "Drafted tokens that were right"),
+    "drafted_tokens": ("drafted", "Draft tokens that were verified"),
+    "accepted_tokens": ("accepted", "Draft tokens that were accepted"),
     "preemptions": ("preemptions", "Times that a request gave up its memory to an older one"),
 }
 _GAUGES = {
     "requests_running": ("running", "Prompts that the engine is working on"),
     "requests_waiting": ("waiting", "Prompts in the queue"),
-    "cache_live_bytes": ("live_bytes", "Cache held by requests"),
-    "cache_prefix_bytes": ("cached_bytes", "Cache that holds prefixes for reuse"),
+    "cache_live_bytes": ("live_bytes", "KV cache held by requests"),
+    "cache_prefix_bytes": ("cached_bytes", "KV cache held by the prefix cache"),
 }
 
 
@@ -56,12 +55,17 @@ class Metrics(Collector):
         for family, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
             for name, (field, text) in table.items():
                 yield family(f"unpad_{name}", text, getattr(stats, field))
-        yield GaugeMetricFamily("unpad_cache_capacity_bytes", "All the cache", self._llm.plan.cache)
+        yield GaugeMetricFamily(
+            "unpad_cache_capacity_bytes", "Size of the KV cache", self._llm.plan.cache
+        )
 
-    def observe(self, job: Job[Result], result: Result, arrived_at: float) -> None:
+    def observe(self, result: object, arrived_at: float, first: float | None) -> None:
+        """`first` is the time of the first token."""
+        if not isinstance(result, Result):
+            return
         self._prompt_tokens.inc(result.usage.prompt_tokens)
         self._completion_tokens.inc(result.usage.completion_tokens)
-        if first := job.request.first_token_at:
+        if first:
             self._first_token.observe(first - arrived_at)
             if later := max(len(output.token_ids) for output in result.outputs) - 1:
                 self._per_token.observe((time.perf_counter() - first) / later)

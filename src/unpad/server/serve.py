@@ -1,4 +1,4 @@
-"""uvicorn, set up for a model's streams."""
+"""uvicorn, configured for long streamed responses."""
 
 import uvicorn
 

@@ -1,4 +1,4 @@
-"""Who may use a server, and how much."""
+"""The server's access rules, limits and timeouts."""
 
 from dataclasses import dataclass, field
 

@@ -1,6 +1,7 @@
-"""Who holds which page and slot. Only integers live here; back ends hold the tensors."""
+"""KV cache bookkeeping: who holds each page and slot. The tensors are the back ends'."""
 
-from unpad.state.prefixes import PrefixCache, common_length, key_of
+from unpad.state.manager import KVCacheManager
+from unpad.state.prefix_cache import PrefixKey
 from unpad.state.store import SequenceState, StateStore
 
-__all__ = ["PrefixCache", "SequenceState", "StateStore", "common_length", "key_of"]
+__all__ = ["KVCacheManager", "PrefixKey", "SequenceState", "StateStore"]

@@ -1,4 +1,4 @@
-"""Divides one budget of bytes between weights, compute, pages and slots."""
+"""Divides the memory budget between weights, compute buffers, KV cache pages and slots."""
 
 import logging
 from bisect import bisect_right
@@ -11,14 +11,13 @@ from unpad.sizes import show_bytes
 
 logger = logging.getLogger("unpad")
 
-# With no budget given: the share of free memory that may be taken, the share of what the weights
-# leave that the pools aim for, and what the prefix cache may keep for requests that never come.
-_MOST_OF_FREE = 0.9
-_POOL_SHARE = 0.6
-_IDLE_CACHE_BYTES = 1 << 30
-# Pools beyond one full context are split as sequences of this length would fill them.
+# Defaults, for when memory= is not given.
+_MOST_OF_FREE = 0.9  # of free memory
+_POOL_SHARE = 0.6  # of what the weights leave, for pages and slots
+_IDLE_CACHE_BYTES = 1 << 30  # for the prefix cache
+# Memory beyond one full context is split between the pools as sequences of this length use it.
 _TYPICAL_TOKENS = 2048
-_TYPICAL_SLOTS = 3  # one in use and two checkpoints
+_TYPICAL_SLOTS = 3  # one in use and two snapshots
 _MOST_SEQUENCES = 4096
 
 
@@ -26,7 +25,7 @@ _MOST_SEQUENCES = 4096
 class Plan:
     """Memory in bytes. On a CPU, the cache is reserved at load and touched only as it fills.
 
-    On GPUs it is that of each one, where `runtime` is for CUDA and its graphs.
+    With GPUs the figures are for each GPU, and `runtime` covers CUDA and its graphs.
     """
 
     weights: int
@@ -42,13 +41,13 @@ class Budget:
     plan: Plan
     units: tuple[int, ...]  # pages for each cache group, then slots if there are any
     prefix_cache_bytes: int
-    longest_context: int  # that would fit, up to the model's
-    replay_rows: int = 0  # for taking drafts back out of recurrent state; part of the plan's cache
+    longest_context: int  # that would fit in memory, up to the model's own
+    replay_rows: int = 0  # of the replay buffer, which counts in the plan's cache
 
 
 @dataclass(frozen=True)
 class CacheSizer:
-    """How many pages and slots requests can take at worst, in the order of Budget.units."""
+    """The most pages and slots that a request can need, in the order of Budget.units."""
 
     footprint: Footprint
     step_tokens: int
@@ -59,7 +58,7 @@ class CacheSizer:
         return (*self.footprint.page_bytes, slot) if slot else self.footprint.page_bytes
 
     def of(self, prompt: int, new: int = 0, width: int = 1) -> tuple[int, ...]:
-        """A prompt that forks into `width` sequences, each of which computes `new` more tokens."""
+        """For a prompt that forks into `width` sequences, which each compute `new` tokens."""
         units = []
         for window in self.footprint.windows:
             shared = prompt // PAGE_TOKENS
@@ -77,20 +76,20 @@ class CacheSizer:
 
 
 def divide_budget(
-    needs: CacheSizer,
+    sizer: CacheSizer,
     runtime: int,
     memory: int | None,
     context: int | None,
     model_context: int,
     replay_rows: int = 0,
 ) -> Budget:
-    footprint = needs.footprint
+    footprint = sizer.footprint
     fixed = footprint.weights + footprint.compute + runtime
     limit = int(footprint.available * _MOST_OF_FREE) if memory is None else memory
     room = limit - fixed
 
     def cost(tokens: int) -> int:
-        return needs.bytes(needs.of(tokens))
+        return sizer.bytes(sizer.of(tokens))
 
     def fitting(most: int) -> int:
         return bisect_right(range(1, most + 1), room, key=cost)
@@ -115,19 +114,19 @@ def divide_budget(
         )
 
     spare = (room if memory else max(int(room * _POOL_SHARE), cost(longest))) - cost(longest)
-    # Drafts are a luxury: the ring never shortens the context, and leaves most of what is spare.
+    # Drafting is optional, so the replay buffer takes at most a quarter of the spare memory.
     row_bytes = footprint.replay_row_bytes
     replay_rows = min(replay_rows, spare // (4 * row_bytes)) if row_bytes else 0
     spare -= replay_rows * row_bytes
-    typical = list(needs.of(min(longest, _TYPICAL_TOKENS)))
+    typical = list(sizer.of(min(longest, _TYPICAL_TOKENS)))
     if footprint.slot_bytes:
         typical[-1] = _TYPICAL_SLOTS
-    typical_bytes = needs.bytes(tuple(typical))
+    typical_bytes = sizer.bytes(tuple(typical))
     units = tuple(
         min(first + spare * share // typical_bytes, _MOST_SEQUENCES * max(first, share))
-        for first, share in zip(needs.of(longest), typical, strict=True)
+        for first, share in zip(sizer.of(longest), typical, strict=True)
     )
-    cache = needs.bytes(units) + replay_rows * row_bytes
+    cache = sizer.bytes(units) + replay_rows * row_bytes
     plan = Plan(footprint.weights, cache, footprint.compute, runtime, fixed + cache, longest)
     kept = cache if memory or footprint.on_device else max(_IDLE_CACHE_BYTES, cost(longest))
     return Budget(plan, units, kept, max(longest, fitting(model_context)), replay_rows)

@@ -6,14 +6,14 @@ from unpad.ragged import NOWHERE
 
 
 class Pool:
-    """Sequences and the prefix cache are counted apart: what only the cache holds can be had."""
+    """References from sequences (`live`) and from the prefix cache are counted separately."""
 
     def __init__(self, capacity: int, unit_bytes: int) -> None:
         self.capacity = capacity
         self.unit_bytes = unit_bytes
         self.live: dict[int, int] = {}
         self.cached: dict[int, int] = {}
-        # The last freed goes out first, so memory is touched only as the peak grows.
+        # Freed units are reused first, so new memory is touched only when peak use grows.
         self._freed: list[int] = []
         self._touched = 0
 
@@ -23,6 +23,7 @@ class Pool:
 
     @property
     def obtainable(self) -> int:
+        """Units that are free, or that eviction could free."""
         return self.capacity - len(self.live)
 
     def take(self) -> int:

@@ -1,7 +1,7 @@
-"""A sequence's state, and the few things that can be done to it: grow, fork and release.
+"""A sequence's pages and slot, and the operations on them: reserve, commit, fork and release.
 
-A checkpoint is a fork that is kept, and restoring it is a fork of that. Beams, samples, the prefix
-cache and preemption use nothing else, so each works for every architecture.
+Pages hold the KV cache and slots hold recurrent state. A snapshot is a fork that is kept. Beams,
+samples, the prefix cache and preemption use only these operations, so they suit every architecture.
 """
 
 from array import array
@@ -13,7 +13,6 @@ import numpy as np
 from unpad.ragged import (
     NOWHERE,
     PAGE_TOKENS,
-    Indices,
     PageTable,
     StateMap,
     first_page_seen,
@@ -30,7 +29,7 @@ class SequenceState:
     length: int  # tokens computed
     tables: "list[array[int]]"  # pages by position, for each cache group
     slot: int = NOWHERE
-    next_slot: int = NOWHERE  # what the step under way writes
+    next_slot: int = NOWHERE  # the slot that the reserved step writes
     cached: bool = False  # belongs to the prefix cache
 
 
@@ -46,8 +45,16 @@ class StateStore:
 
     @property
     def rewinds(self) -> bool:
-        """Whether every state can be cut back to any shorter length."""
+        """Whether every state can be rewound to any shorter length."""
         return not self.slots and not any(self.windows)
+
+    @property
+    def live_bytes(self) -> int:
+        return sum(len(pool.live) * pool.unit_bytes for pool in self.pools)
+
+    @property
+    def cached_bytes(self) -> int:
+        return sum(len(pool.cached) * pool.unit_bytes for pool in self.pools)
 
     def new(self) -> SequenceState:
         return SequenceState(0, [array("i") for _ in self.pages])
@@ -63,7 +70,7 @@ class StateStore:
     def fork(
         self, state: SequenceState, length: int | None = None, *, cached: bool = False
     ) -> SequenceState:
-        """Shares everything. A page or slot is copied only when one of its holders writes it."""
+        """Shares the state's pages and slot, which are copied on write."""
         length = state.length if length is None else length
         tables = [table[: pages_for(length)] for table in state.tables]
         for pool, table in zip(self.pages, tables, strict=True):
@@ -80,18 +87,18 @@ class StateStore:
             self.slots.release({state.slot, state.next_slot}, cached=state.cached)
         state.length, state.slot, state.next_slot = 0, NOWHERE, NOWHERE
 
-    def shortfall(self, state: SequenceState, rows: int) -> Pool | None:
-        """A pool that has too little free for the state to take `rows` more tokens, if any."""
+    def shortfall(self, state: SequenceState, rows: int, *, keep_slot: bool = False) -> Pool | None:
+        """A pool with too little free for `reserve` to succeed, if there is one."""
         for pool, table in zip(self.pages, state.tables, strict=True):
-            wanted = pages_for(state.length + rows) - len(table)
+            wanted = max(pages_for(state.length + rows) - len(table), 0)
             if pool.free < wanted + self._must_copy(pool, table, state.length):
                 return pool
-        if self.slots and not self.slots.free and not self._owns_slot(state):
+        if self.slots and not self.slots.free and self._needs_new_slot(state, keep_slot):
             return self.slots
         return None
 
     def reserve(self, state: SequenceState, rows: int, *, keep_slot: bool = False) -> None:
-        """Readies a state for a step. There must be no shortfall; `keep_slot` needs a free slot."""
+        """Takes the pages and slot for a step, as KVCacheManager.allocate describes."""
         for pool, table, copies in zip(self.pages, state.tables, self._copies, strict=True):
             if self._must_copy(pool, table, state.length):
                 index = state.length // PAGE_TOKENS
@@ -101,37 +108,37 @@ class StateStore:
             for _ in range(pages_for(state.length + rows) - len(table)):
                 table.append(pool.take())
         if self.slots:
-            # A chunk of a prompt keeps its source if it can, so that an interrupt loses little.
-            in_place = self._owns_slot(state) and (rows == 1 or not self.slots.free)
-            state.next_slot = state.slot if in_place and not keep_slot else self.slots.take()
+            # Prefill keeps its source slot if one is free, so that an interrupt loses one chunk.
+            prefill = rows > 1 and state.next_slot == NOWHERE and self.slots.free > 0
+            if self._needs_new_slot(state, keep_slot or prefill):
+                state.next_slot = self.slots.take()
+            elif state.next_slot == NOWHERE:
+                state.next_slot = state.slot
 
-    def lengthen(self, state: SequenceState, rows: int) -> Pool | None:
-        """Makes a reservation one of `rows`, or returns a pool that is too short of pages."""
-        wanted = pages_for(state.length + rows)
-        for pool, table in zip(self.pages, state.tables, strict=True):
-            if pool.free < wanted - len(table):
-                return pool
-        for pool, table in zip(self.pages, state.tables, strict=True):
-            table.extend(pool.take() for _ in range(wanted - len(table)))
-        return None
+    def must_copy_for_cache(self, state: SequenceState) -> bool:
+        """Whether the prefix cache shares a page or slot that the state's next step writes."""
+        index = state.length // PAGE_TOKENS
+        return bool(self.slots and state.slot in self.slots.cached) or any(
+            index < len(table) and table[index] in pool.cached
+            for pool, table in zip(self.pages, state.tables, strict=True)
+        )
 
-    def keep_slot(self, state: SequenceState) -> Pool | None:
-        """Has the step leave the state's slot as it is, or returns the pool if that is empty."""
-        if self.slots and state.next_slot == state.slot:
-            if not self.slots.free:
-                return self.slots
-            state.next_slot = self.slots.take()
-        return None
+    def frees_last_page(self, snapshot: SequenceState) -> bool:
+        """Whether rewinding a snapshot by a page is possible, and would free that page."""
+        return self.rewinds and all(
+            pool.cached[table[-1]] == 1 and table[-1] not in pool.live
+            for pool, table in zip(self.pages, snapshot.tables, strict=True)
+        )
 
     def trim(self, state: SequenceState, length: int) -> None:
-        """Frees the pages past `length`. Rows past it on its last page are simply written again."""
-        kept = pages_for(length)
+        """Frees the pages past `length`. Stale rows on the last page are overwritten later."""
+        state.length, kept = min(state.length, length), pages_for(length)
         for pool, table in zip(self.pages, state.tables, strict=True):
             if len(table) > kept:
-                pool.release(reversed(table[kept:]))
+                pool.release(reversed(table[kept:]), cached=state.cached)
                 del table[kept:]
 
-    def map(self, states: Sequence[SequenceState], replay_rows: Indices = _NO_INDICES) -> StateMap:
+    def map(self, states: Sequence[SequenceState], replay_rows: Sequence[int] = ()) -> StateMap:
         """Describes the reserved states to a back end."""
         tables = []
         for group, copies in enumerate(self._copies):
@@ -146,10 +153,10 @@ class StateStore:
             return StateMap(tuple(tables), _NO_INDICES, _NO_INDICES, _NO_INDICES)
         sources = indices(state.slot for state in states)
         targets = indices(state.next_slot for state in states)
-        return StateMap(tuple(tables), sources, targets, replay_rows)
+        return StateMap(tuple(tables), sources, targets, indices(replay_rows))
 
     def commit(self, state: SequenceState, rows: int) -> None:
-        """The step ran. Frees the old slot, and the pages that have left their window."""
+        """After a step: frees the old slot, and the pages that have left their window."""
         state.length += rows
         if self.slots:
             if state.slot != state.next_slot:
@@ -163,16 +170,19 @@ class StateStore:
                 index -= 1
 
     def abandon(self, state: SequenceState) -> None:
-        """The step stopped midway. The state is as before it, or empty if that was overwritten."""
+        """After an interrupted step: restores the state, or empties it if it was overwritten."""
         if self.slots:
             if state.next_slot == state.slot:
                 return self.release(state)
             self.slots.release((state.next_slot,))
             state.next_slot = NOWHERE
+        self.trim(state, state.length)
 
-    def _owns_slot(self, state: SequenceState) -> bool:
+    def _needs_new_slot(self, state: SequenceState, keep_slot: bool) -> bool:
         assert self.slots
-        return state.slot != NOWHERE and not self.slots.is_shared(state.slot)
+        if state.next_slot not in (NOWHERE, state.slot):  # already reserved
+            return False
+        return keep_slot or state.slot == NOWHERE or self.slots.is_shared(state.slot)
 
     @staticmethod
     def _must_copy(pool: Pool, table: "array[int]", length: int) -> bool:

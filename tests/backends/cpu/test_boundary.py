@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.support.engines import engine_of, run_step
 from tests.support.zoo import VOCAB, tiny
 from unpad import _native
 from unpad.backends.base import SampleParams
@@ -30,7 +31,7 @@ def test_a_damaged_step_runs_or_is_refused(name):
 
     refused = 0
     with tiny(name).llm(step_tokens=64, context=128) as llm:
-        backend = llm._engine._backend
+        backend = engine_of(llm)._backend
         for _ in range(1500):
             batch = RaggedBatch.of([[1] * 34, [2] * 3], output_rows=[33, 36])
             table = PageTable(indices([0, 1, 2]), indices([0, 2, 3]), indices([0, 3]))
@@ -44,7 +45,7 @@ def test_a_damaged_step_runs_or_is_refused(name):
                     state = damaged(state)
             state = replace(state, tables=(table,) if name == "gpt2" else ())
             try:
-                backend.run(batch, state, [SampleParams()] * 2)
+                run_step(backend, batch, state, [SampleParams()] * 2)
             except ValueError:
                 refused += 1
     assert 300 < refused < 1500
@@ -67,22 +68,22 @@ def test_a_damaged_step_runs_or_is_refused(name):
 def test_a_bad_readout_is_refused(readout):
     with tiny("mamba").llm() as llm, pytest.raises(ValueError):
         state = StateMap((), indices([-1]), indices([0]))
-        llm._engine._backend.run(RaggedBatch.of([[1]]), state, [readout])
+        run_step(engine_of(llm)._backend, RaggedBatch.of([[1]]), state, [readout])
 
 
 def test_a_replay_outside_the_ring_or_the_slots_is_refused():
     with tiny("mamba").llm(draft="ngram") as llm, tiny("mamba").llm(draft=None) as without:
-        backend, slots = llm._engine._backend, llm._engine._scheduler.store.slots.capacity
+        backend, slots = engine_of(llm)._backend, engine_of(llm)._scheduler.store.slots.capacity
         backend.replay([(30, 2, -1, slots - 1)])
         bad = [(31, 2, 0, 1), (-1, 2, 0, 1), (0, 0, 0, 1), (2**31 - 1, 9, 0, 1), (0, 1, -2, 1)]
         for replay in [*bad, (0, 1, slots, 1), (0, 1, 0, slots), (0, 1, 0, -1)]:
             with pytest.raises(ValueError):
                 backend.replay([replay])
         with pytest.raises(ValueError):
-            without._engine._backend.replay([(0, 1, 0, 1)])
+            engine_of(without)._backend.replay([(0, 1, 0, 1)])
         with pytest.raises(ValueError):
             state = StateMap((), indices([-1]), indices([0]), indices([0] * 33))
-            backend.run(RaggedBatch.of([[1]]), state, [SampleParams()])
+            run_step(backend, RaggedBatch.of([[1]]), state, [SampleParams()])
 
 
 def test_an_instruction_outside_its_memory_is_refused():

@@ -114,8 +114,8 @@ def test_running_ahead_changes_no_result(name, device, tight):
     def converse(overlaps):
         with on_torch(name, device, **limits) as llm:
             backend, fed = backend_of(llm), []
-            start, backend.overlaps = backend.start, overlaps
-            backend.start = lambda *step, **how: fed.append(bool(how)) or start(*step, **how)
+            launch, backend.overlaps = backend.launch, overlaps
+            backend.launch = lambda *step, **how: fed.append(how["fed"]) or launch(*step, **how)
             results = llm.generate(prompts, **options)
             turns = [p + r.token_ids + [9] for p, r in zip(prompts, results, strict=True)]
             results += llm.generate(turns, max_new_tokens=3, num_return_sequences=1)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from tests.support.devices import backend_of, needs_gpu, on_torch
 from tests.support.drafts import check_rollback, eager
-from tests.support.mtp import NAMES, checking_guesses, headed
+from tests.support.mtp import NAMES, checking_drafts, headed
 from tests.support.op_graphs import SMALL, model_of, run_steps
 from tests.support.zoo import build, random_ids, tiny
 from unpad.backends.torch import worker
@@ -110,7 +110,7 @@ def test_an_mtp_head_guesses_the_same_on_two_ranks(name, ranks_as_threads):
     peer = headed(name)
     ranks_as_threads(load_model(open_checkpoint(peer.folder), mtp="required"))
     settings = dict(backend="torch", device="cpu", context=64, tensor_parallel=2, draft="mtp")
-    with eager(peer.llm(**settings), 2) as llm, checking_guesses(llm, peer):
+    with eager(peer.llm(**settings), 2) as llm, checking_drafts(llm, peer):
         llm.generate(random_ids(29), max_new_tokens=8)
 
 
@@ -154,6 +154,7 @@ def test_a_process_that_dies_fails_the_job_with_a_message():
             list(stream)
         with pytest.raises(EngineClosedError, match="rank 1 of 2 failed"):
             llm.generate(prompt)
+        assert "rank 1 of 2 failed" in llm._client.failure  # what /health reports
 
 
 def test_under_torchrun_the_first_rank_answers_and_the_others_serve(tmp_path):

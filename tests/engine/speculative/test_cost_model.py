@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tests.support.drafts import Scripted
+from tests.support.engines import before_each_step, engine_of
 from tests.support.zoo import random_ids, tiny
 from unpad.backends.base import NOT_FINITE
 from unpad.engine.speculative import speculator
@@ -14,43 +15,43 @@ TOKENS = 400
 
 
 def timed(costs, load=1):
-    pacer = DraftCostModel(CPU_KNEE)
+    model = DraftCostModel(CPU_KNEE)
     for rows, seconds in [(0, 1), *costs.items()] * 3:
-        pacer.record_step(load, rows, seconds, decoding=True)
-    return pacer
+        model.record_step(load, rows, seconds, decode_only=True)
+    return model
 
 
-def test_a_draft_stops_before_the_size_that_was_measured_to_be_dear():
+def test_a_draft_stops_before_the_size_that_was_measured_to_be_slow():
     chances = [0.9**depth for depth in range(1, 9)]
     assert timed({3: 1.1, 4: 2.4}).best(1, chances)[0] == 3
     assert timed({3: 1.1, 8: 1.3}).best(1, chances)[0] == 8
 
 
-def test_the_same_guesses_pay_alone_but_not_in_a_crowd():
-    pacer = DraftCostModel(CPU_KNEE)
-    assert pacer.best(1, [0.5])[0] == 1 and pacer.best(16, [0.5] * 16)[0] == 0
-    assert pacer.may_draft(16, decoding=False) and not pacer.may_draft(200, decoding=False)
+def test_the_same_drafts_pay_alone_but_not_in_a_large_batch():
+    model = DraftCostModel(CPU_KNEE)
+    assert model.best(1, [0.5])[0] == 1 and model.best(16, [0.5] * 16)[0] == 0
+    assert model.may_draft(16, decode_only=False) and not model.may_draft(200, decode_only=False)
 
 
-def test_one_slow_step_rules_nothing_out_and_a_slow_spell_is_forgotten():
-    pacer = timed({})
-    pacer.record_step(1, 1, 50, decoding=True)
-    assert pacer.best(1, [0.9])[0] == 1
-    pacer = timed({1: 50})
-    assert pacer.best(1, [0.9])[0] == 0
+def test_one_slow_step_rules_nothing_out_and_a_slow_period_is_forgotten():
+    model = timed({})
+    model.record_step(1, 1, 50, decode_only=True)
+    assert model.best(1, [0.9])[0] == 1
+    model = timed({1: 50})
+    assert model.best(1, [0.9])[0] == 0
     for _ in range(3000):
-        pacer.record_step(1, 0, 1, decoding=True)
-    assert pacer.best(1, [0.9])[0] == 1
+        model.record_step(1, 0, 1, decode_only=True)
+    assert model.best(1, [0.9])[0] == 1
 
 
-def test_a_size_that_has_been_cheap_is_tried_again_soon_after_a_slow_spell():
-    pacer = timed({})
+def test_a_size_that_has_been_cheap_is_tried_again_soon_after_a_slow_period():
+    model = timed({})
     for seconds in [1.1] * 5 + [3] * 3:
-        pacer.record_step(1, 1, seconds, decoding=True)
-    assert pacer.best(1, [0.9])[0] == 0
+        model.record_step(1, 1, seconds, decode_only=True)
+    assert model.best(1, [0.9])[0] == 0
     for _ in range(20):
-        pacer.record_step(1, 0, 1, decoding=True)
-    assert pacer.best(1, [0.9])[0] == 1
+        model.record_step(1, 0, 1, decode_only=True)
+    assert model.best(1, [0.9])[0] == 1
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,7 @@ def expected():
 def speed_up(expected, monkeypatch):
     """Tokens for each unit of time, where a step of one row takes 1."""
 
-    def run(accuracy, guess_cost, row_cost, **script):
+    def run(accuracy, proposer_cost, row_cost, **script):
         now, generator = [0.0], random.Random(0)
         monkeypatch.setattr(speculator, "perf_counter", lambda: now[0])
 
@@ -78,13 +79,16 @@ def speed_up(expected, monkeypatch):
             share = accuracy(now[0]) if callable(accuracy) else accuracy
             return 15, next((n for n in range(15) if generator.random() >= share), 15)
 
-        guesser = Scripted([random_ids(9)], [expected], plan, **script)
-        guesser.cost, guesser.guess = 0.1, taking(guesser.guess, lambda _: guess_cost)
+        proposer = Scripted([random_ids(9)], [expected], plan, **script)
+        proposer.cost, proposer.propose = 0.1, taking(proposer.propose, lambda _: proposer_cost)
         with tiny("llama").llm(draft="ngram") as llm:
-            engine = llm._engine
-            engine._drafting.guesser, engine._drafting._looks_up = guesser, False
-            step = engine._backend.run
-            engine._backend.run = taking(step, lambda batch: 1 + row_cost * (len(batch.tokens) - 1))
+            engine = engine_of(llm)
+            engine._speculator.proposer, engine._speculator.uses_ngrams = proposer, False
+
+            def tick(batch):
+                now[0] += 1 + row_cost * (len(batch.tokens) - 1)
+
+            before_each_step(engine._backend, tick)
             result = llm.generate(random_ids(9), max_new_tokens=TOKENS, temperature=1.0, seed=0)
         assert result == expected
         return TOKENS / (now[0] - 8 * row_cost)  # less the prompt's other rows
@@ -92,33 +96,33 @@ def speed_up(expected, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("accuracy", "guess_cost"), [(0.6, 0.1), (0.8, 0.3), (0.97, 0.05)])
-def test_drafts_come_close_to_the_best_fixed_length(speed_up, accuracy, guess_cost):
+@pytest.mark.parametrize(("accuracy", "proposer_cost"), [(0.6, 0.1), (0.8, 0.3), (0.97, 0.05)])
+def test_drafts_come_close_to_the_best_fixed_length(speed_up, accuracy, proposer_cost):
     best = max(
-        sum(accuracy**depth for depth in range(length + 1)) / (1 + length * (guess_cost + 0.1))
+        sum(accuracy**depth for depth in range(length + 1)) / (1 + length * (proposer_cost + 0.1))
         for length in range(16)
     )
-    assert speed_up(accuracy, guess_cost, 0.1) > 0.88 * best
+    assert speed_up(accuracy, proposer_cost, 0.1) > 0.88 * best
 
 
 @pytest.mark.parametrize(
-    ("accuracy", "guess_cost", "row_cost"), [(0, 0.1, 0.1), (0.7, 0.9, 0.1), (0.6, 0.1, 1.0)]
+    ("accuracy", "proposer_cost", "row_cost"), [(0, 0.1, 0.1), (0.7, 0.9, 0.1), (0.6, 0.1, 1.0)]
 )
-def test_drafts_that_do_not_pay_are_given_up(speed_up, accuracy, guess_cost, row_cost):
-    assert speed_up(accuracy, guess_cost, row_cost) > 0.97
+def test_drafts_that_do_not_pay_are_given_up(speed_up, accuracy, proposer_cost, row_cost):
+    assert speed_up(accuracy, proposer_cost, row_cost) > 0.97
 
 
-def test_a_guesser_that_yields_only_nan_is_given_up(speed_up):
+def test_a_proposer_that_yields_only_nan_is_given_up(speed_up):
     assert speed_up(0, 0.2, 0.1, wrong=lambda _: NOT_FINITE) > 0.97
 
 
-def test_a_long_prompt_is_not_read_by_a_draft_model_that_cannot_pay():
+def test_a_long_prompt_is_not_prefilled_by_a_draft_model_that_cannot_pay():
     with tiny("llama").llm(draft=tiny("llama").folder) as llm:
         llm.generate(random_ids(500), max_new_tokens=8)
-        assert llm._engine._drafting.guesser._backend.seconds == 0
+        assert engine_of(llm)._speculator.proposer._backend.seconds == 0
         llm.generate(random_ids(9), max_new_tokens=8)
         assert llm.stats.accepted  # it is tried where that costs little
 
 
-def test_drafts_come_back_when_the_guesses_get_better(speed_up):
+def test_drafts_come_back_when_proposals_get_better(speed_up):
     assert speed_up(lambda now: 0 if now < 120 else 0.95, 0.1, 0.1) > 1.3

@@ -10,8 +10,10 @@ import torch
 
 from tests.support.decoding import assert_nothing_leaked, speaking
 from tests.support.drafts import check_rollback, eager, scripted
+from tests.support.engines import engine_of
 from tests.support.zoo import LLAMA, ZOO, build, random_ids, tight_memory, tiny
 from unpad import errors
+from unpad.backends.base import StepOutput
 from unpad.ragged import PAGE_TOKENS
 
 GREEDY = dict(logprobs=2)
@@ -28,7 +30,7 @@ def outputs(results):
     return [result.outputs for result in results]
 
 
-def plainly(model, prompts, **options):
+def without_drafts(model, prompts, **options):
     with model.llm(draft=None) as llm:
         return llm.generate(prompts, **options)
 
@@ -60,7 +62,7 @@ def test_tokens_and_logprobs_are_the_same_bits_however_much_is_accepted(name):
 
 
 @pytest.mark.parametrize("name", ZOO)
-def test_each_architecture_looks_up_and_drafts_for_another(name):
+def test_each_architecture_drafts_by_ngram_and_for_another(name):
     prompts = [random_ids(7) * 5, random_ids(40)]
     calls = dict(GREEDY, max_new_tokens=40), dict(SAMPLED, max_new_tokens=40, top_k=2)
     with tiny(name).llm(draft=None) as plain:
@@ -75,33 +77,33 @@ def test_each_architecture_looks_up_and_drafts_for_another(name):
 
 
 @pytest.mark.parametrize("name", KINDS_OF_STATE)
-def test_a_draft_model_takes_its_wrong_guesses_back(name):
-    """Its first guess of each step has the bits that it would have from scratch."""
+def test_a_draft_model_takes_its_rejected_tokens_back(name):
+    """Its first draft token of each step has the bits that it would have from scratch."""
 
     def noisy(tensors):
         for values in tensors.values():
             values += np.random.default_rng(0).normal(0, 0.003, values.shape).astype(np.float32)
 
-    draft, prompt, first_guesses = tiny(name).edited(tensors=noisy), random_ids(150), {}
+    draft, prompt, first_drafts = tiny(name).edited(tensors=noisy), random_ids(150), {}
     with eager(tiny(name).llm(draft=draft.folder), 4) as llm:
-        guesser = llm._engine._drafting.guesser
-        guess = guesser.guess
+        proposer = engine_of(llm)._speculator.proposer
+        propose = proposer.propose
 
-        def noting(proposals, readouts):
-            [proposal], [reading] = proposals, guess(proposals, readouts)
-            if reading and not proposal.guessed:
-                first_guesses[proposal.written] = reading
-            return [reading]
+        def noting(proposals, params):
+            [proposal], [sample] = proposals, propose(proposals, params)
+            if sample and not proposal.tokens:
+                first_drafts[proposal.generated] = sample
+            return [sample]
 
-        guesser.guess = noting
+        proposer.propose = noting
         ids = llm.generate(prompt, max_new_tokens=50, **SAMPLED).token_ids
         assert 0 < llm.stats.accepted < llm.stats.drafted
         assert_nothing_leaked(llm)
-        assert not any(pool.live for pool in guesser.store.pools)
-    assert ids == plainly(tiny(name), prompt, max_new_tokens=50, **SAMPLED).token_ids
+        assert not any(pool.live for pool in proposer.store.pools)
+    assert ids == without_drafts(tiny(name), prompt, max_new_tokens=50, **SAMPLED).token_ids
     with draft.llm() as alone:
-        for written, reading in first_guesses.items():
-            assert alone.score([*prompt, *ids[:written], reading.token])[-1] == reading.logprob
+        for written, sample in first_drafts.items():
+            assert alone.score([*prompt, *ids[:written], sample.token])[-1] == sample.logprob
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])
@@ -120,7 +122,7 @@ def test_a_draft_model_takes_its_wrong_guesses_back(name):
 )
 def test_options_apply_at_each_drafted_position(name, options):
     prompts, options = [random_ids(9), random_ids(30)], dict(options, max_new_tokens=30)
-    expected = plainly(speaking(name), prompts, **options)
+    expected = without_drafts(speaking(name), prompts, **options)
     with scripted(speaking(name).llm(draft="ngram"), prompts, expected, at_random(1)) as llm:
         assert llm.generate(prompts, **options) == expected
         assert llm.stats.accepted
@@ -131,9 +133,9 @@ def test_options_apply_at_each_drafted_position(name, options):
 def test_an_output_ends_inside_a_draft_as_it_would_without(name):
     model, prompt = speaking(name), random_ids(20)
     options = dict(SAMPLED, max_new_tokens=14, logit_bias=dict.fromkeys(range(260), -100))
-    whole = plainly(model, prompt, **options)
+    whole = without_drafts(model, prompt, **options)
     with model.llm(draft=None) as plain, model.llm(draft="ngram") as llm:
-        # The guesses run on past the end.
+        # The drafts run on past the end.
         scripted(llm, [prompt], [whole], lambda: (9, 9))
         for place in range(2, 8):
             text = llm.tokenizer.decode(whole.token_ids[place - 1 : place + 1])
@@ -172,13 +174,13 @@ def test_beams_and_scores_do_not_draft():
         assert llm.stats.drafted == 0
 
 
-def test_nan_in_a_wrong_guess_harms_nothing():
+def test_nan_in_a_rejected_draft_harms_nothing():
     model = build("llama", **LLAMA)
     with torch.no_grad():
         model.model.get_input_embeddings().weight[7] = torch.nan
     model.model.save_pretrained(model.folder)
     prompt, options = [1, 2, 3], dict(max_new_tokens=20, logit_bias={7: -1e9})
-    expected = plainly(model, prompt, **options)
+    expected = without_drafts(model, prompt, **options)
     for backend in ("native", "torch"):
         llm = model.llm(draft="ngram", backend=backend)
         with scripted(llm, [prompt], [expected], lambda: (3, 1), wrong=lambda _: 7):
@@ -196,7 +198,7 @@ def test_drafts_mix_with_prompts_beams_and_cancellation(name):
     calls = [dict(generator.choice(kinds), max_new_tokens=60) for _ in prompts]
     with tiny(name).llm(draft=None) as plain:
         expected = [plain.generate(ids, **it) for ids, it in zip(prompts, calls, strict=True)]
-        needs = plain._jobs._needs
+        needs = plain._client.capacity.sizer
     settings = dict(context=160, step_tokens=19, threads=2)
     memory = tight_memory(tiny(name), **settings) + 2 * needs.bytes(needs.of(73, 60, 2))
 
@@ -217,7 +219,7 @@ def test_drafts_mix_with_prompts_beams_and_cancellation(name):
 def test_preempted_sequences_go_on_drafting(name):
     model = tiny(name)
     prompts, options = [random_ids(3, seed) for seed in range(4)], dict(SAMPLED, max_new_tokens=150)
-    expected = plainly(model, prompts, **options)
+    expected = without_drafts(model, prompts, **options)
     memory = tight_memory(model, 160) + ((250 if name == "qwen3_5" else 100) << 10)
     llm = model.llm(draft="ngram", context=160, memory=memory)
     with scripted(llm, prompts, expected, at_random()):
@@ -229,7 +231,7 @@ def test_preempted_sequences_go_on_drafting(name):
 def test_one_slot_is_enough_since_drafts_give_way():
     prompt, memory = random_ids(5) * 6, tight_memory(tiny("qwen3_5"), 64, draft=None)
     with eager(tiny("qwen3_5").llm(draft="ngram", context=64, memory=memory)) as llm:
-        assert llm.generate(prompt) == plainly(tiny("qwen3_5"), prompt, max_new_tokens=34)
+        assert llm.generate(prompt) == without_drafts(tiny("qwen3_5"), prompt, max_new_tokens=34)
         assert llm.stats.drafted == 0
 
 
@@ -243,21 +245,22 @@ def test_the_torch_back_end_runs_a_draft_model():
     with eager(tiny("granite").llm(draft=draft, backend="torch", dtype="float32"), 3) as llm:
         ids = llm.generate(prompt, max_new_tokens=13).token_ids
         assert llm.stats.accepted == llm.stats.drafted == 9
-    assert ids == plainly(tiny("granite"), prompt, max_new_tokens=13).token_ids
+    assert ids == without_drafts(tiny("granite"), prompt, max_new_tokens=13).token_ids
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
 def test_a_verifying_step_that_is_interrupted_leaves_no_trace(name):
     prompt, options = random_ids(30), dict(SAMPLED, max_new_tokens=30)
-    expected = plainly(tiny(name), prompt, **options)
+    expected = without_drafts(tiny(name), prompt, **options)
     with scripted(tiny(name).llm(draft="ngram"), [prompt], [expected], lambda: (4, 2)) as llm:
-        backend, steps = llm._engine._backend, itertools.count()
-        run = backend.run
+        backend, steps = engine_of(llm)._backend, itertools.count()
+        launch = backend.launch
 
-        def interrupting(batch, *rest):
-            readings = run(batch, *rest)
-            return None if len(batch.output_rows) > 1 and next(steps) % 2 else readings
+        def interrupting(graph, batch, *rest, **how):
+            wait = launch(graph, batch, *rest, **how)
+            interrupted = len(batch.output_rows) > 1 and next(steps) % 2
+            return (lambda: StepOutput([], interrupted=True)) if interrupted else wait
 
-        backend.run = interrupting
+        backend.launch = interrupting
         assert llm.generate(prompt, **options) == expected
         assert_nothing_leaked(llm)

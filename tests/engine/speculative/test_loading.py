@@ -9,6 +9,7 @@ import unpad
 from tests.support import zoo
 from tests.support.decoding import END, TEXT_VOCAB, speaking
 from tests.support.drafts import eager
+from tests.support.engines import before_each_step, engine_of
 from tests.support.zoo import random_ids, tiny, variant
 from unpad import errors
 
@@ -74,11 +75,10 @@ def test_a_draft_model_stops_at_the_end_of_its_own_context():
         assert llm.context == 1024 and 0 < llm.stats.drafted <= 3 * 10
 
 
-def test_a_draft_model_reads_a_conversation_once():
+def test_a_draft_model_prefills_a_conversation_once():
     with eager(tiny("llama").llm(draft=tiny("qwen2").folder), 1) as llm:
-        backend, rows = llm._engine._drafting.guesser._backend, []
-        run = backend.run
-        backend.run = lambda batch, *rest: rows.append(len(batch.tokens)) or run(batch, *rest)
+        backend, rows = engine_of(llm)._speculator.proposer._backend, []
+        before_each_step(backend, lambda batch: rows.append(len(batch.tokens)))
         answer = llm.generate(random_ids(300), max_new_tokens=8).token_ids
         assert rows[:2] == [128, 128]
         rows.clear()
@@ -86,7 +86,7 @@ def test_a_draft_model_reads_a_conversation_once():
         assert 0 < sum(rows) < 20
 
 
-def test_the_plan_covers_the_draft_model_and_the_ring():
+def test_the_plan_covers_the_draft_model_and_the_replay_buffer():
     memory = 80 << 20
     model, draft = tiny("qwen3_5"), tiny("granite")
     with (
@@ -96,16 +96,16 @@ def test_the_plan_covers_the_draft_model_and_the_ring():
     ):
         assert llm.plan.weights == plain.plan.weights + alone.plan.weights
         assert llm.plan.compute == plain.plan.compute + alone.plan.compute
-        engine = llm._engine
-        pools = [*engine._scheduler.store.pools, *engine._drafting.guesser.store.pools]
-        ring = 32 * engine._backend.footprint.replay_row_bytes
-        assert llm.plan.cache == ring + sum(pool.capacity * pool.unit_bytes for pool in pools)
+        engine = engine_of(llm)
+        pools = [*engine._scheduler.store.pools, *engine._speculator.proposer.store.pools]
+        replay = 32 * engine._backend.footprint.replay_row_bytes
+        assert llm.plan.cache == replay + sum(pool.capacity * pool.unit_bytes for pool in pools)
         assert llm.plan.total <= memory
     with pytest.raises(errors.MemoryBudgetError):
         model.llm(draft=draft.folder, context=512, memory=zoo.tight_memory(model, 512))
 
 
-def test_auto_looks_up_only_where_that_changes_no_bit():
+def test_auto_drafts_only_where_that_changes_no_bit():
     options = dict(max_new_tokens=40, logit_bias={7: 100})
     for backend, drafts in (("native", True), ("torch", False)):
         with tiny("llama").llm(backend=backend) as llm:

@@ -1,4 +1,4 @@
-"""draft="mtp": the output is as without drafts, and each guess is the one that the head defines."""
+"""draft="mtp": the output is as without drafts, and the drafts are those of the head."""
 
 from dataclasses import replace
 
@@ -8,12 +8,13 @@ import pytest
 from tests.support.decoding import assert_nothing_leaked
 from tests.support.devices import DEVICES
 from tests.support.drafts import eager
-from tests.support.mtp import NAMES, checking_guesses, headed
+from tests.support.engines import engine_of
+from tests.support.mtp import NAMES, checking_drafts, headed
 from tests.support.zoo import random_ids, tight_memory, tiny
 from unpad import errors
 from unpad.checkpoint import open_checkpoint
 from unpad.config import EngineConfig
-from unpad.frontend.draft_models import load_with_head
+from unpad.frontend.draft_models import load_with_mtp
 from unpad.frontend.planning import plan_engine
 from unpad.ragged import PAGE_TOKENS
 
@@ -28,14 +29,14 @@ def outputs(llm, prompts, **options):
 
 def plan(model, **arguments):
     settings = EngineConfig(**{"threads": 1, **arguments})
-    return plan_engine(load_with_head(settings, open_checkpoint(model.folder)), settings)
+    return plan_engine(load_with_mtp(settings, open_checkpoint(model.folder)), settings)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_tokens_and_logprobs_are_the_same_bits_as_without_drafts(name):
     peer = headed(name)
     with peer.llm(draft=None) as plain, eager(peer.llm(draft="mtp", step_tokens=21), 8) as llm:
-        with checking_guesses(llm, peer):
+        with checking_drafts(llm, peer):
             for options in (GREEDY, SAMPLED):
                 assert outputs(llm, EDGES, **options) == outputs(plain, EDGES, **options)
         assert 0 < llm.stats.accepted < llm.stats.drafted
@@ -49,7 +50,7 @@ def test_tokens_and_logprobs_are_the_same_bits_as_without_drafts(name):
 def test_forks_and_prefix_hits_carry_the_heads_state(length):
     peer, prompt, options = headed("qwen3_5"), random_ids(length), dict(SAMPLED, max_new_tokens=6)
     with peer.llm(draft=None) as plain, eager(peer.llm(draft="mtp"), 6) as llm:
-        with checking_guesses(llm, peer):
+        with checking_drafts(llm, peer):
             forked = dict(options, num_return_sequences=3, top_k=0, temperature=2.0)
             assert outputs(llm, [prompt], **forked) == outputs(plain, [prompt], **forked)
             # The cached prefix ends before a token that now differs, and then after an answer.
@@ -62,15 +63,15 @@ def test_forks_and_prefix_hits_carry_the_heads_state(length):
         assert_nothing_leaked(llm)
 
 
-def test_a_preempted_sequence_guesses_as_before():
+def test_a_preempted_sequence_drafts_as_before():
     peer, prompts = headed("qwen3_5"), [random_ids(27, seed) for seed in range(3)]
     options = dict(SAMPLED, max_new_tokens=14)
     with peer.llm(draft=None) as plain:
         expected = outputs(plain, prompts, **options)
     with eager(peer.llm(draft="mtp", context=64), 6) as llm:
-        pages = llm._engine._scheduler.store.pages[0]
+        pages = engine_of(llm)._scheduler.store.pages[0]
         pages.capacity = 5  # three sequences start on a page each, and all need a second
-        with checking_guesses(llm, peer):
+        with checking_drafts(llm, peer):
             assert outputs(llm, prompts, **options) == expected
         assert llm.stats.preemptions and llm.stats.accepted
         assert_nothing_leaked(llm)
@@ -78,14 +79,14 @@ def test_a_preempted_sequence_guesses_as_before():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", NAMES)
-def test_the_torch_back_end_guesses_the_same(name, device):
+def test_the_torch_back_end_drafts_the_same(name, device):
     peer, options = headed(name), dict(max_new_tokens=7, temperature=0.7, seed=1)
     settings = dict(backend="torch", device=device, dtype="float32", context=64, draft="mtp")
-    with eager(peer.llm(**settings, memory="2GiB"), 6) as llm, checking_guesses(llm, peer, 2e-3):
+    with eager(peer.llm(**settings, memory="2GiB"), 6) as llm, checking_drafts(llm, peer, 2e-3):
         found = llm.generate(EDGES[:3], **options, num_return_sequences=2)
-        # Steps without drafts run in static buffers, with a filler row, and must feed the head too.
+        # Steps without drafts run in static buffers, with padding, and must feed the head too.
         refusals = iter([False] * 4)
-        llm._engine._drafting.pacer.may_draft = lambda *_, **__: next(refusals, True)
+        engine_of(llm)._speculator.costs.may_draft = lambda *_, **__: next(refusals, True)
         llm.generate(EDGES[1:], max_new_tokens=10)
         assert llm.stats.filler_rows
     with peer.llm(draft=None) as plain:
@@ -96,7 +97,7 @@ def test_the_torch_back_end_guesses_the_same(name, device):
 def test_a_gguf_file_drafts_and_so_do_quantised_weights_and_caches():
     peer = headed("qwen3_5_moe")
     file = replace(peer, folder=peer.gguf())
-    with eager(file.llm(draft="mtp"), 3) as llm, checking_guesses(llm, peer):
+    with eager(file.llm(draft="mtp"), 3) as llm, checking_drafts(llm, peer):
         llm.generate(EDGES[1], **GREEDY)
     small = dict(quant="q8_0", kv_dtype="q8_0", threads=2)
     with file.llm(draft=None, **small) as plain, eager(file.llm(draft="mtp", **small), 4) as llm:

@@ -4,30 +4,30 @@ from hypothesis import strategies as st
 from unpad.engine.speculative.ngram import NgramProposer
 
 
-def guesses(prompt, written, most=4):
-    lookup = NgramProposer(prompt)
-    return [token for token, _ in lookup.guesses(most)] if lookup.follow(written) else []
+def draft(prompt, output, most=4):
+    ngrams = NgramProposer(prompt)
+    return [token for token, _ in ngrams.propose(most)] if ngrams.update(output) else []
 
 
 def test_the_longest_match_wins_and_then_the_latest():
-    assert guesses([1, 2, 3, 4, 5, 9, 2, 6, 7], [1, 2], 3) == [3, 4, 5]
-    assert guesses([2, 3, 2, 6, 7], [2], 2) == [6, 7]
-    assert guesses([1, 2, 3], [4]) == []
+    assert draft([1, 2, 3, 4, 5, 9, 2, 6, 7], [1, 2], 3) == [3, 4, 5]
+    assert draft([2, 3, 2, 6, 7], [2], 2) == [6, 7]
+    assert draft([1, 2, 3], [4]) == []
 
 
-def test_a_loop_goes_round_again():
-    assert guesses([9, 1, 2], [1, 2], 5) == [1, 2, 1, 2, 1]
+def test_a_loop_repeats():
+    assert draft([9, 1, 2], [1, 2], 5) == [1, 2, 1, 2, 1]
 
 
 def test_any_id_can_be_looked_up():
-    assert guesses([0, 0xD800, 0xDC00, 262_143, 5_000_000], [0], 3) == [0xD800, 0xDC00, 262_143]
+    assert draft([0, 0xD800, 0xDC00, 262_143, 5_000_000], [0], 3) == [0xD800, 0xDC00, 262_143]
 
 
-def test_after_an_edit_the_quotation_resumes_where_it_was_left():
-    lookup = NgramProposer([1, 2, 3, 4, 5, 50, 7, 8, 9, *range(100, 200), 7, 30])
-    for written in ([1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 51], [1, 2, 3, 4, 5, 51, 7]):
-        lookup.follow(written)
-    assert [token for token, _ in lookup.guesses(2)] == [8, 9]
+def test_after_an_edit_copying_resumes_where_it_was_left():
+    ngrams = NgramProposer([1, 2, 3, 4, 5, 50, 7, 8, 9, *range(100, 200), 7, 30])
+    for output in ([1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 51], [1, 2, 3, 4, 5, 51, 7]):
+        ngrams.update(output)
+    assert [token for token, _ in ngrams.propose(2)] == [8, 9]
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)
@@ -35,18 +35,18 @@ def test_after_an_edit_the_quotation_resumes_where_it_was_left():
     prompt=st.lists(st.integers(0, 2), min_size=1, max_size=12),
     steps=st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=3), max_size=4),
 )
-def test_the_guess_followed_a_longest_match_however_the_tokens_arrive(prompt, steps):
-    lookup, written = NgramProposer(prompt), []
+def test_the_draft_followed_a_longest_match_however_the_tokens_arrive(prompt, steps):
+    ngrams, output = NgramProposer(prompt), []
     for step in steps:
-        written += step
-        text = prompt + written
+        output += step
+        text = prompt + output
         matches = [
             (length, text[end])
             for end in range(len(text))
             for length in range(1, end + 1)
             if text[end - length : end] == text[-length:]
         ]
-        assert lookup.follow(written) == bool(matches)
+        assert ngrams.update(output) == bool(matches)
         if matches:
-            [(token, _)] = lookup.guesses(1)
+            [(token, _)] = ngrams.propose(1)
             assert (max(matches)[0], token) in matches

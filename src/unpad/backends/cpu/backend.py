@@ -1,11 +1,11 @@
 """Runs a step as one native call, without the GIL."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
 from unpad import _native, machine
-from unpad.backends.base import Footprint, SampleOutput, SampleParams, TopK
+from unpad.backends.base import Footprint, SampleOutput, SampleParams, StepOutput, TopK
 from unpad.backends.cpu.lowering import Lowering
 from unpad.errors import MemoryBudgetError, OptionError
 from unpad.models import Model
@@ -13,6 +13,11 @@ from unpad.ragged import RaggedBatch, Replay, StateMap
 
 
 class NativeBackend:
+    batch_invariant = True
+    overlaps = False
+    padding_rows = 0
+    failure = None
+
     def __init__(
         self,
         model: Model,
@@ -77,32 +82,24 @@ class NativeBackend:
         self._mtp_program = lowering.mtp_program(program)
         self.program, self._processor = program, processor
 
-    def run(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
-    ) -> list[SampleOutput] | None:
-        return self._run(self.program, batch, state, readouts)
-
-    def run_mtp(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
-    ) -> list[SampleOutput]:
-        readings = self._run(self._mtp_program, batch, state, readouts)
-        assert readings is not None, "nothing interrupts it"
-        return readings
-
-    def _run(
-        self, program: Any, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
-    ) -> list[SampleOutput] | None:
+    def launch(
+        self,
+        graph: str,
+        batch: RaggedBatch,
+        state: StateMap,
+        params: Sequence[SampleParams],
+        *,
+        fed: bool = False,
+    ) -> Callable[[], StepOutput]:
+        program = self.program if graph == "main" else self._mtp_program
         start = perf_counter()
-        answers = program.run(batch, state, readouts)
+        rows = program.run(batch, state, params)
         self.seconds += perf_counter() - start
-        if answers is None:
-            return None
-        return [
-            SampleOutput(
-                token, logprob, likeliest and TopK(*likeliest), best and TopK(*best), *rest
-            )
-            for token, logprob, likeliest, best, *rest in answers
+        samples = [
+            SampleOutput(token, logprob, top and TopK(*top), best and TopK(*best), *rest)
+            for token, logprob, top, best, *rest in rows or ()
         ]
+        return lambda: StepOutput(samples, interrupted=rows is None)
 
     def replay(self, replays: Sequence[Replay]) -> None:
         start = perf_counter()

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from unpad import machine
-from unpad.backends.base import SampleOutput, SampleParams
+from unpad.backends.base import SampleOutput, SampleParams, StepOutput
 from unpad.backends.torch import worker
 from unpad.backends.torch.communicator import Command, Communicator, flatten_step
 from unpad.backends.torch.device import Device, check_gpus
@@ -24,6 +24,8 @@ from unpad.sizes import show_bytes
 
 
 class TorchBackend:
+    batch_invariant = False
+
     def __init__(self, model: Model, source: str, options: TorchConfig, memory: int | None) -> None:
         """With `memory`, the footprint needs no GPU, so a plan can be made on any machine."""
         self._launched = launched = TorchrunEnv.find(options.ranks)
@@ -37,7 +39,7 @@ class TorchBackend:
         self._latest: list[Sampler] = []
         self.runner: ModelRunner | None = None
         self.seconds = 0.0
-        self.filler_rows = 0
+        self.padding_rows = 0
         self.overlaps = options.gpu is not None
         self.footprint = self._rank.footprint(memory or self._available(self._open_device()))
         self._describe("cpu" if options.gpu is None else f"cuda:{options.gpu}")
@@ -72,40 +74,35 @@ class TorchBackend:
             raise
         self.seconds = 0.0
 
-    def run(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
-    ) -> list[SampleOutput]:
-        return self.start(batch, state, readouts)()
+    @property
+    def failure(self) -> str | None:
+        return crew.failure if (crew := self._crew) else None
 
-    def start(
+    def launch(
         self,
+        graph: str,
         batch: RaggedBatch,
         state: StateMap,
-        readouts: Sequence[SampleParams],
+        params: Sequence[SampleParams],
         *,
         fed: bool = False,
-    ) -> Callable[[], list[SampleOutput]]:
+    ) -> Callable[[], StepOutput]:
         runner = self.runner
         assert runner
         with self._guarded(), runner.device.active():
-            self._tell(Command.FED_STEP if fed else Command.STEP, flatten_step(batch, state))
-            tokens = torch.cat([it.tokens for it in self._latest]).clamp_(min=0) if fed else None
-            reductions, filler_rows = runner.launch(batch, state, readouts, tokens)
+            if graph == "main":
+                self._tell(Command.FED_STEP if fed else Command.STEP, flatten_step(batch, state))
+                tokens = (
+                    torch.cat([it.tokens for it in self._latest]).clamp_(min=0) if fed else None
+                )
+                samplers, padding_rows = runner.launch(batch, state, params, tokens)
+                self._latest = samplers
+                self.padding_rows += padding_rows
+            else:
+                self._tell(Command.MTP_STEP, flatten_step(batch, state))
+                samplers = runner.launch_mtp(batch, state, params)
             done = runner.device.mark()
-        self._latest = reductions
-        self.filler_rows += filler_rows
-        return lambda: self._readings(reductions, done)
-
-    def run_mtp(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
-    ) -> list[SampleOutput]:
-        runner = self.runner
-        assert runner
-        with self._guarded(), runner.device.active():
-            self._tell(Command.MTP_STEP, flatten_step(batch, state))
-            reductions = runner.launch_mtp(batch, state, readouts)
-            done = runner.device.mark()
-        return self._readings(reductions, done)
+        return lambda: StepOutput(self._readings(samplers, done))
 
     def replay(self, replays: Sequence[Replay]) -> None:
         assert self.runner

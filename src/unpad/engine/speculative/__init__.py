@@ -1,1 +1,1 @@
-"""Several tokens a step: guesses run as further rows, and those that the model agrees with stay."""
+"""Speculative decoding: draft tokens run as extra rows, and the model verifies them."""

@@ -1,10 +1,10 @@
-"""How often each kind of guess has been right lately."""
+"""How often draft tokens have been accepted lately, in buckets of similar confidence."""
 
 from collections.abc import Sequence
 
 
 class AcceptanceRate:
-    """Running means, which start from `rates` as if those were `weight` outcomes each."""
+    """Moving averages over about `memory` outcomes. The first `rates` count as `weight` each."""
 
     __slots__ = ("_counts", "_memory", "_parent", "rates")
 
@@ -20,14 +20,14 @@ class AcceptanceRate:
         self._memory = memory
         self._parent = parent
 
-    def for_a_sequence(self, weight: int) -> "AcceptanceRate":
-        """Starts from what all sequences have shown, follows its own quickly, and reports back."""
-        odds = AcceptanceRate(self.rates, memory=48, parent=self)
-        odds._counts = [min(count, weight) for count in self._counts]
-        return odds
+    def for_sequence(self, weight: int) -> "AcceptanceRate":
+        """One sequence's rates. They start from these, adapt faster, and update these too."""
+        own = AcceptanceRate(self.rates, memory=48, parent=self)
+        own._counts = [min(count, weight) for count in self._counts]
+        return own
 
-    def record(self, kind: int, right: bool) -> None:
-        count = self._counts[kind] = min(self._counts[kind] + 1, self._memory)
-        self.rates[kind] += (right - self.rates[kind]) / count
+    def record(self, bucket: int, accepted: bool) -> None:
+        count = self._counts[bucket] = min(self._counts[bucket] + 1, self._memory)
+        self.rates[bucket] += (accepted - self.rates[bucket]) / count
         if self._parent:
-            self._parent.record(kind, right)
+            self._parent.record(bucket, accepted)

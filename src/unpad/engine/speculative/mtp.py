@@ -1,50 +1,44 @@
-"""Guesses with the model's own multi-token-prediction head.
+"""Proposes draft tokens with the model's own multi-token-prediction (MTP) head.
 
-It holds nothing. Every step of the model leaves what the head needs in the sequence's own pages
-(see graph/mtp.py), so it can guess at any time, whatever has been forked, cached or skipped.
+The proposer has no state. Every step of the model stores what the head needs in the sequence's own
+pages (see graph/mtp.py), so forks and prefix hits need no extra work.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
-from unpad.backends.base import SampleOutput, SampleParams
+from unpad.backends.base import Backend, SampleOutput, SampleParams
 from unpad.engine.speculative.proposer import Proposal
-from unpad.ragged import RaggedBatch, StateMap
+from unpad.engine.step import Chunk, launch_step
 from unpad.state import StateStore
 
 
-@runtime_checkable
-class RunsMtp(Protocol):
-    def run_mtp(
-        self, batch: RaggedBatch, state: StateMap, readouts: Sequence[SampleParams]
-    ) -> list[SampleOutput]:
-        """A step of the head alone, of one row for each sequence. It cannot be interrupted.
-
-        It makes the page copies, writes pages at the rows' positions, and leaves slots alone.
-        """
-
-
 @dataclass
-class MtpHead:
-    backend: RunsMtp
+class MtpProposer:
+    backend: Backend
     store: StateStore
     cost: float
 
     def backlog(self, proposal: Proposal) -> int:
         return 0
 
-    def guess(
-        self, proposals: Sequence[Proposal], readouts: Sequence[SampleParams]
+    def propose(
+        self, proposals: Sequence[Proposal], params: Sequence[SampleParams]
     ) -> list[SampleOutput]:
-        batch = RaggedBatch.of(
-            [it.guessed[-1:] or [it.last] for it in proposals],
-            [it.chunk.state.length + len(it.guessed) for it in proposals],
-        )
-        state = self.store.map([it.chunk.state for it in proposals])
-        return self.backend.run_mtp(batch, state, readouts)
+        chunks = [
+            Chunk(
+                it.chunk.state,
+                it.chunk.start + len(it.tokens),
+                it.tokens[-1:] or it.chunk.tokens,
+                [own],
+            )
+            for it, own in zip(proposals, params, strict=True)
+        ]
+        outputs = launch_step(self.backend, self.store, chunks, "mtp")()
+        assert outputs is not None, "only the main graph is interrupted"
+        return [sample for [sample] in outputs]
 
-    def sweep(self) -> None:
+    def release_finished(self) -> None:
         pass
 
     def close(self) -> None:

@@ -1,62 +1,62 @@
-"""A sequence's guesses for one step, and what is asked of a drafter that computes them."""
+"""One sequence's draft for one step, and the interface of a network that proposes draft tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from unpad.backends.base import SampleOutput, SampleParams
 from unpad.decoding.sampling import DraftOutput, Sampling
-from unpad.engine.scheduler import Chunk
+from unpad.engine.scheduler import ScheduledChunk
 from unpad.engine.speculative.acceptance import AcceptanceRate
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Proposal:
-    chunk: Chunk  # of one row: the sequence's last token, at position chunk.state.length
+    chunk: ScheduledChunk  # one row: the sequence's newest token
     policy: Sampling
-    written: int  # tokens of output before this step
-    odds: AcceptanceRate
-    computed: bool = False  # by a guesser, and not looked up
-    guessed: list[int] = field(default_factory=list)
-    kinds: list[int] = field(default_factory=list)  # of each guess, for its odds
-    chances: list[float] = field(default_factory=list)  # that it and all before it are right
-    foresight: DraftOutput | None = None
+    acceptance: AcceptanceRate
+    from_proposer: bool = False  # rather than from an n-gram match
+    tokens: list[int] = field(default_factory=list)
+    buckets: list[int] = field(default_factory=list)  # each token's, in `acceptance`
+    chances: list[float] = field(default_factory=list)  # that a token and all before it are right
 
     @property
-    def last(self) -> int:
-        return self.chunk.branch.tokens[self.written - 1]
+    def generated(self) -> int:
+        """The output's length before this step."""
+        return self.chunk.stop - self.chunk.request.prompt_length
 
-    def chance_with(self, kind: int) -> float:
-        return self.odds.rates[kind] * (self.chances[-1] if self.chances else 1)
+    @cached_property
+    def output(self) -> DraftOutput:
+        return self.policy.start_draft(self.chunk.index, self.chunk.params[0])
 
-    def add(self, token: int, kind: int) -> None:
-        self.chances.append(self.chance_with(kind))
-        self.guessed.append(token)
-        self.kinds.append(kind)
+    def chance_with(self, bucket: int) -> float:
+        return self.acceptance.rates[bucket] * (self.chances[-1] if self.chances else 1)
 
-    def look_ahead(self) -> DraftOutput:
-        self.foresight = self.foresight or self.policy.look_ahead(self.chunk.index)
-        return self.foresight
+    def add(self, token: int, bucket: int) -> None:
+        self.chances.append(self.chance_with(bucket))
+        self.tokens.append(token)
+        self.buckets.append(bucket)
 
 
 class Proposer(Protocol):
-    """A network that guesses one token at a time. Only the engine's thread calls it."""
+    """A draft model or an MTP head. Only the engine's thread calls it."""
 
-    cost: float  # of one round of guesses, in plain steps of the model, until that is measured
+    cost: float  # of one `propose` call, in steps of the model, until that is measured
 
     def backlog(self, proposal: Proposal) -> int:
-        """Earlier tokens that it would have to compute before it could guess."""
+        """How many of the sequence's tokens it must prefill before it can propose."""
 
-    def guess(
-        self, proposals: Sequence[Proposal], readouts: Sequence[SampleParams]
+    def propose(
+        self, proposals: Sequence[Proposal], params: Sequence[SampleParams]
     ) -> Sequence[SampleOutput | None]:
-        """The token after each one's `last` and `guessed`; None where it has no guess this step.
+        """One more draft token for each proposal; None where it has none in this step.
 
-        Within a step, each call has some of the last call's proposals. The model's pages are
-        reserved, and the sequence's own, for `last` and `guessed`.
+        Within a step, each call gets a subset of the previous call's proposals. The model's pages
+        for the chunk's token and the draft so far are allocated, and shared with no other sequence.
         """
 
-    def sweep(self) -> None:
-        """Lets go of what it holds for sequences that have ended."""
+    def release_finished(self) -> None:
+        """Frees what it holds for sequences that have ended."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Refusals, and errors in OpenAI's shape, which is every endpoint's default."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 
 class RequestError(OptionError):
-    """A request that is refused, with the field at fault if there is one."""
+    """A refused request. `param` is the field at fault, if there is one."""
 
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None

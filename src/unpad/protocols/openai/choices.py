@@ -2,20 +2,19 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from unpad.decoding.results import Piece
+from unpad.protocols.base import Json
 from unpad.text import Tokenizer
 
-Json = dict[str, Any]
-
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class TokenLogprob(NamedTuple):
     token: int
     logprob: float | None  # a prompt's first token has none
-    likeliest: dict[int, float]
+    top_logprobs: dict[int, float]
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class TokenFormatter:
         return self.tokenizer.token_bytes(token) if self.tokenizer else b""
 
     def is_silent(self, token: int) -> bool:
-        """Whether it leaves no trace in the text."""
+        """Whether the token is left out of the text."""
         return token in self.end_ids or bool(self.tokenizer and token in self.tokenizer.special)
 
     def name(self, token: int, data: bytes | None = None) -> str:
@@ -39,10 +38,10 @@ class TokenFormatter:
 
 
 class ChatChoice:
-    def __init__(self, index: int, spelling: TokenFormatter, *, clips: bool) -> None:
-        """With `clips`, tokens are listed only as far as the text goes, which a stop may cut."""
+    def __init__(self, index: int, tokens: TokenFormatter, *, clips: bool) -> None:
+        """With `clips`, logprobs cover only the text that is sent, which a stop string may cut."""
         self._index = index
-        self._spelling = spelling
+        self._tokens = tokens
         self._clips = clips
         self._calls_tools = False
         self._unlisted: list[TokenLogprob] = []
@@ -52,7 +51,7 @@ class ChatChoice:
         delta = {"role": "assistant", "content": ""}
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def part(self, piece: Piece) -> Json | None:
+    def delta(self, piece: Piece) -> Json | None:
         delta: Json = {"content": piece.text} if piece.text else {}
         if piece.reasoning:
             delta["reasoning_content"] = piece.reasoning
@@ -88,41 +87,41 @@ class ChatChoice:
         }
 
     def _entries(self, piece: Piece) -> Iterator[Json]:
-        spelling = self._spelling
-        waiting = self._unlisted + [s for s in _scored(piece) if not spelling.is_silent(s.token)]
+        tokens = self._tokens
+        waiting = self._unlisted + [s for s in _scored(piece) if not tokens.is_silent(s.token)]
         self._unlisted = []
         self._unlisted_bytes += len(piece.text.encode())
-        for place, (token, logprob, likeliest) in enumerate(waiting):
-            data = spelling.data(token)
+        for index, (token, logprob, top_logprobs) in enumerate(waiting):
+            data = tokens.data(token)
             if self._clips and len(data) > self._unlisted_bytes:
                 if not piece.finish_reason or not self._unlisted_bytes:
-                    self._unlisted = waiting[place:]
+                    self._unlisted = waiting[index:]
                     return
                 data = data[: self._unlisted_bytes]
             self._unlisted_bytes -= len(data)
-            others = [self._entry(t, spelling.data(t), value) for t, value in likeliest.items()]
+            others = [self._entry(t, tokens.data(t), value) for t, value in top_logprobs.items()]
             yield self._entry(token, data, logprob or 0.0) | {"top_logprobs": others}
 
     def _entry(self, token: int, data: bytes, logprob: float) -> Json:
-        name = self._spelling.name(token, data)
-        return {"token": name, "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(data)}
+        name = self._tokens.name(token, data)
+        return {"token": name, "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(data)}
 
 
 class TextChoice:
     def __init__(
-        self, index: int, spelling: TokenFormatter, echo: tuple[str, list[TokenLogprob]] | None
+        self, index: int, tokens: TokenFormatter, echo: tuple[str, list[TokenLogprob]] | None
     ) -> None:
         self._index = index
-        self._spelling = spelling
+        self._tokens = tokens
         self._echo = echo
-        # Evaluations take the prompt's scores to be all but the last, even if that is an EOS.
+        # With echo, evaluation harnesses drop the last entry, so it must be there even if EOS.
         self._lists_silent = echo is not None
         self._offset = 0
 
     def opening(self) -> Json | None:
         return None
 
-    def part(self, piece: Piece) -> Json | None:
+    def delta(self, piece: Piece) -> Json | None:
         worth_sending = piece.text or piece.finish_reason or piece.logprobs or self._echo
         return self.whole(piece) if worth_sending else None
 
@@ -136,22 +135,22 @@ class TextChoice:
         }
 
     def _table(self, scored: list[TokenLogprob]) -> Json:
-        spelling = self._spelling
+        tokens = self._tokens
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, likeliest in scored:
-            if spelling.is_silent(token) and not self._lists_silent:
+        for token, logprob, top_logprobs in scored:
+            if tokens.is_silent(token) and not self._lists_silent:
                 continue
             top: dict[str, float] | None = None
             if logprob is not None:
-                top, logprob = {}, max(logprob, _IMPOSSIBLE)
-                for other, value in (*likeliest.items(), (token, logprob)):
-                    top.setdefault(spelling.name(other), max(value, _IMPOSSIBLE))
-            table["tokens"].append(spelling.name(token))
+                top, logprob = {}, max(logprob, _MIN_LOGPROB)
+                for other, value in (*top_logprobs.items(), (token, logprob)):
+                    top.setdefault(tokens.name(other), max(value, _MIN_LOGPROB))
+            table["tokens"].append(tokens.name(token))
             table["token_logprobs"].append(logprob)
             table["top_logprobs"].append(top)
             table["text_offset"].append(self._offset)
-            if not spelling.is_silent(token):  # a character counts at its first byte
-                self._offset += sum(byte & 0xC0 != 0x80 for byte in spelling.data(token))
+            if not tokens.is_silent(token):  # a character counts at its first byte
+                self._offset += sum(byte & 0xC0 != 0x80 for byte in tokens.data(token))
         return table
 
 

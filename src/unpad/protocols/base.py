@@ -1,0 +1,105 @@
+"""What the server and batch jobs need of an API's endpoint, and checked request bodies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import pydantic
+
+from unpad.decoding.results import Piece
+from unpad.frontend.client import Client
+from unpad.frontend.request import Request
+from unpad.options import whole_number
+from unpad.protocols.errors import RequestError, error_response
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+
+class Body(pydantic.BaseModel):
+    """A JSON object. Values are never converted to another type, and null means absent."""
+
+    model_config = pydantic.ConfigDict(strict=True, defer_build=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        is_object = isinstance(given, Mapping)
+        return {k: v for k, v in given.items() if v is not None} if is_object else given
+
+    @classmethod
+    def parse(cls, given: object) -> Self:
+        """Raises a RequestError that names the first field at fault."""
+        try:
+            return cls.model_validate(given)
+        except pydantic.ValidationError as invalid:
+            error = invalid.errors()[0]
+        path = ".".join(map(str, error["loc"]))
+        if error["type"] == "value_error":  # one of our own checks, which names the field
+            raise RequestError(str(error["ctx"]["error"]), str(error["loc"][0]))
+        rule = error["msg"].replace("Input should be", "must be").replace("a valid ", "a ")
+        if error["type"] in ("model_type", "dict_type"):
+            rule = "must be a JSON object"
+        cause = (
+            "is required" if error["type"] == "missing" else f"{rule}, not {error['input']!r:.60}"
+        )
+        raise RequestError(f"{path or 'the body'} {cause}", path or None)
+
+
+def whole(low: int, high: int | None = None) -> pydantic.GetPydanticSchema:
+    """For Annotated[int, ...]: a range, with the message that LLM's options give."""
+
+    def check(value: object, info: pydantic.ValidationInfo) -> int:
+        return whole_number(str(info.field_name), value, low, high)
+
+    checked = Annotated[int, pydantic.Field(ge=low, le=high), pydantic.BeforeValidator(check)]
+    return pydantic.GetPydanticSchema(lambda _, handler: handler.generate_schema(checked))
+
+
+class ServerSentEvent(NamedTuple):
+    data: Json | str
+    name: str | None = None
+
+
+class Endpoint(ABC, Generic[T]):
+    """An instance serves one HTTP request, or one line of a batch file.
+
+    After `parse`, the caller runs the requests and calls `response`; or, if `streams` is set, the
+    `stream_*` methods as events come. Any method may take long, or raise an UnpadError.
+    """
+
+    # For the OpenAPI document.
+    body_type: ClassVar[type[Body]]
+    response_type: ClassVar[type[Body]]
+
+    streams = False
+    streams_large_events = False  # so large that formatting one would block the event loop
+    ignored: Sequence[str] = ()  # the body's unknown fields
+
+    def __init__(self, client: Client, model: str, *, may_stream: bool = True) -> None:
+        self.client, self.model, self.may_stream = client, model, may_stream
+
+    @abstractmethod
+    def parse(self, body: object) -> list[Request[T]]: ...
+
+    @abstractmethod
+    def response(self, results: list[T]) -> Json: ...
+
+    def stream_piece(self, index: int, piece: Piece) -> list[ServerSentEvent]:
+        """Request `index` has generated a piece."""
+        return []
+
+    def stream_result(self, index: int, result: T) -> list[ServerSentEvent]:
+        """Request `index` has ended."""
+        return []
+
+    def stream_end(self, results: list[T]) -> list[ServerSentEvent]:
+        return []
+
+    def stream_error(self, error: BaseException) -> list[ServerSentEvent]:
+        return [ServerSentEvent(self.error(error)[1])]
+
+    @staticmethod
+    def error(error: BaseException) -> tuple[int, Json]:
+        """The HTTP status and body."""
+        return error_response(error)

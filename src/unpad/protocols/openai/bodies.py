@@ -1,0 +1,173 @@
+"""OpenAI's request bodies, and what they mean as prompts and generation options."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, SkipValidation
+
+from unpad.decoding.options import OPTIONS
+from unpad.frontend.prompts import Chat, ChatSettings
+from unpad.protocols.base import Body, Json, whole
+from unpad.protocols.errors import RequestError
+from unpad.text.messages import checked_messages
+
+MAX_OUTPUTS = 128  # n, and num_beams
+MAX_TOP_LOGPROBS = 20
+_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+
+_Outputs = Annotated[int, whole(1, MAX_OUTPUTS)]
+_TokenLimit = Annotated[int, whole(-1)]  # other servers' clients send -1 for no limit
+_TopLogprobs = Annotated[int, whole(0, MAX_TOP_LOGPROBS)]
+
+
+class Function(Body):
+    name: str
+    description: str | None = None  # these two in a tool,
+    parameters: Json | None = None
+    arguments: str | None = None  # and this in a call
+
+
+class Tool(Body):
+    """A tool, a call of one, or the choice of one."""
+
+    type: Literal["function"]
+    function: Function
+    id: str | None = None
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Tool] | None = None
+    tool_call_id: str | None = None
+
+
+class NamedSchema(Body):
+    definition: Json = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+    definition: Json | None = Field(None, alias="schema")  # llama.cpp's, with json_object
+
+    def to_schema(self) -> Json | None:
+        if self.type != "json_schema":
+            return None if self.type == "text" else self.definition or {"type": "object"}
+        if self.json_schema is None:
+            path = "response_format.json_schema"
+            raise RequestError(f"{path} must be a JSON object", path)
+        return self.json_schema.definition
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+def _document_options(schema: Json) -> None:
+    for name, (kind, text) in OPTIONS.items():
+        schema["properties"].setdefault(name, {**kind.schema, "description": text})
+
+
+class GenerationBody(Body):
+    """Also takes each of LLM's generation options, by its own name."""
+
+    model_config = ConfigDict(json_schema_extra=_document_options)
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    max_completion_tokens: _TokenLimit | None = None
+    max_tokens: _TokenLimit | None = None
+    max_new_tokens: _TokenLimit | None = None
+    n: _Outputs | None = None
+    num_return_sequences: _Outputs | None = None
+    num_beams: _Outputs | None = None
+    response_format: ResponseFormat | None = None
+
+    def options(self, given: Json, default_tokens: int | None = None) -> Json:
+        options = {name: value for name in OPTIONS if (value := given.get(name)) is not None}
+        limits = self.max_completion_tokens, self.max_tokens, self.max_new_tokens, default_tokens
+        limit = next((limit for limit in limits if limit is not None), -1)
+        options["max_new_tokens"] = None if limit == -1 else limit
+        if options.get("top_k") == -1:
+            options["top_k"] = 0
+        if isinstance(stop := options.get("stop"), str | list):  # clients send "" for no stop
+            options["stop"] = [s for s in ([stop] if isinstance(stop, str) else stop) if s != ""]
+        if self.response_format and (schema := self.response_format.to_schema()) is not None:
+            if "json_schema" in options:
+                message = "give response_format or json_schema, not both"
+                raise RequestError(message, "response_format")
+            options["json_schema"] = schema
+        count = options["num_return_sequences"] = self.n or self.num_return_sequences or 1
+        filters = options.keys() & {"top_p", "top_k", "min_p"}
+        if (self.num_beams or 1) == 1 and (count > 1 or filters):
+            options.setdefault("do_sample", True)
+            if count > 1 and (options.get("temperature") == 0 or options["do_sample"] is False):
+                options |= {"do_sample": True, "temperature": 1.0, "top_k": 1}  # n greedy answers
+        return options
+
+
+class ConversationBody(Body):
+    # The frontend checks messages and tools, as it does for LLM.chat.
+    messages: list[SkipValidation[Message]]
+    tools: list[SkipValidation[Tool]] | None = None
+    tool_choice: SkipValidation[Literal["auto", "none", "required"] | Tool | None] = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json | None = None
+
+    def chat(self) -> Chat:
+        arguments, thinking = dict(self.chat_template_kwargs or {}), None
+        if self.reasoning_effort is not None:
+            arguments.setdefault("reasoning_effort", self.reasoning_effort)
+            thinking = None if "enable_thinking" in arguments else self.reasoning_effort != "none"
+        tools: Any = self.tools or None
+        choice: Any = self.tool_choice
+        settings = ChatSettings(tools, thinking, arguments, choice, self.parallel_tool_calls)
+        return Chat(_with_one_system_message(self.messages), settings)
+
+
+class ChatBody(GenerationBody, ConversationBody):
+    logprobs: bool = False
+    top_logprobs: _TopLogprobs = 0
+
+    def options(self, given: Json, default_tokens: int | None = None) -> Json:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        return super().options(given) | {"logprobs": self.top_logprobs if self.logprobs else None}
+
+
+class CompletionBody(GenerationBody):
+    prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]]
+    logprobs: _TopLogprobs | bool | None = None
+    echo: bool = False
+    suffix: str | None = None
+
+    def prompts(self) -> list[Any]:
+        if self.prompt == []:
+            raise RequestError("prompt is an empty list", "prompt")
+        if self.suffix:
+            message = "suffix is not supported: write the model's own infill tokens"
+            raise RequestError(message, "suffix")
+        if isinstance(self.prompt, list) and isinstance(self.prompt[0], str | list):
+            return self.prompt
+        return [self.prompt]
+
+    def options(self, given: Json, default_tokens: int | None = _COMPLETION_TOKENS) -> Json:
+        return super().options(given, default_tokens)
+
+
+def _with_one_system_message(messages: list[Any]) -> list[Any]:
+    """Many templates take one system message, first. Agents send several, some as `developer`."""
+    if not messages:
+        raise RequestError("messages is empty", "messages")
+    checked = checked_messages(messages)  # first, so that errors count messages as they were sent
+    system = [m["content"] for m in checked if m["role"] in ("system", "developer")]
+    others = [{"content": None, **m} for m in checked if m["role"] not in ("system", "developer")]
+    return [{"role": "system", "content": "\n\n".join(system)}, *others] if system else others

@@ -1,0 +1,34 @@
+"""Adds the endpoints' bodies to an OpenAPI document."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from unpad.protocols.base import Body, Endpoint, Json
+from unpad.protocols.openai.responses import Error
+
+
+def describe(document: Json, endpoints: Mapping[str, type[Endpoint[Any]]]) -> Json:
+    types: list[type[Body]] = [Error]
+    types += (it for e in endpoints.values() for it in (e.body_type, e.response_type))
+    _, schemas = models_json_schema(
+        [(it, "validation") for it in types], ref_template="#/components/schemas/{model}"
+    )
+
+    def content(body: type[Body]) -> Json:
+        return {"application/json": {"schema": schemas["$defs"][body.__name__]}}
+
+    document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    for path, endpoint in endpoints.items():
+        events: Json = (
+            {"text/event-stream": {}} if "stream" in endpoint.body_type.model_fields else {}
+        )
+        document["paths"][path]["post"] |= {
+            "requestBody": {"required": True, "content": content(endpoint.body_type)},
+            "responses": {
+                "200": {"description": "OK", "content": content(endpoint.response_type) | events},
+                "4XX": {"description": "The request is refused", "content": content(Error)},
+            },
+        }
+    return document
