@@ -93,9 +93,14 @@ LARGE = {
 
 
 def model_of(block, width=48):
-    g, generator = Builder(), np.random.default_rng(0)
+    g = Builder()
     x = g.embed("embed", VOCAB, width)
     graph = g.head("head", g.add(x, block(g, x)), VOCAB, tied=False, cap=30.0)
+    return Model({}, graph, random_sources(graph), 4096)
+
+
+def random_sources(graph):
+    generator = np.random.default_rng(0)
 
     def source(weight):
         spread = 1 if weight.name == "embed.weight" else weight.shape[-1] ** -0.5
@@ -103,7 +108,7 @@ def model_of(block, width=48):
         rows = values.reshape(weight.outputs if weight.is_matrix else 1, -1).view(np.uint8)
         return WeightSource(weight, "f32", lambda: lambda start, stop: rows[start:stop])
 
-    return Model({}, graph, {weight: source(weight) for weight in graph.find(Weight)}, 4096)
+    return {weight: source(weight) for weight in graph.find(Weight)}
 
 
 def run_steps(model, length, **options):

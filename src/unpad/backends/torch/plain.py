@@ -66,6 +66,7 @@ class ReferenceKernels:
         slopes: Tensor | None,
         queries: Tensor,
         angles: Tensor | None,
+        full: bool = False,
     ) -> Tensor:
         heads, _, _, size = pages.keys.shape
         table, result = step.tables[pages.group], torch.zeros_like(queries)
@@ -77,6 +78,9 @@ class ReferenceKernels:
             positions = rows.positions[row : row + count]
             first = first_page_seen(int(positions[0]), pages.window)
             length, start = int(positions[-1]) + 1, int(table.offsets[rows.sequences[row]])
+            if full:
+                last_row = step.offsets[rows.sequences[row] + 1] - 1
+                length = int(step.rows[Rows.TOKENS].positions[last_row]) + 1
             if table.pages[start + first] == NOWHERE:
                 continue
             held = table.pages[start + first : start + pages_for(length)]
@@ -87,13 +91,15 @@ class ReferenceKernels:
                 wanted = pages_for(min(step.context, pages.window or step.context))
                 held = torch.cat([held, held[:1].expand(max(wanted - len(held), 0))])
             parts = held.split(part_pages)
-            ahead = torch.arange(len(held) * PAGE_TOKENS) + first * PAGE_TOKENS - positions[:, None]
+            keys = torch.arange(len(held) * PAGE_TOKENS, device=held.device) + first * PAGE_TOKENS
+            ahead = keys - positions[:, None]
             q = queries[row : row + count].unflatten(1, (heads, -1, size)).permute(1, 2, 0, 3)
             q = q.flatten(1, 2)
             scores = torch.cat([q @ _gather(pages.keys, part).mT for part in parts], -1)
             scores = scores.view(-1, *ahead.shape) * scale
-            scores = scores if slopes is None else scores + slopes[:, None, None] * ahead
+            scores = scores if slopes is None else scores - slopes[:, None, None] * ahead.abs()
             unseen = (ahead > 0) | (ahead <= -pages.window) if pages.window else ahead > 0
+            unseen = keys >= length if full else unseen
             weights = scores.masked_fill_(unseen, -torch.inf).softmax(-1)
             shares = weights.view(heads, q.shape[1], -1).split(part_pages * PAGE_TOKENS, -1)
             mixed, written = q.new_zeros(q.shape), length - first * PAGE_TOKENS

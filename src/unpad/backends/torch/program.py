@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Protocol
 
@@ -22,8 +23,11 @@ from unpad.ragged import PAGE_TOKENS
 # Called with the step, then the node's inputs.
 Call = Callable[..., Tensor | None]
 
+HEAD_INPUT = "lm_head.input"  # among a program's outputs: what `Program.logits` takes
+
 # These may return their input's own memory.
-_VIEWS = (ops.Slice, ops.SliceHeads, ops.SelectRows)
+_VIEWS = (ops.Input, ops.Slice, ops.SliceHeads, ops.SelectRows)
+_PLAIN = ReferenceKernels()
 _SCANS = (ops.SelectiveScan, ops.Mamba2Scan, ops.GatedDeltaRule)
 
 
@@ -56,10 +60,17 @@ class Program:
         self._ranks, self._device = ranks, device
         self._consumers, self._producers = graph.consumers(), graph.producers()
         self._ring: dict[Call, list[Tensor]] = {}  # each recurrent op's kept inputs
-        *body, head = graph.nodes
-        assert isinstance(head.op, ops.LMHead)
-        self._head, self._head_matrix = head.op, weights.matrix(head.op.weight)
-        self._result = head.inputs[0]
+        self._outputs: dict[str, Value] = {}
+        body = []
+        for node in graph.nodes:
+            if isinstance(node.op, ops.LMHead):
+                self._head, self._head_matrix = node.op, weights.matrix(node.op.weight)
+                self._outputs[HEAD_INPUT] = node.inputs[0]
+            elif isinstance(node.op, ops.Output):
+                self._outputs[node.op.name] = node.inputs[0]
+            else:
+                body.append(node)
+        self._returned = set(self._outputs.values())
         self._instructions = [
             _Instruction(
                 self._bind_recurrent(node)
@@ -67,7 +78,7 @@ class Program:
                 else self._bind(node),
                 node.inputs,
                 node.output,
-                tuple({value for value in node.inputs if self._consumers[value][-1] is node}),
+                tuple({v for v in node.inputs if self._consumers[v][-1] is node} - self._returned),
             )
             for node in body
         ]
@@ -78,16 +89,21 @@ class Program:
             if instruction.output is None or instruction.output.rows is Rows.TOKENS
         ]
 
-    def run(self, step: Step) -> Tensor:
-        """The head's input."""
+    def run(self, step: Step) -> dict[str, Tensor]:
+        """The output rows of each named output, and of HEAD_INPUT, in the model's dtype."""
         values: dict[Value | None, Tensor | None] = {}
         wanted = step.output_rows is None or len(step.output_rows)
         for it in self._instructions if wanted else self._without_outputs:
             values[it.output] = it.call(step, *[values[value] for value in it.inputs])
             for value in it.dead:
                 del values[value]
-        result = values.get(self._result)
-        return self._head_matrix[:0] if result is None else result
+        outputs = {}
+        for name, value in self._outputs.items():
+            x = values.get(value)
+            if x is None:
+                x = step.tokens.new_empty((0, value.width), dtype=self._weights.dtype)
+            outputs[name] = x if value.rows is Rows.OUTPUTS else _select(step, x)
+        return outputs
 
     def logits(self, x: Tensor) -> Tensor:
         return reference.cap_logits(self._head, self._kernels.logits(x, self._head_matrix))
@@ -110,6 +126,10 @@ class Program:
         k, weights = self._kernels, self._weights
         rows = node.output.rows if node.output else Rows.TOKENS
         match op := node.op:
+            case ops.Input() if rows is Rows.TOKENS:
+                return lambda step: step.inputs[op.name].to(weights.dtype)
+            case ops.Input():
+                return lambda step: _select(step, step.inputs[op.name]).to(weights.dtype)
             case ops.Embed():
                 return self._embed(op, rows)
             case ops.Projection():
@@ -135,7 +155,7 @@ class Program:
                 pages, half = self._pools.caches[op.cache], node.inputs[0].width // 2
                 return lambda step, x: k.write_cache(step, pages, x[:, :half], x[:, half:], None)
             case ops.LoadHidden():
-                pages, dtype = self._pools.caches[op.cache], self._head_matrix.dtype
+                pages, dtype = self._pools.caches[op.cache], weights.dtype
                 return lambda step: _load_hidden(step, rows, pages).to(dtype)
             case ops.SelectRows():
                 return lambda step, x: _select(step, x)
@@ -151,7 +171,8 @@ class Program:
             case ops.Attend():
                 pages = self._pools.caches[op.cache]
                 slopes = self._floats(op.alibi_slopes) if op.alibi_slopes else None
-                return lambda step, queries, angles=None: k.attend(
+                attend = k.attend if op.kind == "causal" else partial(_PLAIN.attend, full=True)
+                return lambda step, queries, angles=None: attend(
                     step, step.rows[rows], pages, op.scale, slopes, queries, angles
                 )
             case ops.CausalConv():
@@ -185,7 +206,9 @@ class Program:
         """Whether a projection's residual dies with it, and shares its memory with nothing."""
         residual = node.inputs[-1]
         users = [self._producers[residual], *self._consumers[residual]]
-        private = not any(isinstance(user.op, _VIEWS) for user in users)
+        private = residual not in self._returned and not any(
+            isinstance(user.op, _VIEWS) for user in users
+        )
         return private and users[-1] is node and residual is not node.inputs[0]
 
     def _floats(self, values: tuple[float, ...]) -> Tensor:
@@ -249,9 +272,13 @@ def row_bytes(graph: Graph, dtype: torch.dtype) -> int:
     """The most that is live at once for each row of a step."""
     buffers: dict[Value, Buffer] = {}
     passing = []
-    for now, node in enumerate(graph.nodes[:-1]):
+    for now, node in enumerate(graph.nodes):
+        returned = isinstance(node.op, ops.LMHead | ops.Output)
         for value in node.inputs:
-            buffers[value].last_use = now
+            last_use = len(graph.nodes) if returned else now
+            buffers[value].last_use = max(buffers[value].last_use, last_use)
+        if returned:
+            continue
         if node.output and isinstance(node.op, ops.Slice):
             buffers[node.output] = buffers[node.inputs[0]]
         elif node.output:

@@ -120,7 +120,12 @@ class Rank:
             result = torch.empty(self._most_rows, width, dtype=self.dtype, device=device.place)
             buckets = Buckets(options.bucket_size, context, self._most_rows, self._windows)
             static = CudaGraphRunner(
-                code.run, result, buckets, state.counts, options.max_graphs, device
+                lambda step: code.run(step)[program.HEAD_INPUT],
+                result,
+                buckets,
+                state.counts,
+                options.max_graphs,
+                device,
             )
         return ModelRunner(head, code, static, state, kernels, device, link, self._model.vocab_size)
 
@@ -163,7 +168,7 @@ class ModelRunner:
             step = ragged_step(batch, state, self.device)
             if tokens is not None:
                 step.tokens.copy_(tokens)
-            hidden = self.program.run(step)
+            hidden = self.program.run(step)[program.HEAD_INPUT]
         rows = len(batch.output_rows)
         return self._read_out(hidden, rows, readouts), len(hidden) - rows
 
@@ -172,7 +177,7 @@ class ModelRunner:
     ) -> list[Sampler]:
         assert self.mtp
         self._copy_pages(state)
-        hidden = self.mtp.run(ragged_step(batch, state, self.device))
+        hidden = self.mtp.run(ragged_step(batch, state, self.device))[program.HEAD_INPUT]
         return self._read_out(hidden, len(batch.output_rows), readouts)
 
     def _copy_pages(self, state: StateMap) -> None:

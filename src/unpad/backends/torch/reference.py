@@ -24,14 +24,26 @@ FUNCTIONS: Mapping[ops.Function, Callable[[Tensor], Tensor]] = {
 
 
 def run_reference(graph: Graph, weights: Mapping[str, Tensor], batch: RaggedBatch) -> Tensor:
-    """The last node's value. Weights go by name, in transformers' shapes."""
-    reference = _Reference(weights, batch)
-    values: dict[Value | None, Tensor | None] = {}
+    """The logits. Weights go by name, in transformers' shapes."""
+    return reference_outputs(graph, weights, batch)["logits"]
+
+
+def reference_outputs(
+    graph: Graph, weights: Mapping[str, Tensor], batch: RaggedBatch
+) -> dict[str, Tensor]:
+    """The named outputs, and "logits" if the graph has an LM head."""
+    reference, outputs = _Reference(weights, batch), {}
+    values: dict[Value | None, Tensor] = {}
     for node in graph.nodes:
-        values[node.output] = reference.run(node, *(values[value] for value in node.inputs))  # type: ignore[arg-type]
-    result = values[graph.nodes[-1].output]
-    assert result is not None
-    return result
+        inputs = [values[value] for value in node.inputs]
+        if isinstance(node.op, ops.Output):
+            selected = node.inputs[0].rows is Rows.OUTPUTS
+            outputs[node.op.name] = inputs[0] if selected else inputs[0][batch.output_rows]
+        elif (result := reference.run(node, *inputs)) is not None:
+            values[node.output] = result
+            if isinstance(node.op, ops.LMHead):
+                outputs["logits"] = result
+    return outputs
 
 
 def norm(op: ops.Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -81,7 +93,7 @@ def cap_logits(op: ops.LMHead, logits: Tensor) -> Tensor:
 
 class _Reference:
     def __init__(self, weights: Mapping[str, Tensor], batch: RaggedBatch) -> None:
-        self._weights = weights
+        self._weights, self._inputs = weights, batch.inputs
         self._tokens = torch.tensor(batch.tokens).long()
         self._positions = torch.tensor(batch.positions).long()
         self._spans = list(pairwise(batch.offsets.tolist()))
@@ -95,6 +107,8 @@ class _Reference:
     def run(self, node: Node, *inputs: Tensor) -> Tensor | None:
         rows = self._rows[node.output.rows if node.output else Rows.TOKENS]
         match op := node.op:
+            case ops.Input():
+                return torch.tensor(self._inputs[op.name])[rows]
             case ops.Embed():
                 index = self._tokens if op.index == "tokens" else self._positions
                 return self._weights[op.table.name][index[rows]]
@@ -184,10 +198,11 @@ class _Reference:
         slopes = torch.tensor(op.alibi_slopes or (0.0,) * heads)[:, None]
         results = [queries[:0]]
         for query, row in zip(queries, rows.tolist(), strict=True):
-            start = next(start for start, stop in self._spans if row < stop)
+            start, stop = next(span for span in self._spans if row < span[1])
             seen = slice(max(start, row + 1 - (op.cache.window or row + 1)), row + 1)
+            seen = slice(start, stop) if op.kind == "full" else seen
             scores = torch.einsum("hd,khd->hk", query.view(heads, size), keys[seen]) * op.scale
-            scores = scores + slopes * (torch.arange(seen.start, seen.stop) - row)
+            scores = scores - slopes * (torch.arange(seen.start, seen.stop) - row).abs()
             mixed = torch.einsum("hk,khd->hd", scores.softmax(-1), values[seen])
             results.append(mixed.reshape(1, -1))
         return torch.cat(results)

@@ -1,7 +1,7 @@
 """A step's indices on the device. They travel as one array, whose parts start on 16 bytes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
@@ -46,6 +46,7 @@ class Step:
     static: bool = False  # its work depends on its bucket alone
     unbucketed: bool = False  # the benchmarks' baseline: every row reads `context` keys
     replay_rows: Tensor | None = None  # as in ragged.StateMap; None for none
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)  # RaggedBatch.inputs, on the device
 
     @property
     def decodes(self) -> bool:

@@ -62,7 +62,7 @@ class Weights:
         self._sources = sources
         self._parts = parts
         self._device = device
-        self._dtype = dtype
+        self.dtype = dtype
         self._random = random and device.is_gpu
         self._matrices: dict[tuple[Weight, ...], Tensor] = {}  # a tied one is held once
 
@@ -71,7 +71,7 @@ class Weights:
         if weights not in self._matrices:
             heights = [weight.outputs for weight in weights]
             matrix = torch.empty(
-                sum(heights), weights[0].inputs, dtype=self._dtype, device=self._device.place
+                sum(heights), weights[0].inputs, dtype=self.dtype, device=self._device.place
             )
             for weight, rows in zip(weights, matrix.split(heights), strict=True):
                 (self._draw if self._random else self._read)(weight, rows)
@@ -102,7 +102,7 @@ class Weights:
                 self.floats(linear.bias) if linear.bias else matrix.new_zeros(linear.weight.outputs)
                 for linear in op.linears
             ]
-            bias = torch.cat(biases).to(self._dtype)
+            bias = torch.cat(biases).to(self.dtype)
         norm = self.norm(op.norm, matrix.shape[1]) if op.norm else None
         return Projection(op, matrix, bias, norm)
 
