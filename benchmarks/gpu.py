@@ -13,7 +13,10 @@ import sys
 import tempfile
 import threading
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 LLAMA_7B = {
     "model_type": "llama",
@@ -37,16 +40,20 @@ TESTS = ("tests/backends/torch", "tests/nn/test_kernels.py", "tests/nn/test_mode
 ROOT = Path(__file__).parents[1]
 
 
-def load(config, batch, context, **arguments):
+def load(config, batch, context, unbucketed=False, **arguments):
     """With memory for just this many sequences."""
     import unpad
     from unpad.checkpoint import open_checkpoint
     from unpad.config import EngineConfig
+    from unpad.frontend.client import Client
     from unpad.frontend.planning import plan_engine
     from unpad.models import load_model
 
+    def client(source, config):
+        return Client(source, replace(config, unbucketed=unbucketed))
+
     arguments |= {"context": context, "random_weights": True, "prefix_cache": False, "draft": None}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, mock.patch("unpad.llm.Client", client):
         Path(folder, "config.json").write_text(json.dumps(config))
         model = load_model(open_checkpoint(folder, weights=False), random_weights=True)
         planned = plan_engine(model, EngineConfig(**arguments, memory=1 << 40))
@@ -64,15 +71,6 @@ def tokens_per_second(llm, batch, new, clock=time.perf_counter, **options):
     assert sum(len(result.token_ids) for result in results) == batch * new
     assert not llm.stats.preemptions
     return batch * new / seconds
-
-
-def unbucketed_tokens_per_second(llm, batch, new, clock=time.perf_counter):
-    llm._client._engine._backend.set_unbucketed(True)
-    try:
-        tokens_per_second(llm, batch, 4)
-        return tokens_per_second(llm, batch, new, clock)
-    finally:
-        llm._client._engine._backend.set_unbucketed(False)
 
 
 def batch():
@@ -97,8 +95,10 @@ def batch():
 
 
 def unbucketed():
-    with load(LLAMA_7B, BATCH, PROMPT + NEW, device="cuda", dtype="bfloat16") as llm:
-        return {"tokens/s": unbucketed_tokens_per_second(llm, BATCH, NEW)}
+    arguments = {"device": "cuda", "dtype": "bfloat16", "unbucketed": True}
+    with load(LLAMA_7B, BATCH, PROMPT + NEW, **arguments) as llm:
+        tokens_per_second(llm, BATCH, 4)
+        return {"tokens/s": tokens_per_second(llm, BATCH, NEW)}
 
 
 def single():
@@ -122,11 +122,13 @@ def training():
 def cpu_buckets():
     """The gain from buckets with the torch back end on a CPU, in alternating pairs."""
     rows, new, ratios = 2, 512, []
-    with load(SMALL, rows, PROMPT + new, device="cpu", backend="torch", threads=1) as llm:
-        tokens_per_second(llm, rows, 4)
+    small = partial(load, SMALL, rows, PROMPT + new, device="cpu", backend="torch", threads=1)
+    with small() as llm, small(unbucketed=True) as baseline:
+        for each in (llm, baseline):
+            tokens_per_second(each, rows, 4)
         for _ in range(3):
             ours = tokens_per_second(llm, rows, new, time.process_time)
-            ratios.append(ours / unbucketed_tokens_per_second(llm, rows, new, time.process_time))
+            ratios.append(ours / tokens_per_second(baseline, rows, new, time.process_time))
     return dict(zip(("lowest gain", "median gain", "highest gain"), sorted(ratios), strict=True))
 
 

@@ -24,3 +24,9 @@ def files_with(pattern):
 )
 def test_one_caller(call, caller):
     assert files_with(call) == [caller]
+
+
+def test_back_ends_know_nothing_of_mtp():
+    native = Path(__file__).parents[1] / "csrc"
+    files = [*(PACKAGE / "backends").rglob("*.py"), *native.rglob("*.cpp"), *native.rglob("*.h")]
+    assert [path.name for path in files if "mtp" in path.read_text().lower()] == []

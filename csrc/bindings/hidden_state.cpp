@@ -1,5 +1,5 @@
 // Stores each position's hidden state in the KV pages, as F32, and loads the previous position's.
-// Multi-token prediction uses it as input.
+// A multi-token-prediction head takes that as its input.
 #include <algorithm>
 #include <cstring>
 

@@ -72,7 +72,7 @@ void bind_matrix(nb::module_& module) {
             new (self) Matrix(matrix);
           },
           nb::keep_alive<1, 2>())
-      .def("fill", &fill, "processor"_a, "rows"_a, "format"_a, "first"_a, "half"_a);
+      .def("fill", &fill, "cpu"_a, "rows"_a, "format"_a, "first"_a, "half"_a);
 }
 
 }  // namespace unpad

@@ -1,5 +1,5 @@
-// Program.run: copies and validates a step's batch and SampleParams, and returns one tuple, in the
-// order of SampleOutput's fields, per output row.
+// Program.run: copies and validates a step's batch and SampleParams. It returns a tuple of
+// SampleOutput's fields for each SampleParams, and the named outputs; or None if interrupted.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -23,7 +23,15 @@ std::vector<T> copy_array(nb::handle array) {
   return {values.data(), values.data() + values.size()};
 }
 
-Step read_step(nb::handle batch, nb::handle state) {
+std::vector<float> copy_input(nb::handle batch, const NamedValue& input, size_t rows) {
+  nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu> values;
+  require(nb::try_cast(batch.attr("inputs").attr("get")(input.name), values) &&
+              values.shape(0) == rows && values.shape(1) == size_t(input.width),
+          "a named input is missing, or has the wrong shape or type");
+  return {values.data(), values.data() + values.size()};
+}
+
+Step read_step(const Program& program, nb::handle batch, nb::handle state) {
   Step step;
   step.all.tokens = copy_array(batch.attr("tokens"));
   step.all.positions = copy_array(batch.attr("positions"));
@@ -35,14 +43,16 @@ Step read_step(nb::handle batch, nb::handle state) {
   step.source_slots = copy_array(state.attr("source_slots"));
   step.target_slots = copy_array(state.attr("target_slots"));
   step.replay_rows = copy_array(state.attr("replay_rows"));
+  for (const NamedValue& input : program.inputs)
+    step.named_inputs.push_back(copy_input(batch, input, step.all.tokens.size()));
   return step;
 }
 
 template <class T>
-nb::object to_numpy(std::vector<T>&& values, size_t size) {
+nb::object to_numpy(std::vector<T>&& values, auto... shape) {
   auto* owned = new std::vector<T>(std::move(values));
   nb::capsule owner(owned, [](void* held) noexcept { delete static_cast<std::vector<T>*>(held); });
-  return nb::cast(nb::ndarray<nb::numpy, T>(owned->data(), {size}, owner));
+  return nb::cast(nb::ndarray<nb::numpy, T>(owned->data(), {size_t(shape)...}, owner));
 }
 
 struct TopKBuffers {
@@ -66,7 +76,7 @@ struct SampleBuffers {
   Indices repeated, biased, allowed;
   std::vector<float> biases, logits;
   std::vector<double> draws;
-  TopKBuffers likeliest, candidates;
+  TopKBuffers top_logprobs, candidates;
 
   SampleParams read(nb::handle from, int vocabulary) {
     const auto read_int = [&](const char* name, int fallback) {
@@ -94,7 +104,7 @@ struct SampleBuffers {
       logits.resize(vocabulary), params.logits_out = logits.data();
     const int logprobs = read_int("logprobs", -1);
     params.wants_logprob = logprobs >= 0;
-    params.likeliest = likeliest.reserve(std::clamp(logprobs, 0, vocabulary));
+    params.top_logprobs = top_logprobs.reserve(std::clamp(logprobs, 0, vocabulary));
     params.target = read_int("target", -1);
     require(params.target < vocabulary, "a target is outside the vocabulary");
     params.normalise = from.attr("normalise").is(Py_True);
@@ -129,7 +139,7 @@ struct SampleBuffers {
     const bool has_candidate_logprobs = params.wants_logprob && params.candidates.k;
     return nb::make_tuple(
         params.token, params.wants_logprob ? nb::cast(params.logprob) : nb::none(),
-        likeliest.to_python(params.likeliest), candidates.to_python(params.candidates),
+        top_logprobs.to_python(params.top_logprobs), candidates.to_python(params.candidates),
         has_candidate_logprobs ? to_numpy(std::move(candidates.logprobs), params.candidates.size)
                                : nb::none(),
         params.logits_out ? to_numpy(std::move(logits), logits.size()) : nb::none());
@@ -137,21 +147,30 @@ struct SampleBuffers {
 };
 
 nb::object run(Program& program, nb::handle batch, nb::handle state, nb::sequence requested) {
-  Step step = read_step(batch, state);
+  Step step = read_step(program, batch, state);
   std::deque<SampleBuffers> buffers;
   std::vector<SampleParams> params;
   for (nb::handle row : requested)
     params.push_back(buffers.emplace_back().read(row, program.vocabulary));
+  const size_t output_rows = step.output_rows.size();
+  std::deque<std::vector<float>> output_buffers;
+  for (const NamedValue& output : program.outputs)
+    step.named_outputs.push_back(output_buffers.emplace_back(output_rows * output.width).data());
   bool finished;
   {
     nb::gil_scoped_release unlocked;
     finished = program.run(step, params);
   }
   if (!finished) return nb::none();
-  nb::list outputs;
+  nb::list samples;
   for (size_t row = 0; row < params.size(); ++row)
-    outputs.append(buffers[row].to_python(params[row]));
-  return outputs;
+    samples.append(buffers[row].to_python(params[row]));
+  nb::dict outputs;
+  for (size_t i = 0; i < output_buffers.size(); ++i) {
+    const auto& [name, width] = program.outputs[i];
+    outputs[nb::cast(name)] = to_numpy(std::move(output_buffers[i]), output_rows, width);
+  }
+  return nb::make_tuple(samples, outputs);
 }
 
 }  // namespace
@@ -160,9 +179,9 @@ void bind_program(nb::module_& module) {
   nb::class_<View>(module, "View").def(nb::init<>()).def(nb::init<int64_t, int, int, bool>());
   nb::class_<Program> program(module, "Program");
   program
-      .def(nb::init<CpuContext&, int, int64_t, int64_t>(), "processor"_a, "rows"_a, "arena_bytes"_a,
+      .def(nb::init<CpuContext&, int, int64_t, int64_t>(), "cpu"_a, "rows"_a, "arena_bytes"_a,
            "scratch_bytes_per_thread"_a, nb::keep_alive<1, 2>())
-      .def(nb::init<const Program&, int>(), "beside"_a, "rows"_a, nb::keep_alive<1, 2>())
+      .def(nb::init<const Program&, int>(), "parent"_a, "rows"_a, nb::keep_alive<1, 2>())
       .def("run", &run)
       .def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>())
       .def("interrupt", &Program::interrupt)

@@ -1,4 +1,6 @@
 // Stateless instructions, in which each row is independent.
+#include <nanobind/stl/string.h>
+
 #include <cmath>
 #include <cstring>
 
@@ -24,6 +26,34 @@ Norm copy_norm(Program& program, const NormSpec* norm, int width) {
   require(norm->group >= 1 && width % norm->group == 0, "a norm's groups do not fit the row");
   return {norm->group, norm->eps, norm->subtract_mean, copy_weight(program, norm->weight, width),
           copy_weight(program, norm->bias, width, true)};
+}
+
+void add_input(Program& program, const std::string& name, View out) {
+  program.check_view(out, out.width);
+  const size_t index = program.inputs.size();
+  program.inputs.push_back({name, out.width});
+  program.add("input", [=](const StepContext& ctx) {
+    const Rows to = ctx.rows(out);
+    const float* from = ctx.step.named_inputs[index].data();
+    for_each_row(ctx.workspace.pool, to.count, to.width, [&](int row, int) {
+      const int64_t token_row = out.per_output ? ctx.step.output_rows[row] : row;
+      std::copy_n(from + token_row * to.width, to.width, to[row]);
+    });
+  });
+}
+
+void add_output(Program& program, const std::string& name, View x) {
+  program.check_view(x, x.width);
+  require(x.per_output, "a named output has the output rows");
+  const size_t index = program.outputs.size();
+  program.outputs.push_back({name, x.width});
+  program.add("output", [=](const StepContext& ctx) {
+    const Rows from = ctx.rows(x);
+    float* to = ctx.step.named_outputs[index];
+    for_each_row(ctx.workspace.pool, from.count, from.width, [&](int row, int) {
+      std::copy_n(from[row], from.width, to + int64_t{row} * from.width);
+    });
+  });
 }
 
 void add_embed(Program& program, const Matrix& table, bool by_position, View out) {
@@ -184,7 +214,9 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
     return nb::make_tuple(logits_row_floats(vocabulary) * 4, sampler_scratch_bytes(vocabulary));
   });
 
-  program.def("add_embed", &add_embed, nb::keep_alive<1, 2>())
+  program.def("add_input", &add_input)
+      .def("add_output", &add_output)
+      .def("add_embed", &add_embed, nb::keep_alive<1, 2>())
       .def("add_norm", &add_norm)
       .def("add_elementwise", &add_elementwise, "x"_a, "out"_a,
            "function"_a = Activation::kIdentity, "factor"_a = 1.0f, "times"_a = View{},
@@ -193,8 +225,8 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
       .def("add_slice_heads", &add_slice_heads)
       .def("add_rotary_angles", &add_rotary_angles)
       .def("add_projection", &add_projection, "matrix"_a, "norm"_a.none(), "bias"_a, "function"_a,
-           "gated"_a, "x"_a, "residual"_a, "out"_a, "staged"_a, nb::keep_alive<1, 2>())
-      .def("add_lm_head", &add_lm_head, "matrix"_a, "x"_a, "tile_rows"_a, "logits"_a, "staged"_a,
+           "gated"_a, "x"_a, "residual"_a, "out"_a, "packed_x"_a, nb::keep_alive<1, 2>())
+      .def("add_lm_head", &add_lm_head, "matrix"_a, "x"_a, "tile_rows"_a, "logits"_a, "packed_x"_a,
            "cap"_a = 0.0f, nb::keep_alive<1, 2>());
 }
 

@@ -67,18 +67,21 @@ void add_write_cache(Program& program, KVCacheSpec spec, View keys, View values,
 }
 
 void add_attend(Program& program, KVCacheSpec spec, float scale, Floats slope_array,
-                bool share_pages, View queries, View angles, View out, int64_t shared_offset) {
+                bool share_pages, View queries, View angles, View out, int64_t shared_offset,
+                bool full) {
   const KVCache cache = cache_in_pool(program, spec);
   const int gqa_ratio = std::max(1, out.width / (cache.heads * cache.head_size));
   program.check_view(out, gqa_ratio * cache.heads * cache.head_size);
   check_input(program, queries, out.width, out);
   check_angles(program, angles, cache, out);
   require(gqa_ratio <= 1 << 16, "too many query heads share a KV head");
+  require(!(full && cache.window), "full attention has no sliding window");
   program.require_scratch(attention_scratch_bytes(cache, gqa_ratio));
   const float* slopes = copy_weight(program, slope_array, gqa_ratio * cache.heads, true);
   uint8_t* shared =
       private_range(program, shared_offset, attention_shared_bytes(cache, program.limits.rows),
                     {queries, angles, out});
+  program.limits.full_attention |= full;
   program.add("attend", [=](const StepContext& ctx) {
     const Attention op{cache,
                        row_pages(ctx, out, spec.group),
@@ -88,7 +91,8 @@ void add_attend(Program& program, KVCacheSpec spec, float scale, Floats slope_ar
                        scale,
                        slopes,
                        share_pages,
-                       shared};
+                       shared,
+                       full ? ctx.indices(out).last_positions.data() : nullptr};
     UNPAD_DISPATCH(ctx.isa, attend, op, ctx.workspace);
   });
 }
@@ -124,6 +128,7 @@ struct Operands {
 template <class Kernel>
 void add_recurrent(Program& program, const char* name, const std::vector<View>& inputs, View out,
                    Kernel kernel) {
+  program.limits.recurrent = true;
   const BlockPool replay_buffer = program.limits.replay_buffer;
   std::vector<View> saved;
   if (replay_buffer.data) {
@@ -234,7 +239,7 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   module.attr("CHANNEL_GROUP") = kChannelGroup;
-  nb::enum_<KVCacheType>(module, "CacheType")
+  nb::enum_<KVCacheType>(module, "KVCacheType")
       .value("float32", KVCacheType::kFloat32)
       .value("float16", KVCacheType::kFloat16)
       .value("q8_0", KVCacheType::kQ8_0);

@@ -69,6 +69,7 @@ class QueryBlock {
   QueryBlock(const Attention& op, int first_row, int end_row, int head, float* scratch)
       : op_(op),
         cache_(op.cache),
+        last_visible_(op.last_visible() + first_row),
         first_row_(first_row),
         rows_(end_row - first_row),
         kv_head_(head),
@@ -78,7 +79,7 @@ class QueryBlock {
         queries_{scratch + query_count_ * kPartitionTokens, query_count_, cache_.chunks()} {
     for (int row = 0; row < rows_; ++row) {
       first_key_ = std::min(first_key_, cache_.first_visible(position(row)));
-      last_key_ = std::max(last_key_, position(row));
+      last_key_ = std::max(last_key_, last_visible_[row]);
     }
   }
 
@@ -174,9 +175,8 @@ class QueryBlock {
 
   // Null if no token of the page is visible to the row.
   const uint8_t* keys(int row, int page) const {
-    const int last = position(row);
-    if (page > last / kPageTokens || page < cache_.first_visible(last) / kPageTokens)
-      return nullptr;
+    const int first = cache_.first_visible(position(row));
+    if (page > last_visible_[row] / kPageTokens || page < first / kPageTokens) return nullptr;
     return cache_.keys(op_.row_pages.pages(first_row_ + row)[page], kv_head_);
   }
 
@@ -186,9 +186,9 @@ class QueryBlock {
     for (int first = 0, last = 0; first < rows_; first = ++last) {
       const uint8_t* shared = keys(first, page);
       if (!shared) continue;
-      int newest = position(first);
+      int newest = last_visible_[first];
       while (last + 1 < rows_ && keys(last + 1, page) == shared)
-        newest = std::max(newest, position(++last));
+        newest = std::max(newest, last_visible_[++last]);
       const int depth = std::min(kPageTokens, newest + 1 - page * kPageTokens);
       groups[count++] = {shared, page, first * gqa_ratio_, (last + 1) * gqa_ratio_, depth};
     }
@@ -222,7 +222,8 @@ class QueryBlock {
   };
   KeyRange key_range(int partition, int row) const {
     const int first = std::max(partition * kPartitionTokens, cache_.first_visible(position(row)));
-    const int last = std::min(partition * kPartitionTokens + (kPartitionTokens - 1), position(row));
+    const int last =
+        std::min(partition * kPartitionTokens + (kPartitionTokens - 1), last_visible_[row]);
     return {first, last, first / kPageTokens, last / kPageTokens + 1};
   }
 
@@ -266,8 +267,10 @@ class QueryBlock {
       const F32 slope = splat(op_.slopes[kv_head_ * gqa_ratio_ + head]);
       const int query_position = position(row);
       for (int page = visible.first_page; page < visible.end_page; ++page)
-        map_scores(page, query,
-                   [&](F32 x, I32 key) { return fma(slope, to_float(key - query_position), x); });
+        map_scores(page, query, [&](F32 x, I32 key) {
+          const I32 ahead = key - query_position;
+          return fma(slope, to_float(ahead > 0 ? -ahead : ahead), x);
+        });
     }
     const auto mask = [&](F32 x, I32 key) {
       return key < visible.first ? -kInfinity : key > visible.last ? -kInfinity : x;
@@ -286,6 +289,7 @@ class QueryBlock {
 
   const Attention& op_;
   const KVCache cache_;
+  const int32_t* const last_visible_;  // the position of the last key that each row sees
   const int first_row_, rows_, kv_head_, gqa_ratio_, query_count_;
   float* const scores_;               // [page in the partition][query][32]
   const SoftmaxAccumulator queries_;  // scaled Q; uses only the [chunk][query][32] layout
@@ -330,7 +334,7 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
   for (int row = 0; row < rows; ++row) {
     first_partition = std::min(
         first_partition, op.cache.first_visible(op.row_pages.positions[row]) / kPartitionTokens);
-    end_partition = std::max(end_partition, op.row_pages.positions[row] / kPartitionTokens + 1);
+    end_partition = std::max(end_partition, op.last_visible()[row] / kPartitionTokens + 1);
   }
   const int64_t queries = int64_t{rows} * heads * gqa_ratio;
   const int partitions_per_wave = kMaxPartials / queries - 1;

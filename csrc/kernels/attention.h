@@ -1,5 +1,5 @@
-// Paged attention with an online softmax. Causality and the sliding window are computed from
-// positions, so there is no mask tensor.
+// Paged attention with an online softmax. The keys that a query sees (causal, full or in a sliding
+// window) are computed from positions, so there is no mask tensor.
 //
 // For each layer and KV head, a page holds K as [head dimension][32 tokens], then V as
 // [chunk of 32 dimensions][32 tokens][32]. Both have the layout of weight panels (matrix.h), so Q
@@ -74,6 +74,12 @@ struct Attention {
   const float* slopes;  // optional; ALiBi slope per query head
   bool share_pages;     // adjacent sequences with a shared prefix read its pages once
   uint8_t* shared;      // shared by all threads; attention_shared_bytes long
+  // For full attention, the last position of each row's sequence. Null for causal attention.
+  const int32_t* last_positions = nullptr;
+
+  const int32_t* last_visible() const {
+    return last_positions ? last_positions : row_pages.positions;
+  }
 };
 
 constexpr int kBlockQueries = 48;

@@ -243,9 +243,10 @@ void sample<kIsa>(float* row, int vocabulary, SampleParams& params, uint8_t* scr
     const float max_score = logits.max_score();
     log_sum_exp = max_score + std::log(Distribution{logits, max_score, 1, kLowest}.mass());
   }
-  if (TopK& likeliest = params.likeliest; likeliest.k) {
-    top_k_sorted(logits, likeliest, list);
-    for (int i = 0; i < likeliest.size; ++i) likeliest.keys[i] = likeliest.scores[i] -= log_sum_exp;
+  if (TopK& top_logprobs = params.top_logprobs; top_logprobs.k) {
+    top_k_sorted(logits, top_logprobs, list);
+    for (int i = 0; i < top_logprobs.size; ++i)
+      top_logprobs.keys[i] = top_logprobs.scores[i] -= log_sum_exp;
   }
 
   if (params.target >= 0) {

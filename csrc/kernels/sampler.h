@@ -44,7 +44,7 @@ struct SampleParams {
   // Results.
   int token = kNotFinite;
   float logprob = 0;
-  TopK likeliest, candidates;
+  TopK top_logprobs, candidates;
 };
 
 inline int64_t logits_row_floats(int vocabulary) { return round_up(vocabulary, 16); }

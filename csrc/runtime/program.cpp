@@ -20,7 +20,7 @@ Program::Program(CpuContext& cpu, int rows, int64_t arena_bytes, int64_t scratch
 }
 
 Program::Program(const Program& parent, int rows)
-    : limits{.rows = rows, .page_pools = parent.limits.page_pools},
+    : limits{.rows = rows, .page_pools = parent.limits.page_pools, .slots = parent.limits.slots},
       cpu_(parent.cpu_),
       arena_(parent.arena_),
       scratch_(parent.scratch_),

@@ -23,6 +23,12 @@ struct View {
   bool per_output = false;  // one row per output row, instead of one per token
 };
 
+// An input or output of a program, which Python passes or receives by name.
+struct NamedValue {
+  std::string name;
+  int width;
+};
+
 // The arguments of every instruction during one step.
 struct StepContext {
   Isa isa;
@@ -47,12 +53,13 @@ class Program {
   using Instruction = std::function<void(const StepContext&)>;
 
   Program(CpuContext& cpu, int rows, int64_t arena_bytes, int64_t scratch_bytes_per_thread);
-  // An empty program that shares the parent's threads, arena, scratch and KV pages. The two never
-  // run at the same time.
+  // An empty program that shares the parent's threads, arena, scratch, KV pages and state slots,
+  // but not its replay buffer. The two never run at the same time.
   Program(const Program& parent, int rows);
 
   StepLimits limits;
-  int vocabulary = 0;                 // 0 until the LM head is added
+  std::vector<NamedValue> inputs, outputs;
+  int vocabulary = 0;                 // 0 without an LM head
   int64_t replay_row_bytes_used = 0;  // allocated so far in each replay buffer row
   std::vector<Instruction> replays;   // the recurrent ops, with the replay buffer as their arena
 

@@ -49,6 +49,10 @@ void Step::check_and_index(const StepLimits& limits) {
   for (int sequence = 0; sequence < sequences(); ++sequence) {
     const int start = offsets[sequence], stop = offsets[sequence + 1];
     require(start < stop, "a sequence is empty");
+    if (limits.full_attention) {
+      require(all.positions[start] == 0, "full attention needs each sequence whole in one step");
+      all.last_positions.resize(stop, stop - start - 1);
+    }
     for (int row = start; row < stop; ++row) {
       require(all.positions[row] == all.positions[start] + (row - start),
               "a sequence's positions are not consecutive");
@@ -63,6 +67,8 @@ void Step::check_and_index(const StepLimits& limits) {
     (outputs.*field).clear();
     for (int row : output_rows) (outputs.*field).push_back((all.*field)[row]);
   }
+  if (limits.full_attention)
+    for (int row : output_rows) outputs.last_positions.push_back(all.last_positions[row]);
 
   require(tables.size() == limits.page_pools.size(), "each cache group needs one page table");
   for (size_t group = 0; group < tables.size(); ++group)
@@ -70,7 +76,7 @@ void Step::check_and_index(const StepLimits& limits) {
   require(replay_rows.size() <= size_t(limits.replay_buffer.count) &&
               all_in_range(replay_rows, 0, rows),
           "replay rows do not fit the replay buffer, or are outside the step");
-  if (limits.slots.data) {
+  if (limits.recurrent) {
     require(int(source_slots.size()) == sequences() && int(target_slots.size()) == sequences(),
             "each sequence needs a source and a target slot");
     require(all_in_range(source_slots, -1, limits.slots.count) &&

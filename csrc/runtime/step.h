@@ -24,14 +24,18 @@ struct PageTable {
 // One entry per token row, or per output row.
 struct RowIndices {
   Indices tokens, positions, sequences;
+  Indices last_positions;  // of each row's sequence; filled in only for full attention
 };
 
+// What a program requires of its steps.
 struct StepLimits {
   int rows;
   int tokens = INT32_MAX;
   int positions = 1 << 30;
   std::vector<BlockPool> page_pools;
   BlockPool slots, replay_buffer;
+  bool recurrent = false;       // each sequence needs a source and a target slot
+  bool full_attention = false;  // each sequence must start at position 0
 };
 
 struct Step {
@@ -40,10 +44,13 @@ struct Step {
   std::vector<PageTable> tables;
   Indices source_slots, target_slots;
   Indices replay_rows;  // rows whose recurrent-op inputs are saved to the replay buffer, in order
+  // In the order of the program's named inputs and outputs; row-major, without padding.
+  std::vector<std::vector<float>> named_inputs;  // a row per token
+  std::vector<float*> named_outputs;             // a row per output row
 
   int sequences() const { return offsets.size() - 1; }
 
-  // Fills in all.sequences and outputs. Throws std::invalid_argument for any invalid index.
+  // Fills in the rest of `all`, and `outputs`. Throws std::invalid_argument for any invalid index.
   void check_and_index(const StepLimits& limits);
 };
 

@@ -18,6 +18,7 @@ def pages_for(tokens: int) -> int:
 
 
 def first_page_seen(position: int, window: int | None) -> int:
+    """The oldest page that a query at this position attends to."""
     return max(0, position - window + 1) // PAGE_TOKENS if window else 0
 
 
@@ -41,6 +42,7 @@ class RaggedBatch:
         sequences: Sequence[Sequence[int]],
         starts: Sequence[int] | None = None,
         output_rows: Iterable[int] | None = None,
+        inputs: Mapping[str, NDArray[np.float32]] | None = None,
     ) -> "RaggedBatch":
         """By default every sequence starts at position 0 and every row is an output."""
         tokens: list[int] = []
@@ -51,7 +53,9 @@ class RaggedBatch:
             positions += range(start, start + len(sequence))
             offsets.append(len(tokens))
         rows = range(len(tokens)) if output_rows is None else output_rows
-        return cls(indices(tokens), indices(positions), indices(offsets), indices(rows))
+        return cls(
+            indices(tokens), indices(positions), indices(offsets), indices(rows), inputs or {}
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,12 +80,12 @@ class StateMap:
     # target slot. A slot that is written is no other sequence's source. Empty without such ops.
     source_slots: Indices
     target_slots: Indices
-    # Recurrent ops keep their inputs of these rows in the ring, in this order, until the next step.
+    # Recurrent ops save these rows' inputs in the replay buffer, in order, until the next step.
     replay_rows: Indices = field(default_factory=lambda: indices(()))
 
 
 class Replay(NamedTuple):
-    """Makes the target slot what the source becomes after some of the ring's rows."""
+    """Advances the state in slot `source` over some replay buffer rows, into slot `target`."""
 
     first: int
     rows: int

@@ -4,7 +4,7 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from unpad.graph import Rows, ops, passes
+from unpad.graph import Builder, Rows, ops, passes
 from unpad.graph.arena import ALIGNMENT, Buffer, lay_out
 from unpad.models.config import Config
 from unpad.models.families import llama
@@ -60,3 +60,30 @@ def test_buffers_that_live_together_never_overlap(shapes):
 
 def test_dead_buffers_are_reused():
     assert lay_out([Buffer(640, time, time + 1) for time in range(50)]) == 2 * 640
+
+
+def test_a_named_output_is_not_fused_away_and_unused_nodes_are_dropped():
+    g = Builder()
+    g.output("before", x := g.linear("a", g.input("x", 8), 8))
+    g.output("after", g.activation("relu", x))
+    g.linear("unused", x, 8)
+    graph = passes.optimise(g.graph(), lambda weight: None)
+    kinds = [ops.Input, ops.Projection, ops.Output, ops.Activation, ops.Output]
+    assert [type(node.op) for node in graph.nodes] == kinds
+    assert {value.rows for value in graph.outputs.values()} == {Rows.OUTPUTS}
+
+
+def test_matrices_that_two_graphs_share_are_merged_alike_in_both():
+    def graph_of(names):
+        g = Builder()
+        x = g.input("x", 8)
+        for name in names:
+            g.output(name, g.linear(name, x, 8))
+        return g.graph()
+
+    graphs = passes.optimise_together({"a": graph_of("kv"), "b": graph_of("qkv")}, lambda w: None)
+    merged = {
+        name: [len(node.op.linears) for node in graph.nodes if isinstance(node.op, ops.Projection)]
+        for name, graph in graphs.items()
+    }
+    assert merged == {"a": [2], "b": [1, 2]}

@@ -44,7 +44,7 @@ def test_the_head_has_the_logits_of_transformers_layers(name, form):
     model, sequences = load(source), [random_ids(9), random_ids(5)]
     weights = {weight.name: torch.tensor(it.to_float32()) for weight, it in model.weights.items()}
     with torch.no_grad():
-        found = run_reference(mtp.joint(model.graph, model.mtp), weights, RaggedBatch.of(sequences))
+        found = run_reference(mtp.for_training(model.graphs), weights, RaggedBatch.of(sequences))
         rows = torch.cat([peer.head(peer.model, ids, peer.hidden(ids)) for ids in sequences])
         np.testing.assert_allclose(found, peer.model.lm_head(rows), atol=2e-5)
 
@@ -56,10 +56,10 @@ def test_a_declared_head_that_the_file_lacks_is_missed_only_when_it_is_required(
 
     folder = tiny("qwen3_5").edited(lambda config: config.update(mtp_num_hidden_layers=1)).folder
     for source, names in ((folder, "mtp"), (write_model(tiny("qwen3_5"), edit=declare), "nextn")):
-        assert load(source, "optional").mtp is None
+        assert "mtp" not in load(source, "optional").graphs
         with pytest.raises(CheckpointError, match=f"has no MTP head: it holds no .*{names}"):
             load(source)
-    assert load(tiny("llama").folder, "optional").mtp is None
+    assert "mtp" not in load(tiny("llama").folder, "optional").graphs
     with pytest.raises(UnsupportedError, match="has no MTP head: it is a llama"):
         load(tiny("llama").folder)
     assert not caplog.records
@@ -83,13 +83,13 @@ def test_an_unusable_head_is_refused_or_else_left_out_with_a_warning(make, reaso
     source = make(headed("qwen3_5"))
     with pytest.raises((CheckpointError, UnsupportedError), match=reason):
         load(source)
-    assert load(source, "optional").mtp is None
+    assert "mtp" not in load(source, "optional").graphs
     assert "The MTP head is left out" in caplog.text
 
 
 def test_a_head_is_loaded_only_on_request_and_a_random_one_only_if_required():
     folder = headed("qwen3_5").folder
-    assert load(folder, "optional").mtp and not load(folder, "skip").mtp
+    assert "mtp" in load(folder, "optional").graphs and "mtp" not in load(folder, "skip").graphs
     assert not any(weight.name.startswith("mtp.") for weight in load(folder, "skip").weights)
-    assert load(folder, random_weights=True).mtp
-    assert not load(folder, "optional", random_weights=True).mtp
+    assert "mtp" in load(folder, random_weights=True).graphs
+    assert "mtp" not in load(folder, "optional", random_weights=True).graphs

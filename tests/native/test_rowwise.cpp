@@ -84,8 +84,9 @@ TEST(kBase, the_samplers_top_k_matches_a_sort) {
     std::vector<int32_t> ids(k);
     const Values scores(3, k);
     const TopK top{k, 0, ids.data(), scores[0], scores[1], scores[2]};
-    const SampleParams result = logits.run_sampler(isa, {.wants_logprob = true, .likeliest = top});
-    check(result.token == logits.order[0] && result.likeliest.size == k, "wrong token");
+    const SampleParams result =
+        logits.run_sampler(isa, {.wants_logprob = true, .top_logprobs = top});
+    check(result.token == logits.order[0] && result.top_logprobs.size == k, "wrong token");
     for (int i = 0; i < k; ++i) {
       check(ids[i] == logits.order[i], "wrong order");
       check_near(scores[0][i], logits.at(ids[i]) - std::log(logits.mass(size, 1)), 1e-5);

@@ -9,6 +9,7 @@ from tests.support.engines import run_step
 from unpad.backends.base import SampleParams
 from unpad.backends.cpu.backend import NativeBackend
 from unpad.checkpoint.dtypes import BLOCKS
+from unpad.config import EngineConfig
 from unpad.graph import Builder, Weight
 from unpad.models import Model, WeightSource
 from unpad.ragged import RaggedBatch
@@ -37,13 +38,8 @@ class Bench:
         self.set("head.weight", np.eye(output.width))
         self.graph = self.g.head("head", output, output.width, tied=False)
         self.sources = {weight: self._source(weight) for weight in self.graph.find(Weight)}
-        self.backend = NativeBackend(
-            Model({}, self.graph, self.sources, 1 << 20),
-            quant=quant,
-            kv_dtype=kv_dtype,
-            threads=threads,
-            step_tokens=rows,
-        )
+        config = EngineConfig(quant=quant, kv_dtype=kv_dtype, threads=threads, step_tokens=rows)
+        self.backend = NativeBackend(Model({}, {"main": self.graph}, self.sources, 1 << 20), config)
         footprint = self.backend.footprint
         self.backend.load([pages] * len(footprint.page_bytes), 16, 1 << 20)
         slots = Pool(16, footprint.slot_bytes) if footprint.slot_bytes else None
@@ -51,17 +47,17 @@ class Bench:
         self.store = StateStore(pools, footprint.windows, slots)
         return self
 
-    def step(self, sequences, states=None, readouts=None):
-        """Each sequence lists the input rows that it takes. Returns output rows, or readings."""
+    def step(self, sequences, states=None, params=None):
+        """Each sequence lists the input rows that it takes. Returns output rows, or samples."""
         states = states or [self.store.new() for _ in sequences]
         batch = RaggedBatch.of([list(s) for s in sequences], [state.length for state in states])
         for sequence, state in zip(sequences, states, strict=True):
             self.store.reserve(state, len(sequence))
-        wanted = readouts or [LOGITS] * len(batch.tokens)
-        readings = run_step(self.backend, batch, self.store.map(states), wanted)
+        wanted = params or [LOGITS] * len(batch.tokens)
+        samples = run_step(self.backend, batch, self.store.map(states), wanted)
         for sequence, state in zip(sequences, states, strict=True):
             self.store.commit(state, len(sequence))
-        return readings if readouts else np.array([reading.logits for reading in readings])
+        return samples if params else np.array([sample.logits for sample in samples])
 
     def reference(self, sequences):
         import torch

@@ -29,9 +29,10 @@ class Case:
         self.numpy = np.random.default_rng(seed)
         self.damage = self.random.choice([0, 0.01, 0.03, 0.1])
         self.instruction_set = self.pick(*native.instruction_sets())
-        self.processor = native.CpuContext(self.instruction_set, self.pick(1, 1, 3))
+        self.cpu = native.CpuContext(self.instruction_set, self.pick(1, 1, 3))
         self.top, self.offsets = ARENA, []
-        self.tables, self.readouts, self.replay_rows = 0, [], []
+        self.tables, self.params, self.replay_rows = 0, [], []
+        self.inputs, self.full_attention = {}, False
 
     def pick(self, *options):
         return self.random.choice(options)
@@ -97,16 +98,16 @@ class Case:
         else:
             unit, unit_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind.name.upper()]]
             raw = self.numpy.integers(256, size=(channels, inputs // unit * unit_bytes), dtype="u1")
-        self.call(matrix.fill, self.processor, raw, kind, 0, -1)
+        self.call(matrix.fill, self.cpu, raw, kind, 0, -1)
         return matrix
 
     def start(self, scratch=0):
         scratch = -(-scratch // 64) * 64
-        self.program = self.call(native.Program, self.processor, ROWS, ARENA, scratch)
+        self.program = self.call(native.Program, self.cpu, ROWS, ARENA, scratch)
         return self.program
 
     def pages(self, size):
-        size, window = -(-size // 64) * 64, self.pick(0, 2, 50)
+        size, window = -(-size // 64) * 64, 0 if self.full_attention else self.pick(0, 2, 50)
         self.call(self.program.add_page_pool, native.Memory(PAGES * size), size, PAGES, window)
         self.tables += 1
 
@@ -118,12 +119,13 @@ class Case:
             self.replay_rows = [0, 1, 2]
 
     def step(self):
-        long, start = self.size(ROWS - 3), self.pick(0, 31, 250)
-        batch = RaggedBatch.of([range(long), [1, 2, 3]], [start, 0], [long - 1, long + 2])
+        long, start = self.size(ROWS - 3), 0 if self.full_attention else self.pick(0, 31, 250)
+        inputs = {name: self.wild(self.floats(long + 3, n)) for name, n in self.inputs.items()}
+        batch = RaggedBatch.of([range(long), [1, 2, 3]], [start, 0], [long - 1, long + 2], inputs)
         table = PageTable(indices(range(10)), indices([0, 9, 10]), indices([0, 11]))
         tables = tuple(self.record(table) for _ in range(self.tables))
         state = StateMap(tables, indices([0, -1]), indices([1, 2]), indices(self.replay_rows))
-        self.program.run(self.record(batch), self.record(state), self.readouts)
+        self.program.run(self.record(batch), self.record(state), self.params)
         if self.replay_rows:
             self.call(self.program.replay, 1, 2, 1, 0)
 
@@ -142,30 +144,33 @@ def row_ops(case):
     case.call(program.add_select_rows, x, case.view(heads * size, True))
     case.call(program.add_slice_heads, 1, size - 1, size, x, case.view(heads * (size - 1)))
     case.call(program.add_rotary_angles, case.floats(size), 1.0, case.view(2 * size))
+    case.inputs["x"] = size
+    case.call(program.add_input, "x", case.view(size, case.pick(False, True)))
+    case.call(program.add_output, "y", case.view(size, True))
 
 
 def projection(case):
     kind, gated, width = case.pick(*FORMATS), case.pick(False, True), case.size()
     inputs = case.size(70) if kind.value < native.Format.q8_0.value else 256
     channels = -(-width // 16) * 32 if gated else width
-    _, staged, scratch = native.matrix_sizes(kind, channels, inputs)
+    _, packed_x, scratch = native.matrix_sizes(kind, channels, inputs)
     program, matrix = case.start(scratch), case.matrix(kind, channels, inputs)
-    staged, out, x = case.buffer(staged * ROWS), case.view(width), case.filled(inputs)
+    packed_x, out, x = case.buffer(packed_x * ROWS), case.view(width), case.filled(inputs)
     norm = native.Norm(inputs, 1e-5, False, case.floats(inputs), case.floats(0))
     bias, silu = case.floats(-(-channels // 32) * 32), native.Function.silu
-    case.call(program.add_projection, matrix, norm, bias, silu, gated, x, out, out, staged)
+    case.call(program.add_projection, matrix, norm, bias, silu, gated, x, out, out, packed_x)
 
 
 def head(case):
     ids, f32 = case.size(300), native.Format.f32
-    (_, staged, product), (row, readout) = (
+    (_, packed_x, matmul), (row, sampler) = (
         native.matrix_sizes(f32, ids, 8),
         native.sampler_sizes(ids),
     )
-    program, logits, x = case.start(max(product, readout)), case.buffer(row), case.view(8, True)
+    program, logits, x = case.start(max(matmul, sampler)), case.buffer(row), case.view(8, True)
     program.add_select_rows(case.filled(8), x)
     matrix, cap = case.matrix(f32, ids, 8), case.pick(0.0, 3.0)
-    case.call(program.add_lm_head, matrix, x, 1, logits, case.buffer(staged), cap)
+    case.call(program.add_lm_head, matrix, x, 1, logits, case.buffer(packed_x), cap)
     some = indices(sorted({case.random.randrange(ids) for _ in range(5)}))
     stages = [
         dict(keep_logits=True, logprobs=case.size(400)),
@@ -180,7 +185,7 @@ def head(case):
     ]
     for _ in range(2):
         fields = {k: v for stage in case.random.sample(stages, 4) for k, v in stage.items()}
-        case.readouts.append(case.record(SampleParams(**fields)))
+        case.params.append(case.record(SampleParams(**fields)))
 
 
 def experts(case):
@@ -201,23 +206,24 @@ def experts(case):
 
 def attention(case):
     kind, heads, group, size = (
-        case.pick(*native.CacheType),
+        case.pick(*native.KVCacheType),
         case.size(2),
         case.size(3),
         case.size(70),
     )
     shared, scratch = case.call(native.attention_sizes, size, group, ROWS)
     program, width = case.start(scratch), heads * group * size
+    full = case.full_attention = case.pick(False, True)
     case.pages(case.call(native.cache_page_bytes, heads, size, kind))
     cache, keys = case.call(native.KVCache, 0, 0, heads, size, kind), case.filled(heads * size)
     angles = case.filled(size // 2 * 2) if size > 1 else native.View()
     case.call(program.add_write_cache, cache, keys, keys, angles)
     queries, slopes = case.filled(width), case.floats(heads * group)
     shared, out = case.buffer(shared), case.view(width)
-    case.call(program.add_attend, cache, 0.3, slopes, True, queries, angles, out, shared)
+    case.call(program.add_attend, cache, 0.3, slopes, True, queries, angles, out, shared, full)
 
 
-def kept_rows(case):
+def hidden_states(case):
     width = case.size()
     case.start()
     case.pages(32 * 4 * width)
@@ -289,7 +295,7 @@ def training(case):
     case.call(kernel, values, grads, *arguments)
 
 
-KINDS = [row_ops, projection, head, experts, attention, kept_rows, scans, training]
+KINDS = [row_ops, projection, head, experts, attention, hidden_states, scans, training]
 
 
 def fuzz(first_seed, cases):

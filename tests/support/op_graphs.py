@@ -1,6 +1,5 @@
 """Small graphs that between them hold every op, and a way to step one on the torch back end."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,8 +8,8 @@ import torch
 from tests.support.engines import run_step
 from unpad.backends.base import SampleParams
 from unpad.backends.torch.backend import TorchBackend
-from unpad.backends.torch.rank import TorchConfig
 from unpad.backends.torch.reference import run_reference
+from unpad.config import EngineConfig
 from unpad.graph import Builder, Weight
 from unpad.models import Model, WeightSource
 from unpad.ragged import RaggedBatch
@@ -96,7 +95,7 @@ def model_of(block, width=48):
     g = Builder()
     x = g.embed("embed", VOCAB, width)
     graph = g.head("head", g.add(x, block(g, x)), VOCAB, tied=False, cap=30.0)
-    return Model({}, graph, random_sources(graph), 4096)
+    return Model({}, {"main": graph}, random_sources(graph), 4096)
 
 
 def random_sources(graph):
@@ -111,13 +110,14 @@ def random_sources(graph):
     return {weight: source(weight) for weight in graph.find(Weight)}
 
 
-def run_steps(model, length, **options):
-    """A prompt in two chunks beside two short ones, a fork, then decode with filler and alone.
+def run_steps(model, length, gpu=None, **options):
+    """A prompt in two chunks beside two short ones, a fork, then decode with padding and alone.
 
     Returns the logits of some rows of each step, and the reference's.
     """
-    options = TorchConfig(**{"dtype": "float32", "kv_dtype": "float32", "threads": 1, **options})
-    backend = TorchBackend(model, "", replace(options, step_tokens=length + 8), 1 << 32)
+    options = {"dtype": "float32", "kv_dtype": "float32", "threads": 1, **options}
+    config = EngineConfig(**options, step_tokens=length + 8, memory=1 << 32)
+    backend = TorchBackend(model, config, "", gpu)
     footprint, pages = backend.footprint, length // 32 + 8
     backend.load([pages] * len(footprint.page_bytes), 8, length + 64)
     with backend.runner.device.active():
@@ -140,8 +140,8 @@ def run_steps(model, length, **options):
         ends = np.cumsum([len(tokens) for tokens in new])
         rows = [r for end, t in zip(ends, new, strict=True) for r in range(end - len(t), end)[-6:]]
         batch = RaggedBatch.of(new, [state.length for state in states], rows)
-        readouts = [SampleParams(keep_logits=True, target=0)] * len(rows)
-        found.extend(r.logits for r in run_step(backend, batch, store.map(states), readouts))
+        params = [SampleParams(keep_logits=True, target=0)] * len(rows)
+        found.extend(r.logits for r in run_step(backend, batch, store.map(states), params))
         for state, tokens in zip(states, new, strict=True):
             store.commit(state, len(tokens))
 
@@ -149,7 +149,7 @@ def run_steps(model, length, **options):
     step((short, 2), (long, length - 6), (single, 1))
     step((long, 6), (short, 1))
     fork = store.fork(long[0]), long[1].copy()
-    for _ in range(1 + (options.gpu is not None)):  # the second replays the first's graph
+    for _ in range(1 + (gpu is not None)):  # the second replays the first's graph
         step((long, 1), (fork, 1), (single, 1))
     step((fork, 1))
     backend.close()

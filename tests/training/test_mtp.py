@@ -62,7 +62,7 @@ def test_packed_steps_follow_transformers_layers_and_the_result_loads(name, data
     head.load_state_dict({k[4:]: v for k, v in weights(out).items() if k.startswith("mtp.")})
     with torch.no_grad():
         np.testing.assert_allclose(peer_losses(Headed(out, model, head)), peer_losses(peer), 1e-3)
-    assert load_model(open_checkpoint(out), mtp="required").mtp
+    assert "mtp" in load_model(open_checkpoint(out), mtp="required").graphs
 
 
 @pytest.mark.parametrize("start", ["config", "lora"])

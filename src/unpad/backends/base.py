@@ -1,4 +1,4 @@
-"""The seam between the engine, which holds no tensors, and a back end, which holds them all."""
+"""The interface between the engine, which holds no tensors, and a back end, which holds all."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpad.arrays import Floats
+from unpad.graph import Graph, ops
 from unpad.ragged import Indices, RaggedBatch, Replay, StateMap
 
 
@@ -64,7 +65,7 @@ class SampleOutput:
 
     token: int
     logprob: float | None = None
-    likeliest: TopK | None = None
+    top_logprobs: TopK | None = None
     candidates: TopK | None = None
     candidate_logprobs: Floats | None = None  # if logprobs were asked for as well
     logits: Floats | None = None
@@ -88,7 +89,7 @@ class Footprint:
     slot_bytes: int  # 0 without recurrent state
     available: int  # free memory where the back end runs
     runtime: int = 0  # what its libraries take
-    on_device: bool = False  # all of this is a GPU's memory, so the host's use does not count
+    on_device: bool = False  # these are bytes of GPU memory; host memory is not counted
     replay_row_bytes: int = 0  # the inputs of all recurrent ops, for one row
 
 
@@ -120,14 +121,38 @@ class Backend(Protocol):
     ) -> Callable[[], StepOutput]:
         """Starts a step of one of the model's graphs. Returns a function that waits for it.
 
-        `params` has an entry for each output row. With `fed`, the input tokens are those that the
-        previous step samples, and the batch's own are ignored.
+        `state` has a page table for each cache group of the model, whichever graph uses it.
+        `params` has an entry for each output row, or none if the graph has no LM head. With `fed`,
+        the input tokens are those that the graph's previous step samples, not the batch's.
         """
 
     def replay(self, replays: Sequence[Replay]) -> None:
-        """Recomputes recurrent state without rejected draft tokens. It cannot be interrupted."""
+        """Recomputes the main graph's recurrent state without rejected draft tokens."""
 
     def interrupt(self, wanted: bool = True) -> None:
         """From any thread: ends the main graph's steps early, until called with False."""
 
     def close(self) -> None: ...
+
+
+class BatchChecker:
+    """Raises ValueError for a batch that does not fit a graph's named inputs or its attention."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.input_widths = {name: value.width for name, value in graph.inputs.items()}
+        self.full_attention = any(
+            isinstance(node.op, ops.Attend) and node.op.kind == "full" for node in graph.nodes
+        )
+
+    def __call__(self, batch: RaggedBatch) -> None:
+        if batch.inputs.keys() != self.input_widths.keys():
+            raise ValueError(
+                f"the graph's inputs are {[*self.input_widths]}, but the batch's {[*batch.inputs]}"
+            )
+        for name, x in batch.inputs.items():
+            shape = len(batch.tokens), self.input_widths[name]
+            if not isinstance(x, np.ndarray) or x.dtype != np.float32 or x.shape != shape:
+                found = f"{x.dtype} {x.shape}" if isinstance(x, np.ndarray) else type(x).__name__
+                raise ValueError(f"the input {name!r} must be a float32 {shape} array, not {found}")
+        if self.full_attention and batch.positions[batch.offsets[:-1]].any():
+            raise ValueError("full attention needs each sequence whole in one step")

@@ -1,16 +1,18 @@
+"""`unpad bench`: times prefill and decode on random prompts."""
+
+import random
 import time
+from contextlib import closing
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from unpad.cli import terminal
 from unpad.cli.flags import EngineFlags, GenerationFlags, Json, Model
 from unpad.cli.loading import loaded
+from unpad.config import EngineConfig
 from unpad.errors import ContextLengthError, OptionError
-
-if TYPE_CHECKING:
-    from unpad.llm import LLM
 
 DEFAULT_OPTIONS: dict[str, Any] = {"max_new_tokens": 100, "ignore_eos": True}
 ROWS = {
@@ -50,73 +52,69 @@ def bench(
     Each prompt gets 100 new tokens unless --max-new-tokens says otherwise. Nothing is drafted
     unless --draft asks for it.
     """
-    import random
     from statistics import median
 
+    from unpad.frontend.client import Client
+    from unpad.frontend.tasks import Generate
+
     options = DEFAULT_OPTIONS | options
-    new_tokens = options["max_new_tokens"]
-    engine = {"draft": None, **engine}  # what follows a random prompt repeats, and flatters drafts
-    rng = random.Random(0)
-    rows = ROWS | BASELINE_ROWS if baseline else ROWS
-    if baseline:  # it reserves what the run needs, and no more
+    new_tokens, iterations = options["max_new_tokens"], warmup + n_iterations
+    engine = {
+        "draft": None,
+        **engine,
+    }  # output after a random prompt repeats, which inflates drafts' gain
+    if baseline:  # a fair baseline reserves only the context that the run needs
         if engine.get("backend") == "native":
             raise OptionError(
                 "--baseline compares the buckets of the torch back end: --backend torch"
             )
         engine = {"context": max_input_tokens + new_tokens, **engine, "backend": "torch"}
-    with loaded(model, engine) as llm:
+    rng = random.Random(0)
+
+    def timed(client: Client, **changes: Any) -> tuple[float, int]:
+        # New prompts each time, so that the prefix cache never hits.
+        vocabulary = range(client.inputs.vocab_size)
+        prompts = [rng.choices(vocabulary, k=max_input_tokens) for _ in range(batch_size)]
+        start = time.perf_counter()
+        results = client.run(client.prepare_all(prompts, Generate.of(client, options | changes)))
+        return time.perf_counter() - start, sum(it.usage.completion_tokens for it in results)
+
+    runs = []
+    with loaded(model, engine) as llm, terminal.progress("Timing", iterations) as advance:
         if max_input_tokens + new_tokens > llm.context:
             raise ContextLengthError(
                 f"--max-input-tokens {max_input_tokens} and --max-new-tokens {new_tokens} "
                 f"do not fit the context of {llm.context}"
             )
-
-        def timed(**changes: Any) -> tuple[float, int]:
-            # New prompts each time, or the prefix cache would flatter us.
-            vocabulary = range(llm.vocab_size)
-            prompts = [rng.choices(vocabulary, k=max_input_tokens) for _ in range(batch_size)]
-            return _time_generation(llm, prompts, options | changes)
-
-        runs = []
-        with terminal.progress("Timing", warmup + n_iterations) as advance:
-            for _ in range(warmup + n_iterations):
-                whole = timed()
-                first = timed(max_new_tokens=1, min_new_tokens=0) if new_tokens > 1 else whole
-                runs.append(_figures(batch_size * max_input_tokens, first, whole))
-                if baseline:
-                    backend: Any = llm._client._engine._backend
-                    backend.set_unbucketed(True)
-                    seconds, tokens = timed()
-                    backend.set_unbucketed(False)
-                    runs[-1]["baseline_tokens_per_second"] = tokens / seconds
-                    runs[-1]["bucket_gain"] = whole[1] / whole[0] / (tokens / seconds)
+        for _ in range(iterations):
+            whole = first = timed(llm._client)
+            if new_tokens > 1:
+                first = timed(llm._client, max_new_tokens=1, min_new_tokens=0)
+            runs.append(_figures(batch_size * max_input_tokens, first, whole))
+            advance(1)
+    if baseline:  # loaded after the first engine has closed, since each may fill the GPU
+        client = Client(model, EngineConfig(**engine, unbucketed=True))
+        with closing(client), terminal.progress("Timing the baseline", iterations) as advance:
+            for run in runs:
+                seconds, tokens = timed(client)
+                run["baseline_tokens_per_second"] = tokens / seconds
+                run["bucket_gain"] = run["output_tokens_per_second"] / (tokens / seconds)
                 advance(1)
-        samples = {name: [run[name] for run in runs[warmup:] if name in run] for name in rows}
-        medians = {name: median(values) if values else None for name, values in samples.items()}
 
-        if json:
-            sizes = {
-                "batch_size": batch_size,
-                "input_tokens": max_input_tokens,
-                "new_tokens": new_tokens,
-            }
-            details = {"samples": samples, "plan": asdict(llm.plan), "engine": llm.description}
-            terminal.write_json({**sizes, **medians, **details})
-        else:
-            _print_table(medians, samples)
-        terminal.note(
-            f"{batch_size} x ({max_input_tokens} in, {new_tokens} out); "
-            f"weights {llm.plan.weights / 2**20:.0f} MiB, "
-            f"compute {llm.plan.compute / 2**20:.1f} MiB ({llm.description})"
-        )
-
-
-def _time_generation(
-    llm: "LLM", prompts: list[list[int]], options: dict[str, Any]
-) -> tuple[float, int]:
-    start = time.perf_counter()
-    results = llm.generate(prompts, **options)
-    return time.perf_counter() - start, sum(result.usage.completion_tokens for result in results)
+    rows = ROWS | BASELINE_ROWS if baseline else ROWS
+    samples = {name: [run[name] for run in runs[warmup:] if name in run] for name in rows}
+    medians = {name: median(values) if values else None for name, values in samples.items()}
+    if json:
+        sizes = {"batch_size": batch_size, "input_tokens": max_input_tokens}
+        details = {"samples": samples, "plan": asdict(llm.plan), "engine": llm.description}
+        terminal.write_json({**sizes, "new_tokens": new_tokens, **medians, **details})
+    else:
+        _print_table(medians, samples)
+    terminal.note(
+        f"{batch_size} x ({max_input_tokens} in, {new_tokens} out); "
+        f"weights {llm.plan.weights / 2**20:.0f} MiB, "
+        f"compute {llm.plan.compute / 2**20:.1f} MiB ({llm.description})"
+    )
 
 
 def _figures(

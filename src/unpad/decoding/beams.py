@@ -52,7 +52,7 @@ class BeamSearch:
             token, logprobs = int(sample.candidates.ids[index]), sample.candidate_logprobs
             output = self._running[parent][1].fork()
             logprob = None if logprobs is None else float(logprobs[index])
-            self._processor.append(output, token, logprob, sample.likeliest)
+            self._processor.append(output, token, logprob, sample.top_logprobs)
             if choice := output.constraint and output.constraint.text:
                 if choice in chosen:  # the same choice, ended by another EOS token
                     continue

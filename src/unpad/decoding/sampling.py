@@ -58,7 +58,7 @@ class DraftOutput:
     def accept(self, position: int, sample: SampleOutput) -> bool:
         """Appends a draft token to the real output if it was sampled. True if that goes on."""
         return sample.token == self.tokens[position] and self._append(
-            sample.token, sample.logprob, sample.likeliest, self._constraints[position]
+            sample.token, sample.logprob, sample.top_logprobs, self._constraints[position]
         )
 
 
@@ -116,7 +116,7 @@ class Sampling:
                 if sample.candidate_logprobs is not None:
                     logprob = float(sample.candidate_logprobs[index])
             stopped = self._outputs[index].finish_reason  # by an accepted draft token
-            if not stopped and self._append(index, token, logprob, sample.likeliest):
+            if not stopped and self._append(index, token, logprob, sample.top_logprobs):
                 extensions.append(Extension(parent, token))
                 active.append(index)
         self._active, self._first_step = active, False

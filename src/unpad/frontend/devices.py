@@ -1,6 +1,7 @@
 """Decides where a model runs. PyTorch is imported only if it may be needed."""
 
 import logging
+from typing import cast
 
 from unpad import machine
 from unpad.backends.base import Backend
@@ -13,30 +14,31 @@ logger = logging.getLogger("unpad")
 
 
 def create_backend(
-    model: Model, config: EngineConfig, source: str, beside: Backend | None = None
+    model: Model, config: EngineConfig, source: str, parent: Backend | None = None
 ) -> Backend:
-    """`source` names the checkpoint for other ranks. A draft model uses `beside`'s threads."""
-    gpu = choose_gpu(config)
-    if wants_torch(config, gpu):
-        return torch_backend(model, config, source, gpu, config.memory)
-    from unpad.backends.cpu.backend import NativeBackend
+    """`source` names the checkpoint for other ranks. A draft model uses its `parent`'s threads."""
+    model, gpu = model.for_inference(), _choose_gpu(config)
+    if not _needs_torch(config, gpu):
+        from unpad.backends.cpu.backend import NativeBackend
 
-    return NativeBackend(
-        model,
-        quant=config.quant,
-        kv_dtype=config.kv_dtype,
-        threads=config.threads or machine.usable_cores(),
-        step_tokens=config.step_tokens,
-        beside=beside if isinstance(beside, NativeBackend) else None,
-    )
+        return NativeBackend(model, config, cast("NativeBackend | None", parent))
+    if argument := _native_only(config):
+        raise UnsupportedError(
+            f"the torch back end does not support {argument}; leave it out, or run on the CPU "
+            'with backend="native"'
+        )
+    _require_torch()
+    from unpad.backends.torch.backend import TorchBackend
+
+    return TorchBackend(model, config, source, gpu)
 
 
-def choose_gpu(config: EngineConfig) -> int | None:
+def _choose_gpu(config: EngineConfig) -> int | None:
     """The first GPU to use, if any."""
-    if str(config.device).startswith("cuda"):
+    if config.device.startswith("cuda"):
         if config.backend == "native":
             raise OptionError('the native back end runs on the CPU; leave backend as "auto"')
-        return int(str(config.device).partition(":")[2] or 0)
+        return int(config.device.partition(":")[2] or 0)
     if config.device != "auto" or config.backend == "native" or _native_only(config):
         return None
     if not machine.has_nvidia_driver():
@@ -52,7 +54,7 @@ def choose_gpu(config: EngineConfig) -> int | None:
     return 0
 
 
-def wants_torch(config: EngineConfig, gpu: int | None) -> bool:
+def _needs_torch(config: EngineConfig, gpu: int | None) -> bool:
     if config.backend == "native" and config.tensor_parallel > 1:
         raise OptionError('tensor_parallel needs the torch back end; leave backend as "auto"')
     if gpu is not None or config.backend == "torch" or config.tensor_parallel > 1:
@@ -65,35 +67,8 @@ def wants_torch(config: EngineConfig, gpu: int | None) -> bool:
     return False
 
 
-def torch_backend(
-    model: Model, config: EngineConfig, source: str, gpu: int | None, memory: int | None
-) -> Backend:
-    if argument := _native_only(config):
-        raise UnsupportedError(
-            f"the torch back end does not support {argument}; leave it out, or run on the CPU "
-            'with backend="native"'
-        )
-    _require_torch()
-    from unpad.backends.torch.backend import TorchBackend
-    from unpad.backends.torch.rank import TorchConfig
-
-    options = TorchConfig(
-        gpu=gpu,
-        dtype=config.dtype,
-        kv_dtype=config.kv_dtype,
-        threads=config.threads and int(config.threads),
-        step_tokens=int(config.step_tokens),
-        bucket_size=int(config.bucket_size),
-        max_graphs=int(config.max_graphs),
-        warm_up=bool(config.warm_up),
-        ranks=int(config.tensor_parallel),
-        random_weights=bool(config.random_weights),
-        context=config.context and int(config.context),
-    )
-    return TorchBackend(model, source, options, memory)
-
-
 def _native_only(config: EngineConfig) -> str | None:
+    """An argument that only the native back end supports, if there is one."""
     if config.quant:
         return f"quant={config.quant!r}"
     return None if config.kv_dtype.startswith("float") else f"kv_dtype={config.kv_dtype!r}"

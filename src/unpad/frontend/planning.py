@@ -69,7 +69,7 @@ def plan_engine(
     if not ("mtp" in model.graphs and config.draft == "auto"):
         return _plan(model, config, source, draft)
     # The caller did not ask for the MTP head, so it must not shorten the context or fail to fit.
-    plain = _plan(model.without_mtp(), config, source, None)
+    plain = _plan(model.main_only(), config, source, None)
     if not plain.uses_ngrams:  # "auto" does not draft on this back end
         return plain
     try:
@@ -103,7 +103,7 @@ def _plan(model: Model, config: EngineConfig, source: str, draft: Model | None) 
     own = replace(config, step_tokens=rows, tensor_parallel=1)
     if not backend.batch_invariant:  # tensor_parallel alone may have chosen the torch back end
         own = replace(own, backend="torch")
-    draft_backend = create_backend(draft, own, "", beside=backend)
+    draft_backend = create_backend(draft, own, "", parent=backend)
     ours, theirs = backend.footprint, draft_backend.footprint
     budget = divide_budget(CacheSizer(_joint(ours, theirs), sizer.step_tokens), *sizes)
     split, groups = len(ours.windows), len(ours.windows) + len(theirs.windows)

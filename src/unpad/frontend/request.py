@@ -25,7 +25,9 @@ class Request(Generic[T_co]):
         """With Generate.prompt_logprobs, after prefill: for each token but the first, its
         log-probability and the top alternatives."""
         samples = self.spec.scorer.samples if self.spec and self.spec.scorer else []
-        return [(it.logprob, it.likeliest.as_dict() if it.likeliest else {}) for it in samples]
+        return [
+            (it.logprob, it.top_logprobs.as_dict() if it.top_logprobs else {}) for it in samples
+        ]
 
 
 class Task(Protocol[T_co]):

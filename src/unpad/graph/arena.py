@@ -15,7 +15,7 @@ class Buffer:
 
 
 def lay_out(buffers: Sequence[Buffer]) -> int:
-    """Sets each buffer's offset, largest first at the lowest free place. Returns the bytes used."""
+    """Sets each buffer's offset, largest first, to the lowest that is free. Returns the size."""
     live: dict[int, list[Buffer]] = {}
     total = 0
     for buffer in sorted(buffers, key=lambda buffer: -buffer.size):

@@ -1,4 +1,4 @@
-"""What a model's function calls, once, to record its graph."""
+"""Records a model's graph: a family's `build` function calls one method for each op."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -28,6 +28,18 @@ class Builder:
         self.nodes.append(Node(op, inputs, output, self.path))
         return output
 
+    def input(self, name: str, width: int) -> Value:
+        """Reads `RaggedBatch.inputs[name]`."""
+        if name in self.graph().inputs:
+            raise ValueError(f"the graph already has an input {name!r}")
+        return self.emit(ops.Input(name), width)
+
+    def output(self, name: str, x: Value) -> None:
+        """Returns x's output rows as `StepOutput.outputs[name]`."""
+        if name in self.graph().outputs:
+            raise ValueError(f"the graph already has an output {name!r}")
+        self.nodes.append(Node(ops.Output(name), (x,), None, self.path))
+
     def embed(
         self, name: str, entries: int, width: int, index: Literal["tokens", "positions"] = "tokens"
     ) -> Value:
@@ -52,7 +64,7 @@ class Builder:
     def head_norm(
         self, name: str | None, x: Value, eps: float, size: int, *, offset: float = 0.0
     ) -> Value:
-        """An RMS norm of each `size` columns with one weight for all, or none without a name."""
+        """An RMS norm of each head. The heads share one weight; there is none without a name."""
         g = self.scope(name) if name else self
         weight = g.weight("weight", size) if name else None
         return g.emit(ops.Norm(weight, eps, size, offset=offset), x.width, x)
@@ -89,17 +101,18 @@ class Builder:
         return [self.emit(ops.Slice(start, stop), stop - start, x) for start, stop in edges]
 
     def split_heads(self, x: Value, size: int, parts: int) -> list[Value]:
-        """For heads that each hold several parts of this size: every head's first, and so on."""
+        """Splits each head into `parts` slices of `size`. Value i holds every head's slice i."""
         return [
             self.emit(ops.SliceHeads(start, start + size, parts * size), x.width // parts, x)
             for start in range(0, parts * size, size)
         ]
 
-    def join(self, a: Value, b: Value) -> Value:
+    def concat(self, a: Value, b: Value) -> Value:
         return self.emit(ops.Concat(), a.width + b.width, a, b)
 
     def load_hidden(self, width: int) -> tuple[Value, KVCache]:
-        """For an even width. A window of 2 leaves a sequence the page of its last row alone."""
+        """The previous position's hidden state, and its cache. `width` must be even."""
+        # A row is stored as a key and a value. With a window of 2, older pages are freed.
         size = gcd(width // 2, 128)
         cache = KVCache(self.path, width // 2 // size, size, window=2)
         return self.emit(ops.LoadHidden(cache), width), cache
@@ -128,8 +141,11 @@ class Builder:
         *,
         alibi_slopes: Sequence[float] = (),
         dropout: float = 0.0,
+        kind: Literal["causal", "full"] = "causal",
     ) -> Value:
-        op = ops.Attend(cache, scale, tuple(alibi_slopes), dropout)
+        if kind == "full" and cache.window:
+            raise ValueError("full attention has no sliding window")
+        op = ops.Attend(cache, scale, tuple(alibi_slopes), dropout, kind)
         return self.emit(op, queries.width, queries)
 
     def causal_conv(self, name: str, x: Value, taps: int, *, bias: bool) -> Value:
@@ -192,13 +208,17 @@ class Builder:
     def head(
         self, name: str, x: Value, vocab_size: int, *, tied: bool, cap: float | None = None
     ) -> Graph:
-        """Ends the graph. A tied head reuses the table of the first token embedding."""
+        """Ends the graph with an LM head. A tied one reuses the first token embedding."""
         g = self.scope(name)
         weight = g.weight("weight", vocab_size, x.width)
         if tied:
             embeds = (node.op for node in self.nodes if isinstance(node.op, ops.Embed))
             weight = next(op.table for op in embeds if op.index == "tokens")
         g.emit(ops.LMHead(weight, cap), vocab_size, x)
+        return self.graph()
+
+    def graph(self) -> Graph:
+        """The nodes so far. A graph without an LM head ends with this."""
         return Graph(tuple(self.nodes))
 
     def _child(self, name: str) -> str:

@@ -1,7 +1,7 @@
-"""Values, weights, state and the list of nodes that connects them."""
+"""The intermediate representation: values, weights, state, and the nodes that connect them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import TypeVar
@@ -11,12 +11,12 @@ T = TypeVar("T")
 
 class Rows(Enum):
     TOKENS = "tokens"  # one per token of the step
-    OUTPUTS = "outputs"  # one per row that needs logits
+    OUTPUTS = "outputs"  # one per row that needs logits or named outputs
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """Rows by width. There is no other shape, so padding and masks cannot be written."""
+    """A 2-D activation, rows by width. There is no batch axis, and so no padding or mask."""
 
     width: int
     rows: Rows = Rows.TOKENS
@@ -38,7 +38,7 @@ class Weight:
 
     @property
     def outputs(self) -> int:
-        """For a stacked weight, those of all experts together."""
+        """The output features; for a stacked weight, of all experts together."""
         return self.shape[0] * self.shape[1] if self.stacked else self.shape[self.transposed]
 
     @property
@@ -66,7 +66,7 @@ class RecurrentState:
 
 @dataclass(frozen=True)
 class Op:
-    """What a node computes. The subclasses are in ops.py."""
+    """What a node computes. Most subclasses are in ops.py."""
 
     def find(self, kind: type[T]) -> Iterator[T]:
         """The weights, caches or states that this op names, those of fused ops included."""
@@ -78,25 +78,52 @@ class Op:
                     yield from item.find(kind)
 
 
+@dataclass(frozen=True)
+class Input(Op):
+    """() -> the batch's input of this name, which has a row for each token."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Output(Op):
+    """(x) -> nothing. The step returns the output rows of x under this name, in float32."""
+
+    name: str
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     op: Op
     inputs: tuple[Value, ...]
-    output: Value | None  # None for an op that only writes state
+    output: Value | None  # None for an op that only writes state or a named output
     scope: str = ""  # the dotted path of the module that it belongs to
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes in the order that they run. The last is the head."""
+    """Nodes in the order that they run. An LM head, if there is one, is the last."""
 
     nodes: tuple[Node, ...]
+
+    @classmethod
+    def union(cls, graphs: Iterable["Graph"]) -> "Graph":
+        """All the graphs' nodes, for finding the weights and state that they share. Never run."""
+        return cls(tuple(node for graph in graphs for node in graph.nodes))
+
+    @property
+    def inputs(self) -> dict[str, Value]:
+        return {n.op.name: n.output for n in self.nodes if isinstance(n.op, Input) and n.output}
+
+    @property
+    def outputs(self) -> dict[str, Value]:
+        return {n.op.name: n.inputs[0] for n in self.nodes if isinstance(n.op, Output)}
 
     def find(self, kind: type[T]) -> list[T]:
         return list(dict.fromkeys(item for node in self.nodes for item in node.op.find(kind)))
 
     def cache_groups(self) -> list[list[KVCache]]:
-        """Caches by window, global ones first. Each group has a page table of its own."""
+        """KV caches by sliding window, those without one first. Each group has a page table."""
         groups: dict[int, list[KVCache]] = defaultdict(list)
         for cache in self.find(KVCache):
             groups[cache.window or 0].append(cache)

@@ -1,43 +1,38 @@
-"""Joins a model's graph to that of its multi-token-prediction (MTP) head.
+"""Joins a model's "main" graph to its multi-token-prediction head's "mtp" graph.
 
-At position p the head takes token p and the model's hidden row p - 1, and predicts token p + 1
-without the model. So what it stores at p depends on no later token, and is forked, cached and cut
-back like the model's own keys and values.
+At position p the head takes token p and the model's hidden state at p - 1, and predicts token p + 1
+without the model. So what it stores at p depends on no later token, and is forked, cached and
+truncated like the model's own keys and values.
 
-The head's own graph drafts: it keeps its result where the model would have kept the hidden row, for
-the next drafted token to read. The step that verifies the draft overwrites all of that.
+The "mtp" graph proposes draft tokens. It stores its hidden state in place of the model's, for the
+next draft token to read. The step that verifies the draft overwrites all that it stored.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 
-from unpad.graph import ops, passes
-from unpad.graph.ir import Graph, Node, Value, Weight
+from unpad.graph import ops
+from unpad.graph.ir import Graph, Node
 
 
-def joint(graph: Graph, mtp: Graph) -> Graph:
-    """The model, then all of the head on the model's hidden rows: both predictions of each row."""
-    keep = next(node for node in mtp.nodes if isinstance(node.op, ops.StoreHidden))
-    rest = (node for node in mtp.nodes if node is not keep)
-    return Graph((*graph.nodes, replace(keep, inputs=graph.nodes[-1].inputs), *rest))
+def for_training(graphs: Mapping[str, Graph]) -> Graph:
+    """One graph that ends in two LM heads, the model's and then the MTP head's, if there is one."""
+    return Graph((*graphs["main"].nodes, *_on_main_hidden_state(graphs)))
 
 
-def optimise(
-    graph: Graph, mtp: Graph | None, merge_key: passes.MergeKey
-) -> tuple[Graph, Graph | None]:
-    """For inference: the graph of every step, and the one that drafts."""
-    if mtp is None:
-        return passes.optimise(graph, merge_key), None
-    graph = _feeding(graph, mtp)
-    # Matrices that both graphs use must be merged alike in both, or they would be held twice.
-    fed = set(graph.find(Weight))
-    drafting = passes.optimise(mtp, lambda weight: (merge_key(weight), weight in fed))
-    return passes.optimise(graph, merge_key), drafting
+def for_inference(graphs: Mapping[str, Graph]) -> dict[str, Graph]:
+    """Extends the main graph, so that every step of the model also fills the head's KV cache.
+
+    All of the head but its logits is added, since tensor parallelism shards a cache by the
+    attention that reads it. `passes.drop_unused` then removes what follows the cache write.
+    """
+    *body, lm_head = graphs["main"].nodes
+    return {**graphs, "main": Graph((*body, *_on_main_hidden_state(graphs)[:-1], lm_head))}
 
 
 def relative_cost(graphs: Mapping[str, Graph]) -> float:
-    """Of a drafted token against one of the model's, by the weights that each reads."""
+    """The cost of a draft token over that of a decode step, by the weights that each reads."""
     return _weights_read(graphs["mtp"]) / _weights_read(graphs["main"])
 
 
@@ -52,22 +47,10 @@ def _weights_read(graph: Graph) -> float:
     return total
 
 
-def _feeding(graph: Graph, mtp: Graph) -> Graph:
-    """The model, and only as much of the head as keeps its pages up to date."""
-    needed: set[Value] = set()
-    kept: list[Node] = []
-    for node in reversed(joint(graph, mtp).nodes[len(graph.nodes) :]):
-        if node.output is None or node.output in needed:
-            needed.update(node.inputs)
-            kept.insert(0, node)
-    # Back ends give each value one place, so the graph that drafts cannot share any.
-    own = {node.output: replace(node.output) for node in kept if node.output}
-    copies = (
-        replace(
-            node,
-            inputs=tuple(own.get(value, value) for value in node.inputs),
-            output=node.output and own[node.output],
-        )
-        for node in kept
-    )
-    return Graph((*graph.nodes[:-1], *copies, graph.nodes[-1]))
+def _on_main_hidden_state(graphs: Mapping[str, Graph]) -> list[Node]:
+    """The head's nodes, storing the model's hidden state instead of their own."""
+    if "mtp" not in graphs:
+        return []
+    nodes, hidden = graphs["mtp"].nodes, graphs["main"].nodes[-1].inputs
+    store = next(node for node in nodes if isinstance(node.op, ops.StoreHidden))
+    return [replace(store, inputs=hidden), *(node for node in nodes if node is not store)]

@@ -3,23 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from unpad.graph.ir import Input as Input
 from unpad.graph.ir import KVCache, Op, RecurrentState, Weight
+from unpad.graph.ir import Output as Output
 
 Function = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
-
-
-@dataclass(frozen=True)
-class Input(Op):
-    """() -> the batch's input of this name, which has a row for each token."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class Output(Op):
-    """(x) -> nothing. The step returns the output rows of x under this name, in float32."""
-
-    name: str
 
 
 @dataclass(frozen=True)

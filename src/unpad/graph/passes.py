@@ -1,20 +1,39 @@
-"""Rewrites that every back end shares."""
+"""Optimisation passes for inference, which every back end shares."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
 from unpad.graph import ops
-from unpad.graph.ir import Graph, Node, Rows, Value, Weight
+from unpad.graph.ir import Graph, Node, Op, Rows, Value, Weight
 
 # Matrices with equal keys can be stored as one.
 MergeKey = Callable[[Weight], Hashable]
 
 
-def optimise(graph: Graph, merge_key: MergeKey, *, narrow: bool = True) -> Graph:
-    """The graph for inference. Without `narrow`, rows are selected just before the head."""
-    graph = select_rows(drop_dropout(graph), early=narrow)
-    return fuse_norms(fuse_epilogues(merge_linears(fuse_rope(graph), merge_key)))
+def optimise(graph: Graph, merge_key: MergeKey) -> Graph:
+    return optimise_together({"": graph}, merge_key)[""]
+
+
+def optimise_together(graphs: Mapping[str, Graph], merge_key: MergeKey) -> dict[str, Graph]:
+    """Optimises graphs that share weights."""
+    graphs = {name: select_rows(drop_unused(drop_dropout(it))) for name, it in graphs.items()}
+    # Merge only matrices that the same graphs use, or a shared one would be stored twice.
+    used = [set(graph.find(Weight)) for graph in graphs.values()] if len(graphs) > 1 else []
+
+    def key(weight: Weight) -> Hashable:
+        return merge_key(weight), *(weight in weights for weights in used)
+
+    return {
+        name: fuse_norms(fuse_epilogues(merge_linears(fuse_rope(graph), key)))
+        for name, graph in graphs.items()
+    }
+
+
+def drop_unused(graph: Graph) -> Graph:
+    """Removes the nodes that affect no output, logits or state."""
+    needed = _needed_by(graph, (ops.Output, ops.LMHead, *ops.SEQUENCE_OPS))
+    return Graph(tuple(node for node in graph.nodes if node in needed))
 
 
 def drop_dropout(graph: Graph) -> Graph:
@@ -29,31 +48,26 @@ def drop_dropout(graph: Graph) -> Graph:
     return Graph(tuple(nodes))
 
 
-def select_rows(graph: Graph, *, early: bool = True) -> Graph:
-    """Runs on the output rows alone whatever no later token depends on.
+def select_rows(graph: Graph) -> Graph:
+    """Runs a node on the output rows alone, unless other tokens depend on it through state.
 
     In a transformer that is all of the last block but its keys and values.
     """
-    wide: set[Node] = set()
-    needed_wide: set[Value] = set()
-    for node in reversed(graph.nodes[:-1]):
-        if not early or isinstance(node.op, ops.SEQUENCE_OPS) or node.output in needed_wide:
-            wide.add(node)
-            needed_wide.update(node.inputs)
-
+    on_all_rows = _needed_by(graph, ops.SEQUENCE_OPS)
     narrowed: dict[Value, Value] = {}
     nodes = []
     for node in graph.nodes:
-        if node in wide or node.output is None:
+        if node in on_all_rows:
             nodes.append(node)
             continue
         for value in node.inputs:
             if value not in narrowed:
                 narrowed[value] = Value(value.width, Rows.OUTPUTS)
                 nodes.append(Node(ops.SelectRows(), (value,), narrowed[value], node.scope))
-        narrowed[node.output] = Value(node.output.width, Rows.OUTPUTS)
+        if node.output:
+            narrowed[node.output] = Value(node.output.width, Rows.OUTPUTS)
         inputs = tuple(narrowed[value] for value in node.inputs)
-        nodes.append(replace(node, inputs=inputs, output=narrowed[node.output]))
+        nodes.append(replace(node, inputs=inputs, output=node.output and narrowed[node.output]))
     return Graph(tuple(nodes))
 
 
@@ -62,7 +76,7 @@ def fuse_rope(graph: Graph) -> Graph:
     edit = _Edit(graph)
     for node in graph.nodes:
         if isinstance(node.op, ops.WriteCache | ops.Attend):
-            rope = edit.private_producer(node.inputs[0])
+            rope = edit.fusable_producer(node.inputs[0])
             if rope and isinstance(rope.op, ops.Rope):
                 x, angles = rope.inputs
                 edit.replace(rope)
@@ -84,7 +98,7 @@ def merge_linears(graph: Graph, merge_key: MergeKey) -> Graph:
         for node in others:
             edit.replace(node)
         gate = edit.consumers[first.output][0] if first.output in edit.consumers else first
-        sources = [edit.private_producer(value) for value in gate.inputs]
+        sources = [edit.fusable_producer(value) for value in gate.inputs]
         paired = len({linear.weight.outputs for linear in linears.values()}) == 1
         if isinstance(gate.op, ops.Gate) and others and paired and set(sources) == set(linears):
             pair = tuple(linears[source] for source in sources if source)
@@ -112,7 +126,7 @@ def fuse_epilogues(graph: Graph) -> Graph:
     for node in graph.nodes:
         if not isinstance(node.op, ops.Activation | ops.Add):
             continue
-        source = edit.private_producer(node.inputs[-1])
+        source = edit.fusable_producer(node.inputs[-1])
         if not source or not isinstance(source.op, ops.Projection) or len(source.op.linears) > 1:
             continue
         if isinstance(node.op, ops.Activation):
@@ -129,12 +143,23 @@ def fuse_norms(graph: Graph) -> Graph:
     edit = _Edit(graph)
     for node in graph.nodes:
         if isinstance(node.op, ops.Projection):
-            source = edit.private_producer(node.inputs[0])
+            source = edit.fusable_producer(node.inputs[0])
             if source and isinstance(source.op, ops.Norm):
                 op, inputs = replace(node.op, norm=source.op), (*source.inputs, *node.inputs[1:])
                 edit.replace(source)
                 edit.replace(node, replace(node, op=op, inputs=inputs))
     return edit.result()
+
+
+def _needed_by(graph: Graph, roots: tuple[type[Op], ...]) -> set[Node]:
+    """The nodes of these op types, and all that they depend on."""
+    nodes: set[Node] = set()
+    values: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, roots) or node.output in values:
+            nodes.add(node)
+            values.update(node.inputs)
+    return nodes
 
 
 class _Edit:
@@ -146,8 +171,8 @@ class _Edit:
         self._replacements: dict[Node, tuple[Node, ...]] = {}
         self.consumers = graph.consumers()
 
-    def private_producer(self, value: Value) -> Node | None:
-        """The node that makes a value, if only one node reads it."""
+    def fusable_producer(self, value: Value) -> Node | None:
+        """The node that produces a value, if only one node consumes it."""
         return self._producers[value] if len(self.consumers[value]) == 1 else None
 
     def replace(self, node: Node, *replacements: Node) -> None:

@@ -1,4 +1,4 @@
-"""What a model file provides."""
+"""What each file in families/ provides: a graph builder, and how its checkpoints are stored."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,24 +16,24 @@ Undo = Callable[[WeightSource, Config], WeightSource]
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     model_type: str  # as in config.json
-    class_name: str  # transformers' class with a head
+    class_name: str  # transformers' class, such as LlamaForCausalLM
     build: Callable[[Config], Graph]
     context: Callable[[Config], int]  # the longest sequence that the model was made for
     build_mtp: Callable[[Config], Graph] | None = None  # its multi-token-prediction head
-    # transformers' values for what config.json leaves out. Published configs lean on them.
+    # transformers' defaults for the keys that published config.json files leave out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     inside: tuple[str, ...] = ()  # the multimodal model types whose text model this is
-    base_prefix: str = "model."  # which a checkpoint saved without its head lacks
-    # The ends of names that published checkpoints spell otherwise than transformers' modules.
+    base_prefix: str = "model."  # missing in a checkpoint saved without its LM head
+    # Name suffixes that differ between transformers' modules and published checkpoints.
     stored_as: Mapping[str, str] = field(default_factory=dict)
 
     gguf_types: tuple[str, ...]
-    # GGUF metadata, with the "type." prefix implied, as config.json would say it.
+    # Translates GGUF metadata, without its "type." prefix, to config.json's keys.
     config_from_gguf: Callable[[Config, Tensors], dict[str, Any]]
-    # transformers' names to GGUF's, less ".weight" and ".bias"; {} is a layer's number.
+    # transformers' names to GGUF's, without ".weight" and ".bias"; {} is a layer's number.
     # Alternatives are separated by "|".
     gguf_names: Mapping[str, str]
-    # What llama.cpp's converter did to a tensor, undone. Goes by the end of transformers' name.
+    # Undoes llama.cpp's conversion of a tensor. Keyed by the suffix of transformers' name.
     undo_gguf: Mapping[str, Undo] = field(default_factory=dict)
     # Whether a layer's tensor, by number and name, may go unused without changing the output.
     spare_in_gguf: Callable[[Config, int, str], bool] = lambda config, layer, name: False

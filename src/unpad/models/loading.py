@@ -1,16 +1,18 @@
 """Matches a checkpoint to its architecture."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from unpad.checkpoint import Checkpoint
+from unpad.checkpoint import Checkpoint, open_checkpoint
 from unpad.checkpoint.dtypes import DECODERS
+from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight, ops
+from unpad.graph.mtp import for_inference
 from unpad.models import weights
 from unpad.models.architecture import Architecture
 from unpad.models.config import Config
@@ -20,8 +22,8 @@ from unpad.models.weights import WeightSource
 
 WEIGHT_TYPES = tuple(DECODERS)
 
-# What to do about a multi-token-prediction head. "optional" takes one that is there and usable.
-# "trained" takes the checkpoint's, or else gives a new one, whose weights have no source.
+# Whether to load a multi-token-prediction head. "optional" loads the checkpoint's if it is usable.
+# "trained" loads the checkpoint's, or else adds a new one, whose weights have no source.
 MtpUse = Literal["skip", "optional", "required", "trained"]
 
 logger = logging.getLogger("unpad")
@@ -30,10 +32,15 @@ logger = logging.getLogger("unpad")
 @dataclass(frozen=True)
 class Model:
     config: Mapping[str, Any]  # as in a text model's config.json, for a GGUF file too
-    graph: Graph  # unfused, and with dropout
+    # Unfused, and with dropout. "main" is the language model; any others share its weights,
+    # KV cache and recurrent state by name.
+    graphs: Mapping[str, Graph]
     weights: Mapping[Weight, WeightSource]
     context: int
-    mtp: Graph | None = None  # the multi-token-prediction head, if it was asked for
+
+    @property
+    def graph(self) -> Graph:
+        return self.graphs["main"]
 
     @property
     def vocab_size(self) -> int:
@@ -41,13 +48,13 @@ class Model:
         assert isinstance(head, ops.LMHead)
         return head.weight.outputs
 
-    @property
-    def graphs(self) -> Mapping[str, Graph]:
-        return {"main": self.graph} | ({"mtp": self.mtp} if self.mtp else {})
+    def main_only(self) -> "Model":
+        weights = {weight: self.weights[weight] for weight in self.graph.find(Weight)}
+        return replace(self, graphs={"main": self.graph}, weights=weights)
 
-    def without_mtp(self) -> "Model":
-        own = {weight: self.weights[weight] for weight in self.graph.find(Weight)}
-        return replace(self, weights=own, mtp=None)
+    def for_inference(self) -> "Model":
+        """What a back end takes: graphs that can each be launched alone."""
+        return replace(self, graphs=for_inference(self.graphs))
 
 
 def load_model(
@@ -64,23 +71,23 @@ def load_model(
     `for_saving`, every weight is laid out as in transformers, even if that means dequantising it.
     """
     gguf = checkpoint.format == "gguf"
-    architecture, values = _from_gguf(checkpoint) if gguf else _from_folder(checkpoint)
-    # llama.cpp's converter and vLLM go by the class, so a trained model must name the right one.
+    architecture, values = _from_gguf(checkpoint) if gguf else _from_safetensors(checkpoint)
+    # llama.cpp's converter and vLLM pick a model by class name, so a saved config must have it.
     values = {**architecture.defaults, **values, "architectures": [architecture.class_name]}
-    longest = architecture.context(Config(values))
-    config = Config(values, context=context or longest, gguf_order=gguf and not for_saving)
+    max_context = architecture.context(Config(values))
+    config = Config(values, context=context or max_context, gguf_order=gguf and not for_saving)
     graph = architecture.build(config)
-    matcher = WeightMapper(checkpoint, architecture, WEIGHT_TYPES)
+    mapper = WeightMapper(checkpoint, architecture, WEIGHT_TYPES)
     if random_weights:
         sources = {weight: weights.random(weight) for weight in graph.find(Weight)}
     elif gguf:
-        sources = matcher.gguf(graph, config)
+        sources = mapper.gguf(graph, config)
     else:
         if _has_own_head(checkpoint, graph):
             config = config.changed(tie_word_embeddings=False)
             graph = architecture.build(config)
-        sources = matcher.safetensors(graph)
-    model = Model(config.values, graph, sources, longest)
+        sources = mapper.safetensors(graph)
+    model = Model(config.values, {"main": graph}, sources, max_context)
     if mtp == "skip" or (mtp == "optional" and (random_weights or not has_mtp(checkpoint))):
         return model
 
@@ -89,7 +96,7 @@ def load_model(
         if random_weights and mtp == "required":
             own = {weight: weights.random(weight) for weight in head.find(Weight)}
         elif has_mtp(checkpoint) and not random_weights:
-            own = matcher.gguf_mtp(head, config) if gguf else matcher.safetensors(head)
+            own = mapper.gguf_mtp(head, config) if gguf else mapper.safetensors(head)
         elif mtp == "trained":
             own = {}
         else:
@@ -103,17 +110,27 @@ def load_model(
             raise
         logger.warning(f"The MTP head is left out: {error}")
         return model
-    return replace(model, config=config.values, weights={**own, **sources}, mtp=head)
+    return Model(config.values, {"main": graph, "mtp": head}, {**own, **sources}, max_context)
+
+
+def load_for_worker(source: str, config: EngineConfig, graphs: Collection[str]) -> Model:
+    """In a tensor-parallel worker, loads the model that rank 0's back end was given."""
+    return load_model(
+        open_checkpoint(source, weights=not config.random_weights),
+        random_weights=config.random_weights,
+        context=config.context,
+        mtp="required" if "mtp" in graphs else "skip",
+    ).for_inference()
 
 
 def _build_mtp(
     checkpoint: Checkpoint, architecture: Architecture, config: Config
 ) -> tuple[Config, Graph]:
     if architecture.build_mtp is None:
-        having = (name for name, item in ARCHITECTURES.items() if item.build_mtp)
+        families = (name for name, item in ARCHITECTURES.items() if item.build_mtp)
         raise UnsupportedError(
             f"{checkpoint.name} has no MTP head: it is a {architecture.model_type}, "
-            f"and unpad knows the heads of {' and '.join(having)}"
+            f"and unpad knows the heads of {' and '.join(families)}"
         )
     declared = config.count("mtp_num_hidden_layers")
     if checkpoint.format == "gguf":
@@ -140,12 +157,12 @@ def _from_gguf(checkpoint: Checkpoint) -> tuple[Architecture, Mapping[str, Any]]
         "tie_word_embeddings": "output.weight" not in checkpoint.tensors,
         **architecture.config_from_gguf(metadata, checkpoint.tensors),
     }
-    if values.get("intermediate_size") is None:  # a model of experts alone may have none
+    if values.get("intermediate_size") is None:  # an MoE model may have no dense MLP
         values.pop("intermediate_size", None)
     return ARCHITECTURES[values["model_type"]], values
 
 
-def _from_folder(checkpoint: Checkpoint) -> tuple[Architecture, Mapping[str, Any]]:
+def _from_safetensors(checkpoint: Checkpoint) -> tuple[Architecture, Mapping[str, Any]]:
     config = Config(checkpoint.config)
     wrappers = {kind: item for item in ARCHITECTURES.values() for kind in item.inside}
     architecture = _find(checkpoint, config.get("model_type"), {**ARCHITECTURES, **wrappers})
@@ -159,7 +176,7 @@ def _from_folder(checkpoint: Checkpoint) -> tuple[Architecture, Mapping[str, Any
 
 
 def _text_config(checkpoint: Checkpoint, whole: Config, architecture: Architecture) -> Config:
-    if not whole.section("text_config"):  # some tools keep the outer type and drop the rest
+    if not whole.section("text_config"):  # some tools save a text model under this type
         return whole.changed(model_type=architecture.model_type)
     text = Config(whole.section("text_config"))
     if text.get("model_type", architecture.model_type) != architecture.model_type:
@@ -167,7 +184,7 @@ def _text_config(checkpoint: Checkpoint, whole: Config, architecture: Architectu
     _refuse_quantised(checkpoint, text)
     logger.warning(f"{checkpoint.name} is multimodal. unpad loads its text model alone.")
     text = text.changed(model_type=architecture.model_type)
-    # If it is wrongly tied, the head's own tensor says so.
+    # If this flag is wrong, `_has_own_head` unties the LM head again.
     if whole.flag("tie_word_embeddings", False):
         text = text.changed(tie_word_embeddings=True)
     return text
@@ -194,7 +211,7 @@ def _refuse_quantised(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def _has_own_head(checkpoint: Checkpoint, graph: Graph) -> bool:
-    """Whether a head that the config calls tied is stored with values of its own."""
+    """Whether the config ties the LM head, though its tensor differs from the embedding's."""
     head, tensors = graph.nodes[-1], text_tensors(checkpoint)
     assert isinstance(head.op, ops.LMHead)
     own = tensors.get(f"{head.scope}.weight")

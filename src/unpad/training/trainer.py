@@ -26,11 +26,11 @@ class Trainer:
 
     def __init__(self, model: Model, options: TrainConfig, cluster: DistributedEnv) -> None:
         self._options, self._cluster = options, cluster
-        graph = mtp.joint(model.graph, model.mtp) if model.mtp else model.graph
+        graph = mtp.for_training(model.graphs)
         self._weights = graph.find(Weight)
         # What each of the network's losses is called, and how much it counts.
         self._shares = {"loss": 1.0} | (
-            {"mtp_loss": options.mtp_weight or 0.0} if model.mtp else {}
+            {"mtp_loss": options.mtp_weight or 0.0} if "mtp" in model.graphs else {}
         )
         self._sharded = cluster.size > 1 and options.parallel == "fsdp"
         self.dtype = _compute_dtype(options.dtype, cluster.device)

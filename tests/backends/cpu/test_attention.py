@@ -99,8 +99,8 @@ def test_nan_left_in_a_freed_page_reaches_nobody(kv_dtype):
 
     bench = attention(2, 1, 16, fill=fill, kv_dtype=kv_dtype, pages=2)
     poisoned = bench.store.new()
-    readings = bench.step([[0] * 64], [poisoned], [LOGITS] * 64)
-    assert {reading.token for reading in readings} == {-1}
+    samples = bench.step([[0] * 64], [poisoned], [LOGITS] * 64)
+    assert {sample.token for sample in samples} == {-1}
     bench.store.release(poisoned)
     fresh = attention(2, 1, 16, fill=fill, kv_dtype=kv_dtype)
     assert np.array_equal(bench.step([range(1, 36)]), fresh.step([range(1, 36)]))

@@ -23,7 +23,7 @@ def test_a_damaged_step_runs_or_is_refused(name):
     generator = np.random.default_rng(0)
 
     def damaged(record):
-        field = generator.choice([f for f in record.__slots__ if f != "tables"])
+        field = generator.choice([f for f in record.__slots__ if f not in ("tables", "inputs")])
         values = getattr(record, field).tolist()
         at = generator.integers(len(values) + 1)
         values[at : at + generator.integers(2)] = generator.choice(WILD, generator.integers(2))
@@ -52,7 +52,7 @@ def test_a_damaged_step_runs_or_is_refused(name):
 
 
 @pytest.mark.parametrize(
-    "readout",
+    "row_params",
     [
         SampleParams(target=VOCAB),
         SampleParams(repeated=indices([-1])),
@@ -65,13 +65,13 @@ def test_a_damaged_step_runs_or_is_refused(name):
         SampleParams(allowed=np.array([1], np.int64)),
     ],
 )
-def test_a_bad_readout_is_refused(readout):
+def test_bad_sample_params_are_refused(row_params):
     with tiny("mamba").llm() as llm, pytest.raises(ValueError):
         state = StateMap((), indices([-1]), indices([0]))
-        run_step(engine_of(llm)._backend, RaggedBatch.of([[1]]), state, [readout])
+        run_step(engine_of(llm)._backend, RaggedBatch.of([[1]]), state, [row_params])
 
 
-def test_a_replay_outside_the_ring_or_the_slots_is_refused():
+def test_a_replay_outside_the_replay_buffer_or_the_slots_is_refused():
     with tiny("mamba").llm(draft="ngram") as llm, tiny("mamba").llm(draft=None) as without:
         backend, slots = engine_of(llm)._backend, engine_of(llm)._scheduler.store.slots.capacity
         backend.replay([(30, 2, -1, slots - 1)])

@@ -63,5 +63,5 @@ def test_a_score_that_is_not_a_number_spoils_its_own_row_alone(normalise, expert
         scores[3, expert] = np.nan
 
     bench = experts(8, 8, 6, 2, normalise=normalise, edit=spoil)
-    readings = bench.step([range(9)], readouts=[LOGITS] * 9)
-    assert [row for row, reading in enumerate(readings) if reading.token == NOT_FINITE] == [3]
+    samples = bench.step([range(9)], params=[LOGITS] * 9)
+    assert [row for row, sample in enumerate(samples) if sample.token == NOT_FINITE] == [3]

@@ -91,5 +91,5 @@ def test_a_row_that_is_not_finite_stays_so_and_spoils_no_other(dtype, bad):
     raw, values = matrix(dtype)
     x = np.ones((3, values.shape[1]), np.float32)
     x[1, 37] = bad
-    readings = product(x, raw, dtype).step([range(3)], readouts=[LOGITS] * 3)
-    assert [reading.token for reading in readings] == [0, -1, 0]
+    samples = product(x, raw, dtype).step([range(3)], params=[LOGITS] * 3)
+    assert [sample.token for sample in samples] == [0, -1, 0]

@@ -18,7 +18,7 @@ LOGITS = (np.random.default_rng(0).standard_normal(VOCAB) * 3).astype(np.float32
 def reader(logits=LOGITS):
     bench = Bench()
     bench.start(bench.input("x", logits[None]))
-    return lambda **settings: bench.step([[0]], readouts=[SampleParams(**settings)])[0]
+    return lambda **settings: bench.step([[0]], params=[SampleParams(**settings)])[0]
 
 
 def test_greedy_takes_the_lowest_id_of_equals():
@@ -29,11 +29,11 @@ def test_greedy_takes_the_lowest_id_of_equals():
 
 def test_logprobs_are_the_models_own_whatever_else_applies():
     expected = torch.tensor(LOGITS).log_softmax(-1)
-    reading = reader()(logprobs=200, biased=indices([7]), biases=np.float32([99]), temperature=0.5)
-    assert reading.token == 7
-    assert reading.logprob == pytest.approx(float(expected[7]), abs=1e-5)
-    assert reading.likeliest.ids.tolist() == expected.topk(200).indices.tolist()
-    np.testing.assert_allclose(reading.likeliest.scores, expected.topk(200).values, atol=1e-5)
+    sample = reader()(logprobs=200, biased=indices([7]), biases=np.float32([99]), temperature=0.5)
+    assert sample.token == 7
+    assert sample.logprob == pytest.approx(float(expected[7]), abs=1e-5)
+    assert sample.top_logprobs.ids.tolist() == expected.topk(200).indices.tolist()
+    np.testing.assert_allclose(sample.top_logprobs.scores, expected.topk(200).values, atol=1e-5)
 
 
 def test_draws_follow_transformers_distribution():
@@ -79,8 +79,8 @@ def test_draws_follow_transformers_distribution():
 
 @pytest.mark.parametrize("draw", [0.0, 1 - 2.0**-53])
 def test_the_extreme_draws_never_take_a_banned_id(draw):
-    reading = reader()(temperature=1.0, allowed=indices([100, 300]), draw=draw)
-    assert reading.token == (300 if draw else 100)
+    sample = reader()(temperature=1.0, allowed=indices([100, 300]), draw=draw)
+    assert sample.token == (300 if draw else 100)
 
 
 def test_candidates_are_the_best_that_are_allowed():

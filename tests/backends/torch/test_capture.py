@@ -39,9 +39,9 @@ def watch(name, rows):
         runner = backend_of(llm).runner
         bucket = Bucket(rows, 128)
         with runner.device.active():
-            runner.static._upload(bucket, RaggedBatch.of([]), None)
+            runner.cuda_graphs["main"]._upload(bucket, RaggedBatch.of([]), None)
             with Uncapturable() as seen:
-                runner.static._compute(runner.static._step(bucket))
+                runner.cuda_graphs["main"]._compute(runner.cuda_graphs["main"]._step(bucket))
     assert seen.calls
     return seen.found
 

@@ -1,4 +1,4 @@
-"""Buckets, their graphs, and starting a step ahead."""
+"""Buckets, their CUDA graphs, and overlapped steps."""
 
 import numpy as np
 import pytest
@@ -12,8 +12,8 @@ from unpad.backends.torch.cuda_graphs import Bucket, row_bucket
 each_device = pytest.mark.parametrize("device", DEVICES)
 
 
-def held(llm):
-    return list(backend_of(llm).runner.static.entries)
+def captured(llm):
+    return list(backend_of(llm).runner.cuda_graphs["main"].entries)
 
 
 def ids_of(results):
@@ -24,11 +24,11 @@ def ids_of(results):
 def test_128_in_and_512_out_passes_through_four_buckets(device):
     with on_torch("llama", device) as llm:
         llm.generate(random_ids(128), max_new_tokens=512)
-        assert held(llm) == [Bucket(1, context) for context in (256, 384, 512, 640)]
+        assert captured(llm) == [Bucket(1, context) for context in (256, 384, 512, 640)]
         assert (llm.stats.tokens_computed, llm.stats.filler_rows) == (128 + 511, 0)
 
 
-def test_filler_is_under_a_quarter_of_a_large_bucket():
+def test_padding_is_under_a_quarter_of_a_large_bucket():
     assert [row_bucket(rows) for rows in (1, 2, 3, 5, 9, 60, 65)] == [1, 2, 4, 8, 16, 64, 80]
     assert all(rows <= row_bucket(rows) < rows * 4 / 3 for rows in range(25, 513))
 
@@ -41,7 +41,7 @@ def test_graphs_are_capped_and_change_no_token(device, max_graphs):
         expected = ids_of(llm.generate(prompts, max_new_tokens=20))
     with on_torch("llama", device, bucket_size=4, max_graphs=max_graphs) as llm:
         assert ids_of(llm.generate(prompts, max_new_tokens=20)) == expected
-        assert held(llm) == [Bucket(4, 24), Bucket(4, 28)][:max_graphs]
+        assert captured(llm) == [Bucket(4, 24), Bucket(4, 28)][:max_graphs]
         assert llm.stats.filler_rows == 19
 
 
@@ -55,7 +55,7 @@ def test_dropping_a_graph_frees_nothing_that_the_others_use():
     with on_torch("llama", "cuda", bucket_size=16, prefix_cache=False) as llm:
         expected = ids_of(llm.generate(prompts, max_new_tokens=20))
         before = reserved()
-        backend_of(llm).runner.static.entries.popitem(last=False)
+        backend_of(llm).runner.cuda_graphs["main"].entries.popitem(last=False)
         assert reserved() == before
         assert ids_of(llm.generate(prompts, max_new_tokens=20)) == expected
 
@@ -66,14 +66,14 @@ def test_warm_up_captures_the_smallest_buckets_and_writes_no_state(name, device)
     with on_torch(name, device, warm_up=True, step_tokens=3, max_graphs=4) as llm:
         runner = backend_of(llm).runner
         first = [Bucket(rows, 128 * (name == "llama")) for rows in (1, 2, 3)]
-        assert held(llm) == first + [Bucket(1, 256)] * (name == "llama")
+        assert captured(llm) == first + [Bucket(1, 256)] * (name == "llama")
         pools = [*runner.pools.states.values(), *(b for g in runner.pools.blocks for b in g)]
         with runner.device.active():
             corners = [pool[..., :2, :, :] if pool.ndim == 4 else pool[:2] for pool in pools]
             corners += [pool[..., -1:, :, :] if pool.ndim == 4 else pool[-1:] for pool in pools]
             for corner in corners:
                 corner.fill_(7)
-            runner.static.warm_up()
+            runner.warm_up()
             assert all((corner == 7).all() for corner in corners)
 
 
@@ -82,19 +82,19 @@ def test_the_unbucketed_baseline_gives_the_same_tokens(device):
     prompts = [random_ids(length) for length in (5, 40, 2)]
     with on_torch("llama", device, context=300, prefix_cache=False) as llm:
         expected = ids_of(llm.generate(prompts, max_new_tokens=8))
-        backend_of(llm).set_unbucketed(True)
+    with on_torch("llama", device, context=300, unbucketed=True) as llm:
         assert ids_of(llm.generate(prompts, max_new_tokens=8)) == expected
-        assert held(llm) == [Bucket(4, 300)]
+        assert captured(llm) == [Bucket(4, 300)]
 
 
-def test_the_baseline_reads_each_rows_whole_reservation_in_any_size_of_part(monkeypatch):
+def test_the_baseline_reads_each_rows_whole_reservation_page_by_page(monkeypatch):
     prompt, read, gather = random_ids(40), [], plain._gather
     with on_torch("llama", context=320, prefix_cache=False) as llm:
         expected = llm.generate(prompt, max_new_tokens=3).token_ids
-        monkeypatch.setattr(plain, "_GATHERED_FLOATS", 1)
-        monkeypatch.setattr(plain, "_gather", lambda *at: read.append(int(at[1])) or gather(*at))
-        for unbucketed, enough in ((False, range(2, 5)), (True, range(10, 13))):
-            backend_of(llm).set_unbucketed(unbucketed)
+    monkeypatch.setattr(plain, "_GATHERED_FLOATS", 1)
+    monkeypatch.setattr(plain, "_gather", lambda *at: read.append(int(at[1])) or gather(*at))
+    for unbucketed, enough in ((False, range(2, 5)), (True, range(10, 13))):
+        with on_torch("llama", context=320, unbucketed=unbucketed) as llm:
             read.clear()
             assert llm.generate(prompt, max_new_tokens=3).token_ids == expected
             assert len(set(read)) in enough
@@ -103,7 +103,7 @@ def test_the_baseline_reads_each_rows_whole_reservation_in_any_size_of_part(monk
 @each_device
 @pytest.mark.parametrize("name", ["llama", "mamba2"])
 @pytest.mark.parametrize("tight", [False, True])
-def test_running_ahead_changes_no_result(name, device, tight):
+def test_overlap_changes_no_result(name, device, tight):
     prompts = [random_ids(length) for length in (30, 3, 25, 12)]
     options = dict(temperature=1.0, seed=5, max_new_tokens=45, min_new_tokens=3)
     options["eos_token_id"] = list(range(8))
@@ -122,14 +122,14 @@ def test_running_ahead_changes_no_result(name, device, tight):
             assert llm.stats.live_bytes == 0
             return results, sum(fed)
 
-    (ahead, fed), (in_turn, _) = converse(True), converse(False)
-    assert ids_of(ahead) == ids_of(in_turn)
-    assert {result.finish_reason for result in ahead} == {"stop", "length"}
+    (overlapped, fed), (sequential, _) = converse(True), converse(False)
+    assert ids_of(overlapped) == ids_of(sequential)
+    assert {result.finish_reason for result in overlapped} == {"stop", "length"}
     assert fed > 10 or (tight and name == "mamba2")  # which has no spare slot
 
 
 @each_device
-def test_requests_can_come_and_go_while_steps_run_ahead(device):
+def test_requests_can_come_and_go_while_steps_overlap(device):
     prompt = random_ids(10)
     with on_torch("mamba", device) as llm:
         expected = llm.generate(prompt, max_new_tokens=30).token_ids

@@ -44,16 +44,8 @@ def test_triton_kernels_replay_the_rows_of_a_draft_that_stay(triton_device):
     check_rollback(variant("mamba", num_hidden_layers=1), 6)
 
 
-def test_attention_in_float16_and_over_the_whole_context(triton_device, monkeypatch):
-    load = rank.Rank.load
-
-    def load_unbucketed(*arguments):
-        runner = load(*arguments)
-        runner.static.set_unbucketed(True)
-        return runner
-
-    monkeypatch.setattr(rank.Rank, "load", load_unbucketed)
-    options = dict(triton_device, dtype="float16", kv_dtype="float16")
+def test_attention_in_float16_and_over_the_whole_context(triton_device):
+    options = dict(triton_device, dtype="float16", kv_dtype="float16", unbucketed=True)
     np.testing.assert_allclose(*run_steps(model_of(SMALL["attention"]), 9, **options), atol=0.02)
 
 

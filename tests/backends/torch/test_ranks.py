@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import threading
 from dataclasses import replace
 
 import numpy as np
@@ -16,42 +15,13 @@ from tests.support.drafts import check_rollback, eager
 from tests.support.mtp import NAMES, checking_drafts, headed
 from tests.support.op_graphs import SMALL, model_of, run_steps
 from tests.support.zoo import build, random_ids, tiny
-from unpad.backends.torch import worker
 from unpad.backends.torch.communicator import Communicator
 from unpad.backends.torch.device import Device
-from unpad.backends.torch.rank import Rank
-from unpad.backends.torch.worker_group import WorkerGroup
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import EngineClosedError, OptionError
 from unpad.graph import KVCache
 from unpad.graph.sharding import shard
 from unpad.models import load_model
-
-
-@pytest.fixture
-def ranks_as_threads(monkeypatch):
-    """Call it with the model that the other ranks are to hold."""
-    threads = []
-
-    def use(model):
-        def follow(store, number, options):
-            device = Device(None, 1)
-            link = Communicator(store, number, options.ranks, device, print, one_machine=True)
-            worker.serve(Rank(model, options, number), options, device, link)
-
-        def start(crew, source, options):
-            store = dist.HashStore()
-            for number in range(1, options.ranks):
-                threads.append(threading.Thread(target=follow, args=(store, number, options)))
-                threads[-1].start()
-            return store
-
-        monkeypatch.setattr(WorkerGroup, "start", start)
-
-    yield use
-    for thread in threads:
-        thread.join(20)
-        assert not thread.is_alive()
 
 
 def model_in(folder):
@@ -61,10 +31,10 @@ def model_in(folder):
 @pytest.mark.parametrize("name", SMALL)
 def test_every_op_gives_the_same_on_two_ranks(name, ranks_as_threads):
     ranks_as_threads(model := model_of(SMALL[name]))
-    np.testing.assert_allclose(*run_steps(model, 9, ranks=2), atol=1e-4)
+    np.testing.assert_allclose(*run_steps(model, 9, tensor_parallel=2), atol=1e-4)
 
 
-def test_every_rank_takes_rejected_drafts_back(ranks_as_threads):
+def test_every_rank_rolls_back_rejected_draft_tokens(ranks_as_threads):
     ranks_as_threads(model_in(tiny("qwen3_5").folder))
     check_rollback(tiny("qwen3_5"), 12, device="cpu", tensor_parallel=2)
 
@@ -106,7 +76,7 @@ def test_the_head_layout_of_70b_matches_one_rank(ranks, kv_heads, ranks_as_threa
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_an_mtp_head_guesses_the_same_on_two_ranks(name, ranks_as_threads):
+def test_an_mtp_head_drafts_the_same_on_two_ranks(name, ranks_as_threads):
     peer = headed(name)
     ranks_as_threads(load_model(open_checkpoint(peer.folder), mtp="required"))
     settings = dict(backend="torch", device="cpu", context=64, tensor_parallel=2, draft="mtp")
@@ -149,7 +119,7 @@ def test_a_process_that_dies_fails_the_job_with_a_message():
         np.testing.assert_allclose(llm.logits(prompt), tiny("llama").logits(prompt), atol=5e-4)
         stream = llm.stream(prompt, max_new_tokens=1000)
         next(stream)
-        backend_of(llm)._crew.processes[0].kill()
+        backend_of(llm)._workers.processes[0].kill()
         with pytest.raises(EngineClosedError, match="rank 1 of 2 failed"):
             list(stream)
         with pytest.raises(EngineClosedError, match="rank 1 of 2 failed"):
@@ -174,17 +144,17 @@ def test_under_torchrun_the_first_rank_answers_and_the_others_serve(tmp_path):
 
 
 @needs_gpu
-def test_nccl_sums_can_be_captured():
+def test_nccl_collectives_can_be_captured():
     device = Device(0)
-    link = Communicator(dist.HashStore(), 0, 1, device, print, one_machine=True)
+    comm = Communicator(dist.HashStore(), 0, 1, device, print, one_machine=True)
     with device.active():
         x = torch.ones(2, 5, device=device.place)
-        link.share(link.all_reduce(x))
+        comm.broadcast(comm.all_reduce(x))
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="thread_local")
-        y = link.all_reduce(x * 2)
+        y = comm.all_reduce(x * 2)
         graph.capture_end()
         graph.replay()
-        assert link.join_logits(y, 5).tolist() == [[2] * 5] * 2
+        assert comm.gather_logits(y, 5).tolist() == [[2] * 5] * 2
     del graph
-    link.close()
+    comm.close()

@@ -15,12 +15,12 @@ from unpad.ragged import indices
 VOCAB = 300
 
 
-def reduce(logits, readouts, place="cpu"):
+def reduce(logits, params, place="cpu"):
     device = Device(0 if place == "cuda" else None)
     with device.active():
-        reduction = Sampler(device.upload(logits), readouts, device)
-    device.finish()
-    return reduction.readings()
+        reduction = Sampler(device.upload(logits), params, device)
+    device.synchronize()
+    return reduction.outputs()
 
 
 def random_readout(generator):
@@ -32,7 +32,7 @@ def random_readout(generator):
 
     biased = generator.integers(VOCAB, size=40).astype("i4")
     biases = np.where(generator.random(40) < 0.2, -np.inf, generator.normal(size=40)).astype("f4")
-    readout = SampleParams(
+    row_params = SampleParams(
         **maybe(0.2, keep_logits=True),
         **maybe(0.5, logprobs=int(generator.choice([0, 3, 20]))),
         **maybe(0.1, target=int(generator.integers(VOCAB))),
@@ -46,11 +46,11 @@ def random_readout(generator):
         **maybe(0.3, min_p=generator.uniform(0, 0.4)),
         **maybe(0.3, keep_at_least=3),
     )
-    if readout.target is not None:
-        return readout
-    if readout.temperature and generator.random() < 0.2:
-        return replace(readout, draws=generator.random(generator.integers(2, 6)))
-    return replace(readout, **maybe(0.3, candidates=int(generator.integers(2, 9))))
+    if row_params.target is not None:
+        return row_params
+    if row_params.temperature and generator.random() < 0.2:
+        return replace(row_params, draws=generator.random(generator.integers(2, 6)))
+    return replace(row_params, **maybe(0.3, candidates=int(generator.integers(2, 9))))
 
 
 def random_cases(seed, count):
@@ -60,52 +60,52 @@ def random_cases(seed, count):
     return logits, [random_readout(generator) for _ in range(count)]
 
 
-def assert_same(found, expected, readout):
-    assert found.token == expected.token, readout
+def assert_same(found, expected, row_params):
+    assert found.token == expected.token, row_params
     if found.token < 0:
         return
     assert found.logprob == pytest.approx(expected.logprob, abs=1e-4)
-    for name in ("likeliest", "candidates"):
+    for name in ("top_logprobs", "candidates"):
         ours, theirs = getattr(found, name), getattr(expected, name)
-        assert (ours is None) == (theirs is None), readout
+        assert (ours is None) == (theirs is None), row_params
         if ours:
-            assert ours.ids.tolist() == theirs.ids.tolist(), readout
+            assert ours.ids.tolist() == theirs.ids.tolist(), row_params
             np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-4)
             np.testing.assert_allclose(ours.keys, theirs.keys, atol=1e-4)
     for name in ("candidate_logprobs", "logits"):
         ours, theirs = getattr(found, name), getattr(expected, name)
-        assert (ours is None) == (theirs is None), readout
+        assert (ours is None) == (theirs is None), row_params
         if ours is not None:
             np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-def test_readings_are_those_of_the_native_back_end_alone_and_in_any_company():
+def test_samples_match_the_native_back_ends_alone_and_in_any_batch():
     pytest.importorskip("unpad._native")
     from tests.support.graphs import Bench
 
-    logits, readouts = random_cases(0, 300)
+    logits, params = random_cases(0, 300)
     bench = Bench()
-    native = bench.start(bench.input("logits", logits)).step([range(300)], readouts=readouts)
+    native = bench.start(bench.input("logits", logits)).step([range(300)], params=params)
     for size in (1, 3, 300):
         for start in range(0, 300, size):
             rows = slice(start, start + size)
-            found = reduce(logits[rows], readouts[rows])
-            for each in zip(found, native[rows], readouts[rows], strict=True):
+            found = reduce(logits[rows], params[rows])
+            for each in zip(found, native[rows], params[rows], strict=True):
                 assert_same(*each)
 
 
 @needs_gpu
 def test_a_gpu_reads_as_a_cpu_does_and_never_makes_the_host_wait():
-    logits, readouts = random_cases(1, 100)
+    logits, params = random_cases(1, 100)
     device = Device(0)
     torch.cuda.set_sync_debug_mode("error")
     try:
         with device.active():
-            reduction = Sampler(device.upload(logits), readouts, device)
+            reduction = Sampler(device.upload(logits), params, device)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    device.finish()
-    for each in zip(reduction.readings(), reduce(logits, readouts), readouts, strict=True):
+    device.synchronize()
+    for each in zip(reduction.outputs(), reduce(logits, params), params, strict=True):
         assert_same(*each)
 
 
@@ -114,7 +114,7 @@ def test_a_row_that_is_not_finite_or_all_banned_fails_alone(place):
     logits, _ = random_cases(2, 5)
     logits[0, 7], logits[1, 7], logits[2] = np.nan, -np.inf, np.inf
     sampled = SampleParams(temperature=1.0, top_p=0.9, top_k=5, draw=0.5, logprobs=2)
-    readouts = [sampled, SampleParams(), replace(sampled, candidates=2)]
-    readouts += [replace(sampled, allowed=indices([])), sampled]
-    tokens = [reading.token for reading in reduce(logits, readouts, place)]
+    params = [sampled, SampleParams(), replace(sampled, candidates=2)]
+    params += [replace(sampled, allowed=indices([])), sampled]
+    tokens = [sample.token for sample in reduce(logits, params, place)]
     assert tokens == [*[NOT_FINITE] * 3, ALL_BANNED, reduce(logits[4:], [sampled])[0].token]

@@ -1,4 +1,4 @@
-"""Experts' weights as the tall matrices that the kernel reads."""
+"""Lays out all experts' weights as one matrix each for gate, up and down."""
 
 from dataclasses import replace
 
@@ -7,10 +7,10 @@ from unpad.graph import Weight
 from unpad.models.weights import Order, WeightSource
 
 
-def in_whole_strips(
+def in_whole_panels(
     gate_up: WeightSource, down: WeightSource
 ) -> tuple[WeightSource, WeightSource, WeightSource]:
-    """The gate, up and down rows of all experts, padded so that each expert starts a strip."""
+    """The gate, up and down rows of all experts, padded so that each expert starts a panel."""
     _, width, hidden = down.weight.shape
     return (
         _each_experts_rows(gate_up, "gate", 0, hidden, STRIP // 2),

@@ -1,7 +1,7 @@
-"""From a graph to the executor's instructions.
+"""Lowers a model's graphs to the native executor's instructions.
 
-Sizes come first, from shapes alone, so that memory is known before any weight is read. Each node
-leaves a function that adds its instruction once the arena is laid out and the weights are in.
+Sizes are computed first, from shapes alone, so that memory is known before any weight is read. Each
+node becomes a function that adds its instruction once the arena is laid out and the weights loaded.
 """
 
 import math
@@ -13,17 +13,18 @@ import numpy as np
 
 from unpad import _native
 from unpad.arrays import Floats
-from unpad.backends.cpu.experts import in_whole_strips
+from unpad.backends.cpu.experts import in_whole_panels
 from unpad.backends.cpu.matrices import Matrices, MergedWeight, choose_formats
 from unpad.backends.cpu.state_layout import StateLayout, whole_groups
-from unpad.graph import Graph, Node, Rows, Value, Weight, mtp, ops
+from unpad.config import EngineConfig
+from unpad.graph import Graph, Node, Rows, Value, Weight, ops, passes
 from unpad.graph.arena import Buffer, aligned, lay_out
 from unpad.models import Model
 
 _NOTHING = np.empty(0, np.float32)
 
-# Logits exist for this many bytes of rows at a time, but for enough rows that the head's product
-# is bound by arithmetic and not by reading its weights.
+# Logits are computed in tiles of about this size, but of enough rows that the LM head's matmul is
+# compute-bound.
 _HEAD_TILE_BYTES = 7 << 20
 _HEAD_TILE_ROWS = range(24, 97, 12)
 
@@ -32,85 +33,72 @@ Emit = Callable[..., None]
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Location:
+    """Where a value is in the arena."""
+
+    value: Value
     buffer: Buffer
     column: int
     stride: int
 
+    def view(self, start: int = 0, width: int | None = None) -> Any:
+        offset, per_output = self.buffer.offset, self.value.rows is Rows.OUTPUTS
+        offset += 4 * (self.column + start)
+        return _native.View(offset, width or self.value.width, self.stride, per_output)
+
 
 class Lowering:
-    def __init__(
-        self, model: Model, quant: str | None, kv_dtype: str, rows: int, share_pages: bool
-    ) -> None:
+    def __init__(self, model: Model, config: EngineConfig, share_pages: bool) -> None:
         self._sources = dict(model.weights)
-        whole = mtp.joint(model.graph, model.mtp) if model.mtp else model.graph
-        self._formats = choose_formats(whole, model.weights, quant)
-        self._rows = rows
+        unfused = Graph.union(model.graphs.values())
+        self._formats = choose_formats(unfused, model.weights, config.quant)
+        self._rows = config.step_tokens
         self._share_pages = share_pages
-        self._places: dict[Value, _Place] = {}
+        self._locations: dict[Value, _Location] = {}  # in the graph being lowered
         self._buffers: list[Buffer] = []
-        self._now = 0
+        self._now = 0  # counts on through all graphs, so that each reuses the others' memory
         self.scratch_bytes = 0  # for each thread
 
-        graph, drafting = mtp.optimise(model.graph, model.mtp, self._formats.__getitem__)
+        graphs = passes.optimise_together(model.graphs, self._formats.__getitem__)
         self.matrices = Matrices(self._sources)
-        self.state = StateLayout(graph, kv_dtype)
-        self._emits = self._lower_all(graph)
-        # None of the head's buffers lives beside one of the model's, so they share the arena.
-        self._mtp_emits = self._lower_all(drafting) if drafting else []
+        self.state = StateLayout(graphs, config.kv_dtype)
+        self._emits = {name: self._lower_graph(graph) for name, graph in graphs.items()}
         self.arena_bytes = lay_out(self._buffers)
         vectors = (weight for weight in model.weights if weight not in self._formats)
         self.weight_bytes = self.matrices.size + sum(4 * math.prod(v.shape) for v in vectors)
 
-    def emit(self, program: Any) -> None:
-        self._emit(program, self._emits)
+    def emit(self, graph: str, program: Any) -> None:
+        for emit, locations in self._emits[graph]:
+            emit(program, *(location.view() for location in locations))
 
-    def mtp_program(self, beside: Any) -> Any:
-        """The program that drafts, or None without an MTP head."""
-        if not self._mtp_emits:
-            return None
-        program = _native.Program(beside, self._rows)
-        self._emit(program, self._mtp_emits)
-        return program
-
-    def _lower_all(self, graph: Graph) -> list[tuple[Node, Emit]]:
-        emits = []
+    def _lower_graph(self, graph: Graph) -> list[tuple[Emit, list[_Location]]]:
+        emits, self._locations = [], {}
         for node in graph.nodes:
-            self._place(node)
+            self._allocate(node)
             if not isinstance(node.op, ops.Slice):
-                emits.append((node, self._lower(node)))
+                values = (v for v in (*node.inputs, node.output) if v in self._locations)
+                emits.append((self._lower(node), [self._locations[value] for value in values]))
             self._now += 1
         return emits
 
-    def _emit(self, program: Any, emits: list[tuple[Node, Emit]]) -> None:
-        for node, emit in emits:
-            values = (*node.inputs, node.output)
-            emit(program, *(self._view(value) for value in values if value in self._places))
-
-    def _place(self, node: Node) -> None:
+    def _allocate(self, node: Node) -> None:
         for value in node.inputs:
-            self._places[value].buffer.last_use = self._now
+            self._locations[value].buffer.last_use = self._now
         if node.output is None or isinstance(node.op, ops.LMHead):
             return
         if isinstance(node.op, ops.Slice):
-            whole = self._places[node.inputs[0]]
-            self._places[node.output] = _Place(
-                whole.buffer, whole.column + node.op.start, whole.stride
-            )
-            return
-        stride = aligned(4 * node.output.width) // 4
-        if stride % 512 == 0:
-            stride += 16  # or a column of the rows would fall in one or two cache sets
-        self._places[node.output] = _Place(self._buffer(4 * stride * self._rows), 0, stride)
+            whole = self._locations[node.inputs[0]]
+            buffer, column, stride = whole.buffer, whole.column + node.op.start, whole.stride
+        else:
+            column, stride = 0, aligned(4 * node.output.width) // 4
+            if stride % 512 == 0:
+                stride += 16  # otherwise a column's elements all map to one or two CPU cache sets
+            buffer = self._buffer(4 * stride * self._rows)
+        self._locations[node.output] = _Location(node.output, buffer, column, stride)
 
     def _buffer(self, size: int) -> Buffer:
         self._buffers.append(Buffer(size, self._now, self._now))
         return self._buffers[-1]
-
-    def _view(self, value: Value, start: int = 0, width: int | None = None) -> Any:
-        place = self._places[value]
-        offset = place.buffer.offset + 4 * (place.column + start)
-        return _native.View(offset, width or value.width, place.stride, value.rows is Rows.OUTPUTS)
 
     def _need_scratch(self, size: int) -> None:
         self.scratch_bytes = max(self.scratch_bytes, aligned(size))
@@ -121,14 +109,18 @@ class Lowering:
     def _lower(self, node: Node) -> Emit:
         width = node.inputs[0].width if node.inputs else 0
         match op := node.op:
+            case ops.Input():
+                return lambda p, out: p.add_input(op.name, out)
+            case ops.Output():
+                return lambda p, x: p.add_output(op.name, x)
             case ops.Embed():
-                table = self._stack(op.table)
+                table = self._merge(op.table)
                 by_position = op.index == "positions"
                 return lambda p, out: p.add_embed(self.matrices[table], by_position, out)
             case ops.Projection():
                 return self._projection(op, width, with_residual=len(node.inputs) > 1)
             case ops.LMHead():
-                return self._head(op)
+                return self._lm_head(op)
             case ops.Norm():
                 return lambda p, x, out: p.add_norm(self._norm(op, width), x, out)
             case ops.Activation():
@@ -147,11 +139,11 @@ class Lowering:
                 settings = op.start, op.stop - op.start, op.head_size
                 return lambda p, x, out: p.add_slice_heads(*settings, x, out)
             case ops.Concat():
-                return self._join(node)
+                return self._concat(node)
             case ops.StoreHidden():
-                return lambda p, x: p.add_store_hidden(*self.state.kept_rows[op.cache], x)
+                return lambda p, x: p.add_store_hidden(*self.state.hidden_states[op.cache], x)
             case ops.LoadHidden():
-                return lambda p, out: p.add_load_hidden(*self.state.kept_rows[op.cache], out)
+                return lambda p, out: p.add_load_hidden(*self.state.hidden_states[op.cache], out)
             case ops.Route():
                 return lambda p, x, out: p.add_route(op.normalise, self._floats(op.scale), x, out)
             case ops.Experts():
@@ -178,13 +170,14 @@ class Lowering:
                 return self._gated_delta_rule(op)
         raise NotImplementedError(f"the native back end has no {type(op).__name__}")
 
-    def _stack(self, *weights: Weight, gated: bool = False) -> MergedWeight:
-        stack = MergedWeight(weights, self._formats[weights[0]], gated)
-        self.matrices.add(stack)
-        return stack
+    def _merge(self, *weights: Weight, gated: bool = False) -> MergedWeight:
+        merged = MergedWeight(weights, self._formats[weights[0]], gated)
+        self.matrices.add(merged)
+        return merged
 
-    def _staging(self, stack: MergedWeight, rows: int) -> Buffer:
-        _, row_bytes, scratch_bytes = _native.matrix_sizes(*stack.shape)
+    def _packed_input(self, merged: MergedWeight, rows: int) -> Buffer:
+        """The buffer that a matmul packs, and may quantise, its input rows into."""
+        _, row_bytes, scratch_bytes = _native.matrix_sizes(*merged.shape)
         self._need_scratch(scratch_bytes)
         return self._buffer(rows * row_bytes)
 
@@ -194,56 +187,57 @@ class Lowering:
         return _native.Norm(op.group, op.eps, op.centred, np.resize(weight, width), bias)
 
     def _projection(self, op: ops.Projection, width: int, *, with_residual: bool) -> Emit:
-        stack = self._stack(*(linear.weight for linear in op.linears), gated=op.gated)
-        staged = self._staging(stack, self._rows)
+        merged = self._merge(*(linear.weight for linear in op.linears), gated=op.gated)
+        packed_x = self._packed_input(merged, self._rows)
 
         def emit(program: Any, x: Any, *views: Any) -> None:
             biases = [self._floats(linear.bias) for linear in op.linears]
             program.add_projection(
-                self.matrices[stack],
+                self.matrices[merged],
                 norm=op.norm and self._norm(op.norm, width),
-                bias=stack.by_channel(biases) if any(map(len, biases)) else _NOTHING,
+                bias=merged.by_channel(biases) if any(map(len, biases)) else _NOTHING,
                 function=_function(op.function),
                 gated=op.gated,
                 x=x,
                 residual=views[0] if with_residual else _native.View(),
                 out=views[-1],
-                staged=staged.offset,
+                packed_x=packed_x.offset,
             )
 
         return emit
 
-    def _join(self, node: Node) -> Emit:
+    def _concat(self, node: Node) -> Emit:
+        assert node.output
+        out, (left, right) = self._locations[node.output], (value.width for value in node.inputs)
+
         def emit(program: Any, a: Any, b: Any, _: Any) -> None:
-            assert node.output
-            left, right = (value.width for value in node.inputs)
-            program.add_elementwise(a, self._view(node.output, 0, left))
-            program.add_elementwise(b, self._view(node.output, left, right))
+            program.add_elementwise(a, out.view(0, left))
+            program.add_elementwise(b, out.view(left, right))
 
         return emit
 
-    def _head(self, op: ops.LMHead) -> Emit:
-        stack = self._stack(op.weight)
+    def _lm_head(self, op: ops.LMHead) -> Emit:
+        merged = self._merge(op.weight)
         row_bytes, scratch_bytes = _native.sampler_sizes(op.weight.outputs)
         self._need_scratch(scratch_bytes)
         fitting = [rows for rows in _HEAD_TILE_ROWS if rows * row_bytes <= _HEAD_TILE_BYTES]
         rows = min(max(fitting, default=_HEAD_TILE_ROWS[0]), self._rows)
-        logits, staged = self._buffer(rows * row_bytes), self._staging(stack, rows)
+        logits, packed_x = self._buffer(rows * row_bytes), self._packed_input(merged, rows)
         return lambda p, x: p.add_lm_head(
-            self.matrices[stack], x, rows, logits.offset, staged.offset, op.cap or 0.0
+            self.matrices[merged], x, rows, logits.offset, packed_x.offset, op.cap or 0.0
         )
 
     def _experts(self, op: ops.Experts, active: int) -> Emit:
         count, width, hidden = op.down.shape
-        gate, up, down = in_whole_strips(self._sources[op.gate_up], self._sources[op.down])
+        gate, up, down = in_whole_panels(self._sources[op.gate_up], self._sources[op.down])
         self._sources |= {source.weight: source for source in (gate, up, down)}
-        stacks = (
+        both = (
             MergedWeight((gate.weight, up.weight), self._formats[op.gate_up], gated=True),
             MergedWeight((down.weight,), self._formats[op.down]),
         )
-        for stack in stacks:
-            self.matrices.add(stack)
-        formats = (stack.shape[0] for stack in stacks)
+        for merged in both:
+            self.matrices.add(merged)
+        formats = (merged.shape[0] for merged in both)
         shared_bytes, scratch_bytes = _native.experts_sizes(
             *formats, width, hidden, count, active, self._rows
         )
@@ -251,14 +245,16 @@ class Lowering:
         shared = self._buffer(shared_bytes)
 
         def emit(program: Any, *views: Any) -> None:
-            matrices = (self.matrices[stack] for stack in stacks)
+            matrices = (self.matrices[merged] for merged in both)
             program.add_experts(*matrices, count, _function(op.function), shared.offset, *views)
 
         return emit
 
     def _attend(self, op: ops.Attend, width: int) -> Emit:
-        group = width // (op.cache.heads * op.cache.head_size)
-        shared_bytes, scratch_bytes = _native.attention_sizes(op.cache.head_size, group, self._rows)
+        gqa_ratio = width // (op.cache.heads * op.cache.head_size)
+        shared_bytes, scratch_bytes = _native.attention_sizes(
+            op.cache.head_size, gqa_ratio, self._rows
+        )
         self._need_scratch(scratch_bytes)
         shared = self._buffer(shared_bytes)
 
@@ -266,7 +262,13 @@ class Lowering:
             angles = views[0] if len(views) > 1 else _native.View()
             settings = self.state.caches[op.cache], op.scale, np.array(op.alibi_slopes, np.float32)
             program.add_attend(
-                *settings, self._share_pages, queries, angles, views[-1], shared.offset
+                *settings,
+                self._share_pages,
+                queries,
+                angles,
+                views[-1],
+                shared.offset,
+                op.kind == "full",
             )
 
         return emit

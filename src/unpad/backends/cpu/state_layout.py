@@ -1,5 +1,6 @@
-"""Where each layer's state lies within a page or a slot."""
+"""The byte offset of each layer's KV cache in a page, and of its recurrent state in a slot."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from unpad import _native
@@ -12,18 +13,18 @@ from unpad.ragged import PAGE_TOKENS
 class StateLayout:
     """A page holds all of its group's layers, so a short sequence touches little memory."""
 
-    def __init__(self, graph: Graph, kv_dtype: str) -> None:
-        kind = _native.CacheType[kv_dtype]
+    def __init__(self, graphs: Mapping[str, Graph], kv_dtype: str) -> None:
+        graph, kind = Graph.union(graphs.values()), _native.KVCacheType[kv_dtype]
         self.caches: dict[KVCache, Any] = {}
-        self.kept_rows: dict[KVCache, tuple[int, int]] = {}  # the group, and the offset in a page
-        kept = {node.op.cache for node in graph.nodes if isinstance(node.op, ops.StoreHidden)}
+        self.hidden_states: dict[KVCache, tuple[int, int]] = {}  # cache group, offset in a page
+        hidden = {node.op.cache for node in graph.nodes if isinstance(node.op, ops.StoreHidden)}
         self.page_bytes: list[int] = []
         self.windows: list[int | None] = []
         for group, caches in enumerate(graph.cache_groups()):
             size = 0
             for cache in caches:
-                if cache in kept:
-                    self.kept_rows[cache] = group, size
+                if cache in hidden:
+                    self.hidden_states[cache] = group, size
                     size += aligned(4 * PAGE_TOKENS * 2 * cache.heads * cache.head_size)
                     continue
                 if cache.head_size > _native.MAX_HEAD_SIZE:
@@ -39,23 +40,23 @@ class StateLayout:
 
         self.states: dict[RecurrentState, int] = {}
         self.slot_bytes = 0
-        for node in graph.nodes:
-            for state in node.op.find(RecurrentState):
-                self.states[state] = self.slot_bytes
-                *heads, channels, size = state.shape
-                if isinstance(node.op, ops.GatedDeltaRule):  # its channels are the values' columns
-                    channels, size = size, channels
-                if not isinstance(node.op, ops.CausalConv):
-                    channels = whole_groups(channels)
-                self.slot_bytes += aligned(4 * (heads[0] if heads else 1) * channels * size)
+        owners = {state: node.op for node in graph.nodes for state in node.op.find(RecurrentState)}
+        for state, op in owners.items():
+            self.states[state] = self.slot_bytes
+            *heads, channels, size = state.shape
+            if isinstance(op, ops.GatedDeltaRule):  # its channels are the values' columns
+                channels, size = size, channels
+            if not isinstance(op, ops.CausalConv):
+                channels = whole_groups(channels)
+            self.slot_bytes += aligned(4 * (heads[0] if heads else 1) * channels * size)
 
-        recurrent = [node for node in graph.nodes if any(node.op.find(RecurrentState))]
+        recurrent = [node for node in graphs["main"].nodes if any(node.op.find(RecurrentState))]
         inputs = sum(value.width for node in recurrent for value in node.inputs)
         output = max((node.output.width for node in recurrent if node.output), default=0)
         self.replay_row_bytes = aligned(4 * (inputs + output))
 
 
 def whole_groups(channels: int) -> int:
-    """A scan's state pads its channels to the width of the widest vectors."""
+    """Rounds a scan's channels up to a multiple of the widest SIMD vector."""
     group: int = _native.CHANNEL_GROUP
     return -(-channels // group) * group

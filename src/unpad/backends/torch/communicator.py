@@ -1,7 +1,7 @@
-"""What connects the ranks: rank 0's orders, the sums within a step, and news of a rank's end.
+"""Connects the ranks: rank 0's commands, the collectives within a step, and exit statuses.
 
-The process groups are this object's own, so a program's default group is left alone. Orders are
-arrays of integers; nothing is pickled.
+The process groups are private, so a program's default group is left alone. Commands are arrays of
+integers; nothing is pickled.
 """
 
 import contextlib
@@ -19,25 +19,23 @@ from torch.nn import functional
 
 from unpad.backends.torch.device import Device
 from unpad.graph.sharding import vocabulary_share
-from unpad.ragged import Indices, PageTable, RaggedBatch, StateMap
+from unpad.ragged import Indices, PageTable, RaggedBatch, StateMap, indices
 
 STEP_TIMEOUT = timedelta(minutes=10)
 _IDLE_TIMEOUT = timedelta(days=36500)
-_NEWS_BYTES = 1024
+_STATUS_BYTES = 1024
 
 
 class Command(IntEnum):
     LOAD = 0
     STEP = 1
-    FED_STEP = 2  # its tokens follow from the device
-    UNBUCKETED = 3
+    FED_STEP = 2  # a step whose tokens are broadcast from rank 0's device
+    REPLAY = 3
     CLOSE = 4
-    REPLAY = 5
-    MTP_STEP = 6
 
 
 class RankNotReadyError(RuntimeError):
-    """That rank sends its own news."""
+    """Another rank failed to load. It reports the cause itself."""
 
 
 class Communicator:
@@ -47,11 +45,11 @@ class Communicator:
         rank: int,
         size: int,
         device: Device,
-        on_loss: Callable[[int, str], None],
+        on_failure: Callable[[int, str], None],
         *,
         one_machine: bool,
     ) -> None:
-        """`on_loss` is called from another thread, with a rank that has failed and the cause."""
+        """`on_failure` is called from another thread, with a rank that has failed and the cause."""
         self.rank, self.size = rank, size
 
         def gloo(name: str) -> Any:
@@ -64,15 +62,15 @@ class Communicator:
             options._timeout = STEP_TIMEOUT
             return group(named, rank, size, options)
 
-        self._orders, self._news = gloo("orders"), gloo("news")
+        self._commands, self._statuses = gloo("commands"), gloo("statuses")
         self._on_gpu = device.is_gpu
-        self._data: Any = self._orders
+        self._data: Any = self._commands
         if device.is_gpu:
             nccl: Any = dist.ProcessGroupNCCL
             self._data = nccl(dist.PrefixStore("unpad/data", store), rank, size)
         self._peers = [0] if rank else list(range(1, size))
         self._watchers = [
-            threading.Thread(target=self._watch, args=(peer, on_loss), daemon=True)
+            threading.Thread(target=self._watch, args=(peer, on_failure), daemon=True)
             for peer in self._peers
         ]
         for watcher in self._watchers:
@@ -82,51 +80,53 @@ class Communicator:
         self._data.allreduce([x]).wait()
         return x
 
-    def share(self, x: Tensor) -> None:
-        """Gives every rank rank 0's."""
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrites x with rank 0's."""
         self._data.broadcast([x]).wait()
 
-    def join_logits(self, ours: Tensor, vocab_size: int) -> Tensor:
-        ours = functional.pad(ours, (0, -(-vocab_size // self.size) - ours.shape[1]))
-        parts = [torch.empty_like(ours) for _ in range(self.size)]
-        self._data.allgather([parts], [ours]).wait()
-        shares = (len(vocabulary_share(vocab_size, rank, self.size)) for rank in range(self.size))
-        return torch.cat([part[:, :share] for part, share in zip(parts, shares, strict=True)], 1)
+    def gather_logits(self, shard: Tensor, vocab_size: int) -> Tensor:
+        shard = functional.pad(shard, (0, -(-vocab_size // self.size) - shard.shape[1]))
+        parts = [torch.empty_like(shard) for _ in range(self.size)]
+        self._data.allgather([parts], [shard]).wait()
+        widths = (len(vocabulary_share(vocab_size, rank, self.size)) for rank in range(self.size))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
-    def tell(self, order: Command, arrays: Sequence[Any] = ()) -> None:
+    def send_command(self, command: Command, arrays: Sequence[Any] = ()) -> None:
         sizes = [len(array) for array in arrays]
-        self._broadcast(torch.tensor([order, len(sizes), sum(sizes)]))
+        self._broadcast_on_host(torch.tensor([command, len(sizes), sum(sizes)]))
         if sizes:
-            self._broadcast(torch.from_numpy(np.concatenate([sizes, *arrays]).astype(np.int32)))
+            self._broadcast_on_host(
+                torch.from_numpy(np.concatenate([sizes, *arrays]).astype(np.int32))
+            )
 
-    def hear(self) -> tuple[Command, list[Indices]]:
-        order, count, total = self._broadcast(torch.zeros(3, dtype=torch.int64)).tolist()
+    def receive_command(self) -> tuple[Command, list[Indices]]:
+        command, count, total = self._broadcast_on_host(torch.zeros(3, dtype=torch.int64)).tolist()
         if not count:
-            return Command(order), []
-        packed = self._broadcast(torch.zeros(count + total, dtype=torch.int32)).numpy()
-        return Command(order), np.split(packed[count:], np.cumsum(packed[: count - 1]))
+            return Command(command), []
+        packed = self._broadcast_on_host(torch.zeros(count + total, dtype=torch.int32)).numpy()
+        return Command(command), np.split(packed[count:], np.cumsum(packed[: count - 1]))
 
-    def meet(self, *, ready: bool = True) -> None:
+    def barrier(self, *, ready: bool = True) -> None:
         """Waits for every rank, however long that takes. Raises if another is not ready."""
-        options, unready = dist.AllreduceOptions(), torch.tensor([float(not ready)])
+        options, failed = dist.AllreduceOptions(), torch.tensor([float(not ready)])
         options.timeout = _IDLE_TIMEOUT
-        self._orders.allreduce([unready], options).wait()
-        if ready and unready:
+        self._commands.allreduce([failed], options).wait()
+        if ready and failed:
             raise RankNotReadyError
 
     def abort(self) -> None:
-        """Ends sums that wait on the GPU for a rank that is gone."""
+        """Ends the GPU collectives that are waiting for a dead rank."""
         if self._on_gpu:
             self._data.abort()
 
-    def sign_off(self, failure: str = "") -> None:
-        news = torch.frombuffer(
-            bytearray(failure.encode(errors="replace")[:_NEWS_BYTES].ljust(_NEWS_BYTES)),
+    def send_exit_status(self, failure: str = "") -> None:
+        status = torch.frombuffer(
+            bytearray(failure.encode(errors="replace")[:_STATUS_BYTES].ljust(_STATUS_BYTES)),
             dtype=torch.uint8,
         )
         for peer in self._peers:
-            with contextlib.suppress(RuntimeError):  # it is gone already
-                self._news.send([news], peer, 0).wait(timedelta(seconds=5))
+            with contextlib.suppress(RuntimeError):  # the peer has exited already
+                self._statuses.send([status], peer, 0).wait(timedelta(seconds=5))
 
     def close(self) -> None:
         for watcher in self._watchers:
@@ -134,31 +134,40 @@ class Communicator:
         if self._on_gpu:
             self._data.abort()
 
-    def _broadcast(self, x: Tensor) -> Tensor:
+    def _broadcast_on_host(self, x: Tensor) -> Tensor:
         options = dist.BroadcastOptions()
         options.timeout = _IDLE_TIMEOUT if self.rank else STEP_TIMEOUT
-        self._orders.broadcast([x], options).wait()
+        self._commands.broadcast([x], options).wait()
         return x
 
-    def _watch(self, peer: int, on_loss: Callable[[int, str], None]) -> None:
-        news = torch.zeros(_NEWS_BYTES, dtype=torch.uint8)
+    def _watch(self, peer: int, on_failure: Callable[[int, str], None]) -> None:
+        status = torch.zeros(_STATUS_BYTES, dtype=torch.uint8)
         try:
-            self._news.recv([news], peer, 0).wait(_IDLE_TIMEOUT)
-            failure = news.numpy().tobytes().decode(errors="replace").strip()
+            self._statuses.recv([status], peer, 0).wait(_IDLE_TIMEOUT)
+            failure = status.numpy().tobytes().decode(errors="replace").strip()
         except RuntimeError:
             failure = "its process ended, or its connection was lost"
         if failure:
-            on_loss(peer, failure)
+            on_failure(peer, failure)
 
 
-def flatten_step(batch: RaggedBatch, state: StateMap) -> list[Indices]:
+def flatten_step(graph: int, batch: RaggedBatch, state: StateMap) -> list[Indices]:
+    """`graph` is the graph's index in the model. Named inputs travel as their bits."""
     return [
-        *(batch.tokens, batch.positions, batch.offsets, batch.output_rows),
+        *(indices([graph]), batch.tokens, batch.positions, batch.offsets, batch.output_rows),
         *(state.source_slots, state.target_slots, state.replay_rows),
+        *(batch.inputs[name].ravel().view(np.int32) for name in sorted(batch.inputs)),
         *(array for table in state.tables for array in (table.pages, table.offsets, table.copies)),
     ]
 
 
-def unflatten_step(arrays: Sequence[Indices]) -> tuple[RaggedBatch, StateMap]:
-    tables = tuple(map(PageTable, arrays[7::3], arrays[8::3], arrays[9::3]))
-    return RaggedBatch(*arrays[:4]), StateMap(tables, *arrays[4:7])
+def unflatten_step(
+    arrays: Sequence[Indices], graphs: Sequence[tuple[str, Sequence[str]]]
+) -> tuple[str, RaggedBatch, StateMap]:
+    """`graphs` has each graph's name and its sorted input names."""
+    (index,), tokens, positions, offsets, output_rows, sources, targets, replay_rows, *rest = arrays
+    graph, names = graphs[index]
+    inputs = {name: rest.pop(0).view(np.float32).reshape(len(tokens), -1) for name in names}
+    tables = tuple(map(PageTable, rest[::3], rest[1::3], rest[2::3]))
+    batch = RaggedBatch(tokens, positions, offsets, output_rows, inputs)
+    return graph, batch, StateMap(tables, sources, targets, replay_rows)

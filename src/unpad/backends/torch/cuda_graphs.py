@@ -1,7 +1,7 @@
-"""Static decode: one CUDA graph for each bucket of rows and of context.
+"""Decode with CUDA graphs: one for each bucket of batch size and context length.
 
-The bucket comes from integers on the host. Every graph reads its indices from one buffer, writes
-its result to another, and works in one shared pool. On a CPU the same buffers are run uncaptured.
+The bucket is chosen on the host. All graphs share one input buffer of indices, one result buffer
+and one memory pool. On a CPU the same static steps run without being captured.
 """
 
 import gc
@@ -17,10 +17,11 @@ from torch import Tensor
 
 from unpad.backends.torch.device import Device
 from unpad.backends.torch.steps import RowSet, Step, Table, starts_of
+from unpad.config import EngineConfig
 from unpad.graph import Rows
 from unpad.ragged import NOWHERE, Indices, RaggedBatch, StateMap, pages_for
 
-MOST_ROWS = 512  # a larger step is long enough to hide its launches
+MAX_ROWS = 512  # in a larger step, kernel launch overhead no longer matters
 
 
 class Bucket(NamedTuple):
@@ -39,28 +40,28 @@ def row_bucket(rows: int) -> int:
 class Buckets:
     size: int
     context: int
-    most_rows: int
+    max_rows: int
     windows: tuple[int | None, ...]
 
     def of(self, rows: int, longest: int) -> Bucket:
-        """For sequences of which the longest has this many tokens, its new one included."""
+        """`longest` is the length of the longest sequence, with its new token."""
         context = min(-(-longest // self.size) * self.size, self.context)
         # Without attention, the length of a sequence changes nothing.
-        return Bucket(min(row_bucket(rows), self.most_rows), context if self.windows else 0)
+        return Bucket(min(row_bucket(rows), self.max_rows), context if self.windows else 0)
 
     def smallest_first(self) -> Iterator[Bucket]:
-        counts = sorted({self.of(rows, 1).rows for rows in range(1, self.most_rows + 1)})
+        counts = sorted({self.of(rows, 1).rows for rows in range(1, self.max_rows + 1)})
         for longest in range(1, self.context + 1 if self.windows else 2, self.size):
             yield from (self.of(rows, longest) for rows in counts)
 
     def sizes(self, bucket: Bucket) -> list[int]:
-        """Of the tokens, positions, source and target slots, then each table's two arrays."""
+        """The lengths of tokens, positions, source and target slots, and each page table."""
         table = [bucket.rows + 1, bucket.rows * pages_for(bucket.context)]
         return [bucket.rows] * 4 + table * len(self.windows)
 
     @property
     def buffer_size(self) -> int:
-        return starts_of(self.sizes(self.of(self.most_rows, self.context)))[-1]
+        return starts_of(self.sizes(self.of(self.max_rows, self.context)))[-1]
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ class _Entry:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Garbage may hold another graph, and freeing one on the capturing thread voids the capture."""
+def _gc_disabled() -> Iterator[None]:
+    """Collecting another CUDA graph on the capturing thread would invalidate the capture."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -88,7 +89,7 @@ class CudaGraphRunner:
         result: Tensor,
         buckets: Buckets,
         pool_pages: tuple[int, ...],
-        max_graphs: int,
+        config: EngineConfig,
         device: Device,
     ) -> None:
         self.buckets = buckets
@@ -96,23 +97,23 @@ class CudaGraphRunner:
         self._run = run
         self._result = result
         self._pool_pages = pool_pages
-        self._max_graphs = max_graphs
+        self._max_graphs = config.max_graphs
         self._device = device
-        self._unbucketed = False
+        self._unbucketed = config.unbucketed
         self._buffer = torch.zeros(buckets.buffer_size, dtype=torch.int32, device=device.place)
-        self._count = torch.arange(buckets.most_rows + 1, dtype=torch.int32, device=device.place)
+        self._arange = torch.arange(buckets.max_rows + 1, dtype=torch.int32, device=device.place)
         self._graph_pool = torch.cuda.graph_pool_handle() if device.is_gpu else None
-        # Dropping a graph frees its stream's cuBLAS workspace, which the other graphs still use. On
-        # a stream that only captures, it comes from their pool, and so stays theirs. PyTorch deals
-        # out a few streams in turn, and the priority keeps this one from being a Device's.
+        # Destroying a graph frees its stream's cuBLAS workspace, which other graphs still use. A
+        # stream that only captures takes its workspace from the graphs' pool, where it survives.
+        # PyTorch reuses streams round-robin; the priority keeps this one distinct from a Device's.
         self._capture_stream = torch.cuda.Stream(device.place, -1) if device.is_gpu else None
 
-    def takes(self, batch: RaggedBatch) -> bool:
+    def can_run(self, batch: RaggedBatch) -> bool:
         rows = len(batch.tokens)
-        return len(batch.offsets) - 1 == len(batch.output_rows) == rows <= self.buckets.most_rows
+        return len(batch.offsets) - 1 == len(batch.output_rows) == rows <= self.buckets.max_rows
 
     def run(self, batch: RaggedBatch, state: StateMap, tokens: Tensor | None) -> Tensor:
-        """The result's rows, the filler's too. `tokens`, if given, replace the batch's."""
+        """Returns the result's rows, with padding. `tokens`, if given, replace the batch's."""
         longest = self.buckets.context if self._unbucketed else int(batch.positions.max()) + 1
         bucket = self.buckets.of(len(batch.tokens), longest)
         self._upload(bucket, batch, state)
@@ -122,17 +123,10 @@ class CudaGraphRunner:
         return self._result[: bucket.rows]
 
     def warm_up(self) -> None:
-        """Captures as many graphs as may be kept, on steps of filler alone."""
+        """Captures up to `max_graphs` graphs, on steps that are all padding."""
         for _, bucket in zip(range(self._max_graphs), self.buckets.smallest_first(), strict=False):
             self._upload(bucket, RaggedBatch.of([]), None)
             self._launch(bucket)
-
-    def set_unbucketed(self, wanted: bool) -> None:
-        """For benchmarks: attend over the whole reserved context, as one static graph must."""
-        self._device.finish()
-        self.entries.clear()
-        self._graph_pool = torch.cuda.graph_pool_handle() if self._device.is_gpu else None
-        self._unbucketed = wanted
 
     def _launch(self, bucket: Bucket) -> None:
         if entry := self.entries.get(bucket):
@@ -153,9 +147,9 @@ class CudaGraphRunner:
         if not self._device.is_gpu:
             return None
         graph = torch.cuda.CUDAGraph()
-        with _collector_paused(), torch.cuda.stream(self._capture_stream):
-            # Other threads may go on using CUDA meanwhile. A process's first capture makes tensors
-            # for the random generator, which a program's own captures must be able to write.
+        with _gc_disabled(), torch.cuda.stream(self._capture_stream):
+            # The first capture in a process creates the random generator's tensors. They must not
+            # be inference tensors, or the program's own captures could not write them.
             with torch.inference_mode(False):
                 graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
             try:
@@ -170,12 +164,12 @@ class CudaGraphRunner:
             self._buffer[start : start + size]
             for start, size in zip(starts_of(sizes), sizes, strict=False)
         )
-        each = self._count[: bucket.rows]
+        rows = self._arange[: bucket.rows]
         return Step(
             tokens,
-            self._count[: bucket.rows + 1],
+            self._arange[: bucket.rows + 1],
             None,
-            dict.fromkeys(Rows, RowSet(positions, each, each, each[:0])),
+            dict.fromkeys(Rows, RowSet(positions, rows, rows, rows[:0])),
             tuple(map(Table, tables[1::2], tables[::2])),
             sources,
             targets,
@@ -208,11 +202,11 @@ class CudaGraphRunner:
         self._device.upload(packed, self._buffer[: len(packed)])
 
     def _reserve_all(
-        self, offsets: Indices, pages: Indices, true_offsets: Indices, true: Indices, group: int
+        self, offsets: Indices, pages: Indices, used_offsets: Indices, used: Indices, group: int
     ) -> None:
-        """Completes each row's table with distinct pages, which cost what reserved ones would."""
-        rows, width = len(true_offsets) - 1, len(pages) // (len(offsets) - 1)
+        """Pads each row's page table with distinct pages, as if its context were preallocated."""
+        rows, width = len(used_offsets) - 1, len(pages) // (len(offsets) - 1)
         offsets[:] = np.arange(len(offsets)) * width
         table = pages[: rows * width].reshape(rows, width)
         table[:] = (np.arange(table.size) % self._pool_pages[group]).reshape(width, rows).T
-        table[np.arange(width) < np.diff(true_offsets)[:, None]] = true
+        table[np.arange(width) < np.diff(used_offsets)[:, None]] = used

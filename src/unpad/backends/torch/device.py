@@ -1,4 +1,4 @@
-"""One device, its stream, and copies to and from it that never make the host wait."""
+"""One device, its stream, and copies to and from it that never block the host."""
 
 import contextlib
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ class Device:
         self._threads = threads
 
     def available_bytes(self) -> int:
-        """On a GPU, with our own context counted as free, since the plan charges for it."""
+        """On a GPU, our CUDA context counts as free, since the memory plan includes it."""
         if not self.is_gpu:
             return machine.free_memory()
         idle = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
@@ -75,18 +75,18 @@ class Device:
         return into.copy_(host, non_blocking=True)
 
     def download(self, values: Tensor) -> Tensor:
-        """Not to be read before a later mark has been reached."""
+        """The result is valid once an event recorded after this call has completed."""
         return values.to("cpu", non_blocking=True)
 
-    def mark(self) -> torch.cuda.Event | None:
-        """An event that is reached when all that has been launched so far is done."""
+    def record_event(self) -> torch.cuda.Event | None:
+        """An event that completes when all the work launched so far has."""
         return None if self._stream is None else self._stream.record_event()
 
-    def finish(self) -> None:
+    def synchronize(self) -> None:
         if self._stream is not None:
             self._stream.synchronize()
 
-    def give_back_memory(self) -> None:
+    def empty_cache(self) -> None:
         if self.is_gpu:
             with torch.cuda.device(self.place):
                 torch.cuda.empty_cache()

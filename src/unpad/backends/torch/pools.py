@@ -1,4 +1,4 @@
-"""The tensors behind pages and slots, allocated once. Nothing reads what has not been written."""
+"""The KV pages and state slots. They start uninitialised: no kernel reads what none wrote."""
 
 from collections import defaultdict
 from collections.abc import Sequence

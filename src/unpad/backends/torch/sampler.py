@@ -1,6 +1,6 @@
-"""Reduces rows of logits to what their Readouts ask for, on the device and without waiting.
+"""Samples rows of logits as their SampleParams ask, on the device and without blocking the host.
 
-Every stage runs on all the rows at once, and is left out if none of them needs it.
+Every stage runs on all the rows at once, and is skipped if none of them needs it.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,73 +14,81 @@ from torch import Tensor
 from unpad.backends.base import ALL_BANNED, NOT_FINITE, SampleOutput, SampleParams, TopK
 from unpad.backends.torch.device import Device
 
-BYTES_PER_LOGIT = 32  # at worst: the logits, the changed scores, and a sort or a float64 sum
+BYTES_PER_LOGIT = 32  # at worst: the logits, the processed scores, and a sort or a float64 sum
 _LOWEST = torch.finfo(torch.float32).min
 
 
 class Sampler:
-    def __init__(self, logits: Tensor, readouts: Sequence[SampleParams], device: Device) -> None:
-        self._readouts, self._device = readouts, device
-        self._vocabulary = logits.shape[1]
-        self._found: dict[str, Tensor] = {}
+    def __init__(self, logits: Tensor, params: Sequence[SampleParams], device: Device) -> None:
+        self._params, self._device = params, device
+        self._vocab_size = logits.shape[1]
+        self._results: dict[str, Tensor] = {}
 
         top, tokens = logits.max(1)
         finite = top - logits.amin(1) < torch.inf
-        log_mass = None
-        if any(r.logprobs is not None or r.normalise for r in readouts):
-            log_mass = logits.logsumexp(1, keepdim=True)
-        if any(r.keep_logits for r in readouts):
-            self._found["logits"] = logits
+        logsumexp = None
+        if any(r.logprobs is not None or r.normalise for r in params):
+            logsumexp = logits.logsumexp(1, keepdim=True)
+        if any(r.keep_logits for r in params):
+            self._results["logits"] = logits
 
-        scores = self._changed(logits, log_mass)
+        scores = self._process(logits, logsumexp)
         if scores is not logits:
             top, tokens = scores.max(1)
         tokens = self._choose(scores, top[:, None], tokens)
         if scores is not logits:
             tokens = tokens.where(top < torch.inf, NOT_FINITE).where(top != -torch.inf, ALL_BANNED)
-        if any(r.target is not None for r in readouts):
-            targets = self._each(lambda r: -1 if r.target is None else r.target, np.int64)[:, 0]
+        if any(r.target is not None for r in params):
+            targets = self._column(lambda r: -1 if r.target is None else r.target, np.int64)[:, 0]
             tokens = targets.where(targets >= 0, tokens)
-        self.tokens = self._found["tokens"] = tokens.where(finite, NOT_FINITE)
+        self.tokens = self._results["tokens"] = tokens.where(finite, NOT_FINITE)
 
-        if log_mass is not None:
-            self._found["logprob"] = logits.gather(1, tokens.clamp(min=0)[:, None]) - log_mass
-            if "ids" in self._found:
-                self._found["logprobs"] = logits.gather(1, self._found["ids"]) - log_mass
-            if wanted := max(r.logprobs or 0 for r in readouts):
-                self._found["likeliest"] = ids = _best(logits, wanted)
-                self._found["likeliest_scores"] = logits.gather(1, ids) - log_mass
-        self._found = {name: device.download(found) for name, found in self._found.items()}
+        if logsumexp is not None:
+            self._results["logprob"] = logits.gather(1, tokens.clamp(min=0)[:, None]) - logsumexp
+            if "ids" in self._results:
+                self._results["logprobs"] = logits.gather(1, self._results["ids"]) - logsumexp
+            if wanted := max(r.logprobs or 0 for r in params):
+                self._results["top_ids"] = ids = _top_ids(logits, wanted)
+                self._results["top_scores"] = logits.gather(1, ids) - logsumexp
+        self._results = {name: device.download(x) for name, x in self._results.items()}
 
-    def readings(self) -> list[SampleOutput]:
-        """Once the device has got this far."""
-        tokens = self._found["tokens"].tolist()
-        if len(self._found) == 1:
+    def outputs(self) -> list[SampleOutput]:
+        """Call it once the device has finished the step."""
+        tokens = self._results["tokens"].tolist()
+        if len(self._results) == 1:
             return [SampleOutput(token) for token in tokens]
-        found = {name: values.numpy() for name, values in self._found.items()}
+        results = {name: values.numpy() for name, values in self._results.items()}
         return [
-            _reading(readout, tokens[row], {name: values[row] for name, values in found.items()})
-            for row, readout in enumerate(self._readouts)
+            _output(
+                row_params, tokens[row], {name: values[row] for name, values in results.items()}
+            )
+            for row, row_params in enumerate(self._params)
         ]
 
-    def _each(self, field: Callable[[SampleParams], float], dtype: type = np.float32) -> Tensor:
-        """A column with a number for each row."""
-        return self._device.upload(np.array([[field(r)] for r in self._readouts], dtype))
+    def _column(self, field: Callable[[SampleParams], float], dtype: type = np.float32) -> Tensor:
+        """One parameter of every row, as a column on the device."""
+        return self._device.upload(np.array([[field(r)] for r in self._params], dtype))
 
-    def _places(self, ids: Callable[[SampleParams], NDArray[np.int32] | None]) -> Tensor | None:
-        """Each row's ids, as places in the flattened scores."""
-        places = [
-            listed.astype(np.int64) + row * self._vocabulary
-            for row, readout in enumerate(self._readouts)
-            if (listed := ids(readout)) is not None
+    def _flat_indices(
+        self, ids: Callable[[SampleParams], NDArray[np.int32] | None]
+    ) -> Tensor | None:
+        """Each row's ids, as indices into the flattened scores."""
+        flat = [
+            listed.astype(np.int64) + row * self._vocab_size
+            for row, row_params in enumerate(self._params)
+            if (listed := ids(row_params)) is not None
         ]
-        return self._device.upload(np.concatenate(places)) if places else None
+        return self._device.upload(np.concatenate(flat)) if flat else None
 
-    def _changed(self, logits: Tensor, log_mass: Tensor | None) -> Tensor:
-        allowed = self._places(lambda r: r.allowed)
-        repeated, biased = self._places(lambda r: r.repeated), self._places(lambda r: r.biased)
-        if log_mass is not None and any(r.normalise for r in self._readouts):
-            scores = logits - log_mass * self._each(lambda r: r.normalise)
+    def _process(self, logits: Tensor, logsumexp: Tensor | None) -> Tensor:
+        """Applies log-softmax, the allowed ids, the repetition penalty and biases."""
+        allowed = self._flat_indices(lambda r: r.allowed)
+        repeated, biased = (
+            self._flat_indices(lambda r: r.repeated),
+            self._flat_indices(lambda r: r.biased),
+        )
+        if logsumexp is not None and any(r.normalise for r in self._params):
+            scores = logits - logsumexp * self._column(lambda r: r.normalise)
         elif allowed is None and repeated is None and biased is None:
             return logits
         else:
@@ -88,117 +96,117 @@ class Sampler:
         flat = scores.view(-1)
         if allowed is not None:
             kept = flat[allowed]
-            scores.masked_fill_(self._each(lambda r: r.allowed is not None, bool), -torch.inf)
+            scores.masked_fill_(self._column(lambda r: r.allowed is not None, bool), -torch.inf)
             flat[allowed] = kept
         if repeated is not None:
-            penalty = self._each(lambda r: r.repetition_penalty)[repeated // self._vocabulary, 0]
+            penalty = self._column(lambda r: r.repetition_penalty)[repeated // self._vocab_size, 0]
             before = flat[repeated]
             flat[repeated] = torch.where(before < 0, before * penalty, before / penalty)
         if biased is not None:
-            biases = [r.biases for r in self._readouts if r.biases is not None]
+            biases = [r.biases for r in self._params if r.biases is not None]
             flat.index_add_(0, biased, self._device.upload(np.concatenate(biases)))
         return scores
 
     def _choose(self, scores: Tensor, top: Tensor, tokens: Tensor) -> Tensor:
-        readouts = self._readouts
-        wanted = min(max(r.candidates for r in readouts), self._vocabulary)
+        params = self._params
+        wanted = min(max(r.candidates for r in params), self._vocab_size)
         keys = ranked = scores
-        if any(r.temperature > 0 for r in readouts):
-            temperature = self._each(lambda r: r.temperature or 1)
-            dropped = scores < self._floor(scores, top, temperature)
-            if any(r.temperature > 0 and not r.candidates for r in readouts):
+        if any(r.temperature > 0 for r in params):
+            temperature = self._column(lambda r: r.temperature or 1)
+            dropped = scores < self._threshold(scores, top, temperature)
+            if any(r.temperature > 0 and not r.candidates for r in params):
                 weights = (scores - top).div_(temperature).exp_().masked_fill_(dropped, 0)
                 tokens = self._draw(weights, scores, tokens)
-            if any(r.temperature > 0 and r.candidates for r in readouts):
+            if any(r.temperature > 0 and r.candidates for r in params):
                 ranked = (scores / temperature).masked_fill_(dropped, -torch.inf)
                 keys = ranked.clone()
-                for row, readout in enumerate(readouts):
-                    if readout.temperature > 0 and readout.candidates:
-                        keys[row] += _gumbel_noise(readout.draw, self._vocabulary, keys.device)
+                for row, row_params in enumerate(params):
+                    if row_params.temperature > 0 and row_params.candidates:
+                        keys[row] += _gumbel_noise(row_params.draw, self._vocab_size, keys.device)
         if wanted:
-            ids = _best(keys, wanted)
+            ids = _top_ids(keys, wanted)
             self._add_candidates(ids, ranked.gather(1, ids), keys.gather(1, ids))
-            tokens = ids[:, 0].where(self._each(lambda r: r.candidates > 0, bool)[:, 0], tokens)
+            tokens = ids[:, 0].where(self._column(lambda r: r.candidates > 0, bool)[:, 0], tokens)
         return tokens
 
-    def _floor(self, scores: Tensor, top: Tensor, temperature: Tensor) -> Tensor:
-        """The three filters, as the lowest score that each row keeps."""
-        size = self._vocabulary
+    def _threshold(self, scores: Tensor, top: Tensor, temperature: Tensor) -> Tensor:
+        """Top-k, top-p and min-p, as the lowest score that each row keeps."""
+        size = self._vocab_size
 
         def kept(r: SampleParams) -> int:
             return min(max(r.top_k, r.keep_at_least), size) if r.temperature and r.top_k else size
 
-        sampled = [r for r in self._readouts if r.temperature > 0]
+        sampled = [r for r in self._params if r.temperature > 0]
         needed = max(kept(r) if kept(r) < size or r.top_p < 1 else r.keep_at_least for r in sampled)
         best = scores.topk(min(needed, size)).values if needed > 1 else top
         last = best.shape[1] - 1
-        floor = torch.full_like(top, _LOWEST)
+        threshold = torch.full_like(top, _LOWEST)
         if any(kept(r) < size for r in sampled):
-            kth = self._each(lambda r: kept(r) - 1 if kept(r) < size else -1, np.int64)
-            floor = best.gather(1, kth.clamp(min=0)).where(kth >= 0, floor)
+            kth = self._column(lambda r: kept(r) - 1 if kept(r) < size else -1, np.int64)
+            threshold = best.gather(1, kth.clamp(min=0)).where(kth >= 0, threshold)
         if any(r.top_p < 1 for r in sampled):
-            share = self._each(lambda r: r.top_p if r.temperature else 1, np.float64)
-            weights = (scores - top).div_(temperature).exp_().masked_fill_(scores < floor, 0)
-            mass = share * weights.sum(1, keepdim=True)
-            above = (best - top).div_(temperature).exp_().cumsum(1, dtype=torch.float64)
-            edge = best.gather(1, torch.searchsorted(above, mass).clamp(max=last))
-            floor = floor.maximum(edge).where(share < 1, floor)
+            top_p = self._column(lambda r: r.top_p if r.temperature else 1, np.float64)
+            weights = (scores - top).div_(temperature).exp_().masked_fill_(scores < threshold, 0)
+            mass = top_p * weights.sum(1, keepdim=True)
+            cumulative = (best - top).div_(temperature).exp_().cumsum(1, dtype=torch.float64)
+            cutoff = best.gather(1, torch.searchsorted(cumulative, mass).clamp(max=last))
+            threshold = threshold.maximum(cutoff).where(top_p < 1, threshold)
         if any(r.min_p > 0 for r in sampled):
-            least = self._each(lambda r: r.min_p if r.temperature else 0)
-            floor = floor.maximum(top + temperature * least.log())
+            min_p = self._column(lambda r: r.min_p if r.temperature else 0)
+            threshold = threshold.maximum(top + temperature * min_p.log())
         if any(r.keep_at_least > 1 for r in sampled):
-            floor = floor.minimum(
-                best.gather(1, self._each(lambda r: min(r.keep_at_least - 1, last), np.int64))
+            threshold = threshold.minimum(
+                best.gather(1, self._column(lambda r: min(r.keep_at_least - 1, last), np.int64))
             )
-        return floor
+        return threshold
 
     def _draw(self, weights: Tensor, scores: Tensor, tokens: Tensor) -> Tensor:
-        several = max(0 if r.draws is None else len(r.draws) for r in self._readouts)
-        draws = np.zeros((len(self._readouts), max(several, 1)))
-        for row, r in zip(draws, self._readouts, strict=True):
+        max_draws = max(0 if r.draws is None else len(r.draws) for r in self._params)
+        draws = np.zeros((len(self._params), max(max_draws, 1)))
+        for row, r in zip(draws, self._params, strict=True):
             row[: 1 if r.draws is None else len(r.draws)] = r.draw if r.draws is None else r.draws
         sums = weights.cumsum(1, dtype=torch.float64)
-        # Just short of the whole mass, so that rounding cannot pass the last id that has any.
-        shares = self._device.upload(np.minimum(draws, 1 - 2.0**-40))
-        ids = torch.searchsorted(sums, shares * sums[:, -1:], right=True)
-        ids = ids.clamp_(max=self._vocabulary - 1)
-        if not all(r.temperature > 0 for r in self._readouts):
-            ids = ids.where(self._each(lambda r: r.temperature > 0, bool), tokens[:, None])
-        if several:
+        # Stay just under the total, so that rounding cannot pick an id of zero probability.
+        uniform = self._device.upload(np.minimum(draws, 1 - 2.0**-40))
+        ids = torch.searchsorted(sums, uniform * sums[:, -1:], right=True)
+        ids = ids.clamp_(max=self._vocab_size - 1)
+        if not all(r.temperature > 0 for r in self._params):
+            ids = ids.where(self._column(lambda r: r.temperature > 0, bool), tokens[:, None])
+        if max_draws:
             self._add_candidates(ids, scores.gather(1, ids), scores.gather(1, ids))
         return ids[:, 0]
 
     def _add_candidates(self, ids: Tensor, scores: Tensor, keys: Tensor) -> None:
-        """Independent samples come first in a row, and the best come last."""
+        """Appends columns: independent samples, then from column "first" the top candidates."""
         for name, values in (("ids", ids), ("scores", scores), ("keys", keys)):
-            earlier = self._found.get(name)
-            self._found[name] = values if earlier is None else torch.cat([earlier, values], 1)
-        self._found["first"] = torch.full_like(
-            ids[:, 0], self._found["ids"].shape[1] - ids.shape[1]
+            earlier = self._results.get(name)
+            self._results[name] = values if earlier is None else torch.cat([earlier, values], 1)
+        self._results["first"] = torch.full_like(
+            ids[:, 0], self._results["ids"].shape[1] - ids.shape[1]
         )
 
 
-def _reading(readout: SampleParams, token: int, row: dict[str, NDArray[Any]]) -> SampleOutput:
+def _output(row_params: SampleParams, token: int, row: dict[str, NDArray[Any]]) -> SampleOutput:
     if token == NOT_FINITE:
         return SampleOutput(token)
-    listed = readout.logprobs is not None
-    likeliest = candidates = logprobs = None
-    if count := readout.logprobs:
-        scores = row["likeliest_scores"][:count].copy()
-        likeliest = TopK(row["likeliest"][:count].astype(np.int32), scores, scores)
-    if readout.candidates or readout.draws is not None:
-        first = int(row["first"]) if readout.draws is None else 0
-        count = readout.candidates if readout.draws is None else len(readout.draws)
+    wants_logprobs = row_params.logprobs is not None
+    top_logprobs = candidates = logprobs = None
+    if count := row_params.logprobs:
+        scores = row["top_scores"][:count].copy()
+        top_logprobs = TopK(row["top_ids"][:count].astype(np.int32), scores, scores)
+    if row_params.candidates or row_params.draws is not None:
+        first = int(row["first"]) if row_params.draws is None else 0
+        count = row_params.candidates if row_params.draws is None else len(row_params.draws)
         kept = first + np.flatnonzero(row["keys"][first : first + count] > -np.inf)
         candidates = TopK(row["ids"][kept].astype(np.int32), row["scores"][kept], row["keys"][kept])
-        logprobs = row["logprobs"][kept] if listed else None
-    logprob = float(row["logprob"][0]) if listed else None
-    logits = row["logits"].copy() if readout.keep_logits else None
-    return SampleOutput(token, logprob, likeliest, candidates, logprobs, logits)
+        logprobs = row["logprobs"][kept] if wants_logprobs else None
+    logprob = float(row["logprob"][0]) if wants_logprobs else None
+    logits = row["logits"].copy() if row_params.keep_logits else None
+    return SampleOutput(token, logprob, top_logprobs, candidates, logprobs, logits)
 
 
-def _best(scores: Tensor, count: int) -> Tensor:
-    """Each row's best ids. Score and id make one integer, so the lowest id of equals is first."""
+def _top_ids(scores: Tensor, count: int) -> Tensor:
+    """Each row's top ids. Score and id are packed in one integer, so ties go to the lowest id."""
     bits = (scores + 0.0).view(torch.int32)
     ordered = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long().bitwise_left_shift_(32)
     ordered -= torch.arange(scores.shape[1], device=scores.device)

@@ -1,4 +1,4 @@
-"""A step's indices on the device. They travel as one array, whose parts start on 16 bytes."""
+"""A step's indices on the device. They are uploaded as one array, each part 16-byte aligned."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from unpad.backends.torch.device import Device
 from unpad.graph import Rows
 from unpad.ragged import Indices, RaggedBatch, Replay, StateMap, indices
 
-TILE_ROWS = 64  # the most queries that pass over their keys together
+TILE_ROWS = 64  # the most queries in one tile of prefill attention
 _SHORTEST_TILED_RUN = 5
 
 
@@ -21,13 +21,13 @@ class RowSet:
 
     positions: Tensor
     sequences: Tensor
-    singles: Tensor  # the rows that attend one by one
-    tiles: Tensor  # the first row and the length of each run that attends together, flat
+    singles: Tensor  # the rows that use the decode attention kernel
+    tiles: Tensor  # first row, length, first row, length... of the prefill attention tiles
 
 
 @dataclass(frozen=True)
 class Table:
-    """As ragged.PageTable. A filler row's page is NOWHERE, so it writes and reads nothing."""
+    """As ragged.PageTable. A padding row's page is NOWHERE, so it writes and reads nothing."""
 
     pages: Tensor
     offsets: Tensor
@@ -37,13 +37,13 @@ class Table:
 class Step:
     tokens: Tensor
     offsets: Tensor
-    output_rows: Tensor | None  # None if all are
+    output_rows: Tensor | None  # None if every row is an output
     rows: dict[Rows, RowSet]
     tables: tuple[Table, ...]
     sources: Tensor
-    targets: Tensor  # NOWHERE for a filler row
-    context: int  # no sequence is longer
-    static: bool = False  # its work depends on its bucket alone
+    targets: Tensor  # NOWHERE for a padding row
+    context: int  # an upper bound on the sequences' lengths
+    static: bool = False  # for a CUDA graph: its kernels and shapes depend only on its bucket
     unbucketed: bool = False  # the benchmarks' baseline: every row reads `context` keys
     replay_rows: Tensor | None = None  # as in ragged.StateMap; None for none
     inputs: Mapping[str, Tensor] = field(default_factory=dict)  # RaggedBatch.inputs, on the device
@@ -54,12 +54,12 @@ class Step:
 
 
 def starts_of(sizes: Sequence[int]) -> list[int]:
-    """Where each part begins, then the size of the whole."""
+    """The aligned start of each part, then the total size."""
     return list(accumulate((-(-size // 4) * 4 for size in sizes), initial=0))
 
 
 def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
-    """A step at its true size."""
+    """An eager step, without padding."""
     lengths = np.diff(batch.offsets)
     sequences = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     outputs = batch.output_rows
@@ -70,12 +70,12 @@ def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
         *(array for table in state.tables for array in (table.pages, table.offsets)),
     ]
     starts = starts_of([len(array) for array in arrays])
-    places = [slice(start, start + len(a)) for start, a in zip(starts, arrays, strict=False)]
+    spans = [slice(start, start + len(a)) for start, a in zip(starts, arrays, strict=False)]
     packed = np.zeros(starts[-1], np.int32)
-    for place, array in zip(places, arrays, strict=True):
-        packed[place] = array
+    for span, array in zip(spans, arrays, strict=True):
+        packed[span] = array
     whole = device.upload(packed)
-    parts = [whole[place] for place in places]
+    parts = [whole[span] for span in spans]
     tokens, offsets, output_rows, sources, targets, *tables = parts[8:]
     return Step(
         tokens,
@@ -87,11 +87,12 @@ def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
         targets,
         context=int(batch.positions.max()) + 1,
         replay_rows=device.upload(state.replay_rows) if len(state.replay_rows) else None,
+        inputs={name: device.upload(x) for name, x in batch.inputs.items()},
     )
 
 
 def replay_step(replays: Sequence[Replay], device: Device) -> Step:
-    """All that recurrent ops need of a step. Its tokens are rows of the ring."""
+    """A step for the recurrent ops alone. Its `tokens` index rows of the replay buffer."""
     rows, offsets, sources, targets = (
         device.upload(indices(values))
         for values in (
@@ -113,6 +114,6 @@ def _row_set(positions: Indices, sequences: Indices) -> tuple[Indices, ...]:
         for first, length in zip(firsts[tiled].tolist(), lengths[tiled].tolist(), strict=True)
         for row in range(first, first + length, TILE_ROWS)
     ]
-    tiles.sort(key=lambda tile: -positions[tile[0]])  # the longest start first
+    tiles.sort(key=lambda tile: -positions[tile[0]])  # the tiles with the most keys launch first
     singles = np.flatnonzero(np.repeat(~tiled, lengths)).astype(np.int32)
     return positions, sequences, singles, np.array(tiles, np.int32).ravel()

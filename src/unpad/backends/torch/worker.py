@@ -1,4 +1,4 @@
-"""The ranks after the first: they load their share and follow rank 0's orders."""
+"""Ranks 1 and up of tensor parallelism: each loads its shard, then runs rank 0's commands."""
 
 import json
 import os
@@ -16,78 +16,69 @@ from unpad.backends.torch.communicator import (
     unflatten_step,
 )
 from unpad.backends.torch.device import Device
-from unpad.backends.torch.rank import Rank, TorchConfig
-from unpad.checkpoint import open_checkpoint
+from unpad.backends.torch.rank import Rank
+from unpad.config import EngineConfig
 from unpad.errors import UnpadError
-from unpad.models import load_model
+from unpad.models.loading import load_for_worker
 from unpad.ragged import Replay
 
 
-def serve(rank: Rank, options: TorchConfig, device: Device, link: Communicator) -> bool:
-    """Until rank 0 closes. False if this rank failed, which rank 0 has then been told."""
+def serve(rank: Rank, device: Device, comm: Communicator) -> bool:
+    """Runs until rank 0 closes. If this rank fails, tells rank 0 why and returns False."""
     failure = ""
     try:
-        _follow(rank, options, device, link)
+        _run_commands(rank, device, comm)
     except RankNotReadyError:
         pass
     except Exception as error:
         failure = str(error) if isinstance(error, UnpadError) else repr(error)
-    link.sign_off(failure)
+    comm.send_exit_status(failure)
     if not failure:
-        link.close()
+        comm.close()
     return not failure
 
 
-def _follow(rank: Rank, options: TorchConfig, device: Device, link: Communicator) -> None:
-    order, (pages, sizes) = link.hear()
+def _run_commands(rank: Rank, device: Device, comm: Communicator) -> None:
+    command, (pages, (slots, context)) = comm.receive_command()
     try:
-        runner = rank.load(pages.tolist(), int(sizes[0]), int(sizes[1]), device, link)
+        runner = rank.load(pages.tolist(), int(slots), int(context), device, comm)
     except Exception:
-        link.meet(ready=False)
+        comm.barrier(ready=False)
         raise
-    link.meet()
+    comm.barrier()
+    graphs = [(name, sorted(graph.inputs)) for name, graph in rank.model.graphs.items()]
     with device.active():
-        if options.warm_up:
-            runner.static.warm_up()
-        while order is not Command.CLOSE:
-            order, arrays = link.hear()
-            if order is Command.UNBUCKETED:
-                runner.static.set_unbucketed(bool(arrays[0][0]))
-            elif order is Command.REPLAY:
+        if rank.config.warm_up:
+            runner.warm_up()
+        while command is not Command.CLOSE:
+            command, arrays = comm.receive_command()
+            if command is Command.REPLAY:
                 runner.replay([Replay(*array.tolist()) for array in arrays])
-            elif order is Command.MTP_STEP:
-                runner.launch_mtp(*unflatten_step(arrays), None)
-            elif order is not Command.CLOSE:
-                batch, state = unflatten_step(arrays)
-                fed = None
-                if order is Command.FED_STEP:
-                    fed = torch.empty(len(batch.tokens), dtype=torch.int64, device=device.place)
-                runner.launch(batch, state, None, fed)
-    device.finish()
+            elif command is not Command.CLOSE:
+                graph, batch, state = unflatten_step(arrays, graphs)
+                tokens = None
+                if command is Command.FED_STEP:
+                    tokens = torch.empty(len(batch.tokens), dtype=torch.int64, device=device.place)
+                runner.launch(graph, batch, state, None, tokens)
+    device.synchronize()
 
 
-def leave(*_: Any) -> None:
-    """Rank 0 is gone. This rank may be waiting inside a library, so only this ends it."""
+def exit_now(*_: Any) -> None:
+    """For when rank 0 is gone. No exception would reach a thread that is blocked in NCCL."""
     os._exit(1)
 
 
 def main() -> None:
-    """Started by rank 0, which writes one line to its input and keeps that open while it lives."""
+    """Rank 0 writes a WorkerJob to standard input, and keeps that open as long as it lives."""
     job = json.loads(sys.stdin.readline())
-    threading.Thread(target=lambda: leave(os.read(0, 1)), daemon=True).start()
-    options, number = TorchConfig(**job["options"]), job["rank"]
-    checkpoint = open_checkpoint(job["source"], weights=not options.random_weights)
-    model = load_model(
-        checkpoint,
-        random_weights=options.random_weights,
-        context=options.context,
-        mtp="required" if options.mtp else "skip",
-    )
-    device = Device(None if options.gpu is None else options.gpu + number, options.threads)
+    threading.Thread(target=lambda: exit_now(os.read(0, 1)), daemon=True).start()
+    config, rank, gpu = EngineConfig(**job["config"]), job["rank"], job["gpu"]
+    model = load_for_worker(job["source"], config, job["graphs"])
+    device = Device(None if gpu is None else gpu + rank, config.threads)
     store = dist.FileStore(job["store"], -1)
-    store.set(f"ready/{number}", "")
-    link = Communicator(store, number, options.ranks, device, leave, one_machine=True)
-    os._exit(0 if serve(Rank(model, options, number), options, device, link) else 1)
+    store.set(f"ready/{rank}", "")
+    comm = Communicator(store, rank, config.tensor_parallel, device, exit_now, one_machine=True)
+    os._exit(0 if serve(Rank(model, config, rank, on_gpu=device.is_gpu), device, comm) else 1)
 
 
 if __name__ == "__main__":

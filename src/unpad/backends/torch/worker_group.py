@@ -15,13 +15,13 @@ import torch.distributed as dist
 
 from unpad.backends.torch.communicator import STEP_TIMEOUT, Command, Communicator
 from unpad.backends.torch.device import Device
-from unpad.backends.torch.rank import TorchConfig
+from unpad.config import EngineConfig
 from unpad.errors import EngineClosedError, OptionError
 
 
 @dataclass(frozen=True)
 class TorchrunEnv:
-    """This process's place among those that torchrun has started."""
+    """This process's rank among those that torchrun has started."""
 
     rank: int
     local_rank: int
@@ -43,26 +43,34 @@ class TorchrunEnv:
         return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
 
 
+@dataclass(frozen=True)
+class WorkerJob:
+    """What a worker process needs to load the same model as rank 0."""
+
+    source: str
+    config: EngineConfig
+    graphs: list[str]
+    gpu: int | None  # rank 0's
+
+
 class WorkerGroup:
-    def __init__(
-        self, source: str, options: TorchConfig, device: Device, launched: TorchrunEnv | None
-    ) -> None:
+    def __init__(self, job: WorkerJob, device: Device, torchrun: TorchrunEnv | None) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.failure: str | None = None
         self._failed = threading.Event()
-        self._ranks = options.ranks
+        self._ranks = job.config.tensor_parallel
         self._cleanup = contextlib.ExitStack()
         try:
-            store = launched.store() if launched else self.start(source, options)
-            self.link = Communicator(
-                store, 0, self._ranks, device, self._lose, one_machine=not launched
+            store = torchrun.store() if torchrun else self.start(job)
+            self.comm = Communicator(
+                store, 0, self._ranks, device, self._on_rank_failure, one_machine=not torchrun
             )
         except BaseException:
             self._cleanup.close()
             raise
 
-    def start(self, source: str, options: TorchConfig) -> Any:
-        """Starts the other ranks on this machine. Returns the store that they meet through."""
+    def start(self, job: WorkerJob) -> Any:
+        """Starts the other ranks on this machine. Returns their rendezvous store."""
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="unpad-ranks-"))
         self._cleanup.callback(self._stop_processes)
         store = dist.FileStore(path := os.path.join(folder, "store"), -1)
@@ -75,9 +83,9 @@ class WorkerGroup:
                 start_new_session=True,  # Ctrl-C is for rank 0 to handle
             )
             self.processes.append(process)
-            job = {"source": source, "options": asdict(options), "rank": rank, "store": path}
+            message = json.dumps({**asdict(job), "rank": rank, "store": path}, default=str)
             assert process.stdin
-            process.stdin.write(json.dumps(job).encode() + b"\n")
+            process.stdin.write(message.encode() + b"\n")
         while not store.check([f"ready/{rank}" for rank in range(1, self._ranks)]):
             for rank, process in enumerate(self.processes, 1):
                 if process.poll() is not None:
@@ -93,27 +101,27 @@ class WorkerGroup:
             raise EngineClosedError(self.failure)
 
     def fail(self, error: BaseException) -> None:
-        """After an error within a step, the ranks no longer agree on where they are."""
+        """An error within a step is fatal, since it leaves the ranks' collectives out of step."""
         if isinstance(error, RuntimeError):
-            self._failed.wait(2)  # a broken connection comes before the news of why
+            self._failed.wait(2)  # a collective fails before the failed rank's message arrives
         self.failure = self.failure or f"rank 0 of {self._ranks} failed: {error!r}"
 
     def close(self) -> None:
         if not self.failure:
             with contextlib.suppress(RuntimeError):
-                self.link.tell(Command.CLOSE)
-        self.link.sign_off(self.failure or "")
-        self.link.close()
+                self.comm.send_command(Command.CLOSE)
+        self.comm.send_exit_status(self.failure or "")
+        self.comm.close()
         self._cleanup.close()
 
-    def _lose(self, rank: int, cause: str) -> None:
+    def _on_rank_failure(self, rank: int, cause: str) -> None:
         if not self._failed.is_set():
             self.failure = self.failure or (
                 f"rank {rank} of {self._ranks} failed: {cause}. Make a new LLM to go on"
             )
             self._failed.set()
             self._stop_processes()
-            self.link.abort()
+            self.comm.abort()
 
     def _stop_processes(self) -> None:
         for process in self.processes:
