@@ -19,8 +19,9 @@ constexpr Shape kShapes[] = {{KVCacheType::kFloat32, 20, 3, 0, true},
 // One sequence in a KV cache whose pages are shuffled, and hold NaN wherever nothing was written.
 class Sequence {
  public:
-  Sequence(Isa isa, const Shape& shape)
+  Sequence(Isa isa, const Shape& shape, bool full = false)
       : isa(isa),
+        full_(full),
         shape_(shape),
         size_(shape.head_size),
         cache_{.heads = kHeads, .head_size = size_, .window = shape.window, .type = shape.type},
@@ -52,6 +53,7 @@ class Sequence {
     const Buffer shared(attention_shared_bytes(cache_, out.count));
     std::vector<int32_t> sequences(out.count);
     for (int row = 0; row < out.count; ++row) sequences[row] = forked && row >= out.count / 2;
+    const std::vector<int32_t> last_positions(out.count, kLength - 1);
     const Attention op{.cache = cache_,
                        .row_pages = row_pages(first, sequences.data()),
                        .queries = queries_.slice(first, out.count),
@@ -60,7 +62,8 @@ class Sequence {
                        .scale = scale(),
                        .slopes = shape_.positional ? slopes_[0] : nullptr,
                        .share_pages = true,
-                       .shared = shared.data};
+                       .shared = shared.data,
+                       .last_positions = full_ ? last_positions.data() : nullptr};
     CALL(attend, op, threads.workspace);
   }
 
@@ -69,9 +72,9 @@ class Sequence {
     std::vector<double> output(size_);
     double total = 0;
     const int oldest = shape_.window ? std::max(0, position - shape_.window + 1) : 0;
-    for (int other = oldest; other <= position; ++other) {
+    for (int other = oldest; other <= (full_ ? kLength - 1 : position); ++other) {
       const auto key = rotated(keys_, other, head / shape_.group);
-      double score = shape_.positional ? slopes_[0][head] * (other - position) : 0;
+      double score = shape_.positional ? slopes_[0][head] * -std::abs(other - position) : 0;
       for (int i = 0; i < size_; ++i) score += query[i] * key[i] * scale();
       const double weight = std::exp(score);
       total += weight;
@@ -104,6 +107,7 @@ class Sequence {
   }
 
   const Isa isa;
+  const bool full_;
   const Shape shape_;
   const int size_;
   KVCache cache_;
@@ -131,6 +135,17 @@ TEST(kBase, attention_matches_a_scalar_softmax) {
           check_near(out[0][head * shape.head_size + i], expected[i], tolerance);
       }
     }
+  }
+}
+
+TEST(kBase, full_attention_sees_later_keys) {
+  const Shape& shape = kShapes[0];
+  const Sequence sequence(isa, shape, true);
+  for (int position : {0, 256, kLength - 1}) {
+    const Values out(1, sequence.width());
+    sequence.attend_from(position, out, 2);
+    const auto expected = sequence.expected(position, 0);
+    for (int i = 0; i < shape.head_size; ++i) check_near(out[0][i], expected[i], 2e-6);
   }
 }
 

@@ -8,7 +8,18 @@ pytestmark = pytest.mark.usefixtures("instruction_set")
 ROWS = 700
 
 
-def attention(heads, kv_heads, size, *, window=None, alibi=False, rotary=0, fill=None, **arguments):
+def attention(
+    heads,
+    kv_heads,
+    size,
+    *,
+    window=None,
+    alibi=False,
+    rotary=0,
+    fill=None,
+    kind="causal",
+    **arguments,
+):
     generator, bench = np.random.default_rng(0), Bench()
     g = bench.g
     tables = [generator.standard_normal((ROWS, n * size)) for n in (heads, kv_heads, kv_heads)]
@@ -19,8 +30,9 @@ def attention(heads, kv_heads, size, *, window=None, alibi=False, rotary=0, fill
         angles = g.rotary_angles([0.7**index for index in range(rotary // 2)], 1.1)
         q, k = g.rope(q, angles, size), g.rope(k, angles, size)
     slopes = [2.0 ** -(head + 1) for head in range(heads)] if alibi else ()
-    mixed = g.attend(q, g.write_cache(k, v, size, window), size**-0.5, alibi_slopes=slopes)
-    return bench.start(mixed, **{"rows": ROWS, **arguments})
+    cache = g.write_cache(k, v, size, window)
+    attended = g.attend(q, cache, size**-0.5, alibi_slopes=slopes, kind=kind)
+    return bench.start(attended, **{"rows": ROWS, **arguments})
 
 
 SHAPES = [
@@ -32,7 +44,7 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES + [dict(shape, kind="full") for shape in SHAPES[:3]])
 def test_attention_matches_the_reference(shape):
     sequences = [range(300), range(300, 301), range(301, 340)]
     exact = attention(**shape)
@@ -48,18 +60,18 @@ def test_attention_matches_the_reference(shape):
 def test_splitting_keys_and_sharing_pages_change_no_bit(shape, kv_dtype):
     whole = attention(**shape, kv_dtype=kv_dtype)
     bench = attention(**shape, kv_dtype=kv_dtype, threads=4)
-    trunk = bench.store.new()
-    parts = [bench.step([range(*edges)], [trunk]) for edges in [(0, 255), (255, 257), (257, 600)]]
+    prefix = bench.store.new()
+    parts = [bench.step([range(*edges)], [prefix]) for edges in [(0, 255), (255, 257), (257, 600)]]
     assert np.array_equal(np.concatenate(parts), whole.step([range(600)]))
 
-    forks = [bench.store.fork(trunk) for _ in range(3)]
+    forks = [bench.store.fork(prefix) for _ in range(3)]
     bench.step([[601], [602, 603], [604]], forks)
     together = bench.step([[650]] * 3, forks)
     for row, own in zip(together, [[601], [602, 603], [604]], strict=True):
         assert np.array_equal(row, whole.step([[*range(600), *own, 650]])[-1])
 
 
-def test_more_spans_than_can_wait_are_merged_in_waves():
+def test_partitions_that_overflow_the_partial_results_are_merged_in_waves():
     shape = dict(heads=150, kv_heads=1, size=2, pages=128)
     ids = [row % ROWS for row in range(1600)]
     results = []
@@ -93,14 +105,15 @@ def test_huge_scores_stay_finite_in_half_precision():
 
 
 @pytest.mark.parametrize("kv_dtype", ["float32", "float16", "q8_0"])
-def test_nan_left_in_a_freed_page_reaches_nobody(kv_dtype):
+@pytest.mark.parametrize("kind", ["causal", "full"])
+def test_nan_left_in_a_freed_page_affects_no_later_sequence(kind, kv_dtype):
     def fill(q, k, v):
         k[0], v[0] = np.nan, np.nan
 
-    bench = attention(2, 1, 16, fill=fill, kv_dtype=kv_dtype, pages=2)
+    bench = attention(2, 1, 16, fill=fill, kind=kind, kv_dtype=kv_dtype, pages=2)
     poisoned = bench.store.new()
     samples = bench.step([[0] * 64], [poisoned], [LOGITS] * 64)
     assert {sample.token for sample in samples} == {-1}
     bench.store.release(poisoned)
-    fresh = attention(2, 1, 16, fill=fill, kv_dtype=kv_dtype)
+    fresh = attention(2, 1, 16, fill=fill, kind=kind, kv_dtype=kv_dtype)
     assert np.array_equal(bench.step([range(1, 36)]), fresh.step([range(1, 36)]))
