@@ -24,10 +24,10 @@ def ranks_as_threads(monkeypatch):
             )
             worker.serve(Rank(model.for_inference(), config, rank, on_gpu=False), device, comm)
 
-        def start(workers, job):
+        def start(workers, rank_0, source, gpu):
             store = dist.HashStore()
-            for rank in range(1, job.config.tensor_parallel):
-                threads.append(threading.Thread(target=serve, args=(store, rank, job.config)))
+            for rank in range(1, rank_0.config.tensor_parallel):
+                threads.append(threading.Thread(target=serve, args=(store, rank, rank_0.config)))
                 threads[-1].start()
             return store
 

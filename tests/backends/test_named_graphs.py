@@ -183,8 +183,8 @@ def test_a_bad_batch_is_refused_and_the_back_end_goes_on(name, running):
     good, rows = PICTURES[2], [[0] * 37]
     with running(name) as runner:
         for inputs, message in [
-            ({}, r"inputs are \['patches'\], but the batch's \[\]"),
-            ({"patches": good, "image": good}, r"the batch's \['patches', 'image'\]"),
+            ({}, r"inputs are \['patches'\], not \[\]"),
+            ({"patches": good, "image": good}, r"not \['patches', 'image'\]"),
             ({"patches": good[1:]}, r"'patches' must be a float32 \(37, 12\) array, not .*36"),
             ({"patches": good[:, 1:]}, r"not float32 \(37, 11\)"),
             ({"patches": good.astype(np.float64)}, "not float64"),

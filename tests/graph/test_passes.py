@@ -20,29 +20,31 @@ CONFIG = Config(
 )
 
 
+def optimised(graph, merge_key=lambda weight: None):
+    return passes.optimise({"main": graph}, merge_key)["main"]
+
+
 def test_a_block_becomes_four_projections_and_attention():
-    graph = passes.optimise(llama.build(CONFIG), lambda weight: None)
+    graph = optimised(llama.build(CONFIG))
     block = [node.op for node in graph.nodes if node.scope.startswith("model.layers.1")]
     kinds = Counter(type(op) for op in block if not isinstance(op, ops.Slice))
     assert kinds == {ops.Projection: 4, ops.WriteCache: 1, ops.Attend: 1}
 
 
 def test_the_last_block_computes_only_keys_and_values_for_every_row():
-    graph = passes.optimise(llama.build(CONFIG), lambda weight: None)
-    wide = [
+    graph = optimised(llama.build(CONFIG))
+    on_all_rows = [
         linear.weight.name.split(".")[-2]
         for node in graph.nodes
         if node.scope.startswith("model.layers.2") and isinstance(node.op, ops.Projection)
         for linear in node.op.linears
         if node.output.rows is Rows.TOKENS
     ]
-    assert wide == ["k_proj", "v_proj"]
+    assert on_all_rows == ["k_proj", "v_proj"]
 
 
 def test_matrices_of_different_types_are_not_merged():
-    graph = passes.optimise(
-        llama.build(CONFIG), lambda w: "v_proj" in w.name or "up_proj" in w.name
-    )
+    graph = optimised(llama.build(CONFIG), lambda w: "v_proj" in w.name or "up_proj" in w.name)
     block = [node.op for node in graph.nodes if node.scope.startswith("model.layers.0")]
     assert [len(op.linears) for op in block if isinstance(op, ops.Projection)] == [2, 1, 1, 1, 1, 1]
 
@@ -67,7 +69,7 @@ def test_a_named_output_is_not_fused_away_and_unused_nodes_are_dropped():
     g.output("before", x := g.linear("a", g.input("x", 8), 8))
     g.output("after", g.activation("relu", x))
     g.linear("unused", x, 8)
-    graph = passes.optimise(g.graph(), lambda weight: None)
+    graph = optimised(g.graph())
     kinds = [ops.Input, ops.Projection, ops.Output, ops.Activation, ops.Output]
     assert [type(node.op) for node in graph.nodes] == kinds
     assert {value.rows for value in graph.outputs.values()} == {Rows.OUTPUTS}
@@ -81,7 +83,7 @@ def test_matrices_that_two_graphs_share_are_merged_alike_in_both():
             g.output(name, g.linear(name, x, 8))
         return g.graph()
 
-    graphs = passes.optimise_together({"a": graph_of("kv"), "b": graph_of("qkv")}, lambda w: None)
+    graphs = passes.optimise({"a": graph_of("kv"), "b": graph_of("qkv")}, lambda w: None)
     merged = {
         name: [len(node.op.linears) for node in graph.nodes if isinstance(node.op, ops.Projection)]
         for name, graph in graphs.items()

@@ -37,7 +37,7 @@ def test_the_reference_matches_transformers_before_and_after_the_passes(name):
     expected = np.concatenate([tiny(name).logits(ids) for ids in sequences])
     batch = RaggedBatch.of(sequences, output_rows=rows)
     np.testing.assert_allclose(run_reference(model.graph, weights, batch), expected, atol=2e-4)
-    optimised = passes.optimise(model.graph, lambda weight: None)
+    optimised = passes.optimise(model.graphs, lambda weight: None)["main"]
     np.testing.assert_allclose(run_reference(optimised, weights, batch), expected[rows], atol=2e-4)
 
 

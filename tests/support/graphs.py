@@ -1,4 +1,4 @@
-"""Runs a few ops on the native back end, so that a kernel can be held against its reference."""
+"""Runs a few ops on the native back end, so that a kernel can be compared with its reference."""
 
 from dataclasses import dataclass, field
 

@@ -135,24 +135,24 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-class BatchChecker:
-    """Raises ValueError for a batch that does not fit a graph's named inputs or its attention."""
+def batch_checker(graph: Graph) -> Callable[[RaggedBatch], None]:
+    """The function raises ValueError if a batch does not fit the graph's inputs or attention."""
+    widths = {name: value.width for name, value in graph.inputs.items()}
+    full_attention = has_full_attention(graph)
 
-    def __init__(self, graph: Graph) -> None:
-        self.input_widths = {name: value.width for name, value in graph.inputs.items()}
-        self.full_attention = any(
-            isinstance(node.op, ops.Attend) and node.op.kind == "full" for node in graph.nodes
-        )
-
-    def __call__(self, batch: RaggedBatch) -> None:
-        if batch.inputs.keys() != self.input_widths.keys():
-            raise ValueError(
-                f"the graph's inputs are {[*self.input_widths]}, but the batch's {[*batch.inputs]}"
-            )
+    def check(batch: RaggedBatch) -> None:
+        if batch.inputs.keys() != widths.keys():
+            raise ValueError(f"the graph's inputs are {[*widths]}, not {[*batch.inputs]}")
         for name, x in batch.inputs.items():
-            shape = len(batch.tokens), self.input_widths[name]
+            shape = len(batch.tokens), widths[name]
             if not isinstance(x, np.ndarray) or x.dtype != np.float32 or x.shape != shape:
                 found = f"{x.dtype} {x.shape}" if isinstance(x, np.ndarray) else type(x).__name__
                 raise ValueError(f"the input {name!r} must be a float32 {shape} array, not {found}")
-        if self.full_attention and batch.positions[batch.offsets[:-1]].any():
+        if full_attention and batch.positions[batch.offsets[:-1]].any():
             raise ValueError("full attention needs each sequence whole in one step")
+
+    return check
+
+
+def has_full_attention(graph: Graph) -> bool:
+    return any(isinstance(node.op, ops.Attend) and node.op.kind == "full" for node in graph.nodes)

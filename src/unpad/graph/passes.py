@@ -11,12 +11,8 @@ from unpad.graph.ir import Graph, Node, Op, Rows, Value, Weight
 MergeKey = Callable[[Weight], Hashable]
 
 
-def optimise(graph: Graph, merge_key: MergeKey) -> Graph:
-    return optimise_together({"": graph}, merge_key)[""]
-
-
-def optimise_together(graphs: Mapping[str, Graph], merge_key: MergeKey) -> dict[str, Graph]:
-    """Optimises graphs that share weights."""
+def optimise(graphs: Mapping[str, Graph], merge_key: MergeKey) -> dict[str, Graph]:
+    """Runs every pass on each of a model's graphs."""
     graphs = {name: select_rows(drop_unused(drop_dropout(it))) for name, it in graphs.items()}
     # Merge only matrices that the same graphs use, or a shared one would be stored twice.
     used = [set(graph.find(Weight)) for graph in graphs.values()] if len(graphs) > 1 else []

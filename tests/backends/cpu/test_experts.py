@@ -49,7 +49,7 @@ def test_experts_match_the_reference_with_the_same_bits_in_any_batch(shape):
         assert np.array_equal(shared.step([rows]), whole[rows])
 
 
-def test_of_equal_scores_the_lowest_ids_win():
+def test_the_lowest_ids_win_a_tie():
     bench = experts(8, 8, 6, 2, edit=lambda scores: scores.round(out=scores))
     np.testing.assert_allclose(
         bench.step([range(60)]), bench.reference([list(range(60))]), atol=1e-5
@@ -58,7 +58,7 @@ def test_of_equal_scores_the_lowest_ids_win():
 
 @pytest.mark.parametrize("normalise", [True, False])
 @pytest.mark.parametrize("expert", [0, 5])
-def test_a_score_that_is_not_a_number_spoils_its_own_row_alone(normalise, expert):
+def test_a_nan_score_affects_only_its_own_row(normalise, expert):
     def spoil(scores):
         scores[3, expert] = np.nan
 

@@ -14,8 +14,8 @@ def gated_delta_rule(key_heads, heads, key_size, size, *, tiled=False, **argumen
     generator, bench = np.random.default_rng(0), Bench()
     widths = key_heads * key_size, key_heads * key_size, heads * size, heads, heads
     tables = [generator.standard_normal((ROWS, width)) for width in widths]
-    tables[1][7] = 0  # a key of no length
-    tables[3][50] = 300  # a step that forgets everything
+    tables[1][7] = 0  # a key whose norm is zero
+    tables[3][50] = 300  # a decay that erases the whole state
     inputs = (bench.input(name, table) for name, table in zip("qkvab", tables, strict=True))
     bench.set("A_log", generator.uniform(-4, 0, heads))
     bench.set("dt_bias", generator.standard_normal(heads))

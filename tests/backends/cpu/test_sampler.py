@@ -1,4 +1,4 @@
-"""Sampling and ranking, against transformers' logits processors."""
+"""Sampling and candidates, against transformers' logits processors."""
 
 import numpy as np
 import pytest
@@ -15,21 +15,23 @@ VOCAB = 523
 LOGITS = (np.random.default_rng(0).standard_normal(VOCAB) * 3).astype(np.float32)
 
 
-def reader(logits=LOGITS):
+def sampler_for(logits=LOGITS):
     bench = Bench()
     bench.start(bench.input("x", logits[None]))
     return lambda **settings: bench.step([[0]], params=[SampleParams(**settings)])[0]
 
 
-def test_greedy_takes_the_lowest_id_of_equals():
+def test_greedy_takes_the_lowest_id_in_a_tie():
     logits = LOGITS.copy()
     logits[[40, 17, 500]] = 99
-    assert reader(logits)().token == 17
+    assert sampler_for(logits)().token == 17
 
 
 def test_logprobs_are_the_models_own_whatever_else_applies():
     expected = torch.tensor(LOGITS).log_softmax(-1)
-    sample = reader()(logprobs=200, biased=indices([7]), biases=np.float32([99]), temperature=0.5)
+    sample = sampler_for()(
+        logprobs=200, biased=indices([7]), biases=np.float32([99]), temperature=0.5
+    )
     assert sample.token == 7
     assert sample.logprob == pytest.approx(float(expected[7]), abs=1e-5)
     assert sample.top_logprobs.ids.tolist() == expected.topk(200).indices.tolist()
@@ -37,7 +39,7 @@ def test_logprobs_are_the_models_own_whatever_else_applies():
 
 
 def test_draws_follow_transformers_distribution():
-    generator, read = np.random.default_rng(1), reader()
+    generator, sample_with = np.random.default_rng(1), sampler_for()
     draws = (np.arange(4000) + 0.5) / 4000
     for _ in range(25):
         temperature = float(generator.choice([0.3, 1.0, 2.5]))
@@ -67,32 +69,32 @@ def test_draws_follow_transformers_distribution():
             repeated=indices(repeated),
             repetition_penalty=1.3,
         )
-        samples = read(**settings, draws=draws).candidates.ids
+        samples = sample_with(**settings, draws=draws).candidates.ids
         # Evenly spaced draws hit each id in proportion to its mass, give or take one.
         np.testing.assert_allclose(
             np.bincount(samples, minlength=VOCAB), expected * 4000, atol=1.05
         )
-        assert read(**settings, draw=draws[1234]).token == samples[1234]
-        kept = read(**settings, candidates=VOCAB).candidates.ids
+        assert sample_with(**settings, draw=draws[1234]).token == samples[1234]
+        kept = sample_with(**settings, candidates=VOCAB).candidates.ids
         assert sorted(kept) == np.flatnonzero(scores[0] > -np.inf).tolist()
 
 
 @pytest.mark.parametrize("draw", [0.0, 1 - 2.0**-53])
 def test_the_extreme_draws_never_take_a_banned_id(draw):
-    sample = reader()(temperature=1.0, allowed=indices([100, 300]), draw=draw)
+    sample = sampler_for()(temperature=1.0, allowed=indices([100, 300]), draw=draw)
     assert sample.token == (300 if draw else 100)
 
 
 def test_candidates_are_the_best_that_are_allowed():
     allowed = indices(range(0, VOCAB, 50))
-    ranking = reader()(normalise=True, allowed=allowed, candidates=64).candidates
+    candidates = sampler_for()(normalise=True, allowed=allowed, candidates=64).candidates
     expected = torch.tensor(LOGITS).log_softmax(-1).numpy()
-    assert ranking.ids.tolist() == sorted(allowed, key=lambda token: -expected[token])
-    np.testing.assert_allclose(ranking.scores, expected[ranking.ids], atol=1e-5)
+    assert candidates.ids.tolist() == sorted(allowed, key=lambda token: -expected[token])
+    np.testing.assert_allclose(candidates.scores, expected[candidates.ids], atol=1e-5)
 
 
 def test_banning_everything_is_reported():
     assert (
-        reader()(allowed=indices([3]), biased=indices([3]), biases=np.float32([-np.inf])).token
+        sampler_for()(allowed=indices([3]), biased=indices([3]), biases=np.float32([-np.inf])).token
         == ALL_BANNED
     )

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from tests.support.devices import DEVICES, GPU, backend_of, needs_gpu, on_torch
 from tests.support.op_graphs import SMALL, model_of, run_steps
 from tests.support.zoo import random_ids, tiny
+from unpad.backends.torch.rank import Rank
 from unpad.backends.torch.weights import Weights
 from unpad.errors import MemoryBudgetError, OptionError, UnsupportedError
 
@@ -61,7 +63,7 @@ def test_bad_arguments_are_named(arguments, error, message):
 
 @without_gpu
 @pytest.mark.parametrize("memory", [None, "8GiB"])
-def test_no_cuda_is_an_error_with_a_way_out(memory):
+def test_no_cuda_is_an_error_that_names_the_fix(memory):
     with pytest.raises(UnsupportedError, match=r'cannot use a GPU.*device="cpu"'):
         tiny("llama").llm(device="cuda", memory=memory)
 
@@ -82,7 +84,7 @@ def test_a_missing_extra_is_named(monkeypatch):
         ((8, 0), dict(memory="8GiB"), MemoryBudgetError, "628.* free; lower memory="),
     ],
 )
-def test_a_gpu_that_will_not_do_is_refused_before_loading(
+def test_an_unsuitable_gpu_is_refused_before_loading(
     monkeypatch, capability, arguments, error, message
 ):
     pytest.importorskip("triton")
@@ -96,7 +98,7 @@ def test_a_gpu_that_will_not_do_is_refused_before_loading(
 
 
 @without_gpu
-def test_auto_leaves_torch_alone_on_a_machine_without_a_gpu():
+def test_auto_does_not_import_torch_on_a_machine_without_a_gpu():
     script = "import sys, unpad; unpad.LLM(sys.argv[1]); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script, tiny("llama").folder], check=True)
 
@@ -148,13 +150,29 @@ def test_70b_on_eight_gpus_can_be_planned_without_one(tmp_path, monkeypatch, cap
     assert 77 << 30 < plan["total"] <= 78 << 30
 
 
-def test_bench_runs_a_config_beside_the_baseline(monkeypatch, capfd):
+def test_bench_loads_the_model_again_for_the_unbucketed_baseline(monkeypatch, capfd):
+    unbucketed, tensors, load, matrix = [], [], Rank.load, Weights.matrix
+
+    def recorded_matrix(weights, *wanted):
+        tensors.append(weakref.ref(found := matrix(weights, *wanted)))
+        return found
+
+    def load_alone(rank, *arguments):
+        assert not any(tensor() is not None for tensor in tensors), "the first model is still held"
+        unbucketed.append(rank.config.unbucketed)
+        runner = load(rank, *arguments)
+        tensors.append(weakref.ref(runner.pools.blocks[0][0]))
+        return runner
+
+    monkeypatch.setattr(Weights, "matrix", recorded_matrix)
+    monkeypatch.setattr(Rank, "load", load_alone)
     flags = "--random-weights --baseline --max-input-tokens 8 --max-new-tokens 4 --warmup 0"
     flags += " --n-iterations 1 --bucket-size 4 --device cpu --threads 1"
     figures = command(monkeypatch, capfd, "bench", tiny("llama").folder, *flags.split())
     ours, baseline = figures["output_tokens_per_second"], figures["baseline_tokens_per_second"]
     assert figures["bucket_gain"] == pytest.approx(ours / baseline)
     assert figures["engine"] == "torch, cpu, float32"
+    assert unbucketed == [False, True]
 
 
 @pytest.mark.parametrize("device", DEVICES)

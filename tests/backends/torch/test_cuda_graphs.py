@@ -125,7 +125,7 @@ def test_overlap_changes_no_result(name, device, tight):
     (overlapped, fed), (sequential, _) = converse(True), converse(False)
     assert ids_of(overlapped) == ids_of(sequential)
     assert {result.finish_reason for result in overlapped} == {"stop", "length"}
-    assert fed > 10 or (tight and name == "mamba2")  # which has no spare slot
+    assert fed > 10 or (tight and name == "mamba2")  # overlap needs a spare state slot
 
 
 @each_device

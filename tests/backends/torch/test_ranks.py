@@ -84,7 +84,15 @@ def test_an_mtp_head_drafts_the_same_on_two_ranks(name, ranks_as_threads):
         llm.generate(random_ids(29), max_new_tokens=8)
 
 
-def test_the_ranks_parts_of_each_matrix_make_it_up_once():
+def test_a_worker_process_loads_every_graph_of_the_model():
+    peer = headed(NAMES[0])
+    settings = dict(backend="torch", device="cpu", context=64, tensor_parallel=2, draft="mtp")
+    with eager(peer.llm(**settings), 2) as llm, checking_drafts(llm, peer):
+        llm.generate(random_ids(9), max_new_tokens=4)
+        assert llm.stats.drafted
+
+
+def test_the_shards_cover_each_matrix_exactly_once():
     graph = model_in(tiny("llama").folder).graph
     held = {}
     for rank in range(2):
@@ -95,7 +103,7 @@ def test_the_ranks_parts_of_each_matrix_make_it_up_once():
     assert all((count == 1).all() for count in held.values())
 
 
-def test_a_count_that_does_not_divide_the_model_is_refused_with_those_that_do():
+def test_a_rank_count_that_does_not_divide_the_model_is_refused_with_valid_counts():
     with pytest.raises(
         OptionError, match=r"=4 does not divide .* 6 attention heads; use 1 or 2 or 6"
     ):

@@ -1,4 +1,4 @@
-"""Sampling on the device against the native back end, which transformers is the reference for."""
+"""Sampling on the device against the native back end, which is tested against transformers."""
 
 from dataclasses import replace
 
@@ -15,15 +15,15 @@ from unpad.ragged import indices
 VOCAB = 300
 
 
-def reduce(logits, params, place="cpu"):
-    device = Device(0 if place == "cuda" else None)
+def sample_rows(logits, params, device_name="cpu"):
+    device = Device(0 if device_name == "cuda" else None)
     with device.active():
-        reduction = Sampler(device.upload(logits), params, device)
+        sampler = Sampler(device.upload(logits), params, device)
     device.synchronize()
-    return reduction.outputs()
+    return sampler.outputs()
 
 
-def random_readout(generator):
+def random_params(generator):
     def maybe(chance, **fields):
         return fields if generator.random() < chance else {}
 
@@ -57,7 +57,7 @@ def random_cases(seed, count):
     generator = np.random.default_rng(seed)
     logits = 2 * generator.standard_normal((count, VOCAB), np.float32)
     logits[::3] = np.round(logits[::3] * 4) / 4  # with ties
-    return logits, [random_readout(generator) for _ in range(count)]
+    return logits, [random_params(generator) for _ in range(count)]
 
 
 def assert_same(found, expected, row_params):
@@ -89,32 +89,32 @@ def test_samples_match_the_native_back_ends_alone_and_in_any_batch():
     for size in (1, 3, 300):
         for start in range(0, 300, size):
             rows = slice(start, start + size)
-            found = reduce(logits[rows], params[rows])
+            found = sample_rows(logits[rows], params[rows])
             for each in zip(found, native[rows], params[rows], strict=True):
                 assert_same(*each)
 
 
 @needs_gpu
-def test_a_gpu_reads_as_a_cpu_does_and_never_makes_the_host_wait():
+def test_a_gpu_samples_as_a_cpu_does_and_never_blocks_the_host():
     logits, params = random_cases(1, 100)
     device = Device(0)
     torch.cuda.set_sync_debug_mode("error")
     try:
         with device.active():
-            reduction = Sampler(device.upload(logits), params, device)
+            sampler = Sampler(device.upload(logits), params, device)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     device.synchronize()
-    for each in zip(reduction.outputs(), reduce(logits, params), params, strict=True):
+    for each in zip(sampler.outputs(), sample_rows(logits, params), params, strict=True):
         assert_same(*each)
 
 
-@pytest.mark.parametrize("place", DEVICES)
-def test_a_row_that_is_not_finite_or_all_banned_fails_alone(place):
+@pytest.mark.parametrize("device_name", DEVICES)
+def test_a_row_that_is_not_finite_or_all_banned_fails_alone(device_name):
     logits, _ = random_cases(2, 5)
     logits[0, 7], logits[1, 7], logits[2] = np.nan, -np.inf, np.inf
     sampled = SampleParams(temperature=1.0, top_p=0.9, top_k=5, draw=0.5, logprobs=2)
     params = [sampled, SampleParams(), replace(sampled, candidates=2)]
     params += [replace(sampled, allowed=indices([])), sampled]
-    tokens = [sample.token for sample in reduce(logits, params, place)]
-    assert tokens == [*[NOT_FINITE] * 3, ALL_BANNED, reduce(logits[4:], [sampled])[0].token]
+    tokens = [sample.token for sample in sample_rows(logits, params, device_name)]
+    assert tokens == [*[NOT_FINITE] * 3, ALL_BANNED, sample_rows(logits[4:], [sampled])[0].token]

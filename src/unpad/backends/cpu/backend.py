@@ -6,12 +6,12 @@ from typing import Any
 
 from unpad import _native, machine
 from unpad.backends.base import (
-    BatchChecker,
     Footprint,
     SampleOutput,
     SampleParams,
     StepOutput,
     TopK,
+    batch_checker,
 )
 from unpad.backends.cpu.lowering import Lowering
 from unpad.config import EngineConfig
@@ -37,7 +37,7 @@ class NativeBackend:
         """A `parent` loads first and lends its threads, since two pools would compete for cores."""
         lowering = Lowering(model, config, share_pages)
         self._lowering: Lowering | None = lowering
-        self._checkers = {name: BatchChecker(graph) for name, graph in model.graphs.items()}
+        self._checkers = {name: batch_checker(graph) for name, graph in model.graphs.items()}
         self._instruction_set = machine.instruction_set()
         self._threads = threads = config.threads or machine.usable_cores()
         self._rows = config.step_tokens
@@ -45,9 +45,8 @@ class NativeBackend:
         self._cpu: Any = None
         self.programs: dict[str, Any] = {}
         self.seconds = 0.0
-        self.description = (
-            f"native, {self._instruction_set}, {threads} thread{'s' if threads > 1 else ''}"
-        )
+        plural = "s" if threads > 1 else ""
+        self.description = f"native, {self._instruction_set}, {threads} thread{plural}"
         self.footprint = Footprint(
             weights=lowering.weight_bytes,
             compute=lowering.arena_bytes + threads * lowering.scratch_bytes,
@@ -69,9 +68,8 @@ class NativeBackend:
             raise OptionError(f"cannot start {self._threads} threads: {error}") from None
         try:
             program = _native.Program(cpu, self._rows, lowering.arena_bytes, lowering.scratch_bytes)
-            for size, count, window in zip(
-                footprint.page_bytes, pages, footprint.windows, strict=True
-            ):
+            groups = zip(footprint.page_bytes, pages, footprint.windows, strict=True)
+            for size, count, window in groups:
                 program.add_page_pool(_native.Memory(size * count), size, count, window or 0)
             if size := footprint.slot_bytes:
                 program.set_slot_pool(_native.Memory(size * slots), size, slots)
@@ -82,10 +80,8 @@ class NativeBackend:
             raise MemoryBudgetError(
                 "the system refused to reserve the planned memory; set a lower memory="
             ) from None
-        programs = {
-            name: program if name == "main" else _native.Program(program, self._rows)
-            for name in self._checkers
-        }
+        children = (name for name in self._checkers if name != "main")
+        programs = {"main": program} | {it: _native.Program(program, self._rows) for it in children}
         for name, program in programs.items():
             lowering.emit(name, program)
         self.programs, self._cpu = programs, cpu

@@ -7,6 +7,7 @@ node becomes a function that adds its instruction once the arena is laid out and
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ class Lowering:
         self._now = 0  # counts on through all graphs, so that each reuses the others' memory
         self.scratch_bytes = 0  # for each thread
 
-        graphs = passes.optimise_together(model.graphs, self._formats.__getitem__)
+        graphs = passes.optimise(model.graphs, self._formats.__getitem__)
         self.matrices = Matrices(self._sources)
         self.state = StateLayout(graphs, config.kv_dtype)
         self._emits = {name: self._lower_graph(graph) for name, graph in graphs.items()}
@@ -118,7 +119,7 @@ class Lowering:
                 by_position = op.index == "positions"
                 return lambda p, out: p.add_embed(self.matrices[table], by_position, out)
             case ops.Projection():
-                return self._projection(op, width, with_residual=len(node.inputs) > 1)
+                return self._projection(op, width)
             case ops.LMHead():
                 return self._lm_head(op)
             case ops.Norm():
@@ -138,8 +139,8 @@ class Lowering:
             case ops.SliceHeads():
                 settings = op.start, op.stop - op.start, op.head_size
                 return lambda p, x, out: p.add_slice_heads(*settings, x, out)
-            case ops.Concat():
-                return self._concat(node)
+            case ops.Concat() if node.output:
+                return partial(_concat, self._locations[node.output], width)
             case ops.StoreHidden():
                 return lambda p, x: p.add_store_hidden(*self.state.hidden_states[op.cache], x)
             case ops.LoadHidden():
@@ -161,13 +162,13 @@ class Lowering:
             case ops.Attend():
                 return self._attend(op, width)
             case ops.CausalConv():
-                return self._convolution(op)
+                return partial(self._convolution, op)
             case ops.SelectiveScan():
-                return self._selective_scan(op)
+                return partial(self._selective_scan, op)
             case ops.Mamba2Scan():
-                return self._mamba2_scan(op)
+                return partial(self._mamba2_scan, op)
             case ops.GatedDeltaRule():
-                return self._gated_delta_rule(op)
+                return partial(self._gated_delta_rule, op)
         raise NotImplementedError(f"the native back end has no {type(op).__name__}")
 
     def _merge(self, *weights: Weight, gated: bool = False) -> MergedWeight:
@@ -186,7 +187,7 @@ class Lowering:
         bias = np.resize(self._floats(op.bias), width) if op.bias else _NOTHING
         return _native.Norm(op.group, op.eps, op.centred, np.resize(weight, width), bias)
 
-    def _projection(self, op: ops.Projection, width: int, *, with_residual: bool) -> Emit:
+    def _projection(self, op: ops.Projection, width: int) -> Emit:
         merged = self._merge(*(linear.weight for linear in op.linears), gated=op.gated)
         packed_x = self._packed_input(merged, self._rows)
 
@@ -199,20 +200,10 @@ class Lowering:
                 function=_function(op.function),
                 gated=op.gated,
                 x=x,
-                residual=views[0] if with_residual else _native.View(),
+                residual=views[0] if len(views) > 1 else _native.View(),
                 out=views[-1],
                 packed_x=packed_x.offset,
             )
-
-        return emit
-
-    def _concat(self, node: Node) -> Emit:
-        assert node.output
-        out, (left, right) = self._locations[node.output], (value.width for value in node.inputs)
-
-        def emit(program: Any, a: Any, b: Any, _: Any) -> None:
-            program.add_elementwise(a, out.view(0, left))
-            program.add_elementwise(b, out.view(left, right))
 
         return emit
 
@@ -251,71 +242,48 @@ class Lowering:
         return emit
 
     def _attend(self, op: ops.Attend, width: int) -> Emit:
-        gqa_ratio = width // (op.cache.heads * op.cache.head_size)
-        shared_bytes, scratch_bytes = _native.attention_sizes(
-            op.cache.head_size, gqa_ratio, self._rows
-        )
+        cache, head_size = self.state.caches[op.cache], op.cache.head_size
+        gqa_ratio = width // (op.cache.heads * head_size)
+        shared_bytes, scratch_bytes = _native.attention_sizes(head_size, gqa_ratio, self._rows)
         self._need_scratch(scratch_bytes)
         shared = self._buffer(shared_bytes)
 
         def emit(program: Any, queries: Any, *views: Any) -> None:
-            angles = views[0] if len(views) > 1 else _native.View()
-            settings = self.state.caches[op.cache], op.scale, np.array(op.alibi_slopes, np.float32)
-            program.add_attend(
-                *settings,
-                self._share_pages,
-                queries,
-                angles,
-                views[-1],
-                shared.offset,
-                op.kind == "full",
-            )
+            angles, full = views[0] if len(views) > 1 else _native.View(), op.kind == "full"
+            settings = op.scale, np.array(op.alibi_slopes, np.float32), self._share_pages
+            program.add_attend(cache, *settings, queries, angles, views[-1], shared.offset, full)
 
         return emit
 
-    def _convolution(self, op: ops.CausalConv) -> Emit:
-        def emit(program: Any, *views: Any) -> None:
-            taps = op.weight.shape[-1]
-            by_tap = self._floats(op.weight).reshape(-1, taps).T.ravel()
-            program.add_convolution(
-                self.state.states[op.state], taps, by_tap, self._floats(op.bias), *views
-            )
+    def _convolution(self, op: ops.CausalConv, program: Any, *views: Any) -> None:
+        state, taps = self.state.states[op.state], op.weight.shape[-1]
+        by_tap = self._floats(op.weight).reshape(-1, taps).T.ravel()
+        program.add_convolution(state, taps, by_tap, self._floats(op.bias), *views)
 
-        return emit
+    def _selective_scan(self, op: ops.SelectiveScan, program: Any, *views: Any) -> None:
+        state, (channels, size) = self.state.states[op.state], op.state.shape
+        rates = np.zeros((whole_groups(channels), size), np.float32)
+        rates[:channels] = self._decay_rates(op.a_log).reshape(channels, size)
+        in_state_order = rates.reshape(-1, _native.CHANNEL_GROUP, size).swapaxes(1, 2).ravel()
+        program.add_selective_scan(state, in_state_order, self._floats(op.skip), *views)
 
-    def _selective_scan(self, op: ops.SelectiveScan) -> Emit:
-        def emit(program: Any, *views: Any) -> None:
-            channels, size = op.state.shape
-            rates = np.zeros((whole_groups(channels), size), np.float32)
-            rates[:channels] = -np.exp(self._floats(op.a_log)).reshape(channels, size)
-            as_state = rates.reshape(-1, _native.CHANNEL_GROUP, size).swapaxes(1, 2).ravel()
-            program.add_selective_scan(
-                self.state.states[op.state], as_state, self._floats(op.skip), *views
-            )
+    def _mamba2_scan(self, op: ops.Mamba2Scan, program: Any, *views: Any) -> None:
+        state = self.state.states[op.state]
+        by_head = self._decay_rates(op.a_log), self._floats(op.skip), self._floats(op.dt_bias)
+        program.add_mamba2_scan(state, op.groups, *by_head, *op.dt_limits, *views)
 
-        return emit
+    def _gated_delta_rule(self, op: ops.GatedDeltaRule, program: Any, *views: Any) -> None:
+        state, key_size = self.state.states[op.state], op.state.shape[1]
+        by_head = self._decay_rates(op.a_log), self._floats(op.dt_bias)
+        program.add_gated_delta_rule(state, key_size, op.tiled, *by_head, *views)
 
-    def _mamba2_scan(self, op: ops.Mamba2Scan) -> Emit:
-        def emit(program: Any, *views: Any) -> None:
-            by_head = (
-                -np.exp(self._floats(op.a_log)),
-                self._floats(op.skip),
-                self._floats(op.dt_bias),
-            )
-            program.add_mamba2_scan(
-                self.state.states[op.state], op.groups, *by_head, *op.dt_limits, *views
-            )
+    def _decay_rates(self, a_log: Weight) -> Floats:
+        return -np.exp(self._floats(a_log))
 
-        return emit
 
-    def _gated_delta_rule(self, op: ops.GatedDeltaRule) -> Emit:
-        def emit(program: Any, *views: Any) -> None:
-            by_head = -np.exp(self._floats(op.a_log)), self._floats(op.dt_bias)
-            program.add_gated_delta_rule(
-                self.state.states[op.state], op.state.shape[1], op.tiled, *by_head, *views
-            )
-
-        return emit
+def _concat(out: _Location, left_width: int, program: Any, left: Any, right: Any, _: Any) -> None:
+    program.add_elementwise(left, out.view(0, left_width))
+    program.add_elementwise(right, out.view(left_width, out.value.width - left_width))
 
 
 def _function(name: ops.Function | None) -> Any:

@@ -10,12 +10,12 @@ from dataclasses import replace
 import torch
 
 from unpad import machine
-from unpad.backends.base import BatchChecker, SampleParams, StepOutput
+from unpad.backends.base import SampleParams, StepOutput, batch_checker
 from unpad.backends.torch import worker
 from unpad.backends.torch.communicator import Command, Communicator, flatten_step
 from unpad.backends.torch.device import Device, check_gpus
 from unpad.backends.torch.rank import LaunchedStep, ModelRunner, Rank
-from unpad.backends.torch.worker_group import TorchrunEnv, WorkerGroup, WorkerJob
+from unpad.backends.torch.worker_group import TorchrunEnv, WorkerGroup
 from unpad.config import EngineConfig
 from unpad.errors import MemoryBudgetError, UnsupportedError
 from unpad.models import Model
@@ -34,7 +34,7 @@ class TorchBackend:
             config = replace(config, threads=max(machine.usable_cores() // self._local_ranks, 1))
         self._source, self._config, self._gpu = source, config, gpu
         self._rank = Rank(model, config, torchrun.rank if torchrun else 0, on_gpu=gpu is not None)
-        self._checkers = {name: BatchChecker(graph) for name, graph in model.graphs.items()}
+        self._checkers = {name: batch_checker(graph) for name, graph in model.graphs.items()}
         self._workers: WorkerGroup | None = None
         self._previous: dict[str, LaunchedStep] = {}  # by graph
         self.runner: ModelRunner | None = None
@@ -57,8 +57,7 @@ class TorchBackend:
                 worker.exit_now()
             sys.exit(0)
         if config.tensor_parallel > 1:
-            job = WorkerJob(self._source, config, list(self._checkers), self._gpu)
-            self._workers = WorkerGroup(job, device, torchrun)
+            self._workers = WorkerGroup(self._rank, self._source, device, torchrun)
         try:
             with self._guarded():
                 comm = self._workers.comm if self._workers else None

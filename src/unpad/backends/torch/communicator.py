@@ -95,9 +95,8 @@ class Communicator:
         sizes = [len(array) for array in arrays]
         self._broadcast_on_host(torch.tensor([command, len(sizes), sum(sizes)]))
         if sizes:
-            self._broadcast_on_host(
-                torch.from_numpy(np.concatenate([sizes, *arrays]).astype(np.int32))
-            )
+            packed = np.concatenate([sizes, *arrays]).astype(np.int32)
+            self._broadcast_on_host(torch.from_numpy(packed))
 
     def receive_command(self) -> tuple[Command, list[Indices]]:
         command, count, total = self._broadcast_on_host(torch.zeros(3, dtype=torch.int64)).tolist()
@@ -120,10 +119,8 @@ class Communicator:
             self._data.abort()
 
     def send_exit_status(self, failure: str = "") -> None:
-        status = torch.frombuffer(
-            bytearray(failure.encode(errors="replace")[:_STATUS_BYTES].ljust(_STATUS_BYTES)),
-            dtype=torch.uint8,
-        )
+        text = failure.encode(errors="replace")[:_STATUS_BYTES].ljust(_STATUS_BYTES)
+        status = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         for peer in self._peers:
             with contextlib.suppress(RuntimeError):  # the peer has exited already
                 self._statuses.send([status], peer, 0).wait(timedelta(seconds=5))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from unpad.backends.torch.device import Device
-from unpad.backends.torch.steps import RowSet, Step, Table, starts_of
+from unpad.backends.torch.steps import RowSet, Step, Table, aligned_spans
 from unpad.config import EngineConfig
 from unpad.graph import Rows
 from unpad.ragged import NOWHERE, Indices, RaggedBatch, StateMap, pages_for
@@ -54,18 +54,13 @@ class Buckets:
         for longest in range(1, self.context + 1 if self.windows else 2, self.size):
             yield from (self.of(rows, longest) for rows in counts)
 
-    def sizes(self, bucket: Bucket) -> list[int]:
-        """The lengths of tokens, positions, source and target slots, and each page table."""
+    def spans(self, bucket: Bucket) -> list[slice]:
+        """In the index buffer: tokens, positions, source and target slots, and each page table."""
         table = [bucket.rows + 1, bucket.rows * pages_for(bucket.context)]
-        return [bucket.rows] * 4 + table * len(self.windows)
-
-    @property
-    def buffer_size(self) -> int:
-        return starts_of(self.sizes(self.of(self.max_rows, self.context)))[-1]
+        return aligned_spans([bucket.rows] * 4 + table * len(self.windows))
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     step: Step
     graph: torch.cuda.CUDAGraph | None
 
@@ -100,7 +95,8 @@ class CudaGraphRunner:
         self._max_graphs = config.max_graphs
         self._device = device
         self._unbucketed = config.unbucketed
-        self._buffer = torch.zeros(buckets.buffer_size, dtype=torch.int32, device=device.place)
+        size = buckets.spans(buckets.of(buckets.max_rows, buckets.context))[-1].stop
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=device.place)
         self._arange = torch.arange(buckets.max_rows + 1, dtype=torch.int32, device=device.place)
         self._graph_pool = torch.cuda.graph_pool_handle() if device.is_gpu else None
         # Destroying a graph frees its stream's cuBLAS workspace, which other graphs still use. A
@@ -159,11 +155,8 @@ class CudaGraphRunner:
         return graph
 
     def _step(self, bucket: Bucket) -> Step:
-        sizes = self.buckets.sizes(bucket)
-        tokens, positions, sources, targets, *tables = (
-            self._buffer[start : start + size]
-            for start, size in zip(starts_of(sizes), sizes, strict=False)
-        )
+        spans = self.buckets.spans(bucket)
+        tokens, positions, sources, targets, *tables = (self._buffer[span] for span in spans)
         rows = self._arange[: bucket.rows]
         return Step(
             tokens,
@@ -179,13 +172,10 @@ class CudaGraphRunner:
         )
 
     def _upload(self, bucket: Bucket, batch: RaggedBatch, state: StateMap | None) -> None:
-        rows, sizes = len(batch.tokens), self.buckets.sizes(bucket)
-        starts = starts_of(sizes)
-        packed = np.full(starts[-1], NOWHERE, np.int32)
-        tokens, positions, sources, targets, *tables = (
-            packed[start : start + size] for start, size in zip(starts, sizes, strict=False)
-        )
-        packed[: starts[2]] = 0
+        rows, spans = len(batch.tokens), self.buckets.spans(bucket)
+        packed = np.full(spans[-1].stop, NOWHERE, np.int32)
+        tokens, positions, sources, targets, *tables = (packed[span] for span in spans)
+        packed[: spans[1].stop] = 0
         tokens[:rows], positions[:rows] = batch.tokens, batch.positions
         for offsets in tables[::2]:
             offsets[:] = 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unpad.backends.base import Footprint, SampleParams, StepOutput
+from unpad.backends.base import Footprint, SampleParams, StepOutput, has_full_attention
 from unpad.backends.torch import pools, program
 from unpad.backends.torch.communicator import Communicator
 from unpad.backends.torch.cuda_graphs import MAX_ROWS, Buckets, CudaGraphRunner
@@ -17,7 +17,7 @@ from unpad.backends.torch.steps import ragged_step, replay_step
 from unpad.backends.torch.weights import DTYPES, Weights, stored_dtype
 from unpad.config import EngineConfig
 from unpad.errors import UnsupportedError
-from unpad.graph import Graph, KVCache, ops, passes
+from unpad.graph import Graph, KVCache, passes
 from unpad.graph.sharding import shard
 from unpad.models import Model
 from unpad.ragged import RaggedBatch, Replay, StateMap
@@ -44,9 +44,8 @@ class Rank:
             name: shard(graph, rank, config.tensor_parallel) for name, graph in model.graphs.items()
         }
         self._parts = {weight: part for it in shards.values() for weight, part in it.parts.items()}
-        self._graphs = passes.optimise_together(
-            {name: it.graph for name, it in shards.items()}, lambda weight: None
-        )
+        graphs = {name: it.graph for name, it in shards.items()}
+        self._graphs = passes.optimise(graphs, lambda weight: None)
         self._union = Graph.union(self._graphs.values())
         self._windows = tuple(caches[0].window for caches in self._union.cache_groups())
         self._max_captured_rows = min(config.step_tokens, MAX_ROWS)
@@ -97,7 +96,8 @@ class Rank:
                 for name, graph in self._graphs.items()
             }
             cuda_graphs = {}
-            if _is_capturable(main):
+            # CUDA graphs have no static buffers for named values; full attention never decodes.
+            if not (main.inputs or main.outputs or has_full_attention(main)):
                 rows, width = self._max_captured_rows, main.nodes[-1].inputs[0].width
                 cuda_graphs["main"] = CudaGraphRunner(
                     lambda step: programs["main"].run(step)[program.HEAD_INPUT],
@@ -109,12 +109,6 @@ class Rank:
                 )
         vocab_size = self.model.vocab_size
         return ModelRunner(programs, cuda_graphs, state, kernels, device, comm, vocab_size)
-
-
-def _is_capturable(graph: Graph) -> bool:
-    """CUDA graphs have no static buffers for named values, and full attention never decodes."""
-    full = any(isinstance(node.op, ops.Attend) and node.op.kind == "full" for node in graph.nodes)
-    return not (graph.inputs or graph.outputs or full)
 
 
 def choose_kernels(device: Device) -> ReferenceKernels:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from unpad.backends.base import ALL_BANNED, NOT_FINITE, SampleOutput, SampleParams, TopK
 from unpad.backends.torch.device import Device
+from unpad.ragged import Indices
 
 BYTES_PER_LOGIT = 32  # at worst: the logits, the processed scores, and a sort or a float64 sum
 _LOWEST = torch.finfo(torch.float32).min
@@ -23,6 +24,7 @@ class Sampler:
         self._params, self._device = params, device
         self._vocab_size = logits.shape[1]
         self._results: dict[str, Tensor] = {}
+        self._first_top_candidate = 0  # a column of the candidates
 
         top, tokens = logits.max(1)
         finite = top - logits.amin(1) < torch.inf
@@ -59,19 +61,15 @@ class Sampler:
             return [SampleOutput(token) for token in tokens]
         results = {name: values.numpy() for name, values in self._results.items()}
         return [
-            _output(
-                row_params, tokens[row], {name: values[row] for name, values in results.items()}
-            )
-            for row, row_params in enumerate(self._params)
+            self._output(params, tokens[row], {name: x[row] for name, x in results.items()})
+            for row, params in enumerate(self._params)
         ]
 
     def _column(self, field: Callable[[SampleParams], float], dtype: type = np.float32) -> Tensor:
         """One parameter of every row, as a column on the device."""
         return self._device.upload(np.array([[field(r)] for r in self._params], dtype))
 
-    def _flat_indices(
-        self, ids: Callable[[SampleParams], NDArray[np.int32] | None]
-    ) -> Tensor | None:
+    def _flat_indices(self, ids: Callable[[SampleParams], Indices | None]) -> Tensor | None:
         """Each row's ids, as indices into the flattened scores."""
         flat = [
             listed.astype(np.int64) + row * self._vocab_size
@@ -83,10 +81,8 @@ class Sampler:
     def _process(self, logits: Tensor, logsumexp: Tensor | None) -> Tensor:
         """Applies log-softmax, the allowed ids, the repetition penalty and biases."""
         allowed = self._flat_indices(lambda r: r.allowed)
-        repeated, biased = (
-            self._flat_indices(lambda r: r.repeated),
-            self._flat_indices(lambda r: r.biased),
-        )
+        repeated = self._flat_indices(lambda r: r.repeated)
+        biased = self._flat_indices(lambda r: r.biased)
         if logsumexp is not None and any(r.normalise for r in self._params):
             scores = logits - logsumexp * self._column(lambda r: r.normalise)
         elif allowed is None and repeated is None and biased is None:
@@ -177,32 +173,32 @@ class Sampler:
         return ids[:, 0]
 
     def _add_candidates(self, ids: Tensor, scores: Tensor, keys: Tensor) -> None:
-        """Appends columns: independent samples, then from column "first" the top candidates."""
+        """Appends columns: independent samples, then the top candidates."""
         for name, values in (("ids", ids), ("scores", scores), ("keys", keys)):
             earlier = self._results.get(name)
             self._results[name] = values if earlier is None else torch.cat([earlier, values], 1)
-        self._results["first"] = torch.full_like(
-            ids[:, 0], self._results["ids"].shape[1] - ids.shape[1]
-        )
+        self._first_top_candidate = self._results["ids"].shape[1] - ids.shape[1]
 
-
-def _output(row_params: SampleParams, token: int, row: dict[str, NDArray[Any]]) -> SampleOutput:
-    if token == NOT_FINITE:
-        return SampleOutput(token)
-    wants_logprobs = row_params.logprobs is not None
-    top_logprobs = candidates = logprobs = None
-    if count := row_params.logprobs:
-        scores = row["top_scores"][:count].copy()
-        top_logprobs = TopK(row["top_ids"][:count].astype(np.int32), scores, scores)
-    if row_params.candidates or row_params.draws is not None:
-        first = int(row["first"]) if row_params.draws is None else 0
-        count = row_params.candidates if row_params.draws is None else len(row_params.draws)
-        kept = first + np.flatnonzero(row["keys"][first : first + count] > -np.inf)
-        candidates = TopK(row["ids"][kept].astype(np.int32), row["scores"][kept], row["keys"][kept])
-        logprobs = row["logprobs"][kept] if wants_logprobs else None
-    logprob = float(row["logprob"][0]) if wants_logprobs else None
-    logits = row["logits"].copy() if row_params.keep_logits else None
-    return SampleOutput(token, logprob, top_logprobs, candidates, logprobs, logits)
+    def _output(
+        self, params: SampleParams, token: int, row: dict[str, NDArray[Any]]
+    ) -> SampleOutput:
+        if token == NOT_FINITE:
+            return SampleOutput(token)
+        wants_logprobs = params.logprobs is not None
+        top_logprobs = candidates = logprobs = None
+        if count := params.logprobs:
+            scores = row["top_scores"][:count].copy()
+            top_logprobs = TopK(row["top_ids"][:count].astype(np.int32), scores, scores)
+        if params.candidates or params.draws is not None:
+            first = self._first_top_candidate if params.draws is None else 0
+            count = params.candidates if params.draws is None else len(params.draws)
+            kept = first + np.flatnonzero(row["keys"][first : first + count] > -np.inf)
+            ids = row["ids"][kept].astype(np.int32)
+            candidates = TopK(ids, row["scores"][kept], row["keys"][kept])
+            logprobs = row["logprobs"][kept] if wants_logprobs else None
+        logprob = float(row["logprob"][0]) if wants_logprobs else None
+        logits = row["logits"].copy() if params.keep_logits else None
+        return SampleOutput(token, logprob, top_logprobs, candidates, logprobs, logits)
 
 
 def _top_ids(scores: Tensor, count: int) -> Tensor:

@@ -1,6 +1,6 @@
 """A step's indices on the device. They are uploaded as one array, each part 16-byte aligned."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -53,9 +53,13 @@ class Step:
         return len(self.tokens) == len(self.offsets) - 1
 
 
-def starts_of(sizes: Sequence[int]) -> list[int]:
-    """The aligned start of each part, then the total size."""
-    return list(accumulate((-(-size // 4) * 4 for size in sizes), initial=0))
+def aligned_spans(sizes: Iterable[int]) -> list[slice]:
+    """Where parts of these sizes lie in the one array."""
+    spans, start = [], 0
+    for size in sizes:
+        spans.append(slice(start, start + size))
+        start += -(-size // 4) * 4
+    return spans
 
 
 def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
@@ -69,9 +73,8 @@ def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
         *(batch.tokens, batch.offsets, outputs, state.source_slots, state.target_slots),
         *(array for table in state.tables for array in (table.pages, table.offsets)),
     ]
-    starts = starts_of([len(array) for array in arrays])
-    spans = [slice(start, start + len(a)) for start, a in zip(starts, arrays, strict=False)]
-    packed = np.zeros(starts[-1], np.int32)
+    spans = aligned_spans(map(len, arrays))
+    packed = np.zeros(spans[-1].stop, np.int32)
     for span, array in zip(spans, arrays, strict=True):
         packed[span] = array
     whole = device.upload(packed)

@@ -69,7 +69,7 @@ def exit_now(*_: Any) -> None:
 
 
 def main() -> None:
-    """Rank 0 writes a WorkerJob to standard input, and keeps that open as long as it lives."""
+    """Rank 0 writes one line of JSON to standard input, and keeps that open as long as it lives."""
     job = json.loads(sys.stdin.readline())
     threading.Thread(target=lambda: exit_now(os.read(0, 1)), daemon=True).start()
     config, rank, gpu = EngineConfig(**job["config"]), job["rank"], job["gpu"]

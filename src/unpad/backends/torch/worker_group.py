@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from unpad.backends.torch.communicator import STEP_TIMEOUT, Command, Communicator
 from unpad.backends.torch.device import Device
-from unpad.config import EngineConfig
+from unpad.backends.torch.rank import Rank
 from unpad.errors import EngineClosedError, OptionError
 
 
@@ -43,37 +43,29 @@ class TorchrunEnv:
         return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
 
 
-@dataclass(frozen=True)
-class WorkerJob:
-    """What a worker process needs to load the same model as rank 0."""
-
-    source: str
-    config: EngineConfig
-    graphs: list[str]
-    gpu: int | None  # rank 0's
-
-
 class WorkerGroup:
-    def __init__(self, job: WorkerJob, device: Device, torchrun: TorchrunEnv | None) -> None:
+    def __init__(self, rank_0: Rank, source: str, device: Device, env: TorchrunEnv | None) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.failure: str | None = None
         self._failed = threading.Event()
-        self._ranks = job.config.tensor_parallel
+        self._ranks = rank_0.config.tensor_parallel
         self._cleanup = contextlib.ExitStack()
         try:
-            store = torchrun.store() if torchrun else self.start(job)
+            store = env.store() if env else self.start(rank_0, source, device.place.index)
             self.comm = Communicator(
-                store, 0, self._ranks, device, self._on_rank_failure, one_machine=not torchrun
+                store, 0, self._ranks, device, self._on_rank_failure, one_machine=not env
             )
         except BaseException:
             self._cleanup.close()
             raise
 
-    def start(self, job: WorkerJob) -> Any:
+    def start(self, rank_0: Rank, source: str, gpu: int | None) -> Any:
         """Starts the other ranks on this machine. Returns their rendezvous store."""
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="unpad-ranks-"))
         self._cleanup.callback(self._stop_processes)
         store = dist.FileStore(path := os.path.join(folder, "store"), -1)
+        config, graphs = asdict(rank_0.config), list(rank_0.model.graphs)
+        job = {"source": source, "config": config, "graphs": graphs, "gpu": gpu, "store": path}
         for rank in range(1, self._ranks):
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "unpad.backends.torch.worker"],
@@ -83,9 +75,8 @@ class WorkerGroup:
                 start_new_session=True,  # Ctrl-C is for rank 0 to handle
             )
             self.processes.append(process)
-            message = json.dumps({**asdict(job), "rank": rank, "store": path}, default=str)
             assert process.stdin
-            process.stdin.write(message.encode() + b"\n")
+            process.stdin.write(json.dumps(job | {"rank": rank}, default=str).encode() + b"\n")
         while not store.check([f"ready/{rank}" for rank in range(1, self._ranks)]):
             for rank, process in enumerate(self.processes, 1):
                 if process.poll() is not None:
