@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from typing import Any
 
 from unpad.errors import OptionError
@@ -20,10 +21,11 @@ def detect_encoding(data: Buffer, named: str | None = None, default: str | None 
         return found
     if named and codecs.lookup(named).name not in ("utf-16", "utf-32"):  # these lack a byte order
         return named
-    # json recognises UTF-16 by an ASCII first character. Text in other scripts has its line end.
-    at = data.find(b"\n") & ~1
-    at_line_end = json.detect_encoding(data[at : at + 2])
-    return default or (found if at_line_end == "utf-8" else at_line_end)
+    # Data files may be UTF-16 without a mark, which json tells only from an ASCII first character.
+    # In other scripts, a space or line end lies between bytes that UTF-8 text does not have.
+    if not default and (match := re.search(rb"[\0-\b][\n -/][\0-\b](?!\0)", data)):
+        return "utf-16-le" if match.start() % 2 else "utf-16-be"
+    return default or found
 
 
 def decode_text(data: Buffer, named: str | None = None, default: str = "utf-8") -> str:

@@ -90,14 +90,21 @@ def test_files_as_people_save_them_give_the_same_rows(saved, how):
 
 @pytest.mark.parametrize("named", [None, "utf-16"])
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("name", ["Żółw", "вопрос", "一级", "a上"])
+@pytest.mark.parametrize("name", ["Żółw", "вопрос", "一开始", "上"])
 def test_utf_16_without_a_mark_may_start_in_any_script(saved, name, encoding, named):
     file = saved("a.csv", f"{name},b\r\n1,2\r\n".encode(encoding), encoding=named)
     assert [row.fields for row in file.rows()] == [{name: "1", "b": "2"}]
 
 
-def test_a_stray_nul_does_not_turn_utf_8_into_utf_16(saved):
-    assert [row.get("text") for row in saved("a.txt", "ab\0c\nd\0\n").rows()] == ["ab\0c", "d\0"]
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_needs_no_latin_letter(saved, encoding):
+    file = saved("a.txt", "привет\nмир\n".encode(encoding))
+    assert [row.get("text") for row in file.rows()] == ["привет", "мир"]
+
+
+@pytest.mark.parametrize("first", ["ab\0c", "ab\0", "abc\0", "ab\0\0\0"])
+def test_a_stray_nul_does_not_turn_utf_8_into_utf_16(saved, first):
+    assert [row.get("text") for row in saved("a.txt", f"{first}\nd\n").rows()] == [first, "d"]
 
 
 def test_a_table_tells_its_columns_dialect_and_what_was_skipped(saved):
