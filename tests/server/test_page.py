@@ -1,8 +1,10 @@
 """The chat page, in Chromium."""
 
+import os
 import shutil
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 from tests.support.servers import serving
 
@@ -10,10 +12,11 @@ CHROMIUM = shutil.which("chromium")
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 
 
-@pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
 def test_the_page_streams_ranks_answers_and_keeps_text_as_text(thinking):
-    playwright = pytest.importorskip("playwright.sync_api")
-    with serving(thinking.llm, api_key="k") as live, playwright.sync_playwright() as driver:
+    if CHROMIUM is None:
+        give_up = pytest.fail if os.environ.get("UNPAD_REQUIRE_BROWSER") else pytest.skip
+        give_up("chromium is not on the PATH")
+    with serving(thinking.llm, api_key="k") as live, sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
         page = browser.new_page(http_credentials={"username": "", "password": "k"})
         requests, faults = [], []
