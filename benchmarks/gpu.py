@@ -1,6 +1,6 @@
 """All GPU tests, then the GPU benchmarks: python -m benchmarks.gpu [PART...] [--json FILE].
 
-It needs no network and no checkpoint. docs/gpu.md has the method.
+It needs no network and no checkpoint. benchmarks/README.md has the method.
 """
 
 import argparse
@@ -27,7 +27,7 @@ LLAMA_7B = {
     "vocab_size": 32000,
     "max_position_embeddings": 4096,
 }
-# One layer of its attention. With narrow matrices, two rows stand for a large batch.
+# One layer of that model's attention. With narrow matrices, two rows stand for a large batch.
 SMALL = LLAMA_7B | {
     "hidden_size": 128,
     "intermediate_size": 344,

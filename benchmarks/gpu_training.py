@@ -1,6 +1,6 @@
 """Packed training on a GPU: Mamba-1.4B's shape in bf16, on Self-Instruct's lengths.
 
-docs/mamba.md has the method and the results. Rates count real tokens alone.
+benchmarks/README.md has the method. Rates count real tokens alone.
 """
 
 import statistics

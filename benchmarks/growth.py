@@ -2,7 +2,7 @@
 
     python -m benchmarks.growth [NAME ...]
 
-The model is tiny, so what shows is the work around it. It is a Mamba, whose own cost is linear.
+The model is tiny, so the code around it dominates. It is a Mamba, whose own cost is linear.
 """
 
 import json

@@ -26,7 +26,7 @@ class Result:
         return [a / b for a, b in zip(self.samples[OURS], self.samples[peer], strict=True)]
 
     def shares(self) -> list[float]:
-        """The time that the machine's limits demand, over the time that we took."""
+        """The roofline time, from measured bandwidth and peak compute, over unpad's time."""
         return [
             rate * sum(amount / self.limits[name][pair] for name, amount in self.demand.items())
             for pair, rate in enumerate(self.samples[OURS] if self.demand else [])

@@ -118,7 +118,7 @@ def shape_of(gguf_name: str) -> Shape | None:
 
 
 def decode_bytes(workspace: Workspace, gguf_name: str) -> float:
-    """What one token reads of the file: all of it, but for the experts that it does not use."""
+    """Bytes read to decode a token: the whole file, less the experts that are not active."""
     from unpad.checkpoint import open_checkpoint
 
     path, config = gguf_file(workspace, gguf_name), _model(gguf_name.rpartition("-")[0]).config

@@ -51,7 +51,7 @@ class Decode:
 
 @dataclass(frozen=True)
 class Prompt:
-    """One prompt of `tokens` is read, up to the logits of its last."""
+    """One prompt of `tokens` is prefilled, up to the logits of its last."""
 
     model: str
     tokens: int
@@ -65,7 +65,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Batch:
-    """Several prompts are read and continued together; the rate counts generated tokens."""
+    """Several prompts are prefilled and decoded together; the rate counts generated tokens."""
 
     model: str
     sequences: int
@@ -137,7 +137,7 @@ def _operations(model: str, rows: int, outputs: int, units: int) -> Demand:
 def needed_operations(shape: Shape, rows: int, outputs: int) -> tuple[int, int]:
     """Operations in matrices and in attention, for logits of the last `outputs` of `rows`.
 
-    Of the other rows the last block needs only keys and values. Counting more would credit an
+    For the other rows the last block needs only keys and values. Counting more would credit an
     engine with work that it skips.
     """
     width, earlier_blocks = shape.hidden_size, shape.num_hidden_layers - 1

@@ -1,4 +1,4 @@
-"""What a workload is: contenders that each yield samples of one quantity, and what to aim for."""
+"""A workload: contenders that each yield samples of one quantity, and targets for the result."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager

@@ -27,7 +27,7 @@ with tempfile.TemporaryDirectory() as folder:
     data.write_text("\n".join(rows))
     subprocess.run([*UNPAD, "train", model, data, "--out", tuned, *flags], check=True)
 
-    serve = [*UNPAD, "serve", tuned, "--port", "0"]  # any free port, which it names when ready
+    serve = [*UNPAD, "serve", tuned, "--port", "0"]  # any free port, named when the server is ready
     with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
         try:
             ready = next(line for line in server.stderr if line.startswith("Serving"))

@@ -66,7 +66,7 @@ class Library:
                 return work.counted / seconds
 
             rounds = task.rounds(setup)
-            # They compile kernels for each shape that they meet.
+            # The peers compile kernels for each shape that they meet.
             first = next(task.rounds(setup))
             warm = [[token + 1 for token in prompt[:512]] for prompt in first.prompts]
             warm = warm if len(warm) == 1 else [prompt[:4] for prompt in warm]

@@ -37,7 +37,7 @@ def prompt(task: Prompt, setup: Setup) -> AbstractContextManager[Sampler]:
 
 def batch(task: Batch, setup: Setup) -> AbstractContextManager[Sampler]:
     tool = setup.workspace.llama_cpp_tool("llama-batched-bench")
-    # The prompt's pass yields the first new token, so one step fewer remains.
+    # The prefill yields the first new token, so one step fewer remains.
     sizes = ["-npl", task.sequences, "-npp", task.prompt_tokens, "-ntg", task.new_tokens - 1]
     context = task.sequences * (task.prompt_tokens + task.new_tokens)
     command = [*_command(tool, task, setup), *sizes, "-c", context, "--output-format", "jsonl"]
@@ -56,7 +56,7 @@ def batch(task: Batch, setup: Setup) -> AbstractContextManager[Sampler]:
 
 
 def questions(task: Questions, setup: Setup) -> AbstractContextManager[Sampler]:
-    """Its tool takes one length. The mean gives it as many rows, and less attention."""
+    """llama-batched-bench takes one length. The mean keeps the token count and eases attention."""
     prompts = next(task.rounds(setup)).prompts
     length = sum(map(len, prompts)) // len(prompts)
     return batch(Batch(task.model, len(prompts), length, task.new_tokens), setup)
@@ -91,7 +91,7 @@ def _paused(command: Sequence[object]) -> Iterator[Callable[[], float]]:
     words = [*map(str, command), "-r", "1", "--delay", "1", "-o", "jsonl"]
     with (
         tempfile.TemporaryFile() as log,
-        # In a group of its own, the system ends it if we die while it is stopped.
+        # In its own process group, the stopped child is killed if this process dies.
         subprocess.Popen(
             words, stdout=subprocess.PIPE, stderr=log, env=clean_environment(), process_group=0
         ) as process,

@@ -44,7 +44,7 @@ def seconds_to_generate(
 @contextmanager
 def timed(task: Task, setup: Setup) -> Iterator[Sampler]:
     deep = isinstance(task, Decode) and task.depth > 0
-    # At depth the clock starts at the first token, so the cache only spares the untimed prompt.
+    # At depth the clock starts at the first token, so the prefix cache saves untimed work.
     with warm_llm(task.model, setup, prefix_cache=deep) as llm:
         rounds = task.rounds(setup)
         first = next(task.rounds(setup))

@@ -82,15 +82,15 @@ class CTranslate2:
         return [self._vocabulary[token] for token in tokens]
 
     def generate(self, prompts: list[list[int]], beams: int, new: int) -> list[int]:
-        # It steps through the tokens that a prompt has beyond the shortest, and counts them as
-        # output. So uneven prompts are evened out, which leaves it the same number of rows.
+        # CTranslate2 decodes the tokens that a prompt has beyond the shortest, and counts them as
+        # output. So uneven prompts are evened out, which keeps the total number of tokens.
         tokens, length = sum(prompts, []), sum(map(len, prompts)) // len(prompts)  # noqa: RUF017
         results = self._model.generate_batch(
             [self._pieces(tokens[i * length : (i + 1) * length]) for i in range(len(prompts))],
             beam_size=beams,
             min_length=new,
             max_length=new,
-            include_prompt_in_result=False,  # otherwise it reads the prompt a token at a time
+            include_prompt_in_result=False,  # otherwise it prefills a token at a time
         )
         return [len(result.sequences_ids[0]) for result in results]
 

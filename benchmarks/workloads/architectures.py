@@ -15,7 +15,7 @@ from benchmarks.workload import Sampler, Setup, Target, Workload
 
 WINDOW, LAYERS, STEPS = 512, 6, 200
 NEAR, FAR = 2 * WINDOW, 10 * WINDOW
-# Little but attention, so that its growth stands out from the noise.
+# A model that is mostly attention, so that its growth stands out from the noise.
 GEMMA = {
     "model_type": "gemma3_text",
     "vocab_size": 1024,

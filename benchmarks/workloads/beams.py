@@ -1,4 +1,4 @@
-"""Work that forks from one prompt, or comes back to one: beams, samples, choices, chats."""
+"""Workloads that share a prompt's KV cache: beams, samples, choices, chats."""
 
 import json
 import random
@@ -69,7 +69,7 @@ def searching(task: Beams, setup: Setup) -> Iterator[Sampler]:
 def peak_units(load: Loader, per: int, setup: Setup) -> Iterator[Sampler]:
     with load(setup, prefix_cache=False) as llm:
         _search(llm, next(TASK.rounds(setup)))
-        # A pool hands out a new unit only when all those that it has handed out are in use.
+        # A pool reuses freed pages and slots first, so the count that it has touched is its peak.
         yield Sampler(lambda: llm._client._engine._scheduler.store.pools[-1]._touched / per)
 
 
@@ -86,7 +86,7 @@ def sampling(share_pages: bool, setup: Setup) -> Iterator[Sampler]:
         options = {"num_return_sequences": SAMPLES, "temperature": 1.0, "ignore_eos": True}
 
         def sample() -> float:
-            # The clock starts at the first tokens, so the cache only spares the untimed prompt.
+            # The clock starts at the first tokens, so the prefix cache saves untimed work.
             pieces = llm.stream(prompt, max_new_tokens=SAMPLED_TOKENS + 1, seed=0, **options)
             next(pieces)
             return SAMPLES * SAMPLED_TOKENS / _seconds(list, pieces)
@@ -95,7 +95,7 @@ def sampling(share_pages: bool, setup: Setup) -> Iterator[Sampler]:
 
 
 def _words(llm: "unpad.LLM") -> list[str]:
-    """Each is one token, with its space."""
+    """Words that are one token each, with the leading space."""
     assert llm.tokenizer
     pieces = (llm.tokenizer.decode([token]) for token in range(1000, 20000))
     return [piece for piece in pieces if piece[0] == " " and piece[1:].isalpha()]
@@ -109,7 +109,7 @@ def choosing(setup: Setup) -> Iterator[Sampler]:
             tail = rng.choices(words, k=rng.randint(1, 3))
             choices.add("".join([rng.choice(words[:1000]), rng.choice(words[:50]), *tail]))
         options: dict[str, Any] = {"choices": sorted(choices), "do_sample": False}
-        llm.generate([100], **options)  # builds the catalogue
+        llm.generate([100], **options)  # builds the trie
         options |= {"num_beams": CHOICE_BEAMS, "num_return_sequences": CHOICE_BEAMS}
         rounds = TASK.rounds(setup)
 

@@ -1,4 +1,4 @@
-"""Decoding with drafts against the same engine without them. Their tokens must be the same."""
+"""Speculative decoding against plain decoding. Both must give the same tokens."""
 
 import json
 import time
@@ -24,12 +24,12 @@ SAMPLED: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95}
 NO_SLOWER = Target("ratio", 0.97)
 
 Source = str | Callable[[Setup], str]
-"""An argument of LLM, or what makes one."""
+"""A model or draft argument of LLM, or a function that makes one."""
 
 
 @contextmanager
 def step_time(model: str, rows: int, setup: Setup) -> Iterator[Sampler]:
-    """A step of one sequence that reads every row, then takes back all rows but the first."""
+    """Times a step that verifies `rows` rows of one sequence and rolls back all but the first."""
     from unpad.backends.base import SampleParams
     from unpad.engine.step import Chunk, launch_step
     from unpad.ragged import RaggedBatch, Replay
@@ -60,7 +60,7 @@ def step_time(model: str, rows: int, setup: Setup) -> Iterator[Sampler]:
 
 
 def mt_bench(setup: Setup) -> list[str]:
-    """In an order that changes the category with each question."""
+    """MT-Bench's questions, in an order that changes the category with each question."""
     if not setup.chats:
         raise BenchmarkError("this workload needs --chats FILE, MT-Bench's question.jsonl")
     questions = [json.loads(line)["turns"][0] for line in setup.chats.read_text().splitlines()]
@@ -104,7 +104,7 @@ class Answering:
                 return tokens / seconds
 
             yield Sampler(sample, llm.description)
-            # A median would hide a cost that comes seldom.
+            # A median would hide a cost that is rare.
             note(
                 f"  draft={draft}: {totals[0]:.0f} tokens at {totals[0] / totals[1]:.1f} a second "
                 f"in all; {llm.stats.accepted} of {llm.stats.drafted} drafted tokens accepted"

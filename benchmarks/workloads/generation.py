@@ -1,4 +1,4 @@
-"""Speed of reading prompts and of generating."""
+"""Speed of prefill and decode."""
 
 from benchmarks.engines import race
 from benchmarks.tasks import Batch, Decode, Prompt, Questions

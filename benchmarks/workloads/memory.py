@@ -1,4 +1,4 @@
-"""Whether the plan tells the truth."""
+"""Measured memory against the plan."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""What an MTP head gains where it predicts, and what it costs where it does not."""
+"""The gain from an MTP head that predicts well, and the cost of one that does not."""
 
 import json
 import time
@@ -24,7 +24,7 @@ def held_out_questions(setup: Setup) -> list[str]:
 
 
 class _Always(DraftCostModel):
-    """Drafts this many tokens at every step, so that no draft is left out for looking poor."""
+    """Drafts this many tokens at every step, so that unlikely drafts count in the rate too."""
 
     def __init__(self, tokens: int) -> None:
         super().__init__(CPU_KNEE)
@@ -66,7 +66,7 @@ def _random_head(draft: str | None, setup: Setup, **arguments: Any) -> "unpad.LL
 @contextmanager
 def with_random_head(rate: Rate, draft: str | None, setup: Setup) -> Iterator[Sampler]:
     with _random_head(draft, setup) as llm:
-        _decode_rate(llm)  # in which it learns that the head does not pay
+        _decode_rate(llm)  # lets the speculator learn that the head does not pay
         yield Sampler(partial(rate, llm), llm.description)
 
 

@@ -85,7 +85,7 @@ def _server(setup: Setup, peer_flags: str | None = None, drafts: bool = True) ->
 
 
 def _ask(port: int, chat: list, leave_after: int = -1, **options: object) -> tuple[str, float, int]:
-    """The text, the seconds to its start, and its tokens."""
+    """Returns the answer, the time to its first token, and its token count."""
     body = {"messages": chat, "stream": True, "stream_options": {"include_usage": True}, **options}
     text, first, tokens, start = "", 0.0, 0, time.perf_counter()
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:

@@ -48,7 +48,7 @@ def _in_batches(lengths: list[int], rows: int) -> list[list[int]]:
 
 
 def _peer(name: str, kind: str, **choices: tuple[int, ...]) -> Contender:
-    """Its rows are sorted by length first, which is the least padding that a batch can have."""
+    """A peer's rows are sorted by length, which gives its batches the least padding."""
     lengths = sorted(LENGTHS[: PEER_ROWS[kind]])
     every = (dict(zip(choices, values, strict=True)) for values in product(*choices.values()))
     candidates = {" ".join(f"{k}={v}" for k, v in one.items()): one for one in every}

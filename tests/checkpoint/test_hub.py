@@ -243,7 +243,7 @@ def test_fetching_only_headers_caches_no_weights(hub, tmp_path, kind):
         (hub.folder / "config.json").write_text('{"model_type": "llama"}')
         safetensors.numpy.save_file({"table": table}, hub.folder / "model.safetensors")
 
-    checkpoint = open_checkpoint(REPO, previews=tmp_path / "headers")
+    checkpoint = open_checkpoint(REPO, headers_dir=tmp_path / "headers")
     assert checkpoint.tensors["table"].shape == table.shape
     assert not checkpoint.tensors["table"].read(4095).any()
     assert not hub.cache.exists()

@@ -161,7 +161,7 @@ def test_the_callback_path_computes_each_token_once():
 
 
 @pytest.mark.parametrize("name", ["llama", "mamba"])
-def test_a_batch_too_large_for_memory_takes_turns(name):
+def test_a_batch_too_large_for_memory_is_preempted_and_finishes(name):
     options = dict(padded(PROMPTS * 2), **BEAMS, **EVERYTHING, max_new_tokens=5)
     tight = load(name, context=32, memory=memory_for(speaking(name), 32, 11, 5, 3))
     torch.testing.assert_close(

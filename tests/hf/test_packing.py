@@ -204,7 +204,7 @@ def test_boundaries_that_disagree_or_get_lost_are_refused(twins):
 
 
 @only(*HYBRIDS)
-def test_no_gradient_crosses_a_boundary_and_no_square_is_built(twins):
+def test_no_gradient_crosses_a_boundary_and_no_square_mask_is_built(twins):
     class Shapes(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})

@@ -17,7 +17,7 @@ def local_ray():
     from ray._private import node, ray_constants
 
     assert not ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before it was configured"
-    # Even with reporting and the dashboard off, this process asks clouds' metadata services.
+    # Even with reporting and the dashboard off, the API server asks clouds' metadata services.
     monkeypatch.setattr(node.Node, "start_api_server", lambda *_, **__: None)
     folder = tempfile.mkdtemp(prefix="ray")  # pytest's paths are too long for its sockets
     try:

@@ -33,6 +33,15 @@ def test_each_row_gets_what_it_would_alone_with_its_own_options(batch, llm, tmp_
     assert list(results[0]) == ["id", "text", "token_ids", "finish_reason", "usage"]
 
 
+def test_a_role_may_be_in_capitals_or_have_spaces(batch, tmp_path):
+    roles = [("system", "user"), ("System", " USER "), ("system", "User2")]
+    rows = [{"messages": [{"role": role, "content": "Hi"} for role in pair]} for pair in roles]
+    data, out = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    batch(data, out, "--system", "Be brief.", "--max-new-tokens", 4)
+    plain, typed, custom = (row["usage"]["prompt_tokens"] for row in read_results(out))
+    assert plain == typed == custom - 1
+
+
 def test_bad_rows_are_reported_and_the_rest_finish(batch, tmp_path):
     bad = {
         "null": "JSON object",

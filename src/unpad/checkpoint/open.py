@@ -29,24 +29,24 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    source: str | os.PathLike[str], *, weights: bool = True, previews: Path | None = None
+    source: str | os.PathLike[str], *, weights: bool = True, headers_dir: Path | None = None
 ) -> Checkpoint:
     """Open a hub id, "hub-id:Q8_0", a folder or a GGUF file. Only headers are read.
 
     With `weights=False`, only the configuration and tokenizer are needed, and `source` may be a
     config.json; `tensors` is then empty unless all the weights happen to be there. With a folder
-    as `previews`, only a hub model's headers are downloaded, and its tensors read as zeros.
+    as `headers_dir`, only a hub model's headers are downloaded, and its tensors read as zeros.
     """
     name = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise OptionError(f"a model is a hub id, a folder or a .gguf file, not {source!r:.60}")
     try:
-        return _open(name, weights, isinstance(source, str), previews)
+        return _open(name, weights, isinstance(source, str), headers_dir)
     except (OSError, UnicodeError) as error:
         raise CheckpointError(f"cannot open {name!r:.300}: {error}") from error
 
 
-def _open(name: str, weights: bool, may_be_on_hub: bool, previews: Path | None) -> Checkpoint:
+def _open(name: str, weights: bool, may_be_on_hub: bool, headers_dir: Path | None) -> Checkpoint:
     location, tag = name, None
     if ":" in name and not _local_path(name).exists():
         location, _, tag = name.rpartition(":")
@@ -62,7 +62,7 @@ def _open(name: str, weights: bool, may_be_on_hub: bool, previews: Path | None) 
     from unpad.checkpoint import hub
 
     try:
-        path = hub.fetch(location, tag, weights, previews)
+        path = hub.fetch(location, tag, weights, headers_dir)
     except hub.NotFetchedError as error:
         if path.parent.is_dir():  # "models/smol" beside a folder "models" was meant as a path
             raise CheckpointError(_no_such_path(name)) from error

@@ -5,7 +5,7 @@ import sys
 
 
 def main() -> None:
-    # numpy would start a spinning thread on each core, for products that we never ask of it.
+    # numpy would start a spinning thread on each core, though unpad never uses its matmul.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         from unpad.cli.app import run  # here, so that an early Ctrl-C shows no traceback either
@@ -18,7 +18,7 @@ def main() -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Python flushes once more as it exits, and would complain again of a full disk."""
+    """Python flushes once more as it exits, and would report a full disk a second time."""
     try:
         if sys.stdout:
             sys.stdout.flush()

@@ -21,7 +21,7 @@ class RunSummary:
     context_full: bool
 
 
-def opening_messages(system: str | None) -> Messages:
+def system_messages(system: str | None) -> Messages:
     if system is None:
         return []
     return [{"role": "system", "content": checked_text(system, "--system")}]
@@ -34,7 +34,7 @@ def print_answer(
     as_json: bool,
     on_text: Callable[[str], object] = lambda text: None,
 ) -> RunSummary:
-    """`on_text` hears the best output as it is printed, so Ctrl-C loses none of it."""
+    """`on_text` gets the best output as it is printed, so the caller keeps it after Ctrl-C."""
     if as_json or max(options.get("num_beams", 1), options.get("num_return_sequences", 1)) > 1:
         return _print_whole(llm, prompt, options, as_json, on_text)
     return _print_stream(llm, prompt, options, on_text)
@@ -51,7 +51,7 @@ def _print_stream(
             for piece in pieces:
                 if piece.index == 0:  # a checkpoint's defaults can ask for more outputs
                     arrivals += [time.perf_counter()] * len(piece.token_ids)
-                    terminal.aside(piece.reasoning + "\n" * (reasoning and bool(piece.text)))
+                    terminal.note_part(piece.reasoning + "\n" * (reasoning and bool(piece.text)))
                     reasoning = (reasoning or bool(piece.reasoning)) and not piece.text
                     on_text(piece.text)
                     terminal.write(piece.text)

@@ -12,16 +12,7 @@ from unpad.cli.flags import expand_flag_groups
 
 # Each is a module of this package with a function of the same name. All are imported for --help,
 # so they import the engine and anything else that is slow inside their functions.
-COMMANDS = (
-    "generate",
-    "chat",
-    "batch",
-    "serve",
-    "train",
-    "plan",
-    "perplexity",
-    "bench",
-)
+COMMANDS = ("generate", "chat", "batch", "serve", "train", "plan", "perplexity", "bench")
 
 
 def run(arguments: list[str]) -> None:
@@ -29,10 +20,7 @@ def run(arguments: list[str]) -> None:
     wanted = [name for name in COMMANDS if arguments[:1] == [name]] or list(COMMANDS)
     try:
         build_app(wanted)(arguments, prog_name="unpad")
-    except unpad.UnpadError as error:
-        terminal.error(str(error))
-        sys.exit(1)
-    except OSError as error:  # the machine's doing, such as no folder for temporary files
+    except (unpad.UnpadError, OSError) as error:  # OSError: such as no folder for temporary files
         terminal.error(str(error))
         sys.exit(1)
     except MemoryError:

@@ -10,7 +10,7 @@ import typer
 
 from unpad.cli import terminal
 from unpad.cli.flags import Encoding, EngineFlags, GenerationFlags, Model, System
-from unpad.cli.loading import loaded, showing_warnings
+from unpad.cli.loading import loaded, show_warnings
 from unpad.cli.text_input import checked_text, read_text_file
 from unpad.errors import DataError, UnpadError
 
@@ -34,7 +34,7 @@ def batch(
     out: Annotated[
         Path,
         typer.Option(
-            metavar="FILE", help="JSON lines; or, as .csv or .tsv, the input's columns and ours."
+            metavar="FILE", help="JSON lines; or, as .csv or .tsv, the input with results added."
         ),
     ],
     template: Annotated[
@@ -63,7 +63,7 @@ def batch(
     from unpad.jobs.config import JobConfig
     from unpad.jobs.run import open_job
 
-    recipe = JobConfig(
+    config = JobConfig(
         template and checked_text(template, "--template"),
         system and checked_text(system, "--system"),
         chat,
@@ -72,10 +72,11 @@ def batch(
     )
     if labels and options:
         terminal.warning(f"labels are scored, not generated; ignoring {', '.join(options)}")
-    opening = open_job(model, engine, data, out, recipe, encoding=encoding, overwrite=overwrite)
     with ExitStack() as stack:
-        with showing_warnings():
-            job = stack.enter_context(opening)
+        with show_warnings():
+            job = stack.enter_context(
+                open_job(model, engine, data, out, config, encoding=encoding, overwrite=overwrite)
+            )
         done, rows = job.progress.resumed, job.progress.rows
         if done:
             terminal.note(f"{out} already holds {done:,} of {rows:,} rows")
@@ -90,18 +91,11 @@ def batch(
 
 
 def _run(job: "FileJob", model: str, engine: dict[str, Any]) -> dict[str, Any]:
-    from unpad.config import EngineConfig
-    from unpad.jobs.runner import QueueLimits
-
     before = job.progress
     try:
         with loaded(model, engine) as llm, _progress(before) as show:
             start = time.perf_counter()
-            job.run(
-                llm,
-                QueueLimits.for_steps_of(engine.get("step_tokens", EngineConfig.step_tokens)),
-                show,
-            )
+            job.run(llm, show)
             seconds, stats = time.perf_counter() - start, llm.stats
     except (UnpadError, MemoryError, KeyboardInterrupt):
         if job.resumable and job.progress.written > before.written:
@@ -119,7 +113,7 @@ def _run(job: "FileJob", model: str, engine: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _progress(before: "Progress") -> Iterator[Callable[["Progress"], None]]:
-    """A bar on a terminal. In a log, lines that come ever more rarely."""
+    """A bar on a terminal. Otherwise log lines, at intervals that double."""
     on_terminal = sys.stderr.isatty()
     start = last = time.monotonic()
     shown = before.finished

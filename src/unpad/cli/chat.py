@@ -3,7 +3,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from unpad.cli import terminal
-from unpad.cli.answer import Messages, opening_messages, print_answer
+from unpad.cli.answer import Messages, print_answer, system_messages
 from unpad.cli.flags import EngineFlags, GenerationFlags, Json, Model, System
 from unpad.cli.loading import loaded
 from unpad.cli.text_input import checked_text
@@ -27,7 +27,7 @@ def chat(
 
     Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves.
     """
-    history = opening_messages(system)
+    history = system_messages(system)
     interactive = sys.stdin.isatty()
     with loaded(model, engine) as llm:
         if interactive:
@@ -38,13 +38,13 @@ def chat(
                 if line is None:
                     return
                 if line.strip() == "/clear":
-                    history = opening_messages(system)
+                    history = system_messages(system)
                     terminal.note("The conversation is forgotten.")
                 elif line.strip():
                     _take_turn(llm, history, checked_text(line, "the message"), options, json)
             except (KeyboardInterrupt, PromptError) as problem:
                 if not interactive:
-                    raise  # a script's later lines were written for a turn that never happened
+                    raise  # a script's later messages assume that this one was answered
                 if isinstance(problem, PromptError):
                     terminal.error(str(problem))
                 else:
@@ -77,19 +77,19 @@ def _take_turn(
     message = {"role": "user", "content": text}
     shown: list[str] = []
     try:
-        ending = print_answer(llm, [*history, message], options, as_json, shown.append)
+        summary = print_answer(llm, [*history, message], options, as_json, shown.append)
     except ContextLengthError as error:
         earlier_turns = any(turn["role"] != "system" for turn in history)
-        way_out = "Type /clear to start again" if earlier_turns else "Send a shorter one"
+        advice = "Type /clear to start again" if earlier_turns else "Send a shorter one"
         raise ContextLengthError(
-            f"{error}\nThe message was not sent. {way_out}, or run with a larger --context."
+            f"{error}\nThe message was not sent. {advice}, or run with a larger --context."
         ) from error
     finally:
         if shown:
             history += [message, {"role": "assistant", "content": "".join(shown)}]
-    if ending.context_full:
+    if summary.context_full:
         terminal.warning(
             f"the answer was cut short: the context of {llm.context} tokens is full. "
             "Type /clear to start again, or run with a larger --context."
         )
-    terminal.note(ending.speed)
+    terminal.note(summary.speed)

@@ -6,7 +6,7 @@ flags that were given. Defaults and checks therefore stay with the config class.
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
@@ -16,16 +16,12 @@ from unpad.cli.text_input import read_text_file
 from unpad.config import EngineConfig
 from unpad.decoding.options import GenerationOptions
 from unpad.errors import DataError, OptionError
-from unpad.options import Kind, Option, options_of
-
-
-def Flag(name: str, flag_type: Any, metavar: str, text: str) -> tuple[str, Option]:
-    return name, Option(Kind(lambda name, value: value, {}, flag_type, metavar), text)
+from unpad.options import Option, options_of
 
 
 class FlagGroup:
-    def __init__(self, options: Mapping[str, Option] | Iterable[tuple[str, Option]]) -> None:
-        self._options = dict(options)
+    def __init__(self, options: Mapping[str, Option]) -> None:
+        self._options = options
 
     def parameters(self) -> Iterator[inspect.Parameter]:
         for name, (kind, text) in self._options.items():
@@ -44,7 +40,7 @@ class FlagGroup:
 
 
 def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer one parameter for each flag of the command's groups."""
+    """Gives the command a signature with one parameter for each flag, which typer reads."""
     groups: dict[str, FlagGroup] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
@@ -85,10 +81,10 @@ def _logit_bias(entries: list[str]) -> dict[int, float]:
     return biases
 
 
-# For the few flags whose text is not yet the option's value.
+# Flags whose text must be converted to the option's value.
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "memory": lambda text: int(text) if text.isdecimal() else text,
-    "quant": str.lower,  # a batch job's fingerprint holds it
+    "quant": str.lower,  # so that a batch job resumes under either spelling
     "early_stopping": lambda text: {"true": True, "false": False}.get(text.lower(), text.lower()),
     "json_schema": _schema,
     "logit_bias": _logit_bias,

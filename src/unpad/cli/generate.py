@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from unpad.cli import terminal
-from unpad.cli.answer import Messages, opening_messages, print_answer
+from unpad.cli.answer import Messages, print_answer, system_messages
 from unpad.cli.flags import Encoding, EngineFlags, GenerationFlags, Json, Model, System
 from unpad.cli.loading import loaded
 from unpad.cli.text_input import checked_text, read_standard_input
@@ -35,9 +35,9 @@ def generate(
         prompt = read_standard_input(encoding)
     request: str | Messages = checked_text(prompt, "the prompt")
     if chat or system is not None:
-        request = [*opening_messages(system), {"role": "user", "content": prompt}]
+        request = [*system_messages(system), {"role": "user", "content": prompt}]
     with loaded(model, engine) as llm:
-        ending = print_answer(llm, request, options, json)
-        if ending.context_full:
+        summary = print_answer(llm, request, options, json)
+        if summary.context_full:
             terminal.warning(f"the text ends here because the context of {llm.context} is full")
-        terminal.note(f"{ending.speed} ({llm.description})")
+        terminal.note(f"{summary.speed} ({llm.description})")

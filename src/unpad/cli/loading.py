@@ -18,7 +18,7 @@ class _Warnings(logging.Handler):
 
 
 @contextmanager
-def showing_warnings() -> Iterator[None]:
+def show_warnings() -> Iterator[None]:
     logger, handler = logging.getLogger("unpad"), _Warnings(logging.WARNING)
     logger.addHandler(handler)
     try:
@@ -29,7 +29,7 @@ def showing_warnings() -> Iterator[None]:
 
 @contextmanager
 def loaded(model: str, arguments: dict[str, Any]) -> Iterator["LLM"]:
-    with showing_warnings():
+    with show_warnings():
         # Loading makes many objects and no garbage; collecting would add a tenth to its time.
         gc.disable()
         try:

@@ -52,8 +52,8 @@ def perplexity(
         if llm.tokenizer is None:
             raise CheckpointError(f"{model} has no tokenizer; name one with --tokenizer")
         tokens = llm.tokenizer.encode(content)
-        opening = llm.tokenizer.encode("")[:1]
-        bos = opening if tokens[:1] == opening else []
+        first = llm.tokenizer.encode("")[:1]
+        bos = first if tokens[:1] == first else []
         windows, skipped = cut_windows(tokens, bos, window, method)
         if not windows:
             needed = window if method is Method.LLAMA_CPP else 2
@@ -62,10 +62,10 @@ def perplexity(
 
         scores = []
         start = time.perf_counter()
-        together = max(1, TOKENS_PER_CALL // window)
+        per_call = max(1, TOKENS_PER_CALL // window)
         with terminal.progress("Scoring", len(windows)) as advance:
-            for at in range(0, len(windows), together):
-                group = windows[at : at + together]
+            for at in range(0, len(windows), per_call):
+                group = windows[at : at + per_call]
                 scores += [row[skipped:] for row in llm.score(group)]
                 advance(len(group))
         rate = sum(map(len, windows)) / (time.perf_counter() - start)
@@ -83,7 +83,7 @@ def perplexity(
             terminal.write(f"{value:.4f} +/- {error:.4f}\n")
         terminal.note(
             f"{len(losses)} tokens scored in {len(windows)} windows of up to {window}, "
-            f"read at {rate:.0f} tokens/s ({llm.description})"
+            f"at {rate:.0f} tokens/s ({llm.description})"
         )
 
 

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 
 from unpad.cli import terminal
 from unpad.cli.flags import EngineFlags, Json, Model
-from unpad.cli.loading import showing_warnings
+from unpad.cli.loading import show_warnings
 
 if TYPE_CHECKING:
     from unpad.frontend.planning import EnginePlan
@@ -24,10 +24,10 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
     from unpad.frontend.planning import plan_checkpoint
 
     config = EngineConfig(**engine)
-    with showing_warnings(), TemporaryDirectory(prefix="unpad-plan-") as folder:
+    with show_warnings(), TemporaryDirectory(prefix="unpad-plan-") as folder:
         headers = Path(folder)
-        checkpoint = open_checkpoint(model, weights=not config.random_weights, previews=headers)
-        _, planned = plan_checkpoint(checkpoint, config, previews=headers / "draft")
+        checkpoint = open_checkpoint(model, weights=not config.random_weights, headers_dir=headers)
+        _, planned = plan_checkpoint(checkpoint, config, headers_dir=headers / "draft")
     figures = _figures(planned)
     if json:
         terminal.write_json(figures)

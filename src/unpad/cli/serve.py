@@ -88,18 +88,18 @@ def _listen(host: str, port: int) -> "socket.socket":
     except (OSError, TypeError, ValueError) as error:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise OptionError(f"cannot listen on {host}, port {port}: {reason}") from None
-    # Connections inherit this. Without it, a token can wait 40 ms for the last one's receipt.
+    # Connections inherit this. Without it, a token can wait 40 ms for the previous one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 def _import_in_background() -> None:
-    """FastAPI takes as long to import as a small model to load, much of which is outside Python."""
+    """Overlaps FastAPI's slow import with loading the model, which mostly releases the GIL."""
     import threading
     from importlib import import_module
 
     def load() -> None:
-        with suppress(Exception):  # the main thread meets it again, and reports it
+        with suppress(Exception):  # the main thread's own import will report it
             import_module("fastapi")
 
     threading.Thread(target=load, name="unpad-imports").start()

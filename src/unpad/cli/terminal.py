@@ -44,7 +44,7 @@ def write_json(value: object) -> None:
     """One line of strict JSON, in which a number that is not finite is null."""
     import json
 
-    # Escapes are the one spelling that survives both a terminal's filter and any encoding.
+    # JSON escapes survive both the filter of control characters and any encoding.
     utf8 = codecs.lookup(sys.stdout.encoding or "utf-8").name == "utf-8"
     write(json.dumps(_plain(value), ensure_ascii=not utf8 or sys.stdout.isatty()) + "\n")
 
@@ -53,8 +53,8 @@ def note(message: str) -> None:
     _tell(message, dim=True)
 
 
-def aside(text: str) -> None:
-    """Like a note, but part of a line."""
+def note_part(text: str) -> None:
+    """A note without a line end."""
     if text:
         _tell(text, end="", dim=True)
 
@@ -90,7 +90,7 @@ def _tell(message: str, end: str = "\n", **style: Any) -> None:
     message = _printable(message, sys.stderr)
     if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
         message = typer.style(message, **style)
-    with suppress(OSError):  # nobody is listening, which is no reason to lose the result
+    with suppress(OSError):  # a closed standard error must not stop the command
         print(message, end=end, file=sys.stderr, flush=True)
 
 

@@ -23,13 +23,15 @@ def load_with_mtp(config: EngineConfig, checkpoint: Checkpoint) -> Model:
 
 
 def load_draft_model(
-    config: EngineConfig, checkpoint: Checkpoint, model: Model, previews: Path | None = None
+    config: EngineConfig, checkpoint: Checkpoint, model: Model, headers_dir: Path | None = None
 ) -> Model | None:
     """The draft model, if `draft=` names one. None of its weights is read yet."""
     if config.draft is None or config.draft in DRAFT_METHODS:
         return None
     try:
-        own = open_checkpoint(config.draft, weights=not config.random_weights, previews=previews)
+        own = open_checkpoint(
+            config.draft, weights=not config.random_weights, headers_dir=headers_dir
+        )
     except CheckpointError as error:
         raise OptionError(
             f"draft is {os.fspath(config.draft)!r:.200}, which is not one of "

@@ -55,10 +55,10 @@ class EnginePlan:
 
 
 def plan_checkpoint(
-    checkpoint: Checkpoint, config: EngineConfig, source: str = "", previews: Path | None = None
+    checkpoint: Checkpoint, config: EngineConfig, source: str = "", headers_dir: Path | None = None
 ) -> tuple[Model, EnginePlan]:
     model = load_with_mtp(config, checkpoint)
-    draft = load_draft_model(config, checkpoint, model, previews)
+    draft = load_draft_model(config, checkpoint, model, headers_dir)
     return model, plan_engine(model, config, source, draft)
 
 

@@ -1,4 +1,8 @@
-"""Bridges to transformers. Each is imported when it is first used."""
+"""Bridges to transformers. Each is imported when it is first used.
+
+`AutoModelForCausalLM` runs transformers' `generate` on unpad's engine. `enable_packing` lets
+transformers' recurrent models train on packed sequences.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

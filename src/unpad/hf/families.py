@@ -17,12 +17,12 @@ Project = Callable[[Any, Tensor], tuple[Tensor, Tensor, Tensor, Tensor | None]]
 
 @dataclass(frozen=True)
 class Family:
-    """`mixers` and `attention` name every class that carries anything from a token to the next."""
+    """`mixers` and `attention` name every layer class that mixes information between tokens."""
 
     entries: tuple[str, ...]  # classes that users call; the last one runs the layers
     mixers: Mapping[str, Mix]
     attention: Mapping[str, Project] = field(default_factory=dict)
-    carrier: str = "packing"  # an argument that reaches the layers untouched
+    kwarg: str = "packing"  # carries the boundaries: the model passes it on to its layers
 
 
 def _mamba2(layer: Any, *arguments: Any) -> tuple[Tensor, State | None]:
@@ -35,14 +35,14 @@ def _mamba2(layer: Any, *arguments: Any) -> tuple[Tensor, State | None]:
     return mixers.mamba2(layer, options, *arguments)
 
 
-def _granite_heads(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+def _granite_qkv(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
     projections = layer.q_proj, layer.k_proj, layer.v_proj
     q, k, v = (torch.unflatten(project(x), 2, (-1, layer.head_dim)) for project in projections)
     return q, k, v, None
 
 
-def _qwen_heads(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    both, k, v, _ = _granite_heads(layer, x)
+def _qwen_qkv(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    both, k, v, _ = _granite_qkv(layer, x)
     q, gate = torch.unflatten(both, 2, (-1, 2)).unbind(3)
     return layer.q_norm(q), layer.k_norm(k), v, gate
 
@@ -52,19 +52,21 @@ def _qwen(prefix: str) -> Family:
     return Family(
         tuple(prefix + entry for entry in entries),
         {f"{prefix}GatedDeltaNet": mixers.gated_delta_net},
-        {f"{prefix}Attention": _qwen_heads},
+        {f"{prefix}Attention": _qwen_qkv},
     )
 
 
 FAMILIES = {
     "mamba": Family(
-        ("MambaForCausalLM", "MambaModel"), {"MambaMixer": mixers.mamba}, carrier="attention_mask"
+        ("MambaForCausalLM", "MambaModel"),
+        {"MambaMixer": mixers.mamba},
+        kwarg="attention_mask",
     ),
     "mamba2": Family(("Mamba2ForCausalLM", "Mamba2Model"), {"Mamba2Mixer": _mamba2}),
     "granitemoehybrid": Family(
         ("GraniteMoeHybridForCausalLM", "GraniteMoeHybridModel"),
         {"GraniteMoeHybridMambaLayer": _mamba2},
-        {"GraniteMoeHybridAttention": _granite_heads},
+        {"GraniteMoeHybridAttention": _granite_qkv},
     ),
     "qwen3_5": _qwen("Qwen3_5"),
     "qwen3_5_text": _qwen("Qwen3_5"),

@@ -1,4 +1,4 @@
-"""transformers' `generate`, run by the engine alone wherever no option needs a callback."""
+"""transformers' `generate`, run inside the engine unless an option needs transformers' loop."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,12 +12,12 @@ from unpad.frontend.external_loop import ExternalLoop, StepByStep
 from unpad.frontend.prompts import TokenizedPrompt
 from unpad.frontend.request import Request
 from unpad.frontend.tasks import Generate
-from unpad.hf.options import Arguments
-from unpad.hf.padding import Padded
+from unpad.hf.options import GenerateArguments
+from unpad.hf.padding import PaddedBatch
 from unpad.llm import LLM
 
 
-def generate(llm: LLM, ids: Any, mask: Any, arguments: Arguments) -> Any:
+def generate(llm: LLM, ids: Any, mask: Any, arguments: GenerateArguments) -> Any:
     prompts = _prompts(ids, mask, arguments)
     rows = prompts.rows()
     room = llm.context - max(map(len, rows))
@@ -34,22 +34,24 @@ def generate(llm: LLM, ids: Any, mask: Any, arguments: Arguments) -> Any:
     if arguments.stepwise or (beams and as_dict) or (streamer is not None and several):
         return _step_by_step(llm, prompts, arguments, options, task)
     if streamer is None:
-        outputs = _all_at_once(llm, rows, task)
+        outputs = _in_engine(llm, rows, task)
     else:
         outputs = [_streamed(llm, prompts, streamer, {**options, "seed": _seed(task)})]
     ends = arguments.token_ids("eos_token_id")
     # transformers' beam search never pads with id 0.
     fills = [pad for pad in arguments.token_ids("pad_token_id") if pad or not beams] + ends
-    sequences: Any = prompts.followed_by(outputs, fills[0] if fills else 0)
+    sequences: Any = prompts.with_outputs(outputs, fills[0] if fills else 0)
     return GenerateDecoderOnlyOutput(sequences=sequences) if as_dict else sequences
 
 
-def _prompts(ids: Any, mask: Any, arguments: Arguments) -> Padded:
-    prompts = Padded.of(torch.zeros((1, 0)) if ids is None else ids, None if ids is None else mask)
+def _prompts(ids: Any, mask: Any, arguments: GenerateArguments) -> PaddedBatch:
+    prompts = PaddedBatch.of(
+        torch.zeros((1, 0)) if ids is None else ids, None if ids is None else mask
+    )
     if not prompts.width:
         if not (start := arguments.token_ids("bos_token_id")):
             raise PromptError("there is no prompt, and no bos_token_id to start from")
-        return Padded.of(prompts.ids.new_full((len(prompts.ids), 1), start[0]), None)
+        return PaddedBatch.of(prompts.ids.new_full((len(prompts.ids), 1), start[0]), None)
     if not (filled := prompts.mask.any(1)).all():
         raise PromptError(f"attention_mask hides all of row {filled.tolist().index(False)}")
     return prompts
@@ -69,7 +71,7 @@ class _SeededByTorch:
         return replace(self.task, options=options).request(prompt)
 
 
-def _all_at_once(llm: LLM, rows: list[list[int]], task: Generate) -> list[list[int]]:
+def _in_engine(llm: LLM, rows: list[list[int]], task: Generate) -> list[list[int]]:
     outputs: list[list[int]] = []
     for result in llm._client.run(llm._client.prepare_all(rows, _SeededByTorch(task))):
         outputs += [output.token_ids for output in result.outputs]
@@ -78,7 +80,7 @@ def _all_at_once(llm: LLM, rows: list[list[int]], task: Generate) -> list[list[i
     return outputs
 
 
-def _streamed(llm: LLM, prompts: Padded, streamer: Any, options: dict[str, Any]) -> list[int]:
+def _streamed(llm: LLM, prompts: PaddedBatch, streamer: Any, options: dict[str, Any]) -> list[int]:
     pieces = llm.stream(prompts.rows()[0], **options)
     tokens: list[int] = []
     try:
@@ -94,11 +96,13 @@ def _streamed(llm: LLM, prompts: Padded, streamer: Any, options: dict[str, Any])
 
 
 def _step_by_step(
-    llm: LLM, prompts: Padded, arguments: Arguments, options: dict[str, Any], task: Generate
+    llm: LLM,
+    prompts: PaddedBatch,
+    arguments: GenerateArguments,
+    options: dict[str, Any],
+    task: Generate,
 ) -> Any:
-    from unpad.hf.logits_model import (
-        LogitsModel,  # transformers' model classes take seconds to import
-    )
+    from unpad.hf.logits_model import LogitsModel  # takes seconds to import
 
     client, width = llm._client, task.options.width
     requests = client.prepare_all(

@@ -1,8 +1,8 @@
 """The slower way to generate: transformers runs its own loop, and the engine gives it logits.
 
-To transformers this is a model without a cache, shown every row's tokens at every step. Each row
-extends a row of the previous step by one token, which the engine follows by forking. So processors,
-criteria, scores and beam indices are transformers' own, through its public methods alone.
+transformers sees a model without a KV cache, and passes every row's tokens at every step. Each row
+extends a row of the previous step by one token, so the engine forks that row's state. Logits
+processors, stopping criteria, scores and beam indices are therefore transformers' own.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from unpad.errors import OptionError, UnpadError
 from unpad.frontend.external_loop import ExternalLoop
-from unpad.hf.padding import Padded
+from unpad.hf.padding import PaddedBatch
 
 
 class LogitsModel(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
@@ -47,8 +47,8 @@ class LogitsModel(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         last: Any = torch.from_numpy(logits)[:, None]
         return CausalLMOutputWithPast(logits=last)
 
-    def continue_rows(self, prompts: Padded, arguments: dict[str, Any]) -> Any:
-        left = prompts.on_the_left()
+    def continue_rows(self, prompts: PaddedBatch, arguments: dict[str, Any]) -> Any:
+        left = prompts.left_padded()
         generate: Any = self.generate
         try:
             output = generate(

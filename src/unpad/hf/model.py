@@ -13,20 +13,20 @@ from unpad.checkpoint import Checkpoint, open_checkpoint
 from unpad.checkpoint.files import read_json
 from unpad.errors import CheckpointError, OptionError, PromptError, UnsupportedError
 from unpad.hf import generation
-from unpad.hf.options import Arguments, is_off
-from unpad.hf.padding import Padded
+from unpad.hf.options import GenerateArguments, is_off
+from unpad.hf.padding import PaddedBatch
 from unpad.llm import LLM
 from unpad.models import load_model
 from unpad.options import whole_number
 
 _IGNORED_LABEL = -100
-_CACHE_TYPES = {
+_KV_DTYPES = {
     "auto": "float32",
     "float32": "float32",
     "float16": "float16",
     "bfloat16": "float16",
 }
-# They choose how transformers loads or computes, and change no result.
+# These arguments choose how transformers loads or computes, and change no result.
 _LOADING_HINTS = (
     "attn_implementation",
     "low_cpu_mem_usage",
@@ -36,7 +36,14 @@ _LOADING_HINTS = (
 
 
 class AutoModelForCausalLM(torch.nn.Module):
-    """For inference only: the weights live in the engine, `llm`, and are not parameters."""
+    """A stand-in for transformers' class of this name, which runs on unpad's engine.
+
+    >>> model = AutoModelForCausalLM.from_pretrained(name, quant="q8_0")
+    >>> model.generate(**tokenizer("Roses are", return_tensors="pt"), max_new_tokens=20)
+
+    For inference only: the weights are not parameters. They live in `llm`, an `unpad.LLM`, and
+    `model.llm.close()` frees them.
+    """
 
     main_input_name = "input_ids"
     input_modalities = "text"
@@ -58,7 +65,17 @@ class AutoModelForCausalLM(torch.nn.Module):
     def from_pretrained(
         cls, pretrained_model_name_or_path: str | os.PathLike[str], **arguments: Any
     ) -> Self:
-        """Takes what `unpad.LLM` takes, and transformers' `dtype` and `device_map`."""
+        """Loads a hub id, a folder or a GGUF file.
+
+        >>> AutoModelForCausalLM.from_pretrained("openai-community/gpt2", dtype="float16")
+
+        Args:
+            dtype, torch_dtype: The KV cache's type: float32 (the default), or float16 for either
+                16-bit type. Weights stay as stored, or as `quant` says.
+            device_map: "auto" or one device.
+            **arguments: Those of `unpad.LLM`. `attn_implementation`, `low_cpu_mem_usage`,
+                `trust_remote_code` and `use_safetensors` are accepted, and have no effect.
+        """
         arguments = _llm_arguments(arguments)
         llm = LLM(pretrained_model_name_or_path, **arguments)
         try:
@@ -87,7 +104,16 @@ class AutoModelForCausalLM(torch.nn.Module):
         attention_mask: torch.Tensor | None = None,
         **keywords: Any,
     ) -> Any:
-        """As transformers'. docs/transformers.md lists the options and the few differences."""
+        """Takes and returns what transformers' `generate` does, with the same defaults.
+
+        >>> inputs = tokenizer(["Roses are", "In 1887"], padding=True, return_tensors="pt")
+        >>> tokenizer.batch_decode(model.generate(**inputs, num_beams=4, max_new_tokens=20))
+
+        Lengths, sampling, beams and repetition penalties run in the engine. Callbacks, scores and
+        the rarer logits processors run in transformers' own loop, which is slower. Any other
+        option raises UnsupportedError. docs/transformers.md lists all three groups. Padding is
+        found from `attention_mask` alone, and may be on either side.
+        """
         if inputs is not None and input_ids is not None:
             raise PromptError("pass the prompts as inputs or as input_ids, not as both")
         keywords.update(
@@ -95,7 +121,7 @@ class AutoModelForCausalLM(torch.nn.Module):
             stopping_criteria=stopping_criteria,
             prefix_allowed_tokens_fn=prefix_allowed_tokens_fn,
         )
-        arguments = Arguments.merge(self.generation_config, generation_config, keywords)
+        arguments = GenerateArguments.merge(self.generation_config, generation_config, keywords)
         ids = input_ids if inputs is None else inputs
         return generation.generate(self.llm, ids, attention_mask, arguments)
 
@@ -111,10 +137,20 @@ class AutoModelForCausalLM(torch.nn.Module):
         return_dict: bool | None = None,
         **others: Any,
     ) -> Any:
-        """Logits, zero at padding, and with `labels` the loss. No cache is returned."""
+        """Returns `logits`, which are zero at padding. There are no gradients and no KV cache.
+
+        >>> perplexity = model(input_ids, labels=input_ids).loss.exp()
+
+        Args:
+            position_ids: If given, they must count each row's unmasked tokens from 0.
+            labels: Also return the `loss`. -100 leaves a token out of it.
+            logits_to_keep: Return only this many of the last positions; 0 returns all.
+            use_cache: Has no effect.
+            return_dict: False returns a tuple.
+        """
         if refused := sorted(name for name, value in others.items() if not is_off(name, value)):
             raise UnsupportedError(f"forward does not support {', '.join(refused)}")
-        prompts = Padded.of(input_ids, attention_mask)
+        prompts = PaddedBatch.of(input_ids, attention_mask)
         kept = whole_number("logits_to_keep", logits_to_keep, 0)
         if position_ids is not None:
             _check_positions(position_ids, prompts)
@@ -134,10 +170,15 @@ class AutoModelForCausalLM(torch.nn.Module):
         beam_indices: torch.Tensor | None = None,
         normalize_logits: bool = False,
     ) -> Any:
+        """Each generated token's score, as in transformers.
+
+        >>> out = model.generate(**inputs, output_scores=True, return_dict_in_generate=True)
+        >>> model.compute_transition_scores(out.sequences, out.scores, normalize_logits=True)
+        """
         from unpad.hf.logits_model import LogitsModel
 
-        stand_in: Any = LogitsModel(self.llm.vocab_size)
-        return stand_in.compute_transition_scores(sequences, scores, beam_indices, normalize_logits)
+        model: Any = LogitsModel(self.llm.vocab_size)
+        return model.compute_transition_scores(sequences, scores, beam_indices, normalize_logits)
 
     def train(self, mode: bool = True) -> Self:
         if mode:
@@ -155,9 +196,9 @@ def _llm_arguments(given: dict[str, Any]) -> dict[str, Any]:
     arguments = {name: value for name, value in given.items() if name not in _LOADING_HINTS}
     old, new = arguments.pop("torch_dtype", None), arguments.pop("dtype", None)
     dtype = str(new or old or "auto").removeprefix("torch.")
-    if dtype not in _CACHE_TYPES:
-        raise OptionError(f"dtype must be one of {', '.join(_CACHE_TYPES)}, not {dtype}")
-    arguments.setdefault("kv_dtype", _CACHE_TYPES[dtype])
+    if dtype not in _KV_DTYPES:
+        raise OptionError(f"dtype must be one of {', '.join(_KV_DTYPES)}, not {dtype}")
+    arguments.setdefault("kv_dtype", _KV_DTYPES[dtype])
     if (place := arguments.pop("device_map", None)) is not None:
         if not isinstance(place, str | torch.device):
             raise UnsupportedError(f'device_map must be "auto" or one device, not {place!r:.60}')
@@ -177,7 +218,7 @@ def _configs(checkpoint: Checkpoint) -> tuple[PreTrainedConfig, GenerationConfig
             defaults = GenerationConfig.from_dict(dict(read_json(saved)))
         else:
             defaults = GenerationConfig.from_model_config(config)
-    except Exception as error:  # its checks raise errors of several packages
+    except Exception as error:  # transformers' checks raise errors of several packages
         raise CheckpointError(
             f"transformers rejects the configuration of {checkpoint.name}: {error}"
         ) from error
@@ -185,7 +226,7 @@ def _configs(checkpoint: Checkpoint) -> tuple[PreTrainedConfig, GenerationConfig
     return config, defaults
 
 
-def _check_positions(positions: Any, prompts: Padded) -> None:
+def _check_positions(positions: Any, prompts: PaddedBatch) -> None:
     counted = prompts.mask.cumsum(1) - 1
     shapes = (counted.shape, (1, prompts.width))
     fits = isinstance(positions, torch.Tensor) and positions.shape in shapes
@@ -193,7 +234,7 @@ def _check_positions(positions: Any, prompts: Padded) -> None:
         raise UnsupportedError("position_ids must count each row's unmasked tokens from 0")
 
 
-def _loss(logits: torch.Tensor, labels: Any, prompts: Padded) -> torch.Tensor:
+def _loss(logits: torch.Tensor, labels: Any, prompts: PaddedBatch) -> torch.Tensor:
     if not isinstance(labels, torch.Tensor) or labels.shape != prompts.ids.shape:
         raise PromptError(f"labels must be a tensor shaped as input_ids, {list(prompts.ids.shape)}")
     # Padding predicts nothing.

@@ -1,4 +1,4 @@
-"""Sorts the arguments of `generate`: what the engine does, what needs a callback, what neither."""
+"""Sorts the arguments of `generate`: for the engine, for transformers' loop, or unsupported."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from unpad.options import whole_number
 _DEFAULT_NEW_TOKENS = 20
 _DEFAULT_TOP_K = 50
 
-# Under the same names in LLM.generate, each with the value that turns it off.
+# Options that LLM.generate has under the same name, each with the value that turns it off.
 _ALWAYS = {
     "do_sample": False,
     "num_beams": 1,
@@ -47,6 +47,7 @@ _TUNING = {
     "target_lookbehind", "max_matching_ngram_size",
 }  # fmt: skip
 
+# The value at which each option has no effect.
 _OFF_AT = {
     "typical_p": 1, "encoder_repetition_penalty": 1, "guidance_scale": 1, "num_beam_groups": 1,
     "epsilon_cutoff": 0, "eta_cutoff": 0, "encoder_no_repeat_ngram_size": 0, "penalty_alpha": 0,
@@ -55,14 +56,14 @@ _OFF_AT = {
 
 
 @dataclass(frozen=True)
-class Arguments:
-    values: Mapping[str, Any]  # the call's, over its config's, over the model's
-    stepwise: Mapping[str, Any]
+class GenerateArguments:
+    values: Mapping[str, Any]  # keywords override generation_config, which overrides the model's
+    stepwise: Mapping[str, Any]  # those that need transformers' loop
 
     @classmethod
     def merge(
         cls, of_model: GenerationConfig, of_call: Any, keywords: Mapping[str, Any]
-    ) -> "Arguments":
+    ) -> "GenerateArguments":
         if not isinstance(of_call, GenerationConfig | None):
             raise OptionError(
                 f"generation_config must be a GenerationConfig, not {type(of_call).__name__}"
@@ -93,7 +94,7 @@ class Arguments:
         return [whole_number(name, token, -(2**31), 2**31) for token in listed]
 
     def for_engine(self, width: int, room: int, vocab_size: int) -> dict[str, Any]:
-        """Every option is given, so that transformers' defaults apply and ours do not.
+        """Every option is given, so that transformers' defaults apply and unpad's do not.
 
         Total lengths count the prompts' padded `width`. At most `room` new tokens fit the context.
         """

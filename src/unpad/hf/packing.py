@@ -23,8 +23,8 @@ from unpad.nn.packed import attention
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# transformers' names for the boundaries, and ours.
-_FORMS = {
+# transformers' names for the boundaries, and those of unpad.nn.
+_BOUNDARIES = {
     "position_ids": "position_ids",
     "seq_idx": "seq_idx",
     "cu_seq_lens_q": "cu_seqlens",
@@ -46,8 +46,12 @@ class _Packing:
 def enable_packing(model: Model) -> Model:
     """Runs a transformers Mamba, Mamba-2, Granite 4 or Qwen3.5 on unpad's kernels, in place.
 
-    It then takes `position_ids`, `seq_idx` or `cu_seq_lens_q`, as `DataCollatorWithFlattening`
-    makes them. Parameters and saved checkpoints are unchanged. Returns the model.
+    >>> model = unpad.hf.enable_packing(transformers.AutoModelForCausalLM.from_pretrained(name))
+    >>> Trainer(model, arguments, DataCollatorWithFlattening(), dataset).train()
+
+    The model then keeps packed sequences apart. Their boundaries come from `position_ids`,
+    `seq_idx` or `cu_seq_lens_q`. Parameters and saved checkpoints are unchanged. Returns the model,
+    or raises UnsupportedError for any other kind.
     """
     config: Any = getattr(model, "config", None)
     kind, name = getattr(config, "model_type", None), type(model).__name__
@@ -59,8 +63,8 @@ def enable_packing(model: Model) -> Model:
     config, family = getattr(config, "text_config", config), FAMILIES[kind]
     if (activation := getattr(config, "hidden_act", None)) not in ("silu", "swish"):
         raise UnsupportedError(f"enable_packing needs hidden_act 'silu', not {activation!r}")
-    runs: dict[str, tuple[Any, Any]] = {key: (_mix, mix) for key, mix in family.mixers.items()}
-    runs |= {key: (_attend, project) for key, project in family.attention.items()}
+    runs: dict[str, Any] = {key: (_mixer_forward, mix) for key, mix in family.mixers.items()}
+    runs |= {key: (_attention_forward, project) for key, project in family.attention.items()}
     entries = [part for part in model.modules() if type(part).__name__ in family.entries]
     layers = [part for part in model.modules() if type(part).__name__ in runs]
     outermost = next(
@@ -73,15 +77,16 @@ def enable_packing(model: Model) -> Model:
         )
     for entry in entries:
         innermost = type(entry).__name__ == family.entries[-1]
-        _replace_forward(entry, _enter, family.carrier, _FORMS, bool(family.attention), innermost)
+        hybrid = bool(family.attention)
+        _replace_forward(entry, _model_forward, family.kwarg, _BOUNDARIES, hybrid, innermost)
     for layer in layers:
         run, part = runs[type(layer).__name__]
-        _replace_forward(layer, run, family.carrier, (), part)
+        _replace_forward(layer, run, family.kwarg, (), part)
     return model
 
 
 def _replace_forward(
-    module: Any, function: Callable[..., Any], carrier: str, added: Any, *more: Any
+    module: Any, function: Callable[..., Any], kwarg: str, added: Any, *more: Any
 ) -> None:
     if getattr(module, "_unpad_packs", False):
         return
@@ -92,16 +97,16 @@ def _replace_forward(
     parameters = sorted([*signature.parameters.values(), *new], key=lambda one: one.kind)
     names = tuple(one.name for one in parameters if one.kind == one.POSITIONAL_OR_KEYWORD)
     # Unlike a closure, a partial follows its module through deepcopy and pickle.
-    forward: Any = partial(function, module, module.forward, names, carrier, *more)
+    forward: Any = partial(function, module, module.forward, names, kwarg, *more)
     forward.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
     module.forward, module._unpad_packs = forward, True
 
 
-def _enter(
+def _model_forward(
     model: Any,
     original: Callable[..., Any],
     names: tuple[str, ...],
-    carrier: str,
+    kwarg: str,
     hybrid: bool,
     innermost: bool,
     /,
@@ -113,21 +118,21 @@ def _enter(
     tokens = given.get("inputs_embeds") if tokens is None else tokens
     if tokens is None:
         return original(**given)
-    if not isinstance(given.get(carrier), _Packing):
-        given[carrier] = _take_boundaries(given, tokens, hybrid)
-    if hybrid and innermost and given[carrier].packed:
+    if not isinstance(given.get(kwarg), _Packing):
+        given[kwarg] = _take_boundaries(given, tokens, hybrid)
+    if hybrid and innermost and given[kwarg].packed:
         # Given a mask for each kind of layer, transformers builds none.
         given["attention_mask"] = dict.fromkeys(_LAYER_KINDS)
         if given.get("position_ids") is None:
-            given["position_ids"] = _positions(given[carrier].offsets, *tokens.shape[:2])
+            given["position_ids"] = _positions(given[kwarg].offsets, *tokens.shape[:2])
     return original(**given)
 
 
 def _take_boundaries(given: dict[str, Any], tokens: Tensor, hybrid: bool) -> _Packing:
-    """Reads the model's arguments, and leaves them as transformers must see them."""
+    """Takes the boundaries out of `given`, and adjusts its labels and cache for packed rows."""
     batch, length = tokens.shape[:2]
     cached = given.get("use_cache") or _cache(given) is not None
-    forms = {ours: x for name, ours in _FORMS.items() if (x := given.pop(name, None)) is not None}
+    forms = {to: x for key, to in _BOUNDARIES.items() if (x := given.pop(key, None)) is not None}
     if hybrid and "position_ids" in forms:
         given["position_ids"] = forms["position_ids"]
     mask = given.get("attention_mask")
@@ -190,7 +195,7 @@ def _positions(offsets: Tensor, batch: int, length: int) -> Tensor:
     return (rows - offsets[torch.searchsorted(offsets, rows, right=True) - 1]).view(batch, length)
 
 
-def _arrived(layer: Any, packing: object) -> _Packing:
+def _require_packing(layer: Any, packing: object) -> _Packing:
     if not isinstance(packing, _Packing):
         raise UnsupportedError(
             f"the boundaries did not reach {type(layer).__name__}: call the model and not its "
@@ -199,23 +204,23 @@ def _arrived(layer: Any, packing: object) -> _Packing:
     return packing
 
 
-def _attend(
+def _attention_forward(
     layer: Any,
     original: Callable[..., Any],
     names: tuple[str, ...],
-    carrier: str,
+    kwarg: str,
     project: Project,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     given = dict(zip(names, args, strict=False), **kwargs)
-    packing, x = _arrived(layer, given.pop(carrier, None)), given["hidden_states"]
+    packing, x = _require_packing(layer, given.pop(kwarg, None)), given["hidden_states"]
     if packing.offsets is None or not packing.packed:
         return original(**given)
     q, k, v, gate = project(layer, x)
     if (angles := given.get("position_embeddings")) is not None:
-        q, k = _rotated(q, *angles), _rotated(k, *angles)
+        q, k = _rope(q, *angles), _rope(k, *angles)
     # Under autocast, norms and rotation leave q and k wider than v.
     q, k, v = (part.to(v.dtype).flatten(2).flatten(0, 1) for part in (q, k, v))
     dropout = layer.attention_dropout if layer.training else 0.0
@@ -229,7 +234,7 @@ def _attend(
     return layer.o_proj(y if gate is None else y * gate.flatten(2).sigmoid()), None
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The angles [batch, length, columns] may cover only the start of each head."""
     half = cos.shape[2] // 2
     first, second, rest = x.split_with_sizes([half, half, x.shape[3] - 2 * half], 3)
@@ -237,28 +242,28 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 3)
 
 
-def _mix(
+def _mixer_forward(
     layer: Any,
     original: Callable[..., Any],
     names: tuple[str, ...],
-    carrier: str,
+    kwarg: str,
     mix: Mix,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     given = dict(zip(names, args, strict=False), **kwargs)
-    packing, x = _arrived(layer, given.pop(carrier, None)), given["hidden_states"]
+    packing, x = _require_packing(layer, given.pop(kwarg, None)), given["hidden_states"]
     cache, index = _cache(given), layer.layer_idx
     # An older kind of cache, or one that can roll back. Rows with a cache are never packed.
-    foreign = cache is not None and (
+    other_cache = cache is not None and (
         not hasattr(cache, "get_recurrent_state") or cache.is_recording_past(index)
     )
-    if foreign or packing.offsets is None:
+    if other_cache or packing.offsets is None:
         return original(**{"attention_mask": packing.mask, **given})
 
     mask = None if packing.mask is None else packing.mask.reshape(-1, 1).to(x.device)
-    state = None if cache is None else _read(cache, index)
+    state = None if cache is None else _read_state(cache, index)
     y, state = mix(layer, x.flatten(0, 1), packing.offsets.to(x.device), state, mask)
     if state is not None:
         assert state.conv is not None and state.scan is not None
@@ -278,7 +283,7 @@ def _cache(given: Mapping[str, Any]) -> Any:
     return None
 
 
-def _read(cache: Any, index: int) -> State:
+def _read_state(cache: Any, index: int) -> State:
     scan = cache.get_recurrent_state(index)
     if scan is None:
         return State()

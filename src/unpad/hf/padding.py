@@ -1,4 +1,4 @@
-"""Padded tensors to rows of token ids, and back. Padding is found from the mask alone."""
+"""PaddedBatch tensors to rows of token ids, and back. Padding is found from the mask alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from unpad.errors import PromptError
 
 
 @dataclass(frozen=True)
-class Padded:
+class PaddedBatch:
     ids: torch.Tensor  # [rows, width], as given
     mask: torch.Tensor  # bool, the same shape
 
     @classmethod
-    def of(cls, ids: Any, mask: Any) -> "Padded":
+    def of(cls, ids: Any, mask: Any) -> "PaddedBatch":
         if not isinstance(ids, torch.Tensor):
             raise PromptError(
                 f"input_ids must be a tensor, not {type(ids).__name__}; "
@@ -45,12 +45,12 @@ class Padded:
     def rows(self) -> list[list[int]]:
         return [ids[mask].tolist() for ids, mask in zip(self.ids, self.mask, strict=True)]
 
-    def on_the_left(self) -> "Padded":
+    def left_padded(self) -> "PaddedBatch":
         order = self.mask.long().argsort(dim=1, stable=True)
-        return Padded(self.ids.gather(1, order), self.mask.gather(1, order))
+        return PaddedBatch(self.ids.gather(1, order), self.mask.gather(1, order))
 
-    def followed_by(self, outputs: Sequence[list[int]], fill: int) -> torch.Tensor:
-        """Each row has the same number of outputs, side by side."""
+    def with_outputs(self, outputs: Sequence[list[int]], fill: int) -> torch.Tensor:
+        """Each prompt followed by each of its outputs, which are consecutive in `outputs`."""
         longest = max(map(len, outputs))
         new = self.ids.new_tensor([ids + [fill] * (longest - len(ids)) for ids in outputs])
         return torch.cat([self.ids.repeat_interleave(len(outputs) // len(self.ids), 0), new], 1)

@@ -1,1 +1,1 @@
-"""Batch jobs: rows in, a result for each out. From a file (`run`) or a Ray dataset (`ray`)."""
+"""Batch jobs: a result for each row of a file (`run`) or of a Ray dataset (`ray`)."""

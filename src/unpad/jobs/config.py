@@ -1,4 +1,4 @@
-"""What a job does with each row, and what a row asks for itself. No model is needed here."""
+"""A job's settings, and the prompt and options that they give each row."""
 
 import json
 from collections.abc import Mapping
@@ -18,6 +18,7 @@ from unpad.jobs.values import is_missing
 
 OPTIONS = frozenset((*generation.OPTIONS, *(setting.name for setting in fields(ChatSettings))))
 PROMPT_FIELDS = ("prompt", "messages")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _OPENAI_NAMES = dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens")
 
 
@@ -27,30 +28,31 @@ class JobConfig:
     system: str | None = None
     chat: bool = False
     labels: tuple[str, ...] | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)  # a row's own go over these
+    options: Mapping[str, Any] = field(default_factory=dict)  # a row's own options override these
 
     @cached_property
-    def builder(self) -> Template | None:
+    def parsed_template(self) -> Template | None:
         return None if self.template is None else Template(self.template)
 
     @property
-    def chats(self) -> bool:
+    def is_chat(self) -> bool:
         return self.chat or self.system is not None
 
-    def is_request(self, item: Row | BadRow, among_requests: bool = False) -> bool:
-        """Whether it is a line of an OpenAI batch file. Among those, so is one with no prompt."""
+    def is_openai(self, item: Row | BadRow, in_openai_file: bool = False) -> bool:
+        """Whether the row is an OpenAI request. In an OpenAI file, any row without a prompt is."""
         given = item.fields if isinstance(item, Row) else {}
         if self.template is not None or any(given.get(name) is not None for name in PROMPT_FIELDS):
             return False
         has_body = isinstance(given.get("body"), Mapping)
-        return among_requests or (has_body and ("custom_id" in given or "url" in given))
+        return in_openai_file or (has_body and ("custom_id" in given or "url" in given))
 
-    def prompt(self, row: Row, *, cells: bool) -> Any:
-        """Text, token ids or a conversation. `cells` says that every value is a table's text."""
-        prompt: Any = self.builder.fill(row) if self.builder else _own_prompt(row, cells)
+    def prompt(self, row: Row, *, in_table: bool) -> Any:
+        """Text, token ids or a conversation. With `in_table`, every value is a CSV cell."""
+        template = self.parsed_template
+        prompt: Any = template.fill(row) if template else _row_prompt(row, in_table)
         if is_conversation(prompt):
             return self.with_system(prompt)
-        if not self.chats:
+        if not self.is_chat:
             return prompt
         if not isinstance(prompt, str):
             raise PromptError(f"a prompt for a chat must be text, not {prompt!r:.60}")
@@ -62,16 +64,16 @@ class JobConfig:
             return messages
         return [{"role": "system", "content": self.system}, *messages]
 
-    def own_options(self, row: Row, *, cells: bool) -> dict[str, Any]:
+    def row_options(self, row: Row, *, in_table: bool) -> dict[str, Any]:
         """Under a template every column is data, even one called `temperature`."""
         options = {}
         for key, value in row.fields.items() if self.template is None else ():
             name = _option_meant_by(key)
-            if name is None or _is_absent(value, cells):
+            if name is None or _is_absent(value, in_table):
                 continue
             if name != plain_name(key):
                 raise OptionError(f"{key} is not a generation option; did you mean {name}?")
-            if isinstance(value, str) and (cells or name != "stop"):  # such as a quoted number
+            if isinstance(value, str) and (in_table or name != "stop"):  # such as a quoted number
                 value = _from_cell(name, value)
             # A data frame turns a column of whole numbers with gaps into floats.
             options[name] = int(value) if isinstance(value, float) and value.is_integer() else value
@@ -80,20 +82,20 @@ class JobConfig:
 
 def row_id(item: Row | BadRow, default: int | None) -> Any:
     with suppress(DataError):  # two columns could be the id
-        if isinstance(item, Row) and not _is_absent(given := item.get("id"), cells=True):
+        if isinstance(item, Row) and not _is_absent(given := item.get("id"), in_table=True):
             return given
     return default
 
 
-def _own_prompt(row: Row, cells: bool) -> Any:
+def _row_prompt(row: Row, in_table: bool) -> Any:
     prompt, messages = row.get("prompt"), row.get("messages")
-    if _is_absent(messages, cells=True):
-        if _is_absent(prompt, cells):
+    if _is_absent(messages, in_table=True):
+        if _is_absent(prompt, in_table):
             raise PromptError("the row has neither a prompt nor messages")
         if not is_conversation(prompt):
             return prompt
         messages = prompt  # as many published data sets have it
-    elif not _is_absent(prompt, cells=True):
+    elif not _is_absent(prompt, in_table=True):
         raise PromptError("the row has both a prompt and messages; keep one")
     if isinstance(messages, str):
         messages = _from_cell("messages", messages)
@@ -103,15 +105,21 @@ def _own_prompt(row: Row, cells: bool) -> Any:
         raise PromptError(
             f"messages must be a list of objects with a role and content, not {messages!r:.60}"
         )
-    return messages
+    return list(map(_with_plain_role, messages))
 
 
-def _is_absent(value: Any, cells: bool) -> bool:
-    return is_missing(value) or (cells and isinstance(value, str) and not value.strip())
+def _with_plain_role(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A chat template would take "User " for another role. Custom roles stay as they are."""
+    role = str(message.get("role")).strip().lower()
+    return {**message, "role": role} if role in _ROLES else message
+
+
+def _is_absent(value: Any, in_table: bool) -> bool:
+    return is_missing(value) or (in_table and isinstance(value, str) and not value.strip())
 
 
 def _from_cell(name: str, cell: str) -> Any:
-    """A cell holds JSON, or else text. The option's own check says what is wrong with it."""
+    """Parses a cell as JSON, or else keeps its text. The option's own check validates it."""
     if name == "regex" or (name == "stop" and not cell.startswith('["')):
         return cell
     text = cell.strip()
@@ -123,7 +131,7 @@ def _from_cell(name: str, cell: str) -> Any:
 
 @lru_cache(1024)
 def _option_meant_by(key: str) -> str | None:
-    """Other fields are the user's data, but a misspelt option must not pass for that."""
+    """The option that a field names or misspells. None if the field is the user's data."""
     name = plain_name(key)
     if name in OPTIONS:
         return name

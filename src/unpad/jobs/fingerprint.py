@@ -1,4 +1,4 @@
-"""All that decides a job's results. Files count by their content, so they may be moved."""
+"""Everything that determines a job's results. Files are hashed, so they may be moved."""
 
 import hashlib
 import json
@@ -12,14 +12,14 @@ from unpad.config import EngineConfig
 from unpad.errors import DataError
 from unpad.jobs.config import JobConfig
 
-# Threads, memory, steps, drafts and the prefix cache change no result, and so are free to change.
+# The engine options that change results. A resumed job may change the others.
 _SETTINGS = ("quant", "kv_dtype", "context", "random_weights")
 
 
-def identify(
-    model: str, arguments: Mapping[str, Any], data: Path, encoding: str | None, recipe: JobConfig
+def fingerprint(
+    model: str, arguments: Mapping[str, Any], data: Path, encoding: str | None, config: JobConfig
 ) -> dict[str, Any]:
-    """Under the names that a user knows the parts by. Absent and null are the same."""
+    """Keyed by flag, so that a mismatch can be reported by name. None values are left out."""
     tokenizer, template = arguments.get("tokenizer"), arguments.get("chat_template")
     if template is not None and os.path.isfile(file := os.path.expanduser(template)):
         template = _digest([Path(file)])
@@ -28,18 +28,18 @@ def identify(
         "tokenizer": tokenizer and _checkpoint_digest(tokenizer, weights=False),
         "chat_template": template,
         "encoding": encoding,
-        "template": recipe.template,
-        "system": recipe.system,
-        "chat": recipe.chats,
-        "labels": recipe.labels,
-        **recipe.options,
+        "template": config.template,
+        "system": config.system,
+        "chat": config.is_chat,
+        "labels": config.labels,
+        **config.options,
     }
-    identity = {
+    parts = {
         "input": _digest([data]),
         "model": _checkpoint_digest(model, weights=not arguments.get("random_weights")),
         **{f"--{name.replace('_', '-')}": v for name, v in flags.items() if v is not None},
     }
-    return dict(json.loads(json.dumps(identity)))  # as it will be read back
+    return dict(json.loads(json.dumps(parts)))  # tuples become lists, as in the saved copy
 
 
 def _checkpoint_digest(name: str, *, weights: bool) -> str:

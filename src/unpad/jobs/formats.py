@@ -1,7 +1,7 @@
-"""Records as JSON lines or as a table's rows, and how to find them again in a file.
+"""Writes records as JSON lines or CSV, and splits an existing output into records.
 
-Both are UTF-8 without a zero byte. A record begins with bytes that its input row alone decides, so
-a later run can tell that the file holds the right rows in the right order.
+Both are UTF-8 without NUL bytes. A record's prefix depends only on its input row, so a resumed run
+can check that the file holds the right rows in the right order.
 """
 
 import codecs
@@ -19,49 +19,49 @@ from unpad.jobs.validate import MAX_COLUMNS, Input
 from unpad.jobs.values import as_json, as_text
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
-_UNWRITTEN_SUFFIXES = (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".gz", ".zip", ".zst")
+_UNSUPPORTED_SUFFIXES = (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".gz", ".zip", ".zst")
 
 
 class Format(Protocol):
     header: bytes
 
-    def opening(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
-        """How the row's record begins. `head` holds the record's first fields."""
+    def prefix(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
+        """The start of the row's record. `head` holds the record's id fields."""
 
-    def closing(self, record: Mapping[str, Any]) -> bytes:
-        """The rest of it, from the fields that follow the head."""
+    def suffix(self, record: Mapping[str, Any]) -> bytes:
+        """The rest of the record: the result's fields."""
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
-        """The whole records among a file's lines."""
+        """The complete records among a file's lines."""
 
     def has_error(self, record: bytes) -> bool:
-        """Raises ValueError if it is not one of ours."""
+        """Raises ValueError if unpad did not write the record."""
 
 
-def choose_format(out: Path, source: Input, recipe: JobConfig) -> Format:
+def choose_format(out: Path, source: Input, config: JobConfig) -> Format:
     suffix = out.suffix.lower()
-    if suffix in _UNWRITTEN_SUFFIXES:
+    if suffix in _UNSUPPORTED_SUFFIXES:
         raise OptionError(f"cannot write {suffix} files; name the output .jsonl, .csv or .tsv")
     if suffix not in _TABLE_SUFFIXES:
         return JsonLines()
-    if source.has_requests:
+    if source.is_openai:
         raise OptionError("OpenAI requests get OpenAI responses; name the output .jsonl")
     if len(source.columns) > MAX_COLUMNS:
         raise OptionError(f"the rows have over {MAX_COLUMNS:,} columns; name the output .jsonl")
-    return Table(source, our_columns(recipe), tabs=suffix != ".csv")
+    return Table(source, result_columns(config), tabs=suffix != ".csv")
 
 
-def our_columns(recipe: JobConfig) -> tuple[str, ...]:
-    if recipe.labels is not None:
+def result_columns(config: JobConfig) -> tuple[str, ...]:
+    if config.labels is not None:
         return "label", "confidence", "error"
-    beams, returned = (recipe.options.get(n) or 1 for n in ("num_beams", "num_return_sequences"))
+    beams, returned = (config.options.get(n) or 1 for n in ("num_beams", "num_return_sequences"))
     extras = {"score": beams != 1, "outputs": returned != 1}
-    extras["logprobs"] = recipe.options.get("logprobs") is not None
+    extras["logprobs"] = config.options.get("logprobs") is not None
     return "text", "finish_reason", *(name for name in extras if extras[name]), "error"
 
 
-def free_name(name: str, taken: Iterable[str]) -> str:
-    """The user's own `label` column is never replaced: ours becomes `unpad_label`."""
+def unused_name(name: str, taken: Iterable[str]) -> str:
+    """An input column is never replaced: beside `label`, the result is named `unpad_label`."""
     names = set(map(plain_name, taken))
     while name in names:
         name = f"unpad_{name}"
@@ -71,10 +71,10 @@ def free_name(name: str, taken: Iterable[str]) -> str:
 class JsonLines:
     header = b""
 
-    def opening(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
+    def prefix(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
         return f"{as_json(head)[:-1]}, ".encode()
 
-    def closing(self, record: Mapping[str, Any]) -> bytes:
+    def suffix(self, record: Mapping[str, Any]) -> bytes:
         return f"{as_json(record)[1:]}\n".encode()
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
@@ -85,24 +85,24 @@ class JsonLines:
 
 
 class Table:
-    def __init__(self, source: Input, ours: Sequence[str], *, tabs: bool) -> None:
+    def __init__(self, source: Input, results: Sequence[str], *, tabs: bool) -> None:
         dialect = source.data.dialect
         semicolons = dialect is not None and dialect.delimiter == ";"
         self._delimiter = "\t" if tabs else ";" if semicolons else ","
-        self._theirs, self._ours = source.columns, ours
-        # A spreadsheet's own cells go back as they came. Text from elsewhere must stay text.
+        self._input_columns, self._result_columns = source.columns, results
+        # An input table's cells are copied unchanged. Other text must not become a formula.
         self._guards_input = dialect is None
-        names = [*self._theirs, *(free_name(name, self._theirs) for name in ours)]
-        # What did not come as plain UTF-8 is from Excel, which needs the mark to read that.
+        names = [*source.columns, *(unused_name(name, source.columns) for name in results)]
+        # A table that was not plain UTF-8 came from Excel, which needs a BOM to read UTF-8.
         mark = codecs.BOM_UTF8 if dialect and dialect.encoding != "utf-8" else b""
         self.header = mark + self._cells(names, self._guards_input) + b"\r\n"
 
-    def opening(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
+    def prefix(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
         given = item.fields if isinstance(item, Row) else {}
-        return self._cells([*map(given.get, self._theirs), ""], self._guards_input)
+        return self._cells([*map(given.get, self._input_columns), ""], self._guards_input)
 
-    def closing(self, record: Mapping[str, Any]) -> bytes:
-        return self._cells(map(record.get, self._ours), guard=True) + b"\r\n"
+    def suffix(self, record: Mapping[str, Any]) -> bytes:
+        return self._cells(map(record.get, self._result_columns), guard=True) + b"\r\n"
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         parts, quotes = [], 0
@@ -122,7 +122,7 @@ class Table:
             text = as_text(value).replace("\0", "\ufffd")
             if guard and isinstance(value, str | bytes) and _could_be_formula(text):
                 text = f"'{text}"
-            # Any separator, since the reader's spreadsheet may split at others as well as ours.
+            # Quote every common separator: a spreadsheet may split at any of them.
             if any(character in text for character in '",;\t|\r\n') or text != text.strip():
                 text = '"' + text.replace('"', '""') + '"'
             cells.append(text)

@@ -1,8 +1,8 @@
 """The output file, which is also the record of how far a job has come.
 
-Beside it lies FILE.resume, which says whose results these are. That is written once, while the
-output is empty, and the output is only ever appended to. So there are no two things to keep in
-step, and a crash can leave nothing worse than a last record that is not whole.
+FILE.resume holds the job's fingerprint. It is written once, while the output is empty, and the
+output is append-only. So the two cannot disagree, and a crash leaves at worst a partial last
+record.
 """
 
 import fcntl
@@ -27,11 +27,13 @@ _START_AGAIN = "use another --out, or --overwrite to start again"
 class OutputFile:
     """Nothing in an existing file changes before `begin`."""
 
-    def __init__(self, path: Path, form: Format, job: Mapping[str, Any], overwrite: bool) -> None:
-        self.rows = self.failed = 0  # that an earlier run left
-        self._path, self._format, self._job, self._overwrite = path, form, job, overwrite
+    def __init__(
+        self, path: Path, out_format: Format, job: Mapping[str, Any], overwrite: bool
+    ) -> None:
+        self.rows = self.failed = 0  # written by earlier runs
+        self._path, self._format, self._job, self._overwrite = path, out_format, job, overwrite
         self._state = Path(f"{os.path.realpath(path)}.resume")
-        self._size = 0  # of what is whole
+        self._size = 0  # bytes of complete records
         self._synced = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -57,8 +59,8 @@ class OutputFile:
         with suppress(OSError):
             os.close(self._file)
 
-    def recover(self, openings: Iterator[bytes]) -> None:
-        """Counts the rows that are done. `openings` says how each row's record must begin."""
+    def recover(self, prefixes: Iterator[bytes]) -> None:
+        """Counts the finished rows. Each record must start with the next of `prefixes`."""
         if self._overwrite or not self.resumable or not os.fstat(self._file).st_size:
             return
         self._require_same_job()
@@ -70,9 +72,9 @@ class OutputFile:
                     raise self._edited("its header")
                 self._size = len(header)
             for record in records:
-                opening = next(openings, None)
+                prefix = next(prefixes, None)
                 try:
-                    if opening is None or not record.startswith(opening):
+                    if prefix is None or not record.startswith(prefix):
                         raise ValueError
                     self.failed += self._format.has_error(record)
                 except ValueError:
@@ -99,7 +101,7 @@ class OutputFile:
                     written += os.write(self._file, data[written:])
             except OSError:
                 whole = max(n for n in accumulate(map(len, records), initial=0) if n <= written)
-                with suppress(OSError):  # the next run would cut it off too
+                with suppress(OSError):  # if this fails, the next run truncates
                     os.ftruncate(self._file, self._size + whole)
                 raise
         self._size += written
@@ -115,7 +117,7 @@ class OutputFile:
         self._synced = time.monotonic()
 
     def _write_state(self) -> None:
-        # No rename is needed: while the output is empty, nobody reads this.
+        # No rename is needed: the file is not read while the output is empty.
         with self._state.open("w", encoding="ascii") as file:
             json.dump({"format_version": FORMAT_VERSION, "job": self._job}, file, indent=2)
             file.write("\n")

@@ -1,4 +1,4 @@
-"""The same job as a stage of a Ray Data pipeline, for several machines."""
+"""A batch job as a stage of a Ray Data pipeline, for several machines."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,9 @@ from unpad.config import EngineConfig
 from unpad.datafiles.rows import Location, Row
 from unpad.extras import require_extra
 from unpad.jobs.config import JobConfig
-from unpad.jobs.formats import free_name, our_columns
+from unpad.jobs.formats import result_columns, unused_name
 from unpad.jobs.row_processor import RowProcessor
-from unpad.jobs.runner import OrderedRunner, QueueLimits
+from unpad.jobs.runner import OrderedRunner
 from unpad.jobs.values import as_json
 from unpad.llm import LLM
 from unpad.options import strings, whole_number
@@ -19,7 +19,7 @@ from unpad.options import strings, whole_number
 __all__ = ["process"]
 
 _NUMBERS = ("confidence", "score")
-_NESTED = ("outputs", "logprobs")  # found in `result`
+_NESTED = ("outputs", "logprobs")  # only in the `result` column
 
 
 def process(
@@ -36,9 +36,26 @@ def process(
     batch_size: int = 1024,
     **arguments: Any,
 ) -> Any:
-    """Returns the `ray.data.Dataset` with our columns added. docs/batch.md describes them.
+    """Runs every row of a `ray.data.Dataset`, and returns it with the results as new columns.
 
-    Each worker reserves `threads` CPUs and loads `LLM(model, threads=threads, **arguments)`.
+    >>> prompts = ray.data.from_items([{"prompt": "Once upon a time"}])
+    >>> process(prompts, "openai-community/gpt2", options={"max_new_tokens": 8}).take_all()
+
+    The new columns are `text`, `finish_reason` and with beams `score`, or with labels `label` and
+    `confidence`; `error`; and `result`, the JSON line that `unpad batch` would write.
+
+    Args:
+        dataset: Rows with `prompt` or `messages`, or with the columns that `template` names.
+        model: As for `unpad.LLM`. A path must exist on every machine.
+        template: Builds prompts from columns, as in "{subject}: {body}".
+        system: A system message. It implies `chat`.
+        chat: Whether to send prompts as user messages.
+        labels: Classify each row as one of these, instead of generating.
+        options: Options of `LLM.generate` and `LLM.chat`. A row's own take precedence.
+        workers: How many Ray actors load the model.
+        threads: The CPUs that each worker reserves and uses.
+        batch_size: Rows that a worker finishes before it takes more.
+        **arguments: Passed to `unpad.LLM`.
     """
     require_extra("ray", "a Ray Data stage", "ray", "pyarrow")
     from ray.data import ActorPoolStrategy
@@ -46,8 +63,8 @@ def process(
     listed = None if labels is None else strings("labels", labels)
     config = JobConfig(template, system, chat, listed, dict(options or {}))
     arguments["threads"] = threads
-    # Check here what can be checked: a worker's errors come wrapped in Ray's.
-    _ = config.builder
+    # Validate on the driver, because Ray wraps a worker's errors in its own.
+    _ = config.parsed_template
     EngineConfig(**{k: v for k, v in arguments.items() if k in EngineConfig.__dataclass_fields__})
     return dataset.map_batches(
         _Stage,
@@ -64,17 +81,14 @@ class _Stage:
     def __init__(self, model: str, arguments: dict[str, Any], config: JobConfig) -> None:
         self._client = LLM(model, **arguments)._client
         self._processor = RowProcessor(self._client, model, config)
-        self._limits = QueueLimits.for_steps_of(
-            arguments.get("step_tokens", EngineConfig.step_tokens)
-        )
-        self._columns = [name for name in our_columns(config) if name not in _NESTED]
+        self._columns = [name for name in result_columns(config) if name not in _NESTED]
 
     def __call__(self, table: Any) -> Any:
         import pyarrow
 
         location, processor = Location("the dataset", 0, "row"), self._processor
         tasks = (processor.task(Row(location, fields), None) for fields in table.to_pylist())
-        with closing(OrderedRunner(self._client, tasks, self._limits).results()) as results:
+        with closing(OrderedRunner(self._client, tasks).results()) as results:
             records = [record for ready in results for record in ready]
         columns = {name: [record.get(name) for record in records] for name in self._columns}
         columns["error"] = [e["message"] if isinstance(e, dict) else e for e in columns["error"]]
@@ -83,5 +97,5 @@ class _Stage:
             # Types are stated, or a block with no error would have a column of another type.
             kind = pyarrow.float64() if name in _NUMBERS else pyarrow.string()
             column = pyarrow.array(values, kind)
-            table = table.append_column(free_name(name, table.column_names), column)
+            table = table.append_column(unused_name(name, table.column_names), column)
         return table

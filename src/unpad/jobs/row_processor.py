@@ -33,31 +33,31 @@ class RowProcessor:
         model: str,
         config: JobConfig,
         *,
-        cells: bool = False,
+        in_table: bool = False,
         openai: bool = False,
     ) -> None:
-        """`cells`: the rows are a table's. `openai`: they come from a file of requests."""
+        """`in_table`: the rows are from a CSV. `openai`: they are from an OpenAI batch file."""
         self._client, self._model, self._config = client, model, config
-        self._cells, self._openai = cells, openai
+        self._in_table, self._openai = in_table, openai
         self._ignored: set[str] = set()
         options = dict(config.options)
         settings = ChatSettings.take_from(options)
         self._task = Generate.of(client, options)
         self._labels = None if config.labels is None else Classify(client, config.labels)
-        if config.chats or config.template is not None:
+        if config.is_chat or config.template is not None:
             self._client.inputs.need_tokenizer("a prompt of text")
-        if config.chats:
+        if config.is_chat:
             trial = config.with_system([{"role": "user", "content": "Hi"}])
             client.inputs.tokenize(Chat(trial, settings))
 
     def task(self, item: Row | BadRow, number: int | None) -> RowTask[Record]:
         """`number` is the row's index in a file, from 0. A row of a dataset has none."""
-        is_request = self._config.is_request(item, self._openai)
-        head = record_head(item, number, is_request)
+        is_openai = self._config.is_openai(item, self._openai)
+        head = record_head(item, number, is_openai)
         place = "" if number is None else f"{item.place}: "
-        fail = partial(_failed_request if is_request else _failed, head, place)
+        fail = partial(_failed_request if is_openai else _failed, head, place)
         try:
-            requests, describe = self._start(item, head, is_request)
+            requests, describe = self._start(item, head, is_openai)
         except UnpadError as error:
             record = fail(error)
             return RowTask((), lambda _: record)
@@ -65,22 +65,22 @@ class RowProcessor:
             requests, lambda it: fail(it) if isinstance(it, UnpadError) else head | describe(it)
         )
 
-    def _start(self, item: Row | BadRow, head: Record, is_request: bool) -> _Started:
+    def _start(self, item: Row | BadRow, head: Record, is_openai: bool) -> _Started:
         if isinstance(item, BadRow):
             raise DataError(item.cause)
         try:
-            return self._request(item, head["id"]) if is_request else self._prompt(item)
+            return self._request(item, head["id"]) if is_openai else self._prompt(item)
         except (UnpadError, MemoryError):
             raise
-        except Exception as error:  # this row would otherwise stop every run at the same place
+        except Exception as error:  # or else every resumed run would stop at this row
             raise DataError(f"the row cannot be used: {error!r:.200}") from error
 
     def _prompt(self, row: Row) -> _Started:
         client, config = self._client, self._config
-        own = config.own_options(row, cells=self._cells)
+        own = config.row_options(row, in_table=self._in_table)
         options = {**config.options, **own}
         settings = ChatSettings.take_from(options)
-        prompt = settings.apply_to(config.prompt(row, cells=self._cells))
+        prompt = settings.apply_to(config.prompt(row, in_table=self._in_table))
         if self._labels:
             return [client.prepare(prompt, self._labels)], lambda results: self._labelled(*results)
         task = Generate.of(client, options) if own else self._task
@@ -105,7 +105,7 @@ class RowProcessor:
         method, body = row.fields.get("method"), row.fields.get("body")
         if method is not None and str(method).upper() != "POST":
             raise OptionError(f"method must be POST, not {method!r:.60}")
-        if isinstance(body, Mapping):  # OpenAI's logprobs means something else
+        if isinstance(body, Mapping):  # OpenAI's `logprobs` differs from the flag's
             defaults = {k: v for k, v in self._config.options.items() if k != "logprobs"}
             body = defaults | {name: value for name, value in body.items() if value is not None}
         if (url := str(row.fields.get("url"))) not in ENDPOINTS:
@@ -127,9 +127,9 @@ class RowProcessor:
         }
 
 
-def record_head(item: Row | BadRow, number: int | None, is_request: bool) -> Record:
+def record_head(item: Row | BadRow, number: int | None, is_openai: bool) -> Record:
     """The fields that identify the record's row."""
-    if not is_request:
+    if not is_openai:
         return {"id": row_id(item, number)}
     custom_id = item.fields.get("custom_id") if isinstance(item, Row) else None
     return {"id": f"batch_req_{custom_id if number is None else number}", "custom_id": custom_id}

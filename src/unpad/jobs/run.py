@@ -11,12 +11,12 @@ from typing import Any
 from unpad.datafiles import BadRow, Row
 from unpad.errors import OptionError, UnpadError
 from unpad.jobs.config import JobConfig
-from unpad.jobs.fingerprint import identify
+from unpad.jobs.fingerprint import fingerprint
 from unpad.jobs.formats import Format, choose_format
 from unpad.jobs.output import OutputFile
 from unpad.jobs.row_processor import RowProcessor, record_head
-from unpad.jobs.runner import OrderedRunner, QueueLimits, RowTask
-from unpad.jobs.validate import Input, survey
+from unpad.jobs.runner import OrderedRunner, RowTask
+from unpad.jobs.validate import Input, validate_input
 from unpad.llm import LLM
 
 
@@ -24,34 +24,32 @@ from unpad.llm import LLM
 class Progress:
     rows: int
     resumed: int  # done by earlier runs
-    finished: int  # this and the next two include earlier runs
+    finished: int  # `finished`, `written` and `failed` include earlier runs
     written: int
     failed: int
 
 
 class FileJob:
     def __init__(
-        self, source: Input, config: JobConfig, form: Format, output: OutputFile, model: str
+        self, source: Input, config: JobConfig, out_format: Format, output: OutputFile, model: str
     ) -> None:
-        self._source, self._config, self._format, self._output = source, config, form, output
+        self._source, self._config, self._format, self._output = source, config, out_format, output
         self._model = model
-        output.recover(self._opening(item, number) for number, item in enumerate(source.items()))
+        output.recover(self._prefix(item, number) for number, item in enumerate(source.items()))
         self.resumable = output.resumable
         self.progress = Progress(source.rows, output.rows, output.rows, output.rows, output.failed)
         self._failed = output.failed
         self.first_error: str | None = None  # of this run
 
-    def run(self, llm: LLM, limits: QueueLimits, on_progress: Callable[[Progress], None]) -> None:
+    def run(self, llm: LLM, on_progress: Callable[[Progress], None]) -> None:
         source, output, start = self._source, self._output, self.progress.resumed
-        cells = source.data.format == "csv"
+        in_table = source.data.format == "csv"
         processor = RowProcessor(
-            llm._client, self._model, self._config, cells=cells, openai=source.has_requests
+            llm._client, self._model, self._config, in_table=in_table, openai=source.is_openai
         )
         output.begin()
         rest = islice(enumerate(source.items()), start, None)
-        runner = OrderedRunner(
-            llm._client, (self._task(processor, item, n) for n, item in rest), limits
-        )
+        runner = OrderedRunner(llm._client, (self._task(processor, item, n) for n, item in rest))
         with closing(runner.results()) as results:
             for records in results:
                 output.append(records)
@@ -65,8 +63,8 @@ class FileJob:
         output.sync()
 
     def _task(self, processor: RowProcessor, item: Row | BadRow, number: int) -> RowTask[bytes]:
-        opening = self._opening(item, number)
-        task = processor.task(self._source.as_read(item), number)
+        prefix = self._prefix(item, number)
+        task = processor.task(self._source.with_prompt(item), number)
 
         def finish(results: list[Any] | UnpadError) -> bytes:
             record = task.finish(results)
@@ -75,13 +73,13 @@ class FileJob:
                 message = cause["message"] if isinstance(cause, dict) else cause
                 self.first_error = self.first_error or message
             rest = {name: record[name] for name in record if name not in ("id", "custom_id")}
-            return opening + self._format.closing(rest)
+            return prefix + self._format.suffix(rest)
 
-        return RowTask(task.requests, finish, len(opening))
+        return RowTask(task.requests, finish, len(prefix))
 
-    def _opening(self, item: Row | BadRow, number: int) -> bytes:
-        is_request = self._config.is_request(item, self._source.has_requests)
-        return self._format.opening(item, record_head(item, number, is_request))
+    def _prefix(self, item: Row | BadRow, number: int) -> bytes:
+        is_openai = self._config.is_openai(item, self._source.is_openai)
+        return self._format.prefix(item, record_head(item, number, is_openai))
 
 
 @contextmanager
@@ -95,11 +93,11 @@ def open_job(
     encoding: str | None = None,
     overwrite: bool = False,
 ) -> Iterator[FileJob]:
-    """Checks all that can be checked before the model loads, and finds where to resume."""
-    source, out = survey(data, config, encoding), out.expanduser()
+    """Validates the job and finds where to resume, before the model is loaded."""
+    source, out = validate_input(data, config, encoding), out.expanduser()
     if os.path.exists(out) and out.samefile(source.data.path):
         raise OptionError(f"--out is the input itself, {data}; name another file")
-    form = choose_format(out, source, config)
-    identity = identify(model, arguments, source.data.path, encoding, config)
-    with OutputFile(out, form, identity, overwrite) as output:
-        yield FileJob(source, config, form, output, model)
+    out_format = choose_format(out, source, config)
+    job = fingerprint(model, arguments, source.data.path, encoding, config)
+    with OutputFile(out, out_format, job, overwrite) as output:
+        yield FileJob(source, config, out_format, output, model)

@@ -19,8 +19,8 @@ from unpad.state import PrefixKey
 T = TypeVar("T")
 S = TypeVar("S", bound=Sized)
 
-_BYTES_PER_TOKEN = 44  # a Python integer, its at in a list, and its part of a key
-# A row goes ahead of older ones only to save this many tokens, since that delays their results.
+_BYTES_PER_TOKEN = 44  # a Python integer, its pointer in a list, and its bytes in a PrefixKey
+# A row overtakes older ones only if that saves this many tokens of prefill: it delays them.
 _MIN_SAVING = 32
 _TICK_SECONDS = 0.2  # also how soon Ctrl-C is noticed
 
@@ -28,16 +28,16 @@ _TICK_SECONDS = 0.2  # also how soon Ctrl-C is noticed
 @dataclass(frozen=True)
 class QueueLimits:
     in_flight: int = 128
-    ahead_rows: int = 1024
-    ahead_bytes: int = 64 << 20
+    queued_rows: int = 1024
+    queued_bytes: int = 64 << 20
     held_rows: int = 32768
     held_bytes: int = 64 << 20
 
     @classmethod
-    def for_steps_of(cls, step_tokens: int) -> "QueueLimits":
+    def for_step_tokens(cls, step_tokens: int) -> "QueueLimits":
         """Decode takes a quarter of a step, which leaves the rest to prefill and beams."""
         in_flight = min(max(step_tokens // 4, 16), 2048)
-        return cls(in_flight, ahead_rows=max(cls.ahead_rows, 2 * in_flight))
+        return cls(in_flight, queued_rows=max(cls.queued_rows, 2 * in_flight))
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class RowTask(Generic[T]):
 
     requests: Sequence[Request[Any]]
     finish: Callable[[list[Any] | UnpadError], T]  # takes the requests' results, or an error
-    extra_bytes: int = 0  # what it holds beside its prompts
+    extra_bytes: int = 0  # memory that the task holds, besides its prompts
 
 
 class _PrefixQueue(Generic[S]):
-    """Gives the oldest row, unless another shares a longer prefix with the last row given."""
+    """Pops the oldest row, unless another shares a longer prefix with the row popped last."""
 
     def __init__(self) -> None:
         self.rows: OrderedDict[int, tuple[PrefixKey, RowTask[S]]] = OrderedDict()
@@ -79,14 +79,16 @@ class _PrefixQueue(Generic[S]):
 
 
 class OrderedRunner(Generic[S]):
-    def __init__(self, client: Client, tasks: Iterable[RowTask[S]], limits: QueueLimits) -> None:
+    def __init__(
+        self, client: Client, tasks: Iterable[RowTask[S]], limits: QueueLimits | None = None
+    ) -> None:
         self.finished = 0  # rows, including those whose results are still held
-        self._limits = limits
+        self._limits = limits or QueueLimits.for_step_tokens(client.capacity.sizer.step_tokens)
         self._handle = client.submit(list[Request[Any]]())
         self._tasks: Iterator[RowTask[S]] | None = iter(tasks)
         self._read = self._yielded = self._held_bytes = 0
         self._queue: _PrefixQueue[S] = _PrefixQueue()
-        # Each row's request numbers, and the ends that have come.
+        # Each row's request numbers, and the End events received so far.
         self._in_flight: dict[int, tuple[RowTask[S], range, dict[int, End[Any]]]] = {}
         self._row_of: dict[int, int] = {}  # by request number
         self._held: dict[int, S] = {}
@@ -123,7 +125,7 @@ class OrderedRunner(Generic[S]):
         while self._tasks is not None and not self._holds_too_much():
             # Counting from the oldest queued row bounds how often that row can be overtaken.
             span = self._read - next(iter(queue.rows), self._read)
-            if span >= limits.ahead_rows or queue.bytes >= limits.ahead_bytes:
+            if span >= limits.queued_rows or queue.bytes >= limits.queued_bytes:
                 return
             if (task := next(self._tasks, None)) is None:
                 self._tasks = None
@@ -138,7 +140,7 @@ class OrderedRunner(Generic[S]):
         error = end.outcome.error
         if error and (not isinstance(error, UnpadError) or isinstance(error, EngineClosedError)):
             raise error  # not the row's fault, so a later run must try the row again
-        if (index := self._row_of.get(end.index)) is None:  # another of its requests has failed
+        if (index := self._row_of.get(end.index)) is None:  # another of the row's requests failed
             return
         task, numbers, ends = self._in_flight[index]
         ends[end.index] = end

@@ -1,4 +1,4 @@
-"""One pass over the input before any work, for its length and for what would spoil every row."""
+"""Reads the input once before any work, to count its rows and find errors that affect them all."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from unpad.datafiles.rows import plain_name
 from unpad.errors import DataError, OptionError
 from unpad.jobs.config import OPTIONS, PROMPT_FIELDS, JobConfig
 
-MAX_COLUMNS = 16384  # a spreadsheet's
+MAX_COLUMNS = 16384  # Excel's limit
 
 logger = logging.getLogger("unpad")
 
@@ -21,11 +21,11 @@ class Input:
     data: DataFile
     rows: int
     columns: tuple[str, ...]  # of JSON, every key that some row has, up to one past MAX_COLUMNS
-    has_requests: bool  # OpenAI's
+    is_openai: bool  # an OpenAI batch file
     plain_lines: bool  # each line of a text file is a prompt
-    stamp: tuple[int, ...]
+    stamp: tuple[int, ...]  # the file's size and modification time
 
-    def as_read(self, item: Row | BadRow) -> Row | BadRow:
+    def with_prompt(self, item: Row | BadRow) -> Row | BadRow:
         if self.plain_lines and isinstance(item, Row):
             return replace(item, fields={"prompt": item.fields["text"]})
         return item
@@ -41,8 +41,8 @@ class Input:
             raise DataError(f"{self.data.path} was changed while it was being read")
 
 
-def survey(path: os.PathLike[str], recipe: JobConfig, encoding: str | None) -> Input:
-    wanted = recipe.builder.columns if recipe.builder else PROMPT_FIELDS
+def validate_input(path: os.PathLike[str], config: JobConfig, encoding: str | None) -> Input:
+    wanted = config.parsed_template.columns if config.parsed_template else PROMPT_FIELDS
     data = open_data(path, expect=wanted, encoding=encoding)
     stamp, rows, requests = _stamp(data), 0, 0
     columns = dict.fromkeys(data.columns or ())
@@ -53,25 +53,25 @@ def survey(path: os.PathLike[str], recipe: JobConfig, encoding: str | None) -> I
             first_bad = first_bad or item
         elif data.columns is None and len(columns) <= MAX_COLUMNS:
             columns.update(dict.fromkeys(item.fields))
-        requests += isinstance(item, Row) and recipe.is_request(item)
+        requests += isinstance(item, Row) and config.is_openai(item)
     for note in data.notes:
         logger.warning(note)
     if not rows:
         raise DataError(f"{data.path} has no rows")
     if first_bad and not columns:
         raise first_bad.place.error(f"{first_bad.cause}. No other row can be read either")
-    plain_lines = data.format == "text" and recipe.template is None
-    if requests and (recipe.system is not None or recipe.labels is not None):
+    plain_lines = data.format == "text" and config.template is None
+    if requests and (config.system is not None or config.labels is not None):
         raise OptionError(f"{data.path} holds OpenAI requests, which take no --system or --labels")
     if not plain_lines and not requests:
-        _check_columns(data, list(columns), recipe)
+        _check_columns(data, list(columns), config)
     return Input(data, rows, tuple(columns), requests > 0, plain_lines, stamp)
 
 
-def _check_columns(data: DataFile, columns: list[str], recipe: JobConfig) -> None:
+def _check_columns(data: DataFile, columns: list[str], config: JobConfig) -> None:
     names = set(map(plain_name, columns))
-    if recipe.builder:
-        for name in recipe.builder.columns:
+    if config.parsed_template:
+        for name in config.parsed_template.columns:
             if plain_name(name) not in names:
                 close = get_close_matches(name, columns, 1)
                 hint = f"did you mean {{{close[0]}}}?" if close else f"it has {_listed(columns)}"
