@@ -18,7 +18,7 @@ install: $(VENV)/.installed
 test: $(TOOLS)/.installed
 	$(TOOLS)/bin/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(TESTS)
 
-# The kernels under sanitizers and emulation: see docs/processors.md.
+# The kernels under sanitizers and emulation: see docs/contributing/testing.md.
 test-native:
 	$(MAKE) -j1 -C tests/native ci
 

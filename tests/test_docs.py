@@ -11,7 +11,7 @@ import typer
 from unpad.cli.app import COMMANDS, build_app
 
 ROOT = Path(__file__).parents[1]
-MANUAL = sorted(ROOT.glob("docs/*.md"))
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [ROOT / folder / "README.md" for folder in ("", "benchmarks", "examples")] + MANUAL
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -42,6 +42,14 @@ def test_links_and_named_files_exist(page):
     assert [path for path in (*linked, *(ROOT / name for name in named)) if not path.exists()] == []
 
 
+@each_page
+def test_links_to_sections_name_a_heading(page):
+    for name, section in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text()):
+        text = (page.parent / name if name else page).read_text().lower()
+        headings = re.findall(r"^#+ (.+)", text, re.MULTILINE)
+        assert section in [re.sub(r"[^\w -]", "", it).replace(" ", "-") for it in headings], name
+
+
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in MANUAL if f"({page.relative_to(ROOT)})" not in readme] == []

@@ -1,5 +1,5 @@
 # The kernels' and the thread pool's tests without Python. Needs x86-64 Linux with AVX2, and GCC.
-# docs/processors.md describes the targets. ONLY=word runs the tests whose name or ISA contains it.
+# docs/contributing/testing.md describes the targets. ONLY=word selects tests by name or ISA.
 ROOT := $(abspath ../..)
 BUILD ?= $(ROOT)/build/native
 PACKAGES := g++-aarch64-linux-gnu libsimde-dev qemu-user
