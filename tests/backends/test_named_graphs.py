@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from tests.support.devices import GPU
 from tests.support.op_graphs import VOCAB, mamba, random_sources
+from tests.support.reference import reference_outputs
 from unpad.backends.base import SampleParams
-from unpad.backends.torch.reference import reference_outputs
 from unpad.config import EngineConfig
 from unpad.frontend.devices import create_backend
 from unpad.graph import Builder, Graph

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.engines import engine_of
+from tests.support.reference import run_reference
 from tests.support.zoo import ZOO, random_ids, tight_memory, tiny
 from unpad import _native
-from unpad.backends.torch.reference import run_reference
 from unpad.checkpoint import open_checkpoint
 from unpad.graph import passes
 from unpad.machine import INSTRUCTION_SET_VARIABLE

@@ -6,8 +6,8 @@ import torch
 
 from tests.support.gguf_models import write_model
 from tests.support.mtp import NAMES, headed
+from tests.support.reference import run_reference
 from tests.support.zoo import random_ids, tiny
-from unpad.backends.torch.reference import run_reference
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import mtp

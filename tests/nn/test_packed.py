@@ -18,7 +18,7 @@ from tests.support.packed_cases import (
 )
 from unpad import _native
 from unpad.errors import OptionError
-from unpad.nn import ops, packed, reference
+from unpad.nn import ops, packed, packed_reference
 
 each_op = pytest.mark.parametrize("kind", CASES)
 
@@ -159,7 +159,9 @@ def test_bad_offsets_are_refused(kind, edges):
         case.run(**dict.fromkeys(case.starts))
     if len(edges) > 1:
         with pytest.raises(OptionError, match="offsets"):
-            reference.causal_conv(torch.ones(9, 1), torch.ones(1, 2), None, case.offsets, True)
+            packed_reference.causal_conv(
+                torch.ones(9, 1), torch.ones(1, 2), None, case.offsets, True
+            )
 
 
 @each_op
@@ -185,3 +187,7 @@ def test_parameters_can_be_freed_after_a_call():
     weight = torch.ones(4, 2)
     packed.causal_conv(torch.ones(9, 4), weight, None, offsets_of([9]))
     assert weight.untyped_storage().resize_(0).size() == 0
+
+
+def test_the_scans_keep_their_released_names():
+    assert (packed.head_scan, packed.delta_scan) == (packed.mamba2_scan, packed.gated_delta_rule)

@@ -62,7 +62,7 @@ class Bench:
     def reference(self, sequences):
         import torch
 
-        from unpad.backends.torch.reference import run_reference
+        from tests.support.reference import run_reference
 
         torch.set_num_threads(1)  # as for the zoo, so that the oracle repeats its own bits
         weights = {w.name: torch.tensor(source.to_float32()) for w, source in self.sources.items()}

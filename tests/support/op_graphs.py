@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from tests.support.engines import run_step
+from tests.support.reference import run_reference
 from unpad.backends.base import SampleParams
 from unpad.backends.torch.backend import TorchBackend
-from unpad.backends.torch.reference import run_reference
 from unpad.config import EngineConfig
 from unpad.graph import Builder, Weight
 from unpad.models import Model, WeightSource

@@ -11,15 +11,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import unpad
 from tests.support.batch_jobs import write_rows
+from tests.support.reference import run_reference
 from tests.training.setups import CONFIGS, VOCAB_SIZE, config_of, id_rows, run, weights
-from unpad.backends.torch.reference import run_reference
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import UnsupportedError
 from unpad.graph import Builder, Graph, Weight, ops
 from unpad.graph.ir import Op
 from unpad.models import load_model
+from unpad.nn.registry import kernel
 from unpad.ragged import RaggedBatch
-from unpad.training import loss, rules
+from unpad.training import loss
 from unpad.training.batches import Batch
 from unpad.training.init import initial_weights
 from unpad.training.network import Network
@@ -218,7 +219,7 @@ def test_ops_outside_the_tested_architectures_follow_the_reference():
     assert not named["factor"].requires_grad
 
 
-def test_a_new_op_with_a_loss_of_its_own_needs_one_rule(checkpoint, monkeypatch):
+def test_a_new_op_with_a_loss_of_its_own_needs_one_kernel(checkpoint):
     @dataclass(frozen=True)
     class Taxed(Op):
         pass
@@ -226,9 +227,9 @@ def test_a_new_op_with_a_loss_of_its_own_needs_one_rule(checkpoint, monkeypatch)
     def edit(graph):
         return Graph(tuple(replace(n, op=Taxed()) if n.op == ops.Add() else n for n in graph.nodes))
 
-    with pytest.raises(UnsupportedError, match="Taxed cannot be trained"):
+    with pytest.raises(UnsupportedError, match="Taxed has no reference kernel"):
         network_of(checkpoint("mamba"), edit)
-    monkeypatch.setitem(rules.RULES, Taxed, lambda op, w, batch, a, b: (a + b, a.new_tensor(5.0)))
+    kernel(Taxed, "train")(lambda op, ctx, a, b: (a + b, a.new_tensor(5.0)))
     batch = batch_of(id_rows([6]))
     taxed = network_of(checkpoint("mamba"), edit, recompute=True)(batch)
     assert_close(taxed, network_of(checkpoint("mamba"))(batch) + 10)

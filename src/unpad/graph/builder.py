@@ -74,10 +74,10 @@ class Builder:
         weight, bias = g.weight("weight", x.width), g.weight("bias", x.width)
         return g.emit(ops.Norm(weight, eps, x.width, centred=True, bias=bias), x.width, x)
 
-    def activation(self, function: ops.Function, x: Value) -> Value:
+    def activation(self, function: ops.ActivationName, x: Value) -> Value:
         return self.emit(ops.Activation(function), x.width, x)
 
-    def gate(self, function: ops.Function, gate: Value, x: Value) -> Value:
+    def gate(self, function: ops.ActivationName, gate: Value, x: Value) -> Value:
         width = x.width if gate.width == 1 else _same_width(gate, x)
         return self.emit(ops.Gate(function), width, gate, x)
 
@@ -198,7 +198,13 @@ class Builder:
         return self.emit(ops.Route(active, normalise, weight, balance), 2 * active, scores)
 
     def experts(
-        self, name: str, x: Value, routes: Value, count: int, hidden: int, function: ops.Function
+        self,
+        name: str,
+        x: Value,
+        routes: Value,
+        count: int,
+        hidden: int,
+        function: ops.ActivationName,
     ) -> Value:
         g = self.scope(name)
         gate_up = Weight(g._child("gate_up_proj"), (count, 2 * hidden, x.width), stacked=True)

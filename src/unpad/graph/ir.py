@@ -68,6 +68,10 @@ class RecurrentState:
 class Op:
     """What a node computes. Most subclasses are in ops.py."""
 
+    def init(self) -> dict[Weight, float]:
+        """Constants for training from scratch. Other matrices start normal, and vectors at 0."""
+        return {}
+
     def find(self, kind: type[T]) -> Iterator[T]:
         """The weights, caches or states that this op names, those of fused ops included."""
         for field in vars(self).values():

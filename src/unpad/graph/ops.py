@@ -1,4 +1,4 @@
-"""The op vocabulary. backends/torch/reference.py defines what each one computes."""
+"""The op vocabulary. nn/reference.py defines what each one computes."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +7,7 @@ from unpad.graph.ir import Input as Input
 from unpad.graph.ir import KVCache, Op, RecurrentState, Weight
 from unpad.graph.ir import Output as Output
 
-Function = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -40,19 +40,22 @@ class Norm(Op):
     bias: Weight | None = None
     offset: float = 0.0
 
+    def init(self) -> dict[Weight, float]:
+        return {self.weight: 1 - self.offset} if self.weight else {}
+
 
 @dataclass(frozen=True)
 class Activation(Op):
     """(x) -> function(x)."""
 
-    function: Function
+    function: ActivationName
 
 
 @dataclass(frozen=True)
 class Gate(Op):
     """(gate, x) -> function(gate) * x. The gate is as wide as x, or one column for all of it."""
 
-    function: Function
+    function: ActivationName
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,9 @@ class Scale(Op):
 
     factor: float
     weight: Weight | None = None
+
+    def init(self) -> dict[Weight, float]:
+        return {self.weight: 1} if self.weight else {}
 
 
 @dataclass(frozen=True)
@@ -216,6 +222,9 @@ class Route(Op):
     scale: Weight | None = None  # [experts]
     balance: float = 0.0  # in training only: the weight of the load-balancing loss
 
+    def init(self) -> dict[Weight, float]:
+        return {self.scale: 1} if self.scale else {}
+
 
 @dataclass(frozen=True)
 class Experts(Op):
@@ -223,7 +232,7 @@ class Experts(Op):
 
     gate_up: Weight  # [experts, 2 * hidden, width]: each expert's gate rows, then its up rows
     down: Weight  # [experts, width, hidden]
-    function: Function
+    function: ActivationName
 
 
 @dataclass(frozen=True)
@@ -252,12 +261,21 @@ class Projection(Op):
 
     linears: tuple[Linear, ...]
     norm: Norm | None = None
-    function: Function | None = None
+    function: ActivationName | None = None
+    in_place: bool = False  # the result may overwrite the residual
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(linear.weight for linear in self.linears)
 
     @property
     def gated(self) -> bool:
         return self.function is not None and len(self.linears) == 2
 
 
-# These read or write other rows' state, so they need every row of the step.
-SEQUENCE_OPS = (WriteCache, StoreHidden, CausalConv, SelectiveScan, Mamba2Scan, GatedDeltaRule)
+Scan = SelectiveScan | Mamba2Scan | GatedDeltaRule
+
+
+def writes_state(op: Op) -> bool:
+    """Whether later tokens depend on the op, so that it must run on every row of a step."""
+    return isinstance(op, WriteCache | StoreHidden) or any(op.find(RecurrentState))

@@ -28,7 +28,9 @@ def optimise(graphs: Mapping[str, Graph], merge_key: MergeKey) -> dict[str, Grap
 
 def drop_unused(graph: Graph) -> Graph:
     """Removes the nodes that affect no output, logits or state."""
-    needed = _needed_by(graph, (ops.Output, ops.LMHead, *ops.SEQUENCE_OPS))
+    needed = _needed_by(
+        graph, lambda op: isinstance(op, ops.Output | ops.LMHead) or ops.writes_state(op)
+    )
     return Graph(tuple(node for node in graph.nodes if node in needed))
 
 
@@ -49,7 +51,7 @@ def select_rows(graph: Graph) -> Graph:
 
     In a transformer that is all of the last block but its keys and values.
     """
-    on_all_rows = _needed_by(graph, ops.SEQUENCE_OPS)
+    on_all_rows = _needed_by(graph, ops.writes_state)
     narrowed: dict[Value, Value] = {}
     nodes = []
     for node in graph.nodes:
@@ -147,12 +149,12 @@ def fuse_norms(graph: Graph) -> Graph:
     return edit.result()
 
 
-def _needed_by(graph: Graph, roots: tuple[type[Op], ...]) -> set[Node]:
-    """The nodes of these op types, and all that they depend on."""
+def _needed_by(graph: Graph, is_root: Callable[[Op], bool]) -> set[Node]:
+    """The root nodes, and all that they depend on."""
     nodes: set[Node] = set()
     values: set[Value] = set()
     for node in reversed(graph.nodes):
-        if isinstance(node.op, roots) or node.output in values:
+        if is_root(node.op) or node.output in values:
             nodes.add(node)
             values.update(node.inputs)
     return nodes

@@ -12,7 +12,7 @@ Block = Callable[[Builder, Value], Value]
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
-_FUNCTIONS: dict[str, ops.Function] = {
+_FUNCTIONS: dict[str, ops.ActivationName] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -23,7 +23,9 @@ _FUNCTIONS: dict[str, ops.Function] = {
 }
 
 
-def activation_function(c: Config, key: str = "hidden_act", default: str = "silu") -> ops.Function:
+def activation_function(
+    c: Config, key: str = "hidden_act", default: str = "silu"
+) -> ops.ActivationName:
     name = c.get(key, default)
     if not isinstance(name, str) or name not in _FUNCTIONS:
         raise UnsupportedError(f"{key} = {name!r:.80} is not supported")
@@ -151,7 +153,7 @@ class Attention:
 
 
 def gated_mlp(
-    g: Builder, x: Value, width: int, function: ops.Function, *, bias: bool = False
+    g: Builder, x: Value, width: int, function: ops.ActivationName, *, bias: bool = False
 ) -> Value:
     gate = g.linear("gate_proj", x, width, bias=bias)
     up = g.linear("up_proj", x, width, bias=bias)
@@ -159,7 +161,7 @@ def gated_mlp(
 
 
 def joined_mlp(
-    g: Builder, x: Value, width: int, function: ops.Function, names: tuple[str, str]
+    g: Builder, x: Value, width: int, function: ops.ActivationName, names: tuple[str, str]
 ) -> Value:
     """A gated MLP whose gate and up rows are one matrix."""
     gate, up = g.split(g.linear(names[0], x, 2 * width), width, width)

@@ -20,23 +20,23 @@ import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
-from unpad.nn import reference
+from unpad.nn import packed_reference
 
 _CONV = "Tensor x, Tensor weight, Tensor? bias, Tensor offsets, bool silu"
 _SCAN = "Tensor x, Tensor dt, Tensor a, Tensor b, Tensor c, Tensor? skip, Tensor? dt_bias"
 _SELECTIVE_SCAN = (
     f"{_SCAN}, Tensor? gate, Tensor? initial, Tensor offsets, bool softplus, bool keep_state"
 )
-_HEAD_SCAN = (
+_MAMBA2_SCAN = (
     f"{_SCAN}, Tensor? initial, Tensor offsets, int groups, float dt_min, float dt_max, "
     "bool softplus, bool keep_state"
 )
-_DELTA_SCAN = (
+_GATED_DELTA_RULE = (
     "Tensor v, Tensor q, Tensor k, Tensor dt, Tensor a, Tensor beta, Tensor? dt_bias, "
     "Tensor? initial, Tensor offsets, SymInt key_size, bool tiled, bool keep_state"
 )
 _GATED_NORM = "Tensor x, Tensor gate, Tensor weight, SymInt group, float eps"
-# A window of 0 is none. `seed` is an int64 scalar for `plain.dropout_draws`, or None.
+# A window of 0 is none. `seed` is an int64 scalar for `packed_reference.dropout_draws`, or None.
 _ATTENTION = (
     "Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? slopes, Tensor? seed, "
     "SymInt head_size, float scale, SymInt window, float dropout"
@@ -78,8 +78,14 @@ def _recomputing(
     """An op and its backward, which needs nothing but the op's own arguments."""
     outputs = 2 if scan else 1
 
+    def scan_with_states(*arguments: Any) -> tuple[Tensor, Tensor]:
+        y, finals = function(*arguments[:-1])
+        return y, torch.stack(finals) if arguments[-1] else y.new_empty(0)
+
+    body = scan_with_states if scan else function
+
     def forward(*arguments: Any) -> Any:
-        result = reference.evaluate(function, *arguments)
+        result = packed_reference.evaluate(body, *arguments)
         y = (result[0] if scan else result).to(arguments[0].dtype).contiguous()
         return (y, result[1]) if scan else y
 
@@ -107,7 +113,9 @@ def _recomputing(
     backward_op = _operator(
         f"{function.__name__}_backward",
         f"(Tensor dy, {'Tensor? dfinal, ' if scan else ''}{signature}) -> Tensor[]",
-        lambda *arguments: reference.gradients(function, arguments[:outputs], *arguments[outputs:]),
+        lambda *arguments: packed_reference.gradients(
+            body, arguments[:outputs], *arguments[outputs:]
+        ),
         lambda *arguments: [_like(x) for x in arguments[outputs:] if _has_gradient(x)],
     )
 
@@ -123,19 +131,21 @@ def _recomputing(
     return op, backward_op
 
 
-causal_conv, causal_conv_backward = _recomputing(reference.causal_conv, _CONV)
+causal_conv, causal_conv_backward = _recomputing(packed_reference.causal_conv, _CONV)
 selective_scan, selective_scan_backward = _recomputing(
-    reference.selective_scan, _SELECTIVE_SCAN, scan=True
+    packed_reference.selective_scan, _SELECTIVE_SCAN, scan=True
 )
-mamba2_scan, mamba2_scan_backward = _recomputing(reference.mamba2_scan, _HEAD_SCAN, scan=True)
+mamba2_scan, mamba2_scan_backward = _recomputing(
+    packed_reference.mamba2_scan, _MAMBA2_SCAN, scan=True
+)
 gated_delta_rule, gated_delta_rule_backward = _recomputing(
-    reference.gated_delta_rule, _DELTA_SCAN, scan=True
+    packed_reference.gated_delta_rule, _GATED_DELTA_RULE, scan=True
 )
-gated_norm, gated_norm_backward = _recomputing(reference.gated_norm, _GATED_NORM)
+gated_norm, gated_norm_backward = _recomputing(packed_reference.gated_norm, _GATED_NORM)
 
 
 def _attention(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    y, log_sums = reference.evaluate(reference.attention, q, *rest)
+    y, log_sums = packed_reference.evaluate(packed_reference.attention, q, *rest)
     return y.to(q.dtype), log_sums
 
 
@@ -145,7 +155,7 @@ def _fake_attention(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def _attention_backward(dy: Tensor, y: Tensor, log_sums: Tensor, *arguments: Any) -> list[Tensor]:
-    found = reference.evaluate(reference.attention_backward, dy, *arguments)
+    found = packed_reference.evaluate(packed_reference.attention_backward, dy, *arguments)
     return [grad.to(x.dtype) for grad, x in zip(found, arguments[:3], strict=True)]
 
 

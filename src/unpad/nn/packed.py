@@ -242,6 +242,9 @@ def gated_delta_rule(
     return (y, state) if return_state else y
 
 
+head_scan, delta_scan = mamba2_scan, gated_delta_rule  # the released names
+
+
 def gated_norm(
     x: Tensor, gate: Tensor, weight: Tensor, *, group: int | None = None, eps: float = 1e-5
 ) -> Tensor:

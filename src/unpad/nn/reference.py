@@ -1,250 +1,217 @@
-"""The packed ops in plain torch, for devices that have no kernel. `ops.py` gives the shapes.
+"""The definition of each graph op, in plain torch. Every faster kernel is tested against it.
 
-The scans go token by token and their backward keeps every state, so they are slow and large.
+Autograd works through all of it. The sequence ops' arithmetic is in packed_reference.py.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unpad.errors import OptionError
+from unpad.graph import ops
+from unpad.nn import packed_reference
+from unpad.nn.context import Context
+from unpad.nn.registry import kernel
 
-_QUERY_TILE = 128
+ACTIVATIONS: Mapping[ops.ActivationName, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
+}
 
-
-def evaluate(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls one of this file's functions in f32, whatever the dtypes and autocast."""
-    with torch.autocast(arguments[0].device.type, enabled=False):
-        return function(*(x.float() if _is_float(x) else x for x in arguments))
-
-
-def gradients(
-    function: Callable[..., Any], upstream: Sequence[Tensor | None], *arguments: Any
-) -> list[Tensor]:
-    """The gradient of each floating-point argument. Outputs with no upstream are left out."""
-    places = [place for place, x in enumerate(arguments) if _is_float(x)]
-
-    def call(*tensors: Tensor) -> list[Tensor]:
-        given = dict(zip(places, tensors, strict=True))
-        results = evaluate(function, *(given.get(place, x) for place, x in enumerate(arguments)))
-        results = results if isinstance(results, tuple) else (results,)
-        return [y for y, grad in zip(results, upstream, strict=True) if grad is not None]
-
-    pull_back = torch.func.vjp(call, *(arguments[place] for place in places))[1]
-    found = pull_back([grad.float() for grad in upstream if grad is not None])
-    return [grad.clone(memory_format=torch.contiguous_format) for grad in found]
+kernel(ops.Activation, "reference")(lambda op, ctx, x: ACTIVATIONS[op.function](x))
+kernel(ops.Gate, "reference")(lambda op, ctx, gate, x: ACTIVATIONS[op.function](gate) * x)
+kernel(ops.Add, "reference")(lambda op, ctx, a, b: a + b)
+kernel(ops.Slice, "reference")(lambda op, ctx, x: x[:, op.start : op.stop])
+kernel(ops.Concat, "reference")(lambda op, ctx, a, b: torch.cat([a, b], 1))
+kernel(ops.Dropout, "reference")(lambda op, ctx, x: functional.dropout(x, op.rate, ctx.training))
 
 
-def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, silu: bool
+@kernel(ops.Embed, "reference")
+def embed(op: ops.Embed, ctx: Context) -> Tensor:
+    index = ctx.tokens if op.index == "tokens" else ctx.positions
+    return functional.embedding(index, ctx.weight(op.table))
+
+
+@kernel(ops.Linear, "reference")
+def linear(op: ops.Linear, ctx: Context, x: Tensor) -> Tensor:
+    return projection(ops.Projection((op,)), ctx, x)
+
+
+@kernel(ops.Projection, "reference")
+def projection(
+    op: ops.Projection, ctx: Context, x: Tensor, residual: Tensor | None = None
 ) -> Tensor:
-    positions = torch.cat([torch.arange(stop - start) for start, stop in _spans(offsets, x)])
-    positions = positions.to(x.device)[:, None]
-    y = x * weight[:, -1]
-    for lag in range(1, weight.shape[1]):
-        y = y + torch.where(positions >= lag, x.roll(lag, 0), 0) * weight[:, -1 - lag]
-    y = y if bias is None else y + bias
-    return functional.silu(y) if silu else y
+    y = ctx.matrix(*op.weights).matmul(norm(op.norm, ctx, x) if op.norm else x)
+    if (bias := merged_bias(op, ctx, y.dtype)) is not None:
+        y += bias
+    if op.function:
+        first, *second = y.chunk(1 + op.gated, 1)
+        y = ACTIVATIONS[op.function](first)
+        y = y * second[0] if second else y
+    return y if residual is None else y + residual
 
 
-def selective_scan(
-    x: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    skip: Tensor | None,
-    dt_bias: Tensor | None,
-    gate: Tensor | None,
-    initial: Tensor | None,
-    offsets: Tensor,
-    softplus: bool,
-    keep_state: bool,
-) -> tuple[Tensor, Tensor]:
-    step = _step(dt, dt_bias, softplus)[:, None]
-    y, final = _recur(x[:, None], step, a, b[:, None], c[:, None], initial, offsets)
-    y = y if skip is None else y + skip * x
-    y = y if gate is None else y * functional.silu(gate)
-    return y, final if keep_state else x.new_empty(0)
+def merged_bias(op: ops.Projection, ctx: Context, dtype: torch.dtype) -> Tensor | None:
+    def bias_of(linear: ops.Linear) -> Tensor:
+        return ctx.weight(linear.bias) if linear.bias else ctx.floats([0] * linear.weight.outputs)
+
+    if not any(linear.bias for linear in op.linears):
+        return None
+    return ctx.constant(op, lambda: torch.cat([bias_of(it) for it in op.linears]).to(dtype))
 
 
-def mamba2_scan(
-    x: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    skip: Tensor | None,
-    dt_bias: Tensor | None,
-    initial: Tensor | None,
-    offsets: Tensor,
-    groups: int,
-    dt_min: float,
-    dt_max: float,
-    softplus: bool,
-    keep_state: bool,
-) -> tuple[Tensor, Tensor]:
-    size = x.shape[1] // len(a)
-    step = _step(dt, dt_bias, softplus).clamp(dt_min, dt_max).repeat_interleave(size, 1)
-    rate = a.repeat_interleave(size).view(groups, -1, 1)
-    by_group = [torch.unflatten(part, 1, (groups, -1)) for part in (x, step, b, c)]
-    y, final = _recur(by_group[0], by_group[1], rate, by_group[2], by_group[3], initial, offsets)
-    y = y if skip is None else y + skip.repeat_interleave(size) * x
-    return y, final if keep_state else x.new_empty(0)
+@kernel(ops.LMHead, "reference")
+def lm_head(op: ops.LMHead, ctx: Context, x: Tensor) -> Tensor:
+    return soft_cap(ctx.matrix(op.weight).matmul(x).float(), op.cap)
 
 
-def gated_delta_rule(
-    v: Tensor,
-    q: Tensor,
-    k: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    beta: Tensor,
-    dt_bias: Tensor | None,
-    initial: Tensor | None,
-    offsets: Tensor,
-    key_size: int,
-    tiled: bool,
-    keep_state: bool,
-) -> tuple[Tensor, Tensor]:
-    heads, key_heads = torch.arange(len(a), device=v.device), k.shape[1] // key_size
-    served_by = heads % key_heads if tiled else heads // (len(a) // key_heads)
-    q, k = (torch.unflatten(x, 1, (-1, key_size, 1))[:, served_by] for x in (q, k))
-    q, k = (x * torch.rsqrt(x.square().sum(2, keepdim=True) + 1e-6) for x in (q, k))
-    decay, write = torch.exp(a * _step(dt, dt_bias, True))[..., None, None], beta.sigmoid()
-    tokens = list(zip(q, k, torch.unflatten(v, 1, (len(a), 1, -1)), decay, write, strict=True))
-    shape = len(a), key_size, v.shape[1] // len(a)
-    outputs, finals = [v[:0]], []
-    for sequence, (start, stop) in enumerate(_spans(offsets, v)):
-        state = v.new_zeros(shape) if initial is None else initial[sequence].reshape(shape)
-        for q_now, k_now, v_now, decay_now, write_now in tokens[start:stop]:
-            state = decay_now * state
-            error = v_now - (k_now * state).sum(1, keepdim=True)
-            state = state + k_now * (write_now[:, None, None] * error)
-            outputs.append((q_now * state).sum(1).view(1, -1))
-        finals.append(state.flatten(0, 1))
-    y = torch.cat(outputs) * key_size**-0.5
-    return y, torch.stack(finals) if keep_state else v.new_empty(0)
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    return torch.tanh(logits / cap) * cap if cap else logits
 
 
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float) -> Tensor:
-    gated = torch.unflatten(x * functional.silu(gate), 1, (-1, group))
-    return (gated * torch.rsqrt(gated.square().mean(-1, keepdim=True) + eps)).flatten(1) * weight
+@kernel(ops.Norm, "reference")
+def norm(op: ops.Norm, ctx: Context, x: Tensor) -> Tensor:
+    groups: Tensor = x.float().unflatten(-1, (-1, op.group))
+    if op.centred:
+        groups = groups - groups.mean(-1, keepdim=True)
+    groups = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + op.eps)
+    if op.weight:
+        weight = ctx.weight(op.weight).float().view(-1, op.group)
+        groups = groups * (weight + op.offset if op.offset else weight)
+    if op.bias:
+        groups = groups + ctx.weight(op.bias).view(-1, op.group)
+    return groups.flatten(-2).to(x.dtype)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *options: Any) -> list[Tensor]:
-    head_size, window = options[2], options[4]
-    y, log_sums = q.new_empty(q.shape), q.new_empty(len(q), q.shape[1] // head_size)
-    for rows, seen in _tiles(offsets, q, window):
-        y[rows], log_sums[rows] = _attend(q[rows], k[seen], v[seen], rows, seen, *options)
-    return [y, log_sums]
+@kernel(ops.Scale, "reference")
+def scale(op: ops.Scale, ctx: Context, x: Tensor) -> Tensor:
+    weight = ctx.optional(op.weight)
+    return x * (op.factor if weight is None else ctx.constant(op, lambda: op.factor * weight[0]))
 
 
-def attention_backward(
-    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *options: Any
-) -> list[Tensor]:
-    dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
-    for rows, seen in _tiles(offsets, q, options[4]):
-        parts = gradients(
-            _attend, (dy[rows], None), q[rows], k[seen], v[seen], rows, seen, *options
-        )
-        dq[rows] = parts[0]
-        dk[seen] += parts[1]
-        dv[seen] += parts[2]
-    return [dq, dk, dv]
+@kernel(ops.SliceHeads, "reference")
+def slice_heads(op: ops.SliceHeads, ctx: Context, x: Tensor) -> Tensor:
+    return torch.unflatten(x, -1, (-1, op.head_size))[..., op.start : op.stop].flatten(-2)
 
 
-def dropout_draws(seed: Tensor, heads: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
-    """A number in [0, 1) for each head, query row and key row: a hash, so no mask is stored."""
-
-    def mix(bits: Tensor) -> Tensor:
-        bits = bits & 0xFFFFFFFF
-        for factor in (0x21F0AAAD, 0x735A2D97):
-            bits = (bits ^ bits >> 15) * factor & 0xFFFFFFFF
-        return bits ^ bits >> 15
-
-    return (mix(mix(mix(seed + heads) + queries) ^ keys * 0x9E3779B1) >> 8) / (1 << 24)
+@kernel(ops.RotaryAngles, "reference")
+def rotary_angles(op: ops.RotaryAngles, ctx: Context) -> Tensor:
+    angles = ctx.positions[:, None] * ctx.constant(op, lambda: ctx.floats(op.frequencies))
+    both = torch.cat([angles.cos(), angles.sin()], 1)
+    return both if op.scale == 1 else both * op.scale
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    rows: slice,
-    seen: slice,
-    slopes: Tensor | None,
-    seed: Tensor | None,
-    head_size: int,
-    scale: float,
-    window: int,
-    dropout: float,
-) -> tuple[Tensor, Tensor]:
-    k, v = (torch.unflatten(x, 1, (-1, head_size)) for x in (k, v))
-    q = torch.unflatten(q, 1, (k.shape[1], -1, head_size))
-    queries = torch.arange(rows.start, rows.stop, device=q.device)[:, None]
-    keys = torch.arange(seen.start, seen.stop, device=q.device)
-    distance = queries - keys
-    scores = torch.einsum("qgrs,kgs->grqk", q, k).flatten(0, 1) * scale
-    if slopes is not None:
-        scores = scores - slopes[:, None, None] * distance
-    scores = scores.masked_fill((distance < 0) | (distance >= (window or rows.stop)), -torch.inf)
-    shares = scores.softmax(-1)
-    if seed is not None:
-        heads = torch.arange(len(scores), device=q.device)[:, None, None]
-        shares = shares * (dropout_draws(seed, heads, queries, keys) >= dropout) / (1 - dropout)
-    y = torch.einsum("grqk,kgs->qgrs", torch.unflatten(shares, 0, (k.shape[1], -1)), v)
-    return y.flatten(1), scores.logsumexp(-1).T
+@kernel(ops.Rope, "reference")
+def rope(op: ops.Rope, ctx: Context, x: Tensor, angles: Tensor) -> Tensor:
+    return rotate(x.float(), angles, op.head_size).to(x.dtype)
 
 
-def _tiles(offsets: Tensor, x: Tensor, window: int) -> Iterator[tuple[slice, slice]]:
-    """A few queries at a time, with the keys that they see."""
-    for start, stop in _spans(offsets, x):
-        for first in range(start, stop, _QUERY_TILE):
-            last = min(first + _QUERY_TILE, stop)
-            yield (
-                slice(first, last),
-                slice(max(start, first + 1 - window) if window else start, last),
-            )
+def rotate(x: Tensor, angles: Tensor | None, head_size: int) -> Tensor:
+    if angles is None:
+        return x
+    cos, sin = angles[:, None].to(x.dtype).chunk(2, -1)
+    half = cos.shape[-1]
+    low, high, rest = x.unflatten(-1, (-1, head_size)).split([half, half, head_size - 2 * half], -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(-2)
 
 
-def _recur(
-    x: Tensor,
-    step: Tensor,
-    rate: Tensor,
-    b: Tensor,
-    c: Tensor,
-    initial: Tensor | None,
-    offsets: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """x and step are [tokens, groups, channels]; b and c are [tokens, groups, state]."""
-    tokens = list(zip(x, step, b, c, strict=True))
-    shape = (*x.shape[1:], b.shape[2])
-    outputs, finals = [x[:0].flatten(1)], []
-    for sequence, (start, stop) in enumerate(_spans(offsets, x)):
-        state = x.new_zeros(shape) if initial is None else initial[sequence].reshape(shape)
-        for x_now, step_now, b_now, c_now in tokens[start:stop]:
-            decay = torch.exp(step_now[..., None] * rate)
-            state = decay * state + (step_now * x_now)[..., None] * b_now[:, None]
-            outputs.append((state * c_now[:, None]).sum(-1).view(1, -1))
-        finals.append(state.flatten(0, 1))
-    return torch.cat(outputs), torch.stack(finals)
+@kernel(ops.Attend, "reference")
+def attend(op: ops.Attend, ctx: Context, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Whole sequences need no KV cache, so the caller passes the keys and values."""
+    seed = torch.randint(1 << 31, (), device=q.device) if op.dropout and ctx.training else None
+    slopes, causal = alibi_slopes(op, ctx), op.kind == "causal"
+    options = slopes, seed, op.cache.head_size, op.scale, op.cache.window or 0, op.dropout, causal
+    return packed_reference.attention(q, k, v, ctx.offsets, *options)[0]
 
 
-def _step(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
-    dt = dt if bias is None else dt + bias
-    return functional.softplus(dt) if softplus else dt
+def alibi_slopes(op: ops.Attend, ctx: Context) -> Tensor | None:
+    return ctx.constant(op, lambda: ctx.floats(op.alibi_slopes)) if op.alibi_slopes else None
 
 
-def _spans(offsets: Tensor, x: Tensor) -> list[tuple[int, int]]:
-    edges = offsets.tolist()
-    if edges[0] != 0 or edges[-1] != len(x) or edges != sorted(edges):
-        raise OptionError("offsets must rise from 0 to the number of tokens")
-    return list(pairwise(edges))
+@kernel(ops.LoadHidden, "reference")
+def load_hidden(op: ops.LoadHidden, ctx: Context, stored: Tensor) -> Tensor:
+    """As for Attend, the caller passes the rows that StoreHidden was given."""
+    return stored.roll(1, 0).masked_fill((ctx.positions == 0)[:, None], 0)
 
 
-def _is_float(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point()
+@kernel(ops.CausalConv, "reference")
+def causal_conv(op: ops.CausalConv, ctx: Context, x: Tensor) -> Tensor:
+    weight, bias, initial = ctx.weight(op.weight), ctx.optional(op.bias), ctx.read_state(op.state)
+    y, finals = packed_reference.convolve(x.float(), weight[:, 0], bias, initial, ctx.offsets)
+    ctx.write_state(op.state, finals)
+    return functional.silu(y)
+
+
+@kernel(ops.SelectiveScan, "reference")
+def selective_scan(op: ops.SelectiveScan, ctx: Context, *inputs: Tensor) -> Tensor:
+    x, dt, b, c = (value.float() for value in inputs)
+    a, skip, initial = decay_rates(op, ctx), ctx.weight(op.skip), ctx.read_state(op.state)
+    y, finals = packed_reference.selective_scan(
+        x, dt, a, b, c, skip, dt_bias=None, gate=None, initial=initial, offsets=ctx.offsets
+    )
+    ctx.write_state(op.state, finals)
+    return y
+
+
+@kernel(ops.Mamba2Scan, "reference")
+def mamba2_scan(op: ops.Mamba2Scan, ctx: Context, *inputs: Tensor) -> Tensor:
+    x, dt, b, c = (value.float() for value in inputs)
+    a, skip, dt_bias = decay_rates(op, ctx), ctx.weight(op.skip), ctx.weight(op.dt_bias)
+    y, finals = packed_reference.mamba2_scan(
+        x,
+        dt,
+        a,
+        b,
+        c,
+        skip,
+        dt_bias,
+        ctx.read_state(op.state),
+        ctx.offsets,
+        op.groups,
+        *op.dt_limits,
+    )
+    ctx.write_state(op.state, finals)
+    return y
+
+
+@kernel(ops.GatedDeltaRule, "reference")
+def gated_delta_rule(op: ops.GatedDeltaRule, ctx: Context, *inputs: Tensor) -> Tensor:
+    q, k, v, dt, beta = (value.float() for value in inputs)
+    a, dt_bias, initial = decay_rates(op, ctx), ctx.weight(op.dt_bias), ctx.read_state(op.state)
+    y, finals = packed_reference.gated_delta_rule(
+        v, q, k, dt, a, beta, dt_bias, initial, ctx.offsets, op.state.shape[1], op.tiled
+    )
+    ctx.write_state(op.state, finals)
+    return y
+
+
+def decay_rates(op: ops.Scan, ctx: Context) -> Tensor:
+    return ctx.constant(op, lambda: -ctx.weight(op.a_log).float().exp())
+
+
+@kernel(ops.Route, "reference")
+def route(op: ops.Route, ctx: Context, scores: Tensor) -> Tensor:
+    scores = scores.float()
+    ids = scores.argsort(dim=-1, descending=True, stable=True)[:, : op.active]
+    gates = scores.gather(1, ids).softmax(1) if op.normalise else scores.softmax(1).gather(1, ids)
+    return torch.cat([ids.float(), gates * ctx.weight(op.scale)[ids] if op.scale else gates], 1)
+
+
+@kernel(ops.Experts, "reference")
+def experts(op: ops.Experts, ctx: Context, x: Tensor, routes: Tensor) -> Tensor:
+    """Groups the rows by expert. No row is dropped or padded."""
+    ids, gates = routes.chunk(2, 1)
+    chosen = ids.flatten().long()
+    order, counts = chosen.argsort(stable=True), chosen.bincount(minlength=op.down.shape[0])
+    groups, outputs = x[order // ids.shape[1]].split(counts.tolist()), []
+    for rows, gate_up, down in zip(groups, *map(ctx.experts, (op.gate_up, op.down)), strict=True):
+        if rows.shape[0]:
+            gate, up = gate_up.matmul(rows).chunk(2, 1)
+            outputs.append(down.matmul(ACTIVATIONS[op.function](gate) * up))
+    by_row = torch.cat(outputs)[order.argsort()].view(*ids.shape, -1)
+    return (by_row * gates[..., None]).sum(1)

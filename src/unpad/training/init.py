@@ -17,7 +17,7 @@ _MAMBAS = ("mamba", "mamba2")
 
 
 def generator_for(seed: int, name: str) -> torch.Generator:
-    """A stream for each name, so that nothing depends on the order of drawing."""
+    """Each name has its own random stream, so weights may be drawn in any order."""
     digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest[:7]))
 
@@ -27,14 +27,15 @@ def initial_weights(
 ) -> Callable[[Weight], Tensor]:
     config, producers = Config(settings), graph.producers()
     mamba = config.get("model_type") in _MAMBAS
-    spread = config.number("initializer_range", 0.1 if mamba else 0.02)
+    std = config.number("initializer_range", 0.1 if mamba else 0.02)
     fills = {
-        weight: _normal(spread) if len(weight.shape) > 1 else _constant(0)
+        weight: _normal(std) if len(weight.shape) > 1 else _constant(0)
         for weight in graph.find(Weight)
     }
     for node in graph.nodes:
-        fills.update(_special(node, producers, config))
-    fills.update(_residual(graph, config, spread))
+        fills.update({weight: _constant(value) for weight, value in node.op.init().items()})
+        fills.update(_recurrent(node, producers, config))
+    fills.update(_residual(graph, config, std))
 
     def draw(weight: Weight) -> Tensor:
         tensor = torch.empty(weight.shape)
@@ -44,23 +45,19 @@ def initial_weights(
     return draw
 
 
-def _special(
+def _recurrent(
     node: Node, producers: Mapping[Value, Node], c: Config
 ) -> Iterator[tuple[Weight, Fill]]:
-    """The weights of an op that are neither a normal matrix nor a zero vector."""
+    """The recurrent ops' weights, whose distributions depend on the family and its config."""
     mamba = c.get("model_type") in _MAMBAS
     match op := node.op:
-        case ops.Norm(weight=Weight() as weight):
-            yield weight, _constant(1 - op.offset)
-        case ops.Scale(weight=Weight() as weight) | ops.Route(scale=Weight() as weight):
-            yield weight, _constant(1)
         case ops.GatedDeltaRule():
             yield from ((op.a_log, _log_of_uniform), (op.dt_bias, _constant(1)))
         case ops.CausalConv() if mamba:
             yield op.weight, _uniform(op.weight.shape[-1] ** -0.5)
         case ops.Mamba2Scan():
             yield from ((op.a_log, _log_ramp), (op.skip, _constant(1)))
-            yield op.dt_bias, _steps(c) if mamba else _constant(1)
+            yield op.dt_bias, _dt_bias(c) if mamba else _constant(1)
         case ops.SelectiveScan():
             yield from ((op.a_log, _log_ramp), (op.skip, _constant(1)))
             projection = producers[node.inputs[1]].op
@@ -68,11 +65,11 @@ def _special(
                 bound = projection.weight.inputs**-0.5 * c.number("time_step_scale", 1.0)
                 constant = c.get("time_step_init_scheme") == "constant"
                 yield projection.weight, _constant(bound) if constant else _uniform(bound)
-                yield projection.bias, _steps(c)
+                yield projection.bias, _dt_bias(c)
 
 
-def _residual(graph: Graph, c: Config, spread: float) -> dict[Weight, Fill]:
-    """Two families treat the projections that write to the residual stream apart."""
+def _residual(graph: Graph, c: Config, std: float) -> dict[Weight, Fill]:
+    """GPT-2 and Mamba scale down the projections that write to the residual stream."""
     producers = graph.producers()
     weights = []
     for node in graph.nodes:
@@ -83,7 +80,7 @@ def _residual(graph: Graph, c: Config, spread: float) -> dict[Weight, Fill]:
             if isinstance(source.op, ops.Linear):
                 weights.append(source.op.weight)
     if c.get("model_type") == "gpt2":
-        return dict.fromkeys(weights, _normal(spread / math.sqrt(len(weights))))
+        return dict.fromkeys(weights, _normal(std / math.sqrt(len(weights))))
     if c.get("model_type") in _MAMBAS:
         depth = len(weights) if c.flag("rescale_prenorm_residual", False) else 1
         return {weight: _uniform((weight.inputs * depth) ** -0.5) for weight in weights}
@@ -94,8 +91,8 @@ def _constant(value: float) -> Fill:
     return lambda tensor, generator: tensor.fill_(value)
 
 
-def _normal(spread: float) -> Fill:
-    return lambda tensor, generator: tensor.normal_(0, spread, generator=generator)
+def _normal(std: float) -> Fill:
+    return lambda tensor, generator: tensor.normal_(0, std, generator=generator)
 
 
 def _uniform(bound: float) -> Fill:
@@ -110,7 +107,7 @@ def _log_of_uniform(tensor: Tensor, generator: torch.Generator) -> None:
     tensor.uniform_(0.01, 16, generator=generator).log_()
 
 
-def _steps(c: Config) -> Fill:
+def _dt_bias(c: Config) -> Fill:
     """Biases whose softplus is log-uniform between the config's least and greatest time step."""
     low, high = sorted((c.number("time_step_min", 0.001), c.number("time_step_max", 0.1)))
     floor = c.number("time_step_floor", 1e-4, zero=True)

@@ -1,9 +1,11 @@
-"""The head and its cross-entropy, a few rows at a time."""
+"""The losses: the LM head's cross-entropy, a few rows at a time, and the routers' balance."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from unpad.training.batches import Batch
 
 # Logits held at once. A GPU needs larger pieces to be kept busy.
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 26}
@@ -20,6 +22,21 @@ def cross_entropy_sum(
             x, weight, targets, cap, dtype, torch.is_grad_enabled()
         )
     return loss
+
+
+def load_balancing_loss(scores: Tensor, ids: Tensor, batch: Batch) -> Tensor:
+    """The Switch Transformer's loss for each sequence, times the sequence's targets, summed.
+
+    Taken over a whole micro-batch, it would depend on which sequences were packed together.
+    """
+    sequence = (batch.positions == 0).cumsum(0) - 1
+    lengths = batch.offsets.diff().to(scores.device)
+    probs = scores.float().softmax(1)
+    chosen = torch.zeros_like(probs).scatter_(1, ids, 1.0)
+    empty = probs.new_zeros(len(lengths), scores.shape[1])
+    overlap = empty.index_add(0, sequence, chosen) * empty.index_add(0, sequence, probs)
+    targets = sequence[batch.output_rows].bincount(minlength=len(lengths))
+    return scores.shape[1] * (overlap.sum(1) * targets / lengths.float().square()).sum()
 
 
 class _CrossEntropy(torch.autograd.Function):

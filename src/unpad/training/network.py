@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from unpad.errors import UnsupportedError
 from unpad.graph import Graph, Weight, ops
+from unpad.nn.registry import find_kernel
 from unpad.training.batches import Batch
 from unpad.training.init import generator_for
+from unpad.training.kernels import TrainContext
 from unpad.training.passes import Call, lower
-from unpad.training.rules import RULES
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,6 @@ class Scope(nn.Module):
         tensor: Tensor = getattr(self, _leaf(weight))
         return tensor
 
-    def optional(self, weight: Weight | None) -> Tensor | None:
-        return self.tensor(weight) if weight else None
-
     def adapter(self, weight: Weight) -> tuple[Tensor, Tensor, float] | None:
         if not self._lora_scale:
             return None
@@ -73,10 +70,12 @@ class Scope(nn.Module):
         visit = self._visits[number]
         values = dict(zip(visit.inputs, inputs, strict=True))
         losses: list[Tensor] = []
+        layout = batch.tokens, batch.positions, batch.offsets
+        ctx = TrainContext(self.tensor, *layout, self.training, batch, self.adapter)
         for step, spent in zip(visit.steps, visit.spent, strict=True):
             arguments = [values[key] for key in step.inputs]
             if isinstance(step, Call):
-                results = RULES[type(step.op)](step.op, self, batch, *arguments)
+                results = find_kernel(step.op, "train")(step.op, ctx, *arguments)
                 results = results if isinstance(results, tuple) else (results,)
             else:
                 child = getattr(self, step.name)
@@ -106,8 +105,7 @@ class Network(Scope):
         super().__init__()
         calls = lower(graph)
         for call in calls:
-            if type(call.op) not in RULES:
-                raise UnsupportedError(f"{call.scope}: {type(call.op).__name__} cannot be trained")
+            find_kernel(call.op, "train")  # raises before any weight is read
         self._lora = lora
         self._has_mtp = any(isinstance(call.op, ops.StoreHidden) for call in calls)
         self._blocks: list[Scope] = []

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from unpad.graph import Graph, Node, ops
+from unpad.graph import Graph, Node, Weight, ops
 from unpad.graph.ir import Op
 
 
@@ -27,9 +27,11 @@ class Split(Op):
 
 @dataclass(frozen=True)
 class GatedNorm(Op):
-    """(gate, x) -> norm(silu(gate) * x)."""
+    """(gate, x) -> the RMS norm of silu(gate) * x."""
 
-    norm: ops.Norm
+    weight: Weight
+    group: int
+    eps: float
 
 
 def lower(graph: Graph) -> list[Call]:
@@ -87,7 +89,8 @@ def _fuse_gates(graph: Graph, calls: dict[Node, Call]) -> None:
             calls[node] = Call(source.op, (*source.inputs, gate), (node.output,), source.scope)
             del calls[source]
         elif len(readers) == 1 and isinstance(norm := readers[0].op, ops.Norm):
-            whole = norm.weight is not None and norm.weight.shape == (x.width,)
-            if whole and not (norm.centred or norm.bias or norm.offset):
-                calls[readers[0]] = replace(calls[readers[0]], op=GatedNorm(norm), inputs=(gate, x))
+            plain = not (norm.centred or norm.bias or norm.offset)
+            if plain and norm.weight and norm.weight.shape == (x.width,):
+                fused = GatedNorm(norm.weight, norm.group, norm.eps)
+                calls[readers[0]] = replace(calls[readers[0]], op=fused, inputs=(gate, x))
                 del calls[node]

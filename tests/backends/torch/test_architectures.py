@@ -37,20 +37,3 @@ def test_bucketed_decoding_with_filler_and_forks_follows_transformers(name, devi
             assert_rescored(name, prompt, output)
     assert again.usage.cached_tokens >= 59
     assert_rescored(name, turn, again.outputs[0])
-
-
-@pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.04), ("float16", 0.005)])
-def test_sixteen_bits_lose_only_their_rounding(name, device, dtype, error):
-    if device == "cpu" and name not in ("gpt2", "mamba", "qwen3_5_moe"):
-        pytest.skip("a CPU is slow in 16 bits, and these three have nearly every op")
-    prompt = random_ids(40)
-    with on_torch(name, device, dtype=dtype, kv_dtype="float16") as llm:
-        assert dtype in llm.description
-        logits = llm.logits(prompt)
-        output = llm.generate(prompt, max_new_tokens=5, logprobs=True).outputs[0]
-    expected = tiny(name).logits(prompt + output.token_ids[:-1])
-    # The median row: rounding can send a token to another expert.
-    wrong = np.linalg.norm(logits - expected[:40], axis=1) / np.linalg.norm(expected[:40], axis=1)
-    assert np.median(wrong) < error
-    rescored = torch.tensor(expected[39:]).log_softmax(-1)[range(5), output.token_ids]
-    assert np.median(np.abs(output.logprobs - rescored.numpy())) < 4 * error

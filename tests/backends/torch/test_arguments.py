@@ -92,7 +92,7 @@ def test_an_unsuitable_gpu_is_refused_before_loading(
     answers |= dict(get_device_name="T4", mem_get_info=(100 << 20, 16 << 30))
     for name, answer in (answers | dict(memory_reserved=0, memory_allocated=0)).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    monkeypatch.delattr(Weights, "matrix")
+    monkeypatch.delattr(Weights, "load")
     with pytest.raises(error, match=message):
         tiny("llama").llm(device="cuda", **arguments)
 
@@ -116,12 +116,13 @@ def test_auto_takes_the_gpu_and_refuses_what_it_lacks():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mamba"])
 def test_the_plan_counts_the_matrices_and_pools_that_are_held(name, device, monkeypatch):
-    held, matrix = {}, Weights.matrix
+    held, load = {}, Weights.load
 
-    def recorded(weights, *wanted):
-        return held.setdefault(wanted, matrix(weights, *wanted))
+    def recorded(weights, op):
+        load(weights, op)
+        held.update(weights.matrices)
 
-    monkeypatch.setattr(Weights, "matrix", recorded)
+    monkeypatch.setattr(Weights, "load", recorded)
     with on_torch(name, device, dtype="bfloat16") as llm:
         pools = backend_of(llm).runner.pools
         tensors = [*pools.states.values(), *(block for group in pools.blocks for block in group)]
@@ -151,7 +152,7 @@ def test_70b_on_eight_gpus_can_be_planned_without_one(tmp_path, monkeypatch, cap
 
 
 def test_bench_loads_the_model_again_for_the_unbucketed_baseline(monkeypatch, capfd):
-    unbucketed, tensors, load, matrix = [], [], Rank.load, Weights.matrix
+    unbucketed, tensors, load, matrix = [], [], Rank.load, Weights._dense
 
     def recorded_matrix(weights, *wanted):
         tensors.append(weakref.ref(found := matrix(weights, *wanted)))
@@ -164,7 +165,7 @@ def test_bench_loads_the_model_again_for_the_unbucketed_baseline(monkeypatch, ca
         tensors.append(weakref.ref(runner.pools.blocks[0][0]))
         return runner
 
-    monkeypatch.setattr(Weights, "matrix", recorded_matrix)
+    monkeypatch.setattr(Weights, "_dense", recorded_matrix)
     monkeypatch.setattr(Rank, "load", load_alone)
     flags = "--random-weights --baseline --max-input-tokens 8 --max-new-tokens 4 --warmup 0"
     flags += " --n-iterations 1 --bucket-size 4 --device cpu --threads 1"

@@ -39,9 +39,11 @@ def watch(name, rows):
         runner = backend_of(llm).runner
         bucket = Bucket(rows, 128)
         with runner.device.active():
-            runner.cuda_graphs["main"]._upload(bucket, RaggedBatch.of([]), None)
+            graphs = runner.cuda_graphs["main"]
+            graphs._upload(bucket, RaggedBatch.of([]), None)
+            graphs._compute(graphs._step(bucket))  # as before every capture
             with Uncapturable() as seen:
-                runner.cuda_graphs["main"]._compute(runner.cuda_graphs["main"]._step(bucket))
+                graphs._compute(graphs._step(bucket))
     assert seen.calls
     return seen.found
 

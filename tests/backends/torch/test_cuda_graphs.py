@@ -6,7 +6,7 @@ import torch
 
 from tests.support.devices import DEVICES, backend_of, needs_gpu, on_torch
 from tests.support.zoo import random_ids, tight_memory, tiny
-from unpad.backends.torch import plain
+from unpad.backends.torch import paged
 from unpad.backends.torch.cuda_graphs import Bucket, row_bucket
 
 each_device = pytest.mark.parametrize("device", DEVICES)
@@ -88,11 +88,11 @@ def test_the_unbucketed_baseline_gives_the_same_tokens(device):
 
 
 def test_the_baseline_reads_each_rows_whole_reservation_page_by_page(monkeypatch):
-    prompt, read, gather = random_ids(40), [], plain._gather
+    prompt, read, gather = random_ids(40), [], paged._gather
     with on_torch("llama", context=320, prefix_cache=False) as llm:
         expected = llm.generate(prompt, max_new_tokens=3).token_ids
-    monkeypatch.setattr(plain, "_GATHERED_FLOATS", 1)
-    monkeypatch.setattr(plain, "_gather", lambda *at: read.append(int(at[1])) or gather(*at))
+    monkeypatch.setattr(paged, "_BLOCK_FLOATS", 1)
+    monkeypatch.setattr(paged, "_gather", lambda *at: read.extend(at[1].tolist()) or gather(*at))
     for unbucketed, enough in ((False, range(2, 5)), (True, range(10, 13))):
         with on_torch("llama", context=320, unbucketed=unbucketed) as llm:
             read.clear()

@@ -12,19 +12,6 @@ from tests.support.devices import GPU, needs_gpu
 from tests.support.drafts import check_rollback
 from tests.support.op_graphs import LARGE, SMALL, model_of, run_steps
 from tests.support.zoo import variant
-from unpad.backends.torch import rank
-
-
-@pytest.fixture
-def triton_device(monkeypatch):
-    """The options that run Triton's kernels."""
-    pytest.importorskip("triton")
-    if GPU:
-        return {"gpu": 0}
-    from unpad.backends.torch.kernels import TritonKernels
-
-    monkeypatch.setattr(rank, "choose_kernels", lambda device: TritonKernels(processors=4))
-    return {}
 
 
 @pytest.mark.parametrize("name", SMALL)

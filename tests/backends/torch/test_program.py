@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tests.support.op_graphs import random_sources
+from tests.support.reference import reference_outputs
 from unpad.backends.torch.device import Device
 from unpad.backends.torch.pools import Pools
 from unpad.backends.torch.program import Program
 from unpad.backends.torch.rank import choose_kernels
-from unpad.backends.torch.reference import reference_outputs
 from unpad.backends.torch.steps import ragged_step
 from unpad.backends.torch.weights import Weights
 from unpad.graph import Builder, Graph, Node, ops

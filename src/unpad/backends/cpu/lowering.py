@@ -18,6 +18,7 @@ from unpad.backends.cpu.experts import in_whole_panels
 from unpad.backends.cpu.matrices import Matrices, MergedWeight, choose_formats
 from unpad.backends.cpu.state_layout import StateLayout, whole_groups
 from unpad.config import EngineConfig
+from unpad.errors import UnsupportedError
 from unpad.graph import Graph, Node, Rows, Value, Weight, ops, passes
 from unpad.graph.arena import Buffer, aligned, lay_out
 from unpad.models import Model
@@ -169,7 +170,9 @@ class Lowering:
                 return partial(self._mamba2_scan, op)
             case ops.GatedDeltaRule():
                 return partial(self._gated_delta_rule, op)
-        raise NotImplementedError(f"the native back end has no {type(op).__name__}")
+        raise UnsupportedError(
+            f'the native back end has no kernel for {type(op).__name__}; use backend="torch"'
+        )
 
     def _merge(self, *weights: Weight, gated: bool = False) -> MergedWeight:
         merged = MergedWeight(weights, self._formats[weights[0]], gated)
@@ -286,5 +289,5 @@ def _concat(out: _Location, left_width: int, program: Any, left: Any, right: Any
     program.add_elementwise(right, out.view(left_width, out.value.width - left_width))
 
 
-def _function(name: ops.Function | None) -> Any:
+def _function(name: ops.ActivationName | None) -> Any:
     return _native.Function[name or "identity"]

@@ -43,7 +43,7 @@ class StateLayout:
         owners = {state: node.op for node in graph.nodes for state in node.op.find(RecurrentState)}
         for state, op in owners.items():
             self.states[state] = self.slot_bytes
-            *heads, channels, size = state.shape
+            *heads, channels, size = state.shape if len(state.shape) > 1 else (1, *state.shape)
             if isinstance(op, ops.GatedDeltaRule):  # its channels are the values' columns
                 channels, size = size, channels
             if not isinstance(op, ops.CausalConv):

@@ -1,51 +1,45 @@
-"""Binds each node of a graph to a kernel and its weights, and runs them in order."""
+"""Loads the weights of a graph, finds each node's kernel, and runs the nodes in order."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from unpad.backends.torch import reference
-from unpad.backends.torch.plain import ReferenceKernels
-from unpad.backends.torch.pools import Pages, Pools
+from unpad.backends.torch.context import Collective, StepContext
+from unpad.backends.torch.paged import ReferenceKernels
+from unpad.backends.torch.pools import Pools
 from unpad.backends.torch.steps import Step
-from unpad.backends.torch.weights import Weights
-from unpad.errors import UnsupportedError
+from unpad.backends.torch.weights import Weights, matrices_of
 from unpad.graph import Graph, Node, RecurrentState, Rows, Value, Weight, ops
 from unpad.graph.arena import Buffer, lay_out
+from unpad.graph.ir import Op
 from unpad.graph.sharding import AllReduce, ShardedEmbed
-from unpad.ragged import PAGE_TOKENS
-
-# Called with the step, then the node's inputs.
-Call = Callable[..., Tensor | None]
+from unpad.nn.context import DenseMatrix
+from unpad.nn.reference import soft_cap
+from unpad.nn.registry import Kernel, find_kernel, kernel
 
 HEAD_INPUT = "lm_head.input"  # among a program's outputs: what `Program.logits` takes
 
-# These may return their input's own memory.
-_VIEWS = (ops.Input, ops.Slice, ops.SliceHeads, ops.SelectRows)
-_PLAIN = ReferenceKernels()
-_SCANS = (ops.SelectiveScan, ops.Mamba2Scan, ops.GatedDeltaRule)
-
-
-class Collective(Protocol):
-    def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over all ranks, in place."""
+_FLOAT32_OUTPUTS = (ops.RotaryAngles, ops.Route)  # every other output has the model's dtype
+# No other live value shares memory with these ops' outputs. Any other op may return a view.
+_NEVER_VIEWS = (ops.Embed, ops.Projection, ops.Norm, ops.Add, ops.Scale, ops.Gate, AllReduce)
 
 
 @dataclass(frozen=True)
 class _Instruction:
-    call: Call
+    kernel: Kernel
+    op: Op
     inputs: tuple[Value, ...]
     output: Value | None
-    dead: tuple[Value, ...]  # nothing later reads these
+    rows: Rows
+    dead: set[Value]  # no later instruction reads these
+    recurrent: bool
 
 
 class Program:
-    """Runs all of a graph but its head, which takes a few rows at a time."""
+    """Runs all of a graph but its LM head, which `logits` applies to a few rows at a time."""
 
     def __init__(
         self,
@@ -56,210 +50,125 @@ class Program:
         ranks: Collective | None,
         device: torch.device,
     ) -> None:
-        self._weights, self._pools, self._kernels = weights, pools, kernels
-        self._ranks, self._device = ranks, device
+        self._weights, self._pools, self._kernels, self._ranks = weights, pools, kernels, ranks
         self._consumers, self._producers = graph.consumers(), graph.producers()
-        self._ring: dict[Call, list[Tensor]] = {}  # each recurrent op's kept inputs
+        self._device = device
+        self._constants: dict[int, Any] = {}
+        self._replay_buffer: dict[int, list[Tensor]] = {}  # inputs, by instruction number
         self._outputs: dict[str, Value] = {}
         body = []
         for node in graph.nodes:
+            weights.load(node.op)
             if isinstance(node.op, ops.LMHead):
-                self._head, self._head_matrix = node.op, weights.matrix(node.op.weight)
-                self._outputs[HEAD_INPUT] = node.inputs[0]
+                self._head, self._outputs[HEAD_INPUT] = node.op, node.inputs[0]
             elif isinstance(node.op, ops.Output):
                 self._outputs[node.op.name] = node.inputs[0]
             else:
                 body.append(node)
-        self._returned = set(self._outputs.values())
-        self._instructions = [
-            _Instruction(
-                self._bind_recurrent(node)
-                if any(node.op.find(RecurrentState))
-                else self._bind(node),
-                node.inputs,
-                node.output,
-                tuple({v for v in node.inputs if self._consumers[v][-1] is node} - self._returned),
-            )
-            for node in body
-        ]
-        # A step with no outputs ends where only they are left.
-        self._without_outputs = [
-            instruction
-            for instruction in self._instructions
-            if instruction.output is None or instruction.output.rows is Rows.TOKENS
-        ]
+        self._instructions = [self._instruction(node) for node in body]
 
     def run(self, step: Step) -> dict[str, Tensor]:
         """The output rows of each named output, and of HEAD_INPUT, in the model's dtype."""
-        values: dict[Value | None, Tensor | None] = {}
-        wanted = step.output_rows is None or len(step.output_rows)
-        for it in self._instructions if wanted else self._without_outputs:
-            values[it.output] = it.call(step, *[values[value] for value in it.inputs])
+        dtype, values = self._weights.dtype, dict[Value | None, Tensor]()
+        has_outputs = step.output_rows is None or len(step.output_rows)
+        contexts = {rows: self._context(step, rows) for rows in Rows}
+        for number, it in enumerate(self._instructions):
+            if it.rows is Rows.OUTPUTS and not has_outputs:
+                continue
+            inputs = [values[value] for value in it.inputs]
+            if it.recurrent and step.replay_rows is not None:
+                self._replay_buffer[number] = [x.index_select(0, step.replay_rows) for x in inputs]
+            y = it.kernel(it.op, contexts[it.rows], *inputs)
+            if it.output:  # the Triton kernels need adjacent columns
+                y = y if y.dtype is dtype or isinstance(it.op, _FLOAT32_OUTPUTS) else y.to(dtype)
+                values[it.output] = y if y.stride(1) == 1 else y.contiguous()
             for value in it.dead:
                 del values[value]
         outputs = {}
         for name, value in self._outputs.items():
-            x = values.get(value)
-            if x is None:
-                x = step.tokens.new_empty((0, value.width), dtype=self._weights.dtype)
+            x = (
+                values[value]
+                if has_outputs
+                else torch.empty(0, value.width, dtype=dtype, device=self._device)
+            )
             outputs[name] = x if value.rows is Rows.OUTPUTS else _select(step, x)
         return outputs
 
     def logits(self, x: Tensor) -> Tensor:
-        return reference.cap_logits(self._head, self._kernels.logits(x, self._head_matrix))
+        """In float32."""
+        matrix = self._weights.matrices[self._head.weight,]
+        if isinstance(matrix, DenseMatrix) and x.is_cuda and x.dtype is not torch.float32:
+            return soft_cap(torch.mm(x, matrix.weight.T, out_dtype=torch.float32), self._head.cap)
+        return soft_cap(matrix.matmul(x).float(), self._head.cap)
 
     def replay(self, step: Step) -> None:
-        for call, inputs in self._ring.items():
-            call(step, *[x.index_select(0, step.tokens) for x in inputs])
+        """Reruns the recurrent ops. `step.tokens` holds row numbers in the replay buffer."""
+        ctx = self._context(step, Rows.TOKENS)
+        for number, inputs in self._replay_buffer.items():
+            it = self._instructions[number]
+            it.kernel(it.op, ctx, *[x.index_select(0, step.tokens) for x in inputs])
 
-    def _bind_recurrent(self, node: Node) -> Call:
-        call, ring = self._bind(node), self._ring
+    def _context(self, step: Step, rows: Rows) -> StepContext:
+        tokens = step.tokens if rows is Rows.TOKENS else _select(step, step.tokens)
+        positions = step.rows[rows].positions if step.rows else tokens[:0]  # a replay has none
+        return StepContext(
+            *(
+                self._weights.tensors.__getitem__,
+                tokens,
+                positions,
+                step.offsets,
+                False,
+                step,
+                rows,
+            ),
+            *(self._weights, self._pools, self._ranks, self._kernels.processors, self._constants),
+        )
 
-        def keeping_inputs(step: Step, *inputs: Tensor) -> Tensor | None:
-            if step.replay_rows is not None:
-                ring[call] = [x.index_select(0, step.replay_rows) for x in inputs]
-            return call(step, *inputs)
-
-        return keeping_inputs
-
-    def _bind(self, node: Node) -> Call:
-        k, weights = self._kernels, self._weights
-        rows = node.output.rows if node.output else Rows.TOKENS
-        match op := node.op:
-            case ops.Input() if rows is Rows.TOKENS:
-                return lambda step: step.inputs[op.name].to(weights.dtype)
-            case ops.Input():
-                return lambda step: _select(step, step.inputs[op.name]).to(weights.dtype)
-            case ops.Embed():
-                return self._embed(op, rows)
-            case ops.Projection():
-                loaded, reuse = weights.projection(op), self._may_overwrite(node)
-                return lambda step, x, residual=None: k.project(loaded, x, residual, reuse)
-            case ops.Norm():
-                norm = weights.norm(op, node.inputs[0].width)
-                return lambda step, x: k.norm(x, norm)
-            case ops.Activation() | ops.Gate():
-                return lambda step, *inputs: k.activate(op.function, *inputs)
-            case ops.Add():
-                return lambda step, a, b: a + b
-            case ops.Scale():
-                factor = op.factor * (float(weights.floats(op.weight)) if op.weight else 1)
-                return lambda step, x: x * factor
-            case ops.Slice():
-                return lambda step, x: x[:, op.start : op.stop]
-            case ops.SliceHeads():
-                return lambda step, x: reference.slice_heads(op, x).contiguous()
-            case ops.Concat():
-                return lambda step, a, b: torch.cat([a, b], 1)
-            case ops.StoreHidden():
-                pages, half = self._pools.caches[op.cache], node.inputs[0].width // 2
-                return lambda step, x: k.write_cache(step, pages, x[:, :half], x[:, half:], None)
-            case ops.LoadHidden():
-                pages, dtype = self._pools.caches[op.cache], weights.dtype
-                return lambda step: _load_hidden(step, rows, pages).to(dtype)
-            case ops.SelectRows():
-                return lambda step, x: _select(step, x)
-            case ops.RotaryAngles():
-                return self._rotary_angles(op, rows)
-            case ops.Rope():
-                return lambda step, x, by: reference.rope(x.float(), by, op.head_size).to(x.dtype)
-            case ops.WriteCache():
-                pages = self._pools.caches[op.cache]
-                return lambda step, keys, values, angles=None: k.write_cache(
-                    step, pages, keys, values, angles
-                )
-            case ops.Attend():
-                pages = self._pools.caches[op.cache]
-                slopes = self._floats(op.alibi_slopes) if op.alibi_slopes else None
-                attend = k.attend if op.kind == "causal" else partial(_PLAIN.attend, full=True)
-                return lambda step, queries, angles=None: attend(
-                    step, step.rows[rows], pages, op.scale, slopes, queries, angles
-                )
-            case ops.CausalConv():
-                taps = weights.floats(op.weight)[:, 0].T.contiguous()
-                slots, bias = self._pools.states[op.state], weights.optional(op.bias)
-                return lambda step, x: k.convolve(step, slots, taps, bias, x)
-            case ops.SelectiveScan() | ops.Mamba2Scan():
-                slots, rates = self._pools.states[op.state], -weights.floats(op.a_log).exp()
-                skip = weights.floats(op.skip)
-                bias = weights.floats(op.dt_bias) if isinstance(op, ops.Mamba2Scan) else None
-                return lambda step, *inputs: k.scan(step, slots, op, rates, skip, bias, *inputs)
-            case ops.GatedDeltaRule():
-                slots, rates = self._pools.states[op.state], -weights.floats(op.a_log).exp()
-                dt_bias = weights.floats(op.dt_bias)
-                return lambda step, *inputs: k.gated_delta_rule(
-                    step, slots, op, rates, dt_bias, *inputs
-                )
-            case ops.Route():
-                scale = weights.optional(op.scale)
-                return lambda step, scores: k.route(op, scale, scores)
-            case ops.Experts():
-                gate_up, down = (weights.matrix(w).view(w.shape) for w in (op.gate_up, op.down))
-                return lambda step, x, routes: k.experts(op.function, gate_up, down, x, routes)
-            case AllReduce():
-                ranks = self._ranks
-                assert ranks
-                return lambda step, x: ranks.all_reduce(x)
-        raise UnsupportedError(f"the torch back end does not run {type(op).__name__}")
+    def _instruction(self, node: Node) -> _Instruction:
+        op, rows = node.op, node.output.rows if node.output else Rows.TOKENS
+        if isinstance(op, ops.Projection) and len(node.inputs) > 1:
+            op = replace(op, in_place=self._may_overwrite(node))
+        dead = {value for value in node.inputs if self._consumers[value][-1] is node}
+        dead -= set(self._outputs.values())
+        found, recurrent = find_kernel(op, *self._kernels.kinds), any(op.find(RecurrentState))
+        return _Instruction(found, op, node.inputs, node.output, rows, dead, recurrent)
 
     def _may_overwrite(self, node: Node) -> bool:
-        """Whether a projection's residual dies with it, and shares its memory with nothing."""
-        residual = node.inputs[-1]
+        """Whether a projection is the last reader of its residual, which no other value views."""
+        x, residual = node.inputs
         users = [self._producers[residual], *self._consumers[residual]]
-        private = residual not in self._returned and not any(
-            isinstance(user.op, _VIEWS) for user in users
-        )
-        return private and users[-1] is node and residual is not node.inputs[0]
-
-    def _floats(self, values: tuple[float, ...]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self._device)
-
-    def _embed(self, op: ops.Embed, rows: Rows) -> Call:
-        table = self._weights.matrix(op.table)
-
-        def embed(step: Step) -> Tensor:
-            if op.index == "positions":
-                return table.index_select(0, step.rows[rows].positions)
-            ids = step.tokens if rows is Rows.TOKENS else _select(step, step.tokens)
-            if not isinstance(op, ShardedEmbed):
-                return table.index_select(0, ids)
-            ours = (ids - op.first).clamp(0, len(table) - 1)
-            return table.index_select(0, ours).masked_fill_((ours != ids - op.first)[:, None], 0)
-
-        return embed
-
-    def _rotary_angles(self, op: ops.RotaryAngles, rows: Rows) -> Call:
-        frequencies = self._floats(op.frequencies)
-
-        def angles(step: Step) -> Tensor:
-            turned = step.rows[rows].positions[:, None] * frequencies
-            both = torch.cat([turned.cos(), turned.sin()], 1)
-            return both if op.scale == 1 else both * op.scale
-
-        return angles
+        private = all(isinstance(user.op, _NEVER_VIEWS) for user in users)
+        return private and users[-1] is node and residual is not x
 
 
 def _select(step: Step, x: Tensor) -> Tensor:
     return x if step.output_rows is None else x.index_select(0, step.output_rows)
 
 
-def _load_hidden(step: Step, kind: Rows, pages: Pages) -> Tensor:
-    """No shape depends on a value, so it can be captured. A filler row is at position 0."""
-    rows, table = step.rows[kind], step.tables[pages.group]
-    before = (rows.positions - 1).clamp_(min=0)
-    page = table.pages[table.offsets[rows.sequences] + before // PAGE_TOKENS].clamp_(min=0)
-    halves = [pool[:, page, before % PAGE_TOKENS] for pool in (pages.keys, pages.values)]
-    found = torch.cat(halves).transpose(0, 1).flatten(1)
-    return found.masked_fill((rows.positions == 0)[:, None], 0)
+kernel(ops.SelectRows, "torch")(lambda op, ctx, x: _select(ctx.step, x))
+kernel(AllReduce, "torch")(lambda op, ctx, x: ctx.ranks.all_reduce(x))
+
+
+@kernel(ops.Input, "torch")
+def _input(op: ops.Input, ctx: StepContext) -> Tensor:
+    x = ctx.step.inputs[op.name]
+    return x if ctx.row_kind is Rows.TOKENS else _select(ctx.step, x)
+
+
+@kernel(ShardedEmbed, "torch")
+def _sharded_embed(op: ShardedEmbed, ctx: StepContext) -> Tensor:
+    ids = ctx.tokens - op.first
+    ours = ids.clamp(0, op.table.outputs - 1)
+    return ctx.weight(op.table).index_select(0, ours).masked_fill_((ours != ids)[:, None], 0)
 
 
 def weight_bytes(graph: Graph, dtype: torch.dtype) -> int:
-    """Matrices are held in the model's type, and all else in float32."""
-    sizes = {}
-    for node in graph.nodes:
-        for weight in node.op.find(Weight):
-            matrix = weight.is_matrix and not isinstance(node.op, _SCANS)
-            sizes[weight] = prod(weight.shape) * (dtype.itemsize if matrix else 4)
+    """Matrices are held in the model's dtype, and all other weights in float32."""
+    sizes = {
+        weight: prod(weight.shape) * (dtype.itemsize if weight in matrices_of(node.op) else 4)
+        for node in graph.nodes
+        for weight in node.op.find(Weight)
+    }
     return sum(sizes.values())
 
 
@@ -269,9 +178,9 @@ def replay_row_bytes(graph: Graph, dtype: torch.dtype) -> int:
 
 
 def row_bytes(graph: Graph, dtype: torch.dtype) -> int:
-    """The most that is live at once for each row of a step."""
+    """The peak memory of activations, for each row of a step."""
     buffers: dict[Value, Buffer] = {}
-    passing = []
+    temporary = []
     for now, node in enumerate(graph.nodes):
         returned = isinstance(node.op, ops.LMHead | ops.Output)
         for value in node.inputs:
@@ -283,12 +192,12 @@ def row_bytes(graph: Graph, dtype: torch.dtype) -> int:
             buffers[node.output] = buffers[node.inputs[0]]
         elif node.output:
             buffers[node.output] = Buffer(node.output.width * dtype.itemsize, now, now)
-        passing.append(Buffer(_passing_width(node) * dtype.itemsize, now, now))
-    return lay_out([*dict.fromkeys(buffers.values()), *passing])
+        temporary.append(Buffer(_temporary_width(node) * dtype.itemsize, now, now))
+    return lay_out([*dict.fromkeys(buffers.values()), *temporary])
 
 
-def _passing_width(node: Node) -> int:
-    """Of what an op holds only while it runs."""
+def _temporary_width(node: Node) -> int:
+    """The columns that an op holds only while it runs."""
     if isinstance(op := node.op, ops.Projection):
         unactivated = sum(linear.weight.outputs for linear in op.linears) if op.function else 0
         return unactivated + (node.inputs[0].width if op.norm else 0)

@@ -11,7 +11,7 @@ from unpad.backends.torch import pools, program
 from unpad.backends.torch.communicator import Communicator
 from unpad.backends.torch.cuda_graphs import MAX_ROWS, Buckets, CudaGraphRunner
 from unpad.backends.torch.device import CONTEXT_BYTES, LIBRARY_BYTES, Device
-from unpad.backends.torch.plain import ReferenceKernels
+from unpad.backends.torch.paged import ReferenceKernels
 from unpad.backends.torch.sampler import BYTES_PER_LOGIT, Sampler
 from unpad.backends.torch.steps import ragged_step, replay_step
 from unpad.backends.torch.weights import DTYPES, Weights, stored_dtype

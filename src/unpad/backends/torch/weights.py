@@ -1,10 +1,9 @@
-"""Reads weights to the device a few rows at a time. Quantised ones are expanded on the way."""
+"""Reads weights to the device a few rows at a time. Quantised ones are dequantised."""
 
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -15,8 +14,10 @@ from unpad import machine
 from unpad.backends.torch.device import Device
 from unpad.checkpoint import dequantize
 from unpad.graph import Weight, ops
+from unpad.graph.ir import Op
 from unpad.graph.sharding import WeightShard
 from unpad.models import WeightSource
+from unpad.nn.context import DenseMatrix, Matrix
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _STORED = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
@@ -24,21 +25,15 @@ _READ_ELEMENTS = 1 << 22
 _READERS = 8
 
 
-@dataclass(frozen=True)
-class Norm:
-    """The offset is part of the weight. Both vectors are float32, and as wide as a row."""
-
-    op: ops.Norm
-    weight: Tensor
-    bias: Tensor | None
-
-
-@dataclass(frozen=True)
-class Projection:
-    op: ops.Projection
-    matrix: Tensor  # the maps' rows, one map after another
-    bias: Tensor | None
-    norm: Norm | None
+def matrices_of(op: Op) -> tuple[Weight, ...]:
+    match op:
+        case ops.Embed():
+            return (op.table,)
+        case ops.LMHead():
+            return (op.weight,)
+        case ops.Experts():
+            return op.gate_up, op.down
+    return op.weights if isinstance(op, ops.Projection) else ()
 
 
 def stored_dtype(sources: Mapping[Weight, WeightSource]) -> torch.dtype:
@@ -50,6 +45,8 @@ def stored_dtype(sources: Mapping[Weight, WeightSource]) -> torch.dtype:
 
 
 class Weights:
+    """One rank's weights. `matrix_format` converts each dense matrix as soon as it is read."""
+
     def __init__(
         self,
         sources: Mapping[Weight, WeightSource],
@@ -58,69 +55,62 @@ class Weights:
         dtype: torch.dtype,
         *,
         random: bool,
+        matrix_format: Callable[[Tensor], Matrix] = DenseMatrix,
     ) -> None:
-        self._sources = sources
-        self._parts = parts
-        self._device = device
-        self.dtype = dtype
-        self._random = random and device.is_gpu
-        self._matrices: dict[tuple[Weight, ...], Tensor] = {}  # a tied one is held once
+        self._sources, self._shards, self._device, self.dtype = sources, parts, device, dtype
+        self._random, self._format = random and device.is_gpu, matrix_format
+        self.tensors: dict[Weight, Tensor] = {}  # dense tables and experts; the rest in float32
+        self.matrices: dict[tuple[Weight, ...], Matrix] = {}
+        self.experts: dict[Weight, list[Matrix]] = {}
 
-    def matrix(self, *weights: Weight) -> Tensor:
+    def load(self, op: Op) -> None:
+        """Reads those of the op's weights that are not held yet."""
+        matrices = matrices_of(op)
+        for weight in op.find(Weight):
+            if weight not in matrices and weight not in self.tensors:
+                self.tensors[weight] = self._floats(weight)
+        if isinstance(op, ops.Embed):
+            if op.table not in self.tensors:
+                table = self.tensors[op.table] = self._dense(op.table)
+                self.matrices[matrices] = DenseMatrix(table)  # for a tied LM head
+        elif isinstance(op, ops.Experts):
+            for weight in (weight for weight in matrices if weight not in self.experts):
+                stacked = self._dense(weight).view(weight.shape)
+                self.experts[weight] = [self._format(matrix) for matrix in stacked]
+                if self._format is DenseMatrix:  # the Triton kernel takes all experts at once
+                    self.tensors[weight] = stacked
+        elif matrices and matrices not in self.matrices:
+            self.matrices[matrices] = self._format(self._dense(*matrices))
+
+    def _dense(self, *weights: Weight) -> Tensor:
         """Outputs by inputs, one weight after another."""
-        if weights not in self._matrices:
-            heights = [weight.outputs for weight in weights]
-            matrix = torch.empty(
-                sum(heights), weights[0].inputs, dtype=self.dtype, device=self._device.place
-            )
-            for weight, rows in zip(weights, matrix.split(heights), strict=True):
-                (self._draw if self._random else self._read)(weight, rows)
-            self._matrices[weights] = matrix
-        return self._matrices[weights]
+        heights, place = [weight.outputs for weight in weights], self._device.place
+        matrix = torch.empty(sum(heights), weights[0].inputs, dtype=self.dtype, device=place)
+        for weight, rows in zip(weights, matrix.split(heights), strict=True):
+            (self._draw if self._random else self._read)(weight, rows)
+        return matrix
 
-    def floats(self, weight: Weight) -> Tensor:
-        """A small weight in float32, in transformers' shape."""
-        part = self._part(weight)
-        values = self._sources[part.whole].to_float32()
-        values = values if part.rows is None else values[part.rows]
+    def _floats(self, weight: Weight) -> Tensor:
+        shard = self._shard(weight)
+        values = self._sources[shard.whole].to_float32()
+        values = values if shard.rows is None else values[shard.rows]
         return torch.tensor(values, device=self._device.place)
 
-    def optional(self, weight: Weight | None) -> Tensor | None:
-        return self.floats(weight) if weight else None
-
-    def norm(self, op: ops.Norm, width: int) -> Norm:
-        ones = torch.ones(1, device=self._device.place)
-        weight, bias = self.floats(op.weight) + op.offset if op.weight else ones, None
-        if op.bias:
-            bias = self.floats(op.bias).repeat(width // op.bias.shape[0])
-        return Norm(op, weight.repeat(width // len(weight)), bias)
-
-    def projection(self, op: ops.Projection) -> Projection:
-        matrix, bias = self.matrix(*(linear.weight for linear in op.linears)), None
-        if any(linear.bias for linear in op.linears):
-            biases = [
-                self.floats(linear.bias) if linear.bias else matrix.new_zeros(linear.weight.outputs)
-                for linear in op.linears
-            ]
-            bias = torch.cat(biases).to(self.dtype)
-        norm = self.norm(op.norm, matrix.shape[1]) if op.norm else None
-        return Projection(op, matrix, bias, norm)
-
-    def _part(self, weight: Weight) -> WeightShard:
-        return self._parts.get(weight) or WeightShard(weight)
+    def _shard(self, weight: Weight) -> WeightShard:
+        return self._shards.get(weight) or WeightShard(weight)
 
     def _draw(self, weight: Weight, rows: Tensor) -> None:
         generator = torch.Generator(rows.device).manual_seed(zlib.crc32(weight.name.encode()))
-        rows.normal_(0, self._part(weight).whole.inputs ** -0.5, generator=generator)
+        rows.normal_(0, self._shard(weight).whole.inputs ** -0.5, generator=generator)
 
     def _read(self, weight: Weight, into: Tensor) -> None:
-        part = self._part(weight)
-        source = self._sources[part.whole]
+        shard = self._shard(weight)
+        source = self._sources[shard.whole]
         read = source.open()
-        columns = None if part.columns is None else torch.from_numpy(part.columns)
+        columns = None if shard.columns is None else torch.from_numpy(shard.columns)
 
-        def copy(piece: tuple[int, int, int]) -> None:
-            place, start, stop = piece
+        def copy(run: tuple[int, int, int]) -> None:
+            place, start, stop = run
             raw = read(start, stop)
             if source.dtype in _STORED:
                 raw = np.require(raw, requirements=["C", "W"])
@@ -131,18 +121,18 @@ class Weights:
                 values = values if columns is None else values[:, columns]
                 into[place : place + stop - start].copy_(values)
 
-        pieces = list(_pieces(part, max(1, _READ_ELEMENTS // source.columns)))
-        readers = min(_READERS, machine.usable_cores()) if len(pieces) > 1 else 1
+        runs = list(_row_runs(shard, max(1, _READ_ELEMENTS // source.columns)))
+        readers = min(_READERS, machine.usable_cores()) if len(runs) > 1 else 1
         pool = ThreadPoolExecutor(readers, "unpad-load")
         try:
-            list(pool.map(copy, pieces))
+            list(pool.map(copy, runs))
         finally:
             pool.shutdown(cancel_futures=True)
 
 
-def _pieces(part: WeightShard, most: int) -> Iterator[tuple[int, int, int]]:
-    """Runs of stored rows: where each goes, its start and its stop."""
-    rows = np.arange(part.whole.outputs) if part.rows is None else part.rows
+def _row_runs(shard: WeightShard, most: int) -> Iterator[tuple[int, int, int]]:
+    """Runs of consecutive stored rows, as (destination row, start, stop)."""
+    rows = np.arange(shard.whole.outputs) if shard.rows is None else shard.rows
     place = 0
     for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
         first, end = int(run[0]), int(run[-1]) + 1

@@ -52,7 +52,7 @@ def build(c: Config) -> Graph:
     return blocks.head(g, c, x, offset=1, cap=logit_cap(c))
 
 
-def activation(c: Config) -> ops.Function:
+def activation(c: Config) -> ops.ActivationName:
     return blocks.activation_function(c, "hidden_activation", "gelu_pytorch_tanh")
 
 

@@ -12,10 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from unpad.backends.torch import paged
+from unpad.backends.torch.context import StepContext
 from unpad.backends.torch.kernels.common import PAGE, as_block, blocks, load_heads, padded
-from unpad.backends.torch.pools import Pages
-from unpad.backends.torch.steps import TILE_ROWS, RowSet, Step
-from unpad.graph import Rows
+from unpad.backends.torch.steps import TILE_ROWS
+from unpad.graph import ops
+from unpad.nn import reference
+from unpad.nn.registry import kernel
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MOST_SPLITS = 64
@@ -68,17 +71,22 @@ def _write_cache(
     tl.store(value_pool + place, v, written)
 
 
+@kernel(ops.WriteCache, "triton")
 def write_cache(
-    step: Step, pages: Pages, keys: Tensor, values: Tensor, angles: Tensor | None
+    op: ops.WriteCache, ctx: StepContext, keys: Tensor, values: Tensor, angles: Tensor | None = None
 ) -> None:
+    pages = ctx.pools.caches[op.cache]
     heads, count, _, size = pages.keys.shape
-    rows, table, block = step.rows[Rows.TOKENS], step.tables[pages.group], padded(size)
+    rows, table, block = ctx.rows, ctx.step.tables[pages.group], padded(size)
     together = min(padded(heads), max(512 // block, 1))
     _write_cache[len(keys), blocks(heads, together)](
         *(keys, keys.stride(0), values, values.stride(0), angles, pages.keys, pages.values, count),
         *(rows.positions, rows.sequences, table.pages, table.offsets),
         *(heads, size, _frequencies(angles), together, block),
     )
+
+
+kernel(ops.StoreHidden, "triton")(lambda op, ctx, x: write_cache(op, ctx, *x.chunk(2, 1)))
 
 
 @triton.jit(do_not_specialize=["head_stride", "count"])
@@ -243,16 +251,14 @@ def count_splits(programs: int, keys: int, processors: int) -> int:
     return max(min(wanted, keys // 64, MOST_SPLITS), 1)
 
 
+@kernel(ops.Attend, "triton")
 def attend(
-    step: Step,
-    rows: RowSet,
-    pages: Pages,
-    scale: float,
-    slopes: Tensor | None,
-    queries: Tensor,
-    angles: Tensor | None,
-    processors: int,
+    op: ops.Attend, ctx: StepContext, queries: Tensor, angles: Tensor | None = None
 ) -> Tensor:
+    if op.kind == "full":
+        return paged.attend(op, ctx, queries, angles)
+    step, rows, pages = ctx.step, ctx.rows, ctx.pools.caches[op.cache]
+    slopes = reference.alibi_slopes(op, ctx)
     kv_heads, count, _, size = pages.keys.shape
     heads, table, block = queries.shape[1] // size, step.tables[pages.group], padded(size, 16)
     head_bytes, out = block * pages.keys.itemsize, queries.new_empty(queries.shape)
@@ -268,7 +274,7 @@ def attend(
         _attend[grid](
             *(queries, queries.stride(0), angles, slopes, pages.keys, pages.values, count, tiles),
             *(rows.positions, rows.sequences, table.pages, table.offsets),
-            *(out, partials, log_masses, scale, grid[1], step.context),
+            *(out, partials, log_masses, op.scale, grid[1], step.context),
             *(heads, heads // kv_heads, size, _frequencies(angles), pages.window),
             *(step.unbucketed, tiles is rows.singles, lanes, shape.keys, block),
             num_warps=shape.warps,
@@ -280,7 +286,7 @@ def attend(
         launch((tiles * heads, 1, TILE_ROWS // lanes), rows.tiles, lanes, prompt_shape(head_bytes))
     if singles := len(rows.singles):
         keys = min(step.context, pages.window or step.context)
-        splits = count_splits(singles * kv_heads, keys, processors)
+        splits = count_splits(singles * kv_heads, keys, ctx.processors)
         grid = singles * kv_heads, splits, blocks(heads // kv_heads, 16)
         if splits == 1:
             launch(grid, rows.singles, 16, decode_shape(head_bytes))

@@ -12,6 +12,9 @@ from torch import Tensor
 from unpad.backends.torch.kernels.common import apply, blocks, padded
 from unpad.backends.torch.kernels.rowwise import matvec_shape, multiply_row
 from unpad.graph import ops
+from unpad.nn import reference
+from unpad.nn.context import Context, DenseMatrix
+from unpad.nn.registry import kernel
 
 
 @triton.jit
@@ -41,8 +44,9 @@ def _route(
     tl.store(out + row * 2 * ACTIVE + ACTIVE + rank, share, rank < ACTIVE)
 
 
-def route(op: ops.Route, scale: Tensor | None, scores: Tensor) -> Tensor:
-    rows, count = scores.shape
+@kernel(ops.Route, "triton")
+def route(op: ops.Route, ctx: Context, scores: Tensor) -> Tensor:
+    (rows, count), scale = scores.shape, ctx.optional(op.scale)
     out = scores.new_empty(rows, 2 * op.active, dtype=torch.float32)
     _route[rows,](
         *(scores, scores.stride(0), scale, out, count, op.active, op.normalise, padded(count)),
@@ -131,12 +135,14 @@ def _multiply_pairs(
     tl.store(out + pair * OUTPUTS + output, y, output < OUTPUTS)
 
 
-def experts(
-    function: ops.Function, gate_up: Tensor, down: Tensor, x: Tensor, routes: Tensor
-) -> Tensor:
+@kernel(ops.Experts, "triton")
+def experts(op: ops.Experts, ctx: Context, x: Tensor, routes: Tensor) -> Tensor:
+    if not isinstance(ctx.experts(op.down)[0], DenseMatrix):
+        return reference.experts(op, ctx, x, routes)
+    gate_up, down = ctx.weight(op.gate_up), ctx.weight(op.down)
     (count, width, hidden), rows, active = down.shape, len(x), routes.shape[1] // 2
     inner, results = x.new_empty(rows * active, hidden), x.new_empty(rows * active, width)
-    stages = ((x, gate_up, inner, function), (inner, down, results, None))
+    stages = ((x, gate_up, inner, op.function), (inner, down, results, None))
     if rows == 1:
         for source, matrices, out, activation in stages:
             shape = matvec_shape(source.shape[1], activation is not None)

@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from unpad.backends.torch.context import StepContext
 from unpad.backends.torch.kernels.common import as_block, blocks, padded, sigmoid, softplus
-from unpad.backends.torch.steps import Step
 from unpad.graph import ops
+from unpad.nn.registry import kernel
 
 
 @triton.jit
@@ -67,7 +68,10 @@ def _convolve(
     tl.store(slots + (target * (TAPS - 1) + kept) * WIDTH + column, state, written)
 
 
-def convolve(step: Step, slots: Tensor, taps: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+@kernel(ops.CausalConv, "triton")
+def causal_conv(op: ops.CausalConv, ctx: StepContext, x: Tensor) -> Tensor:
+    step, slots, bias = ctx.step, ctx.pools.states[op.state], ctx.optional(op.bias)
+    taps = ctx.constant(op, lambda: ctx.weight(op.weight)[:, 0].T.contiguous())
     out, width = x.new_empty(x.shape), x.shape[1]
     rows, block = (1, 256) if step.decodes else (32, 64)
     _convolve[len(step.targets), blocks(width, block)](
@@ -87,7 +91,7 @@ def _scan(
     b_stride,
     c,
     c_stride,
-    rates,
+    a_log,
     skip,
     dt_bias,
     dt_low,
@@ -115,9 +119,9 @@ def _scan(
     state = tl.load(slots + source * WIDTH * SIZE + cell, held & (source >= 0), 0)
     direct = tl.load(skip + head, real, 0)
     if dt_bias is None:
-        rate = tl.load(rates + cell, held, 0)
+        rate = -tl.exp(tl.load(a_log + cell, held, 0))
     else:
-        rate, shift = tl.load(rates + head, real, 0), tl.load(dt_bias + head, real, 0)
+        rate, shift = -tl.exp(tl.load(a_log + head, real, 0)), tl.load(dt_bias + head, real, 0)
     for index in tl.range(length, num_stages=3):
         row = start + index
         value = tl.load(x + row * x_stride + column, real, 0).to(tl.float32)
@@ -139,21 +143,20 @@ def scan_shape(block: int, decodes: bool) -> tuple[int, int]:
     return (max(2048 // block, 1), 4) if decodes else (max(256 // block, 4), 1)
 
 
-def scan(
-    step: Step,
-    slots: Tensor,
-    op: ops.SelectiveScan | ops.Mamba2Scan,
-    rates: Tensor,
-    skip: Tensor,
-    dt_bias: Tensor | None,
-    *inputs: Tensor,
-) -> Tensor:
-    x, dt, b, _ = inputs
+@kernel(ops.SelectiveScan, "triton")
+@kernel(ops.Mamba2Scan, "triton")
+def scan(op: ops.SelectiveScan | ops.Mamba2Scan, ctx: StepContext, *inputs: Tensor) -> Tensor:
+    step, slots, (x, dt, b, _) = ctx.step, ctx.pools.states[op.state], inputs
+    dt_options = (
+        (ctx.weight(op.dt_bias), *op.dt_limits)
+        if isinstance(op, ops.Mamba2Scan)
+        else (None, 0.0, 0.0)
+    )
     out, width, size = x.new_empty(x.shape), x.shape[1], slots.shape[-1]
     groups, (columns, warps) = b.shape[1] // size, scan_shape(padded(size), step.decodes)
     _scan[len(step.targets), groups * blocks(width // groups, columns)](
         *(item for value in inputs for item in (value, value.stride(0))),
-        *(rates, skip, dt_bias, *(op.dt_limits if isinstance(op, ops.Mamba2Scan) else (0.0, 0.0))),
+        *(ctx.weight(op.a_log), ctx.weight(op.skip), *dt_options),
         *(out, slots, step.offsets, step.sources, step.targets),
         *(width, width // dt.shape[1], width // groups, size, columns, padded(size)),
         num_warps=warps,
@@ -173,7 +176,7 @@ def _gated_delta_rule(
     a_stride,
     b,
     b_stride,
-    rates,
+    a_log,
     dt_bias,
     scale,
     out,
@@ -197,7 +200,7 @@ def _gated_delta_rule(
     column, real, n = head * SIZE + within, within < SIZE, tl.arange(0, BLOCK)[None, :]
     cell, held = column * KEY_SIZE + n, real & (n < KEY_SIZE)
     state = tl.load(slots + source * HEADS * SIZE * KEY_SIZE + cell, held & (source >= 0), 0)
-    rate, shift = tl.load(rates + head), tl.load(dt_bias + head)
+    rate, shift = -tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
     for index in tl.range(length, num_stages=3):
         row = start + index
         query = tl.load(q + row * q_stride + key_head * KEY_SIZE + n, n < KEY_SIZE, 0)
@@ -214,20 +217,16 @@ def _gated_delta_rule(
     tl.store(slots + target * HEADS * SIZE * KEY_SIZE + cell, state, held & (target >= 0))
 
 
-def gated_delta_rule(
-    step: Step,
-    slots: Tensor,
-    op: ops.GatedDeltaRule,
-    rates: Tensor,
-    dt_bias: Tensor,
-    *inputs: Tensor,
-) -> Tensor:
+@kernel(ops.GatedDeltaRule, "triton")
+def gated_delta_rule(op: ops.GatedDeltaRule, ctx: StepContext, *inputs: Tensor) -> Tensor:
+    step, slots = ctx.step, ctx.pools.states[op.state]
     (heads, key_size, size), (_, k, v, _, _) = op.state.shape, inputs
     out, (columns, warps) = v.new_empty(v.shape), scan_shape(padded(key_size), step.decodes)
     columns = min(columns, padded(size))
     _gated_delta_rule[len(step.targets), heads, blocks(size, columns)](
         *(item for value in inputs for item in (value, value.stride(0))),
-        *(rates, dt_bias, key_size**-0.5, out, slots, step.offsets, step.sources, step.targets),
+        *(ctx.weight(op.a_log), ctx.weight(op.dt_bias), key_size**-0.5),
+        *(out, slots, step.offsets, step.sources, step.targets),
         *(heads, k.shape[1] // key_size, op.tiled, key_size, size, columns, padded(key_size)),
         num_warps=warps,
     )

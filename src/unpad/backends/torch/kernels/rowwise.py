@@ -5,10 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from unpad.backends.torch.kernels.common import apply, blocks, padded
-from unpad.backends.torch.weights import Norm, Projection
 from unpad.graph import ops
+from unpad.nn import reference
+from unpad.nn.context import Context, DenseMatrix
+from unpad.nn.registry import kernel
 
 
 class MatvecShape(NamedTuple):
@@ -49,12 +52,24 @@ def _norm(
     tl.store(out + row * WIDTH + column, y, real)
 
 
-def norm(x: Tensor, loaded: Norm) -> Tensor:
-    (rows, width), op, out = x.shape, loaded.op, x.new_empty(x.shape)
+def norm_weights(op: ops.Norm, ctx: Context, width: int) -> tuple[Tensor, Tensor | None]:
+    """The scale, with the offset added, and the bias: both as wide as a row."""
+
+    def make() -> tuple[Tensor, Tensor | None]:
+        scale = ctx.weight(op.weight) + op.offset if op.weight else ctx.floats([1])
+        bias = ctx.weight(op.bias).repeat(width // op.bias.shape[0]) if op.bias else None
+        return scale.repeat(width // len(scale)), bias
+
+    return ctx.constant(op, make)
+
+
+@kernel(ops.Norm, "triton")
+def norm(op: ops.Norm, ctx: Context, x: Tensor) -> Tensor:
+    (rows, width), out = x.shape, x.new_empty(x.shape)
     block = padded(op.group)
     groups = min(max(1024 // block, 1), padded(width // op.group))
     _norm[rows, blocks(width, groups * op.group)](
-        *(x, x.stride(0), loaded.weight, loaded.bias, out, op.eps),
+        *(x, x.stride(0), *norm_weights(op, ctx, width), out, op.eps),
         *(width, op.group, op.centred, groups, block),
         num_warps=min(max(block // 512, 4), 16),
     )
@@ -83,11 +98,18 @@ def _activate(
     tl.store(out + row * WIDTH + column, y, real)
 
 
-def activate(function: ops.Function, gate: Tensor, x: Tensor | None) -> Tensor:
+@kernel(ops.Activation, "triton")
+@kernel(ops.Gate, "triton")
+def activate(
+    op: ops.Activation | ops.Gate | ops.Projection,
+    ctx: Context,
+    gate: Tensor,
+    x: Tensor | None = None,
+) -> Tensor:
     wide = gate if x is None else x
     (rows, width), out = wide.shape, wide.new_empty(wide.shape)
     _activate[rows, blocks(width, 1024)](
-        gate, gate.stride(0), x, wide.stride(0), out, width, gate.shape[1] == 1, function, 1024
+        gate, gate.stride(0), x, wide.stride(0), out, width, gate.shape[1] == 1, op.function, 1024
     )
     return out
 
@@ -170,17 +192,36 @@ def matvec_shape(inputs: int, gated: bool) -> MatvecShape:
     return MatvecShape(shape.outputs * shape.inputs // block, block, shape.warps)
 
 
-def matvec(p: Projection, x: Tensor, residual: Tensor | None) -> Tensor:
-    """A whole projection of one row in one launch, which reads the weights at memory's speed."""
-    fused = p.norm
-    if fused and (fused.op.centred or fused.bias is not None or fused.op.group != x.shape[1]):
-        x, fused = norm(x, fused), None
-    outputs, inputs = len(p.matrix) // (1 + p.op.gated), x.shape[1]
-    shape, out = matvec_shape(inputs, p.op.gated), x.new_empty(1, outputs)
+def matvec(
+    op: ops.Projection, ctx: Context, weight: Tensor, x: Tensor, residual: Tensor | None
+) -> Tensor:
+    """A whole projection of one row in one launch, which reads the weights at memory bandwidth."""
+    inputs, outputs, scale, eps = x.shape[1], len(weight) // (1 + op.gated), None, 0.0
+    if op.norm and (op.norm.centred or op.norm.bias or op.norm.group != inputs):
+        x = norm(op.norm, ctx, x)
+    elif op.norm:
+        scale, eps = norm_weights(op.norm, ctx, inputs)[0], op.norm.eps
+    shape, out = matvec_shape(inputs, op.gated), x.new_empty(1, outputs)
     _matvec[blocks(outputs, shape.outputs),](
-        *(x, p.matrix, fused and fused.weight, p.bias, residual, out),
-        *(fused.op.eps if fused else 0.0, outputs, inputs, p.op.function, p.op.gated),
-        *(shape.outputs, shape.inputs),
+        *(x, weight, scale, reference.merged_bias(op, ctx, x.dtype), residual, out, eps),
+        *(outputs, inputs, op.function, op.gated, shape.outputs, shape.inputs),
         num_warps=shape.warps,
     )
     return out
+
+
+@kernel(ops.Projection, "triton")
+def projection(
+    op: ops.Projection, ctx: Context, x: Tensor, residual: Tensor | None = None
+) -> Tensor:
+    """Matmuls of several rows are left to cuBLAS."""
+    if not isinstance(matrix := ctx.matrix(*op.weights), DenseMatrix):
+        return reference.projection(op, ctx, x, residual)
+    if len(x) == 1:
+        return matvec(op, ctx, matrix.weight, x, residual)
+    x, bias = norm(op.norm, ctx, x) if op.norm else x, reference.merged_bias(op, ctx, x.dtype)
+    if op.in_place and residual is not None and bias is None and not op.function:
+        return residual.addmm_(x, matrix.weight.T)
+    y = functional.linear(x, matrix.weight, bias)
+    y = activate(op, ctx, *y.chunk(1 + op.gated, 1)) if op.function else y
+    return y if residual is None else y.add_(residual)

@@ -1,0 +1,108 @@
+"""The ops that use the paged KV cache, in plain torch. kernels/attention.py has them in Triton."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from unpad.backends.torch.context import StepContext
+from unpad.graph import Rows, ops
+from unpad.nn import packed_reference, reference
+from unpad.nn.registry import Kind, kernel
+from unpad.ragged import NOWHERE, PAGE_TOKENS, first_page_seen, pages_for
+
+# Keys and values are gathered in blocks. A copy of the whole context would be newly mapped memory
+# at each step, and its page faults would cost more than the attention.
+_BLOCK_FLOATS = 1 << 17
+
+
+class ReferenceKernels:
+    """The kernels for a CPU. kernels.TritonKernels is the GPU's counterpart."""
+
+    kinds: tuple[Kind, ...] = ("torch",)
+    processors = 0
+
+    def copy_pages(self, block: Tensor, copies: Tensor) -> None:
+        for source, target in copies.view(-1, 2).tolist():
+            block[:, target] = block[:, source]
+
+
+@kernel(ops.WriteCache, "torch")
+def write_cache(
+    op: ops.WriteCache, ctx: StepContext, keys: Tensor, values: Tensor, angles: Tensor | None = None
+) -> None:
+    pages, size = ctx.pools.caches[op.cache], op.cache.head_size
+    page = _pages_at(ctx, pages.group, ctx.positions)
+    real = page != NOWHERE
+    for pool, x in (
+        (pages.keys, reference.rotate(keys.float(), angles, size)),
+        (pages.values, values),
+    ):
+        by_head = x[real].unflatten(1, (-1, size)).transpose(0, 1)
+        pool[:, page[real], ctx.positions[real] % PAGE_TOKENS] = by_head.to(pool.dtype)
+
+
+kernel(ops.StoreHidden, "torch")(lambda op, ctx, x: write_cache(op, ctx, *x.chunk(2, 1)))
+
+
+@kernel(ops.LoadHidden, "torch")
+def load_hidden(op: ops.LoadHidden, ctx: StepContext) -> Tensor:
+    """No shape depends on a value, so a CUDA graph can capture it. Padding is at position 0."""
+    pages, before = ctx.pools.caches[op.cache], (ctx.positions - 1).clamp_(min=0)
+    page = _pages_at(ctx, pages.group, before).clamp_(min=0)
+    halves = [pool[:, page, before % PAGE_TOKENS] for pool in (pages.keys, pages.values)]
+    found = torch.cat(halves).transpose(0, 1).flatten(1)
+    return found.masked_fill((ctx.positions == 0)[:, None], 0)
+
+
+@kernel(ops.Attend, "torch")
+def attend(op: ops.Attend, ctx: StepContext, q: Tensor, angles: Tensor | None = None) -> Tensor:
+    step, rows, pages = ctx.step, ctx.rows, ctx.pools.caches[op.cache]
+    table, result = step.tables[pages.group], torch.zeros_like(q)
+    heads, size, window = op.cache.heads, op.cache.head_size, op.cache.window
+    q = reference.rotate(q.float(), angles, size).unflatten(1, (heads, -1, size))
+    for row, count in [(row, 1) for row in rows.singles.tolist()] + rows.tiles.view(-1, 2).tolist():
+        positions, sequence = rows.positions[row : row + count], rows.sequences[row]
+        first, start = first_page_seen(int(positions[0]), window), int(table.offsets[sequence])
+        if table.pages[start + first] == NOWHERE:  # padding
+            continue
+        length = int(positions[-1]) + 1
+        if op.kind == "full":
+            length = int(step.rows[Rows.TOKENS].positions[step.offsets[sequence + 1] - 1]) + 1
+        held = table.pages[start + first : start + pages_for(length)]
+        if step.unbucketed and not window:
+            held = table.pages[start : start + pages_for(step.context)]
+        elif step.static:  # read the whole bucket, as a captured graph of library calls would
+            wanted = pages_for(min(step.context, window or step.context))
+            held = torch.cat([held, held[:1].expand(max(wanted - len(held), 0))])
+        keys = torch.arange(len(held) * PAGE_TOKENS, device=q.device) + first * PAGE_TOKENS
+        distance, written = positions[:, None] - keys, length - first * PAGE_TOKENS
+        masked = (
+            keys >= length if op.kind == "full" else packed_reference.causal_mask(distance, window)
+        )
+        blocks = (_gather(pool, held, written) for pool in (pages.keys, pages.values))
+        result[row : row + count] = packed_reference.attend(
+            q[row : row + count],
+            next(blocks),
+            next(blocks),
+            distance,
+            masked,
+            op.scale,
+            reference.alibi_slopes(op, ctx),
+        )[0]
+    return result
+
+
+def _pages_at(ctx: StepContext, group: int, positions: Tensor) -> Tensor:
+    table = ctx.step.tables[group]
+    return table.pages[table.offsets[ctx.rows.sequences] + positions // PAGE_TOKENS]
+
+
+def _gather(pool: Tensor, pages: Tensor, written: int) -> Iterator[Tensor]:
+    """Blocks of [heads, tokens, size], with zeros after the first `written` tokens."""
+    for part in pages.split(max(_BLOCK_FLOATS // (len(pool) * PAGE_TOKENS * pool.shape[3]), 1)):
+        block = pool.index_select(1, part).flatten(1, 2).float()
+        if written < block.shape[1]:
+            block[:, max(written, 0) :] = 0  # unwritten memory may hold NaN
+        written -= block.shape[1]
+        yield block

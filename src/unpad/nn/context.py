@@ -1,0 +1,73 @@
+"""What a kernel may read besides its inputs: weights, the batch's layout and recurrent state."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from unpad.graph import RecurrentState, Weight
+from unpad.graph.ir import Op
+
+T = TypeVar("T")
+
+
+class Matrix(Protocol):
+    """A weight matrix W, [outputs, inputs], in some storage format."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def matmul(self, x: Tensor) -> Tensor:
+        """x W' for x [rows, inputs], in a new tensor of x's dtype."""
+
+
+@dataclass(frozen=True)
+class DenseMatrix:
+    weight: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
+    def matmul(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight)
+
+
+@dataclass
+class Context:
+    """For whole sequences, which start from empty state. The torch back end has a subclass."""
+
+    weight: Callable[[Weight], Tensor]  # in transformers' shape
+    tokens: Tensor  # one for each row of the op's output, like `positions`
+    positions: Tensor
+    offsets: Tensor  # [sequences + 1]: where each sequence starts among the batch's tokens
+    training: bool
+
+    def optional(self, weight: Weight | None) -> Tensor | None:
+        return self.weight(weight) if weight else None
+
+    def floats(self, values: Sequence[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.tokens.device)
+
+    def constant(self, op: Op, make: Callable[[], T]) -> T:
+        """A value that depends only on the op and its weights. Inference keeps one for each op."""
+        return make()
+
+    def matrix(self, *weights: Weight) -> Matrix:
+        """The weights' outputs, concatenated."""
+        parts = [self.weight(w).T if w.transposed else self.weight(w) for w in weights]
+        return DenseMatrix(torch.cat(parts))
+
+    def experts(self, weight: Weight) -> Sequence[Matrix]:
+        # Indexing in place of unbind would fill a gradient the size of all experts for each one.
+        return [DenseMatrix(matrix) for matrix in self.weight(weight).unbind()]
+
+    def read_state(self, state: RecurrentState) -> Sequence[Tensor]:
+        """Each sequence's state before its rows, read-only. Trailing padding rows have none."""
+        return [torch.zeros(state.shape, device=self.tokens.device)] * (len(self.offsets) - 1)
+
+    def write_state(self, state: RecurrentState, finals: Sequence[Tensor]) -> None:
+        """Keeps each sequence's state after its rows, if a later step may need it."""

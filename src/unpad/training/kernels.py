@@ -1,0 +1,121 @@
+"""The "train" kernels: faster under autograd than an op's reference, or with a loss of their own.
+
+A kernel returns its outputs, and then any losses, each summed over the batch's targets.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from unpad.graph import Weight, ops
+from unpad.nn import packed, reference
+from unpad.nn.context import Context
+from unpad.nn.registry import kernel
+from unpad.training.batches import Batch
+from unpad.training.loss import cross_entropy_sum, load_balancing_loss
+from unpad.training.passes import GatedNorm, Split
+
+
+@dataclass
+class TrainContext(Context):
+    batch: Batch
+    adapter: Callable[[Weight], tuple[Tensor, Tensor, float] | None]  # LoRA's down, up and scale
+
+
+# passes.lower hands these outputs to Attend and LoadHidden as inputs.
+kernel(ops.WriteCache, "train")(lambda op, ctx, keys, values: (keys, values))
+kernel(ops.StoreHidden, "train")(lambda op, ctx, x: x)
+
+kernel(Split, "train")(lambda op, ctx, x: x.split(op.widths, 1))
+# Under autocast the residual stream stays in float32, and queries and keys in 16 bits.
+kernel(ops.Embed, "train")(lambda op, ctx: reference.embed(op, ctx).float())
+kernel(ops.Rope, "train")(lambda op, ctx, x, angles: reference.rotate(x, angles, op.head_size))
+
+
+@kernel(ops.Linear, "train")
+def _linear(op: ops.Linear, ctx: TrainContext, x: Tensor) -> Tensor:
+    weight = ctx.weight(op.weight)
+    y = functional.linear(x, weight.T if op.weight.transposed else weight, ctx.optional(op.bias))
+    if adapter := ctx.adapter(op.weight):
+        down, up, scale = adapter
+        y = torch.addmm(y, functional.linear(x, down), up.T, alpha=scale)
+    return y
+
+
+@kernel(ops.Norm, "train")
+def _norm(op: ops.Norm, ctx: Context, x: Tensor) -> Tensor:
+    if op.centred and op.group == x.shape[1] and not op.offset:  # torch has a fused kernel for it
+        weight, bias = ctx.optional(op.weight), ctx.optional(op.bias)
+        return functional.layer_norm(x.float(), (op.group,), weight, bias, op.eps)
+    return reference.norm(op, ctx, x)
+
+
+@kernel(GatedNorm, "train")
+def _gated_norm(op: GatedNorm, ctx: Context, gate: Tensor, x: Tensor) -> Tensor:
+    return packed.gated_norm(x, gate, ctx.weight(op.weight), group=op.group, eps=op.eps)
+
+
+@kernel(ops.Attend, "train")
+def _attend(op: ops.Attend, ctx: Context, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if op.kind == "full":
+        return reference.attend(op, ctx, q, k, v)
+    return packed.attention(
+        *(q, k, v, ctx.offsets),
+        head_size=op.cache.head_size,
+        scale=op.scale,
+        window=op.cache.window,
+        alibi_slopes=op.alibi_slopes or None,
+        dropout=op.dropout if ctx.training else 0.0,
+    )
+
+
+@kernel(ops.CausalConv, "train")
+def _causal_conv(op: ops.CausalConv, ctx: Context, x: Tensor) -> Tensor:
+    weight = ctx.weight(op.weight).squeeze(1)
+    return packed.causal_conv(x, weight, ctx.optional(op.bias), ctx.offsets)
+
+
+@kernel(ops.SelectiveScan, "train")
+def _selective_scan(op: ops.SelectiveScan, ctx: Context, *inputs: Tensor) -> Tensor:
+    x, dt, b, c, *fused = inputs  # passes.lower may append the gate that follows the scan
+    a, skip = reference.decay_rates(op, ctx), ctx.weight(op.skip)
+    return packed.selective_scan(
+        x, dt, a, b, c, skip, ctx.offsets, gate=fused[0] if fused else None
+    )
+
+
+@kernel(ops.Mamba2Scan, "train")
+def _mamba2_scan(op: ops.Mamba2Scan, ctx: Context, *inputs: Tensor) -> Tensor:
+    (x, dt, b, c), a = inputs, reference.decay_rates(op, ctx)
+    skip, dt_bias = ctx.weight(op.skip), ctx.weight(op.dt_bias)
+    return packed.mamba2_scan(
+        x, dt, a, b, c, skip, ctx.offsets, groups=op.groups, dt_bias=dt_bias, dt_limits=op.dt_limits
+    )
+
+
+@kernel(ops.GatedDeltaRule, "train")
+def _gated_delta_rule(op: ops.GatedDeltaRule, ctx: Context, *inputs: Tensor) -> Tensor:
+    (q, k, v, dt, beta), a = inputs, reference.decay_rates(op, ctx)
+    key_size, dt_bias = op.state.shape[1], ctx.weight(op.dt_bias)
+    return packed.gated_delta_rule(
+        q, k, v, dt, a, beta, ctx.offsets, key_size=key_size, dt_bias=dt_bias, tiled=op.tiled
+    )
+
+
+@kernel(ops.Route, "train")
+def _route(op: ops.Route, ctx: TrainContext, scores: Tensor) -> tuple[Tensor, ...]:
+    routes = reference.route(op, ctx, scores)
+    if not (op.balance and ctx.training):
+        return (routes,)
+    return routes, op.balance * load_balancing_loss(
+        scores, routes[:, : op.active].long(), ctx.batch
+    )
+
+
+@kernel(ops.LMHead, "train")
+def _lm_head(op: ops.LMHead, ctx: TrainContext, x: Tensor) -> Tensor:
+    rows = x.index_select(0, ctx.batch.output_rows)
+    return cross_entropy_sum(rows, ctx.weight(op.weight), ctx.batch.targets, op.cap)

@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support.devices import GPU
+from unpad.backends.torch import rank
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """The options that run Triton's kernels."""
+    pytest.importorskip("triton")
+    if GPU:
+        return {"gpu": 0}
+    from unpad.backends.torch.kernels import TritonKernels
+
+    monkeypatch.setattr(rank, "choose_kernels", lambda device: TritonKernels(processors=4))
+    return {}
