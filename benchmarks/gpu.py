@@ -41,7 +41,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def load(config, batch, context, unbucketed=False, **arguments):
-    """With memory for just this many sequences."""
+    """Loads the model with a KV cache for just this many sequences."""
     import unpad
     from unpad.checkpoint import open_checkpoint
     from unpad.config import EngineConfig
@@ -57,8 +57,8 @@ def load(config, batch, context, unbucketed=False, **arguments):
         Path(folder, "config.json").write_text(json.dumps(config))
         model = load_model(open_checkpoint(folder, weights=False), random_weights=True)
         planned = plan_engine(model, EngineConfig(**arguments, memory=1 << 40))
-        plan, needs = planned.budget.plan, planned.sizer
-        memory = plan.total - plan.cache + batch * needs.bytes(needs.of(context))
+        plan, sizer = planned.budget.plan, planned.sizer
+        memory = plan.total - plan.cache + batch * sizer.bytes(sizer.of(context))
         return unpad.LLM(folder, memory=memory, **arguments)
 
 

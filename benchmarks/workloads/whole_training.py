@@ -85,7 +85,7 @@ def _ours(kind: str, setup: Setup) -> Iterator[Sampler]:
         data = Path(scratch, "rows.jsonl")
         data.write_text("\n".join(json.dumps({"input_ids": row}) for row in _rows()))
         options = TrainConfig(scratch, (data,), Path(scratch, "unused"))
-        learner = Trainer(
+        trainer = Trainer(
             InitialModel.open(options).model, options, DistributedEnv(torch.device("cpu"))
         )
         corpus = read_corpus(
@@ -98,8 +98,8 @@ def _ours(kind: str, setup: Setup) -> Iterator[Sampler]:
         )
 
     def step() -> float:
-        losses, _ = learner.find_gradients(corpus, list(range(len(corpus))), 0)
-        learner.update(LEARNING_RATE)
+        losses, _ = trainer.find_gradients(corpus, list(range(len(corpus))), 0)
+        trainer.update(LEARNING_RATE)
         return losses["loss"]
 
     yield _sampler(step)

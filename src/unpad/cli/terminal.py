@@ -2,12 +2,10 @@
 
 import codecs
 import io
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import fields, is_dataclass
 from typing import Any, TextIO
 
 import typer
@@ -44,9 +42,11 @@ def write_json(value: object) -> None:
     """One line of strict JSON, in which a number that is not finite is null."""
     import json
 
+    from unpad.jobs.values import json_data
+
     # JSON escapes survive both the filter of control characters and any encoding.
     utf8 = codecs.lookup(sys.stdout.encoding or "utf-8").name == "utf-8"
-    write(json.dumps(_plain(value), ensure_ascii=not utf8 or sys.stdout.isatty()) + "\n")
+    write(json.dumps(json_data(value), ensure_ascii=not utf8 or sys.stdout.isatty()) + "\n")
 
 
 def note(message: str) -> None:
@@ -96,15 +96,3 @@ def _tell(message: str, end: str = "\n", **style: Any) -> None:
 
 def _printable(text: str, stream: TextIO) -> str:
     return text.translate(_VISIBLE_CONTROLS) if stream.isatty() else text
-
-
-def _plain(value: Any) -> Any:
-    if is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in fields(value)}
-    elif hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

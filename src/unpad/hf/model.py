@@ -90,6 +90,7 @@ class AutoModelForCausalLM(torch.nn.Module):
         return model
 
     def can_generate(self) -> bool:
+        """Always True. Pipelines ask this."""
         return True
 
     def generate(
@@ -181,6 +182,7 @@ class AutoModelForCausalLM(torch.nn.Module):
         return model.compute_transition_scores(sequences, scores, beam_indices, normalize_logits)
 
     def train(self, mode: bool = True) -> Self:
+        """Only `train(False)` and `eval()` are allowed."""
         if mode:
             raise UnsupportedError("this model cannot train; `unpad train` does")
         return super().train(False)

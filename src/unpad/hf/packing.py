@@ -132,7 +132,7 @@ def _take_boundaries(given: dict[str, Any], tokens: Tensor, hybrid: bool) -> _Pa
     """Takes the boundaries out of `given`, and adjusts its labels and cache for packed rows."""
     batch, length = tokens.shape[:2]
     cached = given.get("use_cache") or _cache(given) is not None
-    forms = {to: x for key, to in _BOUNDARIES.items() if (x := given.pop(key, None)) is not None}
+    forms = {new: x for old, new in _BOUNDARIES.items() if (x := given.pop(old, None)) is not None}
     if hybrid and "position_ids" in forms:
         given["position_ids"] = forms["position_ids"]
     mask = given.get("attention_mask")

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 
@@ -16,7 +17,7 @@ def as_json(value: Any) -> str:
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=str)
     except ValueError:
-        text = json.dumps(_finite(value), ensure_ascii=False, default=str)
+        text = json.dumps(json_data(value), ensure_ascii=False, default=str)
     for separator in "\x85\u2028\u2029":  # some readers end a line at these
         text = text.replace(separator, f"\\u{ord(separator):04x}")
     return text.encode(errors="backslashreplace").decode()  # a lone surrogate, as JSON's escape
@@ -30,9 +31,14 @@ def as_text(value: Any) -> str:
     return as_json(value) if isinstance(value, bool | list | tuple | Mapping) else str(value)
 
 
-def _finite(value: Any) -> Any:
+def json_data(value: Any) -> Any:
+    """Dataclasses as dicts, arrays as lists, and numbers that are not finite as None."""
+    if is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: json_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [json_data(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
