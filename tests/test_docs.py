@@ -13,6 +13,7 @@ from unpad.cli.app import COMMANDS, build_app
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [ROOT / folder / "README.md" for folder in ("", "benchmarks", "examples")] + MANUAL
+PACKAGE_FILE = r"`((?!src|tests|examples|benchmarks|tools)[a-z_]+/[a-z_/0-9]+\.py)`"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -39,6 +40,8 @@ def test_links_and_named_files_exist(page):
     text = page.read_text()
     linked = [page.parent / name for name in re.findall(r"\]\((?!http)([^)#]+)[#)]", text)]
     named = re.findall(r"\b(?:src|csrc|tests|examples|benchmarks)/[a-z_/0-9]+\.\w+", text)
+    # The contributors' pages name Python files from the package's root.
+    linked += [ROOT / "src/unpad" / name for name in re.findall(PACKAGE_FILE, text)]
     assert [path for path in (*linked, *(ROOT / name for name in named)) if not path.exists()] == []
 
 
