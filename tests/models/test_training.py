@@ -97,3 +97,18 @@ def test_new_weights_are_distributed_as_in_transformers(name):
             assert torch.equal(ours, expected), weight.name
         elif ours.numel() > 500:
             np.testing.assert_allclose(ours.std(), expected.std(), rtol=0.2, err_msg=weight.name)
+
+
+@pytest.mark.parametrize(
+    ("name", "operators"),
+    [
+        ("mamba", {"causal_conv", "selective_scan"}),
+        ("granite", {"causal_conv", "mamba2_scan", "gated_norm", "attention"}),
+        ("qwen3_5", {"causal_conv", "gated_delta_rule", "attention"}),
+    ],
+)
+def test_training_uses_the_fast_kernels_and_not_the_reference(name, operators):
+    network = network_of(tiny(name))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        network(packed(SEQUENCES))
+    assert {event.name for event in profile.events()} >= {f"unpad::{op}" for op in operators}

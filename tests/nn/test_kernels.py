@@ -84,7 +84,7 @@ def interpreted_without_a_gpu(monkeypatch):
     patch_and_call, seen = InterpretedFunction.__call__, set()
 
     def call(function, *arguments, **options):
-        """The interpreter would patch its language anew at each call, which is most of its time."""
+        """The interpreter would patch triton.language at each call, which is most of its time."""
         if function.fn.__module__ in seen:
             return function.rewrite()(*arguments, **options)
         seen.add(function.fn.__module__)
@@ -154,7 +154,7 @@ def test_real_sizes_equal_one_at_a_time(kind, sizes, dtype):
 @needs_gpu
 @pytest.mark.parametrize("window", [None, 100])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_few_long_sequences_go_to_the_kernel_of_torch(window, dtype, monkeypatch):
+def test_few_long_sequences_use_torchs_flash_attention(window, dtype, monkeypatch):
     monkeypatch.delattr("unpad.nn.kernels.attention._Call")
     sizes = dict(groups=2, served=2, size=64, window=window, optional=False)
     check(Attention(0, [700, 0, 1, 330], **sizes), dtype)
@@ -219,7 +219,7 @@ def test_a_batch_may_have_no_tokens(kind):
 
 
 @pytest.mark.parametrize("edges", [[-5, 99, 3], [2**31 - 1, -(2**31), 4]])
-def test_wrong_offsets_lead_to_no_row_outside(edges):
+def test_bad_offsets_never_reach_out_of_bounds(edges):
     from unpad.nn.kernels import conv
 
     rows = torch.full((300, 4), torch.nan, device=DEVICE)

@@ -23,7 +23,7 @@ from unpad.nn import ops, packed, packed_reference
 each_op = pytest.mark.parametrize("kind", CASES)
 
 
-def on_every_set(monkeypatch):
+def on_every_isa(monkeypatch):
     for name in _native.instruction_sets():
         monkeypatch.setenv("UNPAD_INSTRUCTION_SET", name)
         yield
@@ -35,7 +35,7 @@ def test_packed_equals_one_at_a_time(kind, seed, monkeypatch):
     # The last draw is long enough to be cut into several tasks.
     case = kind(seed, [300, 257, 0, 2, 70] if seed == 15 else None)
     expected = with_gradients(case.run_alone(), case.leaves)
-    for _ in on_every_set(monkeypatch):
+    for _ in on_every_isa(monkeypatch):
         assert_near(with_gradients(case.run(), case.leaves), expected, floor=case.floor)
 
 
@@ -47,7 +47,7 @@ def test_nothing_crosses_a_boundary(kind, lengths, monkeypatch):
     middle[lengths[0] : -lengths[2]] = True
     rows = {name: x for name, x in case.rows.items() if x is not None}
     poisoned = {name: x + torch.where(middle, 0, torch.nan)[:, None] for name, x in rows.items()}
-    for _ in on_every_set(monkeypatch):
+    for _ in on_every_isa(monkeypatch):
         clean = with_gradients(case.run()[0][middle], list(rows.values()))
         assert any(grad[middle].any() for grad in clean[1:])
         assert not any(grad[~middle].any() for grad in clean[1:])
@@ -58,7 +58,7 @@ def test_nothing_crosses_a_boundary(kind, lengths, monkeypatch):
 
 
 @each_op
-def test_no_bit_depends_on_the_threads(kind):
+def test_results_are_bit_identical_for_any_thread_count(kind):
     case = kind(3, [600, 1, 90, 515, 20, 300])
     runs = []
     for threads in (1, 2, 3):
@@ -131,7 +131,7 @@ def test_slow_and_sudden_decays_stay_accurate(kind, rate, shift, monkeypatch):
         case.shared["a"].fill_(-rate)
         case.rows["dt"].sub_(4)[::8] += shift
     expected = with_gradients(case.run_alone(), case.leaves)
-    for _ in on_every_set(monkeypatch):
+    for _ in on_every_isa(monkeypatch):
         assert_near(with_gradients(case.run(), case.leaves), expected, floor=case.floor)
 
 

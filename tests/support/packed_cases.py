@@ -223,7 +223,7 @@ class GatedNorm(Case):
 
 class Attention(Case):
     dropout = 0.0
-    floor = 1e-5  # with one key in sight, the gradients of q and k are a difference of equals
+    floor = 1e-5  # with one visible key, the gradients of q and k cancel to rounding error
 
     def draw(self):
         self.size, kv_heads = self.pick("size", 3, 16, 40, 80), self.pick("groups", 1, 2)

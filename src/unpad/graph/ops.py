@@ -1,4 +1,4 @@
-"""The op vocabulary. nn/reference.py defines what each one computes."""
+"""The ops of a graph. Docstrings read (inputs) -> output; nn/reference.py has the definitions."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -65,7 +65,7 @@ class Add(Op):
 
 @dataclass(frozen=True)
 class Scale(Op):
-    """(x) -> factor * x, times the weight's one number if there is a weight."""
+    """(x) -> factor * x, times the scalar weight if there is one."""
 
     factor: float
     weight: Weight | None = None
@@ -105,7 +105,7 @@ class Dropout(Op):
 
 @dataclass(frozen=True)
 class RotaryAngles(Op):
-    """() -> scale * (cosines, then sines) of position x frequency. One step's worth, no table."""
+    """() -> scale * (cosines, then sines) of position x frequency. Computed at each step."""
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
@@ -141,14 +141,14 @@ class Attend(Op):
 
 @dataclass(frozen=True)
 class StoreHidden(Op):
-    """(x) -> nothing. Each row goes into its position's page, as wide as a key and a value."""
+    """(x) -> nothing. Stores each row in a KV cache: one half as the key, one as the value."""
 
     cache: KVCache
 
 
 @dataclass(frozen=True)
 class LoadHidden(Op):
-    """() -> the row that was kept for the position before each row's; zeros at position 0."""
+    """() -> the row that StoreHidden stored at the previous position; zeros at position 0."""
 
     cache: KVCache
 
@@ -197,9 +197,9 @@ class Mamba2Scan(Op):
 class GatedDeltaRule(Op):
     """(q, k, v, a, b) -> Gated DeltaNet's scan. The state S is [heads, key size, value size].
 
-    a and b have a column for each head of v. q and k may have fewer heads, each of which serves a
-    run of neighbours, or with `tiled` every key-heads-th one. Each head of q and k is divided by
-    sqrt(its sum of squares + 1e-6), and q also by sqrt(key size). Then, row by row:
+    a and b have a column for each head of v. q and k may have fewer heads, each shared by adjacent
+    heads of v; with `tiled`, head h of v uses head h % key heads. Each head of q and k is divided
+    by sqrt(its sum of squares + 1e-6), and q also by sqrt(key size). Then, row by row:
     S *= exp(-exp(a_log) softplus(a + dt_bias)); S += k' sigmoid(b) (v - k S); y = q S.
     """
 
@@ -211,10 +211,10 @@ class GatedDeltaRule(Op):
 
 @dataclass(frozen=True)
 class Route(Op):
-    """(scores) -> the ids of each row's `active` best experts, then their shares, in float32.
+    """(scores) -> the ids of each row's top `active` experts, then their shares, in float32.
 
-    Best comes first, and the lowest id of equals. Shares are the softmax of the scores, over the
-    chosen alone if `normalise`, times each expert's `scale`.
+    Ids are in order of score, and ties go to the lower id. Shares are the softmax of the scores,
+    over the chosen experts only if `normalise`, times each expert's `scale`.
     """
 
     active: int
@@ -228,7 +228,7 @@ class Route(Op):
 
 @dataclass(frozen=True)
 class Experts(Op):
-    """(x, routes) -> the sum, over a row's experts, of share * down(function(gate x) * up x)."""
+    """(x, routes) -> down(function(gate x) * up x), summed over a row's experts by share."""
 
     gate_up: Weight  # [experts, 2 * hidden, width]: each expert's gate rows, then its up rows
     down: Weight  # [experts, width, hidden]
@@ -237,13 +237,13 @@ class Experts(Op):
 
 @dataclass(frozen=True)
 class LMHead(Op):
-    """(x) -> logits. Back ends compute them a few rows at a time and reduce them at once."""
+    """(x) -> logits. Back ends compute them a few rows at a time and sample them at once."""
 
     weight: Weight
     cap: float | None = None  # the logits become cap * tanh(logits / cap)
 
 
-# Passes make the ops below. Models do not use them.
+# Only passes create the ops below.
 
 
 @dataclass(frozen=True)

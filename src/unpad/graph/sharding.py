@@ -1,9 +1,9 @@
-"""Tensor parallelism: one rank's graph, made from the whole one. Models know nothing of it.
+"""Tensor parallelism: one rank's graph, sharded from the whole one. Models know nothing of it.
 
-A linear map of a value that every rank has is split by its outputs, and the next one by its inputs,
-with a sum over the ranks after it. Going backwards from that second map, each op then works out
-which columns of its inputs this rank's share needs. So a KV head is held by every rank that has one
-of its queries, and an op that cannot be split (a norm over whole rows) is computed by all.
+As in Megatron-LM, a linear layer on a replicated value is column-parallel, and the next one is
+row-parallel and followed by an all-reduce. Going backwards from that second layer, each op works
+out which columns of its inputs this rank needs. So a KV head is held by every rank that has one of
+its query heads. By default an op is replicated: every rank computes all of it from whole inputs.
 """
 
 from collections import defaultdict
@@ -40,7 +40,7 @@ class ShardedEmbed(ops.Embed):
 
 @dataclass(frozen=True, eq=False)
 class WeightShard:
-    """Of a matrix, these outputs and inputs; of another weight, these places on its first axis."""
+    """Selected outputs and inputs of a matrix, or indices on another weight's first axis."""
 
     whole: Weight
     rows: Index | None = None
@@ -49,7 +49,7 @@ class WeightShard:
 
 @dataclass(frozen=True)
 class Shard:
-    """The head gives the logits of `vocabulary_share` alone."""
+    """One rank's graph, whose LM head computes only the logits of its `vocabulary_share`."""
 
     graph: Graph
     parts: Mapping[Weight, WeightShard]
@@ -64,16 +64,18 @@ def shard(graph: Graph, rank: int, ranks: int) -> Shard:
         return Shard(graph, {})
     graph = drop_dropout(graph)
     sharder = _Sharder(graph, rank, ranks)
-    if fault := sharder.fault(ranks):
-        fitting = [str(count) for count in range(1, 65) if count == 1 or not sharder.fault(count)]
+    if indivisible := sharder.indivisible(ranks):
+        fitting = [
+            str(count) for count in range(1, 65) if count == 1 or not sharder.indivisible(count)
+        ]
         raise OptionError(
-            f"tensor_parallel={ranks} does not divide {fault}; use {' or '.join(fitting)}"
+            f"tensor_parallel={ranks} does not divide {indivisible}; use {' or '.join(fitting)}"
         )
     return sharder.result()
 
 
-def _units(columns: Index, size: int) -> Index:
-    """The heads or groups that these columns lie in."""
+def _heads_of(columns: Index, size: int) -> Index:
+    """The heads or groups of this size that these columns belong to."""
     return np.unique(columns // size)
 
 
@@ -92,36 +94,34 @@ class _Sharder:
             if (
                 (isinstance(node.op, ops.Linear) and not inputs[0])
                 or (isinstance(node.op, ops.Gate | ops.Add) and all(inputs))
-                or isinstance(
-                    node.op, ops.Concat
-                )  # so that the map after it is split by its inputs
+                or isinstance(node.op, ops.Concat)  # makes the next linear layer row-parallel
                 or (isinstance(node.op, _SPLIT_BY_FIRST_INPUT) and inputs[0])
             ):
                 self._split.add(node.output)
 
-    def fault(self, ranks: int) -> str | None:
-        """What this many ranks cannot share evenly."""
+    def indivisible(self, ranks: int) -> str | None:
+        """Describes the first size that this many ranks cannot divide, if there is one."""
         for node in self._graph.nodes:
-            shared: list[tuple[str, int]] = []
-            kept = 1  # heads that the others read: they are divided or else replicated
+            sizes: list[tuple[str, int]] = []
+            kv_heads = 1  # key heads or groups, which may be split or replicated
             match op := node.op:
                 case ops.Attend():
-                    shared = [("attention heads", node.inputs[0].width // op.cache.head_size)]
-                    kept = op.cache.heads
+                    sizes = [("attention heads", node.inputs[0].width // op.cache.head_size)]
+                    kv_heads = op.cache.heads
                 case ops.Mamba2Scan():
-                    shared, kept = [("scan heads", op.state.shape[0])], op.groups
+                    sizes, kv_heads = [("scan heads", op.state.shape[0])], op.groups
                 case ops.GatedDeltaRule():
-                    shared = [("linear-attention heads", op.state.shape[0])]
-                    kept = node.inputs[0].width // op.state.shape[1]
+                    sizes = [("linear-attention heads", op.state.shape[0])]
+                    kv_heads = node.inputs[0].width // op.state.shape[1]
                 case ops.Experts():
-                    shared = [("columns in each expert", op.down.inputs)]
+                    sizes = [("columns in each expert", op.down.inputs)]
                 case ops.Linear() if node.inputs[0] in self._split:
-                    shared = [(f"inputs of {node.scope}", op.weight.inputs)]
+                    sizes = [(f"inputs of {node.scope}", op.weight.inputs)]
                 case ops.LMHead() if op.weight.outputs < ranks:
-                    shared = [("tokens", op.weight.outputs)]
-            if kept % ranks and ranks % kept:
-                shared.append(("key heads", kept))
-            for what, count in shared:
+                    sizes = [("tokens", op.weight.outputs)]
+            if kv_heads % ranks and ranks % kv_heads:
+                sizes.append(("key heads", kv_heads))
+            for what, count in sizes:
                 if count % ranks:
                     return f"the model's {count} {what}"
         return None
@@ -130,31 +130,31 @@ class _Sharder:
         wanted: dict[Value | None, list[Index]] = defaultdict(list)
         plans = []
         for node in reversed(self._graph.nodes):
-            asked = wanted[node.output] or [np.arange(node.output.width if node.output else 0)]
-            op, held, needs = self._plan(node, np.unique(np.concatenate(asked)))
+            requested = wanted[node.output] or [np.arange(node.output.width if node.output else 0)]
+            op, held, needs = self._plan(node, np.unique(np.concatenate(requested)))
             plans.append((node, op, held, needs))
             for value, need in zip(node.inputs, needs, strict=True):
                 wanted[value].append(need)
 
         nodes: list[Node] = []
-        made: dict[Value | None, tuple[Value, Index]] = {}
+        sharded: dict[Value | None, tuple[Value, Index]] = {}
         for node, op, held, needs in reversed(plans):
             inputs = tuple(
-                _take(*made[value], need, node.scope, nodes)
+                _take(*sharded[value], need, node.scope, nodes)
                 for value, need in zip(node.inputs, needs, strict=True)
             )
             if op is None:
-                made[node.output] = inputs[0], held
+                sharded[node.output] = inputs[0], held
                 continue
             output = node.output and Value(len(held))
             nodes.append(Node(op, inputs, output, node.scope))
-            if output and self._is_summed(node):
+            if output and self._needs_all_reduce(node):
                 nodes.append(Node(AllReduce(), (output,), Value(output.width), node.scope))
             if last := nodes[-1].output:
-                made[node.output] = last, held
+                sharded[node.output] = last, held
         return Shard(Graph(tuple(nodes)), self._parts)
 
-    def _is_summed(self, node: Node) -> bool:
+    def _needs_all_reduce(self, node: Node) -> bool:
         match op := node.op:
             case ops.Linear():
                 return node.inputs[0] in self._split
@@ -166,7 +166,7 @@ class _Sharder:
         return np.array(vocabulary_share(count, self._rank, self._ranks))
 
     def _plan(self, node: Node, wanted: Index) -> tuple[Op | None, Index, list[Index]]:
-        """The rank's op (None passes its input on), the columns that it gives, and its inputs'."""
+        """The rank's op (None for identity), its output columns, and each input's columns."""
         everything = np.arange(node.output.width if node.output else 0)
         whole = [np.arange(value.width) for value in node.inputs]
         match op := node.op:
@@ -176,7 +176,7 @@ class _Sharder:
             case ops.LMHead():
                 ids = self._share(op.weight.outputs)
                 return replace(op, weight=self._matrix(op.weight, ids)), ids, whole
-            case ops.Linear() if self._is_summed(node):
+            case ops.Linear() if self._needs_all_reduce(node):
                 inputs = self._share(op.weight.inputs)
                 bias = None if self._rank else op.bias
                 return ops.Linear(self._matrix(op.weight, None, inputs), bias), everything, [inputs]
@@ -190,13 +190,13 @@ class _Sharder:
             case ops.Slice():
                 return None, wanted, [wanted + op.start]
             case ops.SliceHeads():
-                heads = _units(wanted, op.stop - op.start)
+                heads = _heads_of(wanted, op.stop - op.start)
                 return op, _columns(heads, op.stop - op.start), [_columns(heads, op.head_size)]
             case ops.Rope():
-                held = _columns(_units(wanted, op.head_size), op.head_size)
+                held = _columns(_heads_of(wanted, op.head_size), op.head_size)
                 return op, held, [held, whole[1]]
             case ops.Norm():
-                held = _columns(_units(wanted, op.group), op.group)
+                held = _columns(_heads_of(wanted, op.group), op.group)
                 weight, bias = (
                     self._vector(w, held) if w and w.shape[0] > op.group else w
                     for w in (op.weight, op.bias)
@@ -227,35 +227,37 @@ class _Sharder:
 
     def _attend(self, op: ops.Attend, wanted: Index, width: int) -> tuple[Op, Index, list[Index]]:
         size = op.cache.head_size
-        heads = _units(wanted, size)
-        kept = _units(heads, width // size // op.cache.heads)
-        assert np.array_equal(self._cache_heads.setdefault(op.cache, kept), kept)
+        heads = _heads_of(wanted, size)
+        kv_heads = _heads_of(heads, width // size // op.cache.heads)
+        assert np.array_equal(self._cache_heads.setdefault(op.cache, kv_heads), kv_heads)
         slopes = tuple(op.alibi_slopes[head] for head in heads) if op.alibi_slopes else ()
         held = _columns(heads, size)
-        cache = replace(op.cache, heads=len(kept))
+        cache = replace(op.cache, heads=len(kv_heads))
         return replace(op, cache=cache, alibi_slopes=slopes), held, [held]
 
     def _mamba2_scan(self, op: ops.Mamba2Scan, wanted: Index) -> tuple[Op, Index, list[Index]]:
         count, head_size, size = op.state.shape
-        heads = _units(wanted, head_size)
-        groups = _units(heads, count // op.groups)
+        heads = _heads_of(wanted, head_size)
+        groups = _heads_of(heads, count // op.groups)
         a_log, skip, dt_bias = (self._vector(w, heads) for w in (op.a_log, op.skip, op.dt_bias))
         state = RecurrentState(op.state.name, (len(heads), head_size, size))
-        held, shared = _columns(heads, head_size), _columns(groups, size)
+        held, bc = _columns(heads, head_size), _columns(groups, size)
         scan = ops.Mamba2Scan(a_log, skip, dt_bias, op.dt_limits, len(groups), state)
-        return scan, held, [held, heads, shared, shared]
+        return scan, held, [held, heads, bc, bc]
 
     def _gated_delta_rule(
         self, op: ops.GatedDeltaRule, wanted: Index, key_width: int
     ) -> tuple[Op, Index, list[Index]]:
         count, key_size, size = op.state.shape
-        heads, key_heads = _units(wanted, size), key_width // key_size
-        kept = np.unique(heads % key_heads) if op.tiled else _units(heads, count // key_heads)
-        if op.tiled and not np.array_equal(np.resize(kept, len(heads)), heads % key_heads):
-            heads, kept = np.arange(count), np.arange(key_heads)
+        heads, key_heads = _heads_of(wanted, size), key_width // key_size
+        kv_heads = (
+            np.unique(heads % key_heads) if op.tiled else _heads_of(heads, count // key_heads)
+        )
+        if op.tiled and not np.array_equal(np.resize(kv_heads, len(heads)), heads % key_heads):
+            heads, kv_heads = np.arange(count), np.arange(key_heads)
         a_log, dt_bias = (self._vector(w, heads) for w in (op.a_log, op.dt_bias))
         state = RecurrentState(op.state.name, (len(heads), key_size, size))
-        held, keys = _columns(heads, size), _columns(kept, key_size)
+        held, keys = _columns(heads, size), _columns(kv_heads, key_size)
         scan = replace(op, a_log=a_log, dt_bias=dt_bias, state=state)
         return scan, held, [keys, keys, held, heads, heads]
 
@@ -284,7 +286,7 @@ class _Sharder:
 
 
 def _take(value: Value, held: Index, wanted: Index, scope: str, nodes: list[Node]) -> Value:
-    """The wanted columns of a value that holds more."""
+    """Slices the wanted columns out of a value, which holds the columns `held`."""
     if len(wanted) == len(held):
         return value
     start, last = np.searchsorted(held, wanted[[0, -1]]).tolist()

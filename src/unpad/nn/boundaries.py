@@ -32,11 +32,11 @@ def to_cu_seqlens(
         if form is not None:
             _require_integers(name, form)
     offsets: Tensor = _offsets(batch, length, position_ids, cu_seqlens, seq_idx, mask)
-    return offsets if device is None else moved(offsets, torch.device(device))
+    return offsets if device is None else to_device(offsets, torch.device(device))
 
 
-def moved(x: Tensor, device: torch.device) -> Tensor:
-    """A copy from ordinary host memory need not wait for the work that a GPU has queued."""
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """Non-blocking, so that the host does not wait for the GPU's queued work."""
     return x.to(device, non_blocking=device.type == "cuda")
 
 
@@ -63,7 +63,7 @@ def _offsets(
     seq_idx: Tensor | None,
     mask: Tensor | None,
 ) -> Tensor:
-    # Each check reads a value. On the host, a GPU is waited for once and not at every one.
+    # The checks read values, so copy to the host first: the GPU is then synchronised only once.
     forms = cu_seqlens, position_ids, seq_idx, mask
     device = next(form.device for form in forms if form is not None)
     cu_seqlens, position_ids, seq_idx, mask = (x if x is None else x.cpu() for x in forms)
@@ -79,7 +79,7 @@ def _offsets(
             raise OptionError(
                 f"{first} and {name} disagree on whether token {min(disputed)} starts a sequence"
             )
-    return moved(offsets.int(), device)
+    return to_device(offsets.int(), device)
 
 
 @_offsets.register_fake

@@ -34,13 +34,13 @@ def causal_conv1d_fn(
         rows, weight, bias, offsets, silu=bool(activation), history=initial_states
     )
     if not return_final_states:
-        return _like(x, y)
+        return _channels_first(x, y)
     final = packed.last_inputs(rows, offsets, weight.shape[1] - 1, initial_states)
     if final_states_out is None:
-        return _like(x, y), final
+        return _channels_first(x, y), final
     if final_states_out.shape != final.shape:
         raise OptionError(f"final_states_out must have shape {list(final.shape)}")
-    return _like(x, y), final_states_out.copy_(final)
+    return _channels_first(x, y), final_states_out.copy_(final)
 
 
 def selective_scan_fn(
@@ -67,9 +67,9 @@ def selective_scan_fn(
         raise UnsupportedError("A must be real, and B and C must vary with the token")
     x, offsets = _rows("u", u, u), _offsets(u, position_ids, cu_seqlens, seq_idx)
     dt, gate = _rows("delta", delta, u), None if z is None else _rows("z", z, u)
-    into, out_of = (part.unbind(1) if part.dim() == 4 else (part,) for part in (B, C))
-    groups = max(len(into), len(out_of))
-    if not (into and out_of) or groups % len(into) or groups % len(out_of) or u.shape[1] % groups:
+    bs, cs = (part.unbind(1) if part.dim() == 4 else (part,) for part in (B, C))
+    groups = max(len(bs), len(cs))
+    if not (bs and cs) or groups % len(bs) or groups % len(cs) or u.shape[1] % groups:
         raise OptionError("the groups of B and C must divide each other and the channels")
 
     def part(tensor: Tensor | None, dim: int, group: int) -> Any:
@@ -80,8 +80,8 @@ def selective_scan_fn(
             part(x, 1, group),
             part(dt, 1, group),
             part(A, 0, group),
-            _rows("B", into[group * len(into) // groups], u),
-            _rows("C", out_of[group * len(out_of) // groups], u),
+            _rows("B", bs[group * len(bs) // groups], u),
+            _rows("C", cs[group * len(cs) // groups], u),
             part(D, 0, group),
             offsets,
             dt_bias=part(delta_bias, 0, group),
@@ -91,8 +91,8 @@ def selective_scan_fn(
         )
         for group in range(groups)
     ]
-    y = _like(u, _joined([y for y, _ in results]))
-    return (y, _joined([state for _, state in results])) if return_last_state else y
+    y = _channels_first(u, _concat([y for y, _ in results]))
+    return (y, _concat([state for _, state in results])) if return_last_state else y
 
 
 def _offsets(
@@ -108,9 +108,9 @@ def _rows(name: str, x: Tensor, first: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(0, 1)
 
 
-def _like(x: Tensor, rows: Tensor) -> Tensor:
+def _channels_first(x: Tensor, rows: Tensor) -> Tensor:
     return rows.view(x.shape[0], x.shape[2], x.shape[1]).transpose(1, 2)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
+def _concat(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

@@ -21,7 +21,7 @@ MODULES = {
 
 def _run(module: str, direction: str, *arguments: Any) -> Any:
     function = getattr(import_module(f"unpad.nn.kernels.{module}"), direction)
-    # Triton launches on the current device, and autocast would widen the sums between kernels.
+    # Triton launches on the current device, and autocast would change the sums' dtypes.
     with torch.cuda.device_of(arguments[0]), torch.autocast("cuda", enabled=False):
         return function(*arguments)
 

@@ -16,7 +16,7 @@ from unpad.nn import packed
 
 @dataclass(frozen=True)
 class State:
-    """What each sequence leaves behind. None stands for a start from nothing."""
+    """Each sequence's recurrent state. None stands for zeros."""
 
     conv: Tensor | None = None  # [sequences, channels, taps]: the last inputs, oldest first
     scan: Tensor | None = None  # [sequences, channels, state size]
@@ -41,17 +41,13 @@ def mamba(
     inner = _masked(inner, mask)
     size, projected = layer.A_log.shape[1], layer.x_proj(inner)
     dt, b, c = projected.split([projected.shape[1] - 2 * size, size, size], 1)
-    if _is_bare(layer.dt_proj):  # the scan adds the bias for free, and in f32
+    if _is_plain_linear(layer.dt_proj):  # the scan adds the bias for free, and in f32
         dt, dt_bias = functional.linear(dt, layer.dt_proj.weight), layer.dt_proj.bias
     else:
         dt, dt_bias = layer.dt_proj(dt), None
     scanned = inner, dt, -layer.A_log.float().exp(), b, c, layer.D, offsets
-    if state is None:
-        return layer.out_proj(packed.selective_scan(*scanned, dt_bias=dt_bias, gate=gate)), None
-    y, scan_state = packed.selective_scan(
-        *scanned, dt_bias=dt_bias, gate=gate, initial_state=state.scan, return_state=True
-    )
-    return layer.out_proj(y), State(conv_state, scan_state)
+    y, state = _scan(packed.selective_scan, scanned, state, conv_state, dt_bias=dt_bias, gate=gate)
+    return layer.out_proj(y), state
 
 
 def mamba2(
@@ -75,13 +71,7 @@ def mamba2(
     skip = layer.D if skip_by_head else None
     scanned = inner, dt, -layer.A_log.float().exp(), b, c, skip, offsets
     settings = {"groups": options.groups, "dt_bias": layer.dt_bias, "dt_limits": options.dt_limits}
-    if state is None:
-        y = packed.mamba2_scan(*scanned, **settings)
-    else:
-        y, last = packed.mamba2_scan(
-            *scanned, **settings, initial_state=state.scan, return_state=True
-        )
-        state = State(conv_state, last)
+    y, state = _scan(packed.mamba2_scan, scanned, state, conv_state, **settings)
     y = y if skip_by_head else y + (layer.D * inner).to(y.dtype)
 
     if options.eps is None:
@@ -107,18 +97,21 @@ def gated_delta_net(
     (q, k, v), conv_state = _convolve(layer.conv1d, parts, offsets, state)
     scanned = q, k, v, layer.in_proj_a(x), -layer.A_log.float().exp(), layer.in_proj_b(x), offsets
     settings = {"key_size": layer.head_k_dim, "dt_bias": layer.dt_bias}
-    if state is None:
-        y = packed.gated_delta_rule(*scanned, **settings)
-    else:
-        y, last = packed.gated_delta_rule(
-            *scanned, **settings, initial_state=state.scan, return_state=True
-        )
-        state = State(conv_state, last)
+    y, state = _scan(packed.gated_delta_rule, scanned, state, conv_state, **settings)
     normed = layer.norm(*(part.reshape(-1, layer.head_v_dim) for part in (y, layer.in_proj_z(x))))
     return layer.out_proj(normed.view(y.shape)), state
 
 
-def _is_bare(linear: nn.Module) -> bool:
+def _scan(
+    op: Any, inputs: tuple[Any, ...], state: State | None, conv_state: Tensor | None, **options: Any
+) -> tuple[Tensor, State | None]:
+    if state is None:
+        return op(*inputs, **options), None
+    y, scan_state = op(*inputs, **options, initial_state=state.scan, return_state=True)
+    return y, State(conv_state, scan_state)
+
+
+def _is_plain_linear(linear: nn.Module) -> bool:
     """Whether using its weights is the same as calling it: no adapter, quantised weight or hook."""
     return (
         type(linear) is nn.Linear
@@ -132,10 +125,10 @@ def _is_bare(linear: nn.Module) -> bool:
 def _project(linear: Any, x: Tensor, widths: list[int]) -> Sequence[Tensor]:
     """The projection's columns in parts.
 
-    With a product for each part, backward need not join their gradients, which is a tenth of a
-    layer's time. It joins the weight's instead, so this pays once the tokens outnumber the inputs.
+    With one matmul for each part, backward concatenates the weight's gradients instead of the
+    outputs', which take a tenth of a layer's time. That pays once tokens outnumber input columns.
     """
-    if not _is_bare(linear) or torch.compiler.is_compiling() or x.shape[0] < x.shape[1]:
+    if not _is_plain_linear(linear) or torch.compiler.is_compiling() or x.shape[0] < x.shape[1]:
         whole: Tensor = linear(x)
         return whole.split_with_sizes(widths, 1)
     return [functional.linear(x, *part) for part in _parameters(linear.weight, linear.bias, widths)]
@@ -144,10 +137,10 @@ def _project(linear: Any, x: Tensor, widths: list[int]) -> Sequence[Tensor]:
 def _convolve(
     conv: Any, parts: list[Tensor], offsets: Tensor, state: State | None
 ) -> tuple[list[Tensor], Tensor | None]:
-    """Convolves adjacent runs of channels, and gives the state of them all."""
+    """Convolves each part with its own channels of `conv`, and returns their joint state."""
     widths, taps = [x.shape[1] for x in parts], conv.weight.shape[2]
     parameters = _parameters(conv.weight.squeeze(1), conv.bias, widths)
-    histories = _pieces(state.conv if state else None, widths, 1)
+    histories = _split(state.conv if state else None, widths, 1)
     results = [
         packed.causal_conv(x, weight, bias, offsets, history=history)
         for x, (weight, bias), history in zip(parts, parameters, histories, strict=True)
@@ -161,10 +154,10 @@ def _convolve(
 def _parameters(
     weight: Tensor, bias: Tensor | None, widths: list[int]
 ) -> list[tuple[Tensor, Tensor | None]]:
-    return list(zip(weight.split_with_sizes(widths), _pieces(bias, widths, 0), strict=True))
+    return list(zip(weight.split_with_sizes(widths), _split(bias, widths, 0), strict=True))
 
 
-def _pieces(x: Tensor | None, widths: list[int], dim: int) -> Sequence[Tensor | None]:
+def _split(x: Tensor | None, widths: list[int], dim: int) -> Sequence[Tensor | None]:
     return [None] * len(widths) if x is None else x.split_with_sizes(widths, dim)
 
 

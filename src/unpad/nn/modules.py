@@ -19,12 +19,12 @@ class InferenceParams:
 
     max_seqlen: int
     max_batch_size: int
-    seqlen_offset: int = 0  # the caller advances it; at 0, a call starts from nothing
+    seqlen_offset: int = 0  # the caller advances it; at 0, a call starts from zero state
     key_value_memory_dict: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
 class _Layer(nn.Module):
-    """What the two have in common: boundaries, and the cache."""
+    """The base of Mamba and Mamba2: sequence boundaries and the inference cache."""
 
     d_model: int
     layer_idx: int | None
@@ -105,7 +105,7 @@ class Mamba(_Layer):
         dt_init_floor: float = 1e-4,
         conv_bias: bool = True,
         bias: bool = False,
-        use_fast_path: bool = True,  # there is one path
+        use_fast_path: bool = True,  # ignored
         layer_idx: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -122,23 +122,23 @@ class Mamba(_Layer):
         self._scan_shape = (inner, d_state)
 
         # In mamba-ssm's order, so that one seed draws the same weights.
-        place: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.in_proj = nn.Linear(d_model, 2 * inner, bias, **place)
-        self.conv1d = _depthwise(inner, d_conv, conv_bias, place)
-        self.x_proj = nn.Linear(inner, rank + 2 * d_state, False, **place)
-        self.dt_proj = nn.Linear(rank, inner, **place)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.in_proj = nn.Linear(d_model, 2 * inner, bias, **factory)
+        self.conv1d = _depthwise(inner, d_conv, conv_bias, factory)
+        self.x_proj = nn.Linear(inner, rank + 2 * d_state, False, **factory)
+        self.dt_proj = nn.Linear(rank, inner, **factory)
         bound = dt_scale * rank**-0.5
         with torch.no_grad():
             if dt_init == "random":
                 self.dt_proj.weight.uniform_(-bound, bound)
             else:
                 self.dt_proj.weight.fill_(bound)
-            self.dt_proj.bias.copy_(_draw_dt_bias(inner, dt_min, dt_max, dt_init_floor, place))
+            self.dt_proj.bias.copy_(_draw_dt_bias(inner, dt_min, dt_max, dt_init_floor, factory))
         self.dt_proj.bias._no_reinit = True  # type: ignore[attr-defined]
         rates = torch.arange(1, d_state + 1, dtype=torch.float32, device=device)
-        self.A_log = _undecayed(rates.log().repeat(inner, 1))
-        self.D = _undecayed(torch.ones(inner, device=device))
-        self.out_proj = nn.Linear(inner, d_model, bias, **place)
+        self.A_log = _no_decay(rates.log().repeat(inner, 1))
+        self.D = _no_decay(torch.ones(inner, device=device))
+        self.out_proj = nn.Linear(inner, d_model, bias, **factory)
 
     def forward(
         self,
@@ -149,7 +149,7 @@ class Mamba(_Layer):
         cu_seqlens: Tensor | None = None,
         seq_idx: Tensor | None = None,
     ) -> Tensor:
-        """[batch, length, d_model] to the same. The cache has a state for each sequence."""
+        """Input and output are [batch, length, d_model]. The cache has a state per sequence."""
         boundaries = {"position_ids": position_ids, "cu_seqlens": cu_seqlens, "seq_idx": seq_idx}
         return self._run(hidden_states, inference_params, **boundaries)
 
@@ -180,8 +180,8 @@ class Mamba2(_Layer):
         dt_limit: tuple[float, float] = (0.0, math.inf),
         bias: bool = False,
         conv_bias: bool = True,
-        chunk_size: int = 256,  # the kernels choose their own
-        use_mem_eff_path: bool = True,  # there is one path
+        chunk_size: int = 256,  # ignored: the kernels choose their own
+        use_mem_eff_path: bool = True,  # ignored
         layer_idx: int | None = None,
         process_group: object = None,
         sequence_parallel: bool = True,
@@ -211,18 +211,18 @@ class Mamba2(_Layer):
         self._scan_shape = (heads, headdim, d_state)
 
         # In mamba-ssm's order, so that one seed draws the same weights.
-        place: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.in_proj = nn.Linear(d_model, 2 * (inner + ngroups * d_state) + heads, bias, **place)
-        self.conv1d = _depthwise(scanned + 2 * ngroups * d_state, d_conv, conv_bias, place)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.in_proj = nn.Linear(d_model, 2 * (inner + ngroups * d_state) + heads, bias, **factory)
+        self.conv1d = _depthwise(scanned + 2 * ngroups * d_state, d_conv, conv_bias, factory)
         if conv_init is not None:
             nn.init.uniform_(self.conv1d.weight, -conv_init, conv_init)
-        self.dt_bias = _undecayed(_draw_dt_bias(heads, dt_min, dt_max, dt_init_floor, place))
+        self.dt_bias = _no_decay(_draw_dt_bias(heads, dt_min, dt_max, dt_init_floor, factory))
         rates = torch.empty(heads, dtype=torch.float32, device=device).uniform_(*A_init_range)
-        self.A_log = _undecayed(rates.log().to(dtype=dtype))
-        self.D = _undecayed(torch.ones(scanned if D_has_hdim else heads, device=device))
+        self.A_log = _no_decay(rates.log().to(dtype=dtype))
+        self.D = _no_decay(torch.ones(scanned if D_has_hdim else heads, device=device))
         if rmsnorm:
-            self.norm = _NormWeight(scanned, place)
-        self.out_proj = nn.Linear(inner, d_model, bias, **place)
+            self.norm = _NormWeight(scanned, factory)
+        self.out_proj = nn.Linear(inner, d_model, bias, **factory)
 
     def forward(
         self,
@@ -234,7 +234,7 @@ class Mamba2(_Layer):
         *,
         position_ids: Tensor | None = None,
     ) -> Tensor:
-        """[batch, length, d_model] to the same; with `seqlen`, [batch * seqlen, d_model]."""
+        """Input and output are [batch, length, d_model], or with `seqlen` [tokens, d_model]."""
         boundaries = {"position_ids": position_ids, "cu_seqlens": cu_seqlens, "seq_idx": seq_idx}
         if seqlen is None:
             return self._run(u, inference_params, **boundaries)
@@ -259,30 +259,31 @@ class Mamba2(_Layer):
 class _NormWeight(nn.Module):
     """Only holds `norm.weight`: the norm runs fused with its gate."""
 
-    def __init__(self, width: int, place: dict[str, Any]) -> None:
+    def __init__(self, width: int, factory: dict[str, Any]) -> None:
         super().__init__()
         self.eps = 1e-5
-        self.weight = nn.Parameter(torch.ones(width, **place))
+        self.weight = nn.Parameter(torch.ones(width, **factory))
 
 
-def _depthwise(channels: int, taps: int, bias: bool, place: dict[str, Any]) -> nn.Conv1d:
+def _depthwise(channels: int, taps: int, bias: bool, factory: dict[str, Any]) -> nn.Conv1d:
     return nn.Conv1d(
-        channels, channels, taps, padding=taps - 1, groups=channels, bias=bias, **place
+        channels, channels, taps, padding=taps - 1, groups=channels, bias=bias, **factory
     )
 
 
 def _draw_dt_bias(
-    count: int, low: float, high: float, floor: float, place: dict[str, Any]
+    count: int, low: float, high: float, floor: float, factory: dict[str, Any]
 ) -> Tensor:
     """Biases whose softplus is log-uniform between low and high."""
     if not 0 < low <= high:
         raise OptionError(f"dt_min ({low}) must be positive and at most dt_max ({high})")
-    logs = torch.rand(count, **place) * (math.log(high) - math.log(low)) + math.log(low)
+    logs = torch.rand(count, **factory) * (math.log(high) - math.log(low)) + math.log(low)
     steps = logs.exp().clamp(min=floor)
     return steps + (-(-steps).expm1()).log()
 
 
-def _undecayed(values: Tensor) -> nn.Parameter:
+def _no_decay(values: Tensor) -> nn.Parameter:
+    """With the mark that mamba-ssm's training code reads to skip weight decay."""
     parameter = nn.Parameter(values)
     parameter._no_weight_decay = True  # type: ignore[attr-defined]
     return parameter

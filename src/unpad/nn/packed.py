@@ -1,7 +1,7 @@
 """Sequence ops over a ragged batch: sequences laid end to end, as tokens x columns.
 
-`offsets` is an integer tensor [sequences + 1] that rises from 0 to the number of tokens. Nothing
-crosses a boundary, forward or backward. Arguments may have any float dtype and may be column
+`offsets` is an integer tensor [sequences + 1] that rises from 0 to the number of tokens. No value
+or gradient crosses a boundary. Arguments may have any float dtype and may be column
 slices of a wider tensor. Sums run in f32, and a result has the dtype of x, or of v in
 `gated_delta_rule` and of q in `attention`.
 """
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from unpad.errors import OptionError
 from unpad.nn import cpu, cuda, ops  # noqa: F401  (each device registers its kernels)
-from unpad.nn.boundaries import moved
+from unpad.nn.boundaries import to_device
 
 
 def causal_conv(
@@ -27,7 +27,7 @@ def causal_conv(
     silu: bool = True,
     history: Tensor | None = None,
 ) -> Tensor:
-    """Depthwise convolution of x [T, D] by weight [D, taps]; the last tap meets the current token.
+    """Depthwise convolution of x [T, D] by weight [D, taps]; the last tap is the current token's.
 
     `history` [sequences, D, at least taps - 1] holds the inputs before each sequence, oldest first.
     """
@@ -42,7 +42,7 @@ def causal_conv(
     sequences, lead = offsets.shape[0] - 1, taps - 1
     known = _expect("history", history, x, sequences, width, None)[2]
     _require(known >= lead, "history is shorter than the convolution reaches")
-    # Each sequence is lengthened by its history, whose outputs are then left out.
+    # Prepend each sequence's history, convolve, and drop the history's outputs.
     longer = offsets + lead * torch.arange(sequences + 1, device=x.device, dtype=torch.int32)
     rows = torch.arange(tokens, device=x.device)
     rows = rows + lead * torch.searchsorted(offsets[:-1], rows, right=True)
@@ -158,7 +158,7 @@ def mamba2_scan(
     """Mamba-2's scan: `selective_scan` with one step, clamped to `dt_limits`, and decay per head.
 
     x is [T, H * P]; dt is [T, H]; a, skip and dt_bias are [H]; b and c are [T, groups * N], each
-    group serving H / groups adjacent heads. States are [sequences, H * P, N].
+    group shared by H / groups adjacent heads. States are [sequences, H * P, N].
     """
     tokens, width = _expect("x", x, x, None, None)
     heads = _expect("a", a, x, None)[0]
@@ -217,8 +217,8 @@ def gated_delta_rule(
         y = q @ state / sqrt(key_size)
 
     v and y are [T, H * V]; dt and beta are [T, H]; a, already -exp(A_log), and dt_bias are [H].
-    q and k are [T, G * key_size], each head serving H / G adjacent heads of v, or with `tiled`
-    every G-th. States are [sequences, H * key_size, V].
+    q and k are [T, G * key_size], each head shared by H / G adjacent heads of v, or with `tiled`
+    by every G-th. States are [sequences, H * key_size, V].
     """
     tokens, width = _expect("v", v, v, None, None)
     heads = _expect("a", a, v, None)[0]
@@ -286,7 +286,7 @@ def attention(
     _require(0 <= dropout < 1, "dropout must be at least 0 and below 1")
     slopes = None
     if alibi_slopes is not None:
-        slopes = moved(torch.as_tensor(alibi_slopes, dtype=torch.float32).detach(), q.device)
+        slopes = to_device(torch.as_tensor(alibi_slopes, dtype=torch.float32).detach(), q.device)
         _expect("alibi_slopes", slopes, q, width // head_size)
     seed = torch.randint(1 << 31, (), device=q.device) if dropout else None
     options = head_size, float(scale), window or 0, float(dropout)
@@ -294,7 +294,7 @@ def attention(
 
 
 def _expect(name: str, x: Tensor | None, first: Tensor, *shape: int | None) -> tuple[int, ...]:
-    """The tensor's shape, once it is checked. None stands for any size."""
+    """Checks the tensor and returns its shape. None stands for any size."""
     if x is None:
         return ()
     if not isinstance(x, Tensor) or not x.is_floating_point() or x.device != first.device:

@@ -21,21 +21,21 @@ States = Tensor | Sequence[Tensor] | None  # one for each sequence; None starts 
 Step = Callable[..., tuple[Tensor, Tensor]]  # (state, *inputs) -> (y, the next state)
 
 
-def evaluate(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_float32(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls one of this file's functions in f32, whatever the dtypes and autocast."""
     with torch.autocast(arguments[0].device.type, enabled=False):
-        return function(*(x.float() if _is_float(x) else x for x in arguments))
+        return function(*(x.float() if is_float(x) else x for x in arguments))
 
 
 def gradients(
     function: Callable[..., Any], upstream: Sequence[Tensor | None], *arguments: Any
 ) -> list[Tensor]:
     """The gradient of each floating-point argument. Outputs with no upstream are left out."""
-    places = [place for place, x in enumerate(arguments) if _is_float(x)]
+    places = [place for place, x in enumerate(arguments) if is_float(x)]
 
     def call(*tensors: Tensor) -> list[Tensor]:
         given = dict(zip(places, tensors, strict=True))
-        results = evaluate(function, *(given.get(place, x) for place, x in enumerate(arguments)))
+        results = in_float32(function, *(given.get(place, x) for place, x in enumerate(arguments)))
         results = results if isinstance(results, tuple) else (results,)
         return [y for y, grad in zip(results, upstream, strict=True) if grad is not None]
 
@@ -292,5 +292,5 @@ def _spans(offsets: Tensor, x: Tensor) -> list[tuple[int, int]]:
     return list(pairwise(edges))
 
 
-def _is_float(x: object) -> bool:
+def is_float(x: object) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()

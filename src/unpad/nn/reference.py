@@ -198,14 +198,14 @@ def decay_rates(op: ops.Scan, ctx: Context) -> Tensor:
 def route(op: ops.Route, ctx: Context, scores: Tensor) -> Tensor:
     scores = scores.float()
     ids = scores.argsort(dim=-1, descending=True, stable=True)[:, : op.active]
-    gates = scores.gather(1, ids).softmax(1) if op.normalise else scores.softmax(1).gather(1, ids)
-    return torch.cat([ids.float(), gates * ctx.weight(op.scale)[ids] if op.scale else gates], 1)
+    shares = scores.gather(1, ids).softmax(1) if op.normalise else scores.softmax(1).gather(1, ids)
+    return torch.cat([ids.float(), shares * ctx.weight(op.scale)[ids] if op.scale else shares], 1)
 
 
 @kernel(ops.Experts, "reference")
 def experts(op: ops.Experts, ctx: Context, x: Tensor, routes: Tensor) -> Tensor:
     """Groups the rows by expert. No row is dropped or padded."""
-    ids, gates = routes.chunk(2, 1)
+    ids, shares = routes.chunk(2, 1)
     chosen = ids.flatten().long()
     order, counts = chosen.argsort(stable=True), chosen.bincount(minlength=op.down.shape[0])
     groups, outputs = x[order // ids.shape[1]].split(counts.tolist()), []
@@ -214,4 +214,4 @@ def experts(op: ops.Experts, ctx: Context, x: Tensor, routes: Tensor) -> Tensor:
             gate, up = gate_up.matmul(rows).chunk(2, 1)
             outputs.append(down.matmul(ACTIVATIONS[op.function](gate) * up))
     by_row = torch.cat(outputs)[order.argsort()].view(*ids.shape, -1)
-    return (by_row * gates[..., None]).sum(1)
+    return (by_row * shares[..., None]).sum(1)

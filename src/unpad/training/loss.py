@@ -7,14 +7,14 @@ from torch import Tensor
 
 from unpad.training.batches import Batch
 
-# Logits held at once. A GPU needs larger pieces to be kept busy.
+# Logits held at once. A GPU needs larger chunks to stay busy.
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 26}
 
 
 def cross_entropy_sum(
     x: Tensor, weight: Tensor, targets: Tensor, cap: float | None = None
 ) -> Tensor:
-    """Of the logits x W', or cap * tanh(x W' / cap), for a weight [vocabulary, width]."""
+    """The logits are x W', or cap * tanh(x W' / cap), for a weight [vocabulary, width]."""
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
     with torch.autocast(device, enabled=False):
@@ -40,7 +40,7 @@ def load_balancing_loss(scores: Tensor, ids: Tensor, batch: Batch) -> Tensor:
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Takes the gradients while a chunk's logits are at hand, so that none is computed twice."""
+    """Computes the gradients during forward, so that logits are neither stored nor recomputed."""
 
     @staticmethod
     def forward(
@@ -50,25 +50,25 @@ class _CrossEntropy(torch.autograd.Function):
         targets: Tensor,
         cap: float | None,
         dtype: torch.dtype,
-        learning: bool,
+        grad_enabled: bool,
     ) -> Tensor:
-        dx = torch.empty_like(x) if learning and ctx.needs_input_grad[0] else None
-        dweight = torch.zeros_like(weight) if learning and ctx.needs_input_grad[1] else None
+        dx = torch.empty_like(x) if grad_enabled and ctx.needs_input_grad[0] else None
+        dweight = torch.zeros_like(weight) if grad_enabled and ctx.needs_input_grad[1] else None
         matrix = weight.to(dtype)
         total = x.new_zeros((), dtype=torch.float32)
         rows = max(1, CHUNK_LOGITS[x.device.type] // len(weight))
         for start in range(0, len(x), rows):
             chunk = slice(start, start + rows)
-            hidden, wanted = x[chunk].to(dtype), targets[chunk, None]
+            hidden, labels = x[chunk].to(dtype), targets[chunk, None]
             logits = hidden @ matrix.T
             if cap:
                 logits = logits.float().div_(cap).tanh_().mul_(cap)
             scores = torch.log_softmax(logits, 1, dtype=torch.float32)
-            chosen = scores.gather(1, wanted)
+            chosen = scores.gather(1, labels)
             total -= chosen.sum()
             if dx is None and dweight is None:
                 continue
-            dlogits = scores.exp_().scatter_(1, wanted, chosen.expm1())
+            dlogits = scores.exp_().scatter_(1, labels, chosen.expm1())
             if cap:
                 dlogits *= 1 - (logits / cap).square()
             dlogits = dlogits.to(dtype)

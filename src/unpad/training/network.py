@@ -1,6 +1,6 @@
 """The graph as a tree of modules, one for each scope, with transformers' parameter names.
 
-Each module uses its weights inside its own `forward`, which recomputation and FSDP2 rely on.
+Each module uses its weights inside its own `forward`, as checkpointing and FSDP2 require.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -24,7 +24,7 @@ class Lora:
     rank: int
     alpha: float
     seed: int = 0
-    new: frozenset[Weight] = frozenset()  # these have nothing to adapt, and are trained whole
+    new: frozenset[Weight] = frozenset()  # no pretrained values: trained in full, without LoRA
 
     @property
     def scale(self) -> float:
@@ -33,20 +33,20 @@ class Lora:
 
 @dataclass(frozen=True)
 class _ScopeCalls:
-    """Calls that follow one another in a scope and the scopes below it."""
+    """One run of consecutive calls in a scope and its children. A scope may have several."""
 
     name: str  # of the scope, within its parent
     steps: tuple["Call | _ScopeCalls", ...]
     inputs: tuple[Hashable, ...]
     outputs: tuple[Hashable, ...]
-    spent: tuple[tuple[Hashable, ...], ...]  # for each step, the values that it reads last
+    dead: tuple[tuple[Hashable, ...], ...]  # for each step, the values that no later step reads
     block: bool  # one of the repeated layers
 
 
 class Scope(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self._visits: list[_ScopeCalls] = []
+        self._groups: list[_ScopeCalls] = []
         self._recompute = False
         self._lora_scale = 0.0
 
@@ -61,37 +61,37 @@ class Scope(nn.Module):
         return down, up, self._lora_scale
 
     def forward(self, number: int, batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """The outputs of this scope's visit with that number, and then its losses."""
+        """Runs this scope's `number`th group of calls. Returns its outputs, then its losses."""
         if self._recompute and torch.is_grad_enabled():
             return tuple(checkpoint(self._run, number, batch, *inputs, use_reentrant=False))
         return self._run(number, batch, *inputs)
 
     def _run(self, number: int, batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
-        visit = self._visits[number]
-        values = dict(zip(visit.inputs, inputs, strict=True))
+        group = self._groups[number]
+        values = dict(zip(group.inputs, inputs, strict=True))
         losses: list[Tensor] = []
         layout = batch.tokens, batch.positions, batch.offsets
         ctx = TrainContext(self.tensor, *layout, self.training, batch, self.adapter)
-        for step, spent in zip(visit.steps, visit.spent, strict=True):
+        for step, dead in zip(group.steps, group.dead, strict=True):
             arguments = [values[key] for key in step.inputs]
             if isinstance(step, Call):
                 results = find_kernel(step.op, "train")(step.op, ctx, *arguments)
                 results = results if isinstance(results, tuple) else (results,)
             else:
                 child = getattr(self, step.name)
-                number = next(at for at, own in enumerate(child._visits) if own is step)
+                number = next(index for index, own in enumerate(child._groups) if own is step)
                 results = child(number, batch, *arguments)
             values.update(zip(step.outputs, results, strict=False))
             losses += results[len(step.outputs) :]
-            for key in spent:
+            for key in dead:
                 del values[key]
-        return *(values[key] for key in visit.outputs), *losses
+        return *(values[key] for key in group.outputs), *losses
 
 
 class Network(Scope):
-    """Called with a batch, it gives the loss summed over the batch's targets.
+    """Returns the loss summed over the batch's targets.
 
-    A graph that ends with an MTP head gives two: the model's, and the head's.
+    A graph that ends with an MTP head returns two: the model's, and the head's.
     """
 
     def __init__(
@@ -110,9 +110,9 @@ class Network(Scope):
         self._has_mtp = any(isinstance(call.op, ops.StoreHidden) for call in calls)
         self._blocks: list[Scope] = []
         self._shared: dict[Weight, nn.Parameter] = {}
-        last_reads = {key: at for at, call in enumerate(calls) for key in call.inputs}
-        self._build(self, _visit("", list(enumerate(calls)), 0, last_reads, False), load)
-        self._shared.clear()  # or sharding could not free them
+        last_reads = {key: index for index, call in enumerate(calls) for key in call.inputs}
+        self._build(self, _group_by_scope("", list(enumerate(calls)), 0, last_reads, False), load)
+        self._shared.clear()  # FSDP cannot free parameters that are still referenced
         for block in self._blocks:
             block._recompute = recompute
 
@@ -123,11 +123,11 @@ class Network(Scope):
     def blocks(self) -> Iterator[nn.Module]:
         return iter(self._blocks)
 
-    def _build(self, scope: Scope, visit: _ScopeCalls, load: Callable[[Weight], Tensor]) -> None:
-        scope._visits.append(visit)
-        if visit.block and scope not in self._blocks:
+    def _build(self, scope: Scope, group: _ScopeCalls, load: Callable[[Weight], Tensor]) -> None:
+        scope._groups.append(group)
+        if group.block and scope not in self._blocks:
             self._blocks.append(scope)
-        for step in visit.steps:
+        for step in group.steps:
             if isinstance(step, _ScopeCalls):
                 if step.name not in scope._modules:
                     scope.add_module(step.name, Scope())
@@ -164,7 +164,7 @@ def _leaf(weight: Weight) -> str:
     return weight.name.rpartition(".")[2]
 
 
-def _visit(
+def _group_by_scope(
     name: str,
     calls: list[tuple[int, Call]],
     depth: int,
@@ -175,21 +175,21 @@ def _visit(
         return "".join(numbered[1].scope.split(".")[depth : depth + 1])
 
     steps: list[Call | _ScopeCalls] = []
-    for child, group in groupby(calls, child_of):
+    for child, members in groupby(calls, child_of):
         if child:
             nested = inside_block or name.isdigit()
-            steps.append(_visit(child, list(group), depth + 1, last_reads, nested))
+            steps.append(_group_by_scope(child, list(members), depth + 1, last_reads, nested))
         else:
-            steps += (call for _, call in group)
+            steps += (call for _, call in members)
 
-    made = dict.fromkeys(key for step in steps for key in step.outputs)
-    readers = {key: at for at, step in enumerate(steps) for key in step.inputs}
-    inputs = tuple(key for key in readers if key not in made)
-    outputs = tuple(key for key in made if last_reads.get(key, 0) > calls[-1][0])
-    spent = tuple(
-        tuple({key for key in step.inputs if readers[key] == at and key not in outputs})
-        for at, step in enumerate(steps)
+    produced = dict.fromkeys(key for step in steps for key in step.outputs)
+    readers = {key: index for index, step in enumerate(steps) for key in step.inputs}
+    inputs = tuple(key for key in readers if key not in produced)
+    outputs = tuple(key for key in produced if last_reads.get(key, 0) > calls[-1][0])
+    dead = tuple(
+        tuple({key for key in step.inputs if readers[key] == index and key not in outputs})
+        for index, step in enumerate(steps)
     )
     return _ScopeCalls(
-        name, tuple(steps), inputs, outputs, spent, name.isdigit() and not inside_block
+        name, tuple(steps), inputs, outputs, dead, name.isdigit() and not inside_block
     )

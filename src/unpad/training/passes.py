@@ -1,4 +1,4 @@
-"""The graph as a list of calls, rewritten where autograd would waste time on the plain nodes."""
+"""Lowers a graph to a list of calls, fusing nodes where that speeds up the backward pass."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from unpad.graph.ir import Op
 
 @dataclass(frozen=True)
 class Call:
-    """Unlike a node, it may have several outputs, and a cache's keys and values are among them."""
+    """Like a node, but with any number of outputs. A KV cache's keys and values are values here."""
 
     op: Op
     inputs: tuple[Hashable, ...]
@@ -20,7 +20,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Split(Op):
-    """(x) -> all its columns, in parts. Each slice's own backward would fill a whole zero x."""
+    """(x) -> all its columns, in parts. Each Slice's backward would zero-fill a whole x."""
 
     widths: tuple[int, ...]
 
@@ -67,7 +67,7 @@ def _call(node: Node) -> Call:
 
 
 def _widths(slices: list[Node], width: int) -> tuple[int, ...] | None:
-    """If the slices lie in one scope and cover the value from left to right."""
+    """The slices' widths, if they are in one scope and cover the value from left to right."""
     spans = [(node.op.start, node.op.stop) for node in slices if isinstance(node.op, ops.Slice)]
     edges = [start for start, _ in spans] + [width]
     if edges[0] or spans != list(pairwise(edges)) or len({node.scope for node in slices}) > 1:
@@ -76,7 +76,7 @@ def _widths(slices: list[Node], width: int) -> tuple[int, ...] | None:
 
 
 def _fuse_gates(graph: Graph, calls: dict[Node, Call]) -> None:
-    """Mamba's scan applies the gate after it, and Mamba-2's norm the gate before it."""
+    """Fuses a SiLU gate into the Mamba scan before it, or into the RMS norm after it."""
     producers, consumers = graph.producers(), graph.consumers()
     for node in graph.nodes:
         if node.op != ops.Gate("silu") or node.output is None:

@@ -23,7 +23,7 @@ def test_logits_match_transformers_through_the_cache(name, device):
             np.testing.assert_allclose(logits, tiny(name).logits(ids), atol=5e-4)
 
 
-def test_bucketed_decoding_with_filler_and_forks_follows_transformers(name, device):
+def test_bucketed_decoding_with_padding_and_forks_follows_transformers(name, device):
     prompts = [random_ids(length) for length in (28, 1, 60)]
     options = dict(temperature=1.0, seed=1, logprobs=True, max_new_tokens=9)
     with on_torch(name, device, bucket_size=32) as llm:

@@ -64,5 +64,5 @@ def test_a_static_step_never_involves_the_host(name, monkeypatch):
     assert launched and all(type(size) is int and size > 0 for grid in launched for size in grid)
 
 
-def test_the_plain_kernels_would_not_pass():
+def test_the_check_catches_the_plain_torch_kernels():
     assert watch("llama", rows=8) >= {"tolist", "a mask or a list as an index"}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.devices import GPU, needs_gpu
 from tests.support.drafts import check_rollback
@@ -15,19 +16,19 @@ from tests.support.zoo import variant
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_plain_ops_match_the_reference(name):
+def test_paged_steps_match_whole_sequences(name):
     np.testing.assert_allclose(*run_steps(model_of(SMALL[name]), 100), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", SMALL)
 def test_triton_kernels_match_the_reference(name, triton_device):
-    # Attention needs two tiles of queries, and keys enough to split. The interpreter is slow.
+    # Attention needs two tiles of queries, and enough keys to split. The interpreter is slow.
     length = 150 if GPU else {"attention": 72, "window-alibi": 40}.get(name, 9)
     found, expected = run_steps(model_of(SMALL[name]), length, **triton_device)
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-def test_triton_kernels_replay_the_rows_of_a_draft_that_stay(triton_device):
+def test_triton_kernels_replay_the_accepted_draft_tokens(triton_device):
     check_rollback(variant("mamba", num_hidden_layers=1), 6)
 
 
@@ -36,17 +37,30 @@ def test_attention_in_float16_and_over_the_whole_context(triton_device):
     np.testing.assert_allclose(*run_steps(model_of(SMALL["attention"]), 9, **options), atol=0.02)
 
 
+def with_exact_routing(model):
+    """The router's scores become bfloat16 embedding columns, so rounding picks no other expert."""
+    changes = {
+        "embed.weight": lambda values: torch.tensor(values).bfloat16().float().numpy(),
+        "router.weight": lambda values: np.eye(*values.shape),
+    }
+    for weight, source in model.weights.items():
+        if weight.name in changes:
+            model.weights[weight] = source.with_values(changes[weight.name])
+    return model
+
+
 @needs_gpu
 @pytest.mark.parametrize(("dtype", "error"), [("float32", 2e-5), ("bfloat16", 0.015)])
 @pytest.mark.parametrize("name", LARGE)
 def test_published_sizes_match_the_reference(name, dtype, error):
     kv_dtype = "float32" if dtype == "float32" else "float16"
     options = dict(gpu=0, dtype=dtype, kv_dtype=kv_dtype)
-    found, expected = run_steps(model_of(LARGE[name], 256), 300, **options)
+    model = model_of(LARGE[name], 256)
+    found, expected = run_steps(
+        with_exact_routing(model) if "experts" in name else model, 300, **options
+    )
     wrong = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    if dtype == "bfloat16" and "experts" in name:  # rounding can choose another expert
-        wrong = np.median(wrong)
-    assert np.all(wrong < error)
+    assert wrong.max() < error
 
 
 @pytest.mark.skipif(GPU, reason="the other tests compile them")

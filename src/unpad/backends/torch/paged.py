@@ -61,13 +61,15 @@ def attend(op: ops.Attend, ctx: StepContext, q: Tensor, angles: Tensor | None = 
     table, result = step.tables[pages.group], torch.zeros_like(q)
     heads, size, window = op.cache.heads, op.cache.head_size, op.cache.window
     q = reference.rotate(q.float(), angles, size).unflatten(1, (heads, -1, size))
+    slopes, full = reference.alibi_slopes(op, ctx), op.kind == "full"
     for row, count in [(row, 1) for row in rows.singles.tolist()] + rows.tiles.view(-1, 2).tolist():
-        positions, sequence = rows.positions[row : row + count], rows.sequences[row]
+        tile = slice(row, row + count)
+        positions, sequence = rows.positions[tile], rows.sequences[row]
         first, start = first_page_seen(int(positions[0]), window), int(table.offsets[sequence])
         if table.pages[start + first] == NOWHERE:  # padding
             continue
         length = int(positions[-1]) + 1
-        if op.kind == "full":
+        if full:
             length = int(step.rows[Rows.TOKENS].positions[step.offsets[sequence + 1] - 1]) + 1
         held = table.pages[start + first : start + pages_for(length)]
         if step.unbucketed and not window:
@@ -77,19 +79,9 @@ def attend(op: ops.Attend, ctx: StepContext, q: Tensor, angles: Tensor | None = 
             held = torch.cat([held, held[:1].expand(max(wanted - len(held), 0))])
         keys = torch.arange(len(held) * PAGE_TOKENS, device=q.device) + first * PAGE_TOKENS
         distance, written = positions[:, None] - keys, length - first * PAGE_TOKENS
-        masked = (
-            keys >= length if op.kind == "full" else packed_reference.causal_mask(distance, window)
-        )
-        blocks = (_gather(pool, held, written) for pool in (pages.keys, pages.values))
-        result[row : row + count] = packed_reference.attend(
-            q[row : row + count],
-            next(blocks),
-            next(blocks),
-            distance,
-            masked,
-            op.scale,
-            reference.alibi_slopes(op, ctx),
-        )[0]
+        masked = keys >= length if full else packed_reference.causal_mask(distance, window)
+        k, v = (_gather(pool, held, written) for pool in (pages.keys, pages.values))
+        result[tile] = packed_reference.attend(q[tile], k, v, distance, masked, op.scale, slopes)[0]
     return result
 
 

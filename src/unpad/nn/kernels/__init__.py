@@ -1,4 +1,4 @@
 """The packed ops as Triton kernels, forward and backward. `ops.py` gives their contracts.
 
-None waits for the host, and none uses atomics: partial sums are stored apart, then added in order.
+None synchronises with the host or uses atomics: partial sums are stored, then added in order.
 """

@@ -1,8 +1,8 @@
-"""Causal attention within sequences, with a running softmax and no mask in memory.
+"""Causal attention within sequences, with an online softmax and no mask in memory.
 
 A program takes a tile of queries, or in backward of keys, and BLOCK columns of one head. A wider
-head is shared by several programs, each of which finds the scores anew. PyTorch's variable-length
-kernel takes the batches that it suits.
+head is shared by several programs, each of which recomputes the scores. PyTorch's variable-length
+FlashAttention kernel runs instead where `suits_torch` allows.
 """
 
 from typing import Any
@@ -13,34 +13,34 @@ import triton.language as tl
 from torch import Tensor
 
 from unpad.nn.kernels import common
-from unpad.nn.kernels.common import dot, kernel, locate, only_if, overlap, read, write
+from unpad.nn.kernels.common import dot, kernel, locate, mask_if, read, row_dots, write
 
 CHUNK, BLOCK = 64, 128
-_HIDDEN = tl.constexpr(-1e30)  # finite, so that a row with no key in sight yet stays a number
+_MASKED = tl.constexpr(-1e30)  # finite, so that a row with only masked keys so far is not NaN
 
 
 @triton.jit
-def _scores(products, queries, keys, end, head, slopes, scale, window):
+def _scores(dots, queries, keys, end, head, slopes, scale, window):
     distance = queries.to(tl.int32) - keys.to(tl.int32)
-    scores = products * scale
+    scores = dots * scale
     if slopes is not None:
         scores -= tl.load(slopes + head) * distance
-    return tl.where((distance >= 0) & (distance < window) & (queries < end), scores, _HIDDEN)
+    return tl.where((distance >= 0) & (distance < window) & (queries < end), scores, _MASKED)
 
 
 @triton.jit
-def _mix(bits):
+def _hash(bits):
     bits = (bits ^ (bits >> 15)) * 0x21F0AAAD
     bits = (bits ^ (bits >> 15)) * 0x735A2D97
     return bits ^ (bits >> 15)
 
 
 @triton.jit
-def _dropped(values, queries, keys, head, seed, dropout):
-    """By the draws of `plain.dropout_draws`."""
+def _dropout(values, queries, keys, head, seed, dropout):
+    """Applies dropout with the same hash as `packed_reference.dropout_draws`."""
     if seed is not None:
-        bits = _mix(_mix((tl.load(seed) + head).to(tl.uint32)) + queries.to(tl.uint32))
-        bits = _mix(bits ^ (keys * 0x9E3779B1).to(tl.uint32))
+        bits = _hash(_hash((tl.load(seed) + head).to(tl.uint32)) + queries.to(tl.uint32))
+        bits = _hash(bits ^ (keys * 0x9E3779B1).to(tl.uint32))
         draws = (bits >> 8).to(tl.float32) * (1 / 16777216)
         values = tl.where(draws >= dropout, values / (1 - dropout), 0.0)
     return values
@@ -49,7 +49,7 @@ def _dropped(values, queries, keys, head, seed, dropout):
 @triton.jit(do_not_specialize=["sequences", "tokens", "window"])
 def _attend(
     offsets, sequences, tokens, q, q_stride, k, k_stride, v, v_stride, slopes, seed, scale, window,
-    dropout, y, log_sums, HEADS: tl.constexpr, SERVED: tl.constexpr, SIZE: tl.constexpr,
+    dropout, y, log_sums, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     _, start, end, first = locate(offsets, sequences, tokens, CHUNK)
@@ -58,31 +58,31 @@ def _attend(
     head, rows = tl.program_id(1), first + tl.arange(0, CHUNK)
     columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     q += head * SIZE
-    k += head // SERVED * SIZE
-    v += head // SERVED * SIZE
-    highest, total = tl.full((CHUNK,), _HIDDEN, tl.float32), tl.zeros((CHUNK,), tl.float32)
+    k += head // GROUP * SIZE
+    v += head // GROUP * SIZE
+    row_max, total = tl.full((CHUNK,), _MASKED, tl.float32), tl.zeros((CHUNK,), tl.float32)
     output = tl.zeros((CHUNK, BLOCK), tl.float32)
     for key in range(tl.maximum(start, first + 1 - window), tl.minimum(first + CHUNK, end), CHUNK):
         keys = key + tl.arange(0, CHUNK).to(tl.int64)
-        scores = overlap(q, q_stride, rows, k, k_stride, keys, end, SIZE, BLOCK, PRECISION)
+        scores = row_dots(q, q_stride, rows, k, k_stride, keys, end, SIZE, BLOCK, PRECISION)
         scores = _scores(scores, rows[:, None], keys[None, :], end, head, slopes, scale, window)
-        higher = tl.maximum(highest, tl.max(scores, 1))
-        shares, kept = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
-        highest, total = higher, total * kept + tl.sum(shares, 1)
-        shares = _dropped(shares, rows[:, None], keys[None, :], head, seed, dropout)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        probs, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
+        row_max, total = new_max, total * rescale + tl.sum(probs, 1)
+        probs = _dropout(probs, rows[:, None], keys[None, :], head, seed, dropout)
         values = read(v, v_stride, keys, keys < end, columns, SIZE)
-        output = output * kept[:, None] + dot(shares, values, PRECISION)
+        output = output * rescale[:, None] + dot(probs, values, PRECISION)
     write(y + head * SIZE, HEADS * SIZE, rows, rows < end, columns, SIZE, output / total[:, None])
-    wanted = only_if(tl.program_id(2) == 0, rows < end)
-    tl.store(log_sums + rows * HEADS + head, highest + tl.log(total), wanted)
+    wanted = mask_if(tl.program_id(2) == 0, rows < end)
+    tl.store(log_sums + rows * HEADS + head, row_max + tl.log(total), wanted)
 
 
 @kernel
-def _align(
-    tokens, y, y_stride, dy, dy_stride, alongs, HEADS: tl.constexpr, SIZE: tl.constexpr,
+def _row_deltas(
+    tokens, y, y_stride, dy, dy_stride, deltas, HEADS: tl.constexpr, SIZE: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """y . dy for each head, which the softmax takes from the gradient of each of its scores."""
+    """y . dy for each head, which softmax's backward subtracts from each score's gradient."""
     head, rows = tl.program_id(1), tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
     total = tl.zeros((CHUNK,), tl.float32)
     for column in range(0, SIZE, BLOCK):
@@ -91,13 +91,13 @@ def _align(
         total += tl.sum(
             grad * read(y + head * SIZE, y_stride, rows, rows < tokens, columns, SIZE), 1
         )
-    tl.store(alongs + rows * HEADS + head, total, rows < tokens)
+    tl.store(deltas + rows * HEADS + head, total, rows < tokens)
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "window"])
-def _differentiate_queries(
+def _backward_queries(
     offsets, sequences, tokens, q, q_stride, k, k_stride, v, v_stride, slopes, seed, scale, window,
-    dropout, dy, dy_stride, log_sums, alongs, dq, HEADS: tl.constexpr, SERVED: tl.constexpr,
+    dropout, dy, dy_stride, log_sums, deltas, dq, HEADS: tl.constexpr, GROUP: tl.constexpr,
     SIZE: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     _, start, end, first = locate(offsets, sequences, tokens, CHUNK)
@@ -107,26 +107,26 @@ def _differentiate_queries(
     columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     q += head * SIZE
     dy += head * SIZE
-    k += head // SERVED * SIZE
-    v += head // SERVED * SIZE
+    k += head // GROUP * SIZE
+    v += head // GROUP * SIZE
     log_sum = tl.load(log_sums + rows * HEADS + head, rows < end, 0.0)[:, None]
-    along = tl.load(alongs + rows * HEADS + head, rows < end, 0.0)[:, None]
+    delta = tl.load(deltas + rows * HEADS + head, rows < end, 0.0)[:, None]
     total = tl.zeros((CHUNK, BLOCK), tl.float32)
     for key in range(tl.maximum(start, first + 1 - window), tl.minimum(first + CHUNK, end), CHUNK):
         keys = key + tl.arange(0, CHUNK).to(tl.int64)
-        scores = overlap(q, q_stride, rows, k, k_stride, keys, end, SIZE, BLOCK, PRECISION)
+        scores = row_dots(q, q_stride, rows, k, k_stride, keys, end, SIZE, BLOCK, PRECISION)
         scores = _scores(scores, rows[:, None], keys[None, :], end, head, slopes, scale, window)
-        dshares = overlap(dy, dy_stride, rows, v, v_stride, keys, end, SIZE, BLOCK, PRECISION)
-        dshares = _dropped(dshares, rows[:, None], keys[None, :], head, seed, dropout)
-        dscores = tl.exp(scores - log_sum) * (dshares - along)
+        dprobs = row_dots(dy, dy_stride, rows, v, v_stride, keys, end, SIZE, BLOCK, PRECISION)
+        dprobs = _dropout(dprobs, rows[:, None], keys[None, :], head, seed, dropout)
+        dscores = tl.exp(scores - log_sum) * (dprobs - delta)
         total += dot(dscores, read(k, k_stride, keys, keys < end, columns, SIZE), PRECISION)
     write(dq + head * SIZE, HEADS * SIZE, rows, rows < end, columns, SIZE, total * scale)
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "window"])
-def _differentiate_keys(
+def _backward_keys(
     offsets, sequences, tokens, q, q_stride, k, k_stride, v, v_stride, slopes, seed, scale, window,
-    dropout, dy, dy_stride, log_sums, alongs, dk, dv, HEADS: tl.constexpr, SERVED: tl.constexpr,
+    dropout, dy, dy_stride, log_sums, deltas, dk, dv, HEADS: tl.constexpr, GROUP: tl.constexpr,
     SIZE: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     _, _, end, first = locate(offsets, sequences, tokens, CHUNK)
@@ -135,37 +135,37 @@ def _differentiate_keys(
     own, keys = tl.program_id(1) * SIZE, first + tl.arange(0, CHUNK)
     columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     dks, dvs = tl.zeros((CHUNK, BLOCK), tl.float32), tl.zeros((CHUNK, BLOCK), tl.float32)
-    for served in range(SERVED):
-        head = tl.program_id(1) * SERVED + served
+    for member in range(GROUP):
+        head = tl.program_id(1) * GROUP + member
         qs, dys = q + head * SIZE, dy + head * SIZE
         for row in range(first, tl.minimum(first + CHUNK - 1 + window, end), CHUNK):
             rows = row + tl.arange(0, CHUNK).to(tl.int64)
             live = rows < end
-            scores = overlap(
+            scores = row_dots(
                 k + own, k_stride, keys, qs, q_stride, rows, end, SIZE, BLOCK, PRECISION
             )
             scores = _scores(scores, rows[None, :], keys[:, None], end, head, slopes, scale, window)
-            shares = tl.exp(scores - tl.load(log_sums + rows * HEADS + head, live, 0.0)[None, :])
-            used = _dropped(shares, rows[None, :], keys[:, None], head, seed, dropout)
+            probs = tl.exp(scores - tl.load(log_sums + rows * HEADS + head, live, 0.0)[None, :])
+            used = _dropout(probs, rows[None, :], keys[:, None], head, seed, dropout)
             dvs += dot(used, read(dys, dy_stride, rows, live, columns, SIZE), PRECISION)
-            dused = overlap(
+            dused = row_dots(
                 v + own, v_stride, keys, dys, dy_stride, rows, end, SIZE, BLOCK, PRECISION
             )
-            along = tl.load(alongs + rows * HEADS + head, live, 0.0)[None, :]
-            dscores = used * dused - shares * along
+            delta = tl.load(deltas + rows * HEADS + head, live, 0.0)[None, :]
+            dscores = used * dused - probs * delta
             dks += dot(dscores, read(qs, q_stride, rows, live, columns, SIZE), PRECISION)
-    write(dk + own, HEADS // SERVED * SIZE, keys, keys < end, columns, SIZE, dks * scale)
-    write(dv + own, HEADS // SERVED * SIZE, keys, keys < end, columns, SIZE, dvs)
+    write(dk + own, HEADS // GROUP * SIZE, keys, keys < end, columns, SIZE, dks * scale)
+    write(dv + own, HEADS // GROUP * SIZE, keys, keys < end, columns, SIZE, dvs)
 
 
 class _Call:
-    """What every launch for one call of the op shares."""
+    """The arguments that all kernel launches for one call of the op share."""
 
     def __init__(self, *arguments: Any) -> None:
         q, k, v, offsets, slopes, seed, size, scale, window, dropout = arguments
         self.heads, self.kv_heads = q.shape[1] // size, k.shape[1] // size
         precision = common.precision(q)
-        # Sides in f32 take more registers and shared memory.
+        # Matmul operands in f32 take more registers and shared memory.
         self.chunk = CHUNK if precision == "bf16" else min(CHUNK, 32)
         self.block = common.block(size, most=BLOCK)
         self.tiles, self.parts = common.tiles(offsets, q, self.chunk), triton.cdiv(size, self.block)
@@ -246,16 +246,20 @@ def backward(dy: Tensor, y: Tensor, log_sums: Tensor, *arguments: Any) -> list[T
     (q, k, v), size = arguments[:3], arguments[6]
     if suits_torch(*arguments):
         ragged, options = _torch_options(*arguments)
-        no_draws = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
+        no_rng = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
         found = torch.ops.aten._flash_attention_backward(
-            *_by_head(size, dy, q, k, v, y), log_sums.T.contiguous(), *ragged, *no_draws, **options
+            *_by_head(size, dy, q, k, v, y),
+            log_sums.T.contiguous(),
+            *ragged,
+            *no_rng,
+            **options,
         )
         return [grad.flatten(1).contiguous() for grad in found]
-    call, alongs = _Call(*arguments), common.like(log_sums)
-    _align[triton.cdiv(len(q), call.chunk), call.heads](
-        len(q), *common.strided(y, dy), alongs, call.heads, size, call.chunk, call.block
+    call, deltas = _Call(*arguments), common.like(log_sums)
+    _row_deltas[triton.cdiv(len(q), call.chunk), call.heads](
+        len(q), *common.strided(y, dy), deltas, call.heads, size, call.chunk, call.block
     )
-    known, (dq, dk, dv) = (*common.strided(dy), log_sums, alongs), map(common.like, (q, k, v))
-    call.launch(_differentiate_queries, call.heads, *known, dq)
-    call.launch(_differentiate_keys, call.kv_heads, *known, dk, dv)
+    saved, (dq, dk, dv) = (*common.strided(dy), log_sums, deltas), map(common.like, (q, k, v))
+    call.launch(_backward_queries, call.heads, *saved, dq)
+    call.launch(_backward_keys, call.kv_heads, *saved, dk, dv)
     return [dq, dk, dv]

@@ -1,4 +1,4 @@
-"""What the kernels share: finding a tile of tokens, loads, products and decays.
+"""What the kernels share: finding a tile of tokens, loads, matmuls and decays.
 
 A tile is up to CHUNK tokens of one sequence, so no kernel masks a boundary inside one. Sequence s
 owns the tiles from offsets[s] // CHUNK + s on. That leaves a few unused, but the host can size the
@@ -16,7 +16,7 @@ kernel = triton.jit(do_not_specialize=["sequences", "tokens"])
 
 
 def ragged(offsets: Tensor, x: Tensor) -> tuple[Tensor, int, int]:
-    """The first arguments of each kernel."""
+    """The first three arguments of every kernel: offsets, sequences and tokens."""
     return offsets.contiguous(), len(offsets) - 1, len(x)
 
 
@@ -54,8 +54,8 @@ def zeros(x: Tensor, *shape: int) -> Tensor:
     return x.new_zeros(shape, dtype=torch.float32)
 
 
-def between(x: Tensor, *shape: int) -> Tensor:
-    """Room for what one kernel hands to the next as a side of a product."""
+def operand(x: Tensor, *shape: int) -> Tensor:
+    """A buffer that one kernel writes and the next uses as a matmul operand."""
     return x.new_empty(shape) if x.dtype == torch.bfloat16 else floats(x, *shape)
 
 
@@ -66,18 +66,18 @@ def gradients(*pairs: tuple[Tensor | None, Tensor | None]) -> list[Tensor]:
 
 
 def block(size: int, least: int = 16, most: int = 1 << 20) -> int:
-    """A power of two that holds `size`, within limits. A product's sides are at least 16."""
+    """A power of two that holds `size`, within limits. A matmul's dimensions are at least 16."""
     return min(max(int(triton.next_power_of_2(size)), least), most)
 
 
 def precision(x: Tensor) -> str:
-    """Of products. tf32 has f16's digits and f32's range; three passes of it have f32's digits."""
+    """For matmuls. tf32 has f16's precision and f32's range; tf32x3 has f32's precision."""
     return {torch.bfloat16: "bf16", torch.float16: "tf32"}.get(x.dtype, "tf32x3")
 
 
 @triton.jit
 def span(offsets, sequence, tokens):
-    """Clamped, so that wrong offsets cannot lead outside a tensor."""
+    """A sequence's start and end, clamped so that bad offsets cannot reach out of bounds."""
     start = tl.minimum(tl.maximum(tl.load(offsets + sequence), 0), tokens)
     end = tl.minimum(tl.maximum(tl.load(offsets + sequence + 1), start), tokens)
     return start.to(tl.int64), end.to(tl.int64)
@@ -100,10 +100,10 @@ def locate(offsets, sequences, tokens, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def edge(inner, outer, slot, sequence, inside, size):
-    """Where the state at a tile's edge lies, and whether there is one.
+def state_at(inner, outer, slot, sequence, inside, size):
+    """A pointer to the state at a tile's boundary, and whether there is such a state.
 
-    It is in `inner` if the edge is inside the sequence, and otherwise in the optional `outer`.
+    It is in `inner` if the boundary is inside the sequence, and otherwise in the optional `outer`.
     """
     place = inner + slot * size
     if outer is not None:
@@ -113,7 +113,7 @@ def edge(inner, outer, slot, sequence, inside, size):
 
 
 @triton.jit
-def only_if(condition, mask):
+def mask_if(condition, mask):
     """`mask & condition` for a scalar, which the interpreter would turn into integers."""
     return tl.where(condition, mask, mask ^ mask)
 
@@ -141,11 +141,11 @@ def dot(left, right, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def overlap(
+def row_dots(
     a, a_stride, a_rows, b, b_stride, b_rows, end,
     SIZE: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """[i, j]: the product of a's row i and b's row j, and 0 for rows from `end` on."""
+    """[i, j]: the dot product of a's row i and b's row j, and 0 for rows from `end` on."""
     total = tl.zeros((a_rows.shape[0], b_rows.shape[0]), tl.float32)
     for column in range(0, SIZE, BLOCK):
         columns = column + tl.arange(0, BLOCK)
@@ -161,14 +161,14 @@ def sigmoid(x):
 
 
 @triton.jit
-def silu_slope(x, opened):
+def silu_grad(x, sig):
     """The derivative of silu at x, given sigmoid(x)."""
-    return opened + x * opened * (1 - opened)
+    return sig + x * sig * (1 - sig)
 
 
 @triton.jit
 def softplus(x):
-    """Through log(1 + t) = 2 atanh(t / (2 + t)), which keeps the digits of a small result."""
+    """Through log(1 + t) = 2 atanh(t / (2 + t)), which is accurate for small results."""
     t = tl.exp(-tl.abs(x))
     s = t / (2 + t)
     square = s * s
@@ -178,7 +178,7 @@ def softplus(x):
 
 @triton.jit
 def edge_decays(logs):
-    """From the logarithms of a tile's decays: those from its start, to its end, and across it.
+    """From a tile's log decays: each token's decay from its start and to its end, and the total.
 
     Sums are in f64, because a difference of two large ones must keep its low bits.
     """
@@ -200,11 +200,11 @@ def pair_decays(logs, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def through_decays(pairs, from_start, to_end, CHUNK: tl.constexpr, PRECISION: tl.constexpr):
-    """The gradient of each token's log decay, from those of the logs of the decays above.
+def log_decay_gradients(pairs, from_start, to_end, CHUNK: tl.constexpr, PRECISION: tl.constexpr):
+    """The gradient of each token's log decay, from those of the logs of pair and edge decays.
 
     A token's decay is in every path from before it to it or later. Adding just those paths, rather
-    than subtracting running sums, leaves no rounding error where a decay is sudden.
+    than subtracting running sums, leaves no rounding error where the decay is steep.
     """
     order = tl.arange(0, CHUNK)
     later = order[None, :] >= order[:, None]

@@ -1,6 +1,6 @@
 """The causal convolution. A program takes a tile of tokens and a block of channels.
 
-Backward finds the gradient before the activation, then convolves that in the other direction.
+Backward computes the gradient before the activation, then convolves that in the other direction.
 """
 
 import triton
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from unpad.nn.kernels import common
-from unpad.nn.kernels.common import kernel, locate, read, sigmoid, silu_slope, write
+from unpad.nn.kernels.common import kernel, locate, read, sigmoid, silu_grad, write
 
 CHUNK, CHANNELS = 32, 64
 
@@ -47,7 +47,7 @@ def _convolve(
 
 
 @kernel
-def _differentiate(
+def _backward(
     offsets, sequences, tokens, x, x_stride, dy, dy_stride, weight, bias, dtotal, sums, width,
     TAPS: tl.constexpr, SILU: tl.constexpr, CHUNK: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
@@ -59,7 +59,7 @@ def _differentiate(
     grad = read(dy, dy_stride, rows, rows < end, channels, width)
     if SILU:
         total = _weighted(x, x_stride, weight, bias, rows, start, end, channels, width, TAPS, 1)
-        grad *= silu_slope(total, sigmoid(total))
+        grad *= silu_grad(total, sigmoid(total))
     write(dtotal, width, rows, rows < end, channels, width, grad)
     sums += tl.program_id(0).to(tl.int64) * (TAPS + 1) * width + channels
     for tap in tl.static_range(TAPS):
@@ -88,8 +88,8 @@ def backward(
     dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, silu: bool
 ) -> list[Tensor]:
     (width, taps), tiles = weight.shape, common.tiles(offsets, x, CHUNK)
-    dtotal, sums = common.between(x, *x.shape), common.zeros(x, tiles, taps + 1, width)
-    _differentiate[tiles, triton.cdiv(width, CHANNELS)](
+    dtotal, sums = common.operand(x, *x.shape), common.zeros(x, tiles, taps + 1, width)
+    _backward[tiles, triton.cdiv(width, CHANNELS)](
         *common.ragged(offsets, x), *common.strided(x, dy), common.dense(weight),
         common.dense(bias), dtotal, sums, width, taps, silu, CHUNK, CHANNELS,
     )  # fmt: skip

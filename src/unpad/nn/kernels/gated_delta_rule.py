@@ -1,13 +1,13 @@
-"""Gated DeltaNet as products over tiles. With q and k normalised, w = sigmoid(beta), D[t, s] the
+"""Gated DeltaNet as matmuls over tiles. With q and k normalised, w = sigmoid(beta), D[t, s] the
 decay from token s to t, and S the state [key size, value size] before a tile:
 
     e  = inverse (v - from_start (k S)),  inverse = (1 + (D * k k^T below the diagonal) w)^-1
     y  = from_start (q S) + mix (w e),    mix = D * q k^T
     S' = across S + k^T (to_end w e)
 
-`_prepare` finds each tile's inverse and mix, which need no state. `_advance` then walks each
-sequence with some columns of a head's state in registers, and `_retreat` walks back with their
-gradient. From what they note, `_differentiate` takes one head of one tile.
+`_prepare` computes each tile's inverse and mix, which need no state. `_recurrence` then goes
+through each sequence with some columns of a head's state in registers, and `_recurrence_backward`
+goes back with their gradient. `_backward` takes one head of one tile, from what those two stored.
 """
 
 from typing import Any
@@ -20,18 +20,18 @@ from unpad.errors import UnsupportedError
 from unpad.nn.kernels import common
 from unpad.nn.kernels.common import (
     dot,
-    edge,
     edge_decays,
     kernel,
     locate,
-    only_if,
-    overlap,
+    log_decay_gradients,
+    mask_if,
     pair_decays,
     read,
+    row_dots,
     sigmoid,
     softplus,
     span,
-    through_decays,
+    state_at,
     write,
 )
 
@@ -51,9 +51,9 @@ def _gates(dt, beta, dt_bias, head, rows, live, HEADS: tl.constexpr):
     raw = tl.load(dt + rows * HEADS + head, live, 0.0).to(tl.float32)
     if dt_bias is not None:
         raw += tl.load(dt_bias + head).to(tl.float32)
-    share = sigmoid(tl.load(beta + rows * HEADS + head, live, 0.0).to(tl.float32))
+    w = sigmoid(tl.load(beta + rows * HEADS + head, live, 0.0).to(tl.float32))
     on = tl.where(live, 1.0, 0.0)
-    return softplus(raw) * on, sigmoid(raw) * on, share * on
+    return softplus(raw) * on, sigmoid(raw) * on, w * on
 
 
 @kernel
@@ -88,44 +88,44 @@ def _prepare(
     head, order = tl.program_id(1), tl.arange(0, CHUNK)
     rows = first + order
     live, column = rows < end, _key_head(head, HEADS, KEY_HEADS, TILED) * SIZE
-    step, _slope, share = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
+    step, _slope, w = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
     decays = pair_decays(step * tl.load(a + head).to(tl.float32), CHUNK)
     stride: tl.constexpr = KEY_HEADS * SIZE
-    qk = overlap(q + column, stride, rows, k + column, stride, rows, end, SIZE, BLOCK, PRECISION)
+    qk = row_dots(q + column, stride, rows, k + column, stride, rows, end, SIZE, BLOCK, PRECISION)
     write(mixes + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK, decays * qk)
-    kk = overlap(k + column, stride, rows, k + column, stride, rows, end, SIZE, BLOCK, PRECISION)
-    lower = tl.where(order[:, None] > order[None, :], decays * kk * share[None, :], 0.0)
+    kk = row_dots(k + column, stride, rows, k + column, stride, rows, end, SIZE, BLOCK, PRECISION)
+    lower = tl.where(order[:, None] > order[None, :], decays * kk * w[None, :], 0.0)
 
     # Inverts blocks on the diagonal that double in size. A power series would cancel badly.
     apart = order[:, None] ^ order[None, :]
     inverse = tl.where(apart == 0, 1.0, 0.0) - tl.where(apart == 1, lower, 0.0)
-    fine: tl.constexpr = "tf32" if PRECISION == "bf16" else PRECISION
+    finer: tl.constexpr = "tf32" if PRECISION == "bf16" else PRECISION
     size = head * 0 + 2
     while size < CHUNK:
         corners = tl.where((apart >= size) & (apart < 2 * size), lower, 0.0)
-        inverse -= dot(dot(inverse, corners, fine), inverse, fine)
+        inverse -= dot(dot(inverse, corners, finer), inverse, finer)
         size *= 2
     write(inverses + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK, inverse)
 
 
 @triton.jit
-def _set_out(
-    offsets, tokens, entering, keys,
+def _start_recurrence(
+    offsets, tokens, initial, keys,
     HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A walker's span, its columns, where its head's state lies, and the state it starts with."""
+    """This program's span of rows, its columns, its state's offset, and its initial state."""
     sequence = tl.program_id(0).to(tl.int64)
     start, end = span(offsets, sequence, tokens)
     lanes = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     own = (sequence * HEADS + tl.program_id(1)) * SIZE * WIDTH
     state = tl.zeros((keys.shape[0], BLOCK), tl.float32)
-    if entering is not None:
-        state = read(entering + own, WIDTH, keys, keys < SIZE, lanes, WIDTH)
+    if initial is not None:
+        state = read(initial + own, WIDTH, keys, keys < SIZE, lanes, WIDTH)
     return start, end, lanes, own, state
 
 
 @kernel
-def _advance(
+def _recurrence(
     offsets, sequences, tokens, q, k, dt, beta, a, dt_bias, inverses, mixes, v, v_stride, initial,
     y, final, errors, states, KEYS: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, TILED: tl.constexpr, SIZE: tl.constexpr,
@@ -134,14 +134,14 @@ def _advance(
     """Writes y, or without it the errors and states that backward needs."""
     head, order, keys = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEYS)
     column, rate = _key_head(head, HEADS, KEY_HEADS, TILED) * SIZE, tl.load(a + head).to(tl.float32)
-    start, end, lanes, own, state = _set_out(
+    start, end, lanes, own, state = _start_recurrence(
         offsets, tokens, initial, keys, HEADS, SIZE, WIDTH, BLOCK
     )
     for i in range((end - start + CHUNK - 1) // CHUNK):
         first = start + i * CHUNK
         rows = first + order
         live = rows < end
-        step, _, share = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
+        step, _, w = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
         from_start, to_end, whole = edge_decays(step * rate)
         ks = read(k + column, KEY_HEADS * SIZE, rows, live, keys, SIZE)
         error = read(v + head * WIDTH, v_stride, rows, live, lanes, WIDTH)
@@ -151,20 +151,20 @@ def _advance(
         if y is None:
             write(errors + head * WIDTH, HEADS * WIDTH, rows, live, lanes, WIDTH, error)
             place = states + (first // CHUNK * HEADS + head) * SIZE * WIDTH
-            write(place, WIDTH, keys, only_if(first > start, keys < SIZE), lanes, WIDTH, state)
+            write(place, WIDTH, keys, mask_if(first > start, keys < SIZE), lanes, WIDTH, state)
         else:
             qs = read(q + column, KEY_HEADS * SIZE, rows, live, keys, SIZE)
             mix = read(mixes + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
             output = from_start[:, None] * dot(qs, state, PRECISION)
-            output += dot(mix, error * share[:, None], PRECISION)
+            output += dot(mix, error * w[:, None], PRECISION)
             write(y + head * WIDTH, HEADS * WIDTH, rows, live, lanes, WIDTH, output)
-        state = state * whole + dot(tl.trans(ks), error * (share * to_end)[:, None], PRECISION)
+        state = state * whole + dot(tl.trans(ks), error * (w * to_end)[:, None], PRECISION)
     if final is not None:
         write(final + own, WIDTH, keys, keys < SIZE, lanes, WIDTH, state)
 
 
 @kernel
-def _retreat(
+def _recurrence_backward(
     offsets, sequences, tokens, q, k, dt, beta, a, dt_bias, inverses, mixes, dy, dy_stride, dfinal,
     dv, dinitial, dstates, KEYS: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, TILED: tl.constexpr, SIZE: tl.constexpr,
@@ -172,7 +172,7 @@ def _retreat(
 ):  # fmt: skip
     head, order, keys = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEYS)
     column, rate = _key_head(head, HEADS, KEY_HEADS, TILED) * SIZE, tl.load(a + head).to(tl.float32)
-    start, end, lanes, own, dstate = _set_out(
+    start, end, lanes, own, dstate = _start_recurrence(
         offsets, tokens, dfinal, keys, HEADS, SIZE, WIDTH, BLOCK
     )
     count = (end - start + CHUNK - 1) // CHUNK
@@ -180,26 +180,26 @@ def _retreat(
         first = start + (count - 1 - i) * CHUNK
         rows = first + order
         live = rows < end
-        step, _, share = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
+        step, _, w = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
         from_start, to_end, whole = edge_decays(step * rate)
         ks = read(k + column, KEY_HEADS * SIZE, rows, live, keys, SIZE)
         grad = read(dy + head * WIDTH, dy_stride, rows, live, lanes, WIDTH)
         mix = read(mixes + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
         du = dot(tl.trans(mix), grad, PRECISION) + to_end[:, None] * dot(ks, dstate, PRECISION)
         inverse = read(inverses + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
-        derror = dot(tl.trans(inverse), du * share[:, None], PRECISION)
+        derror = dot(tl.trans(inverse), du * w[:, None], PRECISION)
         write(dv + head * WIDTH, HEADS * WIDTH, rows, live, lanes, WIDTH, derror)
         qs = read(q + column, KEY_HEADS * SIZE, rows, live, keys, SIZE)
         dstate = dstate * whole + dot(tl.trans(qs), grad * from_start[:, None], PRECISION)
         dstate -= dot(tl.trans(ks), derror * from_start[:, None], PRECISION)
         place = dstates + (first // CHUNK * HEADS + head) * SIZE * WIDTH
-        write(place, WIDTH, keys, only_if(first > start, keys < SIZE), lanes, WIDTH, dstate)
+        write(place, WIDTH, keys, mask_if(first > start, keys < SIZE), lanes, WIDTH, dstate)
     if dinitial is not None:
         write(dinitial + own, WIDTH, keys, keys < SIZE, lanes, WIDTH, dstate)
 
 
 @kernel
-def _differentiate(
+def _backward(
     offsets, sequences, tokens, q, k, dt, beta, a, dt_bias, mixes, dy, dy_stride, errors, dv,
     states, initial, dstates, dfinal, dq, dk, ddt, dbeta, sums,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, TILED: tl.constexpr, SIZE: tl.constexpr,
@@ -217,31 +217,33 @@ def _differentiate(
     dy += head * WIDTH
     dv += head * WIDTH
     errors += head * WIDTH
-    before, known = edge(states, initial, slot, sequence, first > start, whole_size)
-    after, followed = edge(dstates, dfinal, slot + 1, sequence, first + CHUNK < end, whole_size)
+    before, has_before = state_at(states, initial, slot, sequence, first > start, whole_size)
+    after, has_after = state_at(
+        dstates, dfinal, slot + 1, sequence, first + CHUNK < end, whole_size
+    )
     before += head * SIZE * WIDTH
     after += head * SIZE * WIDTH
-    step, slope, share = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
+    step, slope, w = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
     rate = tl.load(a + head).to(tl.float32)
     from_start, to_end, whole = edge_decays(step * rate)
 
     dmix, dlower = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
-    dshare = tl.zeros_like(step)
+    dw = tl.zeros_like(step)
     for lane in range(0, WIDTH, BLOCK):
         lanes = lane + tl.arange(0, BLOCK)
         error = read(errors, HEADS * WIDTH, rows, live, lanes, WIDTH)
         derror = read(dv, HEADS * WIDTH, rows, live, lanes, WIDTH)
         dmix += dot(read(dy, dy_stride, rows, live, lanes, WIDTH), tl.trans(error), PRECISION)
         dlower += dot(derror, tl.trans(error), PRECISION)
-        dshare += tl.sum(derror * error, 1)
-    tl.store(dbeta + rows * HEADS + head, dshare * (1 - share), live)
+        dw += tl.sum(derror * error, 1)
+    tl.store(dbeta + rows * HEADS + head, dw * (1 - w), live)
     decays = pair_decays(step * rate, CHUNK)
-    dmix *= share[None, :]
+    dmix *= w[None, :]
     dqk = dmix * decays
-    dkk = tl.where(order[:, None] > order[None, :], -dlower * share[None, :] * decays, 0.0)
+    dkk = tl.where(order[:, None] > order[None, :], -dlower * w[None, :] * decays, 0.0)
     pairs = dmix * read(mixes + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
     stride: tl.constexpr = KEY_HEADS * SIZE
-    pairs += dkk * overlap(k, stride, rows, k, stride, rows, end, SIZE, BLOCK, PRECISION)
+    pairs += dkk * row_dots(k, stride, rows, k, stride, rows, end, SIZE, BLOCK, PRECISION)
     dkk += tl.trans(dkk)
 
     dstart, dend, dwhole = tl.zeros_like(step), tl.zeros_like(step), tl.zeros((BLOCK,), tl.float32)
@@ -249,11 +251,11 @@ def _differentiate(
         keys = key + tl.arange(0, BLOCK)
         dqs = tl.zeros((CHUNK, BLOCK), tl.float32)
         dread, dwritten = tl.zeros_like(dqs), tl.zeros_like(dqs)
-        if known | followed:
+        if has_before | has_after:
             for lane in range(0, WIDTH, BLOCK):
                 lanes = lane + tl.arange(0, BLOCK)
-                state = read(before, WIDTH, keys, only_if(known, keys < SIZE), lanes, WIDTH)
-                dstate = read(after, WIDTH, keys, only_if(followed, keys < SIZE), lanes, WIDTH)
+                state = read(before, WIDTH, keys, mask_if(has_before, keys < SIZE), lanes, WIDTH)
+                dstate = read(after, WIDTH, keys, mask_if(has_after, keys < SIZE), lanes, WIDTH)
                 grad = read(dy, dy_stride, rows, live, lanes, WIDTH)
                 dqs += dot(grad, tl.trans(state), PRECISION)
                 grad = read(dv, HEADS * WIDTH, rows, live, lanes, WIDTH)
@@ -263,7 +265,7 @@ def _differentiate(
                 dwhole += tl.sum(state * dstate, 1)
         dqs *= from_start[:, None]
         dread *= -from_start[:, None]
-        dwritten *= (to_end * share)[:, None]
+        dwritten *= (to_end * w)[:, None]
         qs = read(q, KEY_HEADS * SIZE, rows, live, keys, SIZE)
         ks = read(k, KEY_HEADS * SIZE, rows, live, keys, SIZE)
         dstart += tl.sum(dqs * qs + dread * ks, 1)
@@ -273,7 +275,7 @@ def _differentiate(
         write(dq + head * SIZE, HEADS * SIZE, rows, live, keys, SIZE, dqs)
         write(dk + head * SIZE, HEADS * SIZE, rows, live, keys, SIZE, dks)
 
-    dlogs = through_decays(pairs, dstart, dend, CHUNK, PRECISION) + whole * tl.sum(dwhole, 0)
+    dlogs = log_decay_gradients(pairs, dstart, dend, CHUNK, PRECISION) + whole * tl.sum(dwhole, 0)
     tl.store(ddt + rows * HEADS + head, dlogs * rate * slope, live)
     sums += tl.program_id(0).to(tl.int64) * 2 * HEADS + head
     tl.store(sums, tl.sum(dlogs * step, 0))
@@ -281,7 +283,7 @@ def _differentiate(
 
 
 class _Call:
-    """What both directions share. Making one normalises q and k, and prepares the tiles."""
+    """What forward and backward share. The constructor normalises q and k and runs `_prepare`."""
 
     def __init__(self, *arguments: Any) -> None:
         v, q, k, dt, a, beta, dt_bias, initial, offsets, size, tiled, _ = arguments
@@ -289,21 +291,21 @@ class _Call:
             raise UnsupportedError(f"on a GPU, key_size is at most {LARGEST_KEY}, not {size}")
         self.heads, self.size, self.keys = len(a), size, common.block(size)
         self.initial, precision = common.dense_floats(initial), common.precision(v)
-        # Sides in f32, and large keys, take more registers and shared memory.
+        # Matmul operands in f32, and large keys, take more registers and shared memory.
         self.chunk = max(CHUNK >> (precision != "bf16") + (size > 128), 16)
         self.tiles, width = common.tiles(offsets, v, self.chunk), v.shape[1] // len(a)
         self.state = len(a) * size, width
-        self.walkers = len(offsets) - 1, len(a), triton.cdiv(width, BLOCK)
+        self.recurrence_grid = len(offsets) - 1, len(a), triton.cdiv(width, BLOCK)
         self.grouping = len(a), k.shape[1] // size, tiled, size
         self.shape = *self.grouping, width, self.chunk, BLOCK, precision
         self.inputs = (
             *common.ragged(offsets, v),
-            self.normalise(q, None, common.between(v, *q.shape), size**-0.5),
-            self.normalise(k, None, common.between(v, *k.shape), 1.0),
+            self.normalise(q, None, common.operand(v, *q.shape), size**-0.5),
+            self.normalise(k, None, common.operand(v, *k.shape), 1.0),
             *map(common.dense, (dt, beta, a, dt_bias)),
         )
-        self.squares = [common.between(v, len(v), len(a), self.chunk) for _ in range(2)]
-        _prepare[self.tiles, len(a)](*self.inputs, *self.squares, *self.shape, num_stages=1)
+        self.matrices = [common.operand(v, len(v), len(a), self.chunk) for _ in range(2)]
+        _prepare[self.tiles, len(a)](*self.inputs, *self.matrices, *self.shape, num_stages=1)
 
     def normalise(self, x: Tensor, grads: Tensor | None, out: Tensor, scale: float) -> Tensor:
         _normalise[triton.cdiv(len(x), _NORM_ROWS), self.grouping[1]](
@@ -311,36 +313,36 @@ class _Call:
         )
         return out
 
-    def walk(self, walker: Any, rows: Tensor, *others: Tensor | None) -> None:
-        walker[self.walkers](
-            *self.inputs, *self.squares, *common.strided(rows), *others, self.keys, *self.shape,
+    def recur(self, function: Any, rows: Tensor, *others: Tensor | None) -> None:
+        function[self.recurrence_grid](
+            *self.inputs, *self.matrices, *common.strided(rows), *others, self.keys, *self.shape,
             num_stages=1,
         )  # fmt: skip
 
 
 def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call, v, y = _Call(*arguments), arguments[0], common.like(arguments[0])
-    final = common.floats(v, call.walkers[0], *call.state) if arguments[-1] else None
-    call.walk(_advance, v, call.initial, y, final, None, None)
+    final = common.floats(v, call.recurrence_grid[0], *call.state) if arguments[-1] else None
+    call.recur(_recurrence, v, call.initial, y, final, None, None)
     return y, common.floats(v, 0) if final is None else final
 
 
 def backward(dy: Tensor, dfinal: Tensor | None, *arguments: Any) -> list[Tensor]:
     call, (v, q, k, dt, _, beta) = _Call(*arguments), arguments[:6]
     states, dstates = (common.floats(v, len(v) // call.chunk + 1, *call.state) for _ in range(2))
-    errors, dv = common.between(v, *v.shape), common.between(v, *v.shape)
+    errors, dv = common.operand(v, *v.shape), common.operand(v, *v.shape)
     dfinal = common.dense_floats(dfinal)
     dinitial = None if call.initial is None else common.like(call.initial)
-    call.walk(_advance, v, call.initial, None, None, errors, states)
-    call.walk(_retreat, dy, dfinal, dv, dinitial, dstates)
+    call.recur(_recurrence, v, call.initial, None, None, errors, states)
+    call.recur(_recurrence_backward, dy, dfinal, dv, dinitial, dstates)
     dq, dk = (common.floats(v, len(v), call.heads * call.size) for _ in "qk")
     ddt, dbeta, sums = (
         common.like(dt),
         common.like(beta),
         common.zeros(v, call.tiles, 2, call.heads),
     )
-    _differentiate[call.tiles, call.heads](
-        *call.inputs, call.squares[1], *common.strided(dy), errors, dv, states, call.initial,
+    _backward[call.tiles, call.heads](
+        *call.inputs, call.matrices[1], *common.strided(dy), errors, dv, states, call.initial,
         dstates, dfinal, dq, dk, ddt, dbeta, sums, *call.shape, num_stages=1,
     )  # fmt: skip
     dq = call.normalise(q, dq, common.like(q), call.size**-0.5)

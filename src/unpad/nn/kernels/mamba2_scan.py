@@ -1,11 +1,11 @@
-"""Mamba-2's scan as products over tiles. With u = step * x, D[t, s] the decay from token s to t,
+"""Mamba-2's scan as matmuls over tiles. With u = step * x, D[t, s] the decay from token s to t,
 and S the state [head size, state size] before a tile:
 
     y  = (D * c b^T) u + from_start (c S^T) + skip x
     S' = across S + (to_end u)^T b
 
-`_carry` walks each sequence and notes the state between its tiles, or in reverse the state's
-gradient. All else takes one head of one tile.
+`_carry` walks each sequence and stores the state between its tiles, or in reverse the state's
+gradient. The other kernels take one head of one tile.
 """
 
 from typing import Any
@@ -17,18 +17,18 @@ from torch import Tensor
 from unpad.nn.kernels import common
 from unpad.nn.kernels.common import (
     dot,
-    edge,
     edge_decays,
     kernel,
     locate,
-    only_if,
-    overlap,
+    log_decay_gradients,
+    mask_if,
     pair_decays,
     read,
+    row_dots,
     sigmoid,
     softplus,
     span,
-    through_decays,
+    state_at,
     write,
 )
 
@@ -52,8 +52,8 @@ def _steps(dt, dt_stride, dt_bias, head, rows, live, dt_min, dt_max, SOFTPLUS: t
 @kernel
 def _carry(
     offsets, sequences, tokens, x, x_stride, b, b_stride, dt, dt_stride, a, dt_bias, dt_min, dt_max,
-    entering, states, leaving, REVERSE: tl.constexpr,
-    SOFTPLUS: tl.constexpr, HEADS: tl.constexpr, SERVED: tl.constexpr, WIDTH: tl.constexpr,
+    initial, states, final, REVERSE: tl.constexpr,
+    SOFTPLUS: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
     SIZE: tl.constexpr, CHUNK: tl.constexpr, LANES: tl.constexpr, COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -66,31 +66,37 @@ def _carry(
     own, whole_size = head * WIDTH * SIZE, HEADS * WIDTH * SIZE
     rate = tl.load(a + head).to(tl.float32)
     state = tl.zeros((LANES, COLUMNS), tl.float32)
-    if entering is not None:
+    if initial is not None:
         state = read(
-            entering + sequence * whole_size + own, SIZE, lanes, lanes < WIDTH, columns, SIZE
+            initial + sequence * whole_size + own, SIZE, lanes, lanes < WIDTH, columns, SIZE
         )
     count = (end - start + CHUNK - 1) // CHUNK
-    for i in range(count - (1 if leaving is None else 0)):
+    for i in range(count - (1 if final is None else 0)):
         first = start + ((count - 1 - i) if REVERSE else i) * CHUNK
         rows = first + tl.arange(0, CHUNK)
         live = rows < end
         step, _ = _steps(dt, dt_stride, dt_bias, head, rows, live, dt_min, dt_max, SOFTPLUS)
         from_start, to_end, whole = edge_decays(step * rate)
-        shares = from_start if REVERSE else to_end * step
-        xs = read(x + head * WIDTH, x_stride, rows, live, lanes, WIDTH) * shares[:, None]
-        bs = read(b + head // SERVED * SIZE, b_stride, rows, live, columns, SIZE)
+        factors = from_start if REVERSE else to_end * step
+        xs = read(x + head * WIDTH, x_stride, rows, live, lanes, WIDTH) * factors[:, None]
+        bs = read(b + head // GROUP * SIZE, b_stride, rows, live, columns, SIZE)
         state = state * whole + dot(tl.trans(xs), bs, PRECISION)
         place = states + (first // CHUNK + (0 if REVERSE else 1)) * whole_size + own
-        write(place, SIZE, lanes, only_if(i < count - 1, lanes < WIDTH), columns, SIZE, state)
-    if leaving is not None:
+        write(place, SIZE, lanes, mask_if(i < count - 1, lanes < WIDTH), columns, SIZE, state)
+    if final is not None:
         write(
-            leaving + sequence * whole_size + own, SIZE, lanes, lanes < WIDTH, columns, SIZE, state
+            final + sequence * whole_size + own,
+            SIZE,
+            lanes,
+            lanes < WIDTH,
+            columns,
+            SIZE,
+            state,
         )
 
 
 @triton.jit
-def _through_state(
+def _times_state(
     c, c_stride, state, rows, live, lanes, WIDTH: tl.constexpr, SIZE: tl.constexpr,
     COLUMNS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -106,7 +112,7 @@ def _through_state(
 def _scan(
     offsets, sequences, tokens, x, x_stride, b, b_stride, c, c_stride, dt, dt_stride, a, dt_bias,
     dt_min, dt_max, skip, states, initial, y,
-    SOFTPLUS: tl.constexpr, HEADS: tl.constexpr, SERVED: tl.constexpr, WIDTH: tl.constexpr,
+    SOFTPLUS: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
     SIZE: tl.constexpr, CHUNK: tl.constexpr, LANES: tl.constexpr, COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -115,32 +121,32 @@ def _scan(
         return
     head, rows = tl.program_id(1), first + tl.arange(0, CHUNK)
     live, lanes = rows < end, tl.program_id(2) * LANES + tl.arange(0, LANES)
-    b += head // SERVED * SIZE
-    c += head // SERVED * SIZE
+    b += head // GROUP * SIZE
+    c += head // GROUP * SIZE
     step, _ = _steps(dt, dt_stride, dt_bias, head, rows, live, dt_min, dt_max, SOFTPLUS)
     logs = step * tl.load(a + head).to(tl.float32)
-    mix = overlap(c, c_stride, rows, b, b_stride, rows, end, SIZE, COLUMNS, PRECISION)
+    mix = row_dots(c, c_stride, rows, b, b_stride, rows, end, SIZE, COLUMNS, PRECISION)
     xs = read(x + head * WIDTH, x_stride, rows, live, lanes, WIDTH)
     output = dot(mix * pair_decays(logs, CHUNK) * step[None, :], xs, PRECISION)
     if skip is not None:
         output += xs * tl.load(skip + head).to(tl.float32)
-    before, known = edge(
+    before, has_before = state_at(
         states, initial, first // CHUNK, sequence, first > start, HEADS * WIDTH * SIZE
     )
-    if known:
+    if has_before:
         before += head * WIDTH * SIZE
-        kept = _through_state(
+        carried = _times_state(
             c, c_stride, before, rows, live, lanes, WIDTH, SIZE, COLUMNS, PRECISION
         )
-        output += kept * edge_decays(logs)[0][:, None]
+        output += carried * edge_decays(logs)[0][:, None]
     write(y + head * WIDTH, HEADS * WIDTH, rows, live, lanes, WIDTH, output)
 
 
 @kernel
-def _differentiate(
+def _backward(
     offsets, sequences, tokens, x, x_stride, b, b_stride, c, c_stride, dy, dy_stride, dt, dt_stride,
     a, dt_bias, dt_min, dt_max, skip, states, initial, dstates, dfinal, dx, ddt, db, dc, sums,
-    SOFTPLUS: tl.constexpr, HEADS: tl.constexpr, SERVED: tl.constexpr, WIDTH: tl.constexpr,
+    SOFTPLUS: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
     SIZE: tl.constexpr, CHUNK: tl.constexpr, LANES: tl.constexpr, COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -152,17 +158,19 @@ def _differentiate(
     live, slot, whole_size = rows < end, first // CHUNK, HEADS * WIDTH * SIZE
     x += head * WIDTH
     dy += head * WIDTH
-    b += head // SERVED * SIZE
-    c += head // SERVED * SIZE
-    before, known = edge(states, initial, slot, sequence, first > start, whole_size)
-    after, followed = edge(dstates, dfinal, slot + 1, sequence, first + CHUNK < end, whole_size)
+    b += head // GROUP * SIZE
+    c += head // GROUP * SIZE
+    before, has_before = state_at(states, initial, slot, sequence, first > start, whole_size)
+    after, has_after = state_at(
+        dstates, dfinal, slot + 1, sequence, first + CHUNK < end, whole_size
+    )
     before += head * WIDTH * SIZE
     after += head * WIDTH * SIZE
     step, slope = _steps(dt, dt_stride, dt_bias, head, rows, live, dt_min, dt_max, SOFTPLUS)
     rate = tl.load(a + head).to(tl.float32)
     from_start, to_end, whole = edge_decays(step * rate)
     decays = pair_decays(step * rate, CHUNK)
-    mix = decays * overlap(c, c_stride, rows, b, b_stride, rows, end, SIZE, COLUMNS, PRECISION)
+    mix = decays * row_dots(c, c_stride, rows, b, b_stride, rows, end, SIZE, COLUMNS, PRECISION)
 
     dmix = tl.zeros((CHUNK, CHUNK), tl.float32)
     dstep, dskip = tl.zeros_like(step), tl.zeros_like(step)
@@ -172,8 +180,8 @@ def _differentiate(
         grad = read(dy, dy_stride, rows, live, lanes, WIDTH)
         dmix += dot(grad, tl.trans(xs), PRECISION)
         du = dot(tl.trans(mix), grad, PRECISION)
-        if followed:
-            du += to_end[:, None] * _through_state(
+        if has_after:
+            du += to_end[:, None] * _times_state(
                 b, b_stride, after, rows, live, lanes, WIDTH, SIZE, COLUMNS, PRECISION
             )
         dstep += tl.sum(du * xs, 1)
@@ -183,7 +191,7 @@ def _differentiate(
             du += grad * tl.load(skip + head).to(tl.float32)
         write(dx + head * WIDTH, HEADS * WIDTH, rows, live, lanes, WIDTH, du)
     dmix *= step[None, :]
-    pairs, doverlap = dmix * mix, dmix * decays
+    pairs, ddots = dmix * mix, dmix * decays
 
     dstart, dend, dwhole = tl.zeros_like(step), tl.zeros_like(step), tl.zeros((LANES,), tl.float32)
     for column in range(0, SIZE, COLUMNS):
@@ -191,8 +199,8 @@ def _differentiate(
         dcs, dbs = tl.zeros((CHUNK, COLUMNS), tl.float32), tl.zeros((CHUNK, COLUMNS), tl.float32)
         for lane in range(0, WIDTH, LANES):
             lanes = lane + tl.arange(0, LANES)
-            state = read(before, SIZE, lanes, only_if(known, lanes < WIDTH), columns, SIZE)
-            dstate = read(after, SIZE, lanes, only_if(followed, lanes < WIDTH), columns, SIZE)
+            state = read(before, SIZE, lanes, mask_if(has_before, lanes < WIDTH), columns, SIZE)
+            dstate = read(after, SIZE, lanes, mask_if(has_after, lanes < WIDTH), columns, SIZE)
             dcs += dot(read(dy, dy_stride, rows, live, lanes, WIDTH), state, PRECISION)
             dbs += dot(read(x, x_stride, rows, live, lanes, WIDTH), dstate, PRECISION)
             dwhole += tl.sum(state * dstate, 1)
@@ -202,12 +210,12 @@ def _differentiate(
         cs = read(c, c_stride, rows, live, columns, SIZE)
         dstart += tl.sum(dcs * cs, 1)
         dend += tl.sum(dbs * bs, 1)
-        dcs += dot(doverlap, bs, PRECISION)
-        dbs += dot(tl.trans(doverlap), cs, PRECISION)
+        dcs += dot(ddots, bs, PRECISION)
+        dbs += dot(tl.trans(ddots), cs, PRECISION)
         write(dc + head * SIZE, HEADS * SIZE, rows, live, columns, SIZE, dcs)
         write(db + head * SIZE, HEADS * SIZE, rows, live, columns, SIZE, dbs)
 
-    dlogs = through_decays(pairs, dstart, dend, CHUNK, PRECISION) + whole * tl.sum(dwhole, 0)
+    dlogs = log_decay_gradients(pairs, dstart, dend, CHUNK, PRECISION) + whole * tl.sum(dwhole, 0)
     dstep = (dstep + dlogs * rate) * slope
     tl.store(ddt + rows * HEADS + head, dstep, live)
     sums += tl.program_id(0).to(tl.int64) * 3 * HEADS + head
@@ -217,7 +225,7 @@ def _differentiate(
 
 
 class _Call:
-    """What every launch for one call of the op shares."""
+    """The arguments that all kernel launches for one call of the op share."""
 
     def __init__(self, *arguments: Any) -> None:
         x, dt, a, b, _, _, dt_bias, initial, offsets, groups, dt_min, dt_max, softplus, _ = (
@@ -227,7 +235,7 @@ class _Call:
         self.batch, self.initial = common.ragged(offsets, x), common.dense_floats(initial)
         self.steps = *common.strided(dt), common.dense(a), common.dense(dt_bias), dt_min, dt_max
         precision = common.precision(x)
-        # Sides in f32 take more registers and shared memory.
+        # Matmul operands in f32 take more registers and shared memory.
         self.chunk, most = (
             size if precision == "bf16" else min(size, 32) for size in (CHUNK, BLOCK)
         )
@@ -238,17 +246,17 @@ class _Call:
         self.shape = softplus, *sizes, precision
 
     def carry(
-        self, x: Tensor, b: Tensor, entering: Tensor | None, keep: bool, reverse: bool = False
+        self, x: Tensor, b: Tensor, initial: Tensor | None, keep: bool, reverse: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        """The states between tiles, and with `keep` those at the sequences' far ends."""
+        """The states between tiles, and with `keep` each sequence's last one."""
         shape, sequences = (x.shape[1], self.size), self.batch[1]
         states = common.floats(x, len(x) // self.chunk + 1, *shape)
-        leaving = common.floats(x, sequences, *shape) if keep else None
+        final = common.floats(x, sequences, *shape) if keep else None
         _carry[sequences, self.heads, self.blocks[0] * self.blocks[1]](
-            *self.batch, *common.strided(x, b), *self.steps, entering, states, leaving, reverse,
+            *self.batch, *common.strided(x, b), *self.steps, initial, states, final, reverse,
             *self.shape, num_stages=2,
         )  # fmt: skip
-        return states, leaving
+        return states, final
 
 
 def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -265,9 +273,9 @@ def backward(dy: Tensor, dfinal: Tensor | None, *arguments: Any) -> list[Tensor]
     call, (x, dt, _, b, c, skip), groups = _Call(*arguments), arguments[:6], arguments[9]
     states, dfinal = call.carry(x, b, call.initial, False)[0], common.dense_floats(dfinal)
     dstates, dinitial = call.carry(dy, c, dfinal, call.initial is not None, reverse=True)
-    by_head = [common.between(x, len(x), groups, call.heads // groups, call.size) for _ in "bc"]
+    by_head = [common.operand(x, len(x), groups, call.heads // groups, call.size) for _ in "bc"]
     dx, ddt, sums = common.like(x), common.like(dt), common.zeros(x, call.tiles, 3, call.heads)
-    _differentiate[call.tiles, call.heads](
+    _backward[call.tiles, call.heads](
         *call.batch, *common.strided(x, b, c, dy), *call.steps, common.dense(skip), states,
         call.initial, dstates, dfinal, dx, ddt, *by_head, sums, *call.shape, num_stages=1,
     )  # fmt: skip

@@ -2,12 +2,12 @@
 
 All tiles run at once, so one long sequence fills the device as well as many short ones do:
 
-1. `_summarise` finds what each tile adds to a state of zeros, and its steps' sum.
+1. `_summarise` finds what each tile adds to a state of zeros, and the sum of its time steps.
 2. `_carry` turns those into the true state between each two tiles.
 3. `_scan` starts each tile from there.
 
-Backward carries the state's gradient the other way alike. Its summary also marks the state every
-RUN tokens; `_differentiate` recomputes a run from its mark into registers, and walks it in reverse.
+Backward carries the state's gradient in reverse. Its `_summarise` also checkpoints the state every
+RUN tokens (`marks`). `_backward` recomputes each run from there, and goes through it in reverse.
 """
 
 # Triton builds a tuple by adding to it, and cannot unpack into one.
@@ -22,14 +22,14 @@ from torch import Tensor
 
 from unpad.nn.kernels import common
 from unpad.nn.kernels.common import (
-    edge,
     kernel,
     locate,
-    only_if,
+    mask_if,
     sigmoid,
-    silu_slope,
+    silu_grad,
     softplus,
     span,
+    state_at,
 )
 
 CHUNK, RUN, CHANNELS = 64, 4, 32
@@ -52,7 +52,7 @@ def _row(x, stride, row, live, columns, width):
     if x is None:
         values = tl.zeros(columns.shape, tl.float32)
     else:
-        values = tl.load(x + row * stride + columns, only_if(live, columns < width), 0.0).to(
+        values = tl.load(x + row * stride + columns, mask_if(live, columns < width), 0.0).to(
             tl.float32
         )
     return values
@@ -83,8 +83,8 @@ def _summarise(
     for run in range(first, tl.minimum(first + CHUNK, end), RUN):
         if dy is not None:
             mark = tl.cast(run // RUN, tl.int64) * WIDTH
-            tl.store(marks + mark * SIZE + cells, state, only_if(run > first, real))
-            tl.store(mark_totals + mark + channels, total, only_if(run > first, channels < WIDTH))
+            tl.store(marks + mark * SIZE + cells, state, mask_if(run > first, real))
+            tl.store(mark_totals + mark + channels, total, mask_if(run > first, channels < WIDTH))
         for i in tl.static_range(RUN):
             row = run + i
             live = row < end
@@ -103,10 +103,10 @@ def _summarise(
                 cs = _row(c, c_stride, row, live, columns, SIZE)
                 dstate += from_start * (grad[:, None] * cs[None, :])
     slot = first // CHUNK
-    tl.store(states + (slot + 1) * WIDTH * SIZE + cells, state, only_if(first + CHUNK < end, real))
+    tl.store(states + (slot + 1) * WIDTH * SIZE + cells, state, mask_if(first + CHUNK < end, real))
     tl.store(totals + tl.program_id(0).to(tl.int64) * WIDTH + channels, total, channels < WIDTH)
     if dy is not None:
-        tl.store(dstates + slot * WIDTH * SIZE + cells, dstate, only_if(first > start, real))
+        tl.store(dstates + slot * WIDTH * SIZE + cells, dstate, mask_if(first > start, real))
 
 
 @kernel
@@ -154,10 +154,12 @@ def _scan(
     channels, columns, cells, real, rate = _cells(a, WIDTH, SIZE, CHANNELS, BLOCK)
     bias = _row(dt_bias, 0, 0, first < end, channels, WIDTH)
     skips = _row(skip, 0, 0, first < end, channels, WIDTH)
-    before, known = edge(states, initial, first // CHUNK, sequence, first > start, WIDTH * SIZE)
-    state = tl.load(before + cells, only_if(known, real), 0.0)
+    before, has_before = state_at(
+        states, initial, first // CHUNK, sequence, first > start, WIDTH * SIZE
+    )
+    state = tl.load(before + cells, mask_if(has_before, real), 0.0)
     for run in range(first, tl.minimum(first + CHUNK, end), RUN):
-        outputs = ()  # stored after the run, so that its loads can all be under way at once
+        outputs = ()  # stored after the run, so that its loads can all be in flight at once
         for i in tl.static_range(RUN):
             row = run + i
             live = row < end
@@ -173,15 +175,15 @@ def _scan(
             outputs = outputs + (output,)
         for i in tl.static_range(RUN):
             place = y + tl.cast(run + i, tl.int64) * WIDTH + channels
-            tl.store(place, outputs[i], only_if(run + i < end, channels < WIDTH))
+            tl.store(place, outputs[i], mask_if(run + i < end, channels < WIDTH))
     if final is not None:
         tl.store(
-            final + sequence * WIDTH * SIZE + cells, state, only_if(first + CHUNK >= end, real)
+            final + sequence * WIDTH * SIZE + cells, state, mask_if(first + CHUNK >= end, real)
         )
 
 
 @kernel
-def _differentiate(
+def _backward(
     offsets, sequences, tokens, x, x_stride, dt, dt_stride, b, b_stride, c, c_stride,
     gate, gate_stride, dy, dy_stride, a, dt_bias, skip, states, initial, dstates, dfinal,
     marks, mark_totals, dx, ddt, dgate, dinitial, dbc, da, dskip, dbias,
@@ -195,9 +197,11 @@ def _differentiate(
     bias = _row(dt_bias, 0, 0, first < end, channels, WIDTH)
     skips = _row(skip, 0, 0, first < end, channels, WIDTH)
     slot = first // CHUNK
-    before, known = edge(states, initial, slot, sequence, first > start, WIDTH * SIZE)
-    after, followed = edge(dstates, dfinal, slot + 1, sequence, first + CHUNK < end, WIDTH * SIZE)
-    dstate = tl.load(after + cells, only_if(followed, real), 0.0)
+    before, has_before = state_at(states, initial, slot, sequence, first > start, WIDTH * SIZE)
+    after, has_after = state_at(
+        dstates, dfinal, slot + 1, sequence, first + CHUNK < end, WIDTH * SIZE
+    )
+    dstate = tl.load(after + cells, mask_if(has_after, real), 0.0)
     drate, dskips, dbiases = tl.zeros_like(rate), tl.zeros_like(bias), tl.zeros_like(bias)
     dbc += tl.program_id(1).to(tl.int64) * tokens * 2 * SIZE + columns
 
@@ -205,8 +209,10 @@ def _differentiate(
     for done in range(runs):
         run = first + (runs - 1 - done) * RUN
         total = _row(mark_totals, WIDTH, run // RUN, run > first, channels, WIDTH)
-        state = tl.load(marks + run // RUN * WIDTH * SIZE + cells, only_if(run > first, real), 0.0)
-        state += tl.exp2(total[:, None] * rate) * tl.load(before + cells, only_if(known, real), 0.0)
+        state = tl.load(marks + run // RUN * WIDTH * SIZE + cells, mask_if(run > first, real), 0.0)
+        state += tl.exp2(total[:, None] * rate) * tl.load(
+            before + cells, mask_if(has_before, real), 0.0
+        )
         history, inputs = (state,), ()
         for i in tl.static_range(RUN):
             row = run + i
@@ -224,18 +230,18 @@ def _differentiate(
         for i in tl.static_range(RUN - 1, -1, -1):
             row = run + i
             live = row < end
-            places, wanted = row * WIDTH + channels, only_if(live, channels < WIDTH)
+            places, wanted = row * WIDTH + channels, mask_if(live, channels < WIDTH)
             xs, raw, step, bs, cs, gates, grad = inputs[i]
             if gate is not None:
                 output = tl.sum(history[i + 1] * cs[None, :], 1) + skips * xs
-                opened = sigmoid(gates)
-                tl.store(dgate + places, grad * output * silu_slope(gates, opened), wanted)
-                grad *= gates * opened
+                sig = sigmoid(gates)
+                tl.store(dgate + places, grad * output * silu_grad(gates, sig), wanted)
+                grad *= gates * sig
             dstate += grad[:, None] * cs[None, :]
             db = tl.sum(dstate * (step * xs)[:, None], 0)
             dc = tl.sum(history[i + 1] * grad[:, None], 0)
-            tl.store(dbc + row * 2 * SIZE, db, only_if(live, columns < SIZE))
-            tl.store(dbc + row * 2 * SIZE + SIZE, dc, only_if(live, columns < SIZE))
+            tl.store(dbc + row * 2 * SIZE, db, mask_if(live, columns < SIZE))
+            tl.store(dbc + row * 2 * SIZE + SIZE, dc, mask_if(live, columns < SIZE))
             dadded = tl.sum(dstate * bs[None, :], 1)
             dstate *= tl.exp2(step[:, None] * rate)
             dlog = dstate * history[i]
@@ -253,7 +259,7 @@ def _differentiate(
     tl.store(dskip + part + channels, dskips, channels < WIDTH)
     tl.store(dbias + part + channels, dbiases, channels < WIDTH)
     if dinitial is not None:
-        tl.store(dinitial + sequence * WIDTH * SIZE + cells, dstate, only_if(first == start, real))
+        tl.store(dinitial + sequence * WIDTH * SIZE + cells, dstate, mask_if(first == start, real))
 
 
 def _shape(a: Tensor) -> dict[str, int]:
@@ -309,7 +315,7 @@ def backward(dy: Tensor, dfinal: Tensor | None, *arguments: Any) -> list[Tensor]
     dinitial = None if initial is None else _through_empty(dfinal, offsets, a)
     dbc = common.floats(x, blocks, tokens, 2 * size)
     sums = [common.zeros(x, tiles, *part) for part in (a.shape, (width,), (width,))]
-    _differentiate[tiles, blocks](
+    _backward[tiles, blocks](
         *batch, *rows, *shared, common.dense(skip), states, start, dstates, dfinal, *marks,
         dx, ddt, dgate, dinitial, dbc, *sums, softplus, RUN=RUN, **shape,
     )  # fmt: skip

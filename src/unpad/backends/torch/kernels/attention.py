@@ -1,6 +1,6 @@
-"""Paged, ragged attention. What a query sees comes from its position, so no mask is stored.
+"""Paged, ragged attention. The mask is computed from positions, and never stored.
 
-A program takes a tile of queries that read the same keys: up to 64 rows of one head in a prompt,
+A program takes a tile of queries that read the same keys: up to 64 rows of one head in prefill,
 or all the heads of one KV head in a decode row. Decode rows are too few to fill the GPU, so their
 keys are split between programs, whose partial results a second kernel merges.
 """
@@ -21,12 +21,12 @@ from unpad.nn import reference
 from unpad.nn.registry import kernel
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-MOST_SPLITS = 64
+MAX_SPLITS = 64
 _MERGED_COLUMNS = 64
 
 
 class Shape(NamedTuple):
-    keys: int  # taken at a time
+    keys: int  # in each iteration
     warps: int
     stages: int
 
@@ -78,11 +78,11 @@ def write_cache(
     pages = ctx.pools.caches[op.cache]
     heads, count, _, size = pages.keys.shape
     rows, table, block = ctx.rows, ctx.step.tables[pages.group], padded(size)
-    together = min(padded(heads), max(512 // block, 1))
-    _write_cache[len(keys), blocks(heads, together)](
+    block_heads = min(padded(heads), max(512 // block, 1))
+    _write_cache[len(keys), blocks(heads, block_heads)](
         *(keys, keys.stride(0), values, values.stride(0), angles, pages.keys, pages.values, count),
         *(rows.positions, rows.sequences, table.pages, table.offsets),
-        *(heads, size, _frequencies(angles), together, block),
+        *(heads, size, _frequencies(angles), block_heads, block),
     )
 
 
@@ -124,7 +124,7 @@ def _attend(
     page_offsets,
     out,
     partials,
-    log_masses,
+    log_sums,
     scale,
     splits,
     reserved,
@@ -162,9 +162,9 @@ def _attend(
     end = length
     if UNBUCKETED and WINDOW is None:
         end = reserved
-    share = tl.cdiv(tl.cdiv(end - begin, splits), KEYS) * KEYS
-    begin += tl.program_id(1) * share
-    end = tl.minimum(end, begin + share)
+    split_keys = tl.cdiv(tl.cdiv(end - begin, splits), KEYS) * KEYS
+    begin += tl.program_id(1) * split_keys
+    end = tl.minimum(end, begin + split_keys)
 
     row = row.to(tl.int64)
     if HALF > 0:
@@ -176,45 +176,47 @@ def _attend(
     column = tl.arange(0, BLOCK)[None, :]
     first_page = kv_head.to(tl.int64) * head_stride
 
-    top = tl.full((QUERIES,), -1e30, tl.float32)
-    mass = tl.zeros((QUERIES,), tl.float32)
-    mixed = tl.zeros((QUERIES, BLOCK), tl.float32)
+    row_max = tl.full((QUERIES,), -1e30, tl.float32)
+    row_sum = tl.zeros((QUERIES,), tl.float32)
+    acc = tl.zeros((QUERIES, BLOCK), tl.float32)
     for start in range(begin, end, KEYS):
         key = start + tl.arange(0, KEYS)
         page = tl.load(table + key // PAGE, key < end, -1)
         place = (((first_page + page) * PAGE + key % PAGE) * SIZE)[:, None] + column
-        held = (page >= 0)[:, None] & (column < SIZE)
-        k = tl.load(key_pool + place, held, 0)
-        v = tl.load(value_pool + place, held, 0)
+        in_cache = (page >= 0)[:, None] & (column < SIZE)
+        k = tl.load(key_pool + place, in_cache, 0)
+        v = tl.load(value_pool + place, in_cache, 0)
         if UNBUCKETED:
             v = tl.where((key < length)[:, None], v, 0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
-        ahead = key[None, :] - position
+        relative = key[None, :] - position
         if slopes is not None:
-            scores += slope * ahead
-        seen = ahead <= 0
+            scores += slope * relative
+        visible = relative <= 0
         if WINDOW is not None:
-            seen &= ahead > -WINDOW
-        scores = tl.where(seen, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        mass, top = mass * decay + tl.sum(weights, 1), new_top
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
+            visible &= relative > -WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_sum, row_max = row_sum * rescale + tl.sum(weights, 1), new_max
+        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 
-    mass = tl.where(mass == 0, 1.0, mass)  # a split past the end, whose top gives it no weight
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # an empty split, which gets no weight
     stored = real[:, None] & (column < SIZE)
     if partials is None:
-        tl.store(out + (row * HEADS + head)[:, None] * SIZE + column, mixed / mass[:, None], stored)
+        tl.store(
+            out + (row * HEADS + head)[:, None] * SIZE + column, acc / row_sum[:, None], stored
+        )
     else:
         part = (tile * HEADS + head) * splits + tl.program_id(1)
-        tl.store(partials + part[:, None] * SIZE + column, mixed / mass[:, None], stored)
-        tl.store(log_masses + part, top + tl.log2(mass), real)
+        tl.store(partials + part[:, None] * SIZE + column, acc / row_sum[:, None], stored)
+        tl.store(log_sums + part, row_max + tl.log2(row_sum), real)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
     partials,
-    log_masses,
+    log_sums,
     rows,
     out,
     splits,
@@ -226,13 +228,13 @@ def _merge(
     query, split = tl.program_id(0), tl.arange(0, SPLITS)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     part = query * splits + split
-    log_mass = tl.load(log_masses + part, split < splits, float("-inf"))
+    log_sum = tl.load(log_sums + part, split < splits, float("-inf"))
     real = (split < splits)[:, None] & (column < SIZE)[None, :]
-    mixed = tl.load(partials + part[:, None] * SIZE + column[None, :], real, 0)
-    weights = tl.exp2(log_mass - tl.max(log_mass))
-    mixed = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights)
+    acc = tl.load(partials + part[:, None] * SIZE + column[None, :], real, 0)
+    weights = tl.exp2(log_sum - tl.max(log_sum))
+    acc = tl.sum(acc * weights[:, None], 0) / tl.sum(weights)
     row = tl.load(rows + query // HEADS).to(tl.int64)
-    tl.store(out + (row * HEADS + query % HEADS) * SIZE + column, mixed, column < SIZE)
+    tl.store(out + (row * HEADS + query % HEADS) * SIZE + column, acc, column < SIZE)
 
 
 def decode_shape(head_bytes: int) -> Shape:
@@ -241,14 +243,14 @@ def decode_shape(head_bytes: int) -> Shape:
     return Shape(max(16384 // head_bytes, 16), 4, 3 if head_bytes <= 512 else 2)
 
 
-def prompt_shape(head_bytes: int) -> Shape:
+def prefill_shape(head_bytes: int) -> Shape:
     return Shape(max(min(16384 // head_bytes, 64), 16), 4 if head_bytes <= 256 else 8, 2)
 
 
 def count_splits(programs: int, keys: int, processors: int) -> int:
-    """Enough to keep every processor loading, but none with too few keys to be worth merging."""
+    """Enough splits to occupy every multiprocessor, with at least 64 keys in each."""
     wanted = _PROGRAMS_PER_PROCESSOR * processors // programs
-    return max(min(wanted, keys // 64, MOST_SPLITS), 1)
+    return max(min(wanted, keys // 64, MAX_SPLITS), 1)
 
 
 @kernel(ops.Attend, "triton")
@@ -269,12 +271,12 @@ def attend(
         lanes: int,
         shape: Shape,
         partials: Tensor | None = None,
-        log_masses: Tensor | None = None,
+        log_sums: Tensor | None = None,
     ) -> None:
         _attend[grid](
             *(queries, queries.stride(0), angles, slopes, pages.keys, pages.values, count, tiles),
             *(rows.positions, rows.sequences, table.pages, table.offsets),
-            *(out, partials, log_masses, op.scale, grid[1], step.context),
+            *(out, partials, log_sums, op.scale, grid[1], step.context),
             *(heads, heads // kv_heads, size, _frequencies(angles), pages.window),
             *(step.unbucketed, tiles is rows.singles, lanes, shape.keys, block),
             num_warps=shape.warps,
@@ -283,7 +285,7 @@ def attend(
 
     if tiles := len(rows.tiles) // 2:
         lanes = max(min(32768 // head_bytes, TILE_ROWS), 16)
-        launch((tiles * heads, 1, TILE_ROWS // lanes), rows.tiles, lanes, prompt_shape(head_bytes))
+        launch((tiles * heads, 1, TILE_ROWS // lanes), rows.tiles, lanes, prefill_shape(head_bytes))
     if singles := len(rows.singles):
         keys = min(step.context, pages.window or step.context)
         splits = count_splits(singles * kv_heads, keys, ctx.processors)
@@ -292,11 +294,11 @@ def attend(
             launch(grid, rows.singles, 16, decode_shape(head_bytes))
             return out
         partials = queries.new_empty(singles * heads * splits, size, dtype=torch.float32)
-        log_masses = partials.new_empty(len(partials))
-        launch(grid, rows.singles, 16, decode_shape(head_bytes), partials, log_masses)
+        log_sums = partials.new_empty(len(partials))
+        launch(grid, rows.singles, 16, decode_shape(head_bytes), partials, log_sums)
         _merge[singles * heads, blocks(size, _MERGED_COLUMNS)](
-            *(partials, log_masses, rows.singles, out, splits),
-            *(heads, size, MOST_SPLITS, _MERGED_COLUMNS),
+            *(partials, log_sums, rows.singles, out, splits),
+            *(heads, size, MAX_SPLITS, _MERGED_COLUMNS),
         )
     return out
 

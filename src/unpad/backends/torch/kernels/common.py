@@ -9,7 +9,7 @@ PAGE = tl.constexpr(ragged.PAGE_TOKENS)
 
 
 def padded(size: int, least: int = 1) -> int:
-    """A block's side is a power of two."""
+    """Rounds up to a power of two, as Triton's block sizes must be."""
     return max(1 << (size - 1).bit_length(), least)
 
 
@@ -30,7 +30,7 @@ def sigmoid(x):
 
 @triton.jit
 def softplus(x):
-    # log(1 + e) loses a small e to rounding, and a scan's steps are often small.
+    # log(1 + e) loses a small e to rounding, and a scan's time steps are often small.
     e = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e))
 

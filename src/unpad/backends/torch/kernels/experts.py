@@ -1,7 +1,7 @@
-"""Routed experts, with no capacity and nothing read back by the host, so a graph can hold them.
+"""Routed experts, with no capacity limit and no host reads, so a CUDA graph can capture them.
 
 A pair is a row and one of its experts. Pairs are listed by expert, and a program multiplies all of
-one expert's by a strip of its weights. A single row skips the lists: each pair is its own product.
+one expert's by a block of its weights. A single row skips the lists: each pair is one matvec.
 """
 
 import torch
@@ -31,11 +31,11 @@ def _route(
     row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     score = tl.load(scores + row * stride + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
     # Even a row of NaN must choose distinct experts that exist.
-    left = tl.where(expert < EXPERTS, tl.where(score > -1e38, score, -1e38), float("-inf"))
+    remaining = tl.where(expert < EXPERTS, tl.where(score > -1e38, score, -1e38), float("-inf"))
     rank = tl.full((BLOCK,), ACTIVE, tl.int32)
     for place in range(ACTIVE):
-        chosen = expert == tl.argmax(left, 0)
-        rank, left = tl.where(chosen, place, rank), tl.where(chosen, float("-inf"), left)
+        chosen = expert == tl.argmax(remaining, 0)
+        rank, remaining = tl.where(chosen, place, rank), tl.where(chosen, float("-inf"), remaining)
     share = tl.exp(score - tl.max(score))
     share /= tl.sum(tl.where(rank < ACTIVE, share, 0) if NORMALISE else share)
     if scale is not None:
@@ -60,9 +60,9 @@ def _list_pairs(routes, lists, counts, rows, ACTIVE: tl.constexpr, BLOCK: tl.con
     expert, count = tl.program_id(0), 0
     for first in range(0, rows * ACTIVE, BLOCK):
         pair = first + tl.arange(0, BLOCK)
-        ours = tl.load(routes + pair + pair // ACTIVE * ACTIVE, pair < rows * ACTIVE, -1) == expert
-        tl.store(lists + expert * rows + count + tl.cumsum(ours.to(tl.int32), 0) - 1, pair, ours)
-        count += tl.sum(ours.to(tl.int32))
+        hit = tl.load(routes + pair + pair // ACTIVE * ACTIVE, pair < rows * ACTIVE, -1) == expert
+        tl.store(lists + expert * rows + count + tl.cumsum(hit.to(tl.int32), 0) - 1, pair, hit)
+        count += tl.sum(hit.to(tl.int32))
     tl.store(counts + expert, count)
 
 
@@ -84,7 +84,7 @@ def _multiply_lists(
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
 ):
-    """With a FUNCTION, the gated map of each pair's row. Without, the map down of the pair."""
+    """With a FUNCTION, each pair's gate and up projections. Without, its down projection."""
     gated: tl.constexpr = FUNCTION is not None
     expert = tl.program_id(1)
     output = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[None, :]

@@ -1,7 +1,7 @@
 """Convolution and scans over slots.
 
 A program keeps part of one sequence's state in registers, from its source slot (zeros at the start
-of a sequence) through all its rows to its target slot. A filler row has no target.
+of a sequence) through all its rows to its target slot. A padding row has no target.
 """
 
 import triton
@@ -25,8 +25,8 @@ def sequence_of(offsets, sources, targets):
 @triton.jit
 def read_input(x, stride, history, row, real, resumes, WIDTH: tl.constexpr):
     """Rows before a chunk's first come from its state."""
-    ours = tl.load(x + row.to(tl.int64) * stride, real & (row >= 0), 0).to(tl.float32)
-    return ours + tl.load(history + row * WIDTH, real & (row < 0) & resumes, 0)
+    current = tl.load(x + row.to(tl.int64) * stride, real & (row >= 0), 0).to(tl.float32)
+    return current + tl.load(history + row * WIDTH, real & (row < 0) & resumes, 0)
 
 
 @triton.jit
@@ -117,29 +117,29 @@ def _scan(
     head, n = column // HEAD_SIZE, tl.arange(0, BLOCK)[None, :]
     cell, held = column * SIZE + n, real & (n < SIZE)
     state = tl.load(slots + source * WIDTH * SIZE + cell, held & (source >= 0), 0)
-    direct = tl.load(skip + head, real, 0)
+    skip_weight = tl.load(skip + head, real, 0)
     if dt_bias is None:
         rate = -tl.exp(tl.load(a_log + cell, held, 0))
     else:
-        rate, shift = -tl.exp(tl.load(a_log + head, real, 0)), tl.load(dt_bias + head, real, 0)
+        rate, bias = -tl.exp(tl.load(a_log + head, real, 0)), tl.load(dt_bias + head, real, 0)
     for index in tl.range(length, num_stages=3):
         row = start + index
         value = tl.load(x + row * x_stride + column, real, 0).to(tl.float32)
         d = tl.load(dt + row * dt_stride + head, real, 0).to(tl.float32)
-        into = tl.load(b + row * b_stride + group * SIZE + n, n < SIZE, 0).to(tl.float32)
-        out_of = tl.load(c + row * c_stride + group * SIZE + n, n < SIZE, 0).to(tl.float32)
+        b_row = tl.load(b + row * b_stride + group * SIZE + n, n < SIZE, 0).to(tl.float32)
+        c_row = tl.load(c + row * c_stride + group * SIZE + n, n < SIZE, 0).to(tl.float32)
         if dt_bias is None:
             d = softplus(d)
         else:
-            d = tl.minimum(tl.maximum(softplus(d + shift), dt_low), dt_high)
-        state = tl.exp(d * rate) * state + d * value * into
-        y = tl.sum(state * out_of, 1)[:, None] + direct * value
+            d = tl.minimum(tl.maximum(softplus(d + bias), dt_low), dt_high)
+        state = tl.exp(d * rate) * state + d * value * b_row
+        y = tl.sum(state * c_row, 1)[:, None] + skip_weight * value
         tl.store(out + row * WIDTH + column, y, real)
     tl.store(slots + target * WIDTH * SIZE + cell, state, held & (target >= 0))
 
 
 def scan_shape(block: int, decodes: bool) -> tuple[int, int]:
-    """Columns and warps. A prompt's rows come one after another, so its programs are small."""
+    """Columns and warps. Prefill is serial over rows, so it uses many small programs."""
     return (max(2048 // block, 1), 4) if decodes else (max(256 // block, 4), 1)
 
 
@@ -200,19 +200,19 @@ def _gated_delta_rule(
     column, real, n = head * SIZE + within, within < SIZE, tl.arange(0, BLOCK)[None, :]
     cell, held = column * KEY_SIZE + n, real & (n < KEY_SIZE)
     state = tl.load(slots + source * HEADS * SIZE * KEY_SIZE + cell, held & (source >= 0), 0)
-    rate, shift = -tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
+    rate, bias = -tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
     for index in tl.range(length, num_stages=3):
         row = start + index
         query = tl.load(q + row * q_stride + key_head * KEY_SIZE + n, n < KEY_SIZE, 0)
         key = tl.load(k + row * k_stride + key_head * KEY_SIZE + n, n < KEY_SIZE, 0)
         value = tl.load(v + row * v_stride + column, real, 0).to(tl.float32)
-        decay = tl.exp(rate * softplus(tl.load(a + row * a_stride + head).to(tl.float32) + shift))
-        share = sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
+        decay = tl.exp(rate * softplus(tl.load(a + row * a_stride + head).to(tl.float32) + bias))
+        beta = sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
         query, key = query.to(tl.float32), key.to(tl.float32)
         query *= tl.rsqrt(tl.sum(query * query, 1)[:, None] + 1e-6) * scale
         key *= tl.rsqrt(tl.sum(key * key, 1)[:, None] + 1e-6)
         state *= decay
-        state += (value - tl.sum(state * key, 1)[:, None]) * share * key
+        state += (value - tl.sum(state * key, 1)[:, None]) * beta * key
         tl.store(out + row * HEADS * SIZE + column, tl.sum(state * query, 1)[:, None], real)
     tl.store(slots + target * HEADS * SIZE * KEY_SIZE + cell, state, held & (target >= 0))
 

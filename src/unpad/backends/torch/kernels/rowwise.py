@@ -1,4 +1,4 @@
-"""Norms, gates, and the fused product of a matrix with a single row."""
+"""Norms, gates, and projections, with a fused matvec for a single row."""
 
 from typing import NamedTuple
 
@@ -128,7 +128,7 @@ def multiply_row(
 ):
     """The row times these outputs' weights, and if GATED times those OUTPUTS rows further on.
 
-    With a `scale` the row is RMS-normed, which commutes with the product and so costs no pass.
+    With a `scale` the row is RMS-normed, which commutes with the matmul and needs no extra pass.
     """
     weights = matrix + tl.minimum(output, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS
     first = tl.zeros((output.shape[0], BLOCK_IN), tl.float32)
@@ -186,7 +186,7 @@ def _matvec(
 
 
 def matvec_shape(inputs: int, gated: bool) -> MatvecShape:
-    """A narrow matrix makes up for it in outputs."""
+    """With fewer inputs, each program takes more outputs."""
     shape = _GATED if gated else _PLAIN
     block = min(padded(inputs), shape.inputs)
     return MatvecShape(shape.outputs * shape.inputs // block, block, shape.warps)
