@@ -24,35 +24,40 @@ target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # Kernels are compiled once per instruction set. Add the most basic set first: the linker keeps the
 # first copy of a shared inline function, and that copy must run on every CPU.
-function(add_kernels name sources)
-  string(TOUPPER ${name} macro)
+function(add_kernels name base sources)
+  string(TOUPPER "UNPAD_TARGET_${name};UNPAD_TARGET_${base}" macros)
   add_library(kernels_${name} STATIC ${${sources}})
   target_include_directories(kernels_${name} PRIVATE csrc)
-  target_compile_definitions(kernels_${name} PRIVATE UNPAD_TARGET_${macro})
+  target_compile_definitions(kernels_${name} PRIVATE UNPAD_SIMD=${name} ${macros})
   target_compile_options(kernels_${name} PRIVATE ${common_flags} ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
-# The only sources that the VNNI and NEON dot sets compile; the rest come from their base set.
+# An extension of a base set compiles one of these, and takes the rest from other sets (isa.h).
 set(integer_sources csrc/kernels/integer_matmul.cpp csrc/kernels/roofline.cpp)
+set(bf16_sources csrc/kernels/bf16_dot_matmul.cpp)
+list(FILTER kernel_sources EXCLUDE REGEX ${bf16_sources})
 
 # Ask the compiler for the target architecture, because a Mac may cross-compile.
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" UNPAD_FOR_X86)
 check_cxx_symbol_exists(__aarch64__ "" UNPAD_FOR_ARM)
 
-add_kernels(portable kernel_sources)
+add_kernels(portable portable kernel_sources)
 if(UNPAD_FOR_X86)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_kernels(avx2 kernel_sources ${avx2})
-  add_kernels(avx_vnni integer_sources ${avx2} -mavxvnni)
-  add_kernels(avx512 kernel_sources ${avx512})
-  add_kernels(avx512_vnni integer_sources ${avx512} -mavx512vnni)
+  add_kernels(avx2 avx2 kernel_sources ${avx2})
+  add_kernels(avx_vnni avx2 integer_sources ${avx2} -mavxvnni)
+  add_kernels(avx512 avx512 kernel_sources ${avx512})
+  add_kernels(avx512_vnni avx512 integer_sources ${avx512} -mavx512vnni)
+  add_kernels(avx512_bf16 avx512 bf16_sources ${avx512} -mavx512bf16)
 elseif(UNPAD_FOR_ARM)
   # GCC's first scheduler hoists the float microkernel's loads, and spills its accumulators.
-  add_kernels(neon kernel_sources $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
-  add_kernels(neon_dot integer_sources -march=armv8.2-a+dotprod)
+  set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_kernels(neon neon kernel_sources ${neon})
+  add_kernels(neon_dot neon integer_sources -march=armv8.2-a+dotprod)
+  add_kernels(neon_bf16 neon bf16_sources ${neon} -march=armv8.2-a+bf16)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION unpad)

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from unpad import machine
+from unpad import _native, machine
 from unpad.errors import OptionError
 from unpad.sizes import parse_bytes
 
@@ -56,6 +56,13 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
     monkeypatch.setenv(machine.INSTRUCTION_SET_VARIABLE, "mmx")
     with pytest.raises(OptionError, match=r"'mmx'.*portable"):
         machine.instruction_set()
+
+
+def test_float32_activations_pass_over_a_bf16_instruction_set(monkeypatch):
+    monkeypatch.setattr(_native, "instruction_sets", lambda: ["x_bf16", "x_vnni", "portable"])
+    assert (machine.instruction_set(), machine.instruction_set(bf16=False)) == ("x_bf16", "x_vnni")
+    monkeypatch.setenv(machine.INSTRUCTION_SET_VARIABLE, "x_bf16")
+    assert machine.instruction_set(bf16=False) == "x_vnni"
 
 
 def test_sizes_are_read_as_people_write_them():

@@ -21,7 +21,7 @@ AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 ARM_MODELS = ("neoverse-n1", "neoverse-v1", "neoverse-v2")
 # In the order of the enumeration in kernels/matrix.h.
-FORMATS = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K"
+FORMATS = "F32 F16 BF16 BF12 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K"
 SHOWN = ("Q8_0", "Q4_0", "Q4_K", "Unpacked", "F32", "F16", "Bf16")
 ITERATIONS = 50
 VECTOR_ON_STACK = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\b[qdsv]\d+\b.*\[sp\b")
@@ -33,16 +33,18 @@ class Target:
     flags: str
     multiply: str  # the instructions that multiply bytes
     models: tuple[str, ...]
-    has_floats: bool = False  # compiles its own float microkernel instead of using its base's
+    base: str | None = None  # of an extension, which has no float microkernel of its own
 
 
 TARGETS = {
-    "avx2": Target("x86_64", AVX2, "vpmaddubsw", ("skylake", "znver3"), True),
-    "avx_vnni": Target("x86_64", f"{AVX2} -mavxvnni", "vpdpbusd", ("alderlake",)),
-    "avx512": Target("x86_64", AVX512, "vpmaddubsw", ("skylake-avx512",), True),
-    "avx512_vnni": Target("x86_64", f"{AVX512} -mavx512vnni", "vpdpbusd", ("icelake-server",)),
-    "neon": Target("aarch64", "-fno-schedule-insns", "smull", ARM_MODELS, True),
-    "neon_dot": Target("aarch64", "-march=armv8.2-a+dotprod", "sdot", ARM_MODELS),
+    "avx2": Target("x86_64", AVX2, "vpmaddubsw", ("skylake", "znver3")),
+    "avx_vnni": Target("x86_64", f"{AVX2} -mavxvnni", "vpdpbusd", ("alderlake",), "avx2"),
+    "avx512": Target("x86_64", AVX512, "vpmaddubsw", ("skylake-avx512",)),
+    "avx512_vnni": Target(
+        "x86_64", f"{AVX512} -mavx512vnni", "vpdpbusd", ("icelake-server",), "avx512"
+    ),
+    "neon": Target("aarch64", "-fno-schedule-insns", "smull", ARM_MODELS),
+    "neon_dot": Target("aarch64", "-march=armv8.2-a+dotprod", "sdot", ARM_MODELS, "neon"),
 }
 
 
@@ -73,7 +75,8 @@ def assemble(name: str, source: str, compiler: str | None) -> str:
     output_of(
         *(["ccache"] if shutil.which("ccache") else []),
         *command,
-        *f"{FLAGS} {target.flags} -DUNPAD_TARGET_{name.upper()} -S".split(),
+        *f"{FLAGS} {target.flags} -DUNPAD_SIMD={name} -S".split(),
+        *(f"-DUNPAD_TARGET_{it.upper()}" for it in {name, target.base or name}),
         *("-I", str(ROOT / "csrc"), "-o", str(output), str(ROOT / f"csrc/kernels/{source}.cpp")),
     )
     return output.read_text()
@@ -124,9 +127,9 @@ def report(name: str, compiler: str | None) -> None:
     loops = list(
         loops_of(assemble(name, "integer_matmul", compiler), "integer_microkernel", target.multiply)
     )
-    if target.has_floats:
+    if not target.base:
         fused = "fmla" if target.architecture == "aarch64" else "vfmadd"
-        loops += loops_of(assemble(name, "projection", compiler), "float_microkernel", fused)
+        loops += loops_of(assemble(name, "float_matmul", compiler), "float_microkernel", fused)
     spilling = sorted({f"{loop.weights} x {loop.rows}" for loop in loops if loop.spills})
     print(f"\n{name}: {len(loops)} loops. Vectors on the stack: {', '.join(spilling) or 'none'}")
     print("Cycles for an iteration / bound of all its instructions / bound of its multiplies\n")

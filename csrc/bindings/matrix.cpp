@@ -14,16 +14,14 @@ namespace {
 Matrix checked_matrix(Format format, int channels, int inputs) {
   require(channels >= 1 && inputs >= 1 && channels <= 1 << 26 && inputs <= 1 << 24,
           "a matrix's shape is out of range");
-  require(!is_quantised(format) || inputs % superblock_inputs(format) == 0,
-          "a quantised row must hold whole blocks");
+  require(format < Format::kBf12 || inputs % superblock_inputs(format) == 0,
+          "a quantised or bf12 row must hold whole blocks");
   return {format, channels, inputs, nullptr};
 }
 
 void fill(const Matrix& matrix, const CpuContext& cpu, Array<const uint8_t, 2> raw, Format format,
           int first, int half) {
-  const bool quantises =
-      format <= Format::kQ8_0 && (matrix.format == Format::kQ8_0 || matrix.format == Format::kQ4_0);
-  require(format == matrix.format || quantises, "rows cannot be converted to that format");
+  require(format == matrix.format && format != Format::kBf12, "rows are of another format");
   require(raw.shape(0) >= 1 && raw.shape(0) <= size_t(matrix.channels), "too many rows, or none");
   require(raw.shape(1) * superblock_inputs(format) ==
               size_t(matrix.inputs) * superblock_file_bytes(format),
@@ -35,6 +33,29 @@ void fill(const Matrix& matrix, const CpuContext& cpu, Array<const uint8_t, 2> r
   UNPAD_DISPATCH(cpu.isa, pack_rows, rows, matrix);
 }
 
+// Makes `count` panels from `first` on, out of the first panels of `from`.
+void convert(const Matrix& matrix, const CpuContext& cpu, const Matrix& from, int first,
+             int count) {
+  const bool compresses = matrix.format == Format::kBf12 && from.format == Format::kBf16;
+  const bool quantises = (matrix.format == Format::kQ8_0 || matrix.format == Format::kQ4_0) &&
+                         from.format <= Format::kQ8_0 && from.format != Format::kBf12;
+  require(compresses || quantises, "a matrix cannot be converted to that format");
+  require(from.inputs == matrix.inputs, "the matrices differ in width");
+  require(first >= 0 && count >= 0 && count <= from.panels() && first <= matrix.panels() - count,
+          "panels lie outside the matrix");
+  nb::gil_scoped_release unlocked;
+  const Matrix to = matrix.slice(first, count);
+  if (quantises) return UNPAD_DISPATCH(cpu.isa, quantise_matrix, from, to);
+  require(UNPAD_DISPATCH(cpu.isa, compress_matrix, from, to), "the exceptions' memory is full");
+}
+
+// The first line counts those that are used.
+Bf12Exceptions exceptions_in(Memory* memory) {
+  require(memory && memory->size() >= 128, "bf12 needs memory for its exceptions");
+  const int64_t capacity = std::min<int64_t>(memory->size() / 64 - 1, UINT32_MAX);
+  return {memory->data() + 64, capacity, reinterpret_cast<int64_t*>(memory->data())};
+}
+
 }  // namespace
 
 void bind_matrix(nb::module_& module) {
@@ -42,6 +63,7 @@ void bind_matrix(nb::module_& module) {
       .value("f32", Format::kF32)
       .value("f16", Format::kF16)
       .value("bf16", Format::kBf16)
+      .value("bf12", Format::kBf12)
       .value("q8_0", Format::kQ8_0)
       .value("q4_0", Format::kQ4_0)
       .value("q4_1", Format::kQ4_1)
@@ -65,13 +87,16 @@ void bind_matrix(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def(
           "__init__",
-          [](Matrix* self, Memory& memory, int64_t offset, Format format, int channels,
-             int inputs) {
+          [](Matrix* self, Memory& memory, int64_t offset, Format format, int channels, int inputs,
+             Memory* exceptions) {
             Matrix matrix = checked_matrix(format, channels, inputs);
             matrix.data = memory.range(offset, matrix.bytes());
+            if (format == Format::kBf12) matrix.exceptions = exceptions_in(exceptions);
             new (self) Matrix(matrix);
           },
-          nb::keep_alive<1, 2>())
+          "memory"_a, "offset"_a, "format"_a, "channels"_a, "inputs"_a, "exceptions"_a = nb::none(),
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 7>())
+      .def("convert", &convert, "cpu"_a, "source"_a, "first_panel"_a, "panels"_a)
       .def("fill", &fill, "cpu"_a, "rows"_a, "format"_a, "first"_a, "half"_a);
 }
 

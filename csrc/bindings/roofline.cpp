@@ -45,8 +45,9 @@ double multiply_rate(int threads, const std::string& dtype) {
   for (int trial = 0; trial < 3; ++trial) {
     double operations = 0;
     const double time = seconds([&] {
-      operations =
-          UNPAD_DISPATCH_INTEGER(cpu.isa, peak_multiply_adds, dtype == "int8", 1 << 22, cpu.pool);
+      operations = dispatch(cpu.isa, [&]<Isa I>() {
+        return peak_multiply_adds<isa_row(I).quantised>(dtype == "int8", 1 << 22, cpu.pool);
+      });
     });
     best = std::max(best, operations / time);
   }

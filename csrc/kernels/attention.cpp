@@ -1,6 +1,6 @@
 #include "kernels/attention.h"
 
-#include "kernels/float_matmul.h"
+#include "kernels/float_microkernel.h"
 #include "kernels/rotary.h"
 #include "simd/math.h"
 
@@ -205,7 +205,7 @@ class QueryBlock {
       const int queries = std::min(kFloatTileRows, end - query);
       const Prefetch prefetch{streams.first, bytes};
       FloatTile tile = make_tile(query);
-      tile.second_prefetch = streams.second;
+      tile.prefetch_stride = streams.second - streams.first;
       if (cache_.type == KVCacheType::kQ8_0)
         float_microkernel<Q8Weights<kKeys>>(queries, tile, prefetch);
       else if (cache_.type == KVCacheType::kFloat16)

@@ -1,5 +1,6 @@
 #include "kernels/experts.h"
 
+#include "kernels/prefetch.h"
 #include "simd/simd.h"
 
 namespace unpad {
@@ -96,7 +97,7 @@ class ExpertPass {
   // One expert's part of a matrix, starting at its panel `first`.
   Matrix expert_matrix(const Matrix& all, int expert, int first = 0) const {
     const int panels = all.panels() / op_.count;
-    return {all.format, (panels - first) * kPanel, all.inputs, all.panel(expert * panels + first)};
+    return all.slice(expert * panels + first, panels - first);
   }
 
   Projection down_projection(const Group& group, int first_panel) const {
@@ -113,7 +114,7 @@ class ExpertPass {
                         .x = scratch_rows(group, op_.width(), thread),
                         .out = hidden,
                         .packed_x = scratch(thread) + scratch_.packed_x};
-    prefetch_start(up.matrix.panel(first));
+    prefetch_start(up.matrix, first);
     for (int i = 0; i < group.size; ++i)
       std::memcpy(up.x[i], op_.x[assignments_[group.first + i].row], op_.width() * sizeof(float));
     pack_activations<kIsa>(up, workspace_, thread);
@@ -136,7 +137,7 @@ class ExpertPass {
       for (int panel = 0; panel * kPanel < columns; ++panel)
         multiply_panel<kIsa>(down, panel, workspace_, thread);
       if (index + 1 < group_count_)
-        prefetch_start(expert_matrix(op_.down, groups_[index + 1].expert, start / kPanel).data);
+        prefetch_start(expert_matrix(op_.down, groups_[index + 1].expert, start / kPanel), 0);
       for (int i = 0; i < group.size; ++i) {
         const Assignment assignment = assignments_[group.first + i];
         float* sum = op_.out[assignment.row] + start;
@@ -151,8 +152,9 @@ class ExpertPass {
   }
 
   // The microkernel prefetches only ahead of its position, so prefetch its first weights here.
-  static void prefetch_start(const uint8_t* weights) {
-    for (int at = 0; at < 2048; at += 64) __builtin_prefetch(weights + at);
+  static void prefetch_start(const Matrix& matrix, int panel) {
+    BurstPrefetcher({matrix.position(matrix.first_block(panel)), 2048}, matrix.stream_stride)
+        .start_block();
   }
 
   const Experts& op_;

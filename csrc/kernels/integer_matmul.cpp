@@ -1,6 +1,10 @@
-#include "kernels/integer_matmul.h"
-
-#include "kernels/float_matmul.h"
+// The matmul kernel for quantised weights: one panel of quants (matrix.h) times int8 activations.
+//
+// Activations are packed as [block][row], the order in which a tile reads them, and are broadcast a
+// quad at a time. Each group of inputs is summed exactly in integers, then scaled and added to a
+// float accumulator in group order, so the tile's shape does not affect the result.
+#include "kernels/float_microkernel.h"
+#include "kernels/matmul.h"
 #include "kernels/quantised_weights.h"
 
 namespace unpad {
@@ -8,10 +12,29 @@ using namespace simd;
 
 namespace {
 
+struct ActivationBlock {
+  int8_t quants[kBlock];
+  float scale;
+  // Per group: the dequantised activations' sum, times -zero_point if the weights have no mins.
+  float offsets[2];
+};
+
+struct IntegerTile {
+  const ActivationBlock* x;  // [block][row]
+  Streams weights;  // an unpacked chunk is contiguous, but keeps the stride for prefetching
+  int64_t first_block;
+  int blocks;
+  float* acc;  // [row][32], aligned to 64 bytes
+  bool accumulate;
+};
+
+using IntegerMicrokernel = void (*)(const IntegerTile&, Prefetch);
+
+constexpr int kChunkBlocks = 12;  // unpacked, they fill about half of L1
+
 // The portable ISA uses small tiles because large ones take minutes to compile. With a dot product
 // instruction, the tile is the largest whose accumulators and operands fit the registers.
 constexpr int kTileRows = kIsa == Isa::kPortable ? 3 : !kHasDot ? 6 : kRegisters == 32 ? 8 : 5;
-static_assert(kTileRows <= kMaxIntegerTileRows);
 
 // How many vectors of a panel one pass covers. Each also needs a register for its quants.
 constexpr int vectors_per_pass(int rows) {
@@ -143,31 +166,27 @@ UNPAD_INLINE void accumulate_group(Block block, int group, int first, const Acti
   }
 }
 
-template <class Block, int kRows, int kPasses>
-UNPAD_INLINE auto make_prefetcher(Prefetch prefetch) {
-  if constexpr (Block::kPackedBytes == 0 || kIsa == Isa::kPortable)
-    return BurstPrefetcher(prefetch);
-  else if constexpr (kRows == 1 && kPasses == 1)
-    return TwoPagePrefetcher<Block::kPackedBytes>(prefetch);
-  else
-    return InterleavedPrefetcher<Block::kPackedBytes, kPasses>(prefetch);
-}
+template <class Block, int kPasses>
+using PrefetcherFor =
+    std::conditional_t<Block::kPackedBytes == 0 || kIsa == Isa::kPortable, BurstPrefetcher,
+                       InterleavedPrefetcher<Block::kPackedBytes, kPasses>>;
 
 template <class Block, int kRows>
 void integer_microkernel(const IntegerTile& tile, Prefetch prefetch) {
   constexpr int kVectors = vectors_per_pass(kRows), kAccumulators = kRows * kPanelVectors;
   constexpr bool kInRegisters = !kHasDot && kLanes == 16 && 2 * kAccumulators + 8 <= kRegisters;
-  const auto [first_x, weights, blocks, tile_acc, accumulate] = tile;
+  const auto [first_x, weights, first_block, blocks, tile_acc, accumulate] = tile;
   F32 registers[kAccumulators];
   F32* const stored_acc = reinterpret_cast<F32*>(tile_acc);
   F32* const acc = kInRegisters ? registers : stored_acc;
   UNPAD_UNROLL
   for (int i = 0; i < kAccumulators; ++i) acc[i] = accumulate ? stored_acc[i] : F32{};
-  auto prefetcher = make_prefetcher<Block, kRows, kPanelVectors / kVectors>(prefetch);
+  PrefetcherFor<Block, kPanelVectors / kVectors> prefetcher(prefetch, weights.stride);
   const ActivationBlock* x = first_x;
-  for (int index = 0; index < blocks; ++index, x += kRows) {
+  for (int64_t index = first_block; index < first_block + blocks; ++index, x += kRows) {
     prefetcher.start_block();
     const Block block(weights, index);
+    block.prefetch_header(index);
     for (int first = 0; first < kPanelVectors; first += kVectors) {
       // Prevents unrolling, which takes minutes to compile with 128-bit vectors.
       if constexpr (kLanes < 8 && kVectors < kPanelVectors) asm volatile("" : "+r"(first));
@@ -189,22 +208,22 @@ IntegerMicrokernel microkernel_for(int rows) {
   return kernel;
 }
 
-void quantise_row(Format weights, const float* x, int width, ActivationBlock* to, int stride) {
+void quantise_row(Format weights, const float* x, int width, uint8_t* tile, int row, int rows) {
   const QuantLayout q = quant_layout(weights);
   const bool headroom = q.quant_bits() > 4;
   const auto quantise = q.groups == 2
                             ? (headroom ? quantise_blocks<true, 2> : quantise_blocks<false, 2>)
                             : (headroom ? quantise_blocks<true, 1> : quantise_blocks<false, 1>);
-  quantise(x, width / kBlock, q.has_mins() ? 1 : -q.zero_point, to, stride);
+  quantise(x, width / kBlock, q.has_mins() ? 1 : -q.zero_point, (ActivationBlock*)tile + row, rows);
 }
 
-bool should_unpack(Format format, int rows) { return rows > max_rows_without_unpacking(format); }
-
-void unpack_blocks(Format format, const uint8_t* panel, int blocks, uint8_t* unpacked) {
-  with_format(format, [&]<Format kFormat>() {
-    using Packed = PackedBlock<kFormat>;
-    for (int index = 0; index < blocks; ++index)
-      UnpackedOf<Packed>(unpacked, index).fill(Packed(panel, index));
+void unpack_blocks(const Matrix& matrix, int64_t first, int blocks, Streams chunk) {
+  with_format(matrix.format, [&]<Format kFormat>() {
+    for (int index = 0; index < blocks; ++index) {
+      const PackedBlock<kFormat> packed(matrix.streams(), first + index);
+      packed.prefetch_header(index);
+      UnpackedOf<PackedBlock<kFormat>>(chunk, index).fill(packed);
+    }
   });
 }
 
@@ -219,13 +238,51 @@ IntegerMicrokernel select_microkernel(Format format, bool unpacked, int rows) {
   return kernel;
 }
 
+// Accumulators carry over between chunks, so the chunk size does not affect the result.
+void integer_macrokernel(const MatmulTask& task) {
+  const Tiling& tiling = task.tiling;
+  const Format format = task.matrix.format;
+  const int blocks = task.matrix.blocks(),
+            superblock_blocks = quant_layout(format).superblock_blocks;
+  const int tiles = task.end - task.first, first_row = tiling.start(task.first);
+  const bool unpack = tiling.start(task.end) - first_row > max_rows_without_unpacking(format);
+  const bool streaming = tiles == 1 && !unpack;
+  const int chunk = streaming               ? blocks
+                    : superblock_blocks > 1 ? superblock_blocks
+                                            : Tiling(blocks, kChunkBlocks).size(0);
+  float* const acc = (float*)task.scratch;
+  const Streams unpacked{task.scratch + kAccumulatorBytes, task.matrix.stream_stride};
+  const int max_tile_rows = tiling.size(task.first);
+  const IntegerMicrokernel microkernels[] = {
+      select_microkernel(format, unpack, max_tile_rows),
+      select_microkernel(format, unpack, tiling.size(task.end - 1))};
+  const Streams weights = unpack ? unpacked : task.matrix.streams();
+  for (int block = 0; block < blocks; block += chunk) {
+    const int count = std::min(chunk, blocks - block);
+    const int64_t first = task.matrix.first_block(task.panel) + block;
+    if (unpack) unpack_blocks(task.matrix, first, count, unpacked);
+    // Each tile prefetches a part of the next chunk.
+    Prefetch prefetch = split_prefetch(streaming ? task.matrix.position(first) + kPrefetchDistance
+                                                 : task.matrix.position(first + chunk + kStreams),
+                                       task.matrix.block_bytes(), tiles);
+    for (int tile = task.first; tile < task.end;
+         ++tile, prefetch.next += prefetch.bytes / kStreams * count) {
+      const int rows = tiling.size(tile);
+      const auto* x = (const ActivationBlock*)task.x(tile) + block * rows;
+      float* const tile_acc = acc + (tiling.start(tile) - first_row) * kPanel;
+      microkernels[rows < max_tile_rows](
+          {x, weights, unpack ? 0 : first, count, tile_acc, block > 0}, prefetch);
+      if (block + count == blocks) task.finish(tile, tile_acc);
+    }
+  }
+}
+
 }  // namespace
 
 template <>
-const IntegerKernels* integer_kernels<kIsa>() {
-  static constexpr IntegerKernels kKernels{kTileRows, quantise_row, should_unpack, unpack_blocks,
-                                           select_microkernel};
-  return &kKernels;
+const MatmulKernel& integer_kernel<kIsa>() {
+  static constexpr MatmulKernel kKernel{kTileRows, 512 << 10, quantise_row, integer_macrokernel};
+  return kKernel;
 }
 
 }  // namespace unpad

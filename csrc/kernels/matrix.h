@@ -1,15 +1,21 @@
 // Weight matrices, packed at load for the matmul microkernels.
 //
 // A matrix is a sequence of panels of 32 output channels, and a panel is a sequence of blocks of 32
-// inputs, so a thread reads one sequential stream. Within a block, channels map to SIMD lanes. So
+// inputs. Within a block, channels map to SIMD lanes. So
 // no horizontal sum is needed, and each output is accumulated in the same order for any tile shape,
 // which makes results batch-invariant. The layout of a block:
 //
 //   F32, F16   [32 inputs][32 channels]
 //   BF16       [16 input pairs][32 channels][2], so a shift or a mask converts a vector to F32
+//   BF12       BF16 in 12 bits: see bf12.h
 //   quantised  see QuantLayout
 //
 // A quad is 4 consecutive inputs: what one 32-bit lane of an int8 dot product consumes.
+//
+// The matrix is striped over 4 regions of memory, so a thread reads 4 sequential streams. Hardware
+// prefetchers keep only a few lines in flight for each stream, and a Zen 3 core reads 4 streams up
+// to half again as fast as one. Units (quantised blocks, or float quads) go to the streams in turn.
+// Headers that are not part of a block follow the streams.
 #pragma once
 
 #include "kernels/rows.h"
@@ -20,11 +26,13 @@ constexpr int kPanel = 32;
 constexpr int kBlock = 32;
 constexpr int kQuads = kBlock / 4;
 constexpr int kQuadBytes = kPanel * 4;
+constexpr int kStreams = PrefetchHint::kStreams;
 
 enum class Format {
   kF32,
   kF16,
   kBf16,
+  kBf12,
   kQ8_0,
   kQ4_0,
   kQ4_1,
@@ -46,11 +54,11 @@ constexpr bool is_quantised(Format format) { return int(format) >= kFirstQuantis
 // 16 or 32 inputs has a scale: weight = scale * (quant - zero_point), or scale * quant + min. (On
 // Arm, 8-bit quants are signed: see stores_signed.)
 //
-// A superblock is 1 block, or 8 for the K-quants and IQ4_XS. It starts with an f16 scale per
-// channel, then an f16 min if the type has one. In a superblock of 8, each block starts with int8
-// sub-scales (and sub-mins), one per group and channel, which multiply the f16 values. The quants
-// follow, in one or two bit planes. A plane of b bits is [b][32 channels][4] bytes, and holds quad
-// q in row q % b, at bit q / b * b.
+// A superblock is 1 block, or 8 for the K-quants and IQ4_XS. Its header is an f16 scale per
+// channel, then an f16 min if the type has one; a lone block starts with it. In a superblock of 8,
+// each block starts with int8 sub-scales (and sub-mins), one per group and channel, which multiply
+// the f16 values. The quants follow, in one or two bit planes. A plane of b bits is
+// [b][32 channels][4] bytes, and holds quad q in row q % b, at bit q / b * b.
 struct QuantLayout {
   int file_bytes;  // of one channel's superblock in a GGUF file
   int superblock_blocks;
@@ -68,12 +76,11 @@ struct QuantLayout {
                                   : groups * (has_mins() && !scale_and_min_share_byte() ? 2 : 1);
   }
   constexpr int header_bytes() const { return kPanel * (has_mins() ? 4 : 2); }
-  constexpr int quants_offset() const { return sub_scale_rows() * kPanel; }
+  constexpr int quants_offset() const {
+    return superblock_blocks == 1 ? header_bytes() : sub_scale_rows() * kPanel;
+  }
   constexpr int block_bytes() const {
     return quants_offset() + (low_bits + high_bits) * kQuadBytes;
-  }
-  constexpr int superblock_bytes() const {
-    return header_bytes() + superblock_blocks * block_bytes();
   }
 };
 
@@ -105,22 +112,73 @@ constexpr int superblock_file_bytes(Format format) {
   return kBlock * (format == Format::kF32 ? 4 : 2);
 }
 
+// A packed block, without a header that is kept apart.
+constexpr int packed_block_bytes(Format format) {
+  if (is_quantised(format)) return quant_layout(format).block_bytes();
+  return format == Format::kBf12 ? kBlock * kPanel * 3 / 2 : kPanel * superblock_file_bytes(format);
+}
+
+struct Bf12Header {
+  uint32_t first_exception;  // a line of Bf12Exceptions
+  uint8_t table;
+  uint8_t exception_quads;  // a bit for each
+  uint16_t unused;
+};
+
+// Lines of 64 bytes, which all BF12 matrices of a model share.
+struct Bf12Exceptions {
+  uint8_t* lines;
+  int64_t capacity;
+  int64_t* used;
+};
+
+struct Streams {
+  uint8_t* data;
+  int64_t stride;
+
+  uint8_t* unit(uint64_t index, int bytes) const {
+    return data + index % kStreams * stride + index / kStreams * bytes;
+  }
+  uint8_t* headers() const { return data + kStreams * stride; }
+};
+
 struct Matrix {
   Format format;
   int channels;
   int inputs;
   uint8_t* data;
+  Bf12Exceptions exceptions;
+  // An odd number of cache lines, so that the streams do not compete for cache sets or DRAM banks.
+  int64_t stream_stride = round_up(stream_bytes(), 64) | 64;
+  int first_panel = 0;  // of a slice, in the whole matrix
 
   int panels() const { return ceil_div(channels, kPanel); }
   int blocks() const { return ceil_div(inputs, kBlock); }
-  int superblocks() const { return superblock_inputs(format) == kBlock ? blocks() : blocks() / 8; }
-  int64_t superblock_bytes() const {
-    return is_quantised(format) ? quant_layout(format).superblock_bytes()
-                                : kPanel * superblock_file_bytes(format);
+  int64_t total_blocks() const { return int64_t{panels()} * blocks(); }
+  int block_bytes() const { return packed_block_bytes(format); }
+  int64_t stream_bytes() const {
+    const int units_per_block = is_quantised(format) ? 1 : kQuads;
+    return ceil_div(total_blocks() * units_per_block, kStreams) * block_bytes() / units_per_block;
   }
-  int64_t panel_bytes() const { return superblocks() * superblock_bytes(); }
-  int64_t bytes() const { return panels() * panel_bytes(); }
-  uint8_t* panel(int64_t index) const { return data + index * panel_bytes(); }
+  int64_t bytes() const {
+    const int header_bytes = format == Format::kBf12 ? sizeof(Bf12Header)
+                             : superblock_inputs(format) > kBlock
+                                 ? quant_layout(format).header_bytes() / 8
+                                 : 0;
+    return kStreams * stream_stride + total_blocks() * header_bytes;
+  }
+
+  Streams streams() const { return {data, stream_stride}; }
+  // Blocks are numbered through the whole matrix.
+  int64_t first_block(int panel) const { return int64_t{first_panel + panel} * blocks(); }
+  // How far the first stream has been read when a block's turn comes. For prefetching.
+  const uint8_t* position(int64_t block) const { return data + block * block_bytes() / kStreams; }
+
+  Matrix slice(int first, int count) const {
+    Matrix part = *this;
+    part.first_panel += first, part.channels = count * kPanel;
+    return part;
+  }
 };
 
 // Weight rows in the checkpoint's layout, and the channels of a Matrix that they are packed into.
@@ -140,10 +198,17 @@ struct SourceRows {
   }
 };
 
-// Packs rows into the matrix. If the formats differ it quantises, from floats or Q8_0 to Q8_0 or
-// Q4_0.
+// Packs rows of the matrix's own format into it.
 template <Isa>
 void pack_rows(const SourceRows& rows, const Matrix& matrix);
+
+// Makes a Q8_0 or Q4_0 matrix from an F32, F16, BF16 or Q8_0 one of the same shape.
+template <Isa>
+void quantise_matrix(const Matrix& from, const Matrix& to);
+
+// Makes a BF12 matrix from a BF16 one of the same shape. False if the exceptions are full.
+template <Isa>
+bool compress_matrix(const Matrix& bf16, const Matrix& matrix);
 
 // Dequantises one channel, for an embedding lookup.
 template <Isa>

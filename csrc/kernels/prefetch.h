@@ -4,87 +4,72 @@
 // that read 10% faster than bursts into L2 with one row, and 25% faster with four rows.
 #pragma once
 
-#include <cstdint>
-
-#include "runtime/check.h"
+#include "kernels/matrix.h"
 
 namespace unpad {
 
-// How many bytes ahead a memory-bound microkernel prefetches.
-constexpr int kPrefetchDistance = 5 << 10;
+// How many bytes ahead in each stream a memory-bound microkernel prefetches.
+constexpr int kPrefetchDistance = 768;
 
 struct Prefetch {
-  const uint8_t* next = nullptr;
-  int bytes = 0;  // to prefetch per block of weights
+  const uint8_t* next = nullptr;  // in the first stream
+  int bytes = 0;                  // to prefetch per block of weights, in all streams together
 };
 
-// Three prefetch policies. For each block, a microkernel calls start_block(), then advance(step)
-// for steps 0 to 7 in each pass over the block.
+// Two prefetch policies. For each block, a microkernel calls start_block(), then advance(step) for
+// steps 0 to 7 in each pass over the block.
 
 // Issues a block's prefetches at once. Cheapest when many tiles split the prefetching.
 class BurstPrefetcher {
  public:
-  explicit BurstPrefetcher(Prefetch prefetch) : prefetch_(prefetch) {}
+  BurstPrefetcher(Prefetch prefetch, int64_t stream_stride)
+      : next_(prefetch.next), bytes_(prefetch.bytes / kStreams), stream_stride_(stream_stride) {}
 
   __attribute__((always_inline)) void start_block() {
-    for (int offset = 0; offset < prefetch_.bytes; offset += 64)
-      __builtin_prefetch(prefetch_.next + offset);
-    prefetch_.next += prefetch_.bytes;
+    for (int offset = 0; offset < bytes_; offset += 64) {
+      for (int stream = 0; stream < kStreams; ++stream)
+        __builtin_prefetch(next_ + offset + stream * stream_stride_);
+    }
+    next_ += bytes_;
   }
   void advance(int) {}
 
  private:
-  Prefetch prefetch_;
+  const uint8_t* next_;
+  const int64_t bytes_, stream_stride_;
 };
 
-// Spreads the prefetches over the steps. Their number suits kMaxBytes per block; with fewer bytes,
-// some hit the same cache line twice.
+// Spreads the prefetches over the steps, taking the streams in turn; several passes divide the
+// streams. Their number suits kMaxBytes per block; with fewer bytes, some hit the same line twice.
 template <int kMaxBytes, int kPasses>
 class InterleavedPrefetcher {
  public:
-  explicit InterleavedPrefetcher(Prefetch prefetch)
-      : prefetch_(prefetch), stride_(ceil_div(prefetch.bytes, kPerPass * kPasses)) {}
+  InterleavedPrefetcher(Prefetch prefetch, int64_t stream_stride)
+      : next_(prefetch.next),
+        bytes_(prefetch.bytes / kStreams),
+        step_(ceil_div(bytes_, kLines)),
+        stream_stride_(stream_stride) {}
 
-  __attribute__((always_inline)) void start_block() {
-    address_ = prefetch_.next, prefetch_.next += prefetch_.bytes;
-  }
+  __attribute__((always_inline)) void start_block() { address_ = next_, next_ += bytes_; }
   __attribute__((always_inline)) void advance(int step) {
-    for (int i = step * kPerPass / 8; i < (step + 1) * kPerPass / 8; ++i, address_ += stride_)
-      __builtin_prefetch(address_);
-  }
-
- private:
-  static constexpr int kPerPass = ceil_div(kMaxBytes, 64 * kPasses);
-
-  Prefetch prefetch_;
-  const int64_t stride_;
-  const uint8_t* address_ = nullptr;
-};
-
-// Prefetches exactly kBytes per block, in one pass, alternating between two 4 KiB pages. The
-// hardware prefetcher stays within a page, so two pages keep more requests in flight.
-template <int kBytes>
-class TwoPagePrefetcher {
- public:
-  explicit TwoPagePrefetcher(Prefetch prefetch) {
-    const uintptr_t start = uintptr_t(prefetch.next) + kPage / 4;
-    address_ = start - start % (2 * kPage) + start % (2 * kPage) / 2;
-  }
-
-  void start_block() {}
-  __attribute__((always_inline)) void advance(int step) {
-    for (int i = step * kPairs / 8; i < (step + 1) * kPairs / 8; ++i) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address_));
-      __builtin_prefetch(reinterpret_cast<const void*>(address_ + kPage));
-      address_ += (i + 1) * kBytes / 2 / kPairs - i * kBytes / 2 / kPairs;
-      address_ += address_ & kPage;
+    for (int i = step * kPerPass / 8; i < (step + 1) * kPerPass / 8; ++i) {
+      __builtin_prefetch(address_ + i % kPassStreams * stream_stride_);
+      if ((i + 1) % kPassStreams == 0) address_ += step_;
     }
+    if (step == 7) address_ += kPassStreams * stream_stride_ - kLines * step_;
   }
 
  private:
-  static constexpr int kPage = 4096, kPairs = ceil_div(kBytes, 128);
+  static constexpr int kLines = ceil_div(kMaxBytes, 64 * kStreams);
+  static constexpr int kPassStreams = ceil_div(kStreams, kPasses), kPerPass = kLines * kPassStreams;
 
-  uintptr_t address_;
+  const uint8_t *next_, *address_ = nullptr;
+  const int64_t bytes_, step_, stream_stride_;
 };
+
+// The prefetch of the first of `tiles` that share `bytes` per block, from `next` on.
+inline Prefetch split_prefetch(const uint8_t* next, int bytes, int tiles) {
+  return {next, int(round_up(ceil_div(bytes, tiles), kStreams))};
+}
 
 }  // namespace unpad

@@ -1,14 +1,13 @@
 // A linear layer with fused prologue and epilogue: out = activation(norm(x) W^T + bias) + residual.
 //
-// The first job normalises the rows and packs them into `packed_x`, tile by tile as [block][row],
-// the order in which a microkernel reads them. For quantised weights it also quantises each row,
-// independently of the others, so results are batch-invariant. In the second job, each task
-// multiplies a block of rows that fits L2 by one weight panel (matrix.h).
+// The first job normalises the rows and packs them into `packed_x`, tile by tile, as the weights'
+// matmul kernel (matmul.h) wants them. In the second job, each task multiplies a block of rows that
+// fits the cache by one weight panel (matrix.h).
 #pragma once
 
 #include <algorithm>
 
-#include "kernels/matrix.h"
+#include "kernels/matmul.h"
 #include "kernels/rowwise.h"
 
 namespace unpad {
@@ -24,24 +23,15 @@ struct Projection {
   PrefetchHint next;  // optional: the next matmul's weights
 };
 
-inline int64_t packed_row_bytes(const Matrix& matrix) {
-  return int64_t{matrix.blocks()} * (is_quantised(matrix.format) ? kBlock + 12 : kBlock * 4);
-}
-
-// Cache blocking. A quantised panel is processed in chunks of up to kChunkBlocks blocks, which stay
-// in L1, and a row block has up to kMaxBlockRows rows.
-constexpr int kChunkBlocks = 12, kMaxBlockRows = 192;
-
 // Scratch holds a normalised row, or an unpacked chunk and a row block's accumulators.
 inline int64_t projection_scratch_bytes(const Matrix& matrix) {
-  constexpr int kIntegerScratch =
-      kChunkBlocks * (kQuads + 4) * kQuadBytes + kMaxBlockRows * kPanel * 4;
   return std::max<int64_t>(int64_t{matrix.blocks()} * kBlock * 4,
-                           is_quantised(matrix.format) ? kIntegerScratch : 0);
+                           kAccumulatorBytes + kMaxChunkBytes);
 }
 
 inline PrefetchHint prefetch_hint_for(const Matrix& matrix) {
-  return {matrix.data, matrix.panel_bytes(), matrix.panels()};
+  return {matrix.data, matrix.position(matrix.blocks()) - matrix.data, matrix.panels(),
+          matrix.stream_stride};
 }
 
 template <Isa>

@@ -24,17 +24,22 @@ constexpr std::array<uint8_t, 16> kIq4Codebook = [] {
 template <Format kFormat>
 struct PackedBlock {
   static constexpr QuantLayout q = quant_layout(kFormat);
-  static constexpr int kGroups = q.groups,
-                       kPackedBytes = q.superblock_bytes() / q.superblock_blocks;
+  static constexpr int kGroups = q.groups, kPackedBytes = q.block_bytes();
   static constexpr bool kHasMins = q.has_mins(), kSigned = stores_signed(q);
   // A group's dot product fits int16, so it is widened once at the end instead of per quad.
   static constexpr bool kFitsInt16 = !kHasDot && q.quant_bits() < 8;
 
-  const uint8_t *header, *block;
+  uint8_t *block, *header;
 
-  UNPAD_INLINE PackedBlock(const uint8_t* panel, size_t index)
-      : header(panel + index / q.superblock_blocks * q.superblock_bytes()),
-        block(header + q.header_bytes() + index % q.superblock_blocks * q.block_bytes()) {}
+  UNPAD_INLINE PackedBlock(Streams streams, size_t index)
+      : block(streams.unit(index, kPackedBytes)),
+        header(q.superblock_blocks == 1
+                   ? block
+                   : streams.headers() + index / q.superblock_blocks * q.header_bytes()) {}
+
+  UNPAD_INLINE void prefetch_header(size_t index) const {
+    if constexpr (q.superblock_blocks > 1) __builtin_prefetch(header + 256 + index % 2 * 64);
+  }
 
   UNPAD_INLINE U32 quants(int quad, int vector) const {
     U32 bits = plane<q.low_bits, 0>(quad, vector);
@@ -77,8 +82,10 @@ struct UnpackedBlock {
 
   uint8_t* block;
 
-  UNPAD_INLINE UnpackedBlock(const uint8_t* panel, size_t index)
-      : block(const_cast<uint8_t*>(panel) + index * kRows * kQuadBytes) {}
+  UNPAD_INLINE UnpackedBlock(Streams chunk, size_t index)
+      : block(chunk.data + index * kRows * kQuadBytes) {}
+
+  void prefetch_header(size_t) const {}
 
   UNPAD_INLINE U32 quants(int quad, int vector) const { return load<U32>(at(quad, vector)); }
   UNPAD_INLINE F32 scales(int group, int vector) const { return load(at(kQuads + group, vector)); }

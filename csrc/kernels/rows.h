@@ -19,14 +19,16 @@ struct Rows {
   Rows slice(int first, int rows) const { return {(*this)[first], rows, width, stride}; }
 };
 
-struct IntegerKernels;
+enum class Format;
+struct MatmulKernel;
+using MatmulTable = const MatmulKernel& (*)(Format);
 
-// The thread pool, per-thread scratch memory, and this CPU's quantised matmul kernels.
+// The thread pool, per-thread scratch memory, and this CPU's matmul kernels (matmul.h).
 struct Workspace {
   ThreadPool& pool;
   uint8_t* memory;
   int64_t bytes_per_thread;
-  const IntegerKernels* integer_matmul;
+  MatmulTable matmul;
 
   template <class T>
   T* scratch(int thread) const {

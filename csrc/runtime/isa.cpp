@@ -1,6 +1,6 @@
 #include "runtime/isa.h"
 
-#include <stdexcept>
+#include <algorithm>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -13,81 +13,80 @@
 namespace unpad {
 namespace {
 
-struct IsaInfo {
-  const char* name;
-  Isa isa;
-  bool supported;
-};
-
 #if defined(__x86_64__)
 
 // __builtin_cpu_supports also checks that the OS saves the vector registers. Some compilers'
-// builtin lacks F16C and AVX-VNNI, so those come from CPUID; they use the same registers as AVX2.
-std::vector<IsaInfo> detect_simd_isas() {
+// builtin lacks F16C and the newer extensions, so those come from CPUID.
+bool is_supported(Isa isa) {
   unsigned a, b, c, d;
-  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c >> 29 & 1;
-  const bool vex_vnni = __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 &&
-                        __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  return {{"avx512_vnni", Isa::kAvx512Vnni, avx512 && __builtin_cpu_supports("avx512vnni")},
-          {"avx512", Isa::kAvx512, avx512},
-          {"avx_vnni", Isa::kAvxVnni, avx2 && vex_vnni},
-          {"avx2", Isa::kAvx2, avx2}};
+  const auto extension = [&](int bit) {
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 &&
+           __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> bit & 1;
+  };
+  switch (isa) {
+    case Isa::kAvx2:
+      return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+             __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+    case Isa::kAvxVnni:
+      return is_supported(Isa::kAvx2) && extension(4);
+    case Isa::kAvx512:
+      return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+             is_supported(Isa::kAvx2);
+    case Isa::kAvx512Vnni:
+      return is_supported(Isa::kAvx512) && __builtin_cpu_supports("avx512vnni");
+    case Isa::kAvx512Bf16:
+      // AMD's bf16 dot product has twice the rate of its FMA. Intel's has half.
+      return is_supported(Isa::kAvx512Vnni) && extension(5) && __builtin_cpu_is("amd");
+    default:
+      return isa == Isa::kPortable;
+  }
 }
 
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && defined(__APPLE__)
 
-bool has_dot_product() {
-#if defined(__APPLE__)
+// Apple's bf16 dot product is slower than its FMA, so kNeonBf16 is left out.
+bool is_supported(Isa isa) {
+  if (isa != Isa::kNeonDot) return isa == Isa::kNeon || isa == Isa::kPortable;
   // All Apple silicon has the dot product, but macOS 11 lacks this sysctl, so failure means yes.
   int present = 0;
   size_t size = sizeof present;
   return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) != 0 || present;
-#elif defined(__linux__)
-  constexpr unsigned long kAsimdDotProduct = 1 << 20;  // HWCAP_ASIMDDP, which old headers lack
-  return getauxval(AT_HWCAP) & kAsimdDotProduct;
-#else
-  return false;
-#endif
 }
 
-std::vector<IsaInfo> detect_simd_isas() {
-  return {{"neon_dot", Isa::kNeonDot, has_dot_product()}, {"neon", Isa::kNeon, true}};
+#elif defined(__aarch64__) && defined(__linux__)
+
+bool is_supported(Isa isa) {
+  // HWCAP_ASIMDDP and HWCAP2_BF16, which old headers lack.
+  const bool dot = getauxval(AT_HWCAP) >> 20 & 1, bf16 = getauxval(AT_HWCAP2) >> 14 & 1;
+  return isa == Isa::kNeonBf16 ? dot && bf16 : isa != Isa::kNeonDot || dot;
 }
 
 #else
 
-std::vector<IsaInfo> detect_simd_isas() { return {}; }
+bool is_supported(Isa isa) { return isa == base_isa(isa); }
 
 #endif
-
-// Cached: CPUID takes microseconds in a virtual machine.
-const std::vector<IsaInfo>& supported_isas() {
-  static const auto supported = [] {
-    auto isas = detect_simd_isas();
-    std::erase_if(isas, [](const IsaInfo& info) { return !info.supported; });
-    isas.push_back({"portable", Isa::kPortable, true});
-    return isas;
-  }();
-  return supported;
-}
 
 }  // namespace
 
 std::vector<std::string> supported_isa_names() {
-  std::vector<std::string> names;
-  for (const IsaInfo& info : supported_isas()) names.push_back(info.name);
-  return names;
+  // Cached: CPUID takes microseconds in a virtual machine.
+  static const auto supported = [] {
+    std::vector<std::string> names;
+    for (const IsaRow& row : kIsas) {
+      if (is_supported(row.isa)) names.emplace_back(row.name);
+    }
+    return names;
+  }();
+  return supported;
 }
 
 Isa parse_isa(const std::string& name) {
-  for (const IsaInfo& info : supported_isas()) {
-    if (name == info.name) return info.isa;
-  }
-  throw std::invalid_argument("this CPU does not support the instruction set");
+  const auto names = supported_isa_names();
+  if (std::find(names.begin(), names.end(), name) == names.end())
+    throw std::invalid_argument("this CPU does not support the instruction set");
+  return isa_named(name);
 }
 
 }  // namespace unpad

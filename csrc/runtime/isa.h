@@ -1,23 +1,68 @@
 // Instruction set (ISA) dispatch. A kernel is a function template over Isa. Its header declares it;
 // its source is compiled once per ISA and defines the specialisation for simd::kIsa.
 //
-// The VNNI and NEON dot ISAs only add an int8 dot product to a base ISA. They compile just the
-// integer kernels, and use their base's build of every other kernel.
+// A base ISA compiles every kernel. An extension, such as VNNI, compiles one matmul kernel, and
+// takes all others from the ISAs that its row in kIsas names.
 #pragma once
 
+#include <iterator>
+#include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace unpad {
 
-enum class Isa { kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeon, kNeonDot };
+enum class Isa {
+  kPortable,
+  kAvx2,
+  kAvxVnni,
+  kAvx512,
+  kAvx512Vnni,
+  kAvx512Bf16,
+  kNeon,
+  kNeonDot,
+  kNeonBf16,
+};
 
-constexpr Isa base_isa(Isa isa) {
-  return isa == Isa::kAvxVnni      ? Isa::kAvx2
-         : isa == Isa::kAvx512Vnni ? Isa::kAvx512
-         : isa == Isa::kNeonDot    ? Isa::kNeon
-                                   : isa;
+struct IsaRow {
+  std::string_view name;
+  Isa isa;
+  // Whose build it uses: for most kernels, for quantised matmuls, and for bf16 matmuls.
+  Isa base, quantised, bf16;
+};
+
+// Fastest first.
+constexpr IsaRow kIsas[] = {
+#if defined(__x86_64__)
+    {"avx512_bf16", Isa::kAvx512Bf16, Isa::kAvx512, Isa::kAvx512Vnni, Isa::kAvx512Bf16},
+    {"avx512_vnni", Isa::kAvx512Vnni, Isa::kAvx512, Isa::kAvx512Vnni, Isa::kAvx512},
+    {"avx512", Isa::kAvx512, Isa::kAvx512, Isa::kAvx512, Isa::kAvx512},
+    {"avx_vnni", Isa::kAvxVnni, Isa::kAvx2, Isa::kAvxVnni, Isa::kAvx2},
+    {"avx2", Isa::kAvx2, Isa::kAvx2, Isa::kAvx2, Isa::kAvx2},
+#elif defined(__aarch64__)
+    {"neon_bf16", Isa::kNeonBf16, Isa::kNeon, Isa::kNeonDot, Isa::kNeonBf16},
+    {"neon_dot", Isa::kNeonDot, Isa::kNeon, Isa::kNeonDot, Isa::kNeon},
+    {"neon", Isa::kNeon, Isa::kNeon, Isa::kNeon, Isa::kNeon},
+#endif
+    {"portable", Isa::kPortable, Isa::kPortable, Isa::kPortable, Isa::kPortable},
+};
+
+constexpr IsaRow isa_row(Isa isa) {
+  for (const IsaRow& row : kIsas) {
+    if (row.isa == isa) return row;
+  }
+  throw std::invalid_argument("the instruction set is of another architecture");
 }
+
+constexpr Isa isa_named(std::string_view name) {
+  for (const IsaRow& row : kIsas) {
+    if (row.name == name) return row.isa;
+  }
+  throw std::invalid_argument("this CPU does not support the instruction set");
+}
+
+constexpr Isa base_isa(Isa isa) { return isa_row(isa).base; }
 
 // The ISAs that this CPU supports, fastest first.
 std::vector<std::string> supported_isa_names();
@@ -26,18 +71,12 @@ std::vector<std::string> supported_isa_names();
 Isa parse_isa(const std::string& name);
 
 // Calls body.operator()<I>() with `isa` as the compile-time constant I.
-template <class Body>
+template <size_t kRow = 0, class Body>
 decltype(auto) dispatch([[maybe_unused]] Isa isa, Body&& body) {
-#if defined(__x86_64__)
-  if (isa == Isa::kAvx512Vnni) return body.template operator()<Isa::kAvx512Vnni>();
-  if (isa == Isa::kAvx512) return body.template operator()<Isa::kAvx512>();
-  if (isa == Isa::kAvxVnni) return body.template operator()<Isa::kAvxVnni>();
-  if (isa == Isa::kAvx2) return body.template operator()<Isa::kAvx2>();
-#elif defined(__aarch64__)
-  if (isa == Isa::kNeonDot) return body.template operator()<Isa::kNeonDot>();
-  if (isa == Isa::kNeon) return body.template operator()<Isa::kNeon>();
-#endif
-  return body.template operator()<Isa::kPortable>();
+  if constexpr (kRow + 1 < std::size(kIsas)) {
+    if (isa != kIsas[kRow].isa) return dispatch<kRow + 1>(isa, body);
+  }
+  return body.template operator()<kIsas[kRow].isa>();
 }
 
 }  // namespace unpad
@@ -46,7 +85,3 @@ decltype(auto) dispatch([[maybe_unused]] Isa isa, Body&& body) {
 #define UNPAD_DISPATCH(isa, kernel, ...) \
   ::unpad::dispatch(isa,                 \
                     [&]<::unpad::Isa I>() { return kernel<::unpad::base_isa(I)>(__VA_ARGS__); })
-
-// Calls kernel<isa>, for the kernels that every ISA compiles (integer_sources in CMakeLists.txt).
-#define UNPAD_DISPATCH_INTEGER(isa, kernel, ...) \
-  ::unpad::dispatch(isa, [&]<::unpad::Isa I>() { return kernel<I>(__VA_ARGS__); })

@@ -3,7 +3,7 @@
 #include <chrono>
 #include <cstring>
 
-#include "kernels/integer_matmul.h"
+#include "kernels/matmul.h"
 
 namespace unpad {
 
@@ -64,7 +64,7 @@ bool Program::run(Step& step, std::span<SampleParams> params) {
           "each output row needs one SampleParams");
   copy_pages(step);
   const Workspace workspace{cpu_.pool, scratch_->data(), scratch_bytes_per_thread_,
-                            UNPAD_DISPATCH_INTEGER(cpu_.isa, integer_kernels)};
+                            matmul_table_for(cpu_.isa)};
   const StepContext ctx{cpu_.isa, step, params, arena_->data(), workspace, interrupted_};
   for (Entry& entry : instructions_) {
     const auto start = profiling_ ? Clock::now() : Clock::time_point{};

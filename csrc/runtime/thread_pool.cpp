@@ -154,6 +154,7 @@ void ThreadPool::run_tasks(int thread) {
 
 void ThreadPool::set_prefetch_hint(const PrefetchHint& hint) {
   hint_task_bytes_.store(hint.task_bytes, std::memory_order_relaxed);
+  hint_stream_stride_.store(hint.stream_stride, std::memory_order_relaxed);
   hint_tasks_.store(hint.tasks, std::memory_order_relaxed);
   hint_data_.store(hint.data, std::memory_order_relaxed);
 }
@@ -165,11 +166,14 @@ bool ThreadPool::prefetch_more(PrefetchCursor& cursor, int thread) const {
     const int tasks = hint_tasks_.load(std::memory_order_relaxed);
     const uintptr_t start = uintptr_t(data) + first_task(tasks, thread, threads_) * task_bytes;
     const uintptr_t end = uintptr_t(data) + first_task(tasks, thread + 1, threads_) * task_bytes;
-    cursor = {data, start, std::min<uintptr_t>(end, start + kMaxPrefetchBytes)};
+    cursor = {data, start,
+              std::min<uintptr_t>(end, start + kMaxPrefetchBytes / PrefetchHint::kStreams),
+              uintptr_t(hint_stream_stride_.load(std::memory_order_relaxed))};
   }
   if (cursor.next >= cursor.end) return false;
-  for (int line = 0; line < 4; ++line, cursor.next += 64)
-    __builtin_prefetch(reinterpret_cast<const void*>(cursor.next));
+  for (int stream = 0; stream < PrefetchHint::kStreams; ++stream)
+    __builtin_prefetch(reinterpret_cast<const void*>(cursor.next + stream * cursor.stream_stride));
+  cursor.next += 64;
   return true;
 }
 

@@ -3,11 +3,6 @@
 
 #include <immintrin.h>
 
-#ifdef UNPAD_TARGET_AVX_VNNI
-#define UNPAD_SIMD avx_vnni
-#else
-#define UNPAD_SIMD avx2
-#endif
 #define UNPAD_VECTOR_BYTES 32
 #include "simd/types.h"
 
@@ -17,6 +12,11 @@ constexpr int kRegisters = 16;
 constexpr bool kSignedQuants = false;
 
 UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+UNPAD_INLINE void fma_in_place(F32& c, F32 a, F32 b) {
+  F32 sum = c;  // an array element as the operand would keep the whole array in memory
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  c = sum;
+}
 UNPAD_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 UNPAD_INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 UNPAD_INLINE I32 round_to_int(F32 x) { return (I32)_mm256_cvtps_epi32(x); }
@@ -53,8 +53,6 @@ UNPAD_INLINE I32 add_pairs_widening(I16 x) {
 }
 
 #ifdef UNPAD_TARGET_AVX_VNNI
-constexpr Isa kIsa = Isa::kAvxVnni;
-
 UNPAD_INLINE I32 zeros() {
   I32 x;
   asm volatile("vpxor %0, %0, %0" : "=x"(x));
@@ -65,8 +63,6 @@ UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, 
                                       (__m256i)splat_u32(activations + 4 * quad));
 }
 #else
-constexpr Isa kIsa = Isa::kAvx2;
-
 UNPAD_INLINE I32 zeros() { return I32{}; }
 UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
   return sum + add_pairs_widening(madd_bytes(quants, splat_u32(activations + 4 * quad)));

@@ -3,11 +3,6 @@
 
 #include <immintrin.h>
 
-#ifdef UNPAD_TARGET_AVX512_VNNI
-#define UNPAD_SIMD avx512_vnni
-#else
-#define UNPAD_SIMD avx512
-#endif
 #define UNPAD_VECTOR_BYTES 64
 #include "simd/types.h"
 
@@ -17,6 +12,15 @@ constexpr int kRegisters = 32;
 constexpr bool kSignedQuants = false;
 
 UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+UNPAD_INLINE void fma_in_place(F32& c, F32 a, F32 b) {
+#ifdef __AVX512F__  // the tests also build this header over an emulation
+  F32 sum = c;      // an array element as the operand would keep the whole array in memory
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  c = sum;
+#else
+  c = fma(a, b, c);
+#endif
+}
 UNPAD_INLINE F32 max(F32 a, F32 b) { return _mm512_maskz_max_ps(-1, a, b); }
 UNPAD_INLINE F32 min(F32 a, F32 b) { return _mm512_maskz_min_ps(-1, a, b); }
 UNPAD_INLINE I32 round_to_int(F32 x) { return (I32)_mm512_maskz_cvtps_epi32(-1, x); }
@@ -50,15 +54,11 @@ UNPAD_INLINE I32 add_pairs_widening(I16 x) {
 UNPAD_INLINE I32 zeros() { return I32{}; }
 
 #ifdef UNPAD_TARGET_AVX512_VNNI
-constexpr Isa kIsa = Isa::kAvx512Vnni;
-
 UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
   return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)quants,
                                   (__m512i)splat_u32(activations + 4 * quad));
 }
 #else
-constexpr Isa kIsa = Isa::kAvx512;
-
 UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
   return sum + add_pairs_widening(madd_bytes(quants, splat_u32(activations + 4 * quad)));
 }
@@ -66,7 +66,7 @@ UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, 
 
 template <class Vector>
 UNPAD_INLINE void keep_in_register([[maybe_unused]] Vector& x) {
-#ifdef __AVX512F__  // the tests also build this header over an emulation
+#ifdef __AVX512F__
   asm volatile("" : "+v"(x));
 #endif
 }

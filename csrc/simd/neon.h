@@ -3,11 +3,6 @@
 
 #include <arm_neon.h>
 
-#ifdef UNPAD_TARGET_NEON_DOT
-#define UNPAD_SIMD neon_dot
-#else
-#define UNPAD_SIMD neon
-#endif
 #define UNPAD_VECTOR_BYTES 16
 #include "simd/types.h"
 
@@ -18,6 +13,7 @@ constexpr int kRegisters = 32;
 constexpr bool kSignedQuants = true;
 
 UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+UNPAD_INLINE void fma_in_place(F32& c, F32 a, F32 b) { c = fma(a, b, c); }
 // Neither FMAX nor FMAXNM gives b for a NaN on either side.
 UNPAD_INLINE F32 max(F32 a, F32 b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
 UNPAD_INLINE F32 min(F32 a, F32 b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
@@ -54,8 +50,6 @@ UNPAD_INLINE I16 madd_bytes(U32 quants, U32 activations) {
 UNPAD_INLINE I32 add_pairs_widening(I16 x) { return vpaddlq_s16(x); }
 
 #ifdef UNPAD_TARGET_NEON_DOT
-constexpr Isa kIsa = Isa::kNeonDot;
-
 UNPAD_INLINE I32 zeros() {
   I32 x;
   asm volatile("movi %0.2d, #0" : "=w"(x));
@@ -78,8 +72,6 @@ UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, 
                          : sdot_lane<3>(sum, quants, quads);
 }
 #else
-constexpr Isa kIsa = Isa::kNeon;
-
 UNPAD_INLINE I32 zeros() { return I32{}; }
 UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
   return vpadalq_s16(sum, madd_bytes(quants, splat_u32(activations + 4 * quad)));

@@ -1,17 +1,16 @@
 // The fallback for any CPU, on the compiler's 128-bit vectors. simd.h describes the functions.
 #pragma once
 
-#define UNPAD_SIMD portable
 #define UNPAD_VECTOR_BYTES 16
 #include "simd/types.h"
 
 namespace unpad::portable {
 
-constexpr Isa kIsa = Isa::kPortable;
 constexpr int kRegisters = 16;
 constexpr bool kSignedQuants = false;
 
 UNPAD_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
+UNPAD_INLINE void fma_in_place(F32& c, F32 a, F32 b) { c = fma(a, b, c); }
 UNPAD_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 UNPAD_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 
@@ -53,7 +52,6 @@ UNPAD_INLINE I32 load_int8(const void* from) {
   return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 UNPAD_INLINE U32 lookup_bytes(const uint8_t* table, U32 indices) {
-  typedef uint8_t U8 __attribute__((vector_size(16)));
   U8 bytes = (U8)indices;
   for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
   return (U32)bytes;

@@ -1,8 +1,9 @@
 // The SIMD wrapper that kernels are written against. Each ISA's header supplies:
 //
-//   kIsa, kRegisters
+//   kRegisters
 //   kSignedQuants           whether the int8 multiply reads weights as s8 instead of u8
 //   fma(a, b, c)            a * b + c
+//   fma_in_place(c, a, b)   c = fma(a, b, c), in order and in c's register: GCC would spill
 //   max(a, b), min(a, b)    b when either is NaN
 //   round_to_int(x)         to nearest even, for |x| < 2^22
 //   mask_ge(a, b)           a bit mask of the lanes where a >= b
@@ -17,14 +18,15 @@
 //                           sum + each lane's 4 quants . activations[4 * quad, +4) (vpdpbusd)
 //   keep_in_register(x)     stops the compiler from reordering the additions into x
 //
+// The build defines UNPAD_SIMD as the ISA's name, and UNPAD_TARGET_<NAME> for it and for its base.
 // Kernels keep their helpers in an anonymous namespace, because every ISA compiles the same names.
 #pragma once
 
-#if defined(UNPAD_TARGET_AVX512) || defined(UNPAD_TARGET_AVX512_VNNI)
+#if defined(UNPAD_TARGET_AVX512)
 #include "simd/avx512.h"
-#elif defined(UNPAD_TARGET_AVX2) || defined(UNPAD_TARGET_AVX_VNNI)
+#elif defined(UNPAD_TARGET_AVX2)
 #include "simd/avx2.h"
-#elif defined(UNPAD_TARGET_NEON) || defined(UNPAD_TARGET_NEON_DOT)
+#elif defined(UNPAD_TARGET_NEON)
 #include "simd/neon.h"
 #else
 #include "simd/portable.h"
@@ -76,6 +78,29 @@ UNPAD_INLINE F32 shuffle_xor(F32 x, std::integer_sequence<int, Lane...>) {
 template <int Distance>
 UNPAD_INLINE F32 shuffle_xor(F32 x) {
   return shuffle_xor<Distance>(x, std::make_integer_sequence<int, kLanes>{});
+}
+
+// x & kMask. With only 16 registers, the mask stays in memory: GCC would spill an accumulator.
+template <uint32_t kMask>
+UNPAD_INLINE U32 and_constant(U32 x) {
+#ifdef UNPAD_TARGET_AVX2
+  static constexpr U32 kInMemory = {kMask, kMask, kMask, kMask, kMask, kMask, kMask, kMask};
+  asm("vpand %2, %1, %0" : "=x"(x) : "x"(x), "m"(kInMemory));
+  return x;
+#else
+  return x & kMask;
+#endif
+}
+
+// Interleaves the bytes of a and b within each 16-byte lane: its first 8 of each, or its last 8.
+template <int kHalf, int... Byte>
+UNPAD_INLINE U32 zip_bytes(U32 a, U32 b, std::integer_sequence<int, Byte...>) {
+  return (U32)__builtin_shufflevector(
+      (U8)a, (U8)b, (Byte / 16 * 16 + kHalf * 8 + Byte % 16 / 2 + Byte % 2 * int(sizeof a))...);
+}
+template <int kHalf>
+UNPAD_INLINE U32 zip_bytes(U32 a, U32 b) {
+  return zip_bytes<kHalf>(a, b, std::make_integer_sequence<int, sizeof a>{});
 }
 
 // The sum or maximum of all lanes, in every lane.

@@ -9,9 +9,13 @@
 
 #define UNPAD_INLINE inline __attribute__((always_inline))
 #define UNPAD_UNROLL _Pragma("GCC unroll 32")
+#define UNPAD_NO_UNROLL _Pragma("GCC unroll 1")
+#define UNPAD_QUOTED(name) #name
+#define UNPAD_NAME_OF(macro) UNPAD_QUOTED(macro)
 
 namespace unpad::UNPAD_SIMD {
 
+constexpr Isa kIsa = isa_named(UNPAD_NAME_OF(UNPAD_SIMD));
 constexpr int kLanes = UNPAD_VECTOR_BYTES / 4;
 
 typedef float F32 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
@@ -19,6 +23,7 @@ typedef int32_t I32 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
 typedef uint32_t U32 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
 typedef int16_t I16 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
 typedef uint16_t U16 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
+typedef uint8_t U8 __attribute__((vector_size(UNPAD_VECTOR_BYTES)));
 
 template <class Vector = F32>
 UNPAD_INLINE Vector load(const void* from) {

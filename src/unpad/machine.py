@@ -14,8 +14,11 @@ _NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is Windows', unde
 _THREAD_ADDRESS_SPACE = 512 << 20  # for the stacks and heaps of threads yet to start
 
 
-def instruction_set() -> str:
-    """The best instruction set that the processor has, unless the environment forces another."""
+def instruction_set(*, bf16: bool = True) -> str:
+    """The best instruction set that the processor has, unless the environment forces another.
+
+    Without `bf16`, one that rounds activations to bfloat16 gives way to the next best.
+    """
     from unpad import _native
 
     usable: list[str] = _native.instruction_sets()
@@ -24,7 +27,8 @@ def instruction_set() -> str:
         raise OptionError(
             f"{INSTRUCTION_SET_VARIABLE} is {forced!r}, but this processor runs {', '.join(usable)}"
         )
-    return forced or usable[0]
+    candidates = usable[usable.index(forced) :] if forced else usable
+    return next(name for name in candidates if bf16 or not name.endswith("_bf16"))
 
 
 def has_nvidia_driver() -> bool:

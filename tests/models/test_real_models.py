@@ -63,7 +63,7 @@ def float32_prose(pair):
 def test_quantising_at_load_costs_the_measured_accuracy(pair, float32_prose, quant, kv_dtype):
     (name, exact, _, _), (ids, expected) = pair, float32_prose
     with unpad.LLM(name, threads=1, quant=quant, kv_dtype=kv_dtype) as llm:
-        assert llm.plan.weights < 0.55 * exact.plan.weights
+        assert llm.plan.weights < 0.71 * exact.plan.weights  # 8.5 bits of 12 or more
         loss = expected - log_probabilities(llm, ids)
     ratio, divergence, tolerance = MEASURED[name, quant]
     assert loss[range(len(loss)), ids[1:]].mean().exp().item() == pytest.approx(ratio, abs=0.012)

@@ -23,7 +23,7 @@ ARM := OUT=$(BUILD)/arm CXX=aarch64-linux-gnu-g++ LDFLAGS=-static
 FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 sanitized:
-	+@$(program) $(SANITIZED) NAME=main INFERENCE="avx2 avx_vnni avx512_vnni"
+	+@$(program) $(SANITIZED) NAME=main INFERENCE="avx2 avx_vnni avx512_vnni avx512_bf16"
 	$(FIXED_ADDRESSES) $(BUILD)/sanitized/main $(ONLY)
 
 sanitized-rest: | sanitized
@@ -34,10 +34,11 @@ threads:
 	+@$(program) OUT=$(BUILD)/threads FLAGS="-g1 -fsanitize=thread" NAME=main THREADS=yes
 	$(FIXED_ADDRESSES) $(BUILD)/threads/main $(ONLY)
 
-# The Neoverse N1 has the dot product and, like Apple's M1, lacks i8mm. The Cortex-A72 has neither.
+# The Neoverse N1 has the dot product and, like Apple's M1, lacks bf16. The Cortex-A72 has neither.
 arm:
-	+@$(program) $(ARM) NAME=main INFERENCE="neon neon_dot"
-	qemu-aarch64 -cpu neoverse-n1 $(BUILD)/arm/main $(ONLY)
+	+@$(program) $(ARM) NAME=main INFERENCE="neon neon_dot neon_bf16"
+	qemu-aarch64 -cpu max $(BUILD)/arm/main $(ONLY)
+	test "$$(qemu-aarch64 -cpu max $(BUILD)/arm/main --sets | xargs)" = "neon_bf16 neon_dot neon portable"
 	test "$$(qemu-aarch64 -cpu neoverse-n1 $(BUILD)/arm/main --sets | xargs)" = "neon_dot neon portable"
 	test "$$(qemu-aarch64 -cpu cortex-a72 $(BUILD)/arm/main --sets | xargs)" = "neon portable"
 
@@ -51,7 +52,7 @@ PYTHON ?= python3
 TESTS ?= tests/backends/cpu -k "not avx512"
 python:
 	+@$(program) $(SANITIZED) NAME=module PYTHON=$(PYTHON) $(BUILD)/sanitized/_native.so \
-		INFERENCE="portable avx2 avx_vnni avx512 avx512_vnni" TRAINING="avx2 avx512"
+		INFERENCE="portable avx2 avx_vnni avx512 avx512_vnni avx512_bf16" TRAINING="avx2 avx512"
 	rm -rf $(BUILD)/unpad && cp -r $(ROOT)/src/unpad $(BUILD) && rm -f $(BUILD)/unpad/_native*.so
 	cp $(BUILD)/sanitized/_native.so $(BUILD)/unpad
 	cd $(ROOT) && PYTHONPATH=$(BUILD) ASAN_OPTIONS=detect_leaks=0 \

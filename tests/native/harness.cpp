@@ -27,12 +27,6 @@ uint64_t random_state;
   throw std::runtime_error("line " + std::to_string(line) + ": " + what);
 }
 
-const char* name_of(Isa isa) {
-  constexpr const char* kNames[] = {"portable",    "avx2", "avx_vnni", "avx512",
-                                    "avx512_vnni", "neon", "neon_dot"};
-  return kNames[int(isa)];
-}
-
 std::vector<Isa> isas_for(Kind kind) {
   if (kind == Kind::kRuntime) return {Isa::kPortable};
   if (kind == Kind::kTraining) return {TRAINING_SETS};
@@ -111,10 +105,10 @@ Values::Values(int count, int width, double low, double high) : Values(count, wi
   }
 }
 
-Threads::Threads(int count, int64_t scratch_bytes, const IntegerKernels* integer_matmul)
+Threads::Threads(int count, int64_t scratch_bytes, MatmulTable matmul)
     : pool(count),
       scratch(count * round_up(scratch_bytes, 64)),
-      workspace{pool, scratch.data, round_up(scratch_bytes, 64), integer_matmul} {}
+      workspace{pool, scratch.data, round_up(scratch_bytes, 64), matmul} {}
 
 }  // namespace unpad::test
 
@@ -128,7 +122,8 @@ int main(int count, char** arguments) {
   int passed = 0, failed = 0;
   for (const Test& test : tests()) {
     for (unpad::Isa isa : isas_for(test.kind)) {
-      const std::string title = std::string(test.name) + " " + name_of(isa);
+      const std::string title =
+          std::string(test.name) + " " + std::string(unpad::isa_row(isa).name);
       if (title.find(wanted) != title.npos) ++(passes(test, isa, title) ? passed : failed);
     }
   }

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/integer_matmul.h"
+#include "kernels/matmul.h"
 #include "kernels/rows.h"
 
 namespace unpad::test {
@@ -36,14 +36,18 @@ void dispatch_among(Isa isa, const Body& body) {
         "the instruction set is not linked");
 }
 
-// The ISA whose other kernels are used with this ISA's integer matmul. That matmul works with any
-// x86 ISA's, so a program need not link an emulated base ISA, which is slow to compile.
+// The ISA whose other kernels are used with this ISA's matmul kernels. They work with any x86
+// ISA's, so a program need not link all of an emulated base ISA, which is slow to compile.
 constexpr Isa host_isa(Isa isa) {
   for (Isa linked : std::initializer_list<Isa>{INFERENCE_SETS}) {
     if (linked == base_isa(isa)) return linked;
   }
   return Isa::kAvx2;
 }
+
+// BF12's byte order depends on the vector width, so it is compressed by the ISA's real base.
+#define CALL_BASE(kernel, ...) \
+  dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() { kernel<base_isa(I)>(__VA_ARGS__); })
 
 // UNPAD_DISPATCH, for the ISAs that this program links.
 #define CALL(kernel, ...) \
@@ -74,7 +78,7 @@ struct Values : private Buffer, Rows {
 
 // A pool and its scratch memory.
 struct Threads {
-  Threads(int count, int64_t scratch_bytes = 0, const IntegerKernels* integer_matmul = nullptr);
+  Threads(int count, int64_t scratch_bytes = 0, MatmulTable matmul = nullptr);
 
   ThreadPool pool;
   Buffer scratch;

@@ -6,22 +6,26 @@ COMPILE = $(CXX) -std=c++20 -Og -Wall -ffp-contract=off -fno-math-errno -fno-str
 
 kernels := $(basename $(notdir $(wildcard $(ROOT)/csrc/kernels/*.cpp)))
 training := $(filter train_%,$(kernels))
-inference := $(filter-out train_%,$(kernels))
-# As in CMakeLists.txt: the only sources that the VNNI and NEON dot sets compile.
-integer := $(shell sed -n 's/^set(integer_sources \(.*\))/\1/p' $(ROOT)/CMakeLists.txt)
-integer := $(basename $(notdir $(integer)))
-sources_of = $(if $(filter %_vnni %_dot,$1),$(integer),$(inference))
+inference := $(filter-out train_% bf16_dot_matmul,$(kernels))
+# As in CMakeLists.txt: each set's base, and the sources that it compiles.
+base_of = $(shell awk '$$1 ~ /^add_kernels.$1$$/ {print $$2}' $(ROOT)/CMakeLists.txt)
+sources_of = $(strip $(if $(filter %_bf16,$1),bf16_dot_matmul, \
+	$(if $(filter %_vnni %_dot,$1),integer_matmul roofline,$(inference))))
+flags_neon_bf16 := -march=armv8.2-a+bf16
 flags_neon_dot := -march=armv8.2-a+dotprod
 # Emulated sets are slow to instrument, and AVX2 runs the same source.
 flags_avx512 := -fno-sanitize=undefined
 flags_avx_vnni := -fno-sanitize=all
 flags_avx512_vnni := -fno-sanitize=all
+flags_avx512_bf16 := $(flags_avx512)
 
 tests := harness $(if $(THREADS),test_threads) $(if $(TRAINING),test_training) \
 	$(if $(INFERENCE),test_matmul test_rowwise test_attention test_recurrent)
+bases := $(foreach set,$(INFERENCE),$(call base_of,$(set)))
 # The portable build is the reference for decoding weights, and for training.
 objects := $(sort $(tests:%=$(NAME).tests/%) $(addprefix runtime/,isa memory omp_pool thread_pool) \
-	$(if $(INFERENCE),portable/matrix) \
+	$(if $(INFERENCE),portable/matrix portable/quantise) \
+	$(foreach base,$(bases),$(base)/float_matmul $(base)/bf12) \
 	$(foreach set,$(INFERENCE),$(addprefix $(set)/,$(call sources_of,$(set)))) \
 	$(foreach set,$(if $(TRAINING),portable $(TRAINING)),$(addprefix $(set)/,$(training))))
 objects := $(objects:%=$(OUT)/%.o)
@@ -61,7 +65,8 @@ endef
 $(eval $(call rule,$(NAME).tests,.,$(SETS)))
 $(eval $(call rule,runtime,$(ROOT)/csrc/runtime))
 $(eval $(call rule,bindings,$(ROOT)/csrc/bindings,$(python_flags)))
-$(foreach set,$(sort portable $(INFERENCE) $(TRAINING)), \
-	$(eval $(call rule,$(set),$(ROOT)/csrc/kernels,-DUNPAD_TARGET_$(call upper,$(set)) $(flags_$(set)))))
+$(foreach set,$(sort portable $(bases) $(INFERENCE) $(TRAINING)), \
+	$(eval $(call rule,$(set),$(ROOT)/csrc/kernels,-DUNPAD_SIMD=$(set) \
+		$(addprefix -DUNPAD_TARGET_,$(call upper,$(set) $(call base_of,$(set)))) $(flags_$(set)))))
 
 -include $(wildcard $(OUT)/*.d $(OUT)/*/*.d)

@@ -9,11 +9,15 @@ namespace {
 constexpr int kChannels = 37;  // one whole panel and a partial one
 
 int inputs_for(Format format) {
+  if (format == Format::kBf12) return 352;  // a chunk and a part
   return !is_quantised(format) ? 77 : superblock_inputs(format) == kBlock ? 96 : 512;
 }
 
-// VNNI and NEON dot ISAs have no float matmul of their own.
+bool rounds_to_bf16(Isa isa) { return isa_row(isa).bf16 != base_isa(isa); }
+
+// The formats that the ISA has a kernel of its own for.
 std::vector<Format> formats_of(Isa isa) {
+  if (rounds_to_bf16(isa)) return {Format::kBf16, Format::kBf12};
   std::vector<Format> formats;
   for (int index = isa == base_isa(isa) ? 0 : kFirstQuantised; index < kFormats; ++index)
     formats.push_back(Format(index));
@@ -22,7 +26,7 @@ std::vector<Format> formats_of(Isa isa) {
 
 void matmul(Isa isa, Projection op, int thread_count = 1) {
   const Threads threads(thread_count, projection_scratch_bytes(op.matrix),
-                        integer_kernels_for(isa));
+                        linked_matmul_table(isa));
   const Buffer packed_x(op.x.count * packed_row_bytes(op.matrix));
   op.packed_x = packed_x.data;
   CALL(project, op, threads.workspace);
@@ -50,14 +54,49 @@ TEST(kBase, packed_weights_decode_as_in_the_portable_build) {
     const FileRows file(from, kChannels, inputs_for(to));
     const Packed matrix(to, kChannels, file.inputs);
     const Values decoded(kChannels, file.inputs);
-    CALL(pack_rows, file.rows, matrix);
+    if (from == to)
+      CALL(pack_rows, file.rows, matrix);
+    else
+      CALL(quantise_matrix, Packed(isa, file), matrix);
     for (int channel = 0; channel < kChannels; ++channel)
       CALL(unpack_channel, matrix, channel, decoded[channel]);
     check_same_bits(decoded, Decoded(file, to));
   };
-  for (Format format : formats_of(isa)) compare(format, format);
+  for (Format format : formats_of(isa)) {
+    if (format != Format::kBf12) compare(format, format);
+  }
   for (Format from : {Format::kF32, Format::kF16, Format::kBf16, Format::kQ8_0})
     compare(from, Format::kQ8_0), compare(from, Format::kQ4_0);
+}
+
+TEST(kBase, bf12_keeps_every_bit_of_any_weights) {
+  // The share of weights that are random bits: from none to all.
+  for (int wild : {0, 1, 30, 1000}) {
+    note("%d in 1000 are random", wild);
+    const FileRows file(Format::kBf12, kChannels, 96);
+    for (int64_t at = 0; at < file.bytes; at += 2) {
+      if (int(random_bits() % 1000) < wild) file.memory.data[at + 1] = random_bits();
+    }
+    const Packed matrix(isa, file);
+    const Values decoded(kChannels, file.inputs);
+    for (int channel = 0; channel < kChannels; ++channel)
+      CALL(unpack_channel, matrix, channel, decoded[channel]);
+    check_same_bits(decoded, Decoded(file));
+  }
+}
+
+TEST(kAnySet, bf12_multiplies_to_the_same_bits_as_bf16) {
+  if (formats_of(isa)[0] > Format::kBf12) return;
+  const FileRows file(Format::kBf12, kChannels, inputs_for(Format::kBf12));
+  const Packed bf12(isa, file), bf16(Format::kBf16, kChannels, file.inputs);
+  CALL(pack_rows, file.rows, bf16);
+  check(*bf12.exceptions.used > 0, "the weights have no exception");
+  for (int rows : {1, 3, 10, 13, 50}) {
+    const Values x(rows, file.inputs, -2, 2), out(rows, kChannels), expected(rows, kChannels);
+    matmul(isa, {.matrix = bf12, .x = x, .out = out});
+    matmul(isa, {.matrix = bf16, .x = x, .out = expected});
+    check_same_bits(out, expected);
+  }
 }
 
 TEST(kAnySet, matmul_of_integers_matches_a_scalar_sum) {
@@ -121,7 +160,8 @@ TEST(kAnySet, matmul_is_bitwise_equal_across_tiles_threads_and_the_base_isa) {
     const FileRows file(format, kChannels, std::min(256, inputs_for(format)));
     const Packed matrix(isa, file);
     const Values x(29, file.inputs, -2, 2), together(x.count, kChannels);
-    matmul(host_isa(isa), {.matrix = matrix, .x = x, .out = together});
+    const bool as_base = is_quantised(format);
+    matmul(as_base ? host_isa(isa) : isa, {.matrix = matrix, .x = x, .out = together});
     for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 29}) {
       note("format %d, %d rows", int(format), rows);
       const int first = random_bits() % (x.count - rows + 1);
@@ -184,7 +224,7 @@ TEST(kBase, a_projection_fuses_norm_bias_gate_and_residual) {
 
 TEST(kAnySet, experts_match_a_scalar_sum_and_are_batch_invariant) {
   constexpr int kExperts = 3, kTopK = 2, kWidth = 64, kHidden = 32, kRows = 70;
-  for (Format format : {Format::kF32, Format::kQ4_0}) {
+  for (Format format : {Format::kF32, Format::kBf12, Format::kQ4_0}) {
     const FileRows up_file(format, kExperts * 2 * kHidden, kWidth);
     const FileRows down_file(format, kExperts * kWidth, kHidden);
     const Packed gate_up(isa, up_file), down(isa, down_file);
@@ -199,7 +239,7 @@ TEST(kAnySet, experts_match_a_scalar_sum_and_are_batch_invariant) {
                  .x = x.slice(first, out.count),
                  .routes = routes.slice(first, out.count),
                  .out = out};
-      const Threads threads(thread_count, ExpertsScratch(op).bytes, integer_kernels_for(isa));
+      const Threads threads(thread_count, ExpertsScratch(op).bytes, linked_matmul_table(isa));
       const Buffer shared(ExpertsLayout(op, out.count).bytes);
       op.shared = shared.data;
       CALL(run_experts, op, threads.workspace);
@@ -212,6 +252,7 @@ TEST(kAnySet, experts_match_a_scalar_sum_and_are_batch_invariant) {
       check_same_bits(out, all.slice(20, rows));
     }
 
+    const bool rounds = is_quantised(format) || (rounds_to_bf16(isa) && format != Format::kF32);
     const Decoded up_weights(up_file), down_weights(down_file);
     for (int row = 0; row < kRows; row += 23) {
       double expected[kWidth] = {}, hidden[kHidden], largest = 0;
@@ -226,7 +267,7 @@ TEST(kAnySet, experts_match_a_scalar_sum_and_are_batch_invariant) {
       }
       for (double value : expected) largest = std::fmax(largest, std::abs(value));
       for (int i = 0; i < kWidth; ++i)
-        check_near(all[row][i], expected[i], largest * (is_quantised(format) ? 0.03 : 1e-5));
+        check_near(all[row][i], expected[i], largest * (rounds ? 0.03 : 1e-5));
     }
   }
 }
@@ -234,8 +275,10 @@ TEST(kAnySet, experts_match_a_scalar_sum_and_are_batch_invariant) {
 TEST(kAnySet, the_roofline_counts_four_int8_operations_per_float_one) {
   Threads threads(2);
   dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() {
-    const double floats = peak_multiply_adds<I>(false, 3, threads.pool);
-    check(floats > 0 && peak_multiply_adds<I>(true, 3, threads.pool) == 4 * floats, "wrong count");
+    constexpr Isa kOwner = isa_row(I).quantised;
+    const double floats = peak_multiply_adds<kOwner>(false, 3, threads.pool);
+    check(floats > 0 && peak_multiply_adds<kOwner>(true, 3, threads.pool) == 4 * floats,
+          "wrong count");
   });
 }
 

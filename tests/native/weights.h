@@ -13,11 +13,17 @@ struct FileRows {
 
   // For quantised formats, `byte` sets every byte except the high byte of each scale.
   FileRows(Format format, int channels, int inputs, int byte = kRandom)
-      : inputs(inputs),
+      : format(format),
+        inputs(inputs),
         bytes(int64_t{channels} * inputs * superblock_file_bytes(format) /
               superblock_inputs(format)),
         memory(bytes),
-        rows{format, memory.data, channels, bytes / channels, 0, -1} {
+        rows{format == Format::kBf12 ? Format::kBf16 : format,
+             memory.data,
+             channels,
+             bytes / channels,
+             0,
+             -1} {
     const int size = format == Format::kF32 ? 4
                      : is_quantised(format) ? superblock_file_bytes(format)
                                             : 2;
@@ -26,6 +32,9 @@ struct FileRows {
       if (!is_quantised(format)) {
         const int top = format == Format::kF16 ? 0x30 : 0x3c;
         superblock[size - 1] = top + random_bits() % 3 + (random_bits() & 0x80);
+        // Zeros, and weights too small for their block's table.
+        if (format == Format::kBf12 && random_bits() % 300 == 0)
+          superblock[1] &= random_bits() % 2 * 0x8f;
         continue;
       }
       const int halves = quant_layout(format).has_mins() ? 2 : 1;
@@ -35,6 +44,7 @@ struct FileRows {
     }
   }
 
+  const Format format;
   const int inputs;
   const int64_t bytes;
   const Buffer memory;
@@ -44,19 +54,34 @@ struct FileRows {
 struct Packed : private Buffer, Matrix {
   Packed(Format format, int channels, int inputs)
       : Buffer(Matrix{format, channels, inputs}.bytes(), 0),
-        Matrix{format, channels, inputs, Buffer::data} {}
-
-  Packed(Isa isa, const FileRows& file) : Packed(file.rows.format, file.rows.count, file.inputs) {
-    CALL(pack_rows, file.rows, *this);
+        Matrix{format, channels, inputs, Buffer::data},
+        lines_(format == Format::kBf12 ? total_blocks() * kQuads * 64 : 0) {
+    exceptions = {lines_.data, total_blocks() * kQuads, &used_};
   }
+
+  Packed(Isa isa, const FileRows& file) : Packed(file.format, file.rows.count, file.inputs) {
+    if (format == Format::kBf12) {
+      const Packed bf16(Format::kBf16, channels, inputs);
+      CALL(pack_rows, file.rows, bf16);
+      CALL_BASE(compress_matrix, bf16, *this);
+    } else {
+      CALL(pack_rows, file.rows, *this);
+    }
+  }
+
+ private:
+  const Buffer lines_;
+  int64_t used_ = 0;
 };
 
 // The weights as dequantised by the portable build, which the Python tests compare with the gguf
 // package.
 struct Decoded : Values {
   Decoded(const FileRows& file, Format format) : Values(file.rows.count, file.inputs) {
-    const Packed matrix(format, count, width);
-    pack_rows<Isa::kPortable>(file.rows, matrix);
+    const Packed stored(file.rows.format, count, width), quantised(format, count, width);
+    pack_rows<Isa::kPortable>(file.rows, stored);
+    if (format != stored.format) quantise_matrix<Isa::kPortable>(stored, quantised);
+    const Matrix& matrix = format != stored.format ? quantised : stored;
     for (int channel = 0; channel < count; ++channel)
       unpack_channel<Isa::kPortable>(matrix, channel, (*this)[channel]);
   }
@@ -71,10 +96,10 @@ struct Decoded : Values {
   }
 };
 
-inline const IntegerKernels* integer_kernels_for(Isa isa) {
-  const IntegerKernels* kernels = nullptr;
-  dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() { kernels = integer_kernels<I>(); });
-  return kernels;
+inline MatmulTable linked_matmul_table(Isa isa) {
+  MatmulTable table = nullptr;
+  dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() { table = matmul_table<I>; });
+  return table;
 }
 
 inline double activate(Activation activation, double x) {

@@ -34,11 +34,11 @@ class Bench:
         self.set(f"{name}.weight", rows)
         return self.g.embed(name, *rows.shape)
 
-    def start(self, output, *, quant=None, kv_dtype="float32", threads=1, rows=512, pages=256):
+    def start(self, output, *, kv_dtype="float32", threads=1, rows=512, pages=256, **options):
         self.set("head.weight", np.eye(output.width))
         self.graph = self.g.head("head", output, output.width, tied=False)
         self.sources = {weight: self._source(weight) for weight in self.graph.find(Weight)}
-        config = EngineConfig(quant=quant, kv_dtype=kv_dtype, threads=threads, step_tokens=rows)
+        config = EngineConfig(kv_dtype=kv_dtype, threads=threads, step_tokens=rows, **options)
         self.backend = NativeBackend(Model({}, {"main": self.graph}, self.sources, 1 << 20), config)
         footprint = self.backend.footprint
         self.backend.load([pages] * len(footprint.page_bytes), 16, 1 << 20)

@@ -90,7 +90,17 @@ class Case:
         self.program.add_embed(self.matrix(native.Format.f32, ROWS, width), False, view)
         return view
 
+    def converted(self, kind, channels, inputs):
+        size = native.matrix_sizes(kind, channels, inputs)[0]
+        memory, exceptions = (self.call(native.Memory, it) for it in (size, size // 3 + 128))
+        matrix = self.call(native.Matrix, memory, 0, kind, channels, inputs, exceptions)
+        source = self.matrix(native.Format.bf16, channels, inputs)
+        self.call(matrix.convert, self.cpu, source, 0, -(-channels // 32))
+        return matrix
+
     def matrix(self, kind, channels, inputs):
+        if kind == native.Format.bf12 or (kind == native.Format.q4_0 and self.pick(False, True)):
+            return self.converted(kind, channels, inputs)
         size = native.matrix_sizes(kind, channels, inputs)[0]
         matrix = self.call(native.Matrix, self.call(native.Memory, size), 0, kind, channels, inputs)
         if kind == native.Format.f32:
@@ -151,7 +161,7 @@ def row_ops(case):
 
 def projection(case):
     kind, gated, width = case.pick(*FORMATS), case.pick(False, True), case.size()
-    inputs = case.size(70) if kind.value < native.Format.q8_0.value else 256
+    inputs = case.size(70) if kind.value < native.Format.bf12.value else 256
     channels = -(-width // 16) * 32 if gated else width
     _, packed_x, scratch = native.matrix_sizes(kind, channels, inputs)
     program, matrix = case.start(scratch), case.matrix(kind, channels, inputs)

@@ -59,10 +59,9 @@ def _needs_torch(config: EngineConfig, gpu: int | None) -> bool:
         raise OptionError('tensor_parallel needs the torch back end; leave backend as "auto"')
     if gpu is not None or config.backend == "torch" or config.tensor_parallel > 1:
         return True
-    if config.dtype not in ("auto", "float32"):
+    if config.dtype == "float16":
         raise OptionError(
-            f"the native back end computes in float32; dtype={config.dtype!r} needs a GPU or "
-            'backend="torch"'
+            'the native back end does not compute in float16; that needs a GPU or backend="torch"'
         )
     return False
 

@@ -18,6 +18,9 @@ from unpad.graph import Weight
 Order = NDArray[np.intp]
 Reader = Callable[[int, int], Bytes]
 
+BLOCK = 32  # inputs that share a scale
+QUANTISABLE = ("f32", "f16", "bf16", "q8_0")
+
 _MIN_RUN_ROWS = 16  # runs of consecutive rows that average this long are read one by one
 # Random rows are shifted windows on one noise vector: drawing billions of numbers takes minutes.
 _NOISE_SHIFTS = 1 << 18
@@ -32,6 +35,13 @@ class WeightSource:
     # Returns a function from a range of rows to their bytes, [rows, bytes]. It may hold the whole
     # weight, so drop it when done.
     open: Callable[[], Reader]
+    quant: str | None = None  # quantise this weight at load, in place of what quant= says
+
+    @property
+    def is_quantisable(self) -> bool:
+        """A file's other types are already small, and rounding twice costs accuracy."""
+        whole_blocks = self.weight.is_matrix and self.weight.inputs % BLOCK == 0
+        return whole_blocks and self.dtype in QUANTISABLE
 
     @property
     def rows(self) -> int:

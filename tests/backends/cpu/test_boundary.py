@@ -93,9 +93,10 @@ def test_an_instruction_outside_its_memory_is_refused():
     for view in [(4, 32, 32), (-4, 32, 32), (0, 32, 33), (0, 31, 32), (2**62, 32, 32)]:
         with pytest.raises(ValueError):
             program.add_elementwise(_native.View(*view, False), inside)
+    size = _native.matrix_sizes(f32, 32, 32)[0]
     with pytest.raises(ValueError):
-        _native.Matrix(_native.Memory(4095), 0, f32, 32, 32)
-    matrix = _native.Matrix(_native.Memory(4096), 0, f32, 32, 32)
+        _native.Matrix(_native.Memory(size - 1), 0, f32, 32, 32)
+    matrix = _native.Matrix(_native.Memory(size), 0, f32, 32, 32)
     for shape, first in [((2, 128), 31), ((1, 124), 0), ((1, 128), -1)]:
         with pytest.raises(ValueError):
             matrix.fill(

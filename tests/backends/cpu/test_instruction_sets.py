@@ -10,10 +10,12 @@ AVX2 = {"avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 # Best first, by the names that Linux gives the features.
 NEEDS = {
+    "avx512_bf16": AVX512 | {"avx512_vnni", "avx512_bf16", "sse4a"},  # only AMD has the last
     "avx512_vnni": AVX512 | {"avx512_vnni"},
     "avx512": AVX512,
     "avx_vnni": AVX2 | {"avx_vnni"},
     "avx2": AVX2,
+    "neon_bf16": {"asimd", "asimddp", "bf16"},
     "neon_dot": {"asimd", "asimddp"},
     "neon": {"asimd"},
     "portable": set(),

@@ -1,4 +1,5 @@
-// Replaces the compiler's header: emulates AVX-512 and both kinds of VNNI with SIMDe on AVX2.
+// Replaces the compiler's header: emulates AVX-512, its bf16 and both kinds of VNNI with SIMDe on
+// AVX2.
 #pragma once
 
 #include_next <immintrin.h>
@@ -58,9 +59,22 @@ __m512 reduce_ps(__m512 x) {
                                          _mm256_round_ps(half<__m256>(x, 1), kRounding));
   return (x == x) & (rest != rest) ? __m512{} : rest;  // infinities leave 0
 }
+// As the manual defines it: the odd input first, and each step rounded.
+inline __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
+  for (int lane = 0; lane < 16; ++lane) {
+    for (int shift : {0, 16}) {
+      const auto widened = [&](__m512bh x) {
+        return __builtin_bit_cast(float, ((__v16su)x)[lane] << shift & 0xffff0000);
+      };
+      sum[lane] = __builtin_fmaf(widened(a), widened(b), sum[lane]);
+    }
+  }
+  return sum;
+}
 
 }  // namespace emulated
 
+#define _mm512_dpbf16_ps emulated::dpbf16_ps
 #undef _mm512_maskz_cvtps_ph
 #undef _mm512_maskz_reduce_ps
 #define _mm512_maskz_cvtps_epi32(mask, x) emulated::cvtps_epi32(x)

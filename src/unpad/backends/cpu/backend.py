@@ -35,10 +35,19 @@ class NativeBackend:
         share_pages: bool = True,
     ) -> None:
         """A `parent` loads first and lends its threads, since two pools would compete for cores."""
-        lowering = Lowering(model, config, share_pages)
+        # A float32 KV cache asks for exact results, so "auto" then keeps float32 activations too.
+        bf16 = config.dtype == "bfloat16" or (
+            config.dtype == "auto" and config.kv_dtype != "float32"
+        )
+        self._instruction_set = machine.instruction_set(bf16=bf16)
+        if config.dtype == "bfloat16" and not self._instruction_set.endswith("_bf16"):
+            raise OptionError(
+                f'dtype="bfloat16" needs a fast bf16 dot product, which {self._instruction_set} '
+                'lacks; leave dtype as "auto", or use a GPU or backend="torch"'
+            )
+        lowering = Lowering(model, config, self._instruction_set, share_pages)
         self._lowering: Lowering | None = lowering
         self._checkers = {name: batch_checker(graph) for name, graph in model.graphs.items()}
-        self._instruction_set = machine.instruction_set()
         self._threads = threads = config.threads or machine.usable_cores()
         self._rows = config.step_tokens
         self._parent = parent

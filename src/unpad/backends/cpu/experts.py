@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from unpad.backends.cpu.matrices import STRIP
+from unpad.backends.cpu.matrices import PANEL
 from unpad.graph import Weight
 from unpad.models.weights import Order, WeightSource
 
@@ -13,9 +13,9 @@ def in_whole_panels(
     """The gate, up and down rows of all experts, padded so that each expert starts a panel."""
     _, width, hidden = down.weight.shape
     return (
-        _each_experts_rows(gate_up, "gate", 0, hidden, STRIP // 2),
-        _each_experts_rows(gate_up, "up", hidden, hidden, STRIP // 2),
-        _each_experts_rows(down, "down", 0, width, STRIP),
+        _each_experts_rows(gate_up, "gate", 0, hidden, PANEL // 2),
+        _each_experts_rows(gate_up, "up", hidden, hidden, PANEL // 2),
+        _each_experts_rows(down, "down", 0, width, PANEL),
     )
 
 

@@ -50,10 +50,10 @@ class _Location:
 
 
 class Lowering:
-    def __init__(self, model: Model, config: EngineConfig, share_pages: bool) -> None:
+    def __init__(self, model: Model, config: EngineConfig, isa: str, share_pages: bool) -> None:
         self._sources = dict(model.weights)
         unfused = Graph.union(model.graphs.values())
-        self._formats = choose_formats(unfused, model.weights, config.quant)
+        self._formats = choose_formats(unfused, model.weights, config.quant, isa)
         self._rows = config.step_tokens
         self._share_pages = share_pages
         self._locations: dict[Value, _Location] = {}  # in the graph being lowered
@@ -61,7 +61,9 @@ class Lowering:
         self._now = 0  # counts on through all graphs, so that each reuses the others' memory
         self.scratch_bytes = 0  # for each thread
 
-        graphs = passes.optimise(model.graphs, self._formats.__getitem__)
+        graphs = passes.optimise(
+            model.graphs, lambda weight: (self._formats[weight], self._sources[weight].dtype)
+        )
         self.matrices = Matrices(self._sources)
         self.state = StateLayout(graphs, config.kv_dtype)
         self._emits = {name: self._lower_graph(graph) for name, graph in graphs.items()}

@@ -1,8 +1,9 @@
-"""Weights in the kernels' own layout: where each matrix goes, and reading it there."""
+"""Chooses each weight matrix's format, and packs it for the kernels (csrc/kernels/matrix.h)."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,46 +14,41 @@ from unpad.graph import Graph, Weight, ops
 from unpad.graph.arena import aligned
 from unpad.models import WeightSource
 
-BLOCK = 32  # inputs that share a scale
-STRIP = 32  # channels that are stored together
+PANEL = 32  # output channels that are stored together
 
 _READ_BYTES = 1 << 19  # at a time, so that rows are repacked while they are in the cache
 _TASK_BYTES = 1 << 23
 _EAGER_BYTES = 1 << 30  # more would take long enough to delay a Ctrl-C
-# What quant= converts. A file's other types are already small, and rounding twice costs accuracy.
-_QUANTISABLE = ("f32", "f16", "bf16", "q8_0")
+_EXCEPTION_SHARE = 0.01  # of a trained bf12 matrix's size; any weights need at most a third
 
 
 def choose_formats(
-    graph: Graph, sources: Mapping[Weight, WeightSource], quant: str | None
+    graph: Graph, sources: Mapping[Weight, WeightSource], quant: str | None, isa: str
 ) -> dict[Weight, str]:
-    """The type that each matrix is kept in."""
-    formats = {}
+    """The format that each matrix is kept in."""
+    wanted: dict[Weight, str | None] = {}
     scores = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Route)}
     for node in graph.nodes:
         match op := node.op:
             case ops.Embed(index="positions"):
-                weight, wanted = op.table, None
+                wanted[op.table] = None
             case ops.Embed(table=weight) | ops.LMHead(weight=weight):
                 # Four bits here cost far more accuracy than anywhere else.
-                wanted = quant and "q8_0"
+                wanted[weight] = quant and "q8_0"
             case ops.Linear():
                 # A router is small, and its rounding errors would choose other experts.
-                weight, wanted = op.weight, None if node.output in scores else quant
+                wanted[op.weight] = None if node.output in scores else quant
             case ops.Experts():
-                formats[op.gate_up] = _format(sources[op.gate_up], quant)
-                weight, wanted = op.down, quant
-            case _:
-                continue
-        formats[weight] = _format(sources[weight], wanted)
-    return formats
+                wanted[op.gate_up] = wanted[op.down] = quant
+    return {weight: _format(sources[weight], quant, isa) for weight, quant in wanted.items()}
 
 
-def _format(source: WeightSource, wanted: str | None) -> str:
-    stored = source.dtype
-    if wanted and source.weight.inputs % BLOCK == 0 and stored in _QUANTISABLE:
-        return wanted
-    return stored
+def _format(source: WeightSource, quant: str | None, isa: str) -> str:
+    if not source.is_quantisable:
+        return source.dtype
+    # Decoding bf12 takes arithmetic, which only x86 has been measured to have to spare.
+    stored = "bf12" if source.dtype == "bf16" and isa.startswith("avx") else source.dtype
+    return source.quant or quant or stored
 
 
 @dataclass(frozen=True)
@@ -66,77 +62,99 @@ class MergedWeight:
     @property
     def channels(self) -> int:
         if self.gated:
-            return -(-2 * self.weights[0].outputs // STRIP) * STRIP
+            return -(-2 * self.weights[0].outputs // PANEL) * PANEL
         return sum(weight.outputs for weight in self.weights)
+
+    @property
+    def panels(self) -> int:
+        return -(-self.channels // PANEL)
 
     @property
     def shape(self) -> tuple[Any, int, int]:
         return _native.Format[self.format], self.channels, self.weights[0].inputs
 
-    def places(self) -> Iterator[tuple[Weight, int, int]]:
-        """Each weight, its first row, and which half of the strips it takes, or -1."""
-        first = 0
+    def rows_in(self, panels: range) -> Iterator[tuple[Weight, range, int, int]]:
+        """Each weight's rows in these panels, the index of the first there, and its half or -1."""
+        size = PANEL // 2 if self.gated else PANEL
+        start, stop = panels.start * size, panels.stop * size
         for index, weight in enumerate(self.weights):
-            yield (weight, 0, index) if self.gated else (weight, first, -1)
-            first += weight.outputs
+            if rows := range(max(start, 0), min(stop, weight.outputs)):
+                yield weight, rows, rows.start - start, index if self.gated else -1
+            if not self.gated:
+                start, stop = start - weight.outputs, stop - weight.outputs
 
     def by_channel(self, vectors: list[Any]) -> Any:
         """One vector per weight, such as biases, in the order of the channels."""
-        result = np.zeros(-(-self.channels // STRIP) * STRIP, np.float32)
-        for (_, first, half), vector in zip(self.places(), vectors, strict=True):
-            rows = first + np.arange(len(vector))
-            size = STRIP // 2
-            result[rows if half < 0 else rows // size * STRIP + half * size + rows % size] = vector
+        result = np.zeros(self.panels * PANEL, np.float32)
+        everywhere = self.rows_in(range(self.panels))
+        for (_, _, first, half), vector in zip(everywhere, vectors, strict=True):
+            rows, size = first + np.arange(len(vector)), PANEL // 2
+            result[rows if half < 0 else rows // size * PANEL + half * size + rows % size] = vector
         return result
 
 
 class Matrices:
-    """One block of memory, in the order of first use, so that a step reads it as one stream."""
+    """All packed matrices, in one block of memory and in the order of first use."""
 
     def __init__(self, sources: Mapping[Weight, WeightSource]) -> None:
         self._sources = sources
         self._offsets: dict[MergedWeight, int] = {}
         self._loaded: dict[MergedWeight, Any] = {}
-        self.size = 0
+        self._bytes = self._bf12_bytes = 0
 
-    def add(self, stack: MergedWeight) -> None:
-        if stack not in self._offsets:
-            self._offsets[stack] = self.size
-            self.size += aligned(_native.matrix_sizes(*stack.shape)[0])
+    @property
+    def size(self) -> int:
+        return self._bytes + int(self._bf12_bytes * _EXCEPTION_SHARE)
 
-    def __getitem__(self, stack: MergedWeight) -> Any:
-        return self._loaded[stack]
+    def add(self, merged: MergedWeight) -> None:
+        if merged not in self._offsets:
+            self._offsets[merged] = self._bytes
+            size = aligned(_native.matrix_sizes(*merged.shape)[0])
+            self._bytes += size
+            self._bf12_bytes += size * (merged.format == "bf12")
 
-    def load(self, processor: Any) -> None:
-        memory = _native.Memory(self.size)
-        if self.size <= _EAGER_BYTES:
-            memory.populate(processor)  # needs no GIL, so it goes on while the tokenizer holds that
-        for stack, offset in self._offsets.items():
-            self._loaded[stack] = _native.Matrix(memory, offset, *stack.shape)
+    def __getitem__(self, merged: MergedWeight) -> Any:
+        return self._loaded[merged]
 
-        def fill(matrix: Any, source: WeightSource, first: int, half: int, rows: range) -> None:
-            read, stored = source.open(), _native.Format[source.dtype]
-            for start in rows:
-                raw = read(start, min(start + rows.step, rows.stop))
-                matrix.fill(processor, raw, stored, first + start, half)
-
-        pool = ThreadPoolExecutor(min(processor.threads, 8), "unpad-load")
+    def load(self, cpu: Any) -> None:
+        memory = _native.Memory(self._bytes)
+        exceptions = _native.Memory(self._bf12_bytes // 3 + 128)  # only what is written is resident
+        if self._bytes <= _EAGER_BYTES:
+            memory.populate(cpu)  # needs no GIL, so it goes on while the tokenizer holds that
+        for merged, offset in self._offsets.items():
+            self._loaded[merged] = _native.Matrix(memory, offset, *merged.shape, exceptions)
+        pool = ThreadPoolExecutor(min(cpu.threads, 8), "unpad-load")
         try:
             tasks = [
-                pool.submit(fill, matrix, self._sources[weight], first, half, rows)
-                for stack, matrix in self._loaded.items()
-                for weight, first, half in stack.places()
-                for rows in _row_ranges(self._sources[weight])
+                pool.submit(self._pack, cpu, merged, panels)
+                for merged in self._loaded
+                for panels in self._tasks(merged)
             ]
             for task in tasks:
                 task.result()
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def _tasks(self, merged: MergedWeight) -> Iterator[range]:
+        """Ranges of panels, whose step is the number to read at a time."""
+        source = self._sources[merged.weights[0]]
+        step = max(1, _READ_BYTES // row_bytes(source.dtype, source.columns) // PANEL)
+        # A transposed weight is read whole by whoever opens it.
+        span = merged.panels if source.weight.transposed else step * (_TASK_BYTES // _READ_BYTES)
+        for start in range(0, merged.panels, span):
+            yield range(start, min(start + span, merged.panels), step)
 
-def _row_ranges(source: WeightSource) -> Iterator[range]:
-    step = max(1, _READ_BYTES // row_bytes(source.dtype, source.columns) // STRIP) * STRIP
-    # A transposed weight is read whole by whoever opens it.
-    span = source.rows if source.weight.transposed else step * (_TASK_BYTES // _READ_BYTES)
-    for start in range(0, source.rows, span):
-        yield range(start, min(start + span, source.rows), step)
+    def _pack(self, cpu: Any, merged: MergedWeight, panels: range) -> None:
+        matrix, reader = self._loaded[merged], cache(lambda weight: self._sources[weight].open())
+        stored, staging = _native.Format[self._sources[merged.weights[0]].dtype], None
+        if stored != merged.shape[0]:  # whole panels are packed as they are, and then converted
+            shape = stored, min(panels.step, merged.panels) * PANEL, merged.shape[2]
+            staging = _native.Matrix(_native.Memory(_native.matrix_sizes(*shape)[0]), 0, *shape)
+        for start in panels:
+            part = range(start, min(start + panels.step, panels.stop))
+            offset = 0 if staging else start * (PANEL // 2 if merged.gated else PANEL)
+            for weight, rows, first, half in merged.rows_in(part):
+                raw = reader(weight)(rows.start, rows.stop)
+                (staging or matrix).fill(cpu, raw, stored, offset + first, half)
+            if staging:
+                matrix.convert(cpu, staging, start, len(part))

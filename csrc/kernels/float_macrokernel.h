@@ -1,0 +1,200 @@
+// Multiplies a task's row tiles by one panel of float weights.
+//
+// `Weights` (float_microkernel.h) says how they are multiplied. A few rows read the weights where
+// they are. More rows take a chunk of them at a time, and share the work of converting it.
+#pragma once
+
+#include "kernels/bf12.h"
+#include "kernels/float_microkernel.h"
+#include "kernels/matmul.h"
+
+namespace unpad::UNPAD_SIMD {
+
+constexpr int kFloatChunkBytes = 16 << 10;  // half of L1
+
+// From this many tiles on, a chunk is widened to contiguous F32 first. Converting once and calling
+// the microkernel less often then gain more than keeping the chunk in L1, and each tile has little
+// enough to prefetch in one burst.
+constexpr int kManyTiles = 5;
+
+// Calls weights_of(first block, count) for each chunk of the panel, and multiplies every tile by
+// the Streams that it returns. Meanwhile the tiles prefetch the next chunk, a part each.
+template <class Weights, Layout kLayout, class WeightsOf>
+void multiply_chunks(const MatmulTask& task, int chunk, const WeightsOf& weights_of) {
+  const Matrix& matrix = task.matrix;
+  const Tiling& tiling = task.tiling;
+  const int tiles = task.end - task.first, blocks = matrix.blocks();
+  for (int start = 0; start < blocks; start += chunk) {
+    const int count = std::min(chunk, blocks - start);
+    const int64_t first = matrix.first_block(task.panel) + start;
+    const Streams weights = weights_of(first, count);
+    Prefetch prefetch = split_prefetch(matrix.position(first + count), matrix.block_bytes(), tiles);
+    float* acc = (float*)task.scratch;
+    for (int tile = task.first; tile < task.end; acc += tiling.size(tile++) * kPanel) {
+      const int rows = tiling.size(tile), stride = rows * kRowWords<Weights>;
+      const float* x = (const float*)task.x(tile) + int64_t{start} * stride;
+      if constexpr (kLayout == Layout::kUnpacked)
+        BurstPrefetcher({prefetch.next, prefetch.bytes * count}, matrix.stream_stride)
+            .start_block();
+      float_microkernel<Weights, kLayout>(rows,
+                                          {x, stride, weights.data, count * kBlock, acc, start > 0,
+                                           weights.stride, matrix.stream_stride},
+                                          prefetch);
+      prefetch.next += prefetch.bytes / kStreams * count;
+      if (start + count == blocks) task.finish(tile, acc);
+    }
+  }
+}
+
+// Copies each chunk to contiguous F32.
+template <class Weights>
+void multiply_widened(const MatmulTask& task) {
+  const Matrix& matrix = task.matrix;
+  const int blocks = Tiling(matrix.blocks(), kMaxChunkBytes / F32Weights::kBlockBytes).size(0);
+  multiply_chunks<F32Weights, Layout::kUnpacked>(task, blocks, [&](int64_t first, int count) {
+    const Streams from = matrix.streams(), chunk{task.scratch + kAccumulatorBytes};
+    uint8_t* to = chunk.data;
+    for (int64_t index = first * kQuads; index < (first + count) * kQuads; ++index) {
+      const uint8_t* quad = from.unit(index, Weights::kBlockBytes / kQuads);
+      UNPAD_UNROLL
+      for (int i = 0; i < 4 * kPanelVectors; ++i, to += sizeof(F32))
+        store(to,
+              Weights::at(quad, i / kPanelVectors / 2, i / kPanelVectors % 2, i % kPanelVectors));
+    }
+    return chunk;
+  });
+}
+
+template <class Weights>
+void float_macrokernel(const MatmulTask& task) {
+  const Matrix& matrix = task.matrix;
+  const auto in_place = [&](int64_t block, int) {
+    return Streams{const_cast<uint8_t*>(matrix.position(block)), matrix.stream_stride};
+  };
+  const int rows = task.tiling.size(task.first);
+  const bool one_tile = task.end - task.first == 1;
+  if constexpr (!kIsPaired<Weights>) {
+    if (task.end - task.first >= kManyTiles) return multiply_widened<Weights>(task);
+  }
+  if (!one_tile || tile_passes(rows) > 1) {
+    // A lone tile is bound by memory, and reads faster with a shorter prefetch distance.
+    const int bytes = one_tile ? kFloatChunkBytes / 2 : kFloatChunkBytes;
+    return multiply_chunks<Weights, Layout::kStriped>(task, bytes / Weights::kBlockBytes, in_place);
+  }
+  const uint8_t* weights = matrix.position(matrix.first_block(task.panel));
+  const float* x = (const float*)task.x(task.first);
+  float* acc = (float*)task.scratch;
+  float_microkernel<Weights, Layout::kStriped>(
+      rows,
+      {x, rows * kRowWords<Weights>, weights, matrix.inputs, acc, false, matrix.stream_stride,
+       matrix.stream_stride},
+      {weights + kPrefetchDistance, Weights::kBlockBytes});
+  task.finish(task.first, acc);
+}
+
+// How many blocks ahead BF12 exceptions are prefetched.
+constexpr int kExceptionDistance = 6;
+
+// With more rows, the accumulators leave too few registers to decode BF12 in.
+constexpr int kMaxDirectRows = kRegisters == 32 ? 10 : 4;
+
+// One tile times a BF12 panel. All passes over a block follow each other, so the streams are read
+// once.
+template <class Weights, int kRows>
+__attribute__((noinline)) void bf12_microkernel(const Matrix& matrix, int panel, const float* x,
+                                                float* tile_acc) {
+  constexpr int kVectors = std::max(2, tile_vectors(kRows, kRegisters - 8));
+  constexpr int kPasses = kPanelVectors / kVectors;
+  F32* const stored = reinterpret_cast<F32*>(tile_acc);
+  std::fill_n(stored, kRows * kPanelVectors, F32{});
+  F32 acc[kVectors / 2][kRows][2] = {};
+  const auto for_each_accumulator = [&](int first,
+                                        const auto& body) __attribute__((always_inline)) {
+    UNPAD_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      UNPAD_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        body(acc[v / 2][r][v % 2], stored[r * kPanelVectors + first + v]);
+    }
+  };
+  const auto save = [](F32& value, F32& memory) { memory = value; };
+  const int64_t end = matrix.first_block(panel + 1), last = matrix.first_block(matrix.panels()) - 1;
+  for (int64_t index = matrix.first_block(panel); index < end;
+       ++index, x += kRows * kRowWords<Weights>) {
+    Bf12Block(matrix, std::min(index + kExceptionDistance, last)).prefetch_rest();
+    const Bf12Block block(matrix, index);
+    for (int first = 0; first < kPanelVectors; first += kVectors) {
+      if constexpr (kPasses > 1) {
+        asm volatile("" : "+r"(first));  // prevents unrolling
+        for_each_accumulator(first, [](F32& value, F32& memory) { value = memory; });
+      }
+      UNPAD_NO_UNROLL
+      for (int quad = 0; quad < kQuads; ++quad) {
+        const uint8_t* ahead =
+            block.quad(quad) + kPrefetchDistance + first * (kBf12QuadBytes / kPanelVectors);
+        UNPAD_UNROLL
+        for (int at = 0; at < kBf12QuadBytes / kPasses; at += 64) __builtin_prefetch(ahead + at);
+        const auto add_quad = [&]<bool kException>() __attribute__((always_inline)) {
+          UNPAD_UNROLL
+          for (int second = 0; second < 2; ++second) {
+            UNPAD_UNROLL
+            for (int v = 0; v < kVectors; v += 2) {
+              U32 pairs[2];
+              block.pairs<kException>(quad, second, first + v, pairs);
+              Weights::add_pair(acc[v / 2], pairs, x, 2 * quad + second);
+            }
+          }
+        };
+        if (block.is_exception(quad)) [[unlikely]]
+          add_quad.template operator()<true>();
+        else
+          add_quad.template operator()<false>();
+      }
+      if constexpr (kPasses > 1) for_each_accumulator(first, save);
+    }
+  }
+  if constexpr (kPasses == 1) for_each_accumulator(0, save);
+}
+
+// Unpacks each chunk of a BF12 panel to the format of `Weights`, BF16 or F32.
+template <class Weights, Layout kLayout>
+void multiply_unpacked(const MatmulTask& task, int max_chunk_bytes) {
+  const Matrix& matrix = task.matrix;
+  const int blocks = Tiling(matrix.blocks(), max_chunk_bytes / Weights::kBlockBytes).size(0);
+  constexpr int kQuadSize = Weights::kBlockBytes / kQuads;
+  constexpr bool kStriped = kLayout == Layout::kStriped;
+  const Streams chunk{task.scratch + kAccumulatorBytes, blocks * Weights::kBlockBytes / kStreams};
+  const int64_t last = matrix.first_block(matrix.panels()) - 1;
+  multiply_chunks<Weights, kLayout>(task, blocks, [&](int64_t first, int count) {
+    for (int i = 0; i < count; ++i) {
+      Bf12Block(matrix, std::min(first + i + blocks, last)).prefetch_rest();
+      Bf12Block(matrix, first + i)
+          .unpack([&](unsigned pair, int vector, U32 pairs) __attribute__((always_inline)) {
+            uint8_t* quad = kStriped ? chunk.unit(i * kQuads + pair / 2, kQuadSize)
+                                     : chunk.data + (i * kQuads + pair / 2) * kQuadSize;
+            Weights::store_pairs(quad, pair % 2, vector, pairs);
+          });
+    }
+    return chunk;
+  });
+}
+
+// `Weights` multiplies BF16.
+template <class Weights>
+void bf12_macrokernel(const MatmulTask& task) {
+  const Matrix& matrix = task.matrix;
+  const int rows = task.tiling.size(task.first);
+  if (task.end - task.first == 1 && rows <= kMaxDirectRows) {
+    float* const acc = (float*)task.scratch;
+    with_constant<kMaxDirectRows>(rows, [&](auto count) {
+      bf12_microkernel<Weights, count()>(matrix, task.panel, (const float*)task.x(task.first), acc);
+    });
+    return task.finish(task.first, acc);
+  }
+  if (task.end - task.first < kManyTiles)
+    return multiply_unpacked<Weights, Layout::kStriped>(task, kFloatChunkBytes);
+  using Unpacked = std::conditional_t<kIsPaired<Weights>, Weights, F32Weights>;
+  multiply_unpacked<Unpacked, Layout::kUnpacked>(task, kMaxChunkBytes);
+}
+
+}  // namespace unpad::UNPAD_SIMD
