@@ -13,7 +13,7 @@ MAX_THREADS = 1024
 MAX_STEP_TOKENS = 65536
 MAX_GRAPHS = 4096
 MAX_CONTEXT = 1 << 24  # past this, float32 cannot tell positions apart
-DRAFT_METHODS = ("auto", "ngram", "mtp", "none")  # any other `draft` names a draft model
+DRAFT_METHODS = ("auto", "ngram", "mtp", "self", "none")  # any other `draft` names a draft model
 
 Source = str | os.PathLike[str]  # a hub id, a folder or a file
 Quant = Literal["q8_0", "q4_0", "Q8_0", "Q4_0"]
@@ -68,7 +68,9 @@ class EngineConfig:
     step_tokens: int = option(512, integer(1, MAX_STEP_TOKENS), "Most tokens in one step.")
     prefix_cache: bool = option(True, BOOLEAN, "Reuse the KV cache of prompts that start alike.")
     draft: Source | None = option(
-        "auto", _text("NAME", _draft), "Speculative decoding: auto, ngram, mtp, a model or none."
+        "auto",
+        _text("NAME", _draft),
+        "Speculative decoding: auto, ngram, mtp, self, a model or none.",
     )
     tensor_parallel: int = option(1, integer(1, 1024), "Devices to split the model over.")
     bucket_size: int = option(

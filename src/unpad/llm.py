@@ -59,7 +59,7 @@ class LLM:
         memory: The budget for weights and KV cache, in bytes or as "6GiB".
         step_tokens: The most tokens in one step.
         prefix_cache: Whether prompts that start alike share their KV cache across calls.
-        draft: Speculative decoding: "auto", "ngram", "mtp", a smaller model, or None.
+        draft: Speculative decoding: "auto", "ngram", "mtp", "self", a smaller model, or None.
         tensor_parallel: How many devices to split the model over.
         bucket_size: A CUDA graph's context is a multiple of this many tokens.
         max_graphs: The most CUDA graphs to keep; 0 uses none.

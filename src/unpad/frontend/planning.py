@@ -8,15 +8,16 @@ from unpad.checkpoint import Checkpoint
 from unpad.config import MAX_CONTEXT, EngineConfig
 from unpad.engine import Engine, Scheduler
 from unpad.engine.speculative.cost_model import CPU_KNEE, GPU_KNEE, DraftCostModel
+from unpad.engine.speculative.draft_graph import DraftGraphProposer
 from unpad.engine.speculative.draft_model import DraftLimits, DraftModelProposer
-from unpad.engine.speculative.mtp import MtpProposer
 from unpad.engine.speculative.proposer import Proposer
 from unpad.engine.speculative.speculator import REPLAY_ROWS, Speculator
 from unpad.errors import MemoryBudgetError, OptionError
 from unpad.frontend.devices import create_backend
 from unpad.frontend.draft_models import load_draft_model, load_with_mtp
 from unpad.graph import mtp, ops
-from unpad.models import Model
+from unpad.models import Model, self_draft
+from unpad.models.weights import QUANTISABLE
 from unpad.state import KVCacheManager, StateStore
 from unpad.state.budget import Budget, CacheSizer, divide_budget
 from unpad.state.pool import Pool
@@ -27,6 +28,7 @@ _INTERPRETER_BYTES = 49 << 20
 _BYTES_PER_VOCABULARY_ENTRY = 540
 # A draft model's prefill is spread over the model's steps, so that streams keep flowing.
 _DRAFT_STEP_TOKENS = 128
+_CACHE_KEPT = 0.75  # "auto" makes a 4-bit copy of the weights only if this share of the cache stays
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class EnginePlan:
     budget: Budget  # its plan covers a draft model too
     uses_ngrams: bool = False
     draft: DraftPlan | None = None
-    mtp_cost: float | None = None  # of a draft token from the MTP head, in steps of the model
+    draft_graph: str | None = None  # the model's own graph that proposes draft tokens
+    draft_graph_cost: float = 0  # of one draft token, in steps of the model
 
     @property
     def joint_sizer(self) -> CacheSizer:
@@ -66,17 +69,33 @@ def plan_engine(
     model: Model, config: EngineConfig, source: str = "", draft: Model | None = None
 ) -> EnginePlan:
     """`source` names the checkpoint, for other ranks to open."""
-    if not ("mtp" in model.graphs and config.draft == "auto"):
+    if config.draft == "self":
+        return _plan(_self_drafting(model, config), config, source, draft)
+    has_head = "mtp" in model.graphs
+    if config.draft != "auto" or not (
+        has_head or (not config.quant and self_draft.is_likely_to_pay(model))
+    ):
         return _plan(model, config, source, draft)
-    # The caller did not ask for the MTP head, so it must not shorten the context or fail to fit.
+    # The caller did not ask for a draft graph, so it must not shorten the context or fail to fit.
     plain = _plan(model.main_only(), config, source, None)
     if not plain.uses_ngrams:  # "auto" does not draft on this back end
         return plain
+    drafting = model if has_head else self_draft.with_self_draft(model)
     try:
-        plan = _plan(model, replace(config, context=plain.budget.plan.context), source, None)
+        plan = _plan(drafting, replace(config, context=plain.budget.plan.context), source, None)
     except MemoryBudgetError:
         return plain
-    return plan if plan.budget.replay_rows >= plain.budget.replay_rows else plain
+    crowds_cache = not has_head and plan.budget.plan.cache < _CACHE_KEPT * plain.budget.plan.cache
+    return plain if crowds_cache or plan.budget.replay_rows < plain.budget.replay_rows else plan
+
+
+def _self_drafting(model: Model, config: EngineConfig) -> Model:
+    if config.quant == "q4_0" or not self_draft.copied_parameters(model, QUANTISABLE):
+        raise OptionError(
+            'draft="self" drafts with a Q4_0 copy of the weights, so it needs float or Q8_0 '
+            'weights in rows of whole blocks of 32; use draft="auto"'
+        )
+    return self_draft.with_self_draft(model)
 
 
 def _plan(model: Model, config: EngineConfig, source: str, draft: Model | None) -> EnginePlan:
@@ -93,11 +112,17 @@ def _plan(model: Model, config: EngineConfig, source: str, draft: Model | None) 
         runtime += _INTERPRETER_BYTES + _BYTES_PER_VOCABULARY_ENTRY * model.vocab_size
     # "auto" drafts only where that changes no bit. On a GPU, drafts would also stop overlap.
     uses_ngrams = config.draft == "ngram" or (config.draft == "auto" and backend.batch_invariant)
-    replay_rows = REPLAY_ROWS if uses_ngrams or draft or config.draft == "mtp" else 0
+    replay_rows = REPLAY_ROWS if uses_ngrams or draft or len(model.graphs) > 1 else 0
     sizes = runtime, config.memory, context, min(model.context, MAX_CONTEXT), replay_rows
     if draft is None:
-        cost = mtp.relative_cost(model.graphs) if "mtp" in model.graphs else None
-        return EnginePlan(backend, sizer, divide_budget(sizer, *sizes), uses_ngrams, mtp_cost=cost)
+        plan = EnginePlan(backend, sizer, divide_budget(sizer, *sizes), uses_ngrams)
+        if "mtp" in model.graphs:
+            return replace(
+                plan, draft_graph="mtp", draft_graph_cost=mtp.relative_cost(model.graphs)
+            )
+        if "self" in model.graphs:
+            return replace(plan, draft_graph="self", draft_graph_cost=self_draft.RELATIVE_COST)
+        return plan
 
     rows = min(sizer.step_tokens, _DRAFT_STEP_TOKENS)
     own = replace(config, step_tokens=rows, tensor_parallel=1)
@@ -113,8 +138,8 @@ def _plan(model: Model, config: EngineConfig, source: str, draft: Model | None) 
     limits = DraftLimits(
         rows, min(budget.plan.context, draft.context), draft.vocab_size, model.vocab_size
     )
-    plan = DraftPlan(draft_backend, draft_units, limits)
-    return EnginePlan(backend, sizer, replace(budget, units=units), draft=plan)
+    draft_plan = DraftPlan(draft_backend, draft_units, limits)
+    return EnginePlan(backend, sizer, replace(budget, units=units), draft=draft_plan)
 
 
 def start_engine(plan: EnginePlan, *, prefix_cache: bool) -> Engine:
@@ -132,8 +157,9 @@ def start_engine(plan: EnginePlan, *, prefix_cache: bool) -> Engine:
             raise
         cost = draft.backend.footprint.weights / backend.footprint.weights
         proposer = DraftModelProposer(draft.backend, draft_cache, draft.limits, cost)
-    elif plan.mtp_cost is not None:
-        proposer = MtpProposer(backend, cache.store, plan.mtp_cost)
+    elif graph := plan.draft_graph:
+        recurrent = graph == "self" and cache.store.slots is not None
+        proposer = DraftGraphProposer(backend, cache, graph, plan.draft_graph_cost, recurrent)
     if not (plan.uses_ngrams or proposer):
         return Engine(backend, scheduler)
     costs = DraftCostModel(GPU_KNEE if backend.footprint.on_device else CPU_KNEE)

@@ -27,7 +27,7 @@ def with_tokenizer(model, edit=None):
 @pytest.mark.parametrize(
     ("draft", "reason"),
     [
-        ("ngarm", "not one of auto, ngram, mtp, none"),
+        ("ngarm", "not one of auto, ngram, mtp, self, none"),
         (True, "draft must be"),
         (4, "draft must be"),
         ("", "draft must be"),

@@ -122,8 +122,8 @@ def test_a_model_without_a_head_is_refused_with_the_reason():
 
 def test_auto_takes_the_head_unless_that_would_cost_context_or_exactness():
     peer = headed("qwen3_5")
-    assert plan(peer).mtp_cost and not plan(peer, draft="ngram").mtp_cost
-    assert not plan(peer, backend="torch", device="cpu").mtp_cost
+    assert plan(peer).draft_graph and not plan(peer, draft="ngram").draft_graph
+    assert not plan(peer, backend="torch", device="cpu").draft_graph
     tight = dict(kv_dtype="float32", memory=tight_memory(peer, 512, draft=None))
     assert plan(peer, **tight).budget.plan == plan(peer, **tight, draft="ngram").budget.plan
     with peer.llm(draft=None) as plain, eager(peer.llm(), 4) as llm:

@@ -40,7 +40,7 @@ class Proposal:
 
 
 class Proposer(Protocol):
-    """A draft model or an MTP head. Only the engine's thread calls it."""
+    """A draft model, or a draft graph of the model. Only the engine's thread calls it."""
 
     cost: float  # of one `propose` call, in steps of the model, until that is measured
 
