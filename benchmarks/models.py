@@ -3,10 +3,9 @@
 A GGUF file is named `<model>-<type>`, as in `135m-q8_0`. A new model is an entry in `MODELS`.
 """
 
-import json
 import shutil
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.workspace import BenchmarkError, Workspace, note, run
@@ -93,7 +92,7 @@ MOE = _COMMON | {
 
 MODELS = {
     "135m": Model(SMOLLM2, "bf16", Shape(576, 1536, 30, 9, 3)),
-    "1b": Model(SMOLLM2, "bf16", Shape(2048, 8192, 16, 32, 8), random_weights=True),
+    "1.7b": Model("HuggingFaceTB/SmolLM2-1.7B-Instruct", "bf16", Shape(2048, 8192, 24, 32, 32)),
     "hybrid": Model(
         SMOLLM2, "bf16", random_weights=True, config=HYBRID, converter_flags=("--no-mtp",)
     ),
@@ -141,10 +140,6 @@ def checkpoint_folder(workspace: Workspace, name: str) -> Path:
             shutil.copytree(_download(model.hub_id), partial, ignore=_weight_files)
             if model.config:
                 _write_initialised(model.config, partial)
-            elif model.random_weights and model.shape:
-                config = json.loads((partial / "config.json").read_text()) | asdict(model.shape)
-                (partial / "config.json").write_text(json.dumps(config, indent=2))
-                _write_random_llama(model.shape, partial / WEIGHTS)
             elif model.unused_suffix:
                 source = _download(model.hub_id, WEIGHTS) / WEIGHTS
                 _copy_without(model.unused_suffix, source, partial / WEIGHTS)
@@ -203,26 +198,3 @@ def _write_initialised(config: dict[str, object], folder: Path) -> None:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     model.to(torch.bfloat16).save_pretrained(folder)
-
-
-def _write_random_llama(shape: Shape, path: Path) -> None:
-    import ml_dtypes
-    import numpy as np
-    from safetensors.numpy import save_file
-
-    width = shape.hidden_size
-    matrices = {"embed_tokens": (shape.vocab_size, width)}
-    norms = ["norm"]
-    for layer in range(shape.num_hidden_layers):
-        matrices |= {f"layers.{layer}.{name}": size for name, size in shape.block_matrices.items()}
-        norms += [f"layers.{layer}.{at}_layernorm" for at in ("input", "post_attention")]
-
-    # Each matrix is a different window on one pool: drawing a billion numbers is slow.
-    rng = np.random.default_rng(0)
-    slack = 1 << 20
-    largest = max(rows * columns for rows, columns in matrices.values())
-    pool = (0.02 * rng.standard_normal(largest + slack, np.float32)).astype(ml_dtypes.bfloat16)
-    tensors = {name: np.ones(width, pool.dtype) for name in norms}
-    for name, (rows, columns) in matrices.items():
-        tensors[name] = pool[rng.integers(slack) :][: rows * columns].reshape(rows, columns)
-    save_file({f"model.{name}.weight": tensor for name, tensor in tensors.items()}, path)

@@ -75,7 +75,7 @@ def time_growth(global_every: int, setup: Setup) -> Iterator[Sampler]:
 
 
 WORKLOADS = [
-    race("decode-hybrid-q4_k_m", Decode("hybrid-q4_k_m", 32), Target("ratio", 1.3)),
+    race("decode-hybrid-q4_k_m", Decode("hybrid-q4_k_m", 32), Target("share", 0.85)),
     race("prompt-hybrid-q4_k_m", Prompt("hybrid-q4_k_m", 512), Target("ratio", 2)),
     race("decode-moe-q4_k_m", Decode("moe-q4_k_m", 64), Target("ratio", 1.3)),
     race("prompt-moe-q4_k_m", Prompt("moe-q4_k_m", 512), Target("ratio", 2)),

@@ -170,13 +170,19 @@ def _quoting(name: str, questions: Sequence[str]) -> Workload:
 
 WORKLOADS = [
     _verifying(SMALL, Target("ratio", 1.5, at_most=True)),
-    _verifying("1b-q8_0", Target("ratio", 1.5, at_most=True)),
+    _verifying("1.7b-q8_0", Target("ratio", 1.5, at_most=True)),
     _verifying("mamba-q8_0"),
     _verifying("hybrid-q4_k_m"),
     _quoting("edits", EDITS),
     _quoting("extraction", EXTRACTIONS),
     *_open_ended("ngram", _gguf(SMALL), "ngram"),
     *_open_ended("model", _gguf(GPT2), DISTILGPT2),
+    Answering(_gguf("1.7b-bf16"), mt_bench, 64, GREEDY, quant=None).against_plain(
+        "self", "self", Target("ratio", 1.5)
+    ),
+    Answering(_gguf("1.7b-bf16"), mt_bench, 64, GREEDY, quant=None).against_plain(
+        "model-135m-for-1.7b", _gguf("135m-q8_0"), Target("ratio", 1.5)
+    ),
     # distilgpt2 is too large to pay. This draft model reads a third of its model's bytes.
     Answering(_gguf("135m-bf16"), mt_bench, 64, GREEDY, quant=None).against_plain(
         "model-q4_0-for-bf16", _gguf("135m-q4_0"), NO_SLOWER

@@ -45,7 +45,7 @@ def peak_error(model: str, sequences: int, setup: Setup) -> Iterator[Sampler]:
 @contextmanager
 def compute(context: int, setup: Setup) -> Iterator[Sampler]:
     flags = "--step-tokens", 2048, "--context", context, "--memory", "64GiB"
-    yield Sampler(lambda: _plan(setup, "1b-q4_k_m", *flags)["compute"] / 2**20)
+    yield Sampler(lambda: _plan(setup, "1.7b-q4_k_m", *flags)["compute"] / 2**20)
 
 
 WORKLOADS = [
@@ -60,8 +60,8 @@ WORKLOADS = [
     )
     for name, unit, ours, bound in [
         ("peak-memory-135m-q8_0", "% off plan", partial(peak_error, "135m-q8_0", 6), 5),
-        ("peak-memory-1b-q4_k_m", "% off plan", partial(peak_error, "1b-q4_k_m", 1), 5),
-        ("compute-memory-1b-8k", "MiB", partial(compute, 8192), 128),
-        ("compute-memory-1b-128k", "MiB", partial(compute, 131072), 128),
+        ("peak-memory-1.7b-q4_k_m", "% off plan", partial(peak_error, "1.7b-q4_k_m", 1), 5),
+        ("compute-memory-1.7b-8k", "MiB", partial(compute, 8192), 128),
+        ("compute-memory-1.7b-128k", "MiB", partial(compute, 131072), 128),
     ]
 ]

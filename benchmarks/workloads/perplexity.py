@@ -83,5 +83,5 @@ WORKLOADS = [
         timed=False,
         needs_text=True,
     )
-    for model in ("135m-q8_0", "135m-q4_0", "gpt2-q8_0", "gpt2-q4_k_m")
+    for model in ("135m-q8_0", "135m-q4_0", "1.7b-q8_0", "1.7b-q4_k_m", "gpt2-q8_0", "gpt2-q4_k_m")
 ]

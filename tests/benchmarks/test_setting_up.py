@@ -25,8 +25,8 @@ def test_rows_without_logits_need_only_keys_and_values_from_the_last_block():
 
 def test_workloads_have_unique_names_and_are_chosen_by_pattern():
     assert len({workload.name for workload in WORKLOADS}) == len(WORKLOADS)
-    chosen = select(["decode-1b-q?_0", "decode-1b-q4_0"])
-    assert [workload.name for workload in chosen] == ["decode-1b-q8_0", "decode-1b-q4_0"]
+    chosen = select(["decode-1.7b-q?_0", "decode-1.7b-q4_0"])
+    assert [workload.name for workload in chosen] == ["decode-1.7b-q8_0", "decode-1.7b-q4_0"]
 
 
 @pytest.mark.parametrize(
