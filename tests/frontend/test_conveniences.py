@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Literal
 
 import jsonschema
@@ -64,6 +64,16 @@ def test_parsed_is_the_pydantic_object_or_the_json(llm):
     assert llm.chat("Hi").parsed is None
 
 
+def test_a_result_can_be_copied_and_pickled_whatever_its_schema(llm):
+    class Local(Light):
+        pass
+
+    result = llm.chat("Hi", json_schema=Local)
+    assert isinstance(replace(result).parsed, Local)
+    restored = pickle.loads(pickle.dumps(result))
+    assert (restored, restored.parsed) == (result, json.loads(result.text))
+
+
 def test_an_answer_that_cannot_be_parsed_says_why(llm):
     class Never(Light):
         @pydantic.field_validator("on")
@@ -81,6 +91,11 @@ def test_a_function_is_a_tool(llm):
     [call] = result.tool_calls
     assert call["function"]["name"] == "weather"
     assert json.loads(call["function"]["arguments"])["city"] in ("Oslo", "Rome")
+
+
+def test_one_function_outside_a_list_is_refused_as_such(llm):
+    with pytest.raises(unpad.UnpadError, match="tools must be a list"):
+        llm.chat("Hi", tools=weather)
 
 
 def test_a_function_is_described_as_transformers_describes_it():

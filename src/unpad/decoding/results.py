@@ -1,6 +1,7 @@
 """What requests return."""
 
 import json
+import pickle
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
@@ -63,7 +64,14 @@ class Result:
     json_schema: InitVar[object] = None
 
     def __post_init__(self, json_schema: object) -> None:
-        object.__setattr__(self, "_json_schema", json_schema)
+        object.__setattr__(self, "json_schema", json_schema)
+
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            pickle.dumps(vars(self).get("json_schema"))
+        except (pickle.PicklingError, AttributeError, TypeError):  # such as a local class
+            return vars(self) | {"json_schema": {}}  # the copy's `parsed` is the JSON value
+        return vars(self)
 
     @property
     def text(self) -> str:
@@ -86,7 +94,7 @@ class Result:
     def parsed(self) -> Any:
         """The answer to `json_schema=`: an instance if that was a pydantic class, or else the JSON
         value. None without a schema, or if the model called a tool instead."""
-        schema = vars(self).get("_json_schema")
+        schema = vars(self).get("json_schema")
         if schema is None or (self.tool_calls and not self.text):
             return None
         try:

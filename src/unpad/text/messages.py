@@ -39,8 +39,8 @@ def checked_messages(messages: object) -> list[dict[str, Any]]:
 def checked_tools(tools: object) -> list[dict[str, Any]] | None:
     if tools is None:
         return None
-    copy = to_json_data(tools, "tools")
-    if not isinstance(copy, list | tuple) or not all(isinstance(tool, dict) for tool in copy):
+    copy = to_json_data(tools, "tools") if isinstance(tools, list | tuple) else None
+    if copy is None or not all(isinstance(tool, dict) for tool in copy):
         raise PromptError(f"tools must be a list of JSON schemas, not {tools!r:.60}")
     return list(copy)
 
