@@ -190,4 +190,7 @@ def test_parameters_can_be_freed_after_a_call():
 
 
 def test_the_scans_keep_their_released_names():
-    assert (packed.head_scan, packed.delta_scan) == (packed.mamba2_scan, packed.gated_delta_rule)
+    for old, new in (("head_scan", "mamba2_scan"), ("delta_scan", "gated_delta_rule")):
+        assert getattr(packed, old) is getattr(packed, new)
+        for suffix in ("", "_backward"):
+            assert getattr(packed.ops, old + suffix) is getattr(packed.ops, new + suffix)

@@ -135,3 +135,6 @@ mamba2_scan, mamba2_scan_backward = _define("mamba2_scan", "Tensor? dfinal, ")
 gated_delta_rule, gated_delta_rule_backward = _define("gated_delta_rule", "Tensor? dfinal, ")
 gated_norm, gated_norm_backward = _define("gated_norm")
 attention, attention_backward = _define("attention", "Tensor y, Tensor log_sums, ")
+# The released names, under which a device may register its kernels.
+head_scan, head_scan_backward = mamba2_scan, mamba2_scan_backward
+delta_scan, delta_scan_backward = gated_delta_rule, gated_delta_rule_backward
