@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from unpad.errors import OptionError
-from unpad.options import BOOLEAN, Kind, check_options, choice, integer, one_of, option, show
+from unpad.options import BOOLEAN, check_options, choice, integer, one_of, option, show, text
 from unpad.sizes import parse_bytes
 
 MAX_THREADS = 1024
@@ -39,19 +39,15 @@ def _draft(name: str, value: Any) -> Any:
     return None if value == "none" else value
 
 
-def _text(metavar: str, check: Any = lambda name, value: value) -> Kind:
-    return Kind(check, {"type": "string"}, str, metavar)
-
-
 @dataclass(frozen=True)
 class EngineConfig:
     quant: str | None = option(
-        None, _text("TYPE", _quant), "Quantise at load: q8_0 or q4_0. Default: as stored."
+        None, text("TYPE", _quant), "Quantise at load: q8_0 or q4_0. Default: as stored."
     )
     kv_dtype: str = option(
         "float16", choice(*get_args(KVDtype)), "Type of the KV cache: float16, float32 or q8_0."
     )
-    device: str = option("auto", _text("NAME", _device), "auto, cpu, cuda or cuda:N.")
+    device: str = option("auto", text("NAME", _device), "auto, cpu, cuda or cuda:N.")
     backend: str = option("auto", choice(*get_args(BackendName)), "auto, native or torch.")
     dtype: str = option(
         "auto", choice(*get_args(Dtype)), "Type to compute in: auto, bfloat16, float16 or float32."
@@ -63,13 +59,13 @@ class EngineConfig:
         None, integer(1, MAX_CONTEXT), "Longest sequence. Default: the model's, if memory allows."
     )
     memory: int | None = option(
-        None, _text("SIZE", lambda name, size: parse_bytes(size)), "Budget, in bytes or as 6GiB."
+        None, text("SIZE", lambda name, size: parse_bytes(size)), "Budget, in bytes or as 6GiB."
     )
     step_tokens: int = option(512, integer(1, MAX_STEP_TOKENS), "Most tokens in one step.")
     prefix_cache: bool = option(True, BOOLEAN, "Reuse the KV cache of prompts that start alike.")
     draft: Source | None = option(
         "auto",
-        _text("NAME", _draft),
+        text("NAME", _draft),
         "Speculative decoding: auto, ngram, mtp, self, a model or none.",
     )
     tensor_parallel: int = option(1, integer(1, 1024), "Devices to split the model over.")
@@ -79,10 +75,10 @@ class EngineConfig:
     max_graphs: int = option(64, integer(0, MAX_GRAPHS), "Most CUDA graphs to keep; 0 uses none.")
     warm_up: bool = option(False, BOOLEAN, "Capture CUDA graphs at load, not when first needed.")
     tokenizer: Source | None = option(
-        None, _text("MODEL"), "Take the tokenizer from another checkpoint."
+        None, text("MODEL"), "Take the tokenizer from another checkpoint."
     )
     chat_template: str | None = option(
-        None, _text("TEMPLATE"), "Jinja source, or its file, in place of the model's chat template."
+        None, text("TEMPLATE"), "Jinja source, or its file, in place of the model's chat template."
     )
     random_weights: bool = option(
         False, BOOLEAN, "Run the model's shape on random weights, for timing."

@@ -31,11 +31,14 @@ def options_of(config_class: Any) -> dict[str, Option]:
     return {it.name: it.metadata["option"] for it in fields(config_class) if it.metadata}
 
 
-def check_options(config: Any) -> None:
-    """Checks and normalises a frozen dataclass's options. None passes if it is the default."""
+def check_options(config: Any, label: Callable[[str], str] = str) -> None:
+    """Checks and normalises a frozen dataclass's options. None passes if it is the default.
+
+    `label` gives an option's name in messages.
+    """
     for name, (kind, _) in options_of(config).items():
         if (value := getattr(config, name)) is not None or getattr(type(config), name) is not None:
-            object.__setattr__(config, name, kind.check(name, value))
+            object.__setattr__(config, name, kind.check(label(name), value))
 
 
 def integer(low: int, high: int | None = None) -> Kind:
@@ -50,6 +53,11 @@ def number(low: float, high: float) -> Kind:
 
 def choice(*allowed: str) -> Kind:
     return Kind(lambda name, value: one_of(name, value, allowed), {"enum": allowed}, str, "NAME")
+
+
+def text(metavar: str, check: Callable[[str, Any], Any] = lambda name, value: value) -> Kind:
+    """Without `check`, the code that uses the value checks it."""
+    return Kind(check, {"type": "string"}, str, metavar)
 
 
 def whole_number(name: str, value: Any, low: int, high: int | None = None) -> int:

@@ -1,4 +1,4 @@
-"""Output limited to a catalogue, and labels scored exactly."""
+"""Output limited to a list of choices, and labels scored exactly."""
 
 import random
 

@@ -43,7 +43,7 @@ def reasoner():
 @pytest.fixture
 def template(monkeypatch):
     def use(llm, source):
-        monkeypatch.setitem(llm.tokenizer._parts.templates, "default", source)
+        monkeypatch.setitem(llm.tokenizer._spec.templates, "default", source)
         monkeypatch.setattr(llm.tokenizer._chat, "_compiled", {})
 
     return use

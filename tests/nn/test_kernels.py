@@ -21,7 +21,7 @@ from tests.support.packed_cases import (
     SelectiveScan,
 )
 from unpad.errors import UnsupportedError
-from unpad.nn import cuda, ops
+from unpad.nn import ops
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if GPU else "cpu"
@@ -29,7 +29,7 @@ each_op = pytest.mark.parametrize("kind", CASES)
 
 # The interpreter is slow, so its tiles are small enough for a few tokens to fill several.
 SMALL_TILES = {
-    "conv": dict(CHUNK=4, CHANNELS=4),
+    "causal_conv": dict(CHUNK=4, CHANNELS=4),
     "selective_scan": dict(CHUNK=4, RUN=2, CHANNELS=4),
     "mamba2_scan": dict(CHUNK=16, BLOCK=16),
     "gated_delta_rule": dict(CHUNK=16, BLOCK=16),
@@ -91,7 +91,7 @@ def interpreted_without_a_gpu(monkeypatch):
         return patch_and_call(function, *arguments, **options)
 
     monkeypatch.setattr(InterpretedFunction, "__call__", call)
-    for name in cuda.MODULES:
+    for name in ops.SIGNATURES:
         for op in getattr(ops, name), getattr(ops, f"{name}_backward"):
             monkeypatch.setitem(op._backend_fns, "cpu", op._backend_fns["cuda"])
     for module, sizes in SMALL_TILES.items():
@@ -220,12 +220,12 @@ def test_a_batch_may_have_no_tokens(kind):
 
 @pytest.mark.parametrize("edges", [[-5, 99, 3], [2**31 - 1, -(2**31), 4]])
 def test_bad_offsets_never_reach_out_of_bounds(edges):
-    from unpad.nn.kernels import conv
+    from unpad.nn.kernels import causal_conv
 
     rows = torch.full((300, 4), torch.nan, device=DEVICE)
     x, y = rows[100:104].fill_(1), rows[200:204].fill_(0)
     offsets = torch.tensor(edges, dtype=torch.int32, device=DEVICE)
-    conv._run(x, torch.ones(4, 2, device=DEVICE), None, offsets, y, False, 1)
+    causal_conv._run(x, torch.ones(4, 2, device=DEVICE), None, offsets, y, False, 1)
     assert rows.isfinite().sum() == x.numel() + y.numel()
 
 

@@ -11,7 +11,7 @@ import torch
 from triton.runtime import JITFunction
 
 from tests.support.compile_kernels import compile_in_place_of_launching
-from unpad.nn.cuda import MODULES
+from unpad.nn.ops import SIGNATURES
 
 SMALL_TILES = {"CHUNK": 16, "BLOCK": 16, "RUN": 1}
 TOKENS = 80
@@ -23,8 +23,8 @@ def arguments_of(module):
 
     zeros, offsets, x = torch.zeros, torch.tensor([0, TOKENS], dtype=torch.int32), rows(256)
     return {
-        "conv": (x, zeros(256, 4), zeros(256), offsets, True),
-        "norm": (x, x, zeros(256), 128, 1e-5),
+        "causal_conv": (x, zeros(256, 4), zeros(256), offsets, True),
+        "gated_norm": (x, x, zeros(256), 128, 1e-5),
         "selective_scan": (
             x, x, zeros(256, 16), rows(16), rows(16), zeros(256), zeros(256), x, None, offsets,
             True, False,
@@ -44,12 +44,16 @@ def arguments_of(module):
 def main(names):
     compiled = compile_in_place_of_launching(every_variant=bool(names))
     missed = []
-    for name in names or MODULES.values():
+    for name in names or SIGNATURES:
         module, arguments = import_module(f"unpad.nn.kernels.{name}"), arguments_of(name)
         if not names:
             vars(module).update(SMALL_TILES)
         dy = arguments[0]
-        known = {"conv": (dy,), "norm": (dy,), "attention": (dy, dy, torch.zeros(TOKENS, 2))}
+        known = {
+            "causal_conv": (dy,),
+            "gated_norm": (dy,),
+            "attention": (dy, dy, torch.zeros(TOKENS, 2)),
+        }
         module.backward(*known.get(name, (dy, None)), *arguments)
         module.forward(*arguments)
         kernels = (x for x in vars(module).values() if isinstance(x, JITFunction))

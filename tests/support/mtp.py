@@ -91,7 +91,7 @@ class Headed(Tiny):
 
 @cache
 def headed(name):
-    """Every weight matters, and yet the head often guesses right: both lean on the last token."""
+    """Every weight matters, yet drafts are often right: model and head lean on the last token."""
     torch.manual_seed(1)
     model = copy.deepcopy(tiny(name).model)
     head, width = Head(model).eval(), model.config.hidden_size

@@ -14,7 +14,7 @@ from unpad.checkpoint import open_checkpoint
 from unpad.errors import DataError, OptionError, TemplateError
 from unpad.text import load_tokenizer
 from unpad.training import examples
-from unpad.training.batches import Batch, BatchSchedule, share_out
+from unpad.training.batches import Batch, BatchSchedule, split_between_ranks
 from unpad.training.config import TrainConfig
 from unpad.training.corpus import read_corpus
 from unpad.training.examples import Columns, ExampleTokenizer
@@ -233,7 +233,7 @@ def test_every_sequence_is_used_whole_once_an_epoch(lengths, processes, micro_ba
         assert sorted(used) == list(range(len(lengths)))
     for _, batch in steps:
         assert lengths[batch].sum() <= 64
-        shares = share_out(lengths, batch, processes, micro_batch_tokens)
+        shares = split_between_ranks(lengths, batch, processes, micro_batch_tokens)
         micro_batches = [part for share in shares for part in share]
         assert {len(share) for share in shares} == {len(micro_batches) // processes}
         assert sorted(index for part in micro_batches for index in part) == sorted(batch)

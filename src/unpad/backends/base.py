@@ -99,7 +99,7 @@ class Backend(Protocol):
     footprint: Footprint
     description: str  # one line
     batch_invariant: bool  # a row's logits are the same bits in any batch
-    overlaps: bool  # `launch` returns before the step has run, and takes `fed`
+    overlaps: bool  # `launch` returns before the step has run, and takes `overlapped`
     seconds: float  # spent running steps, so far
     padding_rows: int  # computed only to fill a CUDA graph's batch, so far
 
@@ -117,13 +117,13 @@ class Backend(Protocol):
         state: StateMap,
         params: Sequence[SampleParams],
         *,
-        fed: bool = False,
+        overlapped: bool = False,
     ) -> Callable[[], StepOutput]:
         """Starts a step of one of the model's graphs. Returns a function that waits for it.
 
         `state` has a page table for each cache group of the model, whichever graph uses it.
-        `params` has an entry for each output row, or none if the graph has no LM head. With `fed`,
-        the input tokens are those that the graph's previous step samples, not the batch's.
+        `params` has an entry for each output row, or none if the graph has no LM head. An
+        `overlapped` step takes its input tokens from the graph's previous step, not from the batch.
         """
 
     def replay(self, replays: Sequence[Replay]) -> None:

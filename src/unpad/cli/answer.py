@@ -35,46 +35,9 @@ def print_answer(
     on_text: Callable[[str], object] = lambda text: None,
 ) -> RunSummary:
     """`on_text` gets the best output as it is printed, so the caller keeps it after Ctrl-C."""
-    if as_json or max(options.get("num_beams", 1), options.get("num_return_sequences", 1)) > 1:
-        return _print_whole(llm, prompt, options, as_json, on_text)
-    return _print_stream(llm, prompt, options, on_text)
-
-
-def _print_stream(
-    llm: "LLM", prompt: str | Messages, options: dict[str, Any], on_text: Callable[[str], object]
-) -> RunSummary:
-    start = time.perf_counter()
-    arrivals: list[float] = []  # of each token
-    reasoning = False
-    try:
-        with closing(llm.stream(prompt, **options)) as pieces:
-            for piece in pieces:
-                if piece.index == 0:  # a checkpoint's defaults can ask for more outputs
-                    arrivals += [time.perf_counter()] * len(piece.token_ids)
-                    terminal.note_part(piece.reasoning + "\n" * (reasoning and bool(piece.text)))
-                    reasoning = (reasoning or bool(piece.reasoning)) and not piece.text
-                    on_text(piece.text)
-                    terminal.write(piece.text)
-    finally:
-        if arrivals:
-            terminal.write("\n")
-    assert piece.usage is not None
-    speed = f"{piece.usage.prompt_tokens} prompt tokens"
-    if arrivals:
-        speed += f", first token in {arrivals[0] - start:.2f} s; {len(arrivals)} new tokens"
-        if seconds := arrivals[-1] - arrivals[0]:
-            speed += f" at {(len(arrivals) - 1) / seconds:.1f} tokens/s"
-    length = piece.usage.prompt_tokens + len(arrivals)
-    return RunSummary(speed, piece.finish_reason == "length" and length >= llm.context)
-
-
-def _print_whole(
-    llm: "LLM",
-    prompt: str | Messages,
-    options: dict[str, Any],
-    as_json: bool,
-    on_text: Callable[[str], object],
-) -> RunSummary:
+    outputs = max(options.get("num_beams", 1), options.get("num_return_sequences", 1))
+    if outputs <= 1 and not as_json:
+        return _print_stream(llm, prompt, options, on_text)
     start = time.perf_counter()
     if isinstance(prompt, str):
         result = llm.generate(prompt, **options)
@@ -95,3 +58,32 @@ def _print_whole(
         result.finish_reason == "length"
         and usage.prompt_tokens + len(result.token_ids) >= llm.context,
     )
+
+
+def _print_stream(
+    llm: "LLM", prompt: str | Messages, options: dict[str, Any], on_text: Callable[[str], object]
+) -> RunSummary:
+    start = time.perf_counter()
+    arrivals: list[float] = []  # of each token
+    reasoning = False
+    try:
+        with closing(llm.stream(prompt, **options)) as pieces:
+            for piece in pieces:
+                if piece.index == 0:  # a checkpoint's defaults can ask for more outputs
+                    arrivals += [time.perf_counter()] * len(piece.token_ids)
+                    if note := piece.reasoning + "\n" * (reasoning and bool(piece.text)):
+                        terminal.note(note, end="")
+                    reasoning = (reasoning or bool(piece.reasoning)) and not piece.text
+                    on_text(piece.text)
+                    terminal.write(piece.text)
+    finally:
+        if arrivals:
+            terminal.write("\n")
+    assert piece.usage is not None
+    speed = f"{piece.usage.prompt_tokens} prompt tokens"
+    if arrivals:
+        speed += f", first token in {arrivals[0] - start:.2f} s; {len(arrivals)} new tokens"
+        if seconds := arrivals[-1] - arrivals[0]:
+            speed += f" at {(len(arrivals) - 1) / seconds:.1f} tokens/s"
+    length = piece.usage.prompt_tokens + len(arrivals)
+    return RunSummary(speed, piece.finish_reason == "length" and length >= llm.context)

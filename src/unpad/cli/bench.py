@@ -59,10 +59,8 @@ def bench(
 
     options = DEFAULT_OPTIONS | options
     new_tokens, iterations = options["max_new_tokens"], warmup + n_iterations
-    engine = {
-        "draft": None,
-        **engine,
-    }  # output after a random prompt repeats, which inflates drafts' gain
+    # Output after a random prompt repeats itself, which would inflate the gain from drafts.
+    engine = {"draft": None, **engine}
     if baseline:  # a fair baseline reserves only the context that the run needs
         if engine.get("backend") == "native":
             raise OptionError(
@@ -134,17 +132,12 @@ def _figures(
 
 
 def _print_table(medians: dict[str, float | None], samples: dict[str, list[float]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    numbers = (Column(name, justify="right") for name in ("Median", "Lowest", "Highest"))
-    table = Table("", *numbers, box=None, pad_edge=False)
+    table = [["", "Median", "Lowest", "Highest"]]
     for name, label in (ROWS | BASELINE_ROWS).items():
         if values := samples.get(name):
             digits = 1 if name.endswith("_per_second") else 3
             figures = (medians[name], min(values), max(values))
-            table.add_row(label, *(f"{figure:.{digits}f}" for figure in figures))
-    console = Console(color_system=None, width=100)
-    with console.capture() as capture:
-        console.print(table)
-    terminal.write(capture.get())
+            table.append([label, *(f"{figure:.{digits}f}" for figure in figures)])
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    for label, *cells in table:
+        terminal.write("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) + "\n")

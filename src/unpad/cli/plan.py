@@ -1,9 +1,12 @@
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unpad.cli import terminal
 from unpad.cli.flags import EngineFlags, Json, Model
 from unpad.cli.loading import show_warnings
+from unpad.config import EngineConfig
+from unpad.sizes import show_bytes
 
 if TYPE_CHECKING:
     from unpad.frontend.planning import EnginePlan
@@ -16,11 +19,9 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
 
     A model on the hub is not downloaded.
     """
-    from pathlib import Path
     from tempfile import TemporaryDirectory
 
     from unpad.checkpoint import open_checkpoint
-    from unpad.config import EngineConfig
     from unpad.frontend.planning import plan_checkpoint
 
     config = EngineConfig(**engine)
@@ -55,8 +56,6 @@ def _figures(planned: "EnginePlan") -> dict[str, int]:
 
 
 def _print_table(figures: dict[str, int], description: str, on_gpu: bool) -> None:
-    from unpad.sizes import show_bytes
-
     context, state = figures["context"], figures["recurrent_state"]
     parts = {
         "Weights": figures["weights"],

@@ -49,14 +49,8 @@ def write_json(value: object) -> None:
     write(json.dumps(json_data(value), ensure_ascii=not utf8 or sys.stdout.isatty()) + "\n")
 
 
-def note(message: str) -> None:
-    _tell(message, dim=True)
-
-
-def note_part(text: str) -> None:
-    """A note without a line end."""
-    if text:
-        _tell(text, end="", dim=True)
+def note(message: str, end: str = "\n") -> None:
+    _tell(message, end, dim=True)
 
 
 def warning(message: str) -> None:

@@ -15,8 +15,8 @@ from unpad.text.tool_calls import GEMMA_QUOTE, properties_of, referred_to, types
 
 # Given free white space, a weak model can spend all its tokens on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_MOST_REFERENCES = 256  # the compiler follows them by recursion, on a stack that it does not check
-_MOST_DEPTH = 32  # of a Gemma tool's schema, past which any value is allowed
+_MAX_REFERENCES = 256  # the compiler follows them by recursion, on a stack that it does not check
+_MAX_DEPTH = 32  # of a Gemma tool's schema, past which any value is allowed
 _NUMBER_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 # llguidance precomputes a mask for each slice of the vocabulary, holding the GIL and so pausing
 # every stream. One slice, for the inside of JSON strings, takes half the time of its default four.
@@ -103,16 +103,14 @@ def grammar_source(
     """The answer's grammar. With tools, a call may replace the answer, and must if required."""
     grammars = []
     if json_schema is not None:
-        grammars.append({"name": "answer", "json_schema": _laid_out(json.loads(json_schema))})
+        grammars.append({"name": "answer", "json_schema": _with_layout(json.loads(json_schema))})
     elif regex is not None:
         [grammar] = json.loads(llguidance.LLMatcher.grammar_from_regex(regex))["grammars"]
         grammars.append({**grammar, "name": "answer"})
     if tools:
         start = "calls" if tools.required else "@answer | calls"
-        calls: dict[str, Any] = {
-            "name": "reply",
-            "lark_grammar": f"start: {start}\n{_calls(tools, special)}",
-        }
+        rules = f"start: {start}\n{_calls(tools, special)}"
+        calls: dict[str, Any] = {"name": "reply", "lark_grammar": rules}
         grammars = [calls] if tools.required else [calls, *grammars]
     return json.dumps({"grammars": grammars})
 
@@ -191,7 +189,7 @@ class _GemmaValues:
         self._kept: list[Any] = []
 
     def rule(self, schema: Any, root: Mapping[str, Any], depth: int = 0) -> str:
-        if not isinstance(schema, Mapping) or depth > _MOST_DEPTH:
+        if not isinstance(schema, Mapping) or depth > _MAX_DEPTH:
             return "any"
         if id(schema) not in self._names:
             self._kept.append(schema)
@@ -252,13 +250,13 @@ def _required(schema: Mapping[str, Any]) -> list[Any]:
 
 def _json_rule(schema: Mapping[str, Any]) -> str:
     # Tools come from other people's programs, so keywords that cannot be enforced are ignored.
-    return "%json " + json.dumps(_laid_out(schema, lenient=True, coerce_one_of=True))
+    return "%json " + json.dumps(_with_layout(schema, lenient=True, coerce_one_of=True))
 
 
-def _laid_out(schema: Mapping[str, Any], **more: bool) -> dict[str, Any]:
-    if len(references := set(_references(schema))) > _MOST_REFERENCES:
+def _with_layout(schema: Mapping[str, Any], **more: bool) -> dict[str, Any]:
+    if len(references := set(_references(schema))) > _MAX_REFERENCES:
         raise OptionError(
-            f"the schema refers to {len(references)} definitions; the limit is {_MOST_REFERENCES}"
+            f"the schema refers to {len(references)} definitions; the limit is {_MAX_REFERENCES}"
         )
     own = schema.get("x-guidance")
     if isinstance(own, dict) and own.get("whitespace_flexible"):

@@ -20,9 +20,8 @@ class LabelScoring:
 
     def advance(self, samples: Sequence[SampleOutput]) -> list[Extension]:
         frontier, extensions = [], []
-        for parent, ((node, so_far), sample) in enumerate(
-            zip(self._frontier, samples, strict=True)
-        ):
+        for parent, sample in enumerate(samples):
+            node, so_far = self._frontier[parent]
             assert sample.candidates
             ids, scores = sample.candidates.ids.tolist(), sample.candidates.scores.tolist()
             for token, score in zip(ids, scores, strict=True):

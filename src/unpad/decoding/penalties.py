@@ -36,9 +36,8 @@ class Penalties:
     def __init__(self, prompt: Sequence[int], options: GenerationOptions) -> None:
         self._options = options
         self._prompt = indices(prompt)
-        self._in_prompt = np.zeros(
-            self._prompt.max(initial=0) + 2, bool
-        )  # ends in False, for larger ids
+        # The extra last entry is False, and larger ids are clipped to it.
+        self._in_prompt = np.zeros(self._prompt.max(initial=0) + 2, bool)
         self._in_prompt[self._prompt] = True
         self._distinct = np.flatnonzero(self._in_prompt).astype(np.int32)
 

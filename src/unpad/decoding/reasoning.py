@@ -20,7 +20,6 @@ class ReasoningTokens:
     def __init__(
         self, reasoning: Reasoning, tokenizer: Tokenizer, size: int, end_ids: Sequence[int]
     ) -> None:
-        self.begun = reasoning.begun
         self.closing = reasoning.closing.encode()
         [self.opening] = tokenizer.encode_plain([reasoning.opening])
         silent = {t for t, text in tokenizer.special.items() if text not in reasoning.closing}
@@ -61,10 +60,6 @@ class AfterReasoning:
     def complete(self) -> bool:
         return self.stage == "answer" and self.answer.complete
 
-    @classmethod
-    def start(cls, tokens: ReasoningTokens, answer: Constraint) -> "AfterReasoning":
-        return cls(tokens, answer, "inside" if tokens.begun else "opening")
-
     def allowed(self) -> Indices | None:
         tokens = self.tokens
         if self.stage == "inside":
@@ -84,9 +79,8 @@ class AfterReasoning:
         if self.stage == "answer":
             return self._answering(token)
         if self.stage == "gap":
-            return (
-                self._gap(self.count - len(data)) if data[:1] == b"\n" else self._answering(token)
-            )
+            is_gap = data.startswith(b"\n")
+            return self._gap(self.count - len(data)) if is_gap else self._answering(token)
         if self.stage == "opening":
             if not self.count and self._begins_answer(token):
                 return self._answering(token)

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from unpad.backends.base import SampleOutput, SampleParams, TopK
-from unpad.decoding.output_processor import OutputProcessor, OutputState
+from unpad.backends.base import SampleOutput, SampleParams
+from unpad.decoding.output_processor import OutputProcessor
 from unpad.decoding.policy import Constraint, Extension
 from unpad.decoding.results import Output, Piece
 from unpad.errors import UnpadError
@@ -16,16 +15,9 @@ from unpad.errors import UnpadError
 class DraftOutput:
     """An output extended by draft tokens, with the sampler's parameters at each position."""
 
-    def __init__(
-        self,
-        processor: OutputProcessor,
-        output: OutputState,
-        index: int,
-        first: SampleParams,
-        append: Callable[..., bool],
-    ) -> None:
-        self._processor, self._index, self._append = processor, index, append
-        self._extended = output.for_draft()
+    def __init__(self, policy: "Sampling", index: int, first: SampleParams) -> None:
+        self._policy, self._processor, self._index = policy, policy._processor, index
+        self._extended = policy._outputs[index].for_draft()
         self._constraints: list[Constraint | None] = []
         self.tokens: list[int] = []
         self.params = [first]  # before each draft token, and after the last
@@ -57,9 +49,8 @@ class DraftOutput:
 
     def accept(self, position: int, sample: SampleOutput) -> bool:
         """Appends a draft token to the real output if it was sampled. True if that goes on."""
-        return sample.token == self.tokens[position] and self._append(
-            sample.token, sample.logprob, sample.top_logprobs, self._constraints[position]
-        )
+        agrees = sample.token == self.tokens[position]
+        return agrees and self._policy._append(self._index, sample, self._constraints[position])
 
 
 class Sampling:
@@ -94,30 +85,24 @@ class Sampling:
 
     def draft_room(self, sequence: int) -> int:
         """The longest useful draft. The output's last token needs no row."""
-        return (
-            self._processor.max_new_tokens
-            - len(self._outputs[self._active[sequence]].token_ids)
-            - 1
-        )
+        output = self._outputs[self._active[sequence]]
+        return self._processor.max_new_tokens - len(output.token_ids) - 1
 
     def start_draft(self, sequence: int, first: SampleParams) -> DraftOutput:
-        index = self._active[sequence]
-        append = partial(self._append, index)
-        return DraftOutput(self._processor, self._outputs[index], index, first, append)
+        return DraftOutput(self, self._active[sequence], first)
 
     def advance(self, samples: Sequence[SampleOutput]) -> list[Extension]:
         extensions, active = [], []
         for sequence, index in enumerate(self._active):
             parent = 0 if self._first_step else sequence
             sample = samples[parent]
-            token, logprob = sample.token, sample.logprob
-            if self._first_step and sample.candidates:
-                token = int(sample.candidates.ids[index])
-                if sample.candidate_logprobs is not None:
-                    logprob = float(sample.candidate_logprobs[index])
+            if self._first_step and sample.candidates:  # one independent draw for each output
+                logprobs = sample.candidate_logprobs
+                logprob = sample.logprob if logprobs is None else float(logprobs[index])
+                sample = replace(sample, token=int(sample.candidates.ids[index]), logprob=logprob)
             stopped = self._outputs[index].finish_reason  # by an accepted draft token
-            if not stopped and self._append(index, token, logprob, sample.top_logprobs):
-                extensions.append(Extension(parent, token))
+            if not stopped and self._append(index, sample):
+                extensions.append(Extension(parent, sample.token))
                 active.append(index)
         self._active, self._first_step = active, False
         return extensions
@@ -125,17 +110,10 @@ class Sampling:
     def outputs(self) -> list[Output]:
         return [self._processor.result(output) for output in self._outputs]
 
-    def _append(
-        self,
-        index: int,
-        token: int,
-        logprob: float | None,
-        top: TopK | None,
-        after: Constraint | None = None,
-    ) -> bool:
+    def _append(self, index: int, sample: SampleOutput, after: Constraint | None = None) -> bool:
         """True if the output goes on."""
-        output = self._outputs[index]
-        text = self._processor.append(output, token, logprob, top, after)
+        output, token = self._outputs[index], sample.token
+        text = self._processor.append(output, token, sample.logprob, sample.top_logprobs, after)
         if self._on_piece:
             logprobs = output.logprobs[-1:] or None, output.top_logprobs[-1:] or None
             self._on_piece(Piece(text, [token], index, output.finish_reason, None, *logprobs))

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -52,7 +52,9 @@ class Engine:
         self._scheduler = scheduler
         self._speculator = speculator
         self._process = os.getpid()
-        self._totals: Counter[str] = Counter()
+        counted = "steps", "tokens_computed", "logit_rows", "drafted", "accepted"
+        self._totals = dict.fromkeys(counted, 0)  # fields of Stats
+        self._wasted_rows = 0  # overlapped rows past a sequence's end
         self._in_flight: deque[PendingStep] = deque()
 
         # Reentrant: collecting a stream cancels its request, and that can happen inside any call.
@@ -106,16 +108,12 @@ class Engine:
         self._close_backends()
 
     def stats(self) -> Stats:
-        scheduler, totals = self._scheduler, self._totals
+        scheduler = self._scheduler
         return Stats(
-            steps=totals["steps"],
-            tokens_computed=totals["tokens"],
-            logit_rows=totals["logit_rows"],
+            **self._totals,
             cached_tokens=scheduler.cached_tokens,
-            drafted=totals["drafted"],
-            accepted=totals["accepted"],
             preemptions=scheduler.preemptions,
-            filler_rows=totals["wasted_rows"] + self._backend.padding_rows,
+            filler_rows=self._wasted_rows + self._backend.padding_rows,
             backend_seconds=self._backend.seconds,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals),
@@ -191,14 +189,14 @@ class Engine:
         # Drafting needs each step's tokens on the host, so it rules out overlap.
         overlaps = self._backend.overlaps and not speculator
         if overlaps and (chunks := scheduler.schedule_overlapped(self._in_flight[-1].chunks)):
-            self._launch(chunks, fed=True)
+            self._launch(chunks, overlapped=True)
         self._commit(self._in_flight.popleft())
 
-    def _launch(self, chunks: list[ScheduledChunk], *, fed: bool = False) -> None:
+    def _launch(self, chunks: list[ScheduledChunk], *, overlapped: bool = False) -> None:
         with self._lock:
             self._launching = chunks
             self._backend.interrupt(bool(self._closed) or self._all_cancelled(chunks))
-        wait = launch_step(self._backend, self._scheduler.store, chunks, fed=fed)
+        wait = launch_step(self._backend, self._scheduler.store, chunks, overlapped=overlapped)
         self._launching = []
         self._in_flight.append(PendingStep(chunks, wait))
 
@@ -210,12 +208,12 @@ class Engine:
             return
         live = [pair for pair in zip(step.chunks, outputs, strict=True) if pair[0].is_live]
         totals["steps"] += bool(live)
-        totals["wasted_rows"] += len(step.chunks) - len(live)
+        self._wasted_rows += len(step.chunks) - len(live)
         errors: dict[RequestState, Exception] = {}
         if self._speculator:
             live, errors = verify(live, self._backend)
         for chunk, samples in live:
-            totals["tokens"] += len(chunk.tokens)
+            totals["tokens_computed"] += len(chunk.tokens)
             totals["logit_rows"] += len(chunk.params)
             if chunk.draft:
                 totals["drafted"] += chunk.draft_tokens

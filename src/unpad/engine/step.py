@@ -37,7 +37,7 @@ def launch_step(
     chunks: Sequence[Chunk],
     graph: str = "main",
     *,
-    fed: bool = False,
+    overlapped: bool = False,
 ) -> Wait:
     output_rows: list[int] = []
     replay_rows: list[int] = []
@@ -51,7 +51,7 @@ def launch_step(
         replay_rows += range(stop - 1 - chunk.draft_tokens, stop - 1)
     batch = RaggedBatch.of([it.tokens for it in chunks], [it.start for it in chunks], output_rows)
     state = store.map([it.state for it in chunks], replay_rows)
-    wait = backend.launch(graph, batch, state, params, fed=fed)
+    wait = backend.launch(graph, batch, state, params, overlapped=overlapped)
 
     def samples_by_chunk() -> list[list[SampleOutput]] | None:
         samples = iter((output := wait()).samples)

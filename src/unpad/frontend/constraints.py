@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from unpad.decoding.choice_trie import ChoiceTrie
 from unpad.decoding.options import GenerationOptions
 from unpad.decoding.policy import Constraint
+from unpad.decoding.reasoning import AfterReasoning, ReasoningTokens
 from unpad.errors import OptionError
 from unpad.frontend.prompts import InputProcessor
-from unpad.text.replies import Reasoning, ReplyFormat, Tools
+from unpad.text.replies import ReplyFormat, Tools
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # llguidance is imported only when a request needs a grammar
     from unpad.decoding.grammar import Vocabulary
-    from unpad.decoding.reasoning import ReasoningTokens
 
 _CACHED = 16
 
@@ -25,7 +25,7 @@ class Constraints:
         self._vocabulary: Vocabulary | None = None
         self._compiled = lru_cache(_CACHED)(self._compile)
         self.choice_trie = lru_cache(_CACHED // 2)(self._build_trie)
-        self._reasoning_tokens = lru_cache(_CACHED)(self._read_reasoning_tokens)
+        self._reasoning_tokens = lru_cache(_CACHED)(ReasoningTokens)
 
     def grammar(self, options: GenerationOptions, tools: Tools | None = None) -> Constraint:
         from unpad.decoding.grammar import grammar_source
@@ -44,11 +44,9 @@ class Constraints:
             answer = self.grammar(options, reply.tools)
         if answer is None or reply.reasoning is None:
             return answer
-        from unpad.decoding.reasoning import AfterReasoning
-
-        return AfterReasoning.start(
-            self._reasoning_tokens(reply.reasoning, options.end_ids), answer
-        )
+        tokenizer, vocab_size = self._inputs.need_tokenizer("chat"), self._inputs.vocab_size
+        tokens = self._reasoning_tokens(reply.reasoning, tokenizer, vocab_size, options.end_ids)
+        return AfterReasoning(tokens, answer, "inside" if reply.reasoning.begun else "opening")
 
     def _build_trie(self, choices: tuple[str, ...], end_ids: tuple[int, ...]) -> ChoiceTrie:
         tokenizer = self._inputs.need_tokenizer("a list of choices")
@@ -67,11 +65,3 @@ class Constraints:
         from unpad.decoding.grammar import compile_grammar
 
         return compile_grammar(source, self._grammar_vocabulary(), end_ids)
-
-    def _read_reasoning_tokens(
-        self, reasoning: Reasoning, end_ids: tuple[int, ...]
-    ) -> "ReasoningTokens":
-        from unpad.decoding.reasoning import ReasoningTokens
-
-        tokenizer = self._inputs.need_tokenizer("chat")
-        return ReasoningTokens(reasoning, tokenizer, self._inputs.vocab_size, end_ids)

@@ -62,10 +62,8 @@ class EventQueue(Generic[E]):
             self._require_same_process()
             left = _SIGNAL_SECONDS if timeout is None else timeout - (time.monotonic() - start)
             with suppress(queue.Empty):
-                return [
-                    self._events.get(timeout=min(max(left, 0), _SIGNAL_SECONDS)),
-                    *self._drain(),
-                ]
+                first = self._events.get(timeout=min(max(left, 0), _SIGNAL_SECONDS))
+                return [first, *self._drain()]
             if left < _SIGNAL_SECONDS:
                 return []
 

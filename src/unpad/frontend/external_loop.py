@@ -10,13 +10,27 @@ from dataclasses import dataclass
 import numpy as np
 
 from unpad.arrays import Floats
-from unpad.decoding.external import ExternalPolicy
+from unpad.backends.base import SampleOutput, SampleParams
 from unpad.decoding.policy import Extension
+from unpad.decoding.prompt_scorer import KEEP_LOGITS
 from unpad.engine import EngineRequest
 from unpad.frontend.client import Client
 from unpad.frontend.handle import Handle
 from unpad.frontend.prompts import TokenizedPrompt
 from unpad.frontend.request import Request
+
+
+class ExternalPolicy:
+    """Keeps each step's logits, and chooses no token."""
+
+    logits: list[Floats]
+
+    def params(self, sequence: int) -> SampleParams:
+        return KEEP_LOGITS
+
+    def advance(self, samples: Sequence[SampleOutput]) -> list[Extension]:
+        self.logits = [sample.logits for sample in samples if sample.logits is not None]
+        return []
 
 
 @dataclass(frozen=True)

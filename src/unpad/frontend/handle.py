@@ -73,10 +73,10 @@ class Handle(Generic[T]):
 
     def events(self, timeout: float | None = None) -> list[Event[T]]:
         """Waits for events, and returns all that have come; none if the timeout passes first."""
-        return self._note(self._listener.queue.take(timeout))
+        return self._track(self._listener.queue.take(timeout))
 
     async def aevents(self, timeout: float | None = None) -> list[Event[T]]:
-        return self._note(await self._listener.queue.atake(timeout))
+        return self._track(await self._listener.queue.atake(timeout))
 
     def results(self) -> list[T]:
         """Waits for every pending request. Raises as soon as one fails."""
@@ -99,7 +99,8 @@ class Handle(Generic[T]):
                 raise for_prompt(end.outcome.error, end.index, self._count)
         return ends
 
-    def _note(self, events: list[Event[T]]) -> list[Event[T]]:
+    def _track(self, events: list[Event[T]]) -> list[Event[T]]:
+        """Drops the events of cancelled requests, and records which requests have ended."""
         events = [event for event in events if event.index in self.pending]
         for event in events:
             if isinstance(event, End):

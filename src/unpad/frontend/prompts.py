@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 from unpad.errors import ContextLengthError, OptionError, PromptError, TemplateError
 from unpad.frontend.tool_functions import describe_function
@@ -18,7 +18,7 @@ Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 
 # No token is this long, so a longer text per token of context is refused without tokenizing it.
-_MOST_CHARACTERS_PER_TOKEN = 256
+_MAX_CHARACTERS_PER_TOKEN = 256
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,6 @@ class TokenizedPrompt:
     # The ends of the last user message and of the last message. A later turn may diverge there.
     turn_ends: tuple[int, ...] = ()
     reply: ReplyFormat | None = None  # if the reply may hold reasoning or tool calls
-
-
-class Rendered(NamedTuple):
-    text: str
-    messages: Any  # as the template saw them
-    reply: ReplyFormat | None
 
 
 class ChatKwargs(TypedDict, total=False):
@@ -135,7 +129,8 @@ class InputProcessor:
             )
         return TokenizedPrompt(self._checked(prompt))
 
-    def render(self, chat: Chat) -> Rendered:
+    def render(self, chat: Chat) -> tuple[str, Any, ReplyFormat | None]:
+        """The prompt, the messages as the template saw them, and how to parse the reply."""
         messages, settings = chat.messages, chat.settings
         tokenizer, arguments = self.need_tokenizer("chat"), settings.template_arguments()
         template = tokenizer.template_for(tools=arguments["tools"] is not None)
@@ -145,9 +140,7 @@ class InputProcessor:
         messages = with_tools(messages, arguments["tools"], template)
         text = tokenizer.render_chat(messages, **arguments)
         reasoning = Reasoning.after(text, template)
-        return Rendered(
-            text, messages, ReplyFormat(reasoning, tools) if reasoning or tools else None
-        )
+        return text, messages, ReplyFormat(reasoning, tools) if reasoning or tools else None
 
     def _tokenize_chat(self, chat: Chat) -> TokenizedPrompt:
         tokenizer, arguments = self.need_tokenizer("chat"), chat.settings.template_arguments()
@@ -166,7 +159,7 @@ class InputProcessor:
         return TokenizedPrompt(ids, tuple(ends), reply)
 
     def _encode(self, text: str, special_tokens: bool = False) -> list[int]:
-        if len(text) > self.context * _MOST_CHARACTERS_PER_TOKEN:
+        if len(text) > self.context * _MAX_CHARACTERS_PER_TOKEN:
             raise ContextLengthError(
                 f"the prompt has {len(text):,} characters, far more than the context of "
                 f"{self.context} tokens can hold"

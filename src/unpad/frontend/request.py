@@ -17,7 +17,7 @@ class Request(Generic[T_co]):
     """Submit it once."""
 
     prompt: TokenizedPrompt
-    spec: EngineRequest | None  # None if the result needs no step of the model
+    spec: EngineRequest | None  # what the engine runs; None if the result needs no step
     result: Callable[[Outcome], T_co]
     pieces: deque[Piece] | None = None  # if it streams: the policy appends, and the handle takes
 

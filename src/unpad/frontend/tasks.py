@@ -10,12 +10,11 @@ import numpy as np
 
 from unpad.arrays import Floats
 from unpad.decoding.beams import BeamSearch
-from unpad.decoding.external import KEEP_LOGITS
 from unpad.decoding.labels import LabelScoring
 from unpad.decoding.options import MAX_WIDTH, GenerationOptions, resolve_options
 from unpad.decoding.output_processor import OutputProcessor
 from unpad.decoding.policy import Constraint
-from unpad.decoding.prompt_scorer import PromptScorer
+from unpad.decoding.prompt_scorer import KEEP_LOGITS, PromptScorer
 from unpad.decoding.results import Classification, Piece, Result, Usage
 from unpad.decoding.sampling import Sampling
 from unpad.engine import EngineRequest, Outcome
@@ -99,7 +98,7 @@ class Classify:
         if not 1 <= len(listed) <= MAX_WIDTH:
             raise OptionError(
                 f"classify takes 1 to {MAX_WIDTH} labels, not {len(listed)}; "
-                "for a larger catalogue, use choices= with beams"
+                "for more, use choices= with beams"
             )
         if len(set(listed)) < len(listed):
             raise OptionError(f"the label {max(listed, key=listed.count)!r} is listed twice")

@@ -215,9 +215,8 @@ class _Sharder:
                 return conv, wanted, [wanted]
             case ops.SelectiveScan():
                 a_log, skip = (self._vector(w, wanted) for w in (op.a_log, op.skip))
-                scan = replace(
-                    op, a_log=a_log, skip=skip, state=RecurrentState(op.state.name, a_log.shape)
-                )
+                state = RecurrentState(op.state.name, a_log.shape)
+                scan = ops.SelectiveScan(a_log, skip, state)
                 return scan, wanted, [wanted, wanted, *whole[2:]]
             case ops.Mamba2Scan():
                 return self._mamba2_scan(op, wanted)
@@ -267,10 +266,8 @@ class _Sharder:
         rows = (np.arange(2 * count)[:, None] * hidden + ours).ravel()
         gate_up = replace(op.gate_up, shape=(count, 2 * len(ours), width))
         down = replace(op.down, shape=(count, width, len(ours)))
-        self._parts[gate_up], self._parts[down] = (
-            WeightShard(op.gate_up, rows),
-            WeightShard(op.down, None, ours),
-        )
+        self._parts[gate_up] = WeightShard(op.gate_up, rows)
+        self._parts[down] = WeightShard(op.down, None, ours)
         return replace(op, gate_up=gate_up, down=down)
 
     def _matrix(self, whole: Weight, rows: Index | None, columns: Index | None = None) -> Weight:

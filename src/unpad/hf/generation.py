@@ -1,5 +1,6 @@
 """transformers' `generate`, run inside the engine unless an option needs transformers' loop."""
 
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,9 +33,9 @@ def generate(llm: LLM, ids: Any, mask: Any, arguments: GenerateArguments) -> Any
     # Only transformers' loop has beam indices, and a token for every row at every step.
     several = len(rows) * task.options.width > 1
     if arguments.stepwise or (beams and as_dict) or (streamer is not None and several):
-        return _step_by_step(llm, prompts, arguments, options, task)
+        return _step_by_step(prompts, arguments, options, task)
     if streamer is None:
-        outputs = _in_engine(llm, rows, task)
+        outputs = _in_engine(rows, task)
     else:
         outputs = [_streamed(llm, prompts, streamer, {**options, "seed": _seed(task)})]
     ends = arguments.token_ids("eos_token_id")
@@ -45,9 +46,7 @@ def generate(llm: LLM, ids: Any, mask: Any, arguments: GenerateArguments) -> Any
 
 
 def _prompts(ids: Any, mask: Any, arguments: GenerateArguments) -> PaddedBatch:
-    prompts = PaddedBatch.of(
-        torch.zeros((1, 0)) if ids is None else ids, None if ids is None else mask
-    )
+    prompts = PaddedBatch.of(torch.zeros(1, 0), None) if ids is None else PaddedBatch.of(ids, mask)
     if not prompts.width:
         if not (start := arguments.token_ids("bos_token_id")):
             raise PromptError("there is no prompt, and no bos_token_id to start from")
@@ -71,9 +70,9 @@ class _SeededByTorch:
         return replace(self.task, options=options).request(prompt)
 
 
-def _in_engine(llm: LLM, rows: list[list[int]], task: Generate) -> list[list[int]]:
+def _in_engine(rows: list[list[int]], task: Generate) -> list[list[int]]:
     outputs: list[list[int]] = []
-    for result in llm._client.run(llm._client.prepare_all(rows, _SeededByTorch(task))):
+    for result in task.client.run(task.client.prepare_all(rows, _SeededByTorch(task))):
         outputs += [output.token_ids for output in result.outputs]
         # Fewer beams finish than were asked for if the options ban all the others.
         outputs += [[]] * (task.options.num_return_sequences - len(result.outputs))
@@ -81,30 +80,23 @@ def _in_engine(llm: LLM, rows: list[list[int]], task: Generate) -> list[list[int
 
 
 def _streamed(llm: LLM, prompts: PaddedBatch, streamer: Any, options: dict[str, Any]) -> list[int]:
-    pieces = llm.stream(prompts.rows()[0], **options)
     tokens: list[int] = []
-    try:
+    with closing(llm.stream(prompts.rows()[0], **options)) as pieces:
         streamer.put(prompts.ids.cpu())
         for piece in pieces:
             for token in piece.token_ids:
                 tokens.append(token)
                 streamer.put(torch.tensor([token]))
-    finally:
-        pieces.close()
     streamer.end()
     return tokens
 
 
 def _step_by_step(
-    llm: LLM,
-    prompts: PaddedBatch,
-    arguments: GenerateArguments,
-    options: dict[str, Any],
-    task: Generate,
+    prompts: PaddedBatch, arguments: GenerateArguments, options: dict[str, Any], task: Generate
 ) -> Any:
     from unpad.hf.logits_model import LogitsModel  # takes seconds to import
 
-    client, width = llm._client, task.options.width
+    client, width = task.client, task.options.width
     requests = client.prepare_all(
         prompts.rows(), StepByStep(client, options["max_new_tokens"], width)
     )
@@ -118,7 +110,7 @@ def _step_by_step(
         "eos_token_id": options["eos_token_id"] or None,
         "pad_token_id": next(iter(pads + options["eos_token_id"]), None),
     }
+    given = {name: value for name, value in given.items() if value is not None}
     with client.submit(requests) as handle:
-        return LogitsModel(llm.vocab_size, ExternalLoop(handle, width), width).continue_rows(
-            prompts, {name: value for name, value in given.items() if value is not None}
-        )
+        model = LogitsModel(client.inputs.vocab_size, ExternalLoop(handle, width), width)
+        return model.continue_rows(prompts, given)

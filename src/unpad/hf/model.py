@@ -9,7 +9,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from unpad.checkpoint import Checkpoint, open_checkpoint
+from unpad.checkpoint import open_checkpoint
 from unpad.checkpoint.files import read_json
 from unpad.errors import CheckpointError, OptionError, PromptError, UnsupportedError
 from unpad.hf import generation
@@ -79,9 +79,7 @@ class AutoModelForCausalLM(torch.nn.Module):
         arguments = _llm_arguments(arguments)
         llm = LLM(pretrained_model_name_or_path, **arguments)
         try:
-            config, defaults = _configs(
-                open_checkpoint(pretrained_model_name_or_path, weights=False)
-            )
+            config, defaults = _configs(pretrained_model_name_or_path)
         except BaseException:
             llm.close()
             raise
@@ -208,7 +206,8 @@ def _llm_arguments(given: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _configs(checkpoint: Checkpoint) -> tuple[PreTrainedConfig, GenerationConfig]:
+def _configs(source: str | os.PathLike[str]) -> tuple[PreTrainedConfig, GenerationConfig]:
+    checkpoint = open_checkpoint(source, weights=False)
     gguf = checkpoint.format == "gguf"
     values = dict(load_model(checkpoint).config if gguf else checkpoint.config)
     saved = checkpoint.path / "generation_config.json"

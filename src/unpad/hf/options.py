@@ -68,9 +68,8 @@ class GenerateArguments:
             raise OptionError(
                 f"generation_config must be a GenerationConfig, not {type(of_call).__name__}"
             )
-        names = {
-            name for name in vars(GenerationConfig.from_dict({})) if not name.startswith("_")
-        } - _TUNING
+        fields = vars(GenerationConfig.from_dict({})).keys()
+        names = [name for name in fields - _TUNING if not name.startswith("_")]
         values: dict[str, Any] = {"top_k": _DEFAULT_TOP_K}
         for config in (of_model, of_call):
             given = ((name, getattr(config, name, None)) for name in names)

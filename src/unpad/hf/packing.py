@@ -6,7 +6,7 @@ hooked because PEFT calls it directly.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unpad.errors import OptionError, UnsupportedError
-from unpad.hf.families import FAMILIES, Mix, Project
+from unpad.hf.families import FAMILIES, Family
 from unpad.nn import to_cu_seqlens
 from unpad.nn.mixers import State
 from unpad.nn.packed import attention
@@ -63,31 +63,27 @@ def enable_packing(model: Model) -> Model:
     config, family = getattr(config, "text_config", config), FAMILIES[kind]
     if (activation := getattr(config, "hidden_act", None)) not in ("silu", "swish"):
         raise UnsupportedError(f"enable_packing needs hidden_act 'silu', not {activation!r}")
-    runs: dict[str, Any] = {key: (_mixer_forward, mix) for key, mix in family.mixers.items()}
-    runs |= {key: (_attention_forward, project) for key, project in family.attention.items()}
+    classes = [*family.mixers, *family.attention]
     entries = [part for part in model.modules() if type(part).__name__ in family.entries]
-    layers = [part for part in model.modules() if type(part).__name__ in runs]
+    layers = [part for part in model.modules() if type(part).__name__ in classes]
     outermost = next(
         (part for part in model.modules() if hasattr(type(part), "config_class")), None
     )
     if outermost not in entries or len(layers) != getattr(config, "num_hidden_layers", None):
         raise UnsupportedError(
             f"enable_packing cannot keep packed sequences apart in {name}: it is not one of "
-            f"{', '.join(family.entries)} with a {' or '.join(runs)} in every layer"
+            f"{', '.join(family.entries)} with a {' or '.join(classes)} in every layer"
         )
     for entry in entries:
-        innermost = type(entry).__name__ == family.entries[-1]
-        hybrid = bool(family.attention)
-        _replace_forward(entry, _model_forward, family.kwarg, _BOUNDARIES, hybrid, innermost)
+        _replace_forward(entry, partial(_model_forward, family), _BOUNDARIES)
     for layer in layers:
-        run, part = runs[type(layer).__name__]
-        _replace_forward(layer, run, family.kwarg, (), part)
+        is_mixer = type(layer).__name__ in family.mixers
+        _replace_forward(layer, partial(_mixer_forward if is_mixer else _attention_forward, family))
     return model
 
 
-def _replace_forward(
-    module: Any, function: Callable[..., Any], kwarg: str, added: Any, *more: Any
-) -> None:
+def _replace_forward(module: Any, function: Callable[..., Any], added: Iterable[str] = ()) -> None:
+    """`function` takes the module, its own `forward`, and a call's arguments by name."""
     if getattr(module, "_unpad_packs", False):
         return
     signature = inspect.signature(module.forward)
@@ -97,30 +93,26 @@ def _replace_forward(
     parameters = sorted([*signature.parameters.values(), *new], key=lambda one: one.kind)
     names = tuple(one.name for one in parameters if one.kind == one.POSITIONAL_OR_KEYWORD)
     # Unlike a closure, a partial follows its module through deepcopy and pickle.
-    forward: Any = partial(function, module, module.forward, names, kwarg, *more)
+    forward: Any = partial(_call_by_name, function, module, module.forward, names)
     forward.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
     module.forward, module._unpad_packs = forward, True
 
 
-def _model_forward(
-    model: Any,
-    original: Callable[..., Any],
-    names: tuple[str, ...],
-    kwarg: str,
-    hybrid: bool,
-    innermost: bool,
-    /,
-    *args: Any,
-    **kwargs: Any,
+def _call_by_name(
+    function: Any, module: Any, original: Any, names: tuple[str, ...], /, *args: Any, **kwargs: Any
 ) -> Any:
-    given = dict(zip(names, args, strict=False), **kwargs)
+    return function(module, original, dict(zip(names, args, strict=False), **kwargs))
+
+
+def _model_forward(family: Family, model: Any, original: Any, given: dict[str, Any]) -> Any:
+    kwarg, hybrid = family.kwarg, bool(family.attention)
     tokens = given.get("input_ids")
     tokens = given.get("inputs_embeds") if tokens is None else tokens
     if tokens is None:
         return original(**given)
     if not isinstance(given.get(kwarg), _Packing):
         given[kwarg] = _take_boundaries(given, tokens, hybrid)
-    if hybrid and innermost and given[kwarg].packed:
+    if hybrid and type(model).__name__ == family.entries[-1] and given[kwarg].packed:
         # Given a mask for each kind of layer, transformers builds none.
         given["attention_mask"] = dict.fromkeys(_LAYER_KINDS)
         if given.get("position_ids") is None:
@@ -204,21 +196,11 @@ def _require_packing(layer: Any, packing: object) -> _Packing:
     return packing
 
 
-def _attention_forward(
-    layer: Any,
-    original: Callable[..., Any],
-    names: tuple[str, ...],
-    kwarg: str,
-    project: Project,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    given = dict(zip(names, args, strict=False), **kwargs)
-    packing, x = _require_packing(layer, given.pop(kwarg, None)), given["hidden_states"]
+def _attention_forward(family: Family, layer: Any, original: Any, given: dict[str, Any]) -> Any:
+    packing, x = _require_packing(layer, given.pop(family.kwarg, None)), given["hidden_states"]
     if packing.offsets is None or not packing.packed:
         return original(**given)
-    q, k, v, gate = project(layer, x)
+    q, k, v, gate = family.attention[type(layer).__name__](layer, x)
     if (angles := given.get("position_embeddings")) is not None:
         q, k = _rope(q, *angles), _rope(k, *angles)
     # Under autocast, norms and rotation leave q and k wider than v.
@@ -242,18 +224,8 @@ def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 3)
 
 
-def _mixer_forward(
-    layer: Any,
-    original: Callable[..., Any],
-    names: tuple[str, ...],
-    kwarg: str,
-    mix: Mix,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    given = dict(zip(names, args, strict=False), **kwargs)
-    packing, x = _require_packing(layer, given.pop(kwarg, None)), given["hidden_states"]
+def _mixer_forward(family: Family, layer: Any, original: Any, given: dict[str, Any]) -> Any:
+    packing, x = _require_packing(layer, given.pop(family.kwarg, None)), given["hidden_states"]
     cache, index = _cache(given), layer.layer_idx
     # An older kind of cache, or one that can roll back. Rows with a cache are never packed.
     other_cache = cache is not None and (
@@ -264,6 +236,7 @@ def _mixer_forward(
 
     mask = None if packing.mask is None else packing.mask.reshape(-1, 1).to(x.device)
     state = None if cache is None else _read_state(cache, index)
+    mix = family.mixers[type(layer).__name__]
     y, state = mix(layer, x.flatten(0, 1), packing.offsets.to(x.device), state, mask)
     if state is not None:
         assert state.conv is not None and state.scan is not None
@@ -277,10 +250,7 @@ def _mixer_forward(
 
 
 def _cache(given: Mapping[str, Any]) -> Any:
-    for name in _CACHE_NAMES:
-        if given.get(name) is not None:
-            return given[name]
-    return None
+    return next((given[name] for name in _CACHE_NAMES if given.get(name) is not None), None)
 
 
 def _read_state(cache: Any, index: int) -> State:

@@ -1,4 +1,4 @@
-"""PaddedBatch tensors to rows of token ids, and back. Padding is found from the mask alone."""
+"""Padded tensors to rows of token ids, and back. Padding is found from the mask alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

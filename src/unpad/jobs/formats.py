@@ -9,7 +9,7 @@ import json
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from unpad.datafiles import BadRow, Row
 from unpad.datafiles.rows import plain_name
@@ -22,23 +22,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _UNSUPPORTED_SUFFIXES = (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".gz", ".zip", ".zst")
 
 
-class Format(Protocol):
-    header: bytes
-
-    def prefix(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
-        """The start of the row's record. `head` holds the record's id fields."""
-
-    def suffix(self, record: Mapping[str, Any]) -> bytes:
-        """The rest of the record: the result's fields."""
-
-    def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
-        """The complete records among a file's lines."""
-
-    def has_error(self, record: bytes) -> bool:
-        """Raises ValueError if unpad did not write the record."""
-
-
-def choose_format(out: Path, source: Input, config: JobConfig) -> Format:
+def choose_format(out: Path, source: Input, config: JobConfig) -> "Format":
     suffix = out.suffix.lower()
     if suffix in _UNSUPPORTED_SUFFIXES:
         raise OptionError(f"cannot write {suffix} files; name the output .jsonl, .csv or .tsv")
@@ -72,19 +56,25 @@ class JsonLines:
     header = b""
 
     def prefix(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
+        """The start of the row's record. `head` holds the record's id fields."""
         return f"{as_json(head)[:-1]}, ".encode()
 
     def suffix(self, record: Mapping[str, Any]) -> bytes:
+        """The rest of the record: the result's fields."""
         return f"{as_json(record)[1:]}\n".encode()
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        """The complete records among a file's lines."""
         return (line for line in lines if line.endswith(b"\n"))
 
     def has_error(self, record: bytes) -> bool:
+        """Raises ValueError if unpad did not write the record."""
         return json.loads(record).get("error") is not None
 
 
 class Table:
+    """CSV or TSV, with the methods of JsonLines."""
+
     def __init__(self, source: Input, results: Sequence[str], *, tabs: bool) -> None:
         dialect = source.data.dialect
         semicolons = dialect is not None and dialect.delimiter == ";"
@@ -127,6 +117,9 @@ class Table:
                 text = '"' + text.replace('"', '""') + '"'
             cells.append(text)
         return self._delimiter.join(cells).encode(errors="backslashreplace")
+
+
+Format = JsonLines | Table
 
 
 def _could_be_formula(text: str) -> bool:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from unpad.frontend.request import Request
 from unpad.frontend.tasks import Classify, Generate
 from unpad.jobs.config import JobConfig, row_id
 from unpad.jobs.runner import RowTask
+from unpad.jobs.validate import Input
 
 Record = dict[str, Any]
 _Started = tuple[Sequence[Request[Any]], Callable[[list[Any]], Record]]
@@ -28,17 +28,12 @@ class RowProcessor:
     """An error in the job's config is raised at once; an error in a row goes in its record."""
 
     def __init__(
-        self,
-        client: Client,
-        model: str,
-        config: JobConfig,
-        *,
-        in_table: bool = False,
-        openai: bool = False,
+        self, client: Client, model: str, config: JobConfig, source: Input | None = None
     ) -> None:
-        """`in_table`: the rows are from a CSV. `openai`: they are from an OpenAI batch file."""
+        """Rows of a dataset have no `source` file."""
         self._client, self._model, self._config = client, model, config
-        self._in_table, self._openai = in_table, openai
+        self._in_table = source is not None and source.data.format == "csv"
+        self._openai = source is not None and source.is_openai
         self._ignored: set[str] = set()
         options = dict(config.options)
         settings = ChatSettings.take_from(options)
@@ -92,8 +87,8 @@ class RowProcessor:
             "text": result.label,
             "token_ids": tokenizer.encode_plain([result.label])[0],
             "finish_reason": "stop",
-            **_as_dict(result),
-            "usage": _as_dict(result.usage),
+            **vars(result),
+            "usage": vars(result.usage),
         }
 
     def _request(self, row: Row, request_id: str | None) -> _Started:
@@ -139,16 +134,11 @@ def _generated(result: Result) -> Record:
     record = _output(result.outputs[0])
     if len(result.outputs) > 1:
         record["outputs"] = list(map(_output, result.outputs))
-    return record | {"usage": _as_dict(result.usage)}
+    return record | {"usage": vars(result.usage)}
 
 
 def _output(output: Output) -> Record:
-    items = _as_dict(output).items()
-    return {k: v for k, v in items if v is not None and (v or k != "tool_calls")}
-
-
-def _as_dict(value: Any) -> Record:
-    return {field.name: getattr(value, field.name) for field in fields(value)}
+    return {k: v for k, v in vars(output).items() if v is not None and (v or k != "tool_calls")}
 
 
 def _failed(head: Record, place: str, error: UnpadError) -> Record:

@@ -43,10 +43,7 @@ class FileJob:
 
     def run(self, llm: LLM, on_progress: Callable[[Progress], None]) -> None:
         source, output, start = self._source, self._output, self.progress.resumed
-        in_table = source.data.format == "csv"
-        processor = RowProcessor(
-            llm._client, self._model, self._config, in_table=in_table, openai=source.is_openai
-        )
+        processor = RowProcessor(llm._client, self._model, self._config, source)
         output.begin()
         rest = islice(enumerate(source.items()), start, None)
         runner = OrderedRunner(llm._client, (self._task(processor, item, n) for n, item in rest))

@@ -22,7 +22,7 @@ class Architecture:
     build_mtp: Callable[[Config], Graph] | None = None  # its multi-token-prediction head
     # transformers' defaults for the keys that published config.json files leave out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    inside: tuple[str, ...] = ()  # the multimodal model types whose text model this is
+    multimodal_types: tuple[str, ...] = ()  # the model types whose text model this is
     base_prefix: str = "model."  # missing in a checkpoint saved without its LM head
     # Name suffixes that differ between transformers' modules and published checkpoints.
     stored_as: Mapping[str, str] = field(default_factory=dict)
@@ -36,4 +36,4 @@ class Architecture:
     # Undoes llama.cpp's conversion of a tensor. Keyed by the suffix of transformers' name.
     undo_gguf: Mapping[str, Undo] = field(default_factory=dict)
     # Whether a layer's tensor, by number and name, may go unused without changing the output.
-    spare_in_gguf: Callable[[Config, int, str], bool] = lambda config, layer, name: False
+    unused_in_gguf: Callable[[Config, int, str], bool] = lambda config, layer, name: False

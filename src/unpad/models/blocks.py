@@ -59,15 +59,10 @@ def layer(
 
 
 def head(
-    g: Builder,
-    c: Config,
-    x: Value,
-    *,
-    offset: float = 0.0,
-    factor: float = 1.0,
-    cap: float | None = None,
+    g: Builder, c: Config, x: Value, *, offset: float = 0.0, cap: float | None = None
 ) -> Graph:
-    return logits(g, c, g.scale(g.rms_norm("norm", x, epsilon(c), offset=offset), factor), cap)
+    """The final norm and the LM head."""
+    return logits(g, c, g.rms_norm("norm", x, epsilon(c), offset=offset), cap)
 
 
 def logits(g: Builder, c: Config, x: Value, cap: float | None = None) -> Graph:
@@ -137,16 +132,20 @@ class Attention:
         return g.linear(name, x, heads * self.heads.size, bias=self.bias)
 
     def write(self, g: Builder, keys: Value, values: Value) -> KVCache:
-        return g.write_cache(self._placed(g, "k_norm", keys), values, self.heads.size, self.window)
+        return g.write_cache(
+            self._norm_and_rope(g, "k_norm", keys), values, self.heads.size, self.window
+        )
 
     def read(self, g: Builder, queries: Value, cache: KVCache) -> Value:
         scale = self.scale or self.heads.size**-0.5
-        return g.attend(self._placed(g, "q_norm", queries), cache, scale, dropout=self.dropout)
+        return g.attend(
+            self._norm_and_rope(g, "q_norm", queries), cache, scale, dropout=self.dropout
+        )
 
     def output(self, g: Builder, mixed: Value, width: int) -> Value:
         return g.linear("o_proj", mixed, width, bias=self.output_bias)
 
-    def _placed(self, g: Builder, norm: str, x: Value) -> Value:
+    def _norm_and_rope(self, g: Builder, norm: str, x: Value) -> Value:
         if self.norm_eps:
             x = g.head_norm(norm, x, self.norm_eps, self.heads.size, offset=self.norm_offset)
         return g.rope(x, self.angles, self.heads.size) if self.angles else x

@@ -38,18 +38,17 @@ class Config:
             return value[: MAX_HEADS + 1].tolist()
         return default if value is None else value
 
-    def size(self, key: str, default: int | None = None, *, most: int = MAX_SIZE) -> int:
+    def size(
+        self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_SIZE
+    ) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 1 <= value <= most:
-            raise self.error(key, f"a whole number from 1 to {most:,}", default)
+        if type(value) is not int or not least <= value <= most:
+            raise self.error(key, f"a whole number from {least} to {most:,}", default)
         return value
 
     def count(self, key: str, *, most: int = MAX_SIZE) -> int:
         """As `size`, but 0 is allowed, and is the default."""
-        value = self.get(key, 0)
-        if type(value) is not int or not 0 <= value <= most:
-            raise self.error(key, f"a whole number from 0 to {most:,}")
-        return value
+        return self.size(key, 0, least=0, most=most)
 
     def per_layer(self, key: str, layers: int) -> list[int]:
         """One count for all layers, or one for each."""

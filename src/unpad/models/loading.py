@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 
 from unpad.checkpoint import Checkpoint, open_checkpoint
-from unpad.checkpoint.dtypes import DECODERS
 from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight, ops
@@ -19,8 +18,6 @@ from unpad.models.config import Config
 from unpad.models.families import ARCHITECTURES
 from unpad.models.weight_mapper import WeightMapper, has_mtp, text_tensors
 from unpad.models.weights import WeightSource
-
-WEIGHT_TYPES = tuple(DECODERS)
 
 # Whether to load a multi-token-prediction head. "optional" loads the checkpoint's if it is usable.
 # "trained" loads the checkpoint's, or else adds a new one, whose weights have no source.
@@ -77,7 +74,7 @@ def load_model(
     max_context = architecture.context(Config(values))
     config = Config(values, context=context or max_context, gguf_order=gguf and not for_saving)
     graph = architecture.build(config)
-    mapper = WeightMapper(checkpoint, architecture, WEIGHT_TYPES)
+    mapper = WeightMapper(checkpoint, architecture)
     if random_weights:
         sources = {weight: weights.random(weight) for weight in graph.find(Weight)}
     elif gguf:
@@ -164,7 +161,7 @@ def _from_gguf(checkpoint: Checkpoint) -> tuple[Architecture, Mapping[str, Any]]
 
 def _from_safetensors(checkpoint: Checkpoint) -> tuple[Architecture, Mapping[str, Any]]:
     config = Config(checkpoint.config)
-    wrappers = {kind: item for item in ARCHITECTURES.values() for kind in item.inside}
+    wrappers = {kind: item for item in ARCHITECTURES.values() for kind in item.multimodal_types}
     architecture = _find(checkpoint, config.get("model_type"), {**ARCHITECTURES, **wrappers})
     _refuse_quantised(checkpoint, config)
     if config.get("model_type") in wrappers:

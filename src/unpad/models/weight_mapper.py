@@ -1,10 +1,11 @@
 """Finds each weight of a graph among a checkpoint's tensors."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from math import prod
 
 from unpad.checkpoint import Checkpoint, StoredTensor
+from unpad.checkpoint.dtypes import DECODERS
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight
 from unpad.models import weights
@@ -39,13 +40,10 @@ def has_mtp(checkpoint: Checkpoint) -> bool:
 
 
 class WeightMapper:
-    def __init__(
-        self, checkpoint: Checkpoint, architecture: Architecture, types: Sequence[str]
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture) -> None:
         self._name = checkpoint.name
         self._tensors = text_tensors(checkpoint)
         self._architecture = architecture
-        self._types = types
         self._used: set[str] = set()
 
     def safetensors(self, graph: Graph) -> dict[Weight, WeightSource]:
@@ -70,7 +68,7 @@ class WeightMapper:
         sources = self._gguf_sources(graph, config)
         for name in sorted(set(self._tensors).difference(self._used, _GGUF_ROPE_TENSORS)):
             match = _LAYER_TENSOR.fullmatch(name) or re.fullmatch(r"blk\.(\d{1,9})\.(.+)", name)
-            if not match or not self._architecture.spare_in_gguf(config, int(match[1]), match[2]):
+            if not match or not self._architecture.unused_in_gguf(config, int(match[1]), match[2]):
                 raise self._unused(name, self._architecture.model_type)
         return sources
 
@@ -177,10 +175,10 @@ class WeightMapper:
                 f"{self._name}: the tensor {tensor.name} has shape {list(tensor.shape)}, "
                 f"but the config implies {list(shape)}"
             )
-        if tensor.dtype not in self._types:
+        if tensor.dtype not in DECODERS:
             raise UnsupportedError(
                 f"{self._name}: the tensor {tensor.name} has type {tensor.dtype.upper()}; "
-                f"unpad reads {', '.join(self._types).upper()}"
+                f"unpad reads {', '.join(DECODERS).upper()}"
             )
         self._used.add(name)
         return tensor

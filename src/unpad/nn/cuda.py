@@ -9,26 +9,15 @@ import torch
 
 from unpad.nn import ops
 
-MODULES = {
-    "causal_conv": "conv",
-    "selective_scan": "selective_scan",
-    "mamba2_scan": "mamba2_scan",
-    "gated_delta_rule": "gated_delta_rule",
-    "gated_norm": "norm",
-    "attention": "attention",
-}
 
-
-def _run(module: str, direction: str, *arguments: Any) -> Any:
-    function = getattr(import_module(f"unpad.nn.kernels.{module}"), direction)
+def _run(op: str, direction: str, *arguments: Any) -> Any:
+    function = getattr(import_module(f"unpad.nn.kernels.{op}"), direction)
     # Triton launches on the current device, and autocast would change the sums' dtypes.
     with torch.cuda.device_of(arguments[0]), torch.autocast("cuda", enabled=False):
         return function(*arguments)
 
 
 if find_spec("triton"):
-    for _name, _module in MODULES.items():
-        getattr(ops, _name).register_kernel("cuda", partial(_run, _module, "forward"))
-        getattr(ops, f"{_name}_backward").register_kernel(
-            "cuda", partial(_run, _module, "backward")
-        )
+    for _name in ops.SIGNATURES:
+        getattr(ops, _name).register_kernel("cuda", partial(_run, _name, "forward"))
+        getattr(ops, f"{_name}_backward").register_kernel("cuda", partial(_run, _name, "backward"))

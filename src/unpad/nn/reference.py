@@ -162,18 +162,9 @@ def selective_scan(op: ops.SelectiveScan, ctx: Context, *inputs: Tensor) -> Tens
 def mamba2_scan(op: ops.Mamba2Scan, ctx: Context, *inputs: Tensor) -> Tensor:
     x, dt, b, c = (value.float() for value in inputs)
     a, skip, dt_bias = decay_rates(op, ctx), ctx.weight(op.skip), ctx.weight(op.dt_bias)
+    initial = ctx.read_state(op.state)
     y, finals = packed_reference.mamba2_scan(
-        x,
-        dt,
-        a,
-        b,
-        c,
-        skip,
-        dt_bias,
-        ctx.read_state(op.state),
-        ctx.offsets,
-        op.groups,
-        *op.dt_limits,
+        x, dt, a, b, c, skip, dt_bias, initial, ctx.offsets, op.groups, *op.dt_limits
     )
     ctx.write_state(op.state, finals)
     return y

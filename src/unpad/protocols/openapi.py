@@ -21,9 +21,8 @@ def describe(document: Json, endpoints: Mapping[str, type[Endpoint[Any]]]) -> Js
 
     document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     for path, endpoint in endpoints.items():
-        events: Json = (
-            {"text/event-stream": {}} if "stream" in endpoint.body_type.model_fields else {}
-        )
+        streams = "stream" in endpoint.body_type.model_fields
+        events: Json = {"text/event-stream": {}} if streams else {}
         document["paths"][path]["post"] |= {
             "requestBody": {"required": True, "content": content(endpoint.body_type)},
             "responses": {

@@ -43,7 +43,8 @@ class Tokenize(Endpoint[None]):
         elif given.content is not None:
             self._tokens = encode(given.content, bool(given.add_special or special))
         elif "messages" in given.model_fields_set:
-            self._tokens = encode(inputs.render(given.chat()).text, False)
+            text, _, _ = inputs.render(given.chat())
+            self._tokens = encode(text, False)
         else:
             raise RequestError("give prompt or messages", "prompt")
         return []

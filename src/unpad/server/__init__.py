@@ -1,1 +1,1 @@
-"""The OpenAI API. Only `app` and `running` need FastAPI and uvicorn; `exchange` needs neither."""
+"""HTTP for the endpoints in protocols/: routes, authentication, limits, streams and metrics."""

@@ -76,7 +76,7 @@ def build_app(llm: LLM, settings: ServerSettings) -> ASGIApp:
         return json_io.error_response(*error_response(refused), error.headers)
 
     for path, endpoint in POST_ROUTES.items():
-        app.post(path, name=endpoint.__name__)(_route(handler, endpoint))
+        app.post(path, name=endpoint.__name__)(handler.route(endpoint))
     plain_document = app.openapi
     app.openapi = cache(lambda: openapi.describe(plain_document(), POST_ROUTES))  # type: ignore[method-assign]
     for path, file in _PAGE_FILES.items():
@@ -88,13 +88,6 @@ def build_app(llm: LLM, settings: ServerSettings) -> ASGIApp:
     # Outside the key check, since a browser's preflight request carries no key.
     origins = settings.allowed_origins
     return CORSMiddleware(guarded, origins, allow_methods=("GET", "POST"), allow_headers=("*",))
-
-
-def _route(handler: Handler, endpoint: type[Endpoint[Any]]) -> Callable[[], Awaitable[Response]]:
-    async def respond() -> Response:
-        return handler.respond(endpoint)
-
-    return respond
 
 
 def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Response]]:

@@ -49,8 +49,11 @@ class Handler:
         self._parsing = ThreadPoolExecutor(thread_name_prefix="unpad-parse")
         self._formatting = ThreadPoolExecutor(thread_name_prefix="unpad-format")
 
-    def respond(self, endpoint: type[Endpoint[Any]]) -> Response:
-        return _Deferred(partial(self._serve, endpoint(self._client, self._settings.model)))
+    def route(self, endpoint: type[Endpoint[Any]]) -> Callable[[], Awaitable[Response]]:
+        async def respond() -> Response:
+            return _Deferred(partial(self._serve, endpoint(self._client, self._settings.model)))
+
+        return respond
 
     async def _serve(
         self, endpoint: Endpoint[Any], scope: Scope, receive: Receive, send: Send

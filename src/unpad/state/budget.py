@@ -12,13 +12,13 @@ from unpad.sizes import show_bytes
 logger = logging.getLogger("unpad")
 
 # Defaults, for when memory= is not given.
-_MOST_OF_FREE = 0.9  # of free memory
+_FREE_SHARE = 0.9  # of free memory
 _POOL_SHARE = 0.6  # of what the weights leave, for pages and slots
 _IDLE_CACHE_BYTES = 1 << 30  # for the prefix cache
 # Memory beyond one full context is split between the pools as sequences of this length use it.
 _TYPICAL_TOKENS = 2048
 _TYPICAL_SLOTS = 3  # one in use and two snapshots
-_MOST_SEQUENCES = 4096
+_MAX_SEQUENCES = 4096
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def divide_budget(
 ) -> Budget:
     footprint = sizer.footprint
     fixed = footprint.weights + footprint.compute + runtime
-    limit = int(footprint.available * _MOST_OF_FREE) if memory is None else memory
+    limit = int(footprint.available * _FREE_SHARE) if memory is None else memory
     room = limit - fixed
 
     def cost(tokens: int) -> int:
@@ -123,7 +123,7 @@ def divide_budget(
         typical[-1] = _TYPICAL_SLOTS
     typical_bytes = sizer.bytes(tuple(typical))
     units = tuple(
-        min(first + spare * share // typical_bytes, _MOST_SEQUENCES * max(first, share))
+        min(first + spare * share // typical_bytes, _MAX_SEQUENCES * max(first, share))
         for first, share in zip(sizer.of(longest), typical, strict=True)
     )
     cache = sizer.bytes(units) + replay_rows * row_bytes

@@ -1,6 +1,7 @@
 """A tokenizer from the files that transformers saves. `settings` is tokenizer_config.json."""
 
 from collections.abc import Mapping
+from os.path import lexists  # so that a dangling link is reported, not skipped
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,9 @@ _PRE_TOKENIZER_OF_CLASS = {"GPT2": "gpt-2", "GPTNeoX": "olmo", "Qwen2": "qwen2"}
 
 def spec_from_folder(checkpoint: Checkpoint) -> TokenizerSpec | None:
     folder = checkpoint.path
-    has_json = _exists(folder / "tokenizer.json")
-    if not has_json and not _exists(folder / "vocab.json"):
-        if _exists(folder / "tokenizer.model"):
+    has_json = lexists(folder / "tokenizer.json")
+    if not has_json and not lexists(folder / "vocab.json"):
+        if lexists(folder / "tokenizer.model"):
             raise UnsupportedError(
                 f"{checkpoint.name} has tokenizer.model but no tokenizer.json: save its tokenizer "
                 "again with transformers, or use another checkpoint's"
@@ -64,12 +65,8 @@ def spec_from_folder(checkpoint: Checkpoint) -> TokenizerSpec | None:
         return TokenizerSpec(checkpoint.name, backend, named, {}, str(error))
 
 
-def _exists(path: Path) -> bool:
-    return path.exists() or path.is_symlink()  # so that a dangling link is reported, not skipped
-
-
 def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if _exists(path) else {}
+    return read_json(path) if lexists(path) else {}
 
 
 def _tokenizer_config(folder: Path) -> dict[str, Any]:
@@ -177,7 +174,7 @@ def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
         "default": folder / "chat_template.jinja",
         "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
     }
-    if found := {name: read_text(path) for name, path in files.items() if _exists(path)}:
+    if found := {name: read_text(path) for name, path in files.items() if lexists(path)}:
         return found
     saved = settings.get("chat_template")
     saved = saved or _optional_json(folder / "chat_template.json").get("chat_template") or {}

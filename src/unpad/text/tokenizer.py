@@ -49,12 +49,10 @@ class Tokenizer:
     """
 
     def __init__(self, spec: TokenizerSpec) -> None:
-        self._parts = spec
+        self._spec = spec
         self._backend = spec.backend
         self._token_bytes = TokenBytes(spec.backend)
-        self.special: Mapping[int, str] = (
-            self._token_bytes.special
-        )  # each special token's text, by id
+        self.special: Mapping[int, str] = self._token_bytes.special  # special tokens' text, by id
         self.bos_token_id = self._special_token_id("bos_token")
         self.eos_token_id = self._special_token_id("eos_token")
         self.chat_template: str | None = spec.templates.get("default")
@@ -65,7 +63,7 @@ class Tokenizer:
         )
 
     def _special_token_id(self, name: str) -> int | None:
-        token = self._parts.special_tokens_map.get(name)
+        token = self._spec.special_tokens_map.get(name)
         token_id: int | None = None if token is None else self._backend.token_to_id(token)
         return token_id
 
@@ -128,10 +126,8 @@ class Tokenizer:
             checked = [token_id for token_id in checked if token_id not in token_bytes.special]
         if not token_bytes.exact or not checked:
             return str(self._backend.decode(checked, skip_special_tokens=False))
-        data = token_bytes.at_start(checked[0]) + b"".join(
-            map(token_bytes.__getitem__, checked[1:])
-        )
-        return data.decode(errors="replace")
+        rest = b"".join(map(token_bytes.__getitem__, checked[1:]))
+        return (token_bytes.at_start(checked[0]) + rest).decode(errors="replace")
 
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes of one token, which may be part of a character. Empty for an unknown id.
@@ -150,7 +146,7 @@ class Tokenizer:
         >>> "<|im_start|>" in tokenizer.template_for(tools=False)
         True
         """
-        templates = self._parts.templates
+        templates = self._spec.templates
         return templates.get("tool_use" if tools and "tool_use" in templates else "default", "")
 
     def _checked_ids(self, ids: Sequence[int]) -> list[int]:
@@ -187,7 +183,7 @@ class Tokenizer:
         >>> tokenizer.render_chat([{"role": "system", "content": "Be brief."}])
         '<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>assistant\n'
         """
-        variables = {**self._parts.special_tokens_map, **template_kwargs}
+        variables = {**self._spec.special_tokens_map, **template_kwargs}
         variables["add_generation_prompt"] = add_generation_prompt
         return self._chat.render(messages, tools, variables)
 
@@ -212,7 +208,7 @@ class Tokenizer:
 
     @cached_property
     def _chat(self) -> "ChatTemplates":
-        spec = self._parts
+        spec = self._spec
         if not spec.templates:
             cause = spec.template_error or f"{spec.source} has no chat template"
             raise TemplateError(f"{cause}. Give one as chat_template, or use a plain prompt")

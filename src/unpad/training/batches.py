@@ -75,7 +75,7 @@ class BatchSchedule:
         return pack(self._lengths, map(int, order), self._budget)
 
 
-def share_out(
+def split_between_ranks(
     lengths: Counts, indices: Iterable[int], world_size: int, micro_batch_tokens: int
 ) -> list[list[list[int]]]:
     """Each rank's micro-batches: about equal in tokens, and exactly equal in number."""

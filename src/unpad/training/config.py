@@ -6,17 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from unpad.errors import OptionError
-from unpad.options import BOOLEAN, Kind, choice, integer, number, option, options_of
+from unpad.options import (
+    BOOLEAN,
+    Kind,
+    check_options,
+    choice,
+    integer,
+    number,
+    option,
+    options_of,
+    text,
+)
 
 
 def _check_positive(name: str, value: float) -> float:
     if not 0 < value < math.inf:
         raise OptionError(f"{name} must be a positive number, not {value}")
     return value
-
-
-def _unchecked(metavar: str, flag_type: type = str) -> Kind:
-    return Kind(lambda name, value: value, {}, flag_type, metavar)
 
 
 _MAX = 2**31 - 1
@@ -63,25 +69,27 @@ class TrainConfig(Hyperparameters):
     out: Path
 
     columns: str | None = option(
-        None, _unchecked("PART=FIELD,..."), "Other field names: prompt=question,completion=answer."
+        None, text("PART=FIELD,..."), "Other field names: prompt=question,completion=answer."
     )
-    encoding: str | None = option(None, _unchecked("NAME"), "Of data that is not UTF-8 or UTF-16.")
+    encoding: str | None = option(None, text("NAME"), "Of data that is not UTF-8 or UTF-16.")
     skip_bad_rows: bool = option(False, BOOLEAN, "Report rows that cannot be used, and go on.")
     max_length: int | None = option(
         None, _TOKENS, "Longest sequence. Default: what the context and a batch allow."
     )
-    tokenizer: str | None = option(None, _unchecked("MODEL"), "Use another checkpoint's tokenizer.")
+    tokenizer: str | None = option(None, text("MODEL"), "Use another checkpoint's tokenizer.")
     chat_template: str | None = option(
-        None, _unchecked("TEMPLATE"), "Train with this chat template, and save it."
+        None, text("TEMPLATE"), "Train with this chat template, and save it."
     )
 
-    eval_data: Path | None = option(None, _unchecked("FILE", Path), "In place of --holdout.")
+    eval_data: Path | None = option(
+        None, text("FILE")._replace(flag_type=Path), "In place of --holdout."
+    )
     eval_every: int | None = option(None, _COUNT, "In steps. Default: a tenth of the run.")
     save_every: int | None = option(None, _COUNT, "In steps. Default: every five minutes.")
     resume: bool = option(False, BOOLEAN, "Go on from the checkpoint in DIR, if there is one.")
     overwrite: bool = option(False, BOOLEAN, "Replace the checkpoint in DIR.")
 
-    device: str = option("auto", _unchecked("NAME"), "auto, cpu, cuda or cuda:N.")
+    device: str = option("auto", text("NAME"), "auto, cpu, cuda or cuda:N.")
     threads: int | None = option(None, _COUNT, "Default: the cores that this process may use.")
     micro_batch_tokens: int | None = option(
         None, _COUNT, "Accumulate gradients over micro-batches of at most N tokens."
@@ -90,9 +98,7 @@ class TrainConfig(Hyperparameters):
     parallel: str = option("ddp", choice("ddp", "fsdp"), "Under torchrun: ddp (default) or fsdp.")
 
     def __post_init__(self) -> None:
-        for name, (kind, _) in options_of(self).items():
-            if (value := getattr(self, name)) is not None:
-                kind.check(flag(name), value)
+        check_options(self, flag)
         for one, other in (("epochs", "steps"), ("holdout", "eval_data"), ("resume", "overwrite")):
             if getattr(self, one) and getattr(self, other):
                 raise OptionError(f"give {flag(one)} or {flag(other)}, not both")

@@ -20,7 +20,7 @@ class DistributedEnv:
     device: torch.device
     rank: int = 0
     size: int = 1
-    neighbours: int = 1  # processes on this machine
+    local_size: int = 1  # processes on this machine
 
     def sum(self, values: Sequence[float]) -> list[float]:
         if self.size == 1:
@@ -52,11 +52,11 @@ def is_main_process() -> bool:
 @contextmanager
 def init_distributed(device_name: str, threads: int | None) -> Iterator[DistributedEnv]:
     torchrun = _under_torchrun()
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if torchrun else 1
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if torchrun else 1
     device = _device(device_name, int(os.environ.get("LOCAL_RANK", 0)) if torchrun else None)
     if threads and threads > 4 * (os.cpu_count() or 1):
         raise OptionError(f"--threads {threads} is far more than the {os.cpu_count()} cores here")
-    torch.set_num_threads(threads or max(1, usable_cores() // neighbours))
+    torch.set_num_threads(threads or max(1, usable_cores() // local_size))
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not torchrun:
@@ -65,7 +65,7 @@ def init_distributed(device_name: str, threads: int | None) -> Iterator[Distribu
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         rank, world_size = distributed.get_rank(), distributed.get_world_size()
-        yield DistributedEnv(device, rank, world_size, neighbours)
+        yield DistributedEnv(device, rank, world_size, local_size)
     finally:
         distributed.destroy_process_group()
 

@@ -3,7 +3,7 @@
 Each module uses its weights inside its own `forward`, as checkpointing and FSDP2 require.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -108,25 +108,22 @@ class Network(Scope):
             find_kernel(call.op, "train")  # raises before any weight is read
         self._lora = lora
         self._has_mtp = any(isinstance(call.op, ops.StoreHidden) for call in calls)
-        self._blocks: list[Scope] = []
+        self.blocks: list[Scope] = []
         self._shared: dict[Weight, nn.Parameter] = {}
         last_reads = {key: index for index, call in enumerate(calls) for key in call.inputs}
         self._build(self, _group_by_scope("", list(enumerate(calls)), 0, last_reads, False), load)
         self._shared.clear()  # FSDP cannot free parameters that are still referenced
-        for block in self._blocks:
+        for block in self.blocks:
             block._recompute = recompute
 
     def forward(self, batch: Batch) -> Tensor:  # type: ignore[override]
         losses = torch.stack(self._run(0, batch))
         return torch.stack([losses[:-1].sum(), losses[-1]]) if self._has_mtp else losses.sum()
 
-    def blocks(self) -> Iterator[nn.Module]:
-        return iter(self._blocks)
-
     def _build(self, scope: Scope, group: _ScopeCalls, load: Callable[[Weight], Tensor]) -> None:
         scope._groups.append(group)
-        if group.block and scope not in self._blocks:
-            self._blocks.append(scope)
+        if group.block and scope not in self.blocks:
+            self.blocks.append(scope)
         for step in group.steps:
             if isinstance(step, _ScopeCalls):
                 if step.name not in scope._modules:
@@ -138,12 +135,9 @@ class Network(Scope):
                     frozen = weight.fixed or (self._lora and weight not in self._lora.new)
                     self._shared[weight] = nn.Parameter(load(weight), not frozen)
                 scope.register_parameter(_leaf(weight), self._shared[weight])
-            if (
-                self._lora
-                and isinstance(step.op, ops.Linear)
-                and step.op.weight not in self._lora.new
-            ):
-                _adapt(scope, step.op.weight, self._lora)
+            op, lora = step.op, self._lora
+            if lora and isinstance(op, ops.Linear) and op.weight not in lora.new:
+                _adapt(scope, op.weight, lora)
 
 
 def adapter_names(name: str) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from unpad.errors import CheckpointError, MemoryBudgetError, NumericalError
 from unpad.graph import Graph, Weight, mtp, ops
 from unpad.machine import free_memory
 from unpad.models import Model
-from unpad.training.batches import Batch, share_out
+from unpad.training.batches import Batch, split_between_ranks
 from unpad.training.config import TrainConfig
 from unpad.training.corpus import Corpus
 from unpad.training.distributed import DistributedEnv
@@ -24,32 +24,31 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class Trainer:
     """Every process must make the same calls in the same order."""
 
-    def __init__(self, model: Model, options: TrainConfig, cluster: DistributedEnv) -> None:
-        self._options, self._cluster = options, cluster
+    def __init__(self, model: Model, config: TrainConfig, env: DistributedEnv) -> None:
+        self._config, self._env = config, env
         graph = mtp.for_training(model.graphs)
         self._weights = graph.find(Weight)
-        # What each of the network's losses is called, and how much it counts.
-        self._shares = {"loss": 1.0} | (
-            {"mtp_loss": options.mtp_weight or 0.0} if "mtp" in model.graphs else {}
-        )
-        self._sharded = cluster.size > 1 and options.parallel == "fsdp"
-        self.dtype = _compute_dtype(options.dtype, cluster.device)
-        rank, new = options.lora_rank, frozenset(self._weights).difference(model.weights)
-        self._lora = Lora(rank, options.lora_alpha or 2 * rank, options.seed, new) if rank else None
+        self._loss_weights = {"loss": 1.0}  # by name, in the order that the network returns them
+        if "mtp" in model.graphs:
+            self._loss_weights["mtp_loss"] = config.mtp_weight or 0.0
+        self._sharded = env.size > 1 and config.parallel == "fsdp"
+        self.dtype = _compute_dtype(config.dtype, env.device)
+        rank, new = config.lora_rank, frozenset(self._weights).difference(model.weights)
+        self._lora = Lora(rank, config.lora_alpha or 2 * rank, config.seed, new) if rank else None
 
         self._check_memory()
         load = self._loader(model, graph)
-        self._network = Network(graph, load, lora=self._lora, recompute=options.recompute)
-        self._forward = self._spread(self._network)
+        self._network = Network(graph, load, lora=self._lora, recompute=config.recompute)
+        self._forward = self._distribute(self._network)
         self._parameters = dict(self._network.named_parameters())
         self.trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
 
-        # Decay would pull the scans' decay rates, like norms and biases, away from their meaning.
+        # As for norms and biases, there is no weight decay on a scan's A_log.
         rates = {n.op.a_log.name for n in model.graph.nodes if isinstance(n.op, ops.SelectiveScan)}
         decayed = {name for name, p in self.trained.items() if p.dim() > 1} - rates
         groups = [
             {"params": [p for name, p in self.trained.items() if (name in decayed) == decays]}
-            | {"weight_decay": options.weight_decay * decays}
+            | {"weight_decay": config.weight_decay * decays}
             for decays in (True, False)
         ]
         self._optimiser = torch.optim.AdamW([g for g in groups if g["params"]], fused=True)
@@ -58,27 +57,27 @@ class Trainer:
         self, corpus: Corpus, indices: list[int], step: int
     ) -> tuple[dict[str, float], float]:
         """The mean losses over all processes' targets, and the gradient's norm before clipping."""
-        cluster = self._cluster
+        env = self._env
         targets = int(corpus.targets[indices].sum())
-        passes = self._passes(corpus, indices)
-        shares = torch.tensor(list(self._shares.values()), device=cluster.device)
-        total = torch.zeros_like(shares)
+        micro_batches = self._micro_batches(corpus, indices)
+        loss_weights = torch.tensor(list(self._loss_weights.values()), device=env.device)
+        total = torch.zeros_like(loss_weights)
         self._network.train()
-        for number, part in enumerate(passes, 1):
+        for number, part in enumerate(micro_batches, 1):
             # Dropout depends on the step alone, so resuming needs no generator's state.
-            name = f"dropout {step} {cluster.rank} {number}"
-            torch.manual_seed(generator_for(self._options.seed, name).initial_seed())
-            with self._reducing(number == len(passes)):
+            name = f"dropout {step} {env.rank} {number}"
+            torch.manual_seed(generator_for(self._config.seed, name).initial_seed())
+            with self._gradient_sync(number == len(micro_batches)):
                 with self._autocast():
-                    loss = self._forward(Batch.of(corpus, part, cluster.device))
-                # The processes' gradients are averaged, but their targets are to count alike.
-                ((loss * shares).sum() * (cluster.size / targets)).backward()
+                    loss = self._forward(Batch.of(corpus, part, env.device))
+                # Gradients are averaged over ranks, so scale them to weigh every target alike.
+                ((loss * loss_weights).sum() * (env.size / targets)).backward()
             total += loss.detach()
         gradients = [p.grad for p in self.trained.values() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
-        if limit := self._options.max_grad_norm:
+        if limit := self._config.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self.trained.values(), limit, norm)
-        return self._means(total, targets), self._whole(norm).item()
+        return self._means(total, targets), self._gathered(norm).item()
 
     def update(self, learning_rate: float) -> None:
         for group in self._optimiser.param_groups:
@@ -88,26 +87,26 @@ class Trainer:
 
     def evaluate(self, corpus: Corpus, indices: Iterable[int]) -> dict[str, float]:
         indices = list(indices)
-        total = torch.zeros(len(self._shares), dtype=torch.float64)
+        total = torch.zeros(len(self._loss_weights), dtype=torch.float64)
         self._network.eval()
         with torch.no_grad(), self._autocast():
-            for part in self._passes(corpus, indices):
-                total += self._network(Batch.of(corpus, part, self._cluster.device)).cpu()
+            for part in self._micro_batches(corpus, indices):
+                total += self._network(Batch.of(corpus, part, self._env.device)).cpu()
         return self._means(total, int(corpus.targets[indices].sum()))
 
     def merged_weights(self) -> dict[str, Tensor]:
         """In float32 under transformers' names, for the first process; the others get nothing."""
         found = {}
         for weight in self._weights:
-            tensor = self._whole(self._parameters[weight.name]).float()
+            tensor = self._gathered(self._parameters[weight.name]).float()
             names = adapter_names(weight.name)
             if self._lora and names[0] in self._parameters:
-                down, up = (self._whole(self._parameters[name]) for name in names)
+                down, up = (self._gathered(self._parameters[name]) for name in names)
                 change = self._lora.scale * (up @ down)
                 tensor = tensor + (change.T if weight.transposed else change)
             if not tensor.isfinite().all():
                 raise NumericalError(f"{weight.name} is no longer finite")
-            if self._cluster.rank == 0:
+            if self._env.rank == 0:
                 found[weight.name] = tensor.cpu().contiguous()
         return found
 
@@ -117,8 +116,8 @@ class Trainer:
         for name, parameter in self.trained.items():
             tensors = {f"{name}.{key}": self._optimiser.state[parameter][key] for key in _MOMENTS}
             for key, tensor in (tensors | ({name: parameter} if self._lora else {})).items():
-                whole = self._whole(tensor)
-                if self._cluster.rank == 0:
+                whole = self._gathered(tensor)
+                if self._env.rank == 0:
                     found[key] = whole.cpu()
         return found
 
@@ -133,61 +132,61 @@ class Trainer:
             for name, parameter in self.trained.items():
                 parameter.copy_(read_like(name, parameter))
                 state = {key: read_like(f"{name}.{key}", parameter) for key in _MOMENTS}
-                state["step"] = torch.tensor(float(step), device=self._cluster.device)
+                state["step"] = torch.tensor(float(step), device=self._env.device)
                 self._optimiser.state[parameter] = state
 
     def _means(self, total: Tensor, targets: int) -> dict[str, float]:
-        sums = self._cluster.sum(total.tolist())
-        return {name: value / targets for name, value in zip(self._shares, sums, strict=True)}
+        sums = self._env.sum(total.tolist())
+        return {name: value / targets for name, value in zip(self._loss_weights, sums, strict=True)}
 
     def _check_memory(self) -> None:
-        """The kernel kills a process that outgrows memory without a word, so refuse up front."""
+        """The OOM killer would end the process without a message, so check before loading."""
         count = sum(torch.Size(weight.shape).numel() for weight in self._weights)
-        with_state = self._cluster.device.type == "cpu" and not self._lora
+        with_state = self._env.device.type == "cpu" and not self._lora
         # Weights, and with them gradients and two moments.
-        each = max(4, 16 // (self._cluster.size if self._sharded else 1)) if with_state else 4
-        needed, free = count * each * self._cluster.neighbours, free_memory()
-        if self._cluster.sum([needed > free])[0]:
+        each = max(4, 16 // (self._env.size if self._sharded else 1)) if with_state else 4
+        needed, free = count * each * self._env.local_size, free_memory()
+        if self._env.sum([needed > free])[0]:
             raise MemoryBudgetError(
                 f"training {count:,} parameters needs at least {needed / 2**30:.1f} GiB of memory, "
                 f"and {free / 2**30:.1f} GiB are free" + ("; try --lora-rank" if with_state else "")
             )
 
     def _loader(self, model: Model, graph: Graph) -> Callable[[Weight], Tensor]:
-        if self._options.from_scratch:
-            return initial_weights(graph, model.config, self._options.seed)
+        if self._config.from_scratch:
+            return initial_weights(graph, model.config, self._config.seed)
         # A frozen matrix that is stored and multiplied in bfloat16 gains nothing from float32.
         narrow = self._lora and self.dtype == torch.bfloat16 and not self._sharded
 
         def load(weight: Weight) -> Tensor:
             if (source := model.weights.get(weight)) is None:
-                return initial_weights(graph, model.config, self._options.seed)(weight)
+                return initial_weights(graph, model.config, self._config.seed)(weight)
             keep = narrow and source.dtype == "bf16" and weight.is_matrix
             dtype = torch.bfloat16 if keep else torch.float32
             return torch.tensor(source.to_float32(), dtype=dtype).contiguous()
 
         return load
 
-    def _spread(self, network: Network) -> nn.Module:
-        cluster = self._cluster
+    def _distribute(self, network: Network) -> nn.Module:
+        env = self._env
         if self._sharded:
             from torch.distributed.device_mesh import init_device_mesh
             from torch.distributed.fsdp import fully_shard
 
-            mesh = init_device_mesh(cluster.device.type, (cluster.size,))
-            for module in (*network.blocks(), network):  # the root keeps tied weights together
+            mesh = init_device_mesh(env.device.type, (env.size,))
+            for module in (*network.blocks, network):  # the root keeps tied weights together
                 fully_shard(module, mesh=mesh, reshard_after_forward=True)
             return network
-        network.to(cluster.device)
-        if cluster.size == 1:
+        network.to(env.device)
+        if env.size == 1:
             return network
         return nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
 
-    def _passes(self, corpus: Corpus, indices: list[int]) -> list[list[int]]:
-        limit = self._options.micro_batch_tokens or self._options.batch_tokens
-        return share_out(corpus.lengths, indices, self._cluster.size, limit)[self._cluster.rank]
+    def _micro_batches(self, corpus: Corpus, indices: list[int]) -> list[list[int]]:
+        limit = self._config.micro_batch_tokens or self._config.batch_tokens
+        return split_between_ranks(corpus.lengths, indices, self._env.size, limit)[self._env.rank]
 
-    def _reducing(self, last: bool) -> AbstractContextManager[Any]:
+    def _gradient_sync(self, last: bool) -> AbstractContextManager[Any]:
         """DDP exchanges gradients once a step. FSDP2 does in each pass, to keep them sharded."""
         if isinstance(self._forward, nn.parallel.DistributedDataParallel) and not last:
             return self._forward.no_sync()
@@ -195,14 +194,14 @@ class Trainer:
 
     def _autocast(self) -> AbstractContextManager[Any]:
         enabled = self.dtype == torch.bfloat16
-        return torch.autocast(self._cluster.device.type, torch.bfloat16, enabled=enabled)
+        return torch.autocast(self._env.device.type, torch.bfloat16, enabled=enabled)
 
-    def _whole(self, tensor: Any) -> Tensor:
+    def _gathered(self, tensor: Any) -> Tensor:
         whole: Tensor = tensor.detach().full_tensor() if self._sharded else tensor.detach()
         return whole
 
     def _placed_like(self, tensor: Tensor, like: Any) -> Tensor:
-        tensor = tensor.to(self._cluster.device, copy=True)
+        tensor = tensor.to(self._env.device, copy=True)
         if not self._sharded:
             return tensor
         from torch.distributed.tensor import distribute_tensor

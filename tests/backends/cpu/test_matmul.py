@@ -26,7 +26,7 @@ def matrix(dtype, rows=45):
     return raw, gguf_values(raw, dtype)
 
 
-def product(x, raw, dtype, **arguments):
+def matmul_graph(x, raw, dtype, **arguments):
     bench = Bench()
     bench.set("w.weight", raw, dtype)
     return bench.start(bench.g.linear("w", bench.input("x", x), len(raw)), **arguments)
@@ -46,7 +46,7 @@ def test_weights_keep_the_values_that_the_gguf_package_reads(dtype):
 def test_a_product_is_right_and_the_same_bits_for_any_number_of_rows(dtype):
     raw, values = matrix(dtype)
     x = np.random.default_rng(1).standard_normal((70, values.shape[1]), np.float32)
-    bench = product(x, raw, dtype, threads=3)
+    bench = matmul_graph(x, raw, dtype, threads=3)
     together = bench.step([range(70)])
     # Rounding to a step of about 3 / 127 of a deviation leaves an error of that over sqrt(12).
     tolerance = 1e-6 if dtype in FLOATS else 0.008
@@ -68,7 +68,7 @@ def test_extreme_operands_do_not_saturate(dtype):
     x = np.array([[127] * 512, [-127] * 512, [127, -127] * 256, [127, 127, -127, -127] * 128], "f4")
     scale = 127 * np.abs(values).sum(1).max()
     np.testing.assert_allclose(
-        product(x, rows, dtype).step([range(4)]), x @ values.T, atol=1e-6 * scale
+        matmul_graph(x, rows, dtype).step([range(4)]), x @ values.T, atol=1e-6 * scale
     )
 
 
@@ -80,9 +80,9 @@ def test_quantising_at_load_gives_the_weights_of_a_converted_file(stored, quant)
     raw = gguf.quantize(values, gguf.GGMLQuantizationType[stored.upper()]).view(np.uint8)
     converted = gguf.quantize(gguf_values(raw, stored), gguf.GGMLQuantizationType[quant.upper()])
     x = np.eye(96, dtype=np.float32)
-    at_load = product(x, raw, stored, quant=quant).step([range(96)])
+    at_load = matmul_graph(x, raw, stored, quant=quant).step([range(96)])
     # The input table and the head are quantised too, so both sides get quant=.
-    assert np.array_equal(at_load, product(x, converted, quant, quant=quant).step([range(96)]))
+    assert np.array_equal(at_load, matmul_graph(x, converted, quant, quant=quant).step([range(96)]))
 
 
 @pytest.mark.parametrize("dtype", ["f32", "q8_0", "q4_0", "q6_k"])
@@ -91,5 +91,5 @@ def test_a_row_that_is_not_finite_stays_so_and_spoils_no_other(dtype, bad):
     raw, values = matrix(dtype)
     x = np.ones((3, values.shape[1]), np.float32)
     x[1, 37] = bad
-    samples = product(x, raw, dtype).step([range(3)], params=[LOGITS] * 3)
+    samples = matmul_graph(x, raw, dtype).step([range(3)], params=[LOGITS] * 3)
     assert [sample.token for sample in samples] == [0, -1, 0]

@@ -113,19 +113,19 @@ def test_overlap_changes_no_result(name, device, tight):
 
     def converse(overlaps):
         with on_torch(name, device, **limits) as llm:
-            backend, fed = backend_of(llm), []
+            backend, calls = backend_of(llm), []
             launch, backend.overlaps = backend.launch, overlaps
-            backend.launch = lambda *step, **how: fed.append(how["fed"]) or launch(*step, **how)
+            backend.launch = lambda *step, **how: calls.append(how) or launch(*step, **how)
             results = llm.generate(prompts, **options)
             turns = [p + r.token_ids + [9] for p, r in zip(prompts, results, strict=True)]
             results += llm.generate(turns, max_new_tokens=3, num_return_sequences=1)
             assert llm.stats.live_bytes == 0
-            return results, sum(fed)
+            return results, sum(how["overlapped"] for how in calls)
 
-    (overlapped, fed), (sequential, _) = converse(True), converse(False)
+    (overlapped, steps), (sequential, _) = converse(True), converse(False)
     assert ids_of(overlapped) == ids_of(sequential)
     assert {result.finish_reason for result in overlapped} == {"stop", "length"}
-    assert fed > 10 or (tight and name == "mamba2")  # overlap needs a spare state slot
+    assert steps > 10 or (tight and name == "mamba2")  # overlap needs a spare state slot
 
 
 @each_device

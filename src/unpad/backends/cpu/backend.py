@@ -102,7 +102,7 @@ class NativeBackend:
         state: StateMap,
         params: Sequence[SampleParams],
         *,
-        fed: bool = False,
+        overlapped: bool = False,
     ) -> Callable[[], StepOutput]:
         self._checkers[graph](batch)
         start = perf_counter()

@@ -1,1 +1,1 @@
-"""The PyTorch back end, and the plain torch reference of each op."""
+"""The PyTorch back end. The ops' plain torch references are in nn/."""

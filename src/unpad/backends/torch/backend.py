@@ -86,7 +86,7 @@ class TorchBackend:
         state: StateMap,
         params: Sequence[SampleParams],
         *,
-        fed: bool = False,
+        overlapped: bool = False,
     ) -> Callable[[], StepOutput]:
         runner, tokens = self.runner, None
         assert runner
@@ -94,8 +94,10 @@ class TorchBackend:
         with self._guarded(), runner.device.active():
             if runner.comm:
                 arrays = flatten_step(list(self._checkers).index(graph), batch, state)
-                runner.comm.send_command(Command.FED_STEP if fed else Command.STEP, arrays)
-            if fed:
+                runner.comm.send_command(
+                    Command.OVERLAPPED_STEP if overlapped else Command.STEP, arrays
+                )
+            if overlapped:
                 samplers = self._previous[graph].samplers
                 tokens = torch.cat([sampler.tokens for sampler in samplers]).clamp_(min=0)
             step = self._previous[graph] = runner.launch(graph, batch, state, params, tokens)

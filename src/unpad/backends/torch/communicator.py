@@ -29,7 +29,7 @@ _STATUS_BYTES = 1024
 class Command(IntEnum):
     LOAD = 0
     STEP = 1
-    FED_STEP = 2  # a step whose tokens are broadcast from rank 0's device
+    OVERLAPPED_STEP = 2  # a step whose tokens are broadcast from rank 0's device
     REPLAY = 3
     CLOSE = 4
 
@@ -128,8 +128,7 @@ class Communicator:
     def close(self) -> None:
         for watcher in self._watchers:
             watcher.join(10)
-        if self._on_gpu:
-            self._data.abort()
+        self.abort()
 
     def _broadcast_on_host(self, x: Tensor) -> Tensor:
         options = dist.BroadcastOptions()

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from unpad.backends.torch.communicator import Communicator
 from unpad.backends.torch.pools import Pools
 from unpad.backends.torch.steps import RowSet, Step
 from unpad.backends.torch.weights import Weights
@@ -16,18 +17,13 @@ from unpad.nn.context import Context, Matrix, T
 from unpad.ragged import NOWHERE
 
 
-class Collective(Protocol):
-    def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over all ranks, in place."""
-
-
 @dataclass
 class StepContext(Context):
     step: Step
     row_kind: Rows  # of the op's output
     weights: Weights
     pools: Pools
-    ranks: Collective | None
+    comm: Communicator | None
     processors: int  # the GPU's streaming multiprocessors
     constants: dict[int, Any]  # by id(op); they outlive the step
 

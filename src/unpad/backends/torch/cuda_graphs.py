@@ -60,11 +60,6 @@ class Buckets:
         return aligned_spans([bucket.rows] * 4 + table * len(self.windows))
 
 
-class _Entry(NamedTuple):
-    step: Step
-    graph: torch.cuda.CUDAGraph | None
-
-
 @contextmanager
 def _gc_disabled() -> Iterator[None]:
     """Collecting another CUDA graph on the capturing thread would invalidate the capture."""
@@ -88,7 +83,8 @@ class CudaGraphRunner:
         device: Device,
     ) -> None:
         self.buckets = buckets
-        self.entries: OrderedDict[Bucket, _Entry] = OrderedDict()  # least recently used first
+        # Least recently used first. On a CPU there is no graph.
+        self.entries: OrderedDict[Bucket, tuple[Step, torch.cuda.CUDAGraph | None]] = OrderedDict()
         self._run = run
         self._result = result
         self._pool_pages = pool_pages
@@ -125,14 +121,15 @@ class CudaGraphRunner:
             self._launch(bucket)
 
     def _launch(self, bucket: Bucket) -> None:
-        if entry := self.entries.get(bucket):
+        if bucket in self.entries:
             self.entries.move_to_end(bucket)
-            return entry.graph.replay() if entry.graph else self._compute(entry.step)
+            step, graph = self.entries[bucket]
+            return graph.replay() if graph else self._compute(step)
         # The first run compiles the kernels, and keeps the device busy during the capture.
         step = self._step(bucket)
         self._compute(step)
         if self._max_graphs:
-            self.entries[bucket] = _Entry(step, self._capture(step))
+            self.entries[bucket] = step, self._capture(step)
         while len(self.entries) > self._max_graphs:
             self.entries.popitem(last=False)
 

@@ -19,7 +19,6 @@ class Pages:
     keys: Tensor
     values: Tensor
     group: int
-    window: int | None
 
 
 def page_bytes(graph: Graph, dtype: torch.dtype) -> tuple[int, ...]:
@@ -59,7 +58,7 @@ class Pools:
                 self.blocks[-1].append(block)
                 for cache, both in zip(members, block.split(heads), strict=True):
                     keys, values = both.chunk(2)
-                    self.caches[cache] = Pages(keys, values, group, cache.window)
+                    self.caches[cache] = Pages(keys, values, group)
         self.states = {
             state: torch.empty(slots, *state.shape, dtype=torch.float32, device=device)
             for state in graph.find(RecurrentState)

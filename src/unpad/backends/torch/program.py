@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unpad.backends.torch.context import Collective, StepContext
+from unpad.backends.torch.communicator import Communicator
+from unpad.backends.torch.context import StepContext
 from unpad.backends.torch.paged import ReferenceKernels
 from unpad.backends.torch.pools import Pools
 from unpad.backends.torch.steps import Step
@@ -47,10 +48,10 @@ class Program:
         weights: Weights,
         pools: Pools,
         kernels: ReferenceKernels,
-        ranks: Collective | None,
+        comm: Communicator | None,
         device: torch.device,
     ) -> None:
-        self._weights, self._pools, self._kernels, self._ranks = weights, pools, kernels, ranks
+        self._weights, self._pools, self._kernels, self._comm = weights, pools, kernels, comm
         self._consumers, self._producers = graph.consumers(), graph.producers()
         self._device = device
         self._constants: dict[int, Any] = {}
@@ -86,11 +87,9 @@ class Program:
                 del values[value]
         outputs = {}
         for name, value in self._outputs.items():
-            x = (
-                values[value]
-                if has_outputs
-                else torch.empty(0, value.width, dtype=dtype, device=self._device)
-            )
+            if not has_outputs:
+                values[value] = torch.empty(0, value.width, dtype=dtype, device=self._device)
+            x = values[value]
             outputs[name] = x if value.rows is Rows.OUTPUTS else _select(step, x)
         return outputs
 
@@ -111,18 +110,9 @@ class Program:
     def _context(self, step: Step, rows: Rows) -> StepContext:
         tokens = step.tokens if rows is Rows.TOKENS else _select(step, step.tokens)
         positions = step.rows[rows].positions if step.rows else tokens[:0]  # a replay has none
-        return StepContext(
-            *(
-                self._weights.tensors.__getitem__,
-                tokens,
-                positions,
-                step.offsets,
-                False,
-                step,
-                rows,
-            ),
-            *(self._weights, self._pools, self._ranks, self._kernels.processors, self._constants),
-        )
+        weight = self._weights.tensors.__getitem__
+        shared = self._weights, self._pools, self._comm, self._kernels.processors, self._constants
+        return StepContext(weight, tokens, positions, step.offsets, False, step, rows, *shared)
 
     def _instruction(self, node: Node) -> _Instruction:
         op, rows = node.op, node.output.rows if node.output else Rows.TOKENS
@@ -146,7 +136,7 @@ def _select(step: Step, x: Tensor) -> Tensor:
 
 
 kernel(ops.SelectRows, "torch")(lambda op, ctx, x: _select(ctx.step, x))
-kernel(AllReduce, "torch")(lambda op, ctx, x: ctx.ranks.all_reduce(x))
+kernel(AllReduce, "torch")(lambda op, ctx, x: ctx.comm.all_reduce(x))
 
 
 @kernel(ops.Input, "torch")

@@ -57,7 +57,7 @@ def _run_commands(rank: Rank, device: Device, comm: Communicator) -> None:
             elif command is not Command.CLOSE:
                 graph, batch, state = unflatten_step(arrays, graphs)
                 tokens = None
-                if command is Command.FED_STEP:
+                if command is Command.OVERLAPPED_STEP:
                     tokens = torch.empty(len(batch.tokens), dtype=torch.int64, device=device.place)
                 runner.launch(graph, batch, state, None, tokens)
     device.synchronize()

@@ -4,25 +4,21 @@ from collections.abc import Sequence
 
 
 class AcceptanceRate:
-    """Moving averages over about `memory` outcomes. The first `rates` count as `weight` each."""
+    """Moving averages over about `_memory` outcomes. The first `rates` count as `weight` each."""
 
     __slots__ = ("_counts", "_memory", "_parent", "rates")
 
     def __init__(
-        self,
-        rates: Sequence[float],
-        weight: int = 8,
-        memory: int = 200,
-        parent: "AcceptanceRate | None" = None,
+        self, rates: Sequence[float], weight: int = 8, parent: "AcceptanceRate | None" = None
     ) -> None:
         self.rates = list(rates)
         self._counts = [weight] * len(rates)
-        self._memory = memory
+        self._memory = 48 if parent else 200
         self._parent = parent
 
     def for_sequence(self, weight: int) -> "AcceptanceRate":
         """One sequence's rates. They start from these, adapt faster, and update these too."""
-        own = AcceptanceRate(self.rates, memory=48, parent=self)
+        own = AcceptanceRate(self.rates, parent=self)
         own._counts = [min(count, weight) for count in self._counts]
         return own
 

@@ -120,9 +120,9 @@ ARCHITECTURE = Architecture(
     build=build,
     context=lambda c: c.size("max_position_embeddings", most=2**31 - 1),
     defaults=DEFAULTS,
-    inside=("gemma3",),
+    multimodal_types=("gemma3",),
     gguf_types=("gemma3",),
     config_from_gguf=config_from_gguf,
     gguf_names=GGUF_NAMES,
-    undo_gguf={"norm.weight": qwen3_5.less_one},
+    undo_gguf={"norm.weight": qwen3_5.subtract_one},
 )

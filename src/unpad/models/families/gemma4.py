@@ -182,7 +182,7 @@ ARCHITECTURE = Architecture(
         "vocab_size_per_layer_input": 262144,
         "hidden_size_per_layer_input": 256,
     },
-    inside=("gemma4",),
+    multimodal_types=("gemma4",),
     gguf_types=("gemma4",),
     config_from_gguf=config_from_gguf,
     gguf_names={
@@ -204,7 +204,7 @@ ARCHITECTURE = Architecture(
         "model.layers.{}.post_feedforward_layernorm_2": "blk.{}.post_ffw_norm_2",
     },
     # Published files keep the key and value weights of layers that read another's cache.
-    spare_in_gguf=lambda c, layer, name: (
+    unused_in_gguf=lambda c, layer, name: (
         _kv_layers(c) <= layer < c.layers("num_hidden_layers")
         and name in ("attn_k", "attn_v", "attn_k_norm")
     ),
@@ -217,6 +217,6 @@ UNIFIED = replace(
     class_name="Gemma4UnifiedForCausalLM",
     build=lambda c: build(c.changed(hidden_size_per_layer_input=0, enable_moe_block=False)),
     defaults={**_DEFAULTS, "sliding_window": 1024, "max_position_embeddings": 262144},
-    inside=("gemma4_unified",),
+    multimodal_types=("gemma4_unified",),
     gguf_types=(),
 )

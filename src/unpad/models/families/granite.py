@@ -43,7 +43,8 @@ def build(c: Config) -> Graph:
     for index, kind in enumerate(kinds):
         mixer = attention if kind in ("attention", FULL) else scan
         x = blocks.layer(g.scope(f"layers.{index}"), c, x, mixer, mlp, factor=factor)
-    return blocks.head(g, c, x, factor=1 / c.number("logits_scaling", 1.0))
+    x = g.scale(g.rms_norm("norm", x, blocks.epsilon(c)), 1 / c.number("logits_scaling", 1.0))
+    return blocks.logits(g, c, x)
 
 
 def _as_mamba2(c: Config) -> Config:

@@ -22,6 +22,6 @@ ARCHITECTURE = replace(
     build=build,
     context=lambda c: rope.scaled_context(c, 131072),
     defaults={"num_key_value_heads": 8, "sliding_window": 4096},
-    inside=("mistral3",),
+    multimodal_types=("mistral3",),
     gguf_types=(),
 )

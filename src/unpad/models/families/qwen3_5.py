@@ -133,7 +133,7 @@ def _regrouped(axis: int, *, whole_heads: bool = True, then: Undo | None = None)
     return undo
 
 
-def less_one(source: WeightSource, c: Config) -> WeightSource:
+def subtract_one(source: WeightSource, c: Config) -> WeightSource:
     """GGUF stores a norm's whole scale, where transformers stores its distance from 1."""
     return source.with_values(lambda scale: scale - 1)
 
@@ -148,7 +148,7 @@ ARCHITECTURE = Architecture(
     build_mtp=build_mtp,
     context=lambda c: rope.scaled_context(c, 32768),
     defaults=DEFAULTS,
-    inside=("qwen3_5",),
+    multimodal_types=("qwen3_5",),
     gguf_types=("qwen35",),
     config_from_gguf=config_from_gguf,
     gguf_names={
@@ -169,11 +169,11 @@ ARCHITECTURE = Architecture(
         "mtp.norm": "blk.{}.nextn.shared_head_norm|output_norm",
     },
     undo_gguf={
-        **dict.fromkeys(_NORMS + _MTP_NORMS, less_one),
+        **dict.fromkeys(_NORMS + _MTP_NORMS, subtract_one),
         **dict.fromkeys(("qkv.weight", "in_proj_z.weight", "conv1d.weight"), _regrouped(0)),
         **dict.fromkeys(("_a.weight", "_b.weight", "dt_bias"), _regrouped(0, whole_heads=False)),
         "A_log": _regrouped(0, whole_heads=False, then=mamba.a_log_from_gguf),
         "out_proj.weight": _regrouped(1),
     },
-    spare_in_gguf=lambda c, layer, name: layer >= c.layers("num_hidden_layers"),
+    unused_in_gguf=lambda c, layer, name: layer >= c.layers("num_hidden_layers"),
 )

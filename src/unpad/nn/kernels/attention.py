@@ -171,14 +171,8 @@ class _Call:
         self.tiles, self.parts = common.tiles(offsets, q, self.chunk), triton.cdiv(size, self.block)
         options = common.dense(slopes), seed, scale, min(window or len(q), len(q)), dropout
         self.inputs = *common.ragged(offsets, q), *common.strided(q, k, v), *options
-        self.shape = (
-            self.heads,
-            self.heads // self.kv_heads,
-            size,
-            self.chunk,
-            self.block,
-            precision,
-        )
+        group = self.heads // self.kv_heads
+        self.shape = self.heads, group, size, self.chunk, self.block, precision
         self.stages = 2 if precision == "bf16" and size <= 64 else 1
 
     def launch(self, function: Any, heads: int, *others: Any) -> None:
@@ -248,11 +242,7 @@ def backward(dy: Tensor, y: Tensor, log_sums: Tensor, *arguments: Any) -> list[T
         ragged, options = _torch_options(*arguments)
         no_rng = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
         found = torch.ops.aten._flash_attention_backward(
-            *_by_head(size, dy, q, k, v, y),
-            log_sums.T.contiguous(),
-            *ragged,
-            *no_rng,
-            **options,
+            *_by_head(size, dy, q, k, v, y), log_sums.T.contiguous(), *ragged, *no_rng, **options
         )
         return [grad.flatten(1).contiguous() for grad in found]
     call, deltas = _Call(*arguments), common.like(log_sums)

@@ -336,11 +336,8 @@ def backward(dy: Tensor, dfinal: Tensor | None, *arguments: Any) -> list[Tensor]
     call.recur(_recurrence, v, call.initial, None, None, errors, states)
     call.recur(_recurrence_backward, dy, dfinal, dv, dinitial, dstates)
     dq, dk = (common.floats(v, len(v), call.heads * call.size) for _ in "qk")
-    ddt, dbeta, sums = (
-        common.like(dt),
-        common.like(beta),
-        common.zeros(v, call.tiles, 2, call.heads),
-    )
+    ddt, dbeta = common.like(dt), common.like(beta)
+    sums = common.zeros(v, call.tiles, 2, call.heads)
     _backward[call.tiles, call.heads](
         *call.inputs, call.matrices[1], *common.strided(dy), errors, dv, states, call.initial,
         dstates, dfinal, dq, dk, ddt, dbeta, sums, *call.shape, num_stages=1,

@@ -84,15 +84,7 @@ def _carry(
         place = states + (first // CHUNK + (0 if REVERSE else 1)) * whole_size + own
         write(place, SIZE, lanes, mask_if(i < count - 1, lanes < WIDTH), columns, SIZE, state)
     if final is not None:
-        write(
-            final + sequence * whole_size + own,
-            SIZE,
-            lanes,
-            lanes < WIDTH,
-            columns,
-            SIZE,
-            state,
-        )
+        write(final + sequence * whole_size + own, SIZE, lanes, lanes < WIDTH, columns, SIZE, state)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """OpenAI's request bodies, and what they mean as prompts and generation options."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, SkipValidation
 
@@ -12,7 +12,6 @@ from unpad.text.messages import checked_messages
 
 MAX_OUTPUTS = 128  # n, and num_beams
 MAX_TOP_LOGPROBS = 20
-_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 _Outputs = Annotated[int, whole(1, MAX_OUTPUTS)]
 _TokenLimit = Annotated[int, whole(-1)]  # other servers' clients send -1 for no limit
@@ -78,6 +77,7 @@ class GenerationBody(Body):
     """Also takes each of LLM's generation options, by its own name."""
 
     model_config = ConfigDict(json_schema_extra=_document_options)
+    default_limit: ClassVar[int] = -1
 
     model: str | None = None
     stream: bool = False
@@ -90,10 +90,10 @@ class GenerationBody(Body):
     num_beams: _Outputs | None = None
     response_format: ResponseFormat | None = None
 
-    def options(self, given: Json, default_tokens: int | None = None) -> Json:
+    def options(self, given: Json) -> Json:
         options = {name: value for name in OPTIONS if (value := given.get(name)) is not None}
-        limits = self.max_completion_tokens, self.max_tokens, self.max_new_tokens, default_tokens
-        limit = next((limit for limit in limits if limit is not None), -1)
+        limits = self.max_completion_tokens, self.max_tokens, self.max_new_tokens
+        limit = next((limit for limit in limits if limit is not None), self.default_limit)
         options["max_new_tokens"] = None if limit == -1 else limit
         if options.get("top_k") == -1:
             options["top_k"] = 0
@@ -137,13 +137,14 @@ class ChatBody(GenerationBody, ConversationBody):
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
 
-    def options(self, given: Json, default_tokens: int | None = None) -> Json:
+    def options(self, given: Json) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         return super().options(given) | {"logprobs": self.top_logprobs if self.logprobs else None}
 
 
 class CompletionBody(GenerationBody):
+    default_limit = 16  # as OpenAI's
     prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]]
     logprobs: _TopLogprobs | bool | None = None
     echo: bool = False
@@ -158,9 +159,6 @@ class CompletionBody(GenerationBody):
         if isinstance(self.prompt, list) and isinstance(self.prompt[0], str | list):
             return self.prompt
         return [self.prompt]
-
-    def options(self, given: Json, default_tokens: int | None = _COMPLETION_TOKENS) -> Json:
-        return super().options(given, default_tokens)
 
 
 def _with_one_system_message(messages: list[Any]) -> list[Any]:

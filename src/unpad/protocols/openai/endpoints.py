@@ -134,9 +134,8 @@ class Completions(_Generation):
         return self._prepare(body, parsed, self._prompts, echo=parsed.echo)
 
     def _new_choice(self, index: int) -> TextChoice:
-        return TextChoice(
-            index, self._tokens, self._echo(index // self._n) if self._echoes else None
-        )
+        echo = self._echo(index // self._n) if self._echoes else None
+        return TextChoice(index, self._tokens, echo)
 
     def _echo(self, index: int) -> tuple[str, list[TokenLogprob]]:
         text, request = self._prompts[index], self._requests[index]

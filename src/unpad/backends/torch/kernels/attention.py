@@ -22,6 +22,7 @@ from unpad.nn.registry import kernel
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MAX_SPLITS = 64
+_PROGRAMS_PER_PROCESSOR = 4
 _MERGED_COLUMNS = 64
 
 
@@ -29,10 +30,6 @@ class Shape(NamedTuple):
     keys: int  # in each iteration
     warps: int
     stages: int
-
-
-_DECODE = Shape(64, 4, 3)  # for heads of 256 bytes
-_PROGRAMS_PER_PROCESSOR = 4
 
 
 @triton.jit(do_not_specialize=["head_stride"])
@@ -238,9 +235,7 @@ def _merge(
 
 
 def decode_shape(head_bytes: int) -> Shape:
-    if head_bytes <= 256:
-        return _DECODE
-    return Shape(max(16384 // head_bytes, 16), 4, 3 if head_bytes <= 512 else 2)
+    return Shape(max(min(16384 // head_bytes, 64), 16), 4, 3 if head_bytes <= 512 else 2)
 
 
 def prefill_shape(head_bytes: int) -> Shape:
@@ -277,7 +272,7 @@ def attend(
             *(queries, queries.stride(0), angles, slopes, pages.keys, pages.values, count, tiles),
             *(rows.positions, rows.sequences, table.pages, table.offsets),
             *(out, partials, log_sums, op.scale, grid[1], step.context),
-            *(heads, heads // kv_heads, size, _frequencies(angles), pages.window),
+            *(heads, heads // kv_heads, size, _frequencies(angles), op.cache.window),
             *(step.unbucketed, tiles is rows.singles, lanes, shape.keys, block),
             num_warps=shape.warps,
             num_stages=shape.stages,
@@ -287,7 +282,7 @@ def attend(
         lanes = max(min(32768 // head_bytes, TILE_ROWS), 16)
         launch((tiles * heads, 1, TILE_ROWS // lanes), rows.tiles, lanes, prefill_shape(head_bytes))
     if singles := len(rows.singles):
-        keys = min(step.context, pages.window or step.context)
+        keys = min(step.context, op.cache.window or step.context)
         splits = count_splits(singles * kv_heads, keys, ctx.processors)
         grid = singles * kv_heads, splits, blocks(heads // kv_heads, 16)
         if splits == 1:

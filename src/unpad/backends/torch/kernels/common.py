@@ -24,11 +24,6 @@ def as_block(index):
 
 
 @triton.jit
-def sigmoid(x):
-    return 1 / (1 + tl.exp(-x))
-
-
-@triton.jit
 def softplus(x):
     # log(1 + e) loses a small e to rounding, and a scan's time steps are often small.
     e = tl.exp(-tl.abs(x))
@@ -38,16 +33,16 @@ def softplus(x):
 @triton.jit
 def apply(x, FUNCTION: tl.constexpr):
     if FUNCTION == "silu":
-        x = x * sigmoid(x)
+        x = x * tl.sigmoid(x)
     elif FUNCTION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif FUNCTION == "gelu_tanh":
-        x = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif FUNCTION == "relu":
         x = tl.where(x < 0, 0.0, x)
     else:
         tl.static_assert(FUNCTION == "sigmoid")
-        x = sigmoid(x)
+        x = tl.sigmoid(x)
     return x
 
 

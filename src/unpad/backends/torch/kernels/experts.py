@@ -146,10 +146,9 @@ def experts(op: ops.Experts, ctx: Context, x: Tensor, routes: Tensor) -> Tensor:
     if rows == 1:
         for source, matrices, out, activation in stages:
             shape = matvec_shape(source.shape[1], activation is not None)
-            _multiply_pairs[blocks(out.shape[1], shape.outputs), active](
+            _multiply_pairs[blocks(out.shape[1], shape[0]), active](
                 *(source, matrices, routes, out, out.shape[1], source.shape[1], active),
-                *(activation, shape.outputs, shape.inputs),
-                num_warps=shape.warps,
+                *(activation, *shape),
             )
         return results.sum(0, keepdim=True)
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from unpad.backends.torch.context import StepContext
-from unpad.backends.torch.kernels.common import as_block, blocks, padded, sigmoid, softplus
+from unpad.backends.torch.kernels.common import as_block, blocks, padded, softplus
 from unpad.graph import ops
 from unpad.nn.registry import kernel
 
@@ -59,7 +59,7 @@ def _convolve(
         for tap in tl.static_range(TAPS):
             before = read_input(x, stride, history, row + tap + 1 - TAPS, real, source >= 0, WIDTH)
             y += before * tl.load(taps + tap * WIDTH + column, column < WIDTH, 0)
-        tl.store(out + (start + row) * WIDTH + column, y * sigmoid(y), real)
+        tl.store(out + (start + row) * WIDTH + column, y * tl.sigmoid(y), real)
 
     kept = tl.arange(0, KEPT)[:, None]
     written = (kept < TAPS - 1) & (column < WIDTH) & (target >= 0)
@@ -147,11 +147,9 @@ def scan_shape(block: int, decodes: bool) -> tuple[int, int]:
 @kernel(ops.Mamba2Scan, "triton")
 def scan(op: ops.SelectiveScan | ops.Mamba2Scan, ctx: StepContext, *inputs: Tensor) -> Tensor:
     step, slots, (x, dt, b, _) = ctx.step, ctx.pools.states[op.state], inputs
-    dt_options = (
-        (ctx.weight(op.dt_bias), *op.dt_limits)
-        if isinstance(op, ops.Mamba2Scan)
-        else (None, 0.0, 0.0)
-    )
+    dt_options: tuple[Tensor | None, float, float] = None, 0.0, 0.0
+    if isinstance(op, ops.Mamba2Scan):
+        dt_options = ctx.weight(op.dt_bias), *op.dt_limits
     out, width, size = x.new_empty(x.shape), x.shape[1], slots.shape[-1]
     groups, (columns, warps) = b.shape[1] // size, scan_shape(padded(size), step.decodes)
     _scan[len(step.targets), groups * blocks(width // groups, columns)](
@@ -207,7 +205,7 @@ def _gated_delta_rule(
         key = tl.load(k + row * k_stride + key_head * KEY_SIZE + n, n < KEY_SIZE, 0)
         value = tl.load(v + row * v_stride + column, real, 0).to(tl.float32)
         decay = tl.exp(rate * softplus(tl.load(a + row * a_stride + head).to(tl.float32) + bias))
-        beta = sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
+        beta = tl.sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
         query, key = query.to(tl.float32), key.to(tl.float32)
         query *= tl.rsqrt(tl.sum(query * query, 1)[:, None] + 1e-6) * scale
         key *= tl.rsqrt(tl.sum(key * key, 1)[:, None] + 1e-6)

@@ -1,7 +1,5 @@
 """Norms, gates, and projections, with a fused matvec for a single row."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,16 +10,6 @@ from unpad.graph import ops
 from unpad.nn import reference
 from unpad.nn.context import Context, DenseMatrix
 from unpad.nn.registry import kernel
-
-
-class MatvecShape(NamedTuple):
-    outputs: int
-    inputs: int
-    warps: int
-
-
-_PLAIN = MatvecShape(4, 1024, 4)
-_GATED = MatvecShape(2, 1024, 4)
 
 
 @triton.jit
@@ -185,11 +173,10 @@ def _matvec(
     tl.store(out + output, y, real)
 
 
-def matvec_shape(inputs: int, gated: bool) -> MatvecShape:
-    """With fewer inputs, each program takes more outputs."""
-    shape = _GATED if gated else _PLAIN
-    block = min(padded(inputs), shape.inputs)
-    return MatvecShape(shape.outputs * shape.inputs // block, block, shape.warps)
+def matvec_shape(inputs: int, gated: bool) -> tuple[int, int]:
+    """BLOCK_OUT and BLOCK_IN. With fewer inputs, each program takes more outputs."""
+    block_in = min(padded(inputs), 1024)
+    return (2048 if gated else 4096) // block_in, block_in
 
 
 def matvec(
@@ -202,10 +189,9 @@ def matvec(
     elif op.norm:
         scale, eps = norm_weights(op.norm, ctx, inputs)[0], op.norm.eps
     shape, out = matvec_shape(inputs, op.gated), x.new_empty(1, outputs)
-    _matvec[blocks(outputs, shape.outputs),](
+    _matvec[blocks(outputs, shape[0]),](
         *(x, weight, scale, reference.merged_bias(op, ctx, x.dtype), residual, out, eps),
-        *(outputs, inputs, op.function, op.gated, shape.outputs, shape.inputs),
-        num_warps=shape.warps,
+        *(outputs, inputs, op.function, op.gated, *shape),
     )
     return out
 

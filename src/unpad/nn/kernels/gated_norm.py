@@ -50,15 +50,7 @@ def _backward(
         grad *= weights
         grad = (grad - normed * (tl.sum(grad * normed, 1) / group)[:, None]) * scale
         write(dx, width, rows, live, columns, stop, grad * gates * sig)
-        write(
-            dgate,
-            width,
-            rows,
-            live,
-            columns,
-            stop,
-            grad * inputs * silu_grad(gates, sig),
-        )
+        write(dgate, width, rows, live, columns, stop, grad * inputs * silu_grad(gates, sig))
     tl.store(sums + program * width + columns, tl.sum(dweight, 0), columns < stop)
 
 
