@@ -1,7 +1,6 @@
 """The public class."""
 
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
-from contextlib import aclosing
 from typing import Any, Never, Protocol, Self, TypeVar, Unpack, overload
 
 from unpad.arrays import Floats
@@ -154,7 +153,8 @@ class LLM:
             eos_token_id: An id or ids that end the output (the checkpoint's).
             ignore_eos: Whether to carry on past EOS tokens (False).
             logprobs: True, or a number of top alternatives, fills each output's `logprobs`.
-            json_schema: A schema, its JSON or a pydantic class. See `Result.parsed`.
+            json_schema: A schema, its JSON or a pydantic class. See `Result.parsed`. The model
+                may add keys, unless the schema forbids that, as pydantic's `extra="forbid"` does.
             regex: The output matches this regular expression.
             choices: The output is one of these strings.
         """
@@ -238,9 +238,11 @@ class LLM:
         ...     print(piece.text, end="")
         """
         request = await _in_thread(self._stream, prompt, dict(options))
-        async with aclosing(streams.astream(self._client, request)) as pieces:
-            async for piece in pieces:
-                yield piece
+        pieces = streams.Pieces(request)
+        with self._client.submit([request]) as handle:
+            while handle.pending:
+                for piece in pieces.of(await handle.aevents()):
+                    yield piece
 
     @overload
     def classify(

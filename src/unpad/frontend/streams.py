@@ -1,6 +1,6 @@
 """One request's events as the pieces that LLM.stream yields."""
 
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 from unpad.decoding.results import Piece, Result
@@ -10,21 +10,13 @@ from unpad.frontend.request import Request
 
 
 def stream(client: Client, request: Request[Result]) -> Generator[Piece, None, None]:
-    pieces = _Pieces(request)
+    pieces = Pieces(request)
     with client.submit([request]) as handle:
         while handle.pending:
             yield from pieces.of(handle.events())
 
 
-async def astream(client: Client, request: Request[Result]) -> AsyncGenerator[Piece, None]:
-    pieces = _Pieces(request)
-    with client.submit([request]) as handle:
-        while handle.pending:
-            for piece in pieces.of(await handle.aevents()):
-                yield piece
-
-
-class _Pieces:
+class Pieces:
     """Delays the piece that finishes the last output, to give it the usage."""
 
     def __init__(self, request: Request[Result]) -> None:
