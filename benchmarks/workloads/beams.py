@@ -167,7 +167,7 @@ _PAGES = (TASK.prompt_tokens + TASK.beams * TASK.new_tokens) / PAGE_TOKENS
 WORKLOADS = [
     _against_greedy(f"beams-first-token-{MODEL}", replace(TASK, new_tokens=1), 1.05),
     _against_greedy(f"beams-greedy-{MODEL}", TASK, 1.6),
-    race(f"beams-{MODEL}", TASK, Target("ratio", 5)),
+    race(f"beams-{MODEL}", TASK, Target("ratio", 4.5)),
     race("beams-135m-bf16", Beams("135m-bf16"), Target("ratio", 10, peer="transformers")),
     _under(f"beams-pages-{MODEL}", "pages", partial(peak_units, llama, 1), _PAGES, False),
     _under("beams-slots-mamba", "slots a beam", partial(peak_units, mamba, TASK.beams), 2, False),

@@ -43,15 +43,16 @@ __attribute__((noinline)) void run_chains(int64_t rounds) {
 
 template <>
 void read_memory<kIsa>(const uint8_t* data, int64_t bytes, int streams, ThreadPool& pool) {
-  constexpr int64_t kTaskBytes = 1 << 20, kPrefetchBytes = 4096;
+  constexpr int64_t kTaskBytes = 1 << 20, kBytesInFlight = 4096;
   pool.run(bytes / kTaskBytes, [&](int task, int) {
     const uint8_t* start = data + task * kTaskBytes;
     const int64_t length = kTaskBytes / streams;
+    const int64_t distance = kBytesInFlight / streams;
     U32 sum{};
     for (int64_t at = 0; at < length; at += 64) {
       for (int stream = 0; stream < streams; ++stream) {
         const uint8_t* line = start + stream * length + at;
-        __builtin_prefetch(line + (streams > 1 ? kPrefetchBytes / 2 : kPrefetchBytes));
+        __builtin_prefetch(line + distance);
         sum ^= load<U32>(line);
       }
     }
