@@ -83,8 +83,4 @@ const MatmulKernel& matmul_table(Format format) {
   return float_kernel<row.base>();
 }
 
-inline MatmulTable matmul_table_for(Isa isa) {
-  return dispatch(isa, []<Isa I>() -> MatmulTable { return matmul_table<I>; });
-}
-
 }  // namespace unpad

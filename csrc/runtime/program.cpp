@@ -63,8 +63,8 @@ bool Program::run(Step& step, std::span<SampleParams> params) {
   require(params.size() == (vocabulary ? step.output_rows.size() : 0),
           "each output row needs one SampleParams");
   copy_pages(step);
-  const Workspace workspace{cpu_.pool, scratch_->data(), scratch_bytes_per_thread_,
-                            matmul_table_for(cpu_.isa)};
+  const auto matmul = dispatch(cpu_.isa, []<Isa I>() -> MatmulTable { return matmul_table<I>; });
+  const Workspace workspace{cpu_.pool, scratch_->data(), scratch_bytes_per_thread_, matmul};
   const StepContext ctx{cpu_.isa, step, params, arena_->data(), workspace, interrupted_};
   for (Entry& entry : instructions_) {
     const auto start = profiling_ ? Clock::now() : Clock::time_point{};

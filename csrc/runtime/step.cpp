@@ -61,7 +61,8 @@ void Step::check_and_index(const StepLimits& limits) {
   }
 
   require(all_in_range(output_rows, 0, rows), "an output row is outside the step");
-  require(std::ranges::adjacent_find(output_rows, std::greater_equal<>()) == output_rows.end(),
+  require(std::adjacent_find(output_rows.begin(), output_rows.end(), std::greater_equal<>()) ==
+              output_rows.end(),
           "output rows do not ascend");
   for (auto field : {&RowIndices::tokens, &RowIndices::positions, &RowIndices::sequences}) {
     (outputs.*field).clear();
