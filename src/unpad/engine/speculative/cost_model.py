@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from statistics import median_low
 
 # The load at which compute takes as long as reading the weights. Until a draft length has been
-# timed, each extra row is prior to cost 1 / (load + knee).
+# timed, each extra row is assumed to cost 1 / (load + knee).
 CPU_KNEE, GPU_KNEE = 7, 120
 _DISCOUNT = 0.93  # on expected gains, so that a near tie goes to not drafting
 _PLAIN_EXPIRY = 96  # steps for which a plain step's time stays valid
