@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import os
+import random
 import tracemalloc
 
 import pytest
@@ -212,6 +213,55 @@ def test_parquet_keeps_nested_values(tmp_path):
     assert file.columns == ("messages",)
     assert [row.fields for row in read] == rows
     assert str(read[-1].place).endswith("row 600")
+
+
+def through_parquet(tmp_path, table):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    return list(open_data(tmp_path / "a.parquet").rows())
+
+
+def test_parquet_gives_the_objects_that_were_saved_without_a_structs_fillers(tmp_path):
+    import pyarrow
+
+    draw = random.Random(0)
+
+    def nested(depth):
+        makers = {"n": lambda: draw.randint(0, 1), "s": lambda: draw.choice(["", "null"])}
+        makers["gaps"] = lambda: [None, 1]
+        if depth:
+            makers["o"] = lambda: nested(depth - 1)
+            makers["l"] = lambda: [draw.choice([None, nested(depth - 1)]) for _ in range(2)]
+        return {key: make() for key, make in makers.items() if draw.random() < 0.6}
+
+    rows = [{"id": None if n % 2 else n, "value": nested(3)} for n in range(300)]
+    table = pyarrow.Table.from_pylist(rows)
+    read = through_parquet(tmp_path, table)
+    assert [row.fields for row in read] == rows
+    assert [row.as_stored().fields for row in read] == table.to_pylist() != rows
+
+
+def test_parquet_keeps_the_nulls_of_maps_and_json(tmp_path):
+    import pyarrow
+
+    written = {"city": "Oslo", "unit": None}
+    text = pyarrow.array([json.dumps(written), None], pyarrow.json_())
+    columns = {
+        "map": pyarrow.array([written, None], pyarrow.map_(pyarrow.string(), pyarrow.string())),
+        "json": text,
+        "inside": pyarrow.StructArray.from_arrays([text], ["arguments"]),
+    }
+    assert [row.fields for row in through_parquet(tmp_path, pyarrow.table(columns))] == [
+        {"map": written, "json": written, "inside": {"arguments": written}},
+        {"map": None, "json": None, "inside": {}},
+    ]
+
+
+def test_a_title_that_is_an_expected_name_is_not_the_header(tmp_path):
+    (tmp_path / "a.csv").write_text("Prompt\nid,prompt\n1,Hi\n")
+    [row] = open_data(tmp_path / "a.csv", expect=["prompt"]).rows()
+    assert row.fields == {"id": "1", "prompt": "Hi"}
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv"])

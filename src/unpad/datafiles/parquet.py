@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+from unpad.datafiles.arrow import arrow_rows
 from unpad.datafiles.rows import Location, Row
 from unpad.errors import DataError
 from unpad.extras import require_extra
@@ -17,10 +19,9 @@ def parquet_columns(path: Path) -> tuple[str, ...]:
 
 def read_parquet(path: Path) -> Iterator[Row]:
     with _opened(path) as file:
-        batches = file.iter_batches(batch_size=256, use_threads=False)
-        rows = (fields for batch in batches for fields in batch.to_pylist())
-        for number, fields in enumerate(rows, 1):
-            yield Row(Location(str(path), number, "row"), fields)
+        places = (Location(str(path), number, "row") for number in count(1))
+        for batch in file.iter_batches(batch_size=256, use_threads=False):
+            yield from arrow_rows(batch, places)
 
 
 @contextmanager

@@ -34,6 +34,11 @@ class Location:
 class Row:
     place: Location
     fields: Mapping[str, Any]  # under the file's own spelling of each name
+    stored: Mapping[str, Any] | None = None  # Arrow's own values, if they differ from `fields`
+
+    def as_stored(self) -> "Row":
+        """The row as release 0.1.0 read it, for resuming what that release began."""
+        return self if self.stored is None else Row(self.place, self.stored)
 
     def key(self, name: str) -> str | None:
         """This row's key for `name`, ignoring letter case and spaces; None if it has none."""

@@ -143,6 +143,9 @@ def _find_header(records: list[_Record], names: Collection[str]) -> _Record | No
         return None
     for index, record in enumerate(readable[:20]):
         if _count_names(record, names):
+            later = readable[index + 1 : 20]
+            if record.filled == 1 and any(r.filled > 1 and _count_names(r, names) for r in later):
+                continue  # a title that is itself an expected name, such as "Conversations"
             # A data row may hold an expected name too, but then equally full rows precede it.
             above = readable[index - 1] if index else None
             after_gap = above and above.line + above.text.count("\n") < record.line
