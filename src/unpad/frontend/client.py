@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from unpad.cancellation import raise_if_cancelled
 from unpad.checkpoint import Checkpoint, open_checkpoint
 from unpad.config import EngineConfig, Source
 from unpad.engine import Stats
@@ -75,6 +76,7 @@ class Client:
     def prepare_all(self, prompts: Sequence[Any], task: Task[T]) -> list[Request[T]]:
         requests: list[Request[T]] = []
         for index, prompt in enumerate(prompts):
+            raise_if_cancelled()
             try:
                 requests.append(self.prepare(prompt, task))
             except UnpadError as error:

@@ -4,10 +4,12 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
+from unpad.cancellation import raise_if_cancelled
 from unpad.errors import PromptError, TemplateError
 from unpad.text.token_bytes import TokenBytes
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from unpad.text.chat import ChatTemplates
 
 _RELEASE_GIL_CHARACTERS = 2048
+_BATCH_TEXTS = 2048  # the library's record of each text takes far more memory than its ids
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise PromptError(f"text must be a string, not {type(text).__name__}")
+        raise_if_cancelled()
         try:
             text.encode()
             special = bool(add_special_tokens)
@@ -104,11 +108,17 @@ class Tokenizer:
         >>> tokenizer.encode_plain(["Hello", " world"])
         [[19556], [905]]
         """
-        try:
-            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        except Exception:  # `encode` raises an error that names the cause
-            return [self.encode(text, add_special_tokens=False) for text in texts]
-        return [encoding.ids for encoding in encodings]
+        ids: list[list[int]] = []
+        unread = iter(texts)
+        while batch := list(islice(unread, _BATCH_TEXTS)):
+            raise_if_cancelled()
+            try:
+                encodings = self._backend.encode_batch_fast(batch, add_special_tokens=False)
+            except Exception:  # `encode` raises an error that names the cause
+                ids += [self.encode(text, add_special_tokens=False) for text in batch]
+            else:
+                ids += [encoding.ids for encoding in encodings]
+        return ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Turns token ids into text. Bytes that are not a whole character become U+FFFD.
