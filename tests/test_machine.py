@@ -52,6 +52,33 @@ def test_free_memory_respects_the_cgroup(tmp_path):
     assert machine.free_memory(system(tmp_path, limited)) == 400000
 
 
+@pytest.mark.parametrize(
+    ("group", "files", "free"),
+    [
+        ("0::/", {"memory.max": "max", "memory.high": "500", "memory.stat": "anon 100"}, 400),
+        ("0::/", {"memory.max": "300", "memory.high": "500", "memory.stat": "anon 100"}, 200),
+        ("0::/a/b", {"a/b/memory.max": "900", "a/memory.high": "500"}, 500),
+        ("0::/", {"memory.high": "50", "memory.stat": "anon 100"}, 0),
+        ("0::/", {"memory.max": "900", "memory.stat": "anon 100\nfile 700\nshmem 600"}, 200),
+        ("0::/", {"memory.max": "900", "memory.stat": "anon 0\npagetables 9\nfile 800"}, 891),
+        (
+            "4:memory:/",
+            {
+                "memory/memory.limit_in_bytes": "900",
+                "memory/memory.stat": "shmem 5\ntotal_rss 100\ntotal_shmem 600",
+            },
+            200,
+        ),
+        ("4:memory:/", {"memory/memory.stat": "hierarchical_memory_limit 500\ntotal_rss 1"}, 499),
+    ],
+)
+def test_free_memory_is_the_lowest_limit_less_what_cannot_be_reclaimed(
+    tmp_path, group, files, free
+):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    assert machine.free_memory(system(tmp_path, files | {"proc/self/cgroup": group})) == free
+
+
 def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
     monkeypatch.setenv(machine.INSTRUCTION_SET_VARIABLE, "mmx")
     with pytest.raises(OptionError, match=r"'mmx'.*portable"):

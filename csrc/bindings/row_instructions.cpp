@@ -122,17 +122,21 @@ void add_slice_heads(Program& program, int start, int size, int head_size, View 
   });
 }
 
-void add_rotary_angles(Program& program, Floats frequency_array, float scale, View out) {
+void add_rotary_angles(Program& program, Floats frequency_array, float scale, View out, float beta,
+                       int period) {
   const int count = out.width / 2;
   program.check_view(out, 2 * count);
+  require(period >= 1, "the period of the attention temperature must be positive");
   const float* frequencies = copy_weight(program, frequency_array, count);
   program.add("rotary angles", [=](const StepContext& ctx) {
     const Rows rows = ctx.rows(out);
     for_each_row(ctx.workspace.pool, rows.count, 16 * count, [&](int row, int) {
+      const int position = ctx.indices(out).positions[row];
+      const float factor = scale * (1 + beta * std::log(1.0f + position / period));
       for (int i = 0; i < count; ++i) {
-        const float angle = ctx.indices(out).positions[row] * frequencies[i];
-        rows[row][i] = std::cos(angle) * scale;
-        rows[row][count + i] = std::sin(angle) * scale;
+        const float angle = position * frequencies[i];
+        rows[row][i] = std::cos(angle) * factor;
+        rows[row][count + i] = std::sin(angle) * factor;
       }
     });
   });
@@ -223,7 +227,8 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
            "plus"_a = View{})
       .def("add_select_rows", &add_select_rows)
       .def("add_slice_heads", &add_slice_heads)
-      .def("add_rotary_angles", &add_rotary_angles)
+      .def("add_rotary_angles", &add_rotary_angles, "frequencies"_a, "scale"_a, "out"_a,
+           "beta"_a = 0.0f, "period"_a = 1)
       .def("add_projection", &add_projection, "matrix"_a, "norm"_a.none(), "bias"_a, "function"_a,
            "gated"_a, "x"_a, "residual"_a, "out"_a, "packed_x"_a, nb::keep_alive<1, 2>())
       .def("add_lm_head", &add_lm_head, "matrix"_a, "x"_a, "tile_rows"_a, "logits"_a, "packed_x"_a,

@@ -12,6 +12,11 @@ INSTRUCTION_SET_VARIABLE = "UNPAD_INSTRUCTION_SET"
 _ROOT = Path("/")
 _NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is Windows', under WSL
 _THREAD_ADDRESS_SPACE = 512 << 20  # for the stacks and heaps of threads yet to start
+# Past memory.high the kernel throttles the process, and past the others it kills it.
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+# What the kernel cannot reclaim. Shared memory is listed as page cache, but has no file to go to.
+_USED = ("anon", "shmem", "slab_unreclaimable", "kernel_stack", "pagetables", "percpu", "sock")
+_USED_IN_V1 = ("total_rss", "total_shmem")
 
 
 def instruction_set(*, bf16: bool = True) -> str:
@@ -61,11 +66,11 @@ def free_memory(root: Path = _ROOT) -> int:
     else:
         free = available * 1024
     for folder in _cgroup_folders(root, "memory"):
-        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
-        if limit.isdigit():
-            # The page cache can be reclaimed, so only anonymous memory counts as used.
-            usage = _read_numbers(folder / "memory.stat")
-            free = min(free, int(limit) - usage.get("anon", usage.get("total_rss", 0)))
+        stat = _read_numbers(folder / "memory.stat")
+        used = sum(stat.get(name, 0) for name in (_USED if "anon" in stat else _USED_IN_V1))
+        limits = [_read(folder / name) for name in _MEMORY_LIMITS]
+        limits.append(str(stat.get("hierarchical_memory_limit")))  # of ancestors outside the mount
+        free = min([free, *(int(limit) - used for limit in limits if limit.isdigit())])
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     if address_space != resource.RLIM_INFINITY:
         mapped = 1024 * _read_numbers(root / "proc/self/status").get("VmSize:", 0)

@@ -100,6 +100,7 @@ def test_configs_as_they_are_published(name, respell):
         ("gemma4", "gemma4", lambda n: n.replace("model.", "model.language_model.", 1)),
         ("gemma3", "gemma3", lambda n: f"language_model.{n}"),
         ("mistral", "mistral3", lambda n: f"language_model.{n}"),
+        ("ministral3", "mistral3", lambda n: f"language_model.{n}"),
     ],
 )
 def test_a_multimodal_checkpoint_loads_its_text_model_and_says_so(name, outer, rename, caplog):

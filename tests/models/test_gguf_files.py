@@ -106,6 +106,20 @@ def test_granite_without_experts_and_with_rope():
     model.check(write_model(model))
 
 
+def test_dense_granite_without_biases():
+    model = variant("granite_dense", mlp_bias=False, tie_word_embeddings=True)
+    model.check()
+    model.check(write_model(model))
+
+
+def test_dense_granite_may_have_gate_and_up_of_different_types():
+    checkpoint = open_checkpoint(write_model(variant("granite_dense", mlp_bias=False)))
+    up = replace(checkpoint.tensors["blk.1.ffn_up.weight"], dtype="f16")
+    model = load_model(replace(checkpoint, tensors={**checkpoint.tensors, up.name: up}))
+    types = {weight.name: source.dtype for weight, source in model.weights.items()}
+    assert [types[f"model.layers.1.mlp.{n}_proj.weight"] for n in ("gate", "up")] == ["f32", "f16"]
+
+
 def test_the_head_is_tied_only_if_the_file_has_none():
     path = write_model(tiny("llama"), edit=lambda _, tensors: tensors.pop("output.weight"))
     assert load_model(open_checkpoint(path)).config["tie_word_embeddings"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.gguf_models import write_model
-from tests.support.zoo import build, random_ids, tight_memory, tiny, variant
+from tests.support.zoo import MINISTRAL3_ROPE, build, random_ids, tight_memory, tiny, variant
 from unpad.errors import UnsupportedError
 from unpad.ragged import PAGE_TOKENS
 
@@ -41,6 +41,33 @@ def test_yarn_on_a_part_of_each_head():
     model = variant("qwen3_5", rope_parameters=parameters | SCALINGS["yarn"])
     model.check(length=200)
     model.check(write_model(model), length=200)
+
+
+def test_yarn_attn_factor_in_a_gguf_file_changes_nothing():
+    parameters = {"rope_type": "yarn", "rope_theta": 500.0, "attn_factor": 0.878}
+    model = variant("qwen3", rope_parameters=parameters | SCALINGS["yarn"])
+    key = {"rope.scaling.yarn_attn_factor": 0.878}
+    model.check(write_model(model, edit=lambda metadata, _: metadata.update(key)))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"mscale_all_dim": 0.0},
+        {"mscale_all_dim": 0.5},
+        {"llama_4_scaling_beta": 0.0},
+        {"rope_type": "default"},
+    ],
+)
+def test_ministral_3_scales_its_queries_and_yarn_as_the_config_says(changes):
+    model = variant("ministral3", rope_parameters=MINISTRAL3_ROPE | changes, sliding_window=37)
+    model.check()
+    model.check(write_model(model))
+
+
+def test_ministral_3_has_a_default_scaling():
+    model = variant("ministral3", rope_parameters=None)
+    model.edited(lambda config: config.pop("rope_parameters")).check()
 
 
 def test_gemma_3_scales_only_its_global_layers():

@@ -124,6 +124,22 @@ def test_a_cache_continues_where_the_last_call_stopped(make):
 
 @both
 @torch.no_grad()
+def test_a_cache_that_is_reset_starts_new_sequences(make):
+    layer, lengths = make(), torch.zeros(2, dtype=torch.int32)
+    params = InferenceParams(max_seqlen=9, max_batch_size=2, lengths_per_sample=lengths)
+    for x in (inputs(5, batch=2), inputs(7, batch=2)):
+        params.reset(x.shape[1], 2)
+        assert (params.max_seqlen, params.batch_size_offset, lengths.sum()) == (x.shape[1], 0, 0)
+        pieces = []
+        for part in x.split(3, 1):
+            pieces.append(layer(part, inference_params=params))
+            params.seqlen_offset += part.shape[1]
+            lengths += part.shape[1]
+        assert_near([torch.cat(pieces, 1)], [layer(x)])
+
+
+@both
+@torch.no_grad()
 def test_packed_prompts_leave_a_state_for_each_sequence(make):
     layer, x, params = make(), inputs(), InferenceParams(99, 5)
     layer(x, inference_params=params, position_ids=positions_of(LENGTHS))

@@ -44,7 +44,8 @@ KEYS = {
 
 
 def gguf_type(config):
-    return (*ARCHITECTURES[config["model_type"]].gguf_types, "llama")[0]  # Mistral has none
+    name = config["model_type"]
+    return {"mistral": "llama", "granite": "granite"}.get(name) or ARCHITECTURES[name].gguf_types[0]
 
 
 def write_model(tiny, *, edit=None, quantise=None):
@@ -116,6 +117,9 @@ def _add_rope(kind, c, model, metadata, tensors):
     original = rope.get("original_max_position_embeddings")
     if original and rope["rope_type"] != "llama3":
         metadata["rope.scaling.original_context_length"] = original
+    if kind == "mistral3":
+        metadata["rope.scaling.yarn_log_multiplier"] = float(rope["mscale_all_dim"])
+        metadata["attention.temperature_scale"] = float(rope["llama_4_scaling_beta"])
     match rope["rope_type"]:
         case "linear" | "yarn":
             metadata["rope.scaling.type"] = rope["rope_type"]
@@ -179,7 +183,7 @@ def _parts(kind, c, name, values):
 
 
 def _changed(kind, c, name, values):
-    if kind in ("llama", "granitehybrid") and re.search(r"\.[qk]_proj\.", name):
+    if kind.startswith(("llama", "mistral", "granite")) and re.search(r"\.[qk]_proj\.", name):
         values = _swapped(values, (-1, 2, c["head_dim"] // 2), 1)
     if kind == "bloom" and "query_key_value" in name:
         values = _swapped(values, (c["n_head"], 3, -1), 0)

@@ -153,7 +153,8 @@ def row_ops(case):
     case.call(program.add_elementwise, x, out, case.pick(*native.Function), 0.5, x, out)
     case.call(program.add_select_rows, x, case.view(heads * size, True))
     case.call(program.add_slice_heads, 1, size - 1, size, x, case.view(heads * (size - 1)))
-    case.call(program.add_rotary_angles, case.floats(size), 1.0, case.view(2 * size))
+    angles = case.floats(size), 1.0, case.view(2 * size)
+    case.call(program.add_rotary_angles, *angles, 0.1, case.size(4))
     case.inputs["x"] = size
     case.call(program.add_input, "x", case.view(size, case.pick(False, True)))
     case.call(program.add_output, "y", case.view(size, True))

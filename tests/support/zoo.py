@@ -46,8 +46,12 @@ GEMMA = dict(
     layer_types=["sliding_attention", "full_attention"],
     final_logit_softcapping=4.0,
 )
+MULTIPLIERS = dict(
+    embedding_multiplier=3.0, residual_multiplier=0.6, attention_multiplier=0.2, logits_scaling=1.5
+)
 GRANITE = dict(
     LLAMA,
+    **MULTIPLIERS,
     intermediate_size=32,
     shared_intermediate_size=64,
     layer_types=["linear_attention", "full_attention"],
@@ -56,10 +60,16 @@ GRANITE = dict(
     mamba_n_groups=2,
     mamba_d_state=6,
     mamba_chunk_size=16,
-    embedding_multiplier=3.0,
-    residual_multiplier=0.6,
-    attention_multiplier=0.2,
-    logits_scaling=1.5,
+)
+# The original context is shorter than most tests' sequences, so that the queries are scaled.
+MINISTRAL3_ROPE = dict(
+    rope_type="yarn",
+    rope_theta=500.0,
+    factor=64.0,
+    original_max_position_embeddings=16,
+    mscale=1.0,
+    mscale_all_dim=1.0,
+    llama_4_scaling_beta=0.2,
 )
 
 # name: (model type, config)
@@ -69,6 +79,7 @@ ZOO = {
     "mamba": ("mamba", MAMBA),
     "mamba2": ("mamba2", dict(MAMBA, num_heads=4, head_dim=20, n_groups=2, chunk_size=16)),
     "mistral": ("mistral", dict(LLAMA, sliding_window=37)),
+    "ministral3": ("ministral3", dict(LLAMA, rope_parameters=MINISTRAL3_ROPE)),
     "qwen2": ("qwen2", LLAMA),
     "qwen3": ("qwen3", dict(LLAMA, head_dim=24, tie_word_embeddings=True)),
     "qwen3_moe": ("qwen3_moe", dict(LLAMA, **EXPERTS, norm_topk_prob=True)),
@@ -118,6 +129,7 @@ ZOO = {
         ),
     ),
     "granite": ("granitemoehybrid", GRANITE),
+    "granite_dense": ("granite", dict(LLAMA, **MULTIPLIERS, mlp_bias=True)),
 }
 
 

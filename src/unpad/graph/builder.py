@@ -120,8 +120,14 @@ class Builder:
     def store_hidden(self, x: Value, cache: KVCache) -> None:
         self.nodes.append(Node(ops.StoreHidden(cache), (x,), None, self.path))
 
-    def rotary_angles(self, frequencies: Sequence[float], scale: float = 1.0) -> Value:
-        return self.emit(ops.RotaryAngles(tuple(frequencies), scale), 2 * len(frequencies))
+    def rotary_angles(
+        self,
+        frequencies: Sequence[float],
+        scale: float = 1.0,
+        temperature: tuple[float, int] | None = None,
+    ) -> Value:
+        op = ops.RotaryAngles(tuple(frequencies), scale, temperature)
+        return self.emit(op, 2 * len(frequencies))
 
     def rope(self, x: Value, angles: Value, head_size: int) -> Value:
         return self.emit(ops.Rope(head_size), x.width, x, angles)

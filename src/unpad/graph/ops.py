@@ -105,10 +105,15 @@ class Dropout(Op):
 
 @dataclass(frozen=True)
 class RotaryAngles(Op):
-    """() -> scale * (cosines, then sines) of position x frequency. Computed at each step."""
+    """() -> scale * (cosines, then sines) of position x frequency. Computed at each step.
+
+    With a `temperature` of (beta, period), the scale is also multiplied by
+    1 + beta log(1 + position // period), and so is whatever the angles rotate.
+    """
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
+    temperature: tuple[float, int] | None = None
 
 
 @dataclass(frozen=True)

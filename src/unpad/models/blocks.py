@@ -113,6 +113,7 @@ class Attention:
     norm_eps: float | None = None  # with it, each head of the queries and keys is normed
     norm_offset: float = 0.0
     gated: bool = False  # q_proj also makes a gate for each head's output
+    query_angles: Value | None = None  # for the queries, in place of `angles`
 
     @classmethod
     def of(cls, c: Config, heads: Heads, angles: Value | None) -> "Attention":
@@ -132,23 +133,20 @@ class Attention:
         return g.linear(name, x, heads * self.heads.size, bias=self.bias)
 
     def write(self, g: Builder, keys: Value, values: Value) -> KVCache:
-        return g.write_cache(
-            self._norm_and_rope(g, "k_norm", keys), values, self.heads.size, self.window
-        )
+        keys = self._norm_and_rope(g, "k_norm", keys, self.angles)
+        return g.write_cache(keys, values, self.heads.size, self.window)
 
     def read(self, g: Builder, queries: Value, cache: KVCache) -> Value:
-        scale = self.scale or self.heads.size**-0.5
-        return g.attend(
-            self._norm_and_rope(g, "q_norm", queries), cache, scale, dropout=self.dropout
-        )
+        queries = self._norm_and_rope(g, "q_norm", queries, self.query_angles or self.angles)
+        return g.attend(queries, cache, self.scale or self.heads.size**-0.5, dropout=self.dropout)
 
     def output(self, g: Builder, mixed: Value, width: int) -> Value:
         return g.linear("o_proj", mixed, width, bias=self.output_bias)
 
-    def _norm_and_rope(self, g: Builder, norm: str, x: Value) -> Value:
+    def _norm_and_rope(self, g: Builder, norm: str, x: Value, angles: Value | None) -> Value:
         if self.norm_eps:
             x = g.head_norm(norm, x, self.norm_eps, self.heads.size, offset=self.norm_offset)
-        return g.rope(x, self.angles, self.heads.size) if self.angles else x
+        return g.rope(x, angles, self.heads.size) if angles else x
 
 
 def gated_mlp(

@@ -165,6 +165,9 @@ def _from_safetensors(checkpoint: Checkpoint) -> tuple[Architecture, Mapping[str
     architecture = _find(checkpoint, config.get("model_type"), {**ARCHITECTURES, **wrappers})
     _refuse_quantised(checkpoint, config)
     if config.get("model_type") in wrappers:
+        # "mistral3", for one, may hold a Mistral or a Ministral 3.
+        inner = Config(config.section("text_config")).get("model_type", architecture.model_type)
+        architecture = _find(checkpoint, inner, ARCHITECTURES)
         config = _text_config(checkpoint, config, architecture)
     config.require("is_causal", True)
     if not architecture.model_type.startswith("gemma4"):
@@ -176,8 +179,6 @@ def _text_config(checkpoint: Checkpoint, whole: Config, architecture: Architectu
     if not whole.section("text_config"):  # some tools save a text model under this type
         return whole.changed(model_type=architecture.model_type)
     text = Config(whole.section("text_config"))
-    if text.get("model_type", architecture.model_type) != architecture.model_type:
-        _find(checkpoint, text.get("model_type"), {})
     _refuse_quantised(checkpoint, text)
     logger.warning(f"{checkpoint.name} is multimodal. unpad loads its text model alone.")
     text = text.changed(model_type=architecture.model_type)
@@ -193,7 +194,7 @@ def _find(checkpoint: Checkpoint, name: object, known: Mapping[str, Architecture
     if name not in known:
         raise UnsupportedError(
             f"{checkpoint.name} has the architecture {name!r:.80}; "
-            f"unpad runs {', '.join(sorted(known or ARCHITECTURES))}"
+            f"unpad runs {', '.join(sorted(known))}"
         )
     return known[name]
 

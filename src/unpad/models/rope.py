@@ -12,7 +12,14 @@ from unpad.models.architecture import Tensors
 from unpad.models.config import MAX_HEADS, Config
 
 
-def rotary_angles(g: Builder, config: Config, head_size: int, *, partial: bool = False) -> Value:
+def rotary_angles(
+    g: Builder,
+    config: Config,
+    head_size: int,
+    *,
+    partial: bool = False,
+    temperature: tuple[float, int] | None = None,
+) -> Value:
     """The angles that rotate each head, or with `partial` its `partial_rotary_factor`."""
     rope = parameters(config)
     kind, fraction = rope.get("rope_type"), rope.number("partial_rotary_factor", 1.0)
@@ -48,7 +55,7 @@ def rotary_angles(g: Builder, config: Config, head_size: int, *, partial: bool =
                 f"RoPE scaling {kind!r:.80} is not supported; "
                 "unpad has linear, llama3, yarn, longrope and proportional"
             )
-    return g.rotary_angles(frequencies.tolist(), scale)
+    return g.rotary_angles(frequencies.tolist(), scale, temperature)
 
 
 def scaled_context(config: Config, default: int) -> int:
@@ -62,6 +69,7 @@ def scaled_context(config: Config, default: int) -> int:
 
 
 def parameters_from_gguf(metadata: Config, tensors: Tensors) -> dict[str, Any]:
+    """Like llama.cpp, ignores yarn_attn_factor, which may hold a key that transformers ignores."""
     metadata.require("rope.scaling.yarn_ext_factor", 1.0, -1.0)
     metadata.require("rope.scaling.yarn_log_multiplier", 0.0)
     factor = metadata.get("rope.scaling.factor") or metadata.get("rope.scale_linear")
@@ -72,7 +80,6 @@ def parameters_from_gguf(metadata: Config, tensors: Tensors) -> dict[str, Any]:
         "rope_theta": metadata.number("rope.freq_base", 10000.0),
         "factor": None if kind == "none" else factor or 1.0,
         "original_max_position_embeddings": original if kind == "yarn" else None,
-        "attention_factor": metadata.get("rope.scaling.yarn_attn_factor"),
         "beta_fast": metadata.get("rope.scaling.yarn_beta_fast"),
         "beta_slow": metadata.get("rope.scaling.yarn_beta_slow"),
         "truncate": metadata.get("rope.scaling.yarn_truncate"),

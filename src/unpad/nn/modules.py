@@ -21,6 +21,14 @@ class InferenceParams:
     max_batch_size: int
     seqlen_offset: int = 0  # the caller advances it; at 0, a call starts from zero state
     key_value_memory_dict: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    batch_size_offset: int = 0  # like the next field, only for callers and attention layers
+    lengths_per_sample: Tensor | None = None
+
+    def reset(self, max_seqlen: int, max_batch_size: int) -> None:
+        """Makes the next call start new sequences. The states stay allocated."""
+        self.max_seqlen, self.max_batch_size, self.seqlen_offset = max_seqlen, max_batch_size, 0
+        if self.lengths_per_sample is not None:
+            self.lengths_per_sample.zero_()
 
 
 class _Layer(nn.Module):

@@ -103,6 +103,9 @@ def slice_heads(op: ops.SliceHeads, ctx: Context, x: Tensor) -> Tensor:
 def rotary_angles(op: ops.RotaryAngles, ctx: Context) -> Tensor:
     angles = ctx.positions[:, None] * ctx.constant(op, lambda: ctx.floats(op.frequencies))
     both = torch.cat([angles.cos(), angles.sin()], 1)
+    if op.temperature:
+        beta, period = op.temperature
+        both = both * (1 + beta * (ctx.positions[:, None] // period).float().log1p())
     return both if op.scale == 1 else both * op.scale
 
 

@@ -37,7 +37,7 @@ class PreTokenizer:
 
 
 _FAMILIES = {
-    "gpt-2 phi-2 exaone4": PreTokenizer((_GPT2,)),
+    "gpt-2 phi-2 exaone4 granite-docling": PreTokenizer((_GPT2,)),
     "mpt olmo": PreTokenizer((_GPT2,), nfc=True),
     "smollm starcoder refact": PreTokenizer((_DIGIT, _GPT2)),
     "command-r": PreTokenizer((_DIGIT, _GPT2), nfc=True),

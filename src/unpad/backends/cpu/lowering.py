@@ -156,7 +156,8 @@ class Lowering:
                 return lambda p, x, out: p.add_select_rows(x, out)
             case ops.RotaryAngles():
                 frequencies = np.array(op.frequencies, np.float32)
-                return lambda p, out: p.add_rotary_angles(frequencies, op.scale, out)
+                temperature = op.temperature or ()
+                return lambda p, out: p.add_rotary_angles(frequencies, op.scale, out, *temperature)
             case ops.WriteCache():
                 cache = self.state.caches[op.cache]
                 return lambda p, k, v, angles=None: p.add_write_cache(

@@ -1,4 +1,7 @@
-"""Granite 4: Mamba-2 or attention in each layer, a shared MLP, and often routed experts too."""
+"""Granite: Llama with four multipliers.
+
+Its hybrid form has Mamba-2 or attention in each layer, a shared MLP, and often routed experts too.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -11,24 +14,19 @@ from unpad.models.config import Config, divide
 from unpad.models.families import llama, mamba, mamba2
 
 
-def build(c: Config) -> Graph:
+def build_dense(c: Config) -> Graph:
+    mlp = blocks.dense(c, bias=c.flag("mlp_bias", False))
+    return _decoder(c, [FULL] * c.layers("num_hidden_layers"), mlp, has_rope=True)
+
+
+def build_hybrid(c: Config) -> Graph:
     c.require("position_embedding_type", "nope", "rope")
     c.require("normalization_function", "rmsnorm")
-    heads, layers = blocks.Heads.of(c), c.layers("num_hidden_layers")
+    layers = c.layers("num_hidden_layers")
     key = c.first_key("layers_block_type", "layer_types")
     kinds = [LINEAR] * layers
     if c.get(key) is not None:
         kinds = c.choices(key, layers, ("attention", "mamba", FULL, LINEAR))
-
-    g, x = blocks.embedding(c)
-    x = g.scale(x, c.number("embedding_multiplier", 1.0))
-    has_rope = c.get("position_embedding_type") == "rope"
-    angles = rope.rotary_angles(g, c, heads.size) if has_rope else None
-    scale = c.number("attention_multiplier", 1.0)
-    attention = replace(blocks.Attention.of(c, heads, angles), scale=scale)
-
-    def scan(g: Builder, x: Value) -> Value:
-        return mamba2.mixer(g.scope("mamba"), _as_mamba2(c), x)
 
     def mlp(g: Builder, x: Value) -> Value:
         width, function = c.size("shared_intermediate_size"), blocks.activation_function(c)
@@ -38,6 +36,20 @@ def build(c: Config) -> Graph:
         hidden = c.size("intermediate_size")
         routed = blocks.routed_experts(g.scope("block_sparse_moe"), c, x, "router", hidden)
         return g.add(routed, blocks.joined_mlp(g.scope("shared_mlp"), x, width, function, names))
+
+    return _decoder(c, kinds, mlp, has_rope=c.get("position_embedding_type") == "rope")
+
+
+def _decoder(c: Config, kinds: list[str], mlp: blocks.Block, *, has_rope: bool) -> Graph:
+    heads = blocks.Heads.of(c)
+    g, x = blocks.embedding(c)
+    x = g.scale(x, c.number("embedding_multiplier", 1.0))
+    angles = rope.rotary_angles(g, c, heads.size) if has_rope else None
+    scale = c.number("attention_multiplier", 1.0)
+    attention = replace(blocks.Attention.of(c, heads, angles), scale=scale)
+
+    def scan(g: Builder, x: Value) -> Value:
+        return mamba2.mixer(g.scope("mamba"), _as_mamba2(c), x)
 
     factor = c.number("residual_multiplier", 1.0)
     for index, kind in enumerate(kinds):
@@ -83,6 +95,10 @@ def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
         "residual_multiplier": m.number("residual_scale", 1.0),
         "logits_scaling": m.number("logit_scale", 1.0),
     }
+    is_dense = all(kv_heads) and not experts and config["position_embedding_type"] == "rope"
+    if is_dense and not _has_joinable_mlp(tensors):
+        bias = "blk.0.ffn_up.bias" in tensors
+        return config | {"model_type": "granite", "mlp_bias": bias, "layer_types": None}
     if all(kv_heads):
         return config | {"mamba_n_heads": 1}  # unused, but transformers checks that it divides
     return config | {
@@ -96,10 +112,27 @@ def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
     }
 
 
-ARCHITECTURE = Architecture(
+def _has_joinable_mlp(tensors: Tensors) -> bool:
+    """The hybrid form runs dense files too, but holds gate and up as one matrix, with no bias."""
+    ups = (name for name in tensors if ".ffn_up." in name)
+    return "blk.0.ffn_up.bias" not in tensors and all(
+        tensors.get(name.replace("ffn_up", "ffn_gate"), tensors[name]).dtype == tensors[name].dtype
+        for name in ups
+    )
+
+
+DENSE = replace(
+    llama.ARCHITECTURE,
+    model_type="granite",
+    class_name="GraniteForCausalLM",
+    build=build_dense,
+    gguf_types=(),  # HYBRID reads the metadata of both
+)
+
+HYBRID = Architecture(
     model_type="granitemoehybrid",
     class_name="GraniteMoeHybridForCausalLM",
-    build=build,
+    build=build_hybrid,
     context=lambda c: rope.scaled_context(c, 2048),
     defaults={"num_local_experts": 8, "num_experts_per_tok": 2, "shared_intermediate_size": 1024},
     stored_as={
