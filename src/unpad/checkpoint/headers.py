@@ -1,4 +1,4 @@
-"""A hub checkpoint's headers without its weights, for planning.
+"""A hub checkpoint's headers without its weights, to plan or refuse before a download.
 
 Each weights file becomes a sparse local file of the true size that holds only its beginning, so
 the ordinary readers and all their checks apply.
@@ -6,6 +6,7 @@ the ordinary readers and all their checks apply.
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from unpad.checkpoint import gguf
@@ -14,8 +15,16 @@ from unpad.errors import CheckpointError
 # Returns bytes start to stop of a remote file, and the file's size.
 FetchRange = Callable[[int, int], tuple[bytes, int]]
 
-_FIRST_BYTES = 1 << 20
+_FIRST_BYTES = 1 << 16
 _MAX_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class HeadersOnly:
+    folder: Path
+    # Called with config.json's path, before a safetensors file is requested at all.
+    check_config: Callable[[Path], object] = lambda path: None
+    caches_side_files: bool = False  # a download will follow, and would fetch them again
 
 
 def write_header(path: Path, fetch: FetchRange) -> None:

@@ -18,9 +18,10 @@ from pathlib import Path
 from unpad.checkpoint import layout
 from unpad.checkpoint.files import read_json
 from unpad.checkpoint.gguf import split_names
-from unpad.checkpoint.headers import write_header
+from unpad.checkpoint.headers import HeadersOnly, write_header
 from unpad.checkpoint.safetensors import shard_names
 from unpad.errors import CheckpointError, UnpadError
+from unpad.sizes import show_bytes
 
 _LISTING_VERSION = 1
 _TIMEOUT_SECONDS = 30.0
@@ -32,53 +33,75 @@ class NotFetchedError(CheckpointError):
     """The hub has no such repository, or could not be asked."""
 
 
-def fetch(repo: str, tag: str | None, weights: bool, headers_dir: Path | None = None) -> Path:
+def is_cached(repo: str, tag: str | None, weights: bool) -> bool:
+    return _find_cached(repo, tag, weights)[0] is not None
+
+
+def fetch(repo: str, tag: str | None, weights: bool, headers: HeadersOnly | None = None) -> Path:
     """The cached folder or GGUF file, downloaded as far as necessary.
 
-    With `headers_dir`, a checkpoint that is not cached has only its headers fetched, into there.
+    With `headers`, a checkpoint that is not cached has only its headers fetched, into that folder.
     """
-    repo_dir = _cache_folder() / f"models--{repo.replace('/', '--')}"
-    fallback = None
-    if commit := _cached_commit(repo_dir):
-        snapshot = repo_dir / "snapshots" / commit
-        listing = _cached_listing(repo_dir, commit)
-        present = {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()}
-
-        def require(names: Collection[str]) -> None:
-            if not present.issuperset(names):
-                raise CheckpointError(f"{repo} is not fully cached")
-
-        # An error from the cached copy may be out of date, so ask the hub before raising one.
-        with contextlib.suppress(UnpadError):
-            fallback = _resolve(repo, snapshot, listing or present, tag, weights, require)
-        if fallback and listing:
-            return fallback
-
+    fallback, is_complete = _find_cached(repo, tag, weights)
+    if fallback and (is_complete or headers):
+        return fallback
+    repo_dir = _repo_folder(repo)
     try:
         commit, sizes = _list(repo, _TIMEOUT_WITH_CACHE_SECONDS if fallback else _TIMEOUT_SECONDS)
-        snapshot = headers_dir or repo_dir / "snapshots" / commit
+        snapshot = repo_dir / "snapshots" / commit
 
         def download(names: Collection[str]) -> None:
-            for name in names:
-                if name not in sizes:
-                    raise CheckpointError(f"{repo} is incomplete: it lacks {name}")
-                if headers_dir:
-                    _download_header(repo, commit, name, headers_dir / name)
-                elif not (snapshot / name).is_file():
+            if absent := [name for name in names if name not in sizes]:
+                raise CheckpointError(f"{repo} is incomplete: it lacks {absent[0]}")
+            missing = [name for name in names if not (snapshot / name).is_file()]
+            if not headers:
+                _require_disk_space(repo, sum(sizes[name] for name in missing))
+            for name in missing:
+                if headers and (_is_weights(name) or not headers.caches_side_files):
+                    _download_header(repo, commit, name, sizes[name], headers.folder / name)
+                else:
                     _download(repo, commit, name, sizes[name])
+            for name in names:
+                if headers and not (link := headers.folder / name).exists():
+                    link.parent.mkdir(parents=True, exist_ok=True)
+                    link.symlink_to(snapshot / name)
 
-        path = _resolve(repo, snapshot, sizes, tag, weights, download)
+        folder = headers.folder if headers else snapshot
+        path = _resolve(repo, folder, sizes, tag, weights, download, headers)
     except CheckpointError:
         if fallback:
             return fallback
         raise
-    if headers_dir:
+    if headers:
         return path
     with contextlib.suppress(OSError):  # a read-only cache still works
         record = {"format_version": _LISTING_VERSION, "files": sorted(sizes)}
         _write_atomically(repo_dir / "unpad" / f"{commit}.json", json.dumps(record))
         _write_atomically(repo_dir / "refs" / "main", commit)
     return path
+
+
+def _find_cached(repo: str, tag: str | None, weights: bool) -> tuple[Path | None, bool]:
+    """A usable cached copy, and whether the hub is known to have nothing more for it."""
+    repo_dir = _repo_folder(repo)
+    if not (commit := _cached_commit(repo_dir)):
+        return None, False
+    snapshot = repo_dir / "snapshots" / commit
+    listing = _cached_listing(repo_dir, commit)
+    present = {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()}
+    lacking: set[str] = set()
+
+    def require(names: Collection[str]) -> None:
+        lacking.update(set(names) - present)
+        # Other clients and earlier versions leave Mistral's tokenizer files out.
+        if not lacking.issubset(layout.MISTRAL_TOKENIZERS):
+            raise CheckpointError(f"{repo} is not fully cached")
+
+    try:
+        path = _resolve(repo, snapshot, listing or present, tag, weights, require)
+    except UnpadError:  # it may be out of date, so the caller asks the hub before raising one
+        return None, False
+    return path, bool(listing) and not lacking
 
 
 def _resolve(
@@ -88,18 +111,21 @@ def _resolve(
     tag: str | None,
     weights: bool,
     ensure: Callable[[Collection[str]], None],
+    headers: HeadersOnly | None = None,
 ) -> Path:
     """Calls `ensure` on the needed files, small ones first, to refuse before a long download."""
     if chosen := layout.choose_gguf(repo, files, tag, weights):
         ensure(split_names(chosen) if weights else [chosen])
         return snapshot / chosen
-    side_files = layout.side_files(files)
+    side_files = [*layout.side_files(files), *layout.mistral_tokenizer(files)]
     if weights and "config.json" in files:
         ensure(["config.json"])
         layout.refuse_remote_code(repo, read_json(snapshot / "config.json"))
     entry = layout.choose_safetensors(repo, files) if weights else None
     if "config.json" not in files and (weights or not side_files):
         raise CheckpointError(f"{repo} has no config.json")
+    if entry and headers:
+        headers.check_config(snapshot / "config.json")
     ensure(side_files)
     if entry:
         ensure([entry])
@@ -112,6 +138,28 @@ def _cache_folder() -> Path:
     home = os.getenv("HF_HOME") or f"{os.getenv('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     folder = os.getenv("HF_HUB_CACHE") or os.getenv("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     return Path(os.path.expandvars(os.path.expanduser(folder))).absolute()
+
+
+def _repo_folder(repo: str) -> Path:
+    return _cache_folder() / f"models--{repo.replace('/', '--')}"
+
+
+def _require_disk_space(repo: str, needed: int) -> None:
+    import shutil
+
+    folder = _repo_folder(repo)
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    # An interrupted download goes on from its partial file.
+    needed -= sum(path.stat().st_size for path in folder.glob("blobs/*.incomplete"))
+    if 0 < free < needed:  # some network file systems report no size at all
+        raise CheckpointError(
+            f"{repo} needs {show_bytes(needed)} in {_cache_folder()}, where {show_bytes(free)} "
+            "are free. HF_HUB_CACHE can name another folder"
+        )
+
+
+def _is_weights(name: str) -> bool:
+    return name.lower().endswith((".safetensors", ".gguf"))
 
 
 def _is_commit(text: str) -> bool:
@@ -180,7 +228,7 @@ def _download(repo: str, commit: str, name: str, size: int) -> None:
     import huggingface_hub
 
     # The client draws its bar only on a terminal; a log still gets a line for each long wait.
-    if name.lower().endswith((".safetensors", ".gguf")):
+    if _is_weights(name):
         amount = f" ({size / 1e6:,.0f} MB)" if size else ""  # mirrors may omit sizes
         print(f"Downloading {repo}/{name}{amount}", file=sys.stderr, flush=True)
     try:
@@ -189,7 +237,7 @@ def _download(repo: str, commit: str, name: str, size: int) -> None:
         raise _hub_error(repo, error, name) from error
 
 
-def _download_header(repo: str, commit: str, name: str, path: Path) -> None:
+def _download_header(repo: str, commit: str, name: str, listed_size: int, path: Path) -> None:
     import huggingface_hub
 
     url = huggingface_hub.hf_hub_url(repo, name, revision=commit)
@@ -209,7 +257,9 @@ def _download_header(repo: str, commit: str, name: str, path: Path) -> None:
                     data += chunk
                     if len(data) >= stop - first:
                         break
-                total = int(size or response.headers.get("Content-Length") or len(data))
+                total = int(
+                    size or response.headers.get("Content-Length") or listed_size or len(data)
+                )
                 return bytes(data[start - first : stop - first]), total
         except Exception as error:
             raise _hub_error(repo, error, name) from error

@@ -19,8 +19,14 @@ _SIDE_FILES = (
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
+# Read where there is no other tokenizer; the first that is present counts.
+MISTRAL_TOKENIZERS = ("tekken.json", *(f"tokenizer.model.v{n}" for n in ("7m1", 7, 3, 2, 1)))
 # Draft heads, adapters and bare vocabularies, as GGUF's naming convention and llama.cpp mark them.
 _SIDECAR = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3)-[^/]*$|-(lora|vocab)$")
+# These words may mark a companion file, or a whole model that has such a head or was made with one.
+_MAYBE_SIDECAR = re.compile(
+    r"(?<![a-z])(mtp|nextn|dflash|dspark|eagle3|draft|imat(?:rix)?)(?![a-z])"
+)
 # Families that transformers implements itself, so that their `auto_map` is only a leftover.
 _NATIVE_MODEL_TYPE = re.compile(
     r"llama.*|gpt2|gpt_.+|gptj|mistral.*|mixtral|ministral.*|qwen\d.*|phi\d?|phimoe|gemma.*"
@@ -34,6 +40,13 @@ def side_files(files: Collection[str]) -> list[str]:
     if "tokenizer.json" not in files and "vocab.json" not in files:
         wanted += ("tokenizer.model",)
     return [name for name in wanted if name in files]
+
+
+def mistral_tokenizer(files: Collection[str]) -> list[str]:
+    """One more file that is read. Stored batch jobs hash `side_files`, so that list is fixed."""
+    if {"tokenizer.json", "vocab.json", "tokenizer.model"}.intersection(files):
+        return []
+    return [name for name in MISTRAL_TOKENIZERS if name in files][:1]
 
 
 def _safetensors_candidates(files: Collection[str]) -> list[str]:
@@ -69,9 +82,10 @@ def choose_gguf(source: str, files: Collection[str], tag: str | None, weights: b
     models = [n for n in models if not _SIDECAR.search(_stem(n)) or _stem(n) == wanted] or models
     if tag is None:
         has_tokenizer = "tokenizer.json" in files or "vocab.json" in files
-        if not models or _safetensors_candidates(files) or (has_tokenizer and not weights):
+        is_folder = "config.json" in files and _safetensors_candidates(files)
+        if not models or is_folder or (has_tokenizer and not weights):
             return None
-        if len(models) > 1:
+        if len(models := _least_like_sidecars(models)) > 1:
             raise CheckpointError(
                 f"{source} holds several GGUF files; pick one by the end of its name, "
                 f"as in {source}:{_tag(models[0])}. It has {_listed(models)}"
@@ -83,6 +97,7 @@ def choose_gguf(source: str, files: Collection[str], tag: str | None, weights: b
     patterns = [re.escape(wanted), rf".*[-./]{re.escape(wanted)}", rf".*_{re.escape(wanted)}"]
     for pattern in patterns:
         if matches := [name for name in models if re.fullmatch(pattern, _stem(name))]:
+            matches = _least_like_sidecars(matches)
             shortest = min(matches, key=len)
             # Prefer "x-Q8_0" to "x-UD-Q8_0", but never choose between different models.
             base = _stem(shortest).removesuffix(wanted)
@@ -111,6 +126,11 @@ def _is_gguf_model(name: str) -> bool:
     base = name.rpartition("/")[2].lower()
     companion = "mmproj" in base or base.startswith((".", "imatrix")) or ".imatrix." in base
     return base.endswith(".gguf") and not companion
+
+
+def _least_like_sidecars(names: list[str]) -> list[str]:
+    marks = {name: len(_MAYBE_SIDECAR.findall(name.lower())) for name in names}
+    return [name for name in names if marks[name] == min(marks.values())]
 
 
 def _stem(name: str) -> str:

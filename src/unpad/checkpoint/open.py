@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from unpad.checkpoint import gguf, layout
 from unpad.checkpoint.defaults import folder_defaults, gguf_defaults
 from unpad.checkpoint.files import read_json
+from unpad.checkpoint.headers import HeadersOnly
 from unpad.checkpoint.safetensors import read_safetensors
 from unpad.checkpoint.tensors import StoredTensor
 from unpad.errors import CheckpointError, OptionError, UnpadError
@@ -26,48 +27,84 @@ class Checkpoint:
     config: Mapping[str, Any] = field(repr=False)  # config.json, or the GGUF metadata
     tensors: Mapping[str, StoredTensor] = field(repr=False)
     generation_defaults: Mapping[str, Any]
+    headers_only: bool = False  # not downloaded: the tensors have shapes and types, but no values
+
+
+Opener = Callable[..., Checkpoint]  # called as open_checkpoint is, with a source and `weights`
 
 
 def open_checkpoint(
-    source: str | os.PathLike[str], *, weights: bool = True, headers_dir: Path | None = None
+    source: str | os.PathLike[str],
+    *,
+    weights: bool = True,
+    headers_dir: Path | HeadersOnly | None = None,
 ) -> Checkpoint:
     """Open a hub id, "hub-id:Q8_0", a folder or a GGUF file. Only headers are read.
 
     With `weights=False`, only the configuration and tokenizer are needed, and `source` may be a
     config.json; `tensors` is then empty unless all the weights happen to be there. With a folder
-    as `headers_dir`, only a hub model's headers are downloaded, and its tensors read as zeros.
+    as `headers_dir`, only a hub model's headers are downloaded, unless it is cached.
     """
     name = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise OptionError(f"a model is a hub id, a folder or a .gguf file, not {source!r:.60}")
+    headers = HeadersOnly(headers_dir) if isinstance(headers_dir, Path) else headers_dir
     try:
-        return _open(name, weights, isinstance(source, str), headers_dir)
+        return _open(name, weights, isinstance(source, str), headers)
     except (OSError, UnicodeError) as error:
         raise CheckpointError(f"cannot open {name!r:.300}: {error}") from error
 
 
-def _open(name: str, weights: bool, may_be_on_hub: bool, headers_dir: Path | None) -> Checkpoint:
-    location, tag = name, None
-    if ":" in name and not _local_path(name).exists():
-        location, _, tag = name.rpartition(":")
+def needs_download(source: object, *, weights: bool = True) -> bool:
+    """Whether `source` names a hub model that is not cached. Does not use the network."""
+    if not isinstance(source, str) or "\0" in source:
+        return False
+    location, tag = _split_tag(source)
+    if not _is_hub_id(location):
+        return False
+    path = _local_path(location)
+    if os.path.isdir(path) or (tag is None and os.path.exists(path)):
+        return False
+
+    from unpad.checkpoint import hub
+
+    try:
+        return not hub.is_cached(location, tag, weights)
+    except OSError:  # open_checkpoint reports it
+        return False
+
+
+def _split_tag(name: str) -> tuple[str, str | None]:
+    if ":" not in name or os.path.exists(os.path.expanduser(name)):
+        return name, None
+    location, _, tag = name.rpartition(":")
+    return location, tag
+
+
+def _is_hub_id(location: str) -> bool:
+    return bool(_HUB_ID.fullmatch(location)) and not location.lower().endswith(_FILE_SUFFIXES)
+
+
+def _open(name: str, weights: bool, may_be_on_hub: bool, headers: HeadersOnly | None) -> Checkpoint:
+    location, tag = _split_tag(name)
     path = _local_path(location)
     if location and path.is_dir():
         return _open_folder(name, location, tag, weights)
     if tag is None and path.exists():
         return _open_file(name, path, weights)
-    is_hub_id = _HUB_ID.fullmatch(location) and not location.lower().endswith(_FILE_SUFFIXES)
-    if not (may_be_on_hub and is_hub_id):
+    if not (may_be_on_hub and _is_hub_id(location)):
         raise CheckpointError(_no_such_path(name))
 
     from unpad.checkpoint import hub
 
     try:
-        path = hub.fetch(location, tag, weights, headers_dir)
+        path = hub.fetch(location, tag, weights, headers)
     except hub.NotFetchedError as error:
         if path.parent.is_dir():  # "models/smol" beside a folder "models" was meant as a path
             raise CheckpointError(_no_such_path(name)) from error
         raise CheckpointError(f"{name} is not a local file or folder, and {error}") from error
-    return (_open_safetensors if path.is_dir() else _open_gguf)(name, path, weights)
+    checkpoint = (_open_safetensors if path.is_dir() else _open_gguf)(name, path, weights)
+    return replace(checkpoint, headers_only=bool(headers and path.is_relative_to(headers.folder)))
 
 
 def _local_path(name: str) -> Path:

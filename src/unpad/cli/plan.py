@@ -1,5 +1,4 @@
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unpad.cli import terminal
@@ -19,16 +18,13 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
 
     A model on the hub is not downloaded.
     """
-    from tempfile import TemporaryDirectory
-
-    from unpad.checkpoint import open_checkpoint
     from unpad.frontend.planning import plan_checkpoint
+    from unpad.models.preview import previews
 
     config = EngineConfig(**engine)
-    with show_warnings(), TemporaryDirectory(prefix="unpad-plan-") as folder:
-        headers = Path(folder)
-        checkpoint = open_checkpoint(model, weights=not config.random_weights, headers_dir=headers)
-        _, planned = plan_checkpoint(checkpoint, config, headers_dir=headers / "draft")
+    with show_warnings(), previews(will_download=False) as preview:
+        checkpoint = preview(model, weights=not config.random_weights)
+        _, planned = plan_checkpoint(checkpoint, config, opener=preview)
     figures = _figures(planned)
     if json:
         terminal.write_json(figures)

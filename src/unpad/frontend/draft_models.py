@@ -1,9 +1,8 @@
 """Opens the MTP head or draft model that `draft=` names, and checks its vocabulary."""
 
 import os
-from pathlib import Path
 
-from unpad.checkpoint import Checkpoint, open_checkpoint
+from unpad.checkpoint import Checkpoint, Opener, open_checkpoint
 from unpad.config import DRAFT_METHODS, EngineConfig
 from unpad.errors import CheckpointError, OptionError
 from unpad.models import Model, load_model
@@ -23,15 +22,13 @@ def load_with_mtp(config: EngineConfig, checkpoint: Checkpoint) -> Model:
 
 
 def load_draft_model(
-    config: EngineConfig, checkpoint: Checkpoint, model: Model, headers_dir: Path | None = None
+    config: EngineConfig, checkpoint: Checkpoint, model: Model, opener: Opener = open_checkpoint
 ) -> Model | None:
     """The draft model, if `draft=` names one. None of its weights is read yet."""
     if config.draft is None or config.draft in DRAFT_METHODS:
         return None
     try:
-        own = open_checkpoint(
-            config.draft, weights=not config.random_weights, headers_dir=headers_dir
-        )
+        own = opener(config.draft, weights=not config.random_weights)
     except CheckpointError as error:
         raise OptionError(
             f"draft is {os.fspath(config.draft)!r:.200}, which is not one of "

@@ -1,10 +1,9 @@
 """Plans the engine's memory from a checkpoint's headers, then loads the weights."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from unpad.backends.base import Backend, Footprint
-from unpad.checkpoint import Checkpoint
+from unpad.checkpoint import Checkpoint, Opener, open_checkpoint
 from unpad.config import MAX_CONTEXT, EngineConfig
 from unpad.engine import Engine, Scheduler
 from unpad.engine.speculative.cost_model import CPU_KNEE, GPU_KNEE, DraftCostModel
@@ -58,10 +57,10 @@ class EnginePlan:
 
 
 def plan_checkpoint(
-    checkpoint: Checkpoint, config: EngineConfig, source: str = "", headers_dir: Path | None = None
+    checkpoint: Checkpoint, config: EngineConfig, source: str = "", opener: Opener = open_checkpoint
 ) -> tuple[Model, EnginePlan]:
     model = load_with_mtp(config, checkpoint)
-    draft = load_draft_model(config, checkpoint, model, headers_dir)
+    draft = load_draft_model(config, checkpoint, model, opener)
     return model, plan_engine(model, config, source, draft)
 
 

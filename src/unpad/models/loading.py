@@ -218,5 +218,7 @@ def _has_own_head(checkpoint: Checkpoint, graph: Graph) -> bool:
         return False
     if (own.dtype, own.shape) != (table.dtype, table.shape) or len(own.shape) != 2:
         return True
+    if checkpoint.headers_only:  # assume the smaller model, so that none is refused in error
+        return False
     ranges = ((start, min(start + 1024, own.shape[0])) for start in range(0, own.shape[0], 1024))
     return not all(np.array_equal(own.read(*rows), table.read(*rows)) for rows in ranges)
