@@ -107,6 +107,9 @@ class Backend(Protocol):
     def failure(self) -> str | None:
         """Why no more steps can run, if that is so. Any thread may ask."""
 
+    def check_device(self) -> None:
+        """Raises now what `load` would, if the device is missing or cannot be used."""
+
     def load(self, pages: Sequence[int], slots: int, context: int, replay_rows: int = 0) -> None:
         """Reads the weights, and reserves each cache group's pages, slots and the replay buffer."""
 

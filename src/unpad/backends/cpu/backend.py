@@ -66,6 +66,9 @@ class NativeBackend:
             replay_row_bytes=lowering.state.replay_row_bytes,
         )
 
+    def check_device(self) -> None:
+        pass  # choosing the instruction set has checked the processor
+
     def load(self, pages: Sequence[int], slots: int, context: int, replay_rows: int = 0) -> None:
         lowering, self._lowering = self._lowering, None
         assert lowering is not None, "a back end loads once"

@@ -44,6 +44,9 @@ class TorchBackend:
         self.footprint = self._rank.footprint(config.memory or self._available(self._open_device()))
         self._describe("cpu" if gpu is None else f"cuda:{gpu}")
 
+    def check_device(self) -> None:
+        self._open_device()
+
     def load(self, pages: Sequence[int], slots: int, context: int, replay_rows: int = 0) -> None:
         """The replay buffer is not reserved here: the steps that fill it allocate it."""
         config, device = self._config, self._open_device()
