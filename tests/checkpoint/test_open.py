@@ -13,6 +13,7 @@ from tests.support.checkpoint_files import (
     write_json,
 )
 from unpad.checkpoint import open_checkpoint
+from unpad.checkpoint.layout import choose_gguf
 from unpad.errors import CheckpointError, OptionError, UnsupportedError
 
 
@@ -155,6 +156,17 @@ def test_gguf_defaults_hold_sampling_and_every_end_of_turn(tmp_path):
         "top_k": 0,
         "repetition_penalty": 1.1,
     }
+
+
+@pytest.mark.parametrize(
+    "companion",
+    ["{}-imatrix", "{}_imatrix", "imatrix_v2", "{}.mtp", "{}-MTP-Q8_0", "MTP/{}-Q8_0"],
+)
+@pytest.mark.parametrize("model", ["m-Q8_0", "m-imatrix-Q8_0", "m-MTP-Q8_0"])
+def test_importance_matrices_and_draft_heads_are_not_models(model, companion):
+    model, companion = f"{model}.gguf", companion.format(model[:-5]) + ".gguf"
+    for tag in (None, "Q8_0"):
+        assert choose_gguf("repo", [model, companion, "mtp.safetensors"], tag, True) == model
 
 
 @pytest.mark.parametrize("sidecar", ["mtp-m-Q8_0", "eagle3-m-Q8_0", "m-Q8_0-LoRA"])

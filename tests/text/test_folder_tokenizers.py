@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from tests.support.checkpoint_files import write_folder, write_json
 from tests.support.texts import awkward_texts
 from unpad.checkpoint import open_checkpoint
-from unpad.errors import CheckpointError, PromptError, UnsupportedError
+from unpad.errors import CheckpointError, PromptError
 from unpad.text import Detokenizer, Tokenizer, load_tokenizer
 
 
@@ -98,12 +98,6 @@ def test_a_llama_tokenizer_marks_spaces_as_in_transformers(llama_folder, setting
     ours, _ = assert_as_transformers(llama_folder, extra=["</s>"])
     assert ours.encode("<s>a") == ours.encode("<s>a", add_special_tokens=False)
     assert ours.encode("a")[0] == ours.bos_token_id
-
-
-def test_a_bare_sentencepiece_model_is_reported(llama_folder):
-    (llama_folder / "tokenizer.json").unlink()
-    with pytest.raises(UnsupportedError, match=r"tokenizer.model but no tokenizer.json"):
-        load(llama_folder)
 
 
 def test_a_word_level_tokenizer_decodes_and_streams(tmp_path):

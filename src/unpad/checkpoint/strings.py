@@ -3,7 +3,7 @@
 A vocabulary and its merges are up to a million strings, each an 8-byte length and then UTF-8.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -32,6 +32,16 @@ class StringArray:
 
     def __repr__(self) -> str:
         return f"<{len(self)} strings>"
+
+    def find(self, texts: Sequence[str]) -> dict[str, int]:
+        """The last index of each text that is present. Decodes only the strings that end alike."""
+        is_ending = np.zeros(256, np.bool_)
+        is_ending[[text.encode()[-1] for text in texts]] = True
+        last_bytes = np.frombuffer(self._data, np.uint8)[self._bounds[1:] - 1]
+        indices = np.flatnonzero(is_ending[last_bytes])
+        spans = np.stack([indices, self._bounds[indices] + 8, self._bounds[indices + 1]], 1)
+        found = {self._data[start:stop]: index for index, start, stop in spans.tolist()}
+        return {text: found[text.encode()] for text in texts if text.encode() in found}
 
     def words(self) -> list[str]:
         """All the strings, each cut at its spaces, as one flat list."""

@@ -1,4 +1,4 @@
-"""A tokenizer from the files that transformers saves. `settings` is tokenizer_config.json."""
+"""A tokenizer from a folder's files. `settings` is tokenizer_config.json."""
 
 from collections.abc import Mapping
 from os.path import lexists  # so that a dangling link is reported, not skipped
@@ -10,11 +10,15 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from unpad.checkpoint import Checkpoint
 from unpad.checkpoint.files import OpenFile, read_json, read_text
+from unpad.checkpoint.layout import MISTRAL_TOKENIZERS
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.text.byte_level import PRE_TOKENIZERS, configure_byte_level, merge_pairs
+from unpad.text.from_sentencepiece import read_sentencepiece
+from unpad.text.from_tekken import read_tekken
 from unpad.text.sentencepiece import sentencepiece_decoder
 from unpad.text.tokenizer import TokenizerSpec, set_post_processor
 
+_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", *MISTRAL_TOKENIZERS)  # by priority
 _TOKEN_KEYS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _EOT = "<|endoftext|>"
@@ -31,22 +35,25 @@ _PRE_TOKENIZER_OF_CLASS = {"GPT2": "gpt-2", "GPTNeoX": "olmo", "Qwen2": "qwen2"}
 
 def spec_from_folder(checkpoint: Checkpoint) -> TokenizerSpec | None:
     folder = checkpoint.path
-    has_json = lexists(folder / "tokenizer.json")
-    if not has_json and not lexists(folder / "vocab.json"):
-        if lexists(folder / "tokenizer.model"):
-            raise UnsupportedError(
-                f"{checkpoint.name} has tokenizer.model but no tokenizer.json: save its tokenizer "
-                "again with transformers, or use another checkpoint's"
-            )
+    path = next((folder / name for name in _FILES if lexists(folder / name)), None)
+    if path is None:
         return None
     settings = _tokenizer_config(folder)
     class_name = _tokenizer_class(settings, checkpoint.config)
+    has_json = path.name == "tokenizer.json"
+    by_class = checkpoint.config.get("model_type") in (None, "llama", "gpt2")
     if has_json:
-        backend = _from_json(folder / "tokenizer.json")
-        if checkpoint.config.get("model_type") in (None, "llama", "gpt2"):
-            _override_pre_tokenizer(backend, class_name, settings)
-    else:
+        backend = _from_json(path)
+    elif path.name == "vocab.json":
         backend = _from_vocab(folder, class_name, settings)
+    else:
+        backend, own_tokens = _from_original(path, settings)
+        # Every model with such a tokenizer was trained with BOS before each text.
+        given = {key: value for key, value in settings.items() if value is not None}
+        settings = {"add_bos_token": True, **own_tokens, **given}
+        by_class |= settings.get("legacy") is False
+    if by_class and path.name != "vocab.json":
+        _override_pre_tokenizer(backend, class_name, settings)
 
     # Skip defaults that the vocabulary lacks: adding them would make ids past the embedding.
     defaults = _CLASS_TOKENS.get(class_name, {}).items()
@@ -100,6 +107,15 @@ def _from_json(path: Path) -> tokenizers.Tokenizer:
     return backend
 
 
+def _from_original(
+    path: Path, settings: Mapping[str, Any]
+) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    if path.suffix == ".json":
+        return read_tekken(path)
+    names = {id_: _added_token(entry).content for id_, entry in _listed_tokens(settings)}
+    return read_sentencepiece(path, names)
+
+
 def _override_pre_tokenizer(
     backend: tokenizers.Tokenizer, class_name: str, settings: Mapping[str, Any]
 ) -> None:
@@ -139,6 +155,13 @@ def _added_token(entry: object, **flags: bool) -> AddedToken:
     raise ValueError(f"{entry!r:.60} in tokenizer_config.json is not a token")
 
 
+def _listed_tokens(settings: Mapping[str, Any]) -> list[tuple[int, object]]:
+    listed = settings.get("added_tokens_decoder") or {}
+    if not isinstance(listed, dict) or not all(str(id_).isdecimal() for id_ in listed):
+        raise ValueError("added_tokens_decoder in tokenizer_config.json must map ids to tokens")
+    return sorted(((int(id_), entry) for id_, entry in listed.items()), key=lambda item: item[0])
+
+
 def _add_tokens(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> dict[str, str]:
     """Adds the tokens that only tokenizer_config.json has. Returns "bos_token" and the like."""
     entries = {name: settings.get(name) for name in _TOKEN_KEYS}
@@ -151,11 +174,8 @@ def _add_tokens(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> d
     texts = {token.content for token in special}
 
     present = {token.content: token for token in backend.get_added_tokens_decoder().values()}
-    listed = settings["added_tokens_decoder"] or {}
-    if not isinstance(listed, dict) or not all(str(id_).isdecimal() for id_ in listed):
-        raise ValueError("added_tokens_decoder in tokenizer_config.json must map ids to tokens")
     wanted: dict[str, AddedToken] = {}
-    for _, entry in sorted(listed.items(), key=lambda item: int(item[0])):
+    for _, entry in _listed_tokens(settings):
         token = _added_token(entry)
         if isinstance(entry, str) and entry in present:
             continue

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, models
 
 from unpad.checkpoint import Checkpoint
+from unpad.checkpoint.end_tokens import turn_end_ids
 from unpad.checkpoint.strings import StringArray
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.text.byte_level import PRE_TOKENIZERS, PreTokenizer, configure_byte_level, merge_pairs
-from unpad.text.sentencepiece import merges_by_score, sentencepiece_backend
+from unpad.text.sentencepiece import merges_by_score, ranked_pieces, sentencepiece_backend
 from unpad.text.tokenizer import TokenizerSpec, set_post_processor
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
@@ -82,7 +83,8 @@ def spec_from_gguf(checkpoint: Checkpoint) -> TokenizerSpec | None:
     elif model == "gemma4":  # a SentencePiece vocabulary that lists its merges
         backend = sentencepiece_backend(vocabulary, _merges(metadata), unk_token, False)
     else:
-        merges = merges_by_score(vocabulary, _ranked_pieces(metadata, tokens, types))
+        scores = metadata.per_token("scores", len(tokens), 0)
+        merges = merges_by_score(vocabulary, ranked_pieces(tokens, scores, types == _NORMAL))
         add_prefix_space = bool(metadata.get("add_space_prefix", int, True))
         backend = sentencepiece_backend(vocabulary, merges, unk_token, add_prefix_space)
     backend.add_tokens(_added_tokens(checkpoint, tokens, types, named_tokens))
@@ -123,13 +125,6 @@ def _merges(metadata: _Metadata) -> list[tuple[str, str]]:
     return merge_pairs(merges.words(), len(merges))
 
 
-def _ranked_pieces(metadata: _Metadata, tokens: list[str], types: NDArray[Any]) -> list[str]:
-    scores = metadata.per_token("scores", len(tokens), 0).astype(np.float64)
-    # Llama's runs of spaces share one score. Ranking longer ones first merges from the left.
-    order = np.lexsort((-np.fromiter(map(len, tokens), np.int64), -scores))
-    return [tokens[id_] for id_ in order[types[order] == _NORMAL].tolist()]
-
-
 def _added_tokens(
     checkpoint: Checkpoint, tokens: list[str], types: NDArray[Any], named: dict[str, str]
 ) -> list[AddedToken]:
@@ -137,6 +132,11 @@ def _added_tokens(
     ids = np.flatnonzero(np.isin(types, (_UNKNOWN, _CONTROL, _USER_DEFINED))).tolist()
     special = {tokens[id_]: bool(types[id_] != _USER_DEFINED) for id_ in ids}
     special |= {named[name]: True for name in ("bos_token", "eos_token") if name in named}
+    ends = [_Metadata(checkpoint).get(f"{kind}_token_id", int, -1) for kind in ("eot", "eom")]
+    ends += turn_end_ids(checkpoint.config)
+    special |= {
+        tokens[id_]: True for id_ in ends if 0 <= id_ < len(tokens) and types[id_] != _UNUSED
+    }
     # Phi-3's added tokens strip the white space after them, which GGUF has no field for.
     is_phi3 = re.search(r"phi-?3", str(checkpoint.config.get("general.name")), re.IGNORECASE)
     stripping = special.keys() - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()

@@ -5,11 +5,23 @@ score, so every way to cut a piece into two pieces is a merge, ranked by that sc
 """
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 from tokenizers import decoders, models, normalizers
 
 _MAX_PIECE_LENGTH = 512  # SentencePiece's own limit; the work is quadratic in the length
+
+
+def ranked_pieces(
+    pieces: Sequence[str], scores: NDArray[Any], normal: NDArray[np.bool_]
+) -> list[str]:
+    """The normal pieces, best first."""
+    # Llama's runs of spaces share one score. Ranking longer ones first merges from the left.
+    order = np.lexsort((-np.fromiter(map(len, pieces), np.int64), -scores.astype(np.float64)))
+    return [pieces[id_] for id_ in order[normal[order]].tolist()]
 
 
 def merges_by_score(vocabulary: dict[str, int], ranked: Sequence[str]) -> list[tuple[str, str]]:

@@ -10,7 +10,12 @@ import tokenizers
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _INVISIBLE = sorted(set(range(256)).difference(_VISIBLE))
 _BYTE_DECODER = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_INVISIBLE)}
+_BYTE_ENCODER = {byte: char for char, byte in _BYTE_DECODER.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def byte_level_spelling(data: bytes) -> str:
+    return data.decode("latin-1").translate(_BYTE_ENCODER)
 
 
 class TokenBytes:
