@@ -11,6 +11,7 @@ from unpad.engine import Stats
 from unpad.errors import OptionError, PromptError
 from unpad.frontend import streams
 from unpad.frontend.client import Client
+from unpad.frontend.preflight import download_checked
 from unpad.frontend.prompts import Chat, ChatKwargs, ChatSettings, Conversation, Prompt, as_list
 from unpad.frontend.request import Request, Task
 from unpad.frontend.tasks import Classify, Generate, Logits, Score
@@ -104,6 +105,7 @@ class LLM:
             raise OptionError(f"{min(unknown)} is not an argument of LLM")
         config = EngineConfig(**{name: arguments[name] for name in options_of(EngineConfig)})
         del arguments  # it refers to self
+        download_checked(model, config)
         self._client = client = Client(model, config)
         self.tokenizer: Tokenizer | None = client.inputs.tokenizer
         self.plan: Plan = client.plan
@@ -173,7 +175,7 @@ class LLM:
 
         >>> result = await llm.agenerate("Once upon a time", max_new_tokens=32)
         """
-        return await self._arun(await _in_thread(self._generate, prompts, options))
+        return await self._arun(await self._in_thread(self._generate, prompts, options))
 
     @overload
     def chat(self, conversations: str | Conversation, **options: Unpack[ChatOptions]) -> Result: ...
@@ -213,7 +215,7 @@ class LLM:
 
         >>> result = await llm.achat("Hi", max_new_tokens=32)
         """
-        return await self._arun(await _in_thread(self._chat, conversations, options))
+        return await self._arun(await self._in_thread(self._chat, conversations, options))
 
     def stream(
         self, prompt: Prompt | Conversation | _Array, **options: Unpack[ChatOptions]
@@ -237,7 +239,7 @@ class LLM:
         >>> async for piece in llm.astream("Once upon a time"):
         ...     print(piece.text, end="")
         """
-        request = await _in_thread(self._stream, prompt, dict(options))
+        request = await self._in_thread(self._stream, prompt, dict(options))
         pieces = streams.Pieces(request)
         with self._client.submit([request]) as handle:
             while handle.pending:
@@ -345,9 +347,5 @@ class LLM:
             results = await handle.aresults()
         return results[0] if single else results
 
-
-async def _in_thread(work: Callable[..., T], *arguments: Any) -> T:
-    """Tokenizing and compiling a grammar can take seconds, which would block the event loop."""
-    import asyncio
-
-    return await asyncio.to_thread(work, *arguments)
+    async def _in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await self._client.in_thread(lambda: work(*arguments))

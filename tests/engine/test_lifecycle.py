@@ -195,3 +195,29 @@ def test_a_stream_keeps_its_model_alive():
     stream = tiny("llama").llm().stream([1], max_new_tokens=3)
     gc.collect()
     assert len(list(stream)) == 3
+
+    async def count(stream):
+        gc.collect()
+        return len([piece async for piece in stream])
+
+    assert asyncio.run(count(tiny("llama").llm().astream([1], max_new_tokens=3))) == 3
+
+
+def test_cancelling_a_task_stops_the_preparing_of_its_prompts(llm, monkeypatch):
+    prepared, entered, may_go = [], threading.Event(), threading.Event()
+
+    def prepare(prompt, task):
+        prepared.append(prompt)
+        entered.set()
+        may_go.wait(30)
+
+    async def give_up():
+        call = asyncio.ensure_future(llm.agenerate([[1], [2], [3]]))
+        await asyncio.to_thread(entered.wait, 30)
+        call.cancel()
+        await asyncio.wait([call])
+        may_go.set()
+
+    monkeypatch.setattr(llm._client, "prepare", prepare)
+    asyncio.run(give_up())
+    assert prepared == [[1]]

@@ -52,15 +52,62 @@ assert llm.generate([1], max_new_tokens=3).token_ids == expected
 """
 
 
-def test_a_child_forked_in_mid_step_neither_hangs_nor_disturbs_its_parent():
-    command = [sys.executable, "-c", FORKING, tiny("llama").folder]
+FORKING_TASKS = """
+import asyncio, os, sys, threading, unpad
+llm = unpad.LLM(sys.argv[1], threads=1, context=1 << 16)
+loop, go_on = asyncio.new_event_loop(), threading.Event()
+def prompts():
+    go_on.wait()
+    yield [1]
+def start(call):
+    task = asyncio.ensure_future(call, loop=loop)
+    loop.run_until_complete(asyncio.sleep(0.1))
+    return task
+unstarted, started = llm.astream([1]), llm.astream([2])
+loop.run_until_complete(anext(started))
+waiting = start(anext(llm.astream([3], num_beams=2, ignore_eos=True, early_stopping="never")))
+preparing = start(llm.agenerate(prompts()))
+if os.fork() == 0:
+    for call in (anext(unstarted), waiting, preparing):
+        try:
+            loop.run_until_complete(call)
+        except unpad.errors.EngineClosedError:
+            print("refused", flush=True)
+    os._exit(0)
+os._exit(os.wait()[1])
+"""
+
+# The signal arrives while the main thread holds the engine's lock.
+CLOSING = """
+import signal, sys, unpad
+llm = unpad.LLM(sys.argv[1], threads=1, context=1 << 16)
+signal.signal(signal.SIGTERM, lambda *_: llm.close())
+stream, engine = llm.stream([1]), llm._client._engine
+next(stream)
+start = engine._start_thread
+engine._start_thread = lambda: (signal.raise_signal(signal.SIGTERM), start())
+for action in (lambda: llm.generate([2]), lambda: list(stream)):
+    try:
+        action()
+    except unpad.errors.EngineClosedError:
+        print("refused")
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "refusals"),
+    [(FORKING, 2), (FORKING_TASKS, 3), (CLOSING, 2)],
+    ids=["fork in mid-step", "fork with tasks waiting", "close from a signal handler"],
+)
+def test_a_fork_or_a_signal_hangs_nobody(program, refusals):
+    command = [sys.executable, "-c", program, tiny("llama").folder]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
         try:
             printed = process.communicate(timeout=60)[0]
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             raise
-    assert (process.returncode, printed.split()) == (0, [b"refused"] * 2)
+    assert (process.returncode, printed.split()) == (0, [b"refused"] * refusals)
 
 
 def test_ctrl_c_at_any_moment_leaves_nothing_behind():

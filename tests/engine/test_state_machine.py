@@ -88,8 +88,14 @@ def comparable(result):
     return replace(result, usage=replace(result.usage, cached_tokens=0))
 
 
+class Caller:
+    def __init__(self, walk):
+        self.on_step, self.on_end = walk.on_step, walk.on_end
+
+
 class Walk:
-    def __init__(self, llm, solo, seed):
+    def __init__(self, llm, solo, seed, callers):
+        self.callers = [Caller(self) for _ in range(callers)]
         self.llm, self.solo, self.engine = llm, solo, engine_of(llm)
         self.chance, self.seen = random.Random(seed), Counter()
         self.open = {}  # each engine request's call and request, oldest first
@@ -115,7 +121,7 @@ class Walk:
         self.open[request.spec] = call, request
         self.texts.append(call.prompt)
         self.engine._thread = threading.current_thread()
-        self.engine.submit([request.spec], self)
+        self.engine.submit([request.spec], self.chance.choice(self.callers))
 
     def on_step(self, request):
         pass
@@ -180,12 +186,21 @@ class Walk:
         self.step()
 
 
-@pytest.mark.parametrize("draft", [None, "ngram"])
 @pytest.mark.parametrize(
-    ("scarce", "step_tokens"), [([0], 64), ([1], 19), ([2], 7), ([0, 1, 2], 33)]
+    ("scarce", "step_tokens", "draft", "callers"),
+    [
+        ([0], 64, None, 1),
+        ([0], 64, "ngram", 3),
+        ([1], 19, None, 8),
+        ([1], 19, "ngram", 1),
+        ([2], 7, None, 2),
+        ([2], 7, "ngram", 1),
+        ([0, 1, 2], 33, None, 1),
+        ([0, 1, 2], 33, "ngram", 4),
+    ],
 )
 def test_every_result_equals_its_solo_run_and_nothing_leaks_or_starves(
-    hybrid, scarce, step_tokens, draft
+    hybrid, scarce, step_tokens, draft, callers
 ):
     settings = dict(step_tokens=step_tokens, random_weights=True, draft=draft)
     with (
@@ -194,7 +209,8 @@ def test_every_result_equals_its_solo_run_and_nothing_leaks_or_starves(
     ):
         if draft:
             eager(llm)  # or else the clock would decide how much is drafted
-        walk = Walk(llm, solo, seed=step_tokens)
+        walk = Walk(llm, solo, seed=step_tokens, callers=callers)
+        walk.engine._scheduler.fair_share.short_step = 4
         walk.shrink(scarce)
         try:
             walk.run(700)

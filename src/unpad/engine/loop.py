@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from unpad.backends.base import ALL_BANNED, NOT_FINITE, Backend, SampleOutput
 from unpad.decoding.policy import Extension
@@ -15,6 +16,9 @@ from unpad.engine.speculative.speculator import Speculator
 from unpad.engine.speculative.verify import verify
 from unpad.engine.step import Wait, launch_step
 from unpad.errors import EngineClosedError, NumericalError, OptionError
+
+_MAX_FAILED_STEPS = 3
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,12 @@ class PendingStep:
     wait: Wait
 
 
+class _Arrival(NamedTuple):
+    request: EngineRequest
+    listener: Listener
+    extensions: list[Extension] | None = None  # if it resumes
+
+
 class Engine:
     """Any thread may call the public methods. The private ones run on the engine's thread."""
 
@@ -59,10 +69,14 @@ class Engine:
 
         # Reentrant: collecting a stream cancels its request, and that can happen inside any call.
         self._lock = threading.RLock()
+        self._thread_ended = threading.Condition(self._lock)
         self._listeners: dict[EngineRequest, Listener] = {}  # until it ends or is cancelled
-        self._arrivals: list[tuple[EngineRequest, list[Extension] | None]] = []
+        self._arrivals: list[_Arrival] = []
         self._cancelled: list[EngineRequest] = []
         self._launching: list[ScheduledChunk] = []
+        self._may_interrupt = False  # the step that is launching, for another caller
+        self._failed_steps = 0  # in a row
+        self._step_error = ""
         self._closed: str | None = None  # the reason
         self._thread: threading.Thread | None = None
         self._thread_closes_backends = False
@@ -70,15 +84,30 @@ class Engine:
     @property
     def failure(self) -> str | None:
         """Why no request can run, if that is so."""
+        thread = self._thread
+        if thread and not thread.is_alive() and thread is self._thread:
+            self._closed = self._closed or "the engine's thread has died"
         return self._closed or self._backend.failure
 
+    @property
+    def repeated_error(self) -> str | None:
+        """Why the latest steps have failed, if several in a row have. The next may yet succeed."""
+        if self._failed_steps < _MAX_FAILED_STEPS:
+            return None
+        return f"the last {self._failed_steps} steps failed with {self._step_error}"
+
+    def require_same_process(self) -> None:
+        if self._process != os.getpid():
+            raise EngineClosedError("an LLM does not survive a fork; make one in each process")
+
     def submit(self, requests: Iterable[EngineRequest], listener: Listener) -> None:
-        """Requests of one call arrive in the same step, so they can share a prefill."""
-        self._enqueue([(request, None) for request in requests], listener)
+        """Requests of one call arrive in the same step, so they can share a prefill. Those of one
+        listener get one share of the steps between them."""
+        self._enqueue([_Arrival(request, listener) for request in requests])
 
     def resume(self, requests: dict[EngineRequest, list[Extension]], listener: Listener) -> None:
         """Continues paused requests with these tokens."""
-        self._enqueue(list(requests.items()), listener)
+        self._enqueue([_Arrival(request, listener, it) for request, it in requests.items()])
 
     def cancel(self, requests: Iterable[EngineRequest]) -> None:
         """Frees their state after the current step, which is interrupted if only they need it."""
@@ -88,8 +117,7 @@ class Engine:
             for request in requests:
                 if self._listeners.pop(request, None):
                     self._cancelled.append(request)
-            if self._launching and self._all_cancelled(self._launching):
-                self._backend.interrupt()
+            self._interrupt_if_unwanted()
             if self._cancelled and not self._closed:
                 self._start_thread()  # there is none while every request is paused
 
@@ -99,12 +127,13 @@ class Engine:
         with self._lock:
             self._closed = "the LLM was closed"
             self._backend.interrupt()
-            thread = self._thread
-        if thread is threading.current_thread():  # a finaliser, in the middle of a step
-            self._thread_closes_backends = True
-            return
-        if thread:
-            thread.join()
+            if self._thread is threading.current_thread():  # a finaliser, in the middle of a step
+                self._thread_closes_backends = True
+                return
+            # A signal handler or finaliser may have interrupted a holder of the lock, which the
+            # thread needs in order to end. Unlike `join`, this wait releases it at every level.
+            while (thread := self._thread) and thread.is_alive():
+                self._thread_ended.wait(_POLL_SECONDS)
         self._close_backends()
 
     def stats(self) -> Stats:
@@ -121,17 +150,25 @@ class Engine:
             cached_bytes=scheduler.store.cached_bytes,
         )
 
-    def _enqueue(
-        self, arrivals: list[tuple[EngineRequest, list[Extension] | None]], listener: Listener
-    ) -> None:
-        if self._process != os.getpid():
-            raise EngineClosedError("an LLM does not survive a fork; make one in each process")
+    def _enqueue(self, arrivals: list[_Arrival]) -> None:
+        self.require_same_process()
         with self._lock:
-            if self._closed:
-                raise EngineClosedError(self._closed)
-            self._listeners |= {request: listener for request, _ in arrivals}
+            if failure := self.failure:
+                raise EngineClosedError(failure)
+            self._listeners |= {it.request: it.listener for it in arrivals}
             self._arrivals += arrivals
+            self._interrupt_if_unwanted()
             self._start_thread()
+
+    def _interrupt_if_unwanted(self) -> None:
+        """Ends the step if its requests are cancelled, or if it would hold up another caller."""
+        if not (chunks := self._launching):
+            return
+        own = chunks[0].request.caller.listener
+        if not any(chunk.request.spec in self._listeners for chunk in chunks) or (
+            self._may_interrupt and any(it.listener is not own for it in self._arrivals)
+        ):
+            self._backend.interrupt()
 
     def _start_thread(self) -> None:
         if self._thread is None:
@@ -149,8 +186,13 @@ class Engine:
             while self._take_arrivals():
                 try:
                     self._step()
+                    self._failed_steps = 0
+                except (SystemExit, KeyboardInterrupt):
+                    raise
                 except BaseException as error:  # callers would otherwise wait for ever
-                    self._fail_all(error)
+                    self._step_error = type(error).__name__
+                    self._failed_steps += 1
+                    self._fail_all(_as_exception(error))
         except BaseException as error:  # the scheduler's own state can no longer be trusted
             # Without the message, which could quote a prompt.
             self._closed = self._closed or f"the engine failed with {type(error).__name__}"
@@ -164,8 +206,8 @@ class Engine:
             if self._closed:
                 return False
             arrivals, self._arrivals = self._arrivals, []
-            for request, extensions in arrivals:
-                scheduler.add(request, extensions)
+            for arrival in arrivals:
+                scheduler.add(*arrival)
             while self._cancelled:
                 cancelled, self._cancelled = self._cancelled, []
                 known = (scheduler.requests.get(request) for request in cancelled)
@@ -193,9 +235,11 @@ class Engine:
         self._commit(self._in_flight.popleft())
 
     def _launch(self, chunks: list[ScheduledChunk], *, overlapped: bool = False) -> None:
+        may_interrupt = not self._backend.overlaps and self._scheduler.may_interrupt(chunks)
         with self._lock:
-            self._launching = chunks
-            self._backend.interrupt(bool(self._closed) or self._all_cancelled(chunks))
+            self._launching, self._may_interrupt = chunks, may_interrupt
+            self._backend.interrupt(bool(self._closed))
+            self._interrupt_if_unwanted()
         wait = launch_step(self._backend, self._scheduler.store, chunks, overlapped=overlapped)
         self._launching = []
         self._in_flight.append(PendingStep(chunks, wait))
@@ -203,9 +247,7 @@ class Engine:
     def _commit(self, step: PendingStep) -> None:
         scheduler, totals = self._scheduler, self._totals
         if (outputs := step.wait()) is None:
-            for chunk in step.chunks:
-                scheduler.store.abandon(chunk.state)
-            return
+            return scheduler.abandon(step.chunks)
         live = [pair for pair in zip(step.chunks, outputs, strict=True) if pair[0].is_live]
         totals["steps"] += bool(live)
         self._wasted_rows += len(step.chunks) - len(live)
@@ -226,8 +268,8 @@ class Engine:
                 if request in errors:
                     raise errors[request]
                 self._advance(request)
-            except Exception as error:
-                self._end(request, error)
+            except BaseException as error:
+                self._end(request, _as_exception(error))
         if self._speculator:
             self._speculator.on_step_end()
 
@@ -270,11 +312,12 @@ class Engine:
 
     def _shut_down(self) -> None:
         error = EngineClosedError(self._closed)
-        with suppress(Exception):  # the scheduler may be what failed
+        with suppress(BaseException):  # the scheduler may be what failed
             self._fail_all(error)
         with self._lock:
             self._report(list(self._listeners), error)
             self._arrivals, self._thread = [], None
+            self._thread_ended.notify_all()
         if self._thread_closes_backends:
             self._close_backends()
 
@@ -283,15 +326,17 @@ class Engine:
             if listener := self._listeners.pop(request, None):
                 listener.on_end(request, Outcome(error))
 
-    def _all_cancelled(self, chunks: list[ScheduledChunk]) -> bool:
-        return not any(chunk.request.spec in self._listeners for chunk in chunks)
-
     def _close_backends(self) -> None:
         try:
             if self._speculator and self._speculator.proposer:
                 self._speculator.proposer.close()
         finally:
             self._backend.close()
+
+
+def _as_exception(error: BaseException) -> Exception:
+    """A library in Rust panics with a BaseException, which would end the caller's event loop."""
+    return error if isinstance(error, Exception) else RuntimeError(type(error).__name__)
 
 
 def _all_banned(sample: SampleOutput) -> bool:

@@ -79,6 +79,8 @@ class PrefixPolicy:
         """Makes the request wait for the leader's prefill, if that saves enough."""
         if not (leader.prefilling and request.key.startswith(leader.key.prefix(MIN_SHARED_TOKENS))):
             return
+        if leader.rank and leader.caller is not request.caller:
+            return  # the leader's prefill may wait long for its caller's older requests
         key = _reusable(request)
         shared = key.common_length(leader.key)
         passed = 0 if self._rewinds else leader.computed

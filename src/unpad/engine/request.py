@@ -47,14 +47,32 @@ class Seq:
     sample: SampleOutput | None = None  # of its last row, until every sequence has one
 
 
+@dataclass(eq=False, slots=True)
+class Caller:
+    """The requests of one listener, which get one share of steps and memory between them."""
+
+    listener: Listener
+    requests: int = 0  # that the scheduler knows
+    queued_at: int = 0  # its arrival, or its latest admission, by the scheduler's count of both
+    steps: int = 0  # in which it has decoded
+    # When it last had a turn beside other callers, by FairShare's count.
+    decoded_at: int = 0
+    prefilled_at: int = 0
+    brief_steps: int = 0  # after an interruption: how many more steps must not be long
+
+
 @dataclass(eq=False)
 class RequestState:
     """Only the scheduler and its prefix policy write this."""
 
     spec: EngineRequest
     key: PrefixKey  # of the prompt
+    caller: Caller
     seqs: list[Seq] = field(default_factory=lambda: [Seq()])
     running: bool = False
+    admitted_at: int = 0  # as Caller.queued_at
+    rank: int = 0  # how many of its caller's running requests are older
+    overtook: bool = False  # it was admitted past a request that was waiting for memory
     cached_tokens: int | None = None  # known once it is admitted
     first_token_at: float | None = None
     may_draft: bool = True

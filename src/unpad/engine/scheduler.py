@@ -1,22 +1,31 @@
 """Chooses each step's tokens, and keeps every request's state. It holds no tensors.
 
-Older requests have priority for tokens and for memory. When the KV cache is full and eviction has
-not helped, paused requests are preempted, then the newest running one. A preempted request later
-recomputes what the prefix cache has lost, to the same bits. The oldest request always fits.
+A lone caller fills each step, oldest request first. Several callers each get a share of it
+(fair_share.py). For memory, every caller's oldest request comes before any caller's second, and so
+on. When the KV cache is full and eviction has not helped, paused requests are preempted, then the
+last in that order. A preempted request later recomputes what the prefix cache has lost, to the same
+bits. The oldest request always fits.
 """
 
+import itertools
 import time
 from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from unpad.backends.base import SampleOutput
 from unpad.decoding.policy import Extension
 from unpad.decoding.sampling import DraftOutput, Sampling
+from unpad.engine.admission import has_room, is_small
+from unpad.engine.fair_share import LONG_STEP, FairShare, Queues, Share, by_caller
 from unpad.engine.prefix_policy import PrefixPolicy
-from unpad.engine.request import EngineRequest, RequestState, Seq
+from unpad.engine.request import Caller, EngineRequest, Listener, RequestState, Seq
 from unpad.engine.step import Chunk
 from unpad.state import KVCacheManager, PrefixKey, SequenceState
 from unpad.state.budget import CacheSizer
+
+_STEPS_AFTER_INTERRUPTION = 64
+_UNLIMITED = 1 << 62
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,59 +57,71 @@ class Scheduler:
         self.cache = cache
         self.store = cache.store
         self.step_tokens = sizer.step_tokens
+        self.row_limit = sizer.step_tokens  # of the latest step, with its draft tokens
+        self.fair_share = FairShare(sizer.footprint, sizer.step_tokens)
         self.requests: dict[EngineRequest, RequestState] = {}
         self.waiting: deque[RequestState] = deque()
-        self.running: list[RequestState] = []  # in order of admission
+        self.running: list[RequestState] = []  # in order of priority
         self.paused: list[RequestState] = []  # holding state until they are resumed
         self.preemptions = 0
         self.cached_tokens = 0
         self._sizer = sizer
         self._prefixes = PrefixPolicy(cache)
+        self._callers: dict[Listener, Caller] = {}
+        self._clock = itertools.count()
         self._has_arrivals = False  # since `schedule` last ran
+        self._shares_step = False  # the latest step was divided between callers
 
-    def add(self, spec: EngineRequest, extensions: list[Extension] | None = None) -> None:
+    def add(
+        self, spec: EngineRequest, listener: Listener, extensions: list[Extension] | None = None
+    ) -> None:
         """Queues a new request, or with `extensions` resumes a paused one."""
         self._has_arrivals = True
         if extensions is None:
-            request = RequestState(spec, PrefixKey.of(spec.prompt, spec.namespace))
+            if (caller := self._callers.get(listener)) is None:
+                caller = self._callers[listener] = Caller(listener, queued_at=next(self._clock))
+            caller.requests += 1
+            request = RequestState(spec, PrefixKey.of(spec.prompt, spec.namespace), caller)
             self.requests[spec] = request
             self._prefixes.on_arrival(request, self.running)
         else:
             self.extend(request := self.requests[spec], extensions)
         if request in self.paused:
             self.paused.remove(request)
-            self.running.append(request)
-            request.running = True
+            self._start(request)
         else:
             self.waiting.append(request)
 
     def schedule(self) -> list[ScheduledChunk]:
         """One step: a token for each decoding sequence, and prefill chunks in what is left."""
         self._has_arrivals = False
-        chunks: list[ScheduledChunk] = []
-        budget, prefill_budget = self.step_tokens, self._prefill_budget()
-        visited, preemptions = 0, self.preemptions
-        while budget:
-            if visited == len(self.running) and (
-                prefill_budget <= 0 or self.preemptions > preemptions or not self._admit()
-            ):
-                break
-            request = self.running[visited]
-            visited += 1
-            for index, seq in enumerate(request.seqs):
-                if seq.state is None or seq.sample is not None:
-                    continue
-                count = min(budget, self._chunk_end(request, seq) - seq.state.length)
-                if prefill := seq.state.length < request.prompt_length:
-                    count = min(count, prefill_budget)
-                if count <= 0:
-                    continue
-                if not self._allocate(seq.state, count, protected=visited):
-                    return chunks
-                chunks.append(_chunk(request, index, seq.state, count))
-                budget -= count
-                prefill_budget -= count * prefill
+        self.row_limit = self.step_tokens
+        callers = by_caller(self.running, self.waiting) if len(self._callers) > 1 else {}
+        self._shares_step = len(callers) > 1
+        if self._shares_step:
+            chunks = self._schedule_shared(callers)
+        else:
+            chunks = self._schedule_alone((self.running or self.waiting)[0].caller)
+        for caller in {chunk.request.caller for chunk in chunks if chunk.seq.tokens}:
+            caller.steps += 1
         return chunks
+
+    def may_interrupt(self, chunks: list[ScheduledChunk]) -> bool:
+        """Whether a caller that arrives should not wait for this step, which can run again."""
+        if self._shares_step or chunks[0].request.caller.brief_steps:
+            return False
+        if self.store.slots and any(it.state.slot == it.state.next_slot for it in chunks):
+            return False  # it overwrites recurrent state
+        return (
+            sum(len(it.tokens) * self.fair_share.token_cost(it.start) for it in chunks) > LONG_STEP
+        )
+
+    def abandon(self, chunks: list[ScheduledChunk]) -> None:
+        """Forgets an interrupted step. Its callers' next steps are too short to interrupt, so that
+        a series of arrivals cannot keep them from making progress."""
+        for chunk in chunks:
+            self.store.abandon(chunk.state)
+            chunk.request.caller.brief_steps = _STEPS_AFTER_INTERRUPTION
 
     def schedule_overlapped(self, in_flight: list[ScheduledChunk]) -> list[ScheduledChunk]:
         """The decode step after one whose tokens are still on the device; empty if there is none.
@@ -167,11 +188,109 @@ class Scheduler:
         """Removes requests wherever they are."""
         for request in requests:
             del self.requests[request.spec]
+            request.caller.requests -= 1
+            if not request.caller.requests:
+                del self._callers[request.caller.listener]
         if any(not request.running for request in requests):
             self.waiting = deque(it for it in self.waiting if it.spec in self.requests)
         for request in requests:
             if request.running or request in self.paused:
                 self._unload(request, cache_prefix=cache_prefix)
+
+    def _schedule_alone(self, caller: Caller) -> list[ScheduledChunk]:
+        share = Share(_UNLIMITED, _UNLIMITED)
+        if caller.brief_steps:
+            caller.brief_steps -= 1
+            decode = self.fair_share.wanted(Queues(self.running, []), LONG_STEP).decode
+            share = Share(decode, LONG_STEP - decode)
+            depth = max((it.computed for it in self.running), default=0)
+            self.row_limit = min(self.row_limit, LONG_STEP // self.fair_share.token_cost(depth))
+        decoding = sum(len(it.seqs) for it in self.running if not it.prefilling)
+        prefill = min(self.step_tokens - decoding, self._prefill_limit())
+        if self.running and self.running[0].prefilling:
+            prefill = max(prefill, 1)  # newer requests may be waiting for its memory
+
+        def admit() -> bool:
+            request = self._next_of(self.waiting) if share.prefill > 0 else None
+            return request is not None and self._admit(request, len(self.running))
+
+        return self._fill({caller: share}, prefill, admit)
+
+    def _schedule_shared(self, callers: dict[Caller, Queues]) -> list[ScheduledChunk]:
+        self._prioritise()
+        all_fit = self._admit_for_each(callers)
+        self._prioritise()
+        callers = by_caller(self.running, self.waiting)
+        shares = self.fair_share.divide(callers, self._prefill_limit())
+        # Drafts may double a step, or else fill a short one.
+        cost = sum(it.decode + it.prefill for it in shares.values())
+        self.row_limit = min(self.row_limit, max(2 * cost, self.fair_share.short_step))
+        wanting = [it for it, queues in callers.items() if all_fit and queues.waiting]
+
+        def admit() -> bool:
+            while wanting:
+                running, waiting = callers[wanting[-1]]
+                if shares[wanting[-1]].prefill > 0 and (request := self._next_of(waiting)):
+                    waiting.remove(request)
+                    running.append(request)
+                    return self._admit(request, len(running) - 1)
+                wanting.pop()
+            return False
+
+        if chunks := self._fill(shares, self.step_tokens, admit):
+            return chunks
+        # Those whose turn it was are waiting for the oldest request's memory.
+        shares = {it: Share(0, 0) for it in callers} | {self.running[0].caller: Share(1, 1)}
+        return self._fill(shares, self.step_tokens, lambda: False)
+
+    def _fill(
+        self, shares: dict[Caller, Share], prefill_budget: int, admit: Callable[[], bool]
+    ) -> list[ScheduledChunk]:
+        """Takes chunks of the running requests in order, and then of those that `admit` starts."""
+        chunks: list[ScheduledChunk] = []
+        budget, token_cost = self.step_tokens, self.fair_share.token_cost
+        visited, preemptions = 0, self.preemptions
+        while budget:
+            if visited == len(self.running) and (
+                prefill_budget <= 0 or self.preemptions > preemptions or not admit()
+            ):
+                break
+            request = self.running[visited]
+            share = shares[request.caller]
+            visited += 1
+            for index, seq in enumerate(request.seqs):
+                if seq.state is None or seq.sample is not None:
+                    continue
+                done = seq.state.length
+                prefill, cost = done < request.prompt_length, token_cost(done)
+                allowed = -(-(share.prefill if prefill else share.decode) // cost)
+                count = min(budget, allowed, self._chunk_end(request, seq) - done)
+                if prefill:
+                    count = min(count, prefill_budget)
+                if count <= 0:
+                    continue
+                if not self._allocate(seq.state, count, protected=visited):
+                    return chunks
+                chunks.append(_chunk(request, index, seq.state, count))
+                budget -= count
+                if prefill:
+                    prefill_budget -= count
+                    share.prefill -= count * cost
+                else:
+                    share.decode -= count * cost
+        return chunks
+
+    def _prioritise(self) -> None:
+        self.running.sort(key=lambda it: it.admitted_at)
+        for running, _ in by_caller(self.running, ()).values():
+            for rank, request in enumerate(running):
+                request.rank = rank
+        self.running.sort(key=lambda it: it.rank)
+
+    def _start(self, request: RequestState) -> None:
+        request.admitted_at = request.caller.queued_at = next(self._clock)
+        request.running = True
+        self.running.append(request)
 
     def _unload(self, request: RequestState, *, cache_prefix: bool) -> None:
         if cache_prefix:
@@ -186,15 +305,10 @@ class Scheduler:
                 self.store.release(seq.state)
             seq.state = seq.sample = None
 
-    def _prefill_budget(self) -> int:
-        decoding = [request for request in self.running if not request.prefilling]
-        budget = self.step_tokens - sum(len(request.seqs) for request in decoding)
-        if any(request.spec.streamed for request in decoding):
-            # Short steps keep streams flowing during a long prefill.
-            budget = min(budget, max(self.step_tokens // 4, 64))
-        if self.running and self.running[0].prefilling:
-            budget = max(budget, 1)  # newer requests may be waiting for its memory
-        return budget
+    def _prefill_limit(self) -> int:
+        """Short steps keep streams flowing during a long prefill."""
+        streams = any(it.spec.streamed and not it.prefilling for it in self.running)
+        return max(self.step_tokens // 4, 64) if streams else self.step_tokens
 
     def _chunk_end(self, request: RequestState, seq: Seq) -> int:
         """A chunk ends at a planned snapshot, where the request forks, or at the last token."""
@@ -217,49 +331,80 @@ class Scheduler:
         while not self.cache.allocate(state, rows):
             if self.paused:
                 self._unload(self.paused[-1], cache_prefix=False)
+                self.preemptions += 1
             elif len(self.running) > protected:
-                self._unload(newest := self.running[-1], cache_prefix=True)
-                self.waiting.appendleft(newest)
+                self._preempt(self.running[-1])
             else:
                 return False
-            self.preemptions += 1
         return True
 
-    def _admit(self) -> bool:
-        """Starts the oldest request that is not waiting for a shared prefix, if it fits."""
-        for index, request in enumerate(self.waiting):
-            if index == self.step_tokens:
+    def _preempt(self, request: RequestState) -> None:
+        self._unload(request, cache_prefix=True)
+        self.waiting.appendleft(request)
+        self.preemptions += 1
+
+    def _next_of(self, waiting: Iterable[RequestState]) -> RequestState | None:
+        """The oldest request that is not waiting for a shared prefix."""
+        oldest = itertools.islice(waiting, self.step_tokens)
+        return next((it for it in oldest if not self._prefixes.should_wait(it, self.running)), None)
+
+    def _admit_for_each(self, callers: dict[Caller, Queues]) -> bool:
+        """Starts a request of each caller that has too little running to use a share of the step.
+        False if one is left waiting for memory, which callers with more running must not take."""
+        enough = min(self.fair_share.short_step, self.step_tokens)
+        wanting = [
+            caller
+            for caller, (running, waiting) in callers.items()
+            if waiting
+            and not any(it.prefilling for it in running)
+            and sum(len(it.seqs) for it in running) < enough
+        ]
+        wanting.sort(key=lambda it: (len(callers[it].running), it.queued_at))
+        blocked, left = False, -(-self.step_tokens // 8)
+        for running, waiting in map(callers.__getitem__, wanting):
+            # Small requests pass a blocked one, until they alone are what it waits for.
+            if not left or (blocked and (running or all(it.overtook for it in self.running))):
                 break
-            if self._prefixes.should_wait(request, self.running):
-                continue
-            state = self._prefixes.lookup(request)
-            if self.running and not self._has_room(request, state):
-                self.store.release(state)
-                break
-            if request.cached_tokens is None:
-                request.cached_tokens = state.length
-                self.cached_tokens += state.length
-            request.seqs[0].state = state
-            self._fork_after_prefill(request, state)
-            request.running = True
-            del self.waiting[index]
-            self.running.append(request)
-            self._prefixes.on_admission(request, self.waiting)
-            return True
-        return False
+            if request := self._next_of(filter(is_small, waiting[:1]) if blocked else waiting):
+                if self._admit_by_preempting(request, len(running)):
+                    request.overtook, left = blocked, left - 1
+                elif is_small(request):
+                    return False
+                else:
+                    blocked = True
+        return not blocked
+
+    def _admit_by_preempting(self, request: RequestState, rank: int) -> bool:
+        """Takes memory from callers that would still have as many requests running as this one."""
+        while not self._admit(request, rank):
+            last = max(reversed(self.running), key=lambda it: it.rank)
+            if last.rank <= rank:
+                return False
+            self._preempt(last)
+        return True
+
+    def _admit(self, request: RequestState, rank: int) -> bool:
+        """Starts a waiting request, if it fits."""
+        request.rank, request.overtook = rank, False
+        state = self._prefixes.lookup(request)
+        if self.running and not self._has_room(request, state):
+            self.store.release(state)
+            return False
+        if request.cached_tokens is None:
+            request.cached_tokens = state.length
+            self.cached_tokens += state.length
+        request.seqs[0].state = state
+        self._fork_after_prefill(request, state)
+        self.waiting.remove(request)
+        self._start(request)
+        self._prefixes.on_admission(request, self.waiting)
+        return True
 
     def _has_room(self, request: RequestState, state: SequenceState) -> bool:
-        """Whether all its tokens so far fit, with a page to spare for each running sequence."""
-        generated, widths = len(request.seqs[0].tokens), [it.spec.width for it in self.running]
-        wanted = list(self._sizer.of(request.prompt_length, generated + 1, request.spec.width))
-        for group, table in enumerate(state.tables):
-            wanted[group] += sum(widths)
-            wanted[group] -= 0 if self.store.windows[group] else max(len(table) - 1, 0)
-        if self.store.slots:
-            wanted[-1] += sum(2 * width for width in widths if width > 1)
-        return all(
-            pool.obtainable >= count for pool, count in zip(self.store.pools, wanted, strict=True)
-        )
+        others = self.running
+        if self._shares_step and is_small(request) and not request.rank:
+            others = list(filter(is_small, others))  # it may well end before large ones have grown
+        return has_room(self.store, self._sizer, request, state, others)
 
 
 def _chunk(request: RequestState, index: int, state: SequenceState, count: int) -> ScheduledChunk:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from unpad.cancellation import raise_if_cancelled
-from unpad.checkpoint import Checkpoint, open_checkpoint
+from unpad.cancellation import cancellable, raise_if_cancelled
+from unpad.checkpoint import Checkpoint, Opener, open_checkpoint
 from unpad.config import EngineConfig, Source
 from unpad.engine import Stats
 from unpad.errors import CheckpointError, UnpadError
 from unpad.frontend.capacity import Capacity
 from unpad.frontend.constraints import Constraints
+from unpad.frontend.events import FORK_CHECK_SECONDS
 from unpad.frontend.handle import Handle, for_prompt
 from unpad.frontend.planning import plan_checkpoint, start_engine
 from unpad.frontend.prompts import InputProcessor
@@ -27,16 +28,21 @@ logger = logging.getLogger("unpad")
 class Client:
     """A loaded model. Any thread may use it."""
 
-    def __init__(self, source: Source, config: EngineConfig) -> None:
-        checkpoint = open_checkpoint(source, weights=not config.random_weights)
-        model, plan = plan_checkpoint(checkpoint, config, os.fspath(source))
+    def __init__(self, source: Source, config: EngineConfig, preview: Opener | None = None) -> None:
+        """With `preview` to open checkpoints, no weight is read: requests can only be prepared."""
+        opener = preview or open_checkpoint
+        checkpoint = opener(source, weights=not config.random_weights)
+        model, plan = plan_checkpoint(checkpoint, config, os.fspath(source), opener)
         text_source = checkpoint
         if config.tokenizer is not None:
-            text_source = open_checkpoint(config.tokenizer, weights=False)
+            text_source = opener(config.tokenizer, weights=False)
         with ThreadPoolExecutor(1, "unpad-tokenizer") as pool:
             loading = pool.submit(load_tokenizer, text_source, config.chat_template)
-            self._engine = start_engine(plan, prefix_cache=config.prefix_cache)
-            self.close: Callable[[], object] = weakref.finalize(self, self._engine.close)
+            if preview:
+                plan.backend.check_device()
+            else:
+                self._engine = start_engine(plan, prefix_cache=config.prefix_cache)
+                self.close: Callable[[], object] = weakref.finalize(self, self._engine.close)
             tokenizer = loading.result()
         if config.tokenizer is not None and tokenizer is None:
             raise CheckpointError(f"{text_source.name} has no tokenizer")
@@ -68,6 +74,25 @@ class Client:
     def failure(self) -> str | None:
         """Why no request can run, if that is so."""
         return self._engine.failure
+
+    @property
+    def repeated_error(self) -> str | None:
+        """Why the latest steps have failed, if several in a row have."""
+        return self._engine.repeated_error
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """Preparing can take seconds, which would block the event loop. Cancelling stops it."""
+        import asyncio
+
+        self._engine.require_same_process()  # a child has none of the executor's threads
+        with cancellable(work) as run:
+            result = asyncio.ensure_future(asyncio.to_thread(run))
+            try:
+                while not (await asyncio.wait([result], timeout=FORK_CHECK_SECONDS))[0]:
+                    self._engine.require_same_process()
+                return result.result()
+            finally:
+                result.cancel()
 
     def prepare(self, prompt: Any, task: Task[T]) -> Request[T]:
         """Tokenizes and checks text, token ids or a Chat. A long prompt can take seconds."""

@@ -1,5 +1,6 @@
 """What the engine's thread reports to a caller, and the queue that carries it."""
 
+import math
 import os
 import queue
 import time
@@ -19,6 +20,8 @@ E = TypeVar("E")
 
 # A signal that is delivered to another thread does not end a wait, so waits wake this often.
 _SIGNAL_SECONDS = 0.1
+# A task that is waiting when its process forks is never woken in the child.
+FORK_CHECK_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,13 +75,16 @@ class EventQueue(Generic[E]):
 
         self._require_same_process()
         arrived = asyncio.Event()
-        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
+        loop = asyncio.get_running_loop()
+        end = loop.time() + (math.inf if timeout is None else timeout)
+        self._wake = partial(loop.call_soon_threadsafe, arrived.set)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    while self._events.empty():
-                        await arrived.wait()
-                        arrived.clear()
+            while self._events.empty() and (left := end - loop.time()) > 0:
+                timer = loop.call_later(min(left, FORK_CHECK_SECONDS), arrived.set)
+                await arrived.wait()
+                timer.cancel()
+                arrived.clear()
+                self._require_same_process()
         finally:
             self._wake = None
         return self._drain()
