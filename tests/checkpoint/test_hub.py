@@ -1,15 +1,11 @@
 """The real hub client against a small local server."""
 
-import hashlib
 import json
 import resource
 import shutil
 import subprocess
 import sys
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
@@ -22,74 +18,9 @@ from tests.support.checkpoint_files import (
     write_folder,
     write_gguf,
 )
+from tests.support.hub import REPO
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import CheckpointError, UnsupportedError
-
-REPO, COMMIT = "owner/model", "c0ffee00" * 5
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.requests += 1
-        hub.awake.wait()
-        name = path.removeprefix(f"/{REPO}/resolve/{COMMIT}/")
-        files = {p.relative_to(hub.folder).as_posix(): p for p in hub.folder.rglob("*.*")}
-        if hub.failure:
-            self.reply(*hub.failure)
-        elif path == f"/api/models/{REPO}":
-            siblings = [{"rfilename": n, "size": p.stat().st_size} for n, p in files.items()]
-            self.reply(200, json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode())
-        elif name not in files:
-            self.reply(404, b"", "RepoNotFound")
-        elif name in hub.refusals:
-            self.reply(403, b"", hub.refusals[name])
-        else:
-            if self.command == "GET":
-                hub.sent.append(name)
-            self.reply(200, files[name].read_bytes())
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, error_code="", message=""):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("X-Error-Code", error_code)
-        self.send_header("X-Error-Message", message)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.folder, server.cache = tmp_path / "repo", tmp_path / "cache"
-    server.folder.mkdir()
-    server.requests, server.sent, server.refusals, server.awake = 0, [], {}, threading.Event()
-    server.failure = None  # the reply to every request
-    server.awake.set()
-    server.handle_error = lambda *_: None  # clients that gave up
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setenv("HF_ENDPOINT", endpoint)
-    monkeypatch.setenv("HF_HUB_CACHE", str(server.cache))
-    monkeypatch.chdir(tmp_path)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.awake.set()
-    server.shutdown()
-    server.server_close()
 
 
 @contextmanager
@@ -228,8 +159,21 @@ def test_a_typo_inside_a_local_folder_is_reported_as_a_path(hub, tmp_path):
         open_checkpoint("models/smoll")
 
 
+def test_a_cache_without_mistrals_tokenizer_works_offline_and_is_completed(hub, monkeypatch):
+    add_files(write_folder(hub.folder), "tekken.json")
+    tekken = open_checkpoint(REPO).path / "tekken.json"
+    tekken.unlink()
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert_holds_sample(open_checkpoint(REPO))
+    open_checkpoint(REPO)
+    assert tekken.exists()
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
 @pytest.mark.parametrize("kind", ["safetensors", "gguf"])
-def test_fetching_only_headers_caches_no_weights(hub, tmp_path, kind):
+def test_fetching_only_headers_caches_no_weights(hub, tmp_path, kind, has_ranges):
+    hub.has_ranges = has_ranges
     table = np.ones((4096, 1024), np.float32)
     if kind == "gguf":
 

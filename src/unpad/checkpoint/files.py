@@ -13,6 +13,10 @@ from unpad.parsing import decode_text
 _MAX_TEXT_BYTES = 256 << 20
 
 
+class CutOffError(CheckpointError):
+    """A file ends before what it describes."""
+
+
 class OpenFile:
     """A file that stays open, whatever happens to its path, until it is garbage-collected.
 
@@ -53,7 +57,7 @@ class OpenFile:
 
     def truncated(self, what: str) -> CheckpointError:
         size = os.fstat(self._descriptor).st_size
-        return CheckpointError(
+        return CutOffError(
             f"{self.path} is cut off: {what} runs past its {size:,} bytes. "
             "Download or copy it again"
         )

@@ -220,6 +220,11 @@ def _read_splits(first: Header) -> dict[str, StoredTensor]:
 
 
 def read_tensor_table(header: Header) -> dict[str, StoredTensor]:
+    return index_tensors(header.file, list_tensors(header))
+
+
+def list_tensors(header: Header) -> list[StoredTensor]:
+    """The table's entries, whether or not their data is in the file."""
     file = header.file
     alignment = header.integer("general.alignment", 32)
     if alignment <= 0 or alignment & (alignment - 1):
@@ -241,5 +246,4 @@ def read_tensor_table(header: Header) -> dict[str, StoredTensor]:
             raise file.damaged(f"{reader.subject} is not aligned to {alignment} bytes")
         entries.append(((name, TENSOR_TYPES[kind], tuple(reversed(axes))), offset))
     data_start = reader.position + -reader.position % alignment
-    tensors = (make_tensor(file, *entry, data_start + offset) for entry, offset in entries)
-    return index_tensors(file, tensors)
+    return [make_tensor(file, *entry, data_start + offset) for entry, offset in entries]

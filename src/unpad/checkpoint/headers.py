@@ -4,12 +4,13 @@ Each weights file becomes a sparse local file of the true size that holds only i
 the ordinary readers and all their checks apply.
 """
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from unpad.checkpoint import gguf
+from unpad.checkpoint.files import CutOffError
+from unpad.checkpoint.tensors import StoredTensor
 from unpad.errors import CheckpointError
 
 # Returns bytes start to stop of a remote file, and the file's size.
@@ -17,6 +18,10 @@ FetchRange = Callable[[int, int], tuple[bytes, int]]
 
 _FIRST_BYTES = 1 << 16
 _MAX_BYTES = 256 << 20
+
+
+class NoHeadersError(CheckpointError):
+    """A header could not be fetched or stored, though the whole file perhaps can."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,6 @@ def write_header(path: Path, fetch: FetchRange) -> None:
     with path.open("wb", buffering=0) as file:
         data, size = fetch(0, _FIRST_BYTES)
         file.write(data)
-        file.truncate(size)
 
         def copy(start: int, stop: int) -> None:
             if start < min(stop, size):
@@ -40,21 +44,23 @@ def write_header(path: Path, fetch: FetchRange) -> None:
                 file.write(fetch(start, min(stop, size))[0])
 
         fetched = len(data)
-        if path.suffix.lower() not in (".gguf", ".safetensors"):
-            return copy(fetched, _MAX_BYTES)
-        if path.suffix.lower() == ".safetensors":
-            return copy(fetched, min(8 + int.from_bytes(data[:8], "little"), _MAX_BYTES))
-        # A GGUF header does not state its length, so fetch more until it parses.
-        while fetched < min(size, _MAX_BYTES) and not _has_whole_header(path, fetched):
-            copy(fetched, 3 * fetched)
-            fetched *= 3
-        for tensor in gguf.read_tensor_table(gguf.read_header(path)).values():
-            if tensor.name.startswith("rope_"):  # settings that are stored as tensors
-                copy(tensor.offset, tensor.offset + min(tensor.nbytes, _FIRST_BYTES))
+        if path.suffix.lower() == ".gguf":
+            # A GGUF header does not state its length, so fetch more until it parses.
+            while (tensors := _gguf_tensors(path)) is None and 0 < fetched < min(size, _MAX_BYTES):
+                copy(fetched, 3 * fetched)
+                fetched *= 3
+            for tensor in tensors or ():
+                if tensor.name.startswith("rope_"):  # settings that are stored as tensors
+                    copy(tensor.offset, tensor.offset + min(tensor.nbytes, _FIRST_BYTES))
+        elif path.suffix.lower() != ".safetensors":
+            copy(fetched, _MAX_BYTES)
+        elif (length := int.from_bytes(data[:8], "little")) < _MAX_BYTES:  # or else it is refused
+            copy(fetched, 8 + length)
+        file.truncate(size)
 
 
-def _has_whole_header(path: Path, fetched: int) -> bool:
-    with contextlib.suppress(CheckpointError):
-        tensors = gguf.read_tensor_table(gguf.read_header(path)).values()
-        return min((tensor.offset for tensor in tensors), default=fetched + 1) <= fetched
-    return False
+def _gguf_tensors(path: Path) -> list[StoredTensor] | None:
+    try:
+        return gguf.list_tensors(gguf.read_header(path))
+    except CutOffError:
+        return None

@@ -18,7 +18,7 @@ from pathlib import Path
 from unpad.checkpoint import layout
 from unpad.checkpoint.files import read_json
 from unpad.checkpoint.gguf import split_names
-from unpad.checkpoint.headers import HeadersOnly, write_header
+from unpad.checkpoint.headers import HeadersOnly, NoHeadersError, write_header
 from unpad.checkpoint.safetensors import shard_names
 from unpad.errors import CheckpointError, UnpadError
 from unpad.sizes import show_bytes
@@ -262,9 +262,12 @@ def _download_header(repo: str, commit: str, name: str, listed_size: int, path: 
                 )
                 return bytes(data[start - first : stop - first]), total
         except Exception as error:
-            raise _hub_error(repo, error, name) from error
+            raise NoHeadersError(str(_hub_error(repo, error, name))) from error
 
-    write_header(path, fetch_range)
+    try:
+        write_header(path, fetch_range)
+    except OSError as error:
+        raise NoHeadersError(f"could not save a header as {path}: {error.strerror}") from error
 
 
 def _hub_error(repo: str, error: BaseException, file: str | None) -> CheckpointError:

@@ -77,13 +77,17 @@ def bench(
         results = client.run(client.prepare_all(prompts, Generate.of(client, options | changes)))
         return time.perf_counter() - start, sum(it.usage.completion_tokens for it in results)
 
-    runs = []
-    with loaded(model, engine) as llm, terminal.progress("Timing", iterations) as advance:
-        if max_input_tokens + new_tokens > llm.context:
+    def check(client: Client) -> None:
+        if max_input_tokens + new_tokens > client.plan.context:
             raise ContextLengthError(
                 f"--max-input-tokens {max_input_tokens} and --max-new-tokens {new_tokens} "
-                f"do not fit the context of {llm.context}"
+                f"do not fit the context of {client.plan.context}"
             )
+        client.prepare([0] * max_input_tokens, Generate.of(client, options))
+
+    runs = []
+    with loaded(model, engine, check) as llm, terminal.progress("Timing", iterations) as advance:
+        check(llm._client)
         for _ in range(iterations):
             whole = first = timed(llm._client)
             if new_tokens > 1:

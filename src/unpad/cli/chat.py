@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from unpad.cli import terminal
 from unpad.cli.answer import Messages, print_answer, system_messages
 from unpad.cli.flags import EngineFlags, GenerationFlags, Json, Model, System
-from unpad.cli.loading import loaded
+from unpad.cli.loading import can_answer, loaded
 from unpad.cli.text_input import checked_text
 from unpad.errors import ContextLengthError, PromptError
 
@@ -29,7 +29,8 @@ def chat(
     """
     history = system_messages(system)
     interactive = sys.stdin.isatty()
-    with loaded(model, engine) as llm:
+    trial = [*history, {"role": "user", "content": "Hi"}]
+    with loaded(model, engine, can_answer(trial, options)) as llm:
         if interactive:
             terminal.note(f"{model} ({llm.description})\n{KEYS}")
         while True:

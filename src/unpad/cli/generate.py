@@ -6,7 +6,7 @@ import typer
 from unpad.cli import terminal
 from unpad.cli.answer import Messages, print_answer, system_messages
 from unpad.cli.flags import Encoding, EngineFlags, GenerationFlags, Json, Model, System
-from unpad.cli.loading import loaded
+from unpad.cli.loading import can_answer, loaded
 from unpad.cli.text_input import checked_text, read_standard_input
 
 
@@ -36,7 +36,7 @@ def generate(
     request: str | Messages = checked_text(prompt, "the prompt")
     if chat or system is not None:
         request = [*system_messages(system), {"role": "user", "content": prompt}]
-    with loaded(model, engine) as llm:
+    with loaded(model, engine, can_answer(request, options)) as llm:
         summary = print_answer(llm, request, options, json)
         if summary.context_full:
             terminal.warning(f"the text ends here because the context of {llm.context} is full")

@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from unpad.cli import terminal
+from unpad.config import EngineConfig
 
 if TYPE_CHECKING:
+    from unpad.frontend.client import Client
+    from unpad.frontend.preflight import Check
     from unpad.llm import LLM
 
 
@@ -28,16 +31,33 @@ def show_warnings() -> Iterator[None]:
 
 
 @contextmanager
-def loaded(model: str, arguments: dict[str, Any]) -> Iterator["LLM"]:
+def loaded(model: str, arguments: dict[str, Any], check: "Check | None" = None) -> Iterator["LLM"]:
+    """`check` is called before a download, if there is one, to refuse the command's own input."""
     with show_warnings():
         # Loading makes many objects and no garbage; collecting would add a tenth to its time.
         gc.disable()
         try:
+            from unpad.frontend.preflight import download_checked
             from unpad.llm import LLM
 
+            download_checked(model, EngineConfig(**arguments), check)
             llm = LLM(model, **arguments)
         finally:
             gc.freeze()
             gc.enable()
         with llm:
             yield llm
+
+
+def can_answer(prompt: object, options: dict[str, Any]) -> "Check":
+    """A check that text, token ids or a conversation can be answered with these options."""
+
+    def check(client: "Client") -> None:
+        from unpad.frontend.prompts import ChatSettings
+        from unpad.frontend.tasks import Generate
+
+        given = dict(options)
+        request = ChatSettings.take_from(given).apply_to(prompt)
+        client.prepare(request, Generate.of(client, given))
+
+    return check

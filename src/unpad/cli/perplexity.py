@@ -2,7 +2,7 @@ import math
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +11,9 @@ from unpad.cli.flags import Encoding, EngineFlags, Json, Model
 from unpad.cli.loading import loaded
 from unpad.cli.text_input import read_standard_input, read_text_file
 from unpad.errors import CheckpointError, DataError, OptionError
+
+if TYPE_CHECKING:
+    from unpad.frontend.client import Client
 
 DEFAULT_WINDOW = 512
 TOKENS_PER_CALL = 2048
@@ -45,21 +48,23 @@ def perplexity(
 
     source = "standard input" if text == "-" else text
     content = read_standard_input(encoding) if text == "-" else read_text_file(Path(text), encoding)
-    with loaded(model, engine) as llm:
-        window = window or min(DEFAULT_WINDOW, llm.context)
-        if window > llm.context:
-            raise OptionError(f"--window {window} is longer than the context of {llm.context}")
-        if llm.tokenizer is None:
-            raise CheckpointError(f"{model} has no tokenizer; name one with --tokenizer")
-        tokens = llm.tokenizer.encode(content)
-        first = llm.tokenizer.encode("")[:1]
-        bos = first if tokens[:1] == first else []
-        windows, skipped = cut_windows(tokens, bos, window, method)
-        if not windows:
-            needed = window if method is Method.LLAMA_CPP else 2
-            raise DataError(f"{source} is too short: {len(tokens)} tokens, and {needed} are needed")
-        windows = windows[:max_windows]
 
+    def cut(client: "Client") -> tuple[int, list[list[int]], int]:
+        context, tokenizer = client.plan.context, client.inputs.tokenizer
+        size = window or min(DEFAULT_WINDOW, context)
+        if size > context:
+            raise OptionError(f"--window {size} is longer than the context of {context}")
+        if tokenizer is None:
+            raise CheckpointError(f"{model} has no tokenizer; name one with --tokenizer")
+        tokens, first = tokenizer.encode(content), tokenizer.encode("")[:1]
+        windows, skipped = cut_windows(tokens, first if tokens[:1] == first else [], size, method)
+        if not windows:
+            needed = size if method is Method.LLAMA_CPP else 2
+            raise DataError(f"{source} is too short: {len(tokens)} tokens, and {needed} are needed")
+        return size, windows[:max_windows], skipped
+
+    with loaded(model, engine, cut) as llm:
+        window, windows, skipped = cut(llm._client)
         scores = []
         start = time.perf_counter()
         per_call = max(1, TOKENS_PER_CALL // window)

@@ -1,12 +1,17 @@
 """Refuses a hub model before its weights are downloaded, for whatever its headers show."""
 
+from collections.abc import Callable
+
 from unpad.checkpoint import needs_download, open_checkpoint
 from unpad.config import DRAFT_METHODS, EngineConfig, Source
-from unpad.frontend.planning import plan_checkpoint
+from unpad.frontend.client import Client
+
+# Raises for what the caller is about to ask. Its client can prepare requests, but not run them.
+Check = Callable[[Client], object]
 
 
-def download_checked(source: Source, config: EngineConfig) -> None:
-    """Downloads what is not cached, once the engine has been set up from the headers alone."""
+def download_checked(source: Source, config: EngineConfig, check: Check | None = None) -> None:
+    """Downloads what is not cached, once a client has been set up from the headers alone."""
     with_weights = not config.random_weights
     wanted = [(source, with_weights), (config.tokenizer, False)]
     if config.draft not in DRAFT_METHODS:
@@ -18,6 +23,8 @@ def download_checked(source: Source, config: EngineConfig) -> None:
     from unpad.models.preview import muted_log, previews
 
     with muted_log(), previews() as preview:
-        plan_checkpoint(preview(source, weights=with_weights), config, opener=preview)
+        client = Client(source, config, preview)
+        if check:
+            check(client)
     for name, full in missing:
         open_checkpoint(name, weights=full)

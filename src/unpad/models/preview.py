@@ -3,13 +3,14 @@
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 
-from unpad.checkpoint import Checkpoint, Opener, open_checkpoint
+from unpad.checkpoint import Checkpoint, Opener, needs_download, open_checkpoint
 from unpad.checkpoint.files import read_json
-from unpad.checkpoint.headers import HeadersOnly
+from unpad.checkpoint.headers import HeadersOnly, NoHeadersError
 from unpad.config import Source
 from unpad.models.loading import load_model
 
@@ -20,20 +21,28 @@ def previews(*, will_download: bool = True) -> Iterator[Opener]:
 
     Local and cached models open as usual. Others are `headers_only`, and last as long as the block.
     """
-    with TemporaryDirectory(prefix="unpad-headers-") as root:
+    with ExitStack() as folders:
 
         def preview(source: Source, *, weights: bool = True) -> Checkpoint:
-            def check_config(path: Path) -> None:
-                config = Checkpoint(
-                    str(source), "safetensors", path.parent, read_json(path), {}, {}
-                )
-                with muted_log():
-                    load_model(config, random_weights=True)
-
-            headers = HeadersOnly(Path(mkdtemp(dir=root)), check_config, will_download)
-            return open_checkpoint(source, weights=weights, headers_dir=headers)
+            if not needs_download(source, weights=weights):
+                return open_checkpoint(source, weights=weights)
+            try:
+                folder = Path(folders.enter_context(TemporaryDirectory(prefix="unpad-headers-")))
+                headers = HeadersOnly(folder, partial(_check_config, str(source)), will_download)
+                return open_checkpoint(source, weights=weights, headers_dir=headers)
+            except (NoHeadersError, OSError):
+                if not will_download:
+                    raise
+            # A mirror that refuses ranges, or a read-only /tmp, must not stop the download.
+            return open_checkpoint(source, weights=weights)
 
         yield preview
+
+
+def _check_config(name: str, path: Path) -> None:
+    checkpoint = Checkpoint(name, "safetensors", path.parent, read_json(path), {}, {})
+    with muted_log():
+        load_model(checkpoint, random_weights=True)
 
 
 @contextmanager
