@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.batch_jobs import write_rows
+from tests.training.reading import Reader
 from tests.training.setups import pair_rows, save_model
 from unpad.training import run
 
@@ -27,3 +28,8 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture
 def pairs(tmp_path):
     return write_rows(tmp_path / "pairs.jsonl", pair_rows(24))
+
+
+@pytest.fixture(scope="session")
+def read(tmp_path_factory):
+    return Reader(tmp_path_factory.mktemp("reader"))

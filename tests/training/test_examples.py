@@ -8,52 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.batch_jobs import write_rows
-from tests.training.setups import CHATML, VOCAB_SIZE, save_tokenizer
-from unpad.checkpoint import open_checkpoint
+from tests.training.reading import CHAT, Reader
+from tests.training.setups import CHATML, VOCAB_SIZE
 from unpad.errors import DataError, OptionError, TemplateError
-from unpad.text import load_tokenizer
 from unpad.training import examples
 from unpad.training.batches import Batch, BatchSchedule, split_between_ranks
-from unpad.training.config import TrainConfig
-from unpad.training.corpus import read_corpus
-from unpad.training.examples import Columns, ExampleTokenizer
-
-CHAT = [
-    {"role": "system", "content": "be a cat"},
-    {"role": "user", "content": "sat on"},
-    {"role": "assistant", "content": "a mat"},
-    {"role": "user", "content": "a mat"},
-    {"role": "assistant", "content": "the dog"},
-]
-
-
-class Reader:
-    def __init__(self, folder, **style):
-        self.folder, self.messages = folder, []
-        self.peer = save_tokenizer(folder, **style)
-        self.tokenizer = load_tokenizer(open_checkpoint(folder, weights=False))
-
-    def __call__(self, content, name="data.jsonl", max_length=500, columns=None, **options):
-        path = self.folder / name
-        path.write_text(content) if isinstance(content, str) else write_rows(path, content)
-        return read_corpus(
-            [path],
-            ExampleTokenizer(self.tokenizer, 1, Columns(columns)),
-            TrainConfig("model", (path,), self.folder, **options),
-            max_length=max_length,
-            vocab_size=VOCAB_SIZE,
-            tell=self.messages.append,
-        )
-
-    def learnt(self, corpus):
-        parts = map(corpus.sequence, range(len(corpus)))
-        return [self.tokenizer.decode(part["token"][part["target"]]) for part in parts]
-
-
-@pytest.fixture
-def read(tmp_path):
-    return Reader(tmp_path)
+from unpad.training.columns import Columns
 
 
 def test_no_target_crosses_a_boundary(read):

@@ -81,8 +81,11 @@ class _ProgressDisplay:
         self.signal = 0
 
     def tell(self, message: str) -> None:
+        from unpad.training.data_report import WARNING
+
         if self._enabled:
-            terminal.note(message)
+            say = terminal.warning if message.startswith(WARNING) else terminal.note
+            say(message.removeprefix(WARNING))
 
     def wants_to_stop(self) -> bool:
         if not self._handlers_installed:  # before the first step there is nothing to save

@@ -1,5 +1,6 @@
 """Packs sequences into steps and micro-batches. The order depends only on the seed."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
 from typing import NamedTuple
@@ -8,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unpad.training.config import TrainConfig
 from unpad.training.corpus import Corpus, Counts
 
 # A sequence that does not fit one batch may go into one of the next few, so that all fill up.
 _OPEN_BATCHES = 8
+_FEW_STEPS, _ENOUGH_STEPS, _USUAL_EPOCHS, _SMALL_BATCH = 10, 40, 3, 256
 
 
 class Batch(NamedTuple):
@@ -73,6 +76,27 @@ class BatchSchedule:
         # RandomState's stream is frozen, so the order survives an upgrade of numpy.
         order = np.random.RandomState([self._seed, epoch]).permutation(len(self._lengths))
         return pack(self._lengths, map(int, order), self._budget)
+
+
+def advice_on_few_steps(steps: int, lengths: Counts, config: TrainConfig) -> str | None:
+    """Packing puts a small data set into a step or two. Smaller steps cost no more than large."""
+    if steps > _FEW_STEPS:
+        return None
+    # A batch below the longest sequence would cut it, through the default of --max-length.
+    least = max(int(lengths.max()), config.max_length or 0, _SMALL_BATCH)
+    wanted = max(least, int(lengths.sum()) * _USUAL_EPOCHS // _ENOUGH_STEPS)
+    budget = min(1 << (wanted - 1).bit_length(), config.batch_tokens)
+    flags = [f"--batch-tokens {budget}"] if budget < config.batch_tokens else []
+    if config.steps:
+        flags.append(f"--steps {_ENOUGH_STEPS}")
+    else:
+        each = BatchSchedule(lengths, budget, config.seed, epochs=1, steps=None).steps
+        flags.append(f"--epochs {math.ceil(_ENOUGH_STEPS / each)}")
+    return (
+        f"this run has only {'1 step' if steps == 1 else f'{steps} steps'}, too few to learn much: "
+        f"the data has {lengths.sum():,} tokens, and a step takes up to {config.batch_tokens:,}. "
+        f"For about {_ENOUGH_STEPS} steps, pass {' '.join(flags)}"
+    )
 
 
 def split_between_ranks(

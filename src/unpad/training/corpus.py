@@ -3,7 +3,6 @@
 import hashlib
 import tempfile
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +15,10 @@ from unpad.datafiles import BadRow, DataFile, Row, open_data
 from unpad.datafiles.rows import Location
 from unpad.errors import DataError, OptionError, PromptError, TemplateError
 from unpad.training.config import TrainConfig
+from unpad.training.conversations import is_conversation
+from unpad.training.data_report import DataReport
 from unpad.training.examples import Example, ExampleTokenizer
+from unpad.training.selection import RowFilter
 
 Counts = NDArray[np.int64]
 
@@ -67,7 +69,7 @@ def read_corpus(
     vocab_size: int,
     tell: Callable[[str], None],
 ) -> Corpus:
-    """Reports through `tell` the rows that are skipped, truncated or split."""
+    """Reports through `tell` the rows that are skipped, truncated or split, and unused fields."""
     expect = tokenizer.columns.names()
     files = [open_data(path, expect=expect, encoding=config.encoding) for path in paths]
     try:
@@ -96,32 +98,27 @@ class _Writer:
         self._max_length, self._vocab_size, self._skip_bad = max_length, vocab_size, skip_bad_rows
         self._lengths, self._targets = array("q"), array("q")
         self._digest = hashlib.sha256()
-        self._events: Counter[str] = Counter()  # rows by what happened to them
-        self._first: dict[str, Location] = {}  # where each event first happened
-        self._kinds: Counter[str] = Counter()
+        self._report = DataReport(tokenizer.columns, tell)
 
     def add_file(self, file: DataFile) -> None:
         as_document = file.format == "text"
         for note in file.notes:
             self._log(note)
-        self._kinds.clear()
         rows = self._valid_rows(file.items())
         if as_document:
             self._add_document(file, rows)
         else:
+            row_filter = RowFilter(file, self._tokenizer.columns)
             for row in rows:
-                self._add_row(row)
-        if not self._kinds:
+                self._add_row(row, row_filter)
+        if not self._report.kinds:
             raise DataError(f"{file.path} has no rows to train on")
-        found = (f"{count:,} rows of {kind}" for kind, count in self._kinds.items())
-        self._log(f"{file.path}: {'one text' if as_document else ', '.join(found)}")
+        self._report.end_file(file.path, is_text=as_document)
 
     def finish(self, name: str) -> Corpus:
-        for event, count in self._events.items():
-            rows = "1 row" if count == 1 else f"{count:,} rows"
-            self._log(f"{rows} {event} (first: {self._first[event]})")
+        self._report.end()
         if not self._lengths:
-            cut = any("--max-length" in event for event in self._events)
+            cut = self._report.has("--max-length")
             cause = f": the limit of {self._max_length} tokens cuts off every answer" if cut else ""
             raise DataError(f"{name} has no tokens to predict{cause}")
         self._file.flush()
@@ -141,13 +138,8 @@ class _Writer:
     def _reject(self, location: Location, cause: str) -> None:
         if not self._skip_bad:
             raise location.error(f"{cause} (--skip-bad-rows leaves such rows out)")
-        if self._count("skipped as bad", location) <= _BAD_ROWS_SHOWN:
+        if self._report.count("skipped as bad", location) <= _BAD_ROWS_SHOWN:
             self._log(f"{location}: skipped: {cause}")
-
-    def _count(self, event: str, location: Location) -> int:
-        self._first.setdefault(event, location)
-        self._events[event] += 1
-        return self._events[event]
 
     def _add_document(self, file: DataFile, lines: Iterable[Row]) -> None:
         if not self._tokenizer.columns.allow_plain_text:
@@ -157,23 +149,25 @@ class _Writer:
             )
         rest: list[int] = []
         for block in self._tokenizer.encode_document(lines):
-            self._kinds["text"] = 1
+            self._report.kinds["text"] = 1
             self._check_ids(block, str(file.path))
             rest = self._write_chunks(rest + block)
         self._write(rest)
 
-    def _add_row(self, row: Row) -> None:
+    def _add_row(self, row: Row, row_filter: RowFilter) -> None:
         try:
-            kind = self._tokenizer.columns.kind(row)
-            if kind in ("chat messages", "user and assistant"):
+            parts = self._tokenizer.parts(row)
+            if not row_filter.keeps(parts):
+                return self._report.add(parts, trained=False)
+            if is_conversation(parts):
                 _ = self._tokenizer.chat  # raises here: a bad template is not a bad row
         except PromptError as error:
             return self._reject(row.place, str(error))
         try:
-            examples = self._tokenizer.encode(row, kind)
+            examples = self._tokenizer.encode(parts)
         except (PromptError, TemplateError) as error:
             return self._reject(row.place, str(error))
-        self._kinds[kind] += 1
+        self._report.add(parts, trained=True)
 
         limit = f"{self._max_length:,} tokens (see --max-length)"
         events, written = set(), 0
@@ -189,7 +183,7 @@ class _Writer:
             cause = f"no answer starts within {limit}" if events else "nothing to predict"
             events = {f"skipped: {cause}"}
         for event in sorted(events):
-            self._count(event, row.place)
+            self._report.count(event, row.place)
 
     def _add_example(self, example: Example) -> bool:
         if example.targets is not None:

@@ -21,6 +21,7 @@ from unpad.checkpoint.files import read_json
 from unpad.errors import CheckpointError, OptionError
 
 FORMAT_VERSION = 1
+_DATA_VERSION = 2  # how rows become tokens; release 0.1.0 recorded none
 WEIGHTS, RECORD, METRICS, PLOT = "model.safetensors", "training.json", "metrics.jsonl", "loss.png"
 
 _PARTIAL = ".partial"  # a folder for files that are still being written
@@ -56,6 +57,13 @@ class CheckpointWriter:
                     "or --overwrite to replace the checkpoint in it"
                 )
 
+    def legacy_run(self) -> Mapping[str, Any] | None:
+        """What a resumed run must repeat, if release 0.1.0 began the run in this folder."""
+        with self._writing():
+            record = read_json(self.path / RECORD) if (self.path / RECORD).exists() else {}
+        run = record.get("run")
+        return run if isinstance(run, dict) and "data_version" not in record else None
+
     def start(
         self, run: Mapping[str, Any], files: Mapping[str, bytes], *, resume: bool, overwrite: bool
     ) -> int:
@@ -71,7 +79,11 @@ class CheckpointWriter:
                 for name in _REPLACED:
                     (self.path / name).unlink(missing_ok=True)
                 self._remove_states()
-                record = {"format_version": FORMAT_VERSION, "run": run}
+                record = {
+                    "format_version": FORMAT_VERSION,
+                    "data_version": _DATA_VERSION,
+                    "run": run,
+                }
                 self.write(RECORD, (json.dumps(record, indent=2) + "\n").encode())
             step = self._saved_step()
             for name, content in files.items() if step == 0 else ():

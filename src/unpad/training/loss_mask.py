@@ -6,14 +6,13 @@ Few templates mark them, so an answer is the text that its message adds to its g
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unpad.errors import PromptError
 from unpad.text import Tokenizer
+from unpad.training.conversations import Conversation, is_trained
 
 Messages = Sequence[Mapping[str, Any]]
 
-_PROBE = "Zq7"
-_QUESTION, _ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PROBE}
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation")
+PROBE = "Zq7"
+_QUESTION, _ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": PROBE}
 
 
 def end_of_turn(tokenizer: Tokenizer, eos: int | None) -> int | None:
@@ -21,7 +20,7 @@ def end_of_turn(tokenizer: Tokenizer, eos: int | None) -> int | None:
 
     def after_answer(*later: Mapping[str, str]) -> list[int]:
         chat = [_QUESTION, _ANSWER, *later]
-        _, found, tail = tokenizer.render_chat(chat, add_generation_prompt=False).rpartition(_PROBE)
+        _, found, tail = tokenizer.render_chat(chat, add_generation_prompt=False).rpartition(PROBE)
         tail = tail.partition(_QUESTION["content"])[0]
         return tokenizer.encode(tail, add_special_tokens=False) if found else []
 
@@ -39,69 +38,59 @@ class ChatEncoder:
         self._eot_text = tokenizer.decode([eos if eot is None else eot]).strip()
 
     def encode(
-        self, messages: Messages, tools: Messages | None
+        self, conversation: Conversation, warnings: set[str]
     ) -> list[tuple[list[int], list[bool]]]:
         """Token ids and loss mask, usually of one sequence.
 
         Some templates rewrite earlier turns, for example to drop their reasoning. An answer that
         differs in the full conversation from how it was generated gets a sequence of its own.
         """
-        full_text = self._render(messages, tools)
+        messages = conversation.messages
+        full_text = self._render(messages, conversation)
         spans: dict[str, list[tuple[int, int]]] = {}
-        for index in reversed(_answer_indices(messages)):
-            turn, start = self._turn(messages[:index], messages[index], tools)
+        for index in reversed([at for at, message in enumerate(messages) if is_trained(message)]):
+            turn, start = self._turn(messages[:index], messages[index], conversation)
             if not self._template_ends_turns:
                 turn += self._eot_text  # or the model would never learn to stop
             elif (at := turn.rfind(self._eot_text, start)) >= 0:
                 turn = turn[: at + len(self._eot_text)]
             text = next((text for text in (full_text, *spans) if text.startswith(turn)), turn)
             spans.setdefault(text, []).append((start, len(turn)))
-        return [self._mask(text, found) for text, found in reversed(spans.items())]
+        return [mask_spans(self._tokenizer, *item) for item in reversed(spans.items())]
 
     def _turn(
-        self, history: Messages, answer: Mapping[str, Any], tools: Messages | None
+        self, history: Messages, answer: Mapping[str, Any], chat: Conversation
     ) -> tuple[str, int]:
         """The text up to the answer's end, and where the answer starts in it."""
-        prompt = self._render(history, tools, prompt=True)
-        turn = self._render([*history, answer], tools)
-        start = _common_prefix(prompt, turn)
-        if start == len(prompt) or start >= len(self._render(history, tools)):
+        prompt = self._render(history, chat, prompt=True)
+        turn = self._render([*history, answer], chat)
+        start = common_prefix(prompt, turn)
+        if start == len(prompt) or start >= len(self._render(history, chat)):
             return turn, start
         # Adding the answer changed how the history is rendered: Mistral's system message moves.
-        opening = self._render([*history, _ANSWER], tools).rpartition(_PROBE)[0]
-        return prompt + turn[_common_prefix(opening, turn) :], len(prompt)
+        opening = self._render([*history, _ANSWER], chat).rpartition(PROBE)[0]
+        return prompt + turn[common_prefix(opening, turn) :], len(prompt)
 
-    def _mask(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[bool]]:
-        tokens = self._ids(text)
-        targets = [False] * len(tokens)
-        for span in spans:
-            start, stop = (_common_prefix(self._ids(text[:edge]), tokens) for edge in span)
-            targets[start:stop] = [True] * (stop - start)
-        return tokens, targets
-
-    def _ids(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
-
-    def _render(self, messages: Messages, tools: Messages | None, prompt: bool = False) -> str:
-        return self._tokenizer.render_chat(messages, tools=tools, add_generation_prompt=prompt)
+    def _render(self, messages: Messages, chat: Conversation, prompt: bool = False) -> str:
+        return self._tokenizer.render_chat(
+            messages, tools=chat.tools, add_generation_prompt=prompt, **chat.variables
+        )
 
 
-def _answer_indices(messages: Messages) -> list[int]:
-    """Assistant messages to train on: not the first message, nor one with `"weight": 0`."""
-    found = []
-    for index, message in enumerate(messages):
-        if message["role"] not in _ROLES:  # a misspelt answer would go untrained
-            raise PromptError(f"message {index} has the unknown role {message['role']!r}")
-        if index and message["role"] == "assistant" and message.get("weight") != 0:
-            if not message.get("content") and not message.get("tool_calls"):
-                raise PromptError(f"message {index}, an answer, is empty")
-            found.append(index)
-    if not found:
-        raise PromptError("the conversation has no answer by the assistant to learn from")
-    return found
+def mask_spans(
+    tokenizer: Tokenizer, text: str, spans: list[tuple[int, int]]
+) -> tuple[list[int], list[bool]]:
+    """The text's ids, and which of them lie in a span of characters."""
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    targets = [False] * len(tokens)
+    for span in spans:
+        prefixes = (tokenizer.encode(text[:edge], add_special_tokens=False) for edge in span)
+        start, stop = (common_prefix(prefix, tokens) for prefix in prefixes)
+        targets[start:stop] = [True] * (stop - start)
+    return tokens, targets
 
 
-def _common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
+def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     """The length of the common prefix."""
     if b[: len(a)] == a:
         return len(a)

@@ -3,32 +3,39 @@
 import hashlib
 import math
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
-from unpad.errors import MemoryBudgetError, NumericalError, OptionError
+from unpad.errors import MemoryBudgetError, NumericalError, OptionError, UnpadError
 from unpad.models.weight_mapper import has_mtp
-from unpad.training.batches import BatchSchedule
+from unpad.training.batches import BatchSchedule, advice_on_few_steps
+from unpad.training.columns import Columns
 from unpad.training.config import TrainConfig
 from unpad.training.corpus import Corpus, read_corpus
+from unpad.training.data_report import WARNING
 from unpad.training.distributed import DistributedEnv, init_distributed
-from unpad.training.examples import Columns, ExampleTokenizer
+from unpad.training.examples import ExampleTokenizer
 from unpad.training.folder import PLOT, CheckpointWriter
 from unpad.training.initial_model import InitialModel
+from unpad.training.legacy_examples import LegacyTokenizer
 from unpad.training.plot import loss_plot
 from unpad.training.trainer import Trainer
 
 _SAVE_SECONDS = 300
 _EVALUATIONS = 10
+_DATA = "the tokenized data"
+
+_Corpora = tuple[Corpus, Corpus | None]  # to train on, and held out
 
 
 class Callback(Protocol):
-    def tell(self, message: str) -> None: ...
+    def tell(self, message: str) -> None:
+        """A message that starts with `WARNING` is about something that may spoil the result."""
 
     def measured(self, entry: Mapping[str, Any], steps: int) -> None:
         """`entry` is a line of the metrics file."""
@@ -91,7 +98,7 @@ class _Run:
         _refuse_overwriting_input(writer.path, initial)
         if not config.mtp_weight and has_mtp(initial.checkpoint):
             callback.tell("the model's MTP head is left out; --mtp-weight 0.3 trains and keeps it")
-        self._corpus, self._held_out = self._read(initial, columns)
+        self._corpus, self._held_out = self._read_data(initial, columns)
         lengths, budget = self._corpus.lengths, config.batch_tokens
         self._schedule = BatchSchedule(
             lengths, budget, config.seed, epochs=config.epochs, steps=config.steps
@@ -99,7 +106,7 @@ class _Run:
         # Every check of the input comes before the output folder is changed.
         self._trainer = Trainer(initial.model, config, env)
         model, data = _model_digest(initial, config), self._corpus.digest
-        run = {"the model": model, "the tokenized data": data} | config.hyperparameters()
+        run = {"the model": model, _DATA: data} | config.hyperparameters()
         self._saved_step = env.on_main(lambda: writer.start(run, initial.config_files(), **mode))
         self._saved_at = time.monotonic()
 
@@ -121,8 +128,42 @@ class _Run:
             raise NumericalError(f"{error}. {kept}; try a lower --learning-rate") from None
         return self._env.on_main(lambda: Summary.of(writer, finished))
 
-    def _read(self, initial: InitialModel, columns: Columns) -> tuple[Corpus, Corpus | None]:
-        tokenizer = ExampleTokenizer(initial.tokenizer, initial.eos, columns)
+    def _read_data(self, initial: InitialModel, columns: Columns) -> _Corpora:
+        """A run that release 0.1.0 began keeps that release's tokens, which fix its steps."""
+        tokenizer, tell = (
+            ExampleTokenizer(initial.tokenizer, initial.eos, columns),
+            self._callback.tell,
+        )
+        begun = self._config.resume and self._env.on_main(self._writer.legacy_run)
+        if not begun:
+            return self._read(initial, tokenizer, tell)
+        legacy, messages = None, list[str]()
+        with suppress(UnpadError):
+            old = LegacyTokenizer(initial.tokenizer, initial.eos, self._config.columns)
+            legacy = self._read(initial, old, lambda message: None)
+        if legacy is None or legacy[0].digest != begun.get(_DATA):
+            return self._read(initial, tokenizer, tell)
+        try:
+            if self._read(initial, tokenizer, messages.append)[0].digest == legacy[0].digest:
+                for message in messages:
+                    tell(message)
+                return legacy
+            said = [m.removeprefix(WARNING) for m in messages if m.startswith(WARNING)]
+        except UnpadError as error:
+            said = [str(error)]
+        tell(
+            f"{WARNING}an earlier release began this run, and read its data differently, so it may "
+            "be learning padding, masked tokens, rejected answers or wrongly rendered chats. It "
+            "goes on with the tokens that it began with; --overwrite in place of --resume starts "
+            "again on the corrected ones"
+        )
+        for message in said:
+            tell(f"a new run would say: {message}")
+        return legacy
+
+    def _read(
+        self, initial: InitialModel, tokenizer: ExampleTokenizer, tell: Callable[[str], None]
+    ) -> _Corpora:
         config, context = self._config, initial.model.context
         if (config.max_length or 0) > context:
             raise OptionError(f"--max-length {config.max_length} is past the context of {context}")
@@ -134,7 +175,7 @@ class _Run:
                 config,
                 max_length=config.max_length or min(context, config.batch_tokens),
                 vocab_size=initial.model.vocab_size,
-                tell=self._callback.tell,
+                tell=tell,
             )
 
         if config.eval_data:
@@ -155,6 +196,8 @@ class _Run:
             f"{str(self._trainer.dtype).removeprefix('torch.')} for {self._schedule.steps:,} steps"
             + (f", from step {self._saved_step:,}" if self._saved_step else "")
         )
+        if advice := advice_on_few_steps(self._schedule.steps, corpus.lengths, self._config):
+            tell(WARNING + advice)
 
     def _loop(self) -> bool:
         """Saves between the backward pass and the update: those weights gave a finite loss."""
