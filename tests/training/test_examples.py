@@ -1,6 +1,7 @@
 """Which tokens of a file are trained on."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -12,8 +13,9 @@ from tests.training.reading import CHAT, Reader
 from tests.training.setups import CHATML, VOCAB_SIZE
 from unpad.errors import DataError, OptionError, TemplateError
 from unpad.training import examples
-from unpad.training.batches import Batch, BatchSchedule, split_between_ranks
+from unpad.training.batches import Batch, BatchSchedule, advice_on_few_steps, split_between_ranks
 from unpad.training.columns import Columns
+from unpad.training.config import TrainConfig
 
 
 def test_no_target_crosses_a_boundary(read):
@@ -207,3 +209,20 @@ def test_batches_fill_their_budget():
     assert (
         lengths.sum() / (2048 * BatchSchedule(lengths, 2048, 0, epochs=1, steps=None).steps) > 0.98
     )
+
+
+@pytest.mark.parametrize("given", [{}, {"steps": 2}, {"epochs": 3, "max_length": 1000}])
+@pytest.mark.parametrize("lengths", [[9], [60] * 50, [3000, 20, 20], [100] * 120])
+def test_the_advice_on_a_run_of_few_steps_gives_enough_and_cuts_nothing(lengths, given):
+    lengths = np.array(lengths).clip(max=given.get("max_length"))
+
+    def advice(options):
+        config = TrainConfig("model", (), "out", **options)
+        assert config.batch_tokens >= lengths.max()
+        limits = {"epochs": config.epochs, "steps": config.steps}
+        steps = BatchSchedule(lengths, config.batch_tokens, 0, **limits).steps
+        return advice_on_few_steps(steps, lengths, config), steps
+
+    flags = re.findall(r"--(\S+) (\d+)", advice(given)[0])
+    warning, steps = advice(given | {name.replace("-", "_"): int(value) for name, value in flags})
+    assert warning is None and 40 <= steps < 80

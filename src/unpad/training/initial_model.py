@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from unpad.checkpoint import Checkpoint, open_checkpoint
+from unpad.checkpoint import Checkpoint, Opener, open_checkpoint
 from unpad.errors import OptionError, TemplateError
 from unpad.models import Model, load_model
 from unpad.text import Tokenizer, load_tokenizer
@@ -25,10 +25,10 @@ class InitialModel:
     config_ids_valid: bool  # the config's BOS and EOS ids belong to this tokenizer
 
     @classmethod
-    def open(cls, config: TrainConfig) -> "InitialModel":
-        checkpoint = source = open_checkpoint(config.model, weights=not config.from_scratch)
+    def open(cls, config: TrainConfig, opener: Opener = open_checkpoint) -> "InitialModel":
+        checkpoint = source = opener(config.model, weights=not config.from_scratch)
         if config.tokenizer:
-            source = open_checkpoint(config.tokenizer, weights=False)
+            source = opener(config.tokenizer, weights=False)
         tokenizer = load_tokenizer(source, config.chat_template)
         if tokenizer is None and (config.tokenizer or config.chat_template):
             raise OptionError(f"{source.name} has no tokenizer; take another's with --tokenizer")

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from unpad.errors import MemoryBudgetError, NumericalError, OptionError, UnpadError
+from unpad.models.preview import muted_log, previews
 from unpad.models.weight_mapper import has_mtp
 from unpad.training.batches import BatchSchedule, advice_on_few_steps
 from unpad.training.columns import Columns
@@ -24,7 +25,7 @@ from unpad.training.folder import PLOT, CheckpointWriter
 from unpad.training.initial_model import InitialModel
 from unpad.training.legacy_examples import LegacyTokenizer
 from unpad.training.plot import loss_plot
-from unpad.training.trainer import Trainer
+from unpad.training.trainer import Trainer, check_memory
 
 _SAVE_SECONDS = 300
 _EVALUATIONS = 10
@@ -94,11 +95,18 @@ class _Run:
         mode = {"resume": config.resume, "overwrite": config.overwrite}
         env.on_main(lambda: writer.check(**mode))
         columns = Columns(config.columns)
-        initial = InitialModel.open(config)
-        _refuse_overwriting_input(writer.path, initial)
-        if not config.mtp_weight and has_mtp(initial.checkpoint):
-            callback.tell("the model's MTP head is left out; --mtp-weight 0.3 trains and keeps it")
-        self._corpus, self._held_out = self._read_data(initial, columns)
+        with previews() as preview:  # whatever is refused, is refused before the weights' download
+            initial = InitialModel.open(config, preview)
+            _refuse_overwriting_input(writer.path, initial)
+            if not config.mtp_weight and has_mtp(initial.checkpoint):
+                callback.tell(
+                    "the model's MTP head is left out; --mtp-weight 0.3 trains and keeps it"
+                )
+            self._corpus, self._held_out = self._read_data(initial, columns)
+            check_memory(initial.model, config, env)
+        if initial.checkpoint.headers_only or initial.tokenizer_source.headers_only:
+            with muted_log():
+                initial = InitialModel.open(config)
         lengths, budget = self._corpus.lengths, config.batch_tokens
         self._schedule = BatchSchedule(
             lengths, budget, config.seed, epochs=config.epochs, steps=config.steps

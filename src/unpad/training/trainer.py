@@ -36,7 +36,6 @@ class Trainer:
         rank, new = config.lora_rank, frozenset(self._weights).difference(model.weights)
         self._lora = Lora(rank, config.lora_alpha or 2 * rank, config.seed, new) if rank else None
 
-        self._check_memory()
         load = self._loader(model, graph)
         self._network = Network(graph, load, lora=self._lora, recompute=config.recompute)
         self._forward = self._distribute(self._network)
@@ -139,19 +138,6 @@ class Trainer:
         sums = self._env.sum(total.tolist())
         return {name: value / targets for name, value in zip(self._loss_weights, sums, strict=True)}
 
-    def _check_memory(self) -> None:
-        """The OOM killer would end the process without a message, so check before loading."""
-        count = sum(torch.Size(weight.shape).numel() for weight in self._weights)
-        with_state = self._env.device.type == "cpu" and not self._lora
-        # Weights, and with them gradients and two moments.
-        each = max(4, 16 // (self._env.size if self._sharded else 1)) if with_state else 4
-        needed, free = count * each * self._env.local_size, free_memory()
-        if self._env.sum([needed > free])[0]:
-            raise MemoryBudgetError(
-                f"training {count:,} parameters needs at least {needed / 2**30:.1f} GiB of memory, "
-                f"and {free / 2**30:.1f} GiB are free" + ("; try --lora-rank" if with_state else "")
-            )
-
     def _loader(self, model: Model, graph: Graph) -> Callable[[Weight], Tensor]:
         if self._config.from_scratch:
             return initial_weights(graph, model.config, self._config.seed)
@@ -207,6 +193,21 @@ class Trainer:
         from torch.distributed.tensor import distribute_tensor
 
         return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def check_memory(model: Model, config: TrainConfig, env: DistributedEnv) -> None:
+    """The OOM killer would end the process without a message, so check before loading."""
+    weights = mtp.for_training(model.graphs).find(Weight)
+    count = sum(torch.Size(weight.shape).numel() for weight in weights)
+    with_state = env.device.type == "cpu" and not config.lora_rank
+    # Weights, and with them gradients and two moments.
+    each = max(4, 16 // (env.size if config.parallel == "fsdp" else 1)) if with_state else 4
+    needed, free = count * each * env.local_size, free_memory()
+    if env.sum([needed > free])[0]:
+        raise MemoryBudgetError(
+            f"training {count:,} parameters needs at least {needed / 2**30:.1f} GiB of memory, "
+            f"and {free / 2**30:.1f} GiB are free" + ("; try --lora-rank" if with_state else "")
+        )
 
 
 def _compute_dtype(name: str, device: torch.device) -> torch.dtype:
