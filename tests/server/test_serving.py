@@ -10,12 +10,11 @@ import threading
 from contextlib import ExitStack, closing
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import unpad
 from tests.support.chat_models import babbler
 from tests.support.engines import before_each_step, engine_of
-from tests.support.servers import ENDLESS, HI, Live, serving, until
+from tests.support.servers import ENDLESS, HI, Live, metrics, serving, until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SHORT = dict(prompt="a", max_tokens=1)
@@ -34,11 +33,6 @@ def gate(plain):
     yield permits
     permits.release(10**6)
     del backend.launch
-
-
-def metrics(live):
-    families = text_string_to_metric_families(live.fetch("/metrics").text)
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -70,7 +64,7 @@ def test_clients_leave_a_prompt_and_the_queue_and_the_work_stays_cached(plain, g
 
 
 def test_a_client_that_stops_reading_holds_nobody_up_and_is_dropped(plain):
-    flood = ENDLESS | dict(stream=True, logprobs=20, model="m" * 100_000)
+    flood = ENDLESS | dict(stream=True, logprobs=20, model="m" * 1000, max_tokens=40_000)
     with serving(plain.llm, stall_seconds=0.5) as live, closing(live.send(COMPLETIONS, flood)):
         until(lambda: plain.llm.stats.running)
         assert live.json(COMPLETIONS, SHORT)[0] == 200

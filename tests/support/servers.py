@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from unpad.server.serve import build_server
 from unpad.server.settings import ServerSettings
 
@@ -70,6 +72,11 @@ def serving(llm, **settings):
         finally:
             server.should_exit = True
             thread.join()
+
+
+def metrics(live):
+    families = text_string_to_metric_families(live.fetch("/metrics").text)
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
 def until(condition, seconds=30):

@@ -35,6 +35,7 @@ class Generate:
     json_schema: object = None  # as the caller gave it, for Result.parsed
     stream: bool = False  # beams are known only at the end, and never stream
     prompt_logprobs: bool = False  # with `logprobs`, score the prompt too
+    output_limit: int | None = None  # the most tokens for each output, whatever the options allow
 
     @classmethod
     def of(cls, client: Client, given: Mapping[str, Any], **flags: Any) -> "Generate":
@@ -56,6 +57,7 @@ class Generate:
             constraint = client.constraints.for_reply(reply, options, constraint)
         length = self.constraint_length if constraint is self.constraint else None
         limit = client.capacity.token_limit(len(ids), options.width, options.max_new_tokens, length)
+        limit = min(limit, self.output_limit or limit)
         markers = reply.markers if reply else ()
         processor = OutputProcessor(
             ids, options, limit, client.inputs.tokenizer, constraint, markers

@@ -15,6 +15,11 @@ from unpad.protocols.errors import RequestError, error_response
 T = TypeVar("T")
 Json = dict[str, Any]
 
+_GRAMMAR_FIELDS = (
+    *("json_schema", "regex", "response_format", "tools", "functions"),
+    *("guided_json", "guided_regex", "structured_outputs"),
+)
+
 
 class Body(pydantic.BaseModel):
     """A JSON object. Values are never converted to another type, and null means absent."""
@@ -75,9 +80,15 @@ class Endpoint(ABC, Generic[T]):
     streams = False
     streams_large_events = False  # so large that formatting one would block the event loop
     ignored: Sequence[str] = ()  # the body's unknown fields
+    response_bytes = 0  # an estimate of the memory that the response takes, besides new tokens
+    may_be_large = False  # the response could take long to format
 
     def __init__(self, client: Client, model: str, *, may_stream: bool = True) -> None:
         self.client, self.model, self.may_stream = client, model, may_stream
+
+    def compiles(self, body: object) -> bool:
+        """Whether `parse` may compile a grammar, which can take seconds however short the body."""
+        return isinstance(body, Mapping) and any(body.get(name) for name in _GRAMMAR_FIELDS)
 
     @abstractmethod
     def parse(self, body: object) -> list[Request[T]]: ...

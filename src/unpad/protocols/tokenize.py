@@ -1,8 +1,12 @@
 """/tokenize and /detokenize, with the field names of both vLLM and llama.cpp."""
 
-from pydantic import NonNegativeInt, SkipValidation
+from typing import Annotated, cast
 
+from pydantic import FailFast, NonNegativeInt, SkipValidation
+
+from unpad.frontend.encoding import has_more_tokens, max_characters
 from unpad.frontend.request import Request
+from unpad.protocols import limits
 from unpad.protocols.base import Body, Endpoint, Json
 from unpad.protocols.errors import RequestError
 from unpad.protocols.openai.bodies import ConversationBody, Message
@@ -17,7 +21,7 @@ class TokenizeBody(ConversationBody):
 
 
 class Tokens(Body):
-    tokens: list[NonNegativeInt]
+    tokens: Annotated[list[NonNegativeInt], FailFast()]  # an error for each would take gigabytes
 
 
 class TokenCount(Tokens):
@@ -36,18 +40,38 @@ class Tokenize(Endpoint[None]):
     body_type, response_type = TokenizeBody, TokenCount
 
     def parse(self, body: object) -> list[Request[None]]:
-        given, inputs = TokenizeBody.parse(body), self.client.inputs
-        encode, special = inputs.need_tokenizer("/tokenize").encode, given.add_special_tokens
+        limits.check_fields(body, self.client.plan.context)
+        given = TokenizeBody.parse(body)
+        known = TokenizeBody.model_fields.keys() | {"model"}
+        self.ignored = [name for name in cast(Json, body) if name not in known]
+        special = given.add_special_tokens
         if given.prompt is not None:
-            self._tokens = encode(given.prompt, special is not False)
+            self._encode(given.prompt, special is not False, "prompt")
         elif given.content is not None:
-            self._tokens = encode(given.content, bool(given.add_special or special))
+            self._encode(given.content, bool(given.add_special or special), "content")
         elif "messages" in given.model_fields_set:
-            text, _, _ = inputs.render(given.chat())
-            self._tokens = encode(text, False)
+            self._encode(self.client.inputs.render(given.chat())[0], False, "messages")
         else:
             raise RequestError("give prompt or messages", "prompt")
         return []
+
+    def _encode(self, text: str, special_tokens: bool, param: str) -> None:
+        tokenizer, context = (
+            self.client.inputs.need_tokenizer("/tokenize"),
+            self.client.plan.context,
+        )
+        limit = max(limits.MAX_TOKENIZED, context)
+        characters = max(limits.MAX_TOKENIZED_CHARACTERS, max_characters(context))
+        if len(text) > characters or has_more_tokens(tokenizer, text, limit):
+            raise RequestError(
+                f"the text of {len(text):,} characters is far longer than the context of {context} "
+                f"tokens; the limits for tokenizing are {limit:,} tokens and {characters:,} "
+                "characters",
+                param,
+                code="context_length_exceeded",
+            )
+        self._tokens = tokenizer.encode(text, special_tokens)
+        self.response_bytes = 48 * len(self._tokens)
 
     def response(self, results: list[None]) -> Json:
         context = self.client.plan.context
@@ -59,7 +83,11 @@ class Detokenize(Endpoint[None]):
 
     def parse(self, body: object) -> list[Request[None]]:
         tokenizer = self.client.inputs.need_tokenizer("/detokenize")
-        self._text = tokenizer.decode(Tokens.parse(body).tokens)
+        tokens = Tokens.parse(body).tokens
+        limit = max(limits.MAX_TOKENIZED, self.client.plan.context)
+        limits.require(len(tokens), limit, "tokens", "tokens")
+        self._text = tokenizer.decode(tokens)
+        self.response_bytes = 4 * len(self._text)
         return []
 
     def response(self, results: list[None]) -> Json:

@@ -20,6 +20,7 @@ from unpad.protocols.openai import endpoints as openai
 from unpad.server import json_io, metrics
 from unpad.server.auth import AuthMiddleware
 from unpad.server.handler import Handler
+from unpad.server.load import Load
 from unpad.server.settings import ServerSettings
 
 POST_ROUTES: dict[str, type[Endpoint[Any]]] = {
@@ -38,11 +39,12 @@ _PAGE_HEADERS = {
 }
 
 
-def build_app(llm: LLM, settings: ServerSettings) -> ASGIApp:
+def build_app(llm: LLM, settings: ServerSettings, load: Load | None = None) -> ASGIApp:
     # FastAPI's own documentation pages load scripts from other sites.
     app = FastAPI(title="unpad", version=unpad.__version__, docs_url=None, redoc_url=None)
-    client, registry = llm._client, metrics.Metrics(llm)
-    handler = Handler(client, settings, registry)
+    client, load = llm._client, load or Load(settings)
+    registry = metrics.Metrics(llm, load)
+    handler = Handler(client, settings, load, registry)
     model = {
         "id": settings.model,
         "object": "model",
@@ -61,7 +63,7 @@ def build_app(llm: LLM, settings: ServerSettings) -> ASGIApp:
 
     @app.get("/health")
     async def health() -> Response:
-        if failure := client.failure:
+        if failure := client.failure or client.repeated_error:
             return json_io.response({"status": "error", "error": failure}, 503)
         return json_io.response({"status": "ok"})
 

@@ -5,20 +5,23 @@ import logging
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any, Generic, TypeVar
 
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from unpad.errors import UnpadError
+from unpad.cancellation import raise_if_cancelled
+from unpad.errors import EngineClosedError, UnpadError
 from unpad.frontend.client import Client
 from unpad.frontend.events import Delta, Event
 from unpad.frontend.handle import Handle
+from unpad.frontend.request import Request
 from unpad.protocols.base import Endpoint, ServerSentEvent
-from unpad.protocols.errors import RequestError
 from unpad.server import json_io
+from unpad.server.load import Load, Ticket
 from unpad.server.metrics import Metrics
 from unpad.server.settings import ServerSettings
 
@@ -33,110 +36,145 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-Reply = tuple[int, Response | str]  # the status; and the response, or the end of a stream
+_SMALL_BODY_BYTES = 1 << 16
+_PART_BYTES = 1 << 18
+# Estimates of the memory that a prepared request holds.
+_DECODED_SIZE = 4  # times its body's
+_TOKEN_BYTES = 48  # for each token of its prompts
+Reply = tuple[int, Response | str | None]  # the status; and the response, or the end of a stream
+
+
+@dataclass
+class _Exchange(Generic[T]):
+    endpoint: Endpoint[T]
+    ticket: Ticket
+    send: Send
+    streaming: bool = False  # the headers of a stream have been sent
 
 
 class Handler:
     """Runs on the event loop. Work that grows with a request's size runs on other threads."""
 
-    def __init__(self, client: Client, settings: ServerSettings, metrics: Metrics) -> None:
+    def __init__(
+        self, client: Client, settings: ServerSettings, load: Load, metrics: Metrics
+    ) -> None:
         self._client = client
         self._settings = settings
+        self._load = load
         self._metrics = metrics
-        self._active = 0
         self._warned: set[str] = set()
-        # Two pools, so that slow tokenizing cannot delay the responses that are ready.
-        self._parsing = ThreadPoolExecutor(thread_name_prefix="unpad-parse")
-        self._formatting = ThreadPoolExecutor(thread_name_prefix="unpad-format")
+        self._logged_failure = False
 
     def route(self, endpoint: type[Endpoint[Any]]) -> Callable[[], Awaitable[Response]]:
         async def respond() -> Response:
-            return _Deferred(partial(self._serve, endpoint(self._client, self._settings.model)))
+            return _Deferred(partial(self._serve, endpoint))
 
         return respond
 
     async def _serve(
-        self, endpoint: Endpoint[Any], scope: Scope, receive: Receive, send: Send
+        self, endpoint: type[Endpoint[Any]], scope: Scope, receive: Receive, send: Send
     ) -> None:
-        status, reply = _CLIENT_LEFT, None
-        self._active += 1
-        try:
-            if self._active > (limit := self._settings.max_requests):
-                message = f"the server is at its limit of {limit} requests; try again shortly"
-                raise RequestError(message, status=429, code="rate_limit_exceeded")
-            body = await json_io.read_body(scope, receive, self._settings)
-            status, reply = await _unless_client_leaves(self._answer(endpoint, body, send), receive)
-        except json_io.ClientLeftError:
-            pass
-        except Exception as error:
-            reply = json_io.error_response(*endpoint.error(_logged(error)))
-            status = reply.status_code
-        finally:
-            self._active -= 1
+        with Ticket(self._load) as ticket:
+            exchange = _Exchange(endpoint(self._client, self._settings.model), ticket, send)
+            status, reply = await self._reply(exchange, scope, receive)
+            del exchange  # a slow reader must hold no more than the reply
             self._metrics.requests.labels(status).inc()
-        if isinstance(reply, Response):
-            await reply(scope, receive, send)
-        elif reply is not None:
-            await send(_body(reply) | {"more_body": False})
+            if isinstance(reply, Response):
+                ticket.hold(len(reply.body))
+                await _send_in_parts(reply, send)
+            elif reply is not None:
+                await send(_body(reply) | {"more_body": False})
 
-    async def _answer(self, endpoint: Endpoint[T], body: bytearray, send: Send) -> Reply:
-        arrived_at, run = time.perf_counter(), asyncio.get_running_loop().run_in_executor
-        requests = await run(self._parsing, lambda: endpoint.parse(json_io.decode(body)))
-        self._warn(endpoint.ignored)
+    async def _reply(self, exchange: _Exchange[Any], scope: Scope, receive: Receive) -> Reply:
+        endpoint, ticket = exchange.endpoint, exchange.ticket
+        try:
+            async with ticket.answering():
+                body = await json_io.read_body(scope, receive, self._settings, ticket)
+                ticket.count()
+                self._require_engine()
+                return 200, await _unless_client_leaves(self._answer(exchange, body), receive)
+        except json_io.ClientLeftError:
+            return _CLIENT_LEFT, None
+        except Exception as error:
+            status, described = endpoint.error(_logged(error))
+            if exchange.streaming:
+                return status, _encode(endpoint.stream_error(error))
+            return status, json_io.error_response(status, described)
+
+    async def _answer(self, exchange: _Exchange[T], body: bytearray) -> Response | str:
+        endpoint, arrived_at = exchange.endpoint, time.perf_counter()
+        with self._metrics.prepare.time():
+            requests = await self._prepare(endpoint, body)
+        tokens = sum(len(request.prompt.ids) for request in requests)
+        held = _DECODED_SIZE * len(body) + _TOKEN_BYTES * tokens + endpoint.response_bytes
+        exchange.ticket.hold(held, refusable=True)
+        body.clear()
+        self._warn(islice(endpoint.ignored, _MAX_WARNINGS))
         results: list[Any] = [None] * len(requests)
+        large = endpoint.may_be_large
+        formatting = self._load.format_large if large else self._load.format_small
+        encode = json_io.encode_large if large else json_io.encode
 
         def format_events(events: list[Event[T]]) -> str:
-            sent: list[ServerSentEvent] = []
+            sent = []
             for event in events:
+                raise_if_cancelled()
                 if isinstance(event, Delta):
-                    sent += endpoint.stream_piece(event.index, event.piece)
+                    sent.append(_encode(endpoint.stream_piece(event.index, event.piece)))
                     continue
                 result = results[event.index] = event.result()
                 self._metrics.observe(result, arrived_at, event.outcome.first_token_at)
-                sent += endpoint.stream_result(event.index, result) if endpoint.streams else ()
-            return _encode(sent)
+                if endpoint.streams:
+                    sent.append(_encode(endpoint.stream_result(event.index, result)))
+            return "".join(sent)
 
         async def next_text(handle: Handle[T]) -> str:
-            events = await handle.aevents(self._settings.keep_alive_seconds)
-            large = endpoint.streams_large_events or len(events) > _MAX_INLINE_EVENTS
-            if handle.ends(events) or large:
-                return await run(self._formatting, format_events, events)
+            if not (events := await handle.aevents(self._settings.keep_alive_seconds)):
+                self._require_engine()
+                return ""
+            many = endpoint.streams_large_events or len(events) > _MAX_INLINE_EVENTS
+            if handle.ends(events) or many:
+                return await formatting.run(partial(format_events, events))
             return format_events(events)
 
         with self._client.submit(requests) as handle:
             if endpoint.streams:
-                try:
-                    await self._stream(handle, next_text, send)
-                    return 200, _encode(endpoint.stream_end(results))
-                except json_io.ClientLeftError:
-                    raise
-                except Exception as error:
-                    return endpoint.error(_logged(error))[0], _encode(endpoint.stream_error(error))
+                await self._stream(exchange, handle, next_text)
+                return _encode(endpoint.stream_end(results))
             while handle.pending:
                 await next_text(handle)
-        return 200, await run(
-            self._formatting, lambda: json_io.response(endpoint.response(results))
-        )
+        text = await formatting.run(lambda: encode(endpoint.response(results)))
+        return Response(text, media_type="application/json")
+
+    async def _prepare(self, endpoint: Endpoint[T], body: bytearray) -> list[Request[T]]:
+        load = self._load
+        if len(body) > _SMALL_BODY_BYTES:
+            return await load.prepare_large.run(lambda: endpoint.parse(json_io.decode(body)))
+        fields = json_io.decode(body)
+        workers = load.prepare_grammar if endpoint.compiles(fields) else load.prepare_small
+        return await workers.run(partial(endpoint.parse, fields))
 
     async def _stream(
-        self, handle: Handle[T], next_text: Callable[[Handle[T]], Awaitable[str]], send: Send
+        self,
+        exchange: _Exchange[T],
+        handle: Handle[T],
+        next_text: Callable[[Handle[T]], Awaitable[str]],
     ) -> None:
-        await self._send(
-            send, {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-        )
-        sent_at = time.monotonic()
+        send = exchange.send
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        exchange.streaming, sent_at = True, time.monotonic()
         while handle.pending:
             text = await next_text(handle)
             if text or time.monotonic() - sent_at >= self._settings.keep_alive_seconds:
-                await self._send(send, _body(text or ": keep-alive\n\n"))
+                await send(_body(text or ": keep-alive\n\n"))
                 sent_at = time.monotonic()
 
-    async def _send(self, send: Send, message: Message) -> None:
-        try:
-            async with asyncio.timeout(self._settings.stall_seconds):
-                await send(message)
-        except TimeoutError:
-            raise json_io.ClientLeftError from None
+    def _require_engine(self) -> None:
+        if failure := self._client.failure:
+            if not self._logged_failure:
+                self._logged_failure = True
+                logger.error(f"no request can run: {failure}")
+            raise EngineClosedError(failure)
 
     def _warn(self, names: Iterable[str]) -> None:
         for name in (ascii(name[:60]) for name in names):
@@ -156,6 +194,15 @@ async def _unless_client_leaves(work: Awaitable[T], receive: Receive) -> T:
     finally:
         working.cancel()
         leaving.cancel()
+
+
+async def _send_in_parts(response: Response, send: Send) -> None:
+    """A send waits until the client has read the part before, so the memory stays counted."""
+    status, headers, body = response.status_code, response.raw_headers, response.body
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    for start in range(0, len(body), _PART_BYTES):
+        part, more = body[start : start + _PART_BYTES], start + _PART_BYTES < len(body)
+        await send({"type": "http.response.body", "body": part, "more_body": more})
 
 
 class _Deferred(Response):

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from unpad.decoding.results import Result
 from unpad.llm import LLM
+from unpad.server.load import Load
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 600)
@@ -20,7 +21,7 @@ _COUNTERS = {
     "cached_tokens": ("cached_tokens", "Prompt tokens that were hits in the prefix cache"),
     "drafted_tokens": ("drafted", "Draft tokens that were verified"),
     "accepted_tokens": ("accepted", "Draft tokens that were accepted"),
-    "preemptions": ("preemptions", "Times that a request gave up its memory to an older one"),
+    "preemptions": ("preemptions", "Times that a request gave up its memory to another"),
 }
 _GAUGES = {
     "requests_running": ("running", "Prompts that the engine is working on"),
@@ -31,8 +32,8 @@ _GAUGES = {
 
 
 class Metrics(Collector):
-    def __init__(self, llm: LLM) -> None:
-        self._llm = llm
+    def __init__(self, llm: LLM, load: Load) -> None:
+        self._llm, self._load = llm, load
         self._registry = registry = prometheus.CollectorRegistry()
         registry.register(self)
         prometheus.ProcessCollector(registry=registry)
@@ -47,6 +48,7 @@ class Metrics(Collector):
         self.requests = counter("requests", "Ended requests; 499 is a client that left", "status")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of answered requests")
         self._completion_tokens = counter("completion_tokens", "New tokens of answered requests")
+        self.prepare = seconds("prepare", "Parsing, tokenizing and compiling, with their queue")
         self._first_token = seconds("time_to_first_token", "From a request's arrival")
         self._per_token = seconds("time_per_token", "A request's mean, after its first token")
 
@@ -57,6 +59,16 @@ class Metrics(Collector):
                 yield family(f"unpad_{name}", text, getattr(stats, field))
         yield GaugeMetricFamily(
             "unpad_cache_capacity_bytes", "Size of the KV cache", self._llm.plan.cache
+        )
+        load = self._load
+        yield GaugeMetricFamily(
+            "unpad_requests_preparing", "Requests being prepared, or queued for it", load.preparing
+        )
+        yield GaugeMetricFamily(
+            "unpad_requests_held_bytes", "Estimated memory of large requests", load.held_bytes
+        )
+        yield CounterMetricFamily(
+            "unpad_dropped_connections", "Idle or stalled, and closed", load.dropped_connections
         )
 
     def observe(self, result: object, arrived_at: float, first: float | None) -> None:

@@ -10,6 +10,7 @@ class ServerSettings:
     allowed_origins: tuple[str, ...] = ()
     max_body_bytes: int = 16 << 20
     max_requests: int = 512  # running and waiting together
+    max_held_bytes: int = 256 << 20  # of memory outside the engine, for all large requests
     keep_alive_seconds: float = 2.0
     stall_seconds: float = 60.0  # a client that sends or reads nothing for this long is dropped
     drain_seconds: int = 30

@@ -7,18 +7,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
 
+from unpad.cancellation import raise_if_cancelled
 from unpad.decoding.options import OPTIONS
 from unpad.decoding.results import Piece, Result
 from unpad.errors import ContextLengthError
 from unpad.frontend.request import Request
 from unpad.frontend.tasks import Generate
+from unpad.protocols import limits
 from unpad.protocols.base import Endpoint, Json, ServerSentEvent
-from unpad.protocols.errors import RequestError
 from unpad.protocols.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from unpad.protocols.openai.choices import ChatChoice, TextChoice, TokenFormatter, TokenLogprob
 from unpad.protocols.openai.responses import Completion
 
-MAX_SEQUENCES = 2048  # of one request: its prompts times its outputs or beams
+# A response within these is formatted in a moment.
+_FEW_SEQUENCES, _FEW_VALUES = 16, 1 << 14
+_LOGPROB_BYTES = 200  # as Python objects, and then as JSON
 # Fields that cannot change an answer, and so get no warning.
 _INERT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 _DONE = ServerSentEvent("[DONE]")
@@ -63,16 +66,17 @@ class _Generation(Endpoint[Result]):
         fields = cast(Json, given)
         options = body.options(fields)
         sequences = len(prompts) * max(options["num_return_sequences"], body.num_beams or 1)
-        if sequences > MAX_SEQUENCES:
-            raise RequestError(
-                f"the request has {sequences:,} sequences (prompts times n or num_beams); "
-                f"the limit is {MAX_SEQUENCES:,}",
-                "prompt",
-            )
+        limits.check_options(options, sequences)
         known = type(body).model_fields.keys() | OPTIONS.keys() | _INERT
         self.ignored = [name for name, it in fields.items() if name not in known and it is not None]
         self.streams = body.stream and self.may_stream
         task = Generate.of(self.client, options, stream=self.streams, prompt_logprobs=echo)
+        context, top = self.client.plan.context, task.options.logprobs
+        most = limits.output_limit(options["max_new_tokens"], context, sequences, top)
+        task = replace(task, output_limit=most)
+        longest = min(task.options.max_new_tokens or context, context)
+        values = sequences * longest * (0 if top is None else top + 1)
+        self.may_be_large = sequences > _FEW_SEQUENCES or values > _FEW_VALUES
         self.streams_large_events = echo or task.options.num_beams > 1
         self._options, self._n = task.options, task.options.num_return_sequences
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -85,18 +89,15 @@ class _Generation(Endpoint[Result]):
             "model": body.model or self.model,
         }
         try:
-            self._requests: list[Request[Result]] = self.client.prepare_all(prompts, task)
+            counted = limits.Counted(task, context)
+            self._requests: list[Request[Result]] = self.client.prepare_all(prompts, counted)
         except ContextLengthError as error:
-            raise RequestError(  # agents recognise these words, and shorten their history
-                f"This model's maximum context length is {self.client.plan.context} tokens. "
-                f"However, {error}. Please reduce the length of the messages or prompt.",
-                self._prompt_field,
-                code="context_length_exceeded",
-            ) from None
+            raise limits.too_long(error, context, self._prompt_field) from None
         return self._requests
 
     def _whole_outputs(self, index: int, result: Result) -> Iterator[tuple[Piece, Json]]:
         for number, output in enumerate(result.outputs, index * self._n):
+            raise_if_cancelled()
             yield output.as_piece(number), {} if output.score is None else {"score": output.score}
 
     def _chunks(self, piece: Piece, score: Json | None = None) -> list[ServerSentEvent]:
@@ -115,6 +116,7 @@ class ChatCompletions(_Generation):
     _object, _chunk_object = "chat.completion", "chat.completion.chunk"
 
     def parse(self, body: object) -> list[Request[Result]]:
+        limits.check_fields(body, self.client.plan.context)
         parsed = ChatBody.parse(body)
         return self._prepare(body, parsed, [parsed.chat()])
 
@@ -129,23 +131,45 @@ class Completions(_Generation):
     _object = _chunk_object = "text_completion"
 
     def parse(self, body: object) -> list[Request[Result]]:
+        limits.check_fields(body, self.client.plan.context)
         parsed = CompletionBody.parse(body)
-        self._prompts, self._echoes = parsed.prompts(), parsed.echo
-        return self._prepare(body, parsed, self._prompts, echo=parsed.echo)
+        prompts = parsed.prompts()
+        requests = self._prepare(body, parsed, prompts, echo=parsed.echo)
+        self._echoes = self._checked_echoes(prompts) if parsed.echo else None
+        return requests
 
     def _new_choice(self, index: int) -> TextChoice:
-        echo = self._echo(index // self._n) if self._echoes else None
-        return TextChoice(index, self._tokens, echo)
+        if self._echoes is None:
+            return TextChoice(index, self._tokens, None)
+        request = self._requests[index // self._n]
+        scores = zip(request.prompt.ids, [(None, {}), *request.prompt_logprobs()], strict=False)
+        scored = [TokenLogprob(token, *score) for token, score in scores]
+        return TextChoice(index, self._tokens, (self._echoes[index // self._n], scored))
 
-    def _echo(self, index: int) -> tuple[str, list[TokenLogprob]]:
-        text, request = self._prompts[index], self._requests[index]
-        ids, tokenizer = request.prompt.ids, self._tokens.tokenizer
-        if not isinstance(text, str):
-            text = b"".join(map(self._tokens.data, ids)).decode(errors="replace")
-            if tokenizer and max(ids) < tokenizer.vocab_size:
-                text = tokenizer.decode(ids)
-        scores = zip(ids, [(None, {}), *request.prompt_logprobs()], strict=False)
-        return text, [TokenLogprob(token, *score) for token, score in scores]
+    def _checked_echoes(self, prompts: list[Any]) -> list[str]:
+        """Each prompt's text, which every one of its outputs repeats."""
+        logprobs = 0
+        if (top := self._options.logprobs) is not None:
+            tokens = self._n * sum(len(it.prompt.ids) for it in self._requests)
+            what = f"tokens to echo (its prompts' times n) with logprobs and {top} alternatives"
+            limits.require(tokens, limits.max_scored_tokens(top), what, "echo")
+            logprobs = tokens * (top + 3)
+        texts, characters = [], 0
+        for prompt, request in zip(prompts, self._requests, strict=True):
+            raise_if_cancelled()
+            texts.append(prompt if isinstance(prompt, str) else self._text(request.prompt.ids))
+            characters += self._n * len(texts[-1])
+            what = "characters or more to echo (its prompts' times n)"
+            limits.require(characters, limits.MAX_ECHO_CHARACTERS, what, "echo")
+        self.response_bytes = 4 * characters + _LOGPROB_BYTES * logprobs
+        self.may_be_large |= logprobs > _FEW_VALUES
+        return texts
+
+    def _text(self, ids: list[int]) -> str:
+        tokenizer = self._tokens.tokenizer
+        if tokenizer and max(ids) < tokenizer.vocab_size:
+            return tokenizer.decode(ids)
+        return b"".join(map(self._tokens.data, ids)).decode(errors="replace")
 
 
 ENDPOINTS: dict[str, type[Endpoint[Any]]] = {

@@ -1,0 +1,98 @@
+"""What one request may ask for, so that it cannot exhaust memory or hold up other requests."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from unpad.errors import ContextLengthError
+from unpad.frontend.prompts import TokenizedPrompt
+from unpad.frontend.request import Request, Task
+from unpad.protocols.errors import RequestError
+
+T = TypeVar("T")
+
+MAX_SEQUENCES = 2048  # prompts times outputs or beams
+MAX_MODEL_CHARACTERS = 1024  # each event of a stream repeats the name
+MAX_STOP_CHARACTERS = 1 << 14
+MAX_CHOICES = 1 << 17
+MAX_CHOICE_CHARACTERS = 1 << 20
+MAX_BIASES = 1 << 23
+MAX_PROMPT_TOKENS = 1 << 21
+MAX_ECHO_CHARACTERS = 1 << 24
+MAX_OUTPUT_TOKENS = 1 << 23
+MAX_SCORED_TOKENS = 1 << 18  # that come with log-probabilities
+MAX_LOGPROBS = 1 << 20  # of those tokens and their alternatives
+# For /tokenize and /detokenize, unless the context holds more.
+MAX_TOKENIZED, MAX_TOKENIZED_CHARACTERS = 1 << 18, 1 << 21
+
+
+def require(count: int, limit: int, what: str, param: str) -> None:
+    if count > limit:
+        raise RequestError(f"the request has {count:,} {what}; the limit is {limit:,}", param)
+
+
+def check_fields(body: object, context: int) -> None:
+    """Checks sizes alone, before anything is spent on the fields. Their types are checked later."""
+    if not isinstance(body, Mapping):
+        return
+    if isinstance(model := body.get("model"), str):
+        require(len(model), MAX_MODEL_CHARACTERS, "characters in model", "model")
+    require(_characters(body.get("stop")), MAX_STOP_CHARACTERS, "characters in stop", "stop")
+    if isinstance(messages := body.get("messages"), list) and len(messages) > context:
+        raise too_long(f"there are {len(messages):,} messages", context, "messages")
+
+
+def check_options(options: Mapping[str, object], sequences: int) -> None:
+    require(sequences, MAX_SEQUENCES, "sequences (prompts times n or num_beams)", "prompt")
+    if isinstance(choices := options.get("choices"), list | tuple):
+        require(len(choices), MAX_CHOICES, "choices", "choices")
+        require(_characters(choices), MAX_CHOICE_CHARACTERS, "characters in choices", "choices")
+    if isinstance(biases := options.get("logit_bias"), Mapping):
+        what = "biases (those of logit_bias, times its sequences)"
+        require(len(biases) * sequences, MAX_BIASES, what, "logit_bias")
+
+
+def max_scored_tokens(top_logprobs: int) -> int:
+    return min(MAX_SCORED_TOKENS, MAX_LOGPROBS // (top_logprobs + 1))
+
+
+def output_limit(asked: int | None, context: int, sequences: int, top_logprobs: int | None) -> int:
+    """The most tokens for each sequence. Refuses a `max_tokens` that the context lets pass it."""
+    total = MAX_OUTPUT_TOKENS if top_logprobs is None else max_scored_tokens(top_logprobs)
+    if asked is not None and min(asked, context) * sequences > total:
+        scored = "" if top_logprobs is None else f" with logprobs and {top_logprobs} alternatives"
+        raise RequestError(
+            f"the request has {sequences:,} sequence(s) of up to {asked:,} new tokens{scored}; the "
+            f"limit is {total:,} in all, so lower max_tokens to {total // sequences:,}",
+            "max_tokens",
+        )
+    return total // sequences
+
+
+def too_long(cause: ContextLengthError | str, context: int, param: str) -> RequestError:
+    return RequestError(  # agents recognise these words, and shorten their history
+        f"This model's maximum context length is {context} tokens. "
+        f"However, {cause}. Please reduce the length of the messages or prompt.",
+        param,
+        code="context_length_exceeded",
+    )
+
+
+@dataclass
+class Counted(Generic[T]):
+    """A task that refuses further prompts once they have too many tokens together."""
+
+    task: Task[T]
+    context: int
+    tokens: int = 0
+
+    def request(self, prompt: TokenizedPrompt) -> Request[T]:
+        self.tokens += len(prompt.ids)
+        limit = max(MAX_PROMPT_TOKENS, self.context)
+        require(self.tokens, limit, "tokens in its prompts so far", "prompt")
+        return self.task.request(prompt)
+
+
+def _characters(texts: object) -> int:
+    listed = texts if isinstance(texts, list | tuple) else [texts]
+    return sum(len(text) for text in listed if isinstance(text, str))
