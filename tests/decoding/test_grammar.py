@@ -78,7 +78,6 @@ def test_a_beam_with_every_token_banned_drops_out(llm):
         (dict(regex="a" * 300_000), "the limit"),
         (dict(json_schema="{"), "not valid JSON"),
         (dict(json_schema=[]), "JSON object"),
-        (dict(json_schema={"type": "array", "uniqueItems": True}), "uniqueItems"),
         (dict(json_schema={"$ref": "#/missing"}), "not usable"),
         (dict(json_schema={"type": "integer", "minimum": 2, "maximum": 1}), "not usable"),
         (dict(json_schema={"anyOf": [{"$ref": f"#/{n}"} for n in range(300)]}), "the limit"),

@@ -1,13 +1,18 @@
 """JSON schemas, regular expressions and tool calls as constraints, through llguidance."""
 
 import json
+import logging
+import re
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import llguidance
 import numpy as np
 
-from unpad.decoding.json_grammar import JsonRules, with_layout
+from unpad.decoding.json_grammar import DOCUMENT, JsonRules
+from unpad.decoding.patterns import Patterns, longest_fixed_text, whole_match
 from unpad.decoding.tool_grammar import call_rules
 from unpad.errors import OptionError, UnpadError
 from unpad.ragged import Indices, indices
@@ -18,6 +23,14 @@ from unpad.text.replies import Tools
 # every stream. One slice, for the inside of JSON strings, takes half the time of its default four.
 _SLICES = [r'[^"\\\x00-\x1F\x7F]+']
 _SPECIAL = b"\xff"  # llguidance's prefix for a special token
+_MAX_ITEMS = 16384  # of the parser at one position: closing an object takes a few for each member
+_MAX_LISTED = 8
+_MAX_FORCED = 4096  # characters, which are tokenized again at each step
+# llguidance compiles nested rules by recursion, at about 10 KiB for each object, with no check.
+_STACK_BYTES = 48 << 20
+_stack_size_lock = threading.Lock()  # the size is a setting of the process
+
+logger = logging.getLogger("unpad")
 
 
 class Vocabulary:
@@ -70,6 +83,8 @@ class Grammar:
         if matcher.is_error():
             raise OptionError(f"the grammar cannot be followed: {_brief(matcher.get_error())}")
         mask = np.unpackbits(bits, count=size, bitorder="little").view(bool)
+        if matcher.get_capture(DOCUMENT) is not None:
+            mask[:] = False  # white space may follow the value only inside the token that ends it
         mask[end_ids] = matcher.is_accepting()
         self._allowed = np.flatnonzero(mask).astype(end_ids.dtype)
         self.complete = not len(self._allowed) and matcher.is_accepting()
@@ -86,30 +101,68 @@ class Grammar:
 
 
 def compile_grammar(source: str, vocabulary: Vocabulary, end_ids: Sequence[int]) -> Grammar:
-    limits = llguidance.LLParserLimits(verbose_errors=False)
-    matcher = llguidance.LLMatcher(vocabulary.compiled, source, log_level=0, limits=limits)
+    limits = llguidance.LLParserLimits(max_items_in_row=_MAX_ITEMS, verbose_errors=False)
+    make = partial(llguidance.LLMatcher, vocabulary.compiled, source, log_level=0, limits=limits)
+    with ThreadPoolExecutor(1, "unpad-grammar") as pool:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                making = pool.submit(make)
+            finally:
+                threading.stack_size(usual)
+        matcher = making.result()
     if matcher.is_error():
         raise OptionError(f"the schema or regex is not usable: {_brief(matcher.get_error())}")
     return Grammar(matcher, vocabulary.size, indices(end_ids))
 
 
+def answer_rule(json_schema: str | None, regex: str | None, values: JsonRules) -> str:
+    """A Lark expression for a whole answer."""
+    if json_schema is not None:
+        return values.document(json.loads(json_schema))
+    assert regex is not None
+    Patterns().count(regex)
+    return whole_match(regex)
+
+
+def forces_tokens(regex: str | None, *, beams: bool) -> bool:
+    """Whether fixed text must have the tokenizer's own tokens.
+
+    That could change a valid answer, but it keeps beams from filling up with spellings of one text.
+    """
+    return beams and regex is not None and longest_fixed_text(regex) <= _MAX_FORCED
+
+
+def lark_source(rules: str, values: JsonRules, *, forcing: bool = False) -> str:
+    """A grammar from Lark rules, which include `start`, and the JSON values that they use."""
+    if unenforced := values.unenforced:
+        listed = ", ".join(unenforced[:_MAX_LISTED]) + ", ..." * (len(unenforced) > _MAX_LISTED)
+        logger.warning(f"The output may break what cannot be enforced in the schema: {listed}.")
+    return f"%llguidance {json.dumps({'no_forcing': not forcing})}\n{rules}\n{values.lark}"
+
+
 def grammar_source(
-    json_schema: str | None, regex: str | None, tools: Tools | None, special: Mapping[str, int]
+    json_schema: str | None,
+    regex: str | None,
+    tools: Tools | None,
+    special: Mapping[str, int],
+    beams: bool = True,
 ) -> str:
     """The answer's grammar. With tools, a call may replace the answer, and must if required."""
-    grammars = []
-    if json_schema is not None:
-        grammars.append({"name": "answer", "json_schema": with_layout(json.loads(json_schema))})
-    elif regex is not None:
-        [grammar] = json.loads(llguidance.LLMatcher.grammar_from_regex(regex))["grammars"]
-        grammars.append({**grammar, "name": "answer"})
+    values = JsonRules()
+    starts = [] if tools and tools.required else [answer_rule(json_schema, regex, values)]
+    rules = ""
     if tools:
-        start = "calls" if tools.required else "@answer | calls"
-        rules = f"start: {start}\n{call_rules(tools, special, JsonRules())}"
-        calls: dict[str, Any] = {"name": "reply", "lark_grammar": rules}
-        grammars = [calls] if tools.required else [calls, *grammars]
-    return json.dumps({"grammars": grammars})
+        starts.append("calls")
+        rules = call_rules(tools, special, values)
+    forcing = forces_tokens(regex, beams=beams)
+    return lark_source(f"start: {' | '.join(starts)}\n{rules}", values, forcing=forcing)
 
 
 def _brief(error: str) -> str:
-    return " ".join(error.split())[:300]
+    """llguidance's message, without the lines of our grammar that it quotes."""
+    cause = " ".join(
+        re.sub(r"^at \d+\(\d+\): |(\n *\d+ \| |<backtrace>)(?s:.*)", "", error).split()
+    )[:300]
+    too_much = re.search(r"fuel|too (many|big|large|complex)|max is|u16::MAX", cause, re.I)
+    return f"it is too complex for the limits of the parser ({cause})" if too_much else cause
