@@ -140,6 +140,12 @@ def test_a_rejected_answer_is_not_learnt(read, name, yes, no):
     assert "1 row left out as rejected answers: 'label' is false" in read.warnings
 
 
+def test_gaps_and_decimal_commas_do_not_hide_a_mark(read):
+    assert len(read([PAIR | {"label": label} for label in (1, 0, "n/a")], "data.csv")) == 2
+    assert len(read([PAIR | {"weight": weight} for weight in ("1,0", "0,0")], "data.csv")) == 1
+    assert len(read([{"messages": [QUESTION, ANSWER | {"weight": float("nan")}]}])) == 1
+
+
 def test_a_label_that_is_no_verdict_leaves_nothing_out(read):
     classes = [PAIR | {"label": number} for number in range(3)]
     assert len(read(classes)) == 3 and "whatever 'label' says" in read.warnings

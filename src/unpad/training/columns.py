@@ -196,9 +196,9 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_number(value: Any) -> float | None:
-    """Reads true and false as 1 and 0, also in a table's cell. None for anything else."""
+    """Reads true and false as 1 and 0, and a table's cell with either decimal mark. Else None."""
     if isinstance(value, str):
-        value = {"true": 1, "false": 0}.get(value.strip().lower(), value)
+        value = {"true": 1, "false": 0}.get(value.strip().lower(), value.replace(",", "."))
     try:
         return float(value) if math.isfinite(float(value)) else None
     except (TypeError, ValueError, OverflowError):

@@ -160,7 +160,9 @@ def _message(raw: Any, label: str, warnings: set[str]) -> Message:
     message: Message = {}
     for key, value in raw.items():
         name = _KEYS.get(str(key).lower(), str(key).lower())
-        if value is not None and message.setdefault(name, value) != value:
+        if value is None or value != value:  # a data frame's NaN
+            continue
+        if message.setdefault(name, value) != value:
             raise PromptError(f"{label} has two values for its {name}")
     if not isinstance(given := message.get("role"), str):
         raise PromptError(f"{label} needs a role, such as 'user'")

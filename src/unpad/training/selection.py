@@ -6,7 +6,9 @@ from typing import Any
 
 from unpad.datafiles import DataFile, Row
 from unpad.errors import PromptError
-from unpad.training.columns import Columns, Parts, as_number
+from unpad.training.columns import Columns, Parts, as_number, is_empty
+
+_NO_LABEL = ("n/a", "na", "nan", "null", "none", "-")
 
 
 class RowFilter:
@@ -18,11 +20,11 @@ class RowFilter:
         if "label" in parts.kind.optional and parts.has("label"):
             label, name = parts.value("label"), parts.name("label")
             is_boolean = str(label).strip().lower() in ("true", "false")
-            if not is_boolean and not self._labels_are_verdicts:
+            if _verdict(label) is None or not (is_boolean or self._labels_are_verdicts):
                 parts.warnings.add(
                     f"trained whatever {name} says: it has other values than true and false"
                 )
-            elif not _verdict(label):
+            elif _verdict(label) in (0, -1):
                 parts.warnings.add(
                     f"left out as rejected answers: {name} is false. --columns label= trains them"
                 )
@@ -39,17 +41,17 @@ class RowFilter:
     @cached_property
     def _labels_are_verdicts(self) -> bool:
         """A label of 0 means false, unless other rows show that it is one class among several."""
+        found = set()
         for row in self._file.items():
             with suppress(PromptError):  # reported when the row is read for training
                 parts = Parts(row, self._columns) if isinstance(row, Row) else None
-                is_labelled = parts and "label" in parts.kind.optional and parts.has("label")
-                if parts and is_labelled and _verdict(parts.value("label")) is None:
-                    return False
+                label = parts.value("label") if parts and "label" in parts.kind.optional else None
+                if not is_empty(label) and str(label).strip().lower() not in _NO_LABEL:
+                    found.add(_verdict(label))
+            if not (found <= {1, 0} or found <= {1, -1}):
+                return False
         return True
 
 
-def _verdict(label: Any) -> bool | None:
-    word = str(label).strip().lower()
-    if word in ("yes", "no"):
-        return word == "yes"
-    return {0.0: False, 1.0: True, -1.0: False, None: None}.get(as_number(label))
+def _verdict(label: Any) -> float | None:
+    return {"yes": 1, "no": 0}.get(str(label).strip().lower(), as_number(label))
