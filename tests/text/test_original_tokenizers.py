@@ -125,6 +125,12 @@ def test_a_file_that_is_no_tokenizer_says_why(tmp_path, name, data, error, cause
         load(tmp_path, name, data)
 
 
+def test_a_size_of_the_wrong_type_is_named(tmp_path, tekken):
+    tekken["config"]["default_vocab_size"] = "800"
+    with pytest.raises(CheckpointError, match="default_vocab_size must be a positive whole"):
+        load(tmp_path, "tekken.json", json.dumps(tekken).encode())
+
+
 def test_a_damaged_model_loads_or_gets_our_error(tmp_path, spm_model):
     whole, rng, refused = spm_model.serialized_model_proto(), random.Random(0), 0
     for _ in range(40):

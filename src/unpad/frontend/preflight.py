@@ -1,5 +1,6 @@
 """Refuses a hub model before its weights are downloaded, for whatever its headers show."""
 
+import gc
 from collections.abc import Callable
 
 from unpad.checkpoint import needs_download, open_checkpoint
@@ -26,5 +27,7 @@ def download_checked(source: Source, config: EngineConfig, check: Check | None =
         client = Client(source, config, preview)
         if check:
             check(client)
+    del client
+    gc.collect()  # the client's tokenizer is large, and commands freeze whatever loading leaves
     for name, full in missing:
         open_checkpoint(name, weights=full)

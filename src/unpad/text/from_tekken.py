@@ -2,6 +2,7 @@
 
 from base64 import b64decode
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, models
@@ -30,12 +31,12 @@ def read_tekken(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
         pattern = config["pattern"]
         listed = {entry["rank"]: entry["token_str"] for entry in file.get("special_tokens") or ()}
         listed = listed or dict(enumerate(_EARLY_SPECIAL_TOKENS))
-        count = config.get("default_num_special_tokens", len(listed))
+        count = _size(config, "default_num_special_tokens", len(listed))
         if not max(listed) < count <= _MAX_SPECIAL_TOKENS:
             raise ValueError(f"its special tokens do not fit {count:,} places")
         entries = sorted(file["vocab"], key=lambda entry: entry["rank"])
         # The file lists more tokens than the model was trained with.
-        entries = entries[: config.get("default_vocab_size", count + len(entries)) - count]
+        entries = entries[: _size(config, "default_vocab_size", count + len(entries)) - count]
         pieces = [byte_level_spelling(b64decode(entry["token_bytes"])) for entry in entries]
     except KeyError as error:
         raise CheckpointError(f"{path} is not a Tekken tokenizer: it lacks {error}") from error
@@ -51,3 +52,10 @@ def read_tekken(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     backend.add_tokens([AddedToken(text, special=True, normalized=False) for text in special])
     named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
     return backend, {name: text for name, text in named.items() if text in special}
+
+
+def _size(config: dict[str, Any], key: str, default: int) -> int:
+    size = config.get(key, default)
+    if type(size) is not int or size < 1:
+        raise ValueError(f"{key} must be a positive whole number, not {size!r:.40}")
+    return size
