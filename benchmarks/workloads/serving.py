@@ -1,8 +1,9 @@
-"""`unpad serve`: concurrent streams against llama-server, start-up, and a soak."""
+"""`unpad serve`: concurrent streams against llama-server, start-up, overload and a soak."""
 
 import http.client
 import json
 import random
+import resource
 import socket
 import subprocess
 import sys
@@ -17,10 +18,12 @@ import unpad
 from benchmarks.models import gguf_file
 from benchmarks.tuning import best_settings
 from benchmarks.workload import Sampler, Setup, Target, Workload
+from benchmarks.workloads import overload
 from benchmarks.workspace import BenchmarkError, clean_environment, note
 
 MODEL, STREAMS, TOKENS, CLIENTS = "135m-q8_0", 16, 128, 200
 FIRST_TOKEN = f"serve-first-token-{MODEL}"
+MEMORY, ADDRESS_SPACE = "1GiB", 4 << 30  # of a capped server
 PEER_SETTINGS = (
     "-fa on",
     "-fa off",
@@ -49,7 +52,9 @@ def _rounds(setup: Setup) -> Iterator[list]:
 
 
 @contextmanager
-def _server(setup: Setup, peer_flags: str | None = None, drafts: bool = True) -> Iterator[int]:
+def _server(
+    setup: Setup, peer_flags: str | None = None, drafts: bool = True, capped: bool = False
+) -> Iterator[int]:
     """Yields the port of our server or, given its flags, of llama-server."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -61,6 +66,7 @@ def _server(setup: Setup, peer_flags: str | None = None, drafts: bool = True) ->
         "serve",
         model,
         *(() if drafts else ("--draft", "none")),
+        *(("--memory", MEMORY) if capped else ()),
     ]
     if peer_flags is not None:
         command = [setup.workspace.llama_cpp_tool("llama-server"), "-m", model, "-np", STREAMS]
@@ -70,6 +76,8 @@ def _server(setup: Setup, peer_flags: str | None = None, drafts: bool = True) ->
         list(words), stderr=subprocess.DEVNULL, env=clean_environment()
     ) as server:
         try:
+            if capped:
+                resource.prlimit(server.pid, resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
             while True:
                 try:
                     _ask(port, [{"role": "user", "content": "Hi"}], max_tokens=1)
@@ -169,18 +177,33 @@ def launch(setup: Setup) -> Iterator[Sampler]:
     yield Sampler(sample)
 
 
-def _metrics(port: int) -> dict[str, float]:
-    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("GET", "/metrics")
-        lines = connection.getresponse().read().decode().splitlines()
-    return {line.split()[0]: float(line.split()[-1]) for line in lines if line[0] != "#"}
+@contextmanager
+def beside(setup: Setup) -> Iterator[Sampler]:
+    """Yields the slowest answer of 16 tokens to a short chat, beside each large request in turn."""
+    numbers = count()
+
+    def small() -> None:
+        chat = [{"role": "user", "content": f"Name {next(numbers)} rivers."}]
+        _ask(port, chat, max_tokens=16, ignore_eos=True)
+
+    def sample() -> float:
+        slowest = 0.0
+        for case in overload.CASES:
+            seconds = overload.slowest_beside(port, case, small, seconds=3)
+            resident = overload.metrics(port)["process_resident_memory_bytes"] / 2**20
+            note(f"  {seconds:.2f} s beside {case.name}; {resident:.0f} MiB resident")
+            slowest = max(slowest, seconds)
+        return slowest
+
+    with _server(setup, capped=True) as port:
+        yield Sampler(sample)
 
 
 @contextmanager
 def soak(setup: Setup) -> Iterator[Sampler]:
-    """Fails on an error, a page that stays held or a changed answer. Yields memory's growth."""
+    """Fails on an error, anything that stays held or a changed answer. Yields memory's growth."""
     chats = _chats(setup)[:16]
-    with _server(setup) as port, ThreadPoolExecutor(CLIENTS) as clients:
+    with _server(setup, capped=True) as port, ThreadPoolExecutor(CLIENTS + 1) as clients:
 
         def ask(seed: int, leave_after: int = -1) -> str:
             return _ask(port, chats[seed], leave_after, seed=seed, temperature=1, max_tokens=16)[0]
@@ -197,17 +220,34 @@ def soak(setup: Setup) -> Iterator[Sampler]:
                     answered += 1
             return answered
 
+        def overload_until(end: float) -> None:
+            """Each case once, for an equal part of the time."""
+            with overload.stalled(port):
+                for left, case in zip(count(len(overload.CASES), -1), overload.CASES):
+                    leave_at = time.monotonic() + (end - time.monotonic()) / left
+                    with overload.running(port, case) as answered:
+                        while time.monotonic() < leave_at and not answered():
+                            time.sleep(0.1)
+                time.sleep(max(end - time.monotonic(), 0))
+
         def sample() -> float:
             sizes = []
-            for _ in range(2):  # the first half fills the pools
-                half = partial(client, end=time.monotonic() + setup.soak_seconds / 2)
-                answered = sum(clients.map(half, range(CLIENTS)))
+            for half in (1, 2):  # the first fills the pools
+                end = time.monotonic() + setup.soak_seconds / 2
+                overloading = clients.submit(overload_until, end)
+                answered = sum(clients.map(partial(client, end=end), range(CLIENTS)))
+                overloading.result()
                 time.sleep(1)
-                metrics = _metrics(port)
+                metrics = overload.metrics(port)
                 sizes.append(metrics["process_resident_memory_bytes"] / 2**20)
                 note(f"  {answered} whole answers, {sizes[-1]:.0f} MiB resident")
-                if metrics["unpad_cache_live_bytes"] or any('status="5' in m for m in metrics):
-                    raise BenchmarkError(f"pages are still held, or a request failed: {metrics}")
+                held = "cache_live_bytes", "requests_held_bytes", "requests_preparing"
+                failed = any('status="5' in name for name in metrics)
+                if failed or any(metrics[f"unpad_{name}"] for name in held):
+                    raise BenchmarkError(f"something is still held, or has failed: {metrics}")
+                dropped = metrics["unpad_dropped_connections_total"]
+                if setup.soak_seconds >= 300 and dropped < 3 * half:
+                    raise BenchmarkError(f"only {dropped:.0f} stalled clients were dropped")
             return sizes[1] - sizes[0]
 
         alone = [ask(seed) for seed in range(len(chats))]
@@ -229,5 +269,6 @@ WORKLOADS = [
         beside=(_lower(FIRST_TOKEN, "s", streams, _PEER, Target("ratio", 1, at_most=True)),),
     ),
     _lower(f"serve-launch-{MODEL}", "s", launch, {}, Target("value", 2, at_most=True)),
+    _lower(f"serve-beside-{MODEL}", "s", beside, {}, Target("value", 2, at_most=True), timed=False),
     _lower(f"serve-soak-{MODEL}", "MiB", soak, {}, Target("value", 16, at_most=True), timed=False),
 ]
