@@ -145,6 +145,19 @@ def test_a_caller_that_fills_the_cache_gives_some_of_it_up(name):
     small.assert_as_alone(name), large.assert_as_alone(name)
 
 
+def test_one_sequence_that_fills_the_cache_lends_its_last_pages_and_still_ends():
+    with stepped("llama") as llm:
+        engine_of(llm)._scheduler.store.pools[0].capacity = 32
+        large = Call(llm, [random_ids(995)], max_new_tokens=29, ignore_eos=True, logprobs=True)
+        step(llm), step(llm)
+        waits = []
+        while not large.done:
+            waits.append(len(finish(llm, Call(llm, [random_ids(20, len(waits))], **SMALL))))
+            assert len(waits) < 100
+        assert waits[0] == 5 and max(waits) <= 12
+    large.assert_as_alone("llama")
+
+
 def test_small_requests_pass_one_that_waits_for_memory_but_not_for_ever():
     with stepped("llama", prefix_cache=False) as llm:
         engine_of(llm)._scheduler.store.pools[0].capacity = 32

@@ -1,10 +1,11 @@
-"""Whether the KV cache has room to start a request."""
+"""Which request starts next, whether the KV cache has room for it, and who makes room."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from unpad.engine.request import RequestState
+from unpad.engine.fair_share import Queues, by_caller
+from unpad.engine.request import Caller, RequestState
 from unpad.ragged import NOWHERE
-from unpad.state import SequenceState, StateStore
+from unpad.state import KVCacheManager, SequenceState, StateStore
 from unpad.state.budget import CacheSizer
 
 _SMALL_TOKENS = 512
@@ -14,6 +15,43 @@ _SMALL_WIDTH = 4
 def is_small(request: RequestState) -> bool:
     length = request.length(request.seqs[0])
     return length <= _SMALL_TOKENS and request.spec.width <= _SMALL_WIDTH
+
+
+def prioritise(running: list[RequestState]) -> None:
+    """Sorts them: each caller's oldest request, oldest first; then each one's second; and so on."""
+    running.sort(key=lambda it: it.admitted_at)
+    for own, _ in by_caller(running, ()).values():
+        for rank, request in enumerate(own):
+            request.rank = rank
+    running.sort(key=lambda it: it.rank)
+
+
+def underserved(callers: Mapping[Caller, Queues], enough: int) -> list[Queues]:
+    """Callers with requests waiting, and too little running to use `enough` tokens of a step.
+    Those with the fewest running come first, and then those that have waited longest."""
+    found = [
+        caller
+        for caller, (running, waiting) in callers.items()
+        if waiting
+        and not any(it.prefilling for it in running)
+        and sum(len(it.seqs) for it in running) < enough
+    ]
+    found.sort(key=lambda it: (len(callers[it].running), it.queued_at))
+    return [callers[it] for it in found]
+
+
+def victim_for(
+    request: RequestState, running: Sequence[RequestState], cache: KVCacheManager
+) -> RequestState | None:
+    """A running request to preempt, so that this one can start."""
+    last = max(reversed(running), key=lambda it: it.rank)
+    if last.rank > request.rank:  # its caller will still have as many running
+        return last
+    # One sequence that fills the cache by itself loses only the pages that are taken. It must get
+    # further each time, or small requests could stop it for ever.
+    keeps_the_rest = cache.store.rewinds and cache.caches_prefixes and len(last.seqs) == 1
+    lends = len(running) == 1 and keeps_the_rest and last.computed > last.lent_at
+    return last if lends and is_small(request) and not is_small(last) else None
 
 
 def has_room(

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from unpad.backends.base import SampleOutput
 from unpad.decoding.policy import Extension
 from unpad.decoding.sampling import DraftOutput, Sampling
-from unpad.engine.admission import has_room, is_small
+from unpad.engine.admission import has_room, is_small, prioritise, underserved, victim_for
 from unpad.engine.fair_share import LONG_STEP, FairShare, Queues, Share, by_caller
 from unpad.engine.prefix_policy import PrefixPolicy
 from unpad.engine.request import Caller, EngineRequest, Listener, RequestState, Seq
@@ -217,9 +217,9 @@ class Scheduler:
         return self._fill({caller: share}, prefill, admit)
 
     def _schedule_shared(self, callers: dict[Caller, Queues]) -> list[ScheduledChunk]:
-        self._prioritise()
+        prioritise(self.running)
         all_fit = self._admit_for_each(callers)
-        self._prioritise()
+        prioritise(self.running)
         callers = by_caller(self.running, self.waiting)
         shares = self.fair_share.divide(callers, self._prefill_limit())
         # Drafts may double a step, or else fill a short one.
@@ -270,6 +270,9 @@ class Scheduler:
                 if count <= 0:
                     continue
                 if not self._allocate(seq.state, count, protected=visited):
+                    in_step = chunks and chunks[-1].request is request
+                    if self._shares_step and is_small(request) and not (request.rank or in_step):
+                        self._preempt(request)  # admission can make room for it
                     return chunks
                 chunks.append(_chunk(request, index, seq.state, count))
                 budget -= count
@@ -279,13 +282,6 @@ class Scheduler:
                 else:
                     share.decode -= count * cost
         return chunks
-
-    def _prioritise(self) -> None:
-        self.running.sort(key=lambda it: it.admitted_at)
-        for running, _ in by_caller(self.running, ()).values():
-            for rank, request in enumerate(running):
-                request.rank = rank
-        self.running.sort(key=lambda it: it.rank)
 
     def _start(self, request: RequestState) -> None:
         request.admitted_at = request.caller.queued_at = next(self._clock)
@@ -352,16 +348,8 @@ class Scheduler:
         """Starts a request of each caller that has too little running to use a share of the step.
         False if one is left waiting for memory, which callers with more running must not take."""
         enough = min(self.fair_share.short_step, self.step_tokens)
-        wanting = [
-            caller
-            for caller, (running, waiting) in callers.items()
-            if waiting
-            and not any(it.prefilling for it in running)
-            and sum(len(it.seqs) for it in running) < enough
-        ]
-        wanting.sort(key=lambda it: (len(callers[it].running), it.queued_at))
         blocked, left = False, -(-self.step_tokens // 8)
-        for running, waiting in map(callers.__getitem__, wanting):
+        for running, waiting in underserved(callers, enough):
             # Small requests pass a blocked one, until they alone are what it waits for.
             if not left or (blocked and (running or all(it.overtook for it in self.running))):
                 break
@@ -375,12 +363,11 @@ class Scheduler:
         return not blocked
 
     def _admit_by_preempting(self, request: RequestState, rank: int) -> bool:
-        """Takes memory from callers that would still have as many requests running as this one."""
         while not self._admit(request, rank):
-            last = max(reversed(self.running), key=lambda it: it.rank)
-            if last.rank <= rank:
+            if not (victim := victim_for(request, self.running, self.cache)):
                 return False
-            self._preempt(last)
+            victim.lent_at = victim.computed
+            self._preempt(victim)
         return True
 
     def _admit(self, request: RequestState, rank: int) -> bool:

@@ -19,7 +19,7 @@ _MAX_CONNECTIONS = 4096  # beside those of --max-requests
 _SPARE_FILES = 128
 _CHECKS = 20  # in one stall period
 # The kernel would otherwise buffer megabytes, which hides a client that does not read.
-_UNSENT_BYTES = 1 << 16
+_UNSENT_BYTES = 1 << 14
 
 
 class Connection(HttpToolsProtocol):
