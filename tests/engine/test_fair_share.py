@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.support.decoding import assert_nothing_leaked
 from tests.support.drafts import eager
 from tests.support.engines import before_each_step, engine_of, request_for
 from tests.support.zoo import random_ids, tiny
+from unpad.engine import scheduler
 from unpad.engine.fair_share import FIRST_STEPS, LONG_STEP
 
 SHORT_STEP = 16
@@ -28,8 +30,7 @@ class Call:
         engine.submit(self.requests, self)
 
     def on_end(self, spec, outcome):
-        assert outcome.error is None
-        self.outputs[spec] = self.requests[spec].result(outcome).outputs
+        self.outputs[spec] = outcome.error or self.requests[spec].result(outcome).outputs
 
     @property
     def done(self):
@@ -46,6 +47,7 @@ def stepped(name, **settings):
     with tiny(name).llm(**{"context": 8192, "draft": None, **settings}) as llm:
         engine = engine_of(llm)
         engine._scheduler.fair_share.short_step = SHORT_STEP  # as for a model of real size
+        engine._scheduler.fair_share.host_cost = lambda seconds: 0  # or the clock would count
         try:
             yield llm
             assert not engine._take_arrivals()
@@ -120,6 +122,39 @@ def test_deep_tokens_count_for_more_and_a_long_reply_slows_nobody_for_ever():
             step(llm)
         assert finish(llm, Call(llm, [[1]], **SMALL)) == [1 + SHORT_STEP // 4] * 5
         finish(llm, long)
+
+
+def test_slow_sampler_parameters_count_against_their_own_caller(monkeypatch):
+    def slow(policy):
+        def params(index):
+            clock[0] += 0.0081
+            if clock[0] > 1 and not smalls:
+                smalls.append(Call(llm, [[1]], **SMALL))
+            return type(policy).params(policy, index)
+
+        policy.params = params
+
+    clock, smalls = [0.0], []
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    with stepped("llama") as llm:
+        del engine_of(llm)._scheduler.fair_share.host_cost
+        large = Call(llm, [[1], [2]], num_return_sequences=128, max_new_tokens=2, **WIDE)
+        for spec in large.requests:
+            slow(spec.policy)
+        assert [step(llm), step(llm)] == [2, 122]  # of 256, when the small one arrived
+        assert finish(llm, *smalls) == [1 + SHORT_STEP // 8] * 5
+        finish(llm, large)
+    large.assert_as_alone("llama")
+
+
+def test_a_policy_that_cannot_make_its_parameters_fails_alone():
+    with stepped("llama") as llm:
+        broken, sound = (Call(llm, [[seed]], **SMALL) for seed in range(2))
+        step(llm)
+        next(iter(broken.requests)).policy.params = lambda index: 1 / 0
+        finish(llm, broken, sound)
+    assert list(map(type, broken.outputs.values())) == [ZeroDivisionError]
+    sound.assert_as_alone("llama")
 
 
 def test_more_callers_than_a_step_has_tokens_take_turns():

@@ -211,6 +211,7 @@ def test_every_result_equals_its_solo_run_and_nothing_leaks_or_starves(
             eager(llm)  # or else the clock would decide how much is drafted
         walk = Walk(llm, solo, seed=step_tokens, callers=callers)
         walk.engine._scheduler.fair_share.short_step = 4
+        walk.engine._scheduler.fair_share.host_cost = lambda seconds: 0
         walk.shrink(scarce)
         try:
             walk.run(700)

@@ -21,6 +21,7 @@ _MIN_SHARE = 16  # a step of fewer tokens waits for memory, and is hardly faster
 _SHORT_STEP_BYTES = 3 << 30  # a short step's tokens, times the bytes of the weights
 _MIN_DOUBLING_DEPTH = 2048
 _MAX_TOKEN_COST = 8
+_HOST_SECONDS_PER_TOKEN = 0.001
 
 
 @dataclass(slots=True)
@@ -68,6 +69,10 @@ class FairShare:
     def token_cost(self, position: int) -> int:
         depth = self._doubling_depth
         return min(1 + position // depth, _MAX_TOKEN_COST) if depth else 1
+
+    def host_cost(self, seconds: float) -> int:
+        """Of making a row's sampler parameters, which a grammar's mask can make slow."""
+        return int(seconds / _HOST_SECONDS_PER_TOKEN)
 
     def divide(self, callers: Mapping[Caller, Queues], prefill_limit: int) -> dict[Caller, Share]:
         """No caller gets much more than the one that wants least, which would wait for it."""

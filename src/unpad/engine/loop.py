@@ -157,6 +157,8 @@ class Engine:
                 raise EngineClosedError(failure)
             self._listeners |= {it.request: it.listener for it in arrivals}
             self._arrivals += arrivals
+            if arrivals:
+                self._scheduler.on_submit(arrivals[0].listener)
             self._interrupt_if_unwanted()
             self._start_thread()
 
@@ -265,11 +267,11 @@ class Engine:
             scheduler.commit(chunk, samples)
         for request in dict.fromkeys(chunk.request for chunk, _ in live):
             try:
-                if request in errors:
-                    raise errors[request]
+                if error := request.error or errors.get(request):
+                    raise error
                 self._advance(request)
-            except BaseException as error:
-                self._end(request, _as_exception(error))
+            except BaseException as raised:
+                self._end(request, _as_exception(raised))
         if self._speculator:
             self._speculator.on_step_end()
 

@@ -77,6 +77,7 @@ class RequestState:
     cached_tokens: int | None = None  # known once it is admitted
     first_token_at: float | None = None
     may_draft: bool = True
+    error: Exception | None = None  # of its policy, in the step that is being run
     snapshots: list[int] = field(default_factory=list)  # planned lengths, ascending
     # A running request that is prefilling a prefix of this one, and the length to wait for.
     leader: "tuple[RequestState, int] | None" = None

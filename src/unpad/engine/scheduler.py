@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from unpad.backends.base import SampleOutput
+from unpad.backends.base import SampleOutput, SampleParams
 from unpad.decoding.policy import Extension
 from unpad.decoding.sampling import DraftOutput, Sampling
 from unpad.engine.admission import has_room, is_small, prioritise, underserved, victim_for
@@ -49,7 +49,9 @@ class ScheduledChunk(Chunk):
         """The policy, if the chunk is the newest token of a greedy or sampled output."""
         policy = self.request.spec.policy
         decodes = self.seq.tokens and self.start + 1 == self.request.length(self.seq)
-        return policy if decodes and isinstance(policy, Sampling) else None
+        return (
+            policy if decodes and isinstance(policy, Sampling) and not self.request.error else None
+        )
 
 
 class Scheduler:
@@ -70,13 +72,19 @@ class Scheduler:
         self._callers: dict[Listener, Caller] = {}
         self._clock = itertools.count()
         self._has_arrivals = False  # since `schedule` last ran
+        self._newcomer_waits = False  # another caller has submitted a request, not yet added
         self._shares_step = False  # the latest step was divided between callers
+
+    def on_submit(self, listener: Listener) -> None:
+        """From any thread: `add` will be called. A lone caller's step is then filled no further."""
+        if listener not in self._callers:
+            self._newcomer_waits = True
 
     def add(
         self, spec: EngineRequest, listener: Listener, extensions: list[Extension] | None = None
     ) -> None:
         """Queues a new request, or with `extensions` resumes a paused one."""
-        self._has_arrivals = True
+        self._has_arrivals, self._newcomer_waits = True, False
         if extensions is None:
             if (caller := self._callers.get(listener)) is None:
                 caller = self._callers[listener] = Caller(listener, queued_at=next(self._clock))
@@ -274,13 +282,17 @@ class Scheduler:
                     if self._shares_step and is_small(request) and not (request.rank or in_step):
                         self._preempt(request)  # admission can make room for it
                     return chunks
+                started = time.perf_counter()
                 chunks.append(_chunk(request, index, seq.state, count))
+                spent = max(count * cost, self.fair_share.host_cost(time.perf_counter() - started))
+                if self._newcomer_waits and not self._shares_step:
+                    return chunks
                 budget -= count
                 if prefill:
                     prefill_budget -= count
-                    share.prefill -= count * cost
+                    share.prefill -= spent
                 else:
-                    share.decode -= count * cost
+                    share.decode -= spent
         return chunks
 
     def _start(self, request: RequestState) -> None:
@@ -399,7 +411,13 @@ def _chunk(request: RequestState, index: int, state: SequenceState, count: int) 
     scorer, policy = request.spec.scorer, request.spec.policy
     params = scorer.params(stop) if scorer else []
     if policy and stop == request.length(seq):
-        params.append(policy.params(index))
+        try:
+            params.append(policy.params(index))
+        except (
+            Exception
+        ) as error:  # the row has its pages, so it runs, and this request alone fails
+            request.error = error
+            params.append(SampleParams())
     return ScheduledChunk(
         state, start, request.tokens(seq, start, stop), params, request, index, seq
     )
