@@ -137,7 +137,7 @@ class LLM:
         Args:
             prompts: A string or a list of token ids, or an iterable of those.
             max_new_tokens: The most tokens to generate (the rest of the context).
-            min_new_tokens: EOS is banned until this many are generated (0).
+            min_new_tokens: EOS is banned until then, unless a constraint leaves nothing else (0).
             do_sample: Whether to sample instead of taking the likeliest token (False).
             temperature: Above 0 turns sampling on, unless do_sample=False; 0 is greedy (1).
             top_k, top_p, min_p: Filters for sampling (0, 1 and 0: all off).
@@ -147,6 +147,7 @@ class LLM:
                 the output, once or for each use (0).
             no_repeat_ngram_size: No run of this many tokens occurs twice (0: off).
             logit_bias: {token id: bias}; -inf bans the token.
+            suppress_tokens, begin_suppress_tokens: Ids that are never generated, or never first.
             num_beams: The width of beam search (1).
             num_return_sequences: How many beams or samples are in `Result.outputs` (1).
             length_penalty: A beam's score is divided by its length to this power (1).

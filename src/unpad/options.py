@@ -90,7 +90,7 @@ def one_of(name: str, value: Any, allowed: tuple[str, ...]) -> str:
 
 
 def strings(name: str, values: Any) -> tuple[str, ...]:
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+    if not is_collection(values):
         raise OptionError(f"{name} must be a list of strings, not {show(values)}")
     listed = tuple(values)
     for value in listed:
@@ -99,12 +99,20 @@ def strings(name: str, values: Any) -> tuple[str, ...]:
     return listed
 
 
+def is_collection(value: Any) -> bool:
+    """A list, an array, a generator or the like, but not text, a mapping or an array's scalar."""
+    listed = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    return listed and getattr(value, "ndim", 1) != 0
+
+
 def show(value: Any) -> str:
     """A value, short enough for an error message."""
     try:
         return repr(value)[:80]
     except ValueError:  # Python refuses to print an integer of over 4,300 digits
-        return "a huge number"
+        return "a huge number" if isinstance(value, int) else "a value that holds a huge number"
+    except RecursionError:
+        return "a deeply nested value"
 
 
 BOOLEAN = Kind(boolean, {"type": "boolean"}, bool, None)

@@ -119,7 +119,7 @@ def test_generation_config_replaces_the_models_config(tmp_path):
     write_folder(tmp_path, top_k=5, bos_token_id=None, text_config={"bos_token_id": 1})
     assert open_checkpoint(tmp_path).generation_defaults == {"top_k": 5, "bos_token_id": 1}
     options = {"eos_token_id": [2, 7], "temperature": 0.6, "early_stopping": "never"}
-    ignored = {"top_p": None, "max_length": 20, "bos_token_id": -1}
+    ignored = {"top_p": None, "use_cache": True, "bos_token_id": -1}
     write_json(tmp_path / "generation_config.json", options | ignored)
     assert open_checkpoint(tmp_path).generation_defaults == options
 
@@ -150,7 +150,7 @@ def test_gguf_defaults_hold_sampling_and_every_end_of_turn(tmp_path):
 
     assert open_checkpoint(write_gguf(tmp_path / "m.gguf", fill)).generation_defaults == {
         "bos_token_id": 0,
-        "eos_token_id": [1, 2, 3, 4],
+        "eos_token_id": [1, 2, 3, 4, 5],
         "do_sample": True,
         "temperature": 0.6,
         "top_k": 0,

@@ -30,3 +30,14 @@ def test_forked_counts_give_what_counting_from_scratch_does(prompt, shared, ours
     assert sorted(penalties.repeated(counts)) == sorted({*prompt, *written})
     scores = NoRepeatNGramLogitsProcessor(size)(torch.tensor([prompt + written]), torch.zeros(1, 6))
     assert banned.tolist() == np.flatnonzero(scores[0].isinf()).tolist()
+
+
+def test_long_ngrams_are_banned_as_in_transformers():
+    rng = np.random.default_rng(0)
+    for size in (8, 9, 12, 40):
+        tokens = np.tile(rng.integers(0, 3, 7), 60)
+        tokens[rng.integers(0, 360, 12)] = rng.integers(0, 6, 12)
+        penalties = Penalties(tokens.tolist(), GenerationOptions(no_repeat_ngram_size=size))
+        [(banned, _)] = penalties.biases(TokenCounts())
+        scores = NoRepeatNGramLogitsProcessor(size)(torch.tensor(tokens[None]), torch.zeros(1, 6))
+        assert len(banned) and banned.tolist() == np.flatnonzero(scores[0].isinf()).tolist()

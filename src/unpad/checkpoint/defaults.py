@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from unpad.checkpoint.end_tokens import turn_end_ids
 from unpad.checkpoint.files import read_json
-from unpad.checkpoint.strings import StringArray
 from unpad.errors import CheckpointError
 
 _EXPECTED = {
@@ -25,6 +23,9 @@ _EXPECTED = {
     "early_stopping": 'true, false or "never"',
     "eos_token_id": "a token id or a list of them",
     "bos_token_id": "a token id",
+    "suppress_tokens": "a token id or a list of them",
+    "begin_suppress_tokens": "a token id or a list of them",
+    "stop_strings": "a string or a list of them",
 }
 _GGUF_KEYS = {
     "temperature": "general.sampling.temp",
@@ -34,12 +35,21 @@ _GGUF_KEYS = {
     "repetition_penalty": "general.sampling.penalty_repeat",
     "bos_token_id": "tokenizer.ggml.bos_token_id",
 }
-# Converters record one EOS id and seldom the others, so the others are recognised by their text.
-_END_OF_TURN_TOKENS = (
-    "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>",
-    "<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<|endoftext|>", "<|end_of_text|>",
-)  # fmt: skip
-_CONTROL, _USER_DEFINED = 3, 4
+# Other fields that change transformers' output, each with the value that turns it off. They are
+# kept as they are, so that the user can be told and a trained checkpoint has them too.
+_UNAPPLIED = {
+    "max_length": None, "min_length": 0, "max_time": None, "num_return_sequences": 1,
+    "bad_words_ids": None, "sequence_bias": None, "forced_bos_token_id": None,
+    "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
+    "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "guidance_scale": 1,
+    "token_healing": False, "watermarking_config": None, "remove_invalid_values": False,
+    "renormalize_logits": False, "typical_p": 1, "top_h": None, "epsilon_cutoff": 0,
+    "eta_cutoff": 0, "penalty_alpha": 0, "dola_layers": None, "num_beam_groups": 1,
+    "diversity_penalty": 0, "constraints": None, "force_words_ids": None,
+    "assistant_ensemble_weight": None,
+}  # fmt: skip
+# The digest in a stored batch job covers only these.
+_VERSION_1 = _EXPECTED.keys() - {"suppress_tokens", "begin_suppress_tokens", "stop_strings"}
 
 
 def folder_defaults(config_path: Path, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,10 +61,13 @@ def folder_defaults(config_path: Path, config: Mapping[str, Any]) -> dict[str, A
     return _checked(inner | outer if isinstance(inner, dict) else outer, config_path)
 
 
-def gguf_defaults(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
+def gguf_defaults(
+    path: Path, metadata: Mapping[str, Any], *, version_1: bool = False
+) -> dict[str, Any]:
     options = {name: metadata.get(key) for name, key in _GGUF_KEYS.items()}
     eos_ids = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
-    options["eos_token_id"] = [id_ for id_ in eos_ids if id_ is not None] + _turn_end_ids(metadata)
+    eos_ids += turn_end_ids(metadata, version_1=version_1)
+    options["eos_token_id"] = [id_ for id_ in eos_ids if id_ is not None]
     options = _checked(options, path)
     for name, value in options.items():
         if isinstance(value, float):
@@ -66,16 +79,19 @@ def gguf_defaults(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _turn_end_ids(metadata: Mapping[str, Any]) -> list[int]:
-    tokens = metadata.get("tokenizer.ggml.tokens")
-    types = metadata.get("tokenizer.ggml.token_type")
-    if not isinstance(tokens, StringArray) or not isinstance(types, np.ndarray):
-        return []
-    marked = np.flatnonzero(((types == _CONTROL) | (types == _USER_DEFINED))[: len(tokens)])
-    ids = {tokens[id_]: id_ for id_ in marked.tolist()}
-    if "<|return|>" in ids:
-        ids.pop("<|end|>", None)  # in gpt-oss it ends a message inside a turn
-    return [ids[text] for text in _END_OF_TURN_TOKENS if text in ids]
+def unapplied_defaults(defaults: Mapping[str, Any], context: int) -> list[str]:
+    """The defaults that would change transformers' output, and that `LLM` has no option for."""
+    names = [name for name in _UNAPPLIED if name in defaults]
+    longest = defaults.get("max_length", 0)
+    moot = {
+        "max_length": "max_new_tokens" in defaults or (_is_whole(longest) and longest >= context),
+        "min_length": "min_new_tokens" in defaults,
+    }
+    return [name for name in names if not moot.get(name)]
+
+
+def version_1_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in defaults.items() if name in _VERSION_1}
 
 
 def _is_whole(value: Any) -> bool:
@@ -94,9 +110,12 @@ def _checked(source: Mapping[str, Any], path: Path) -> dict[str, Any]:
         if value is None:
             continue
         values = value if isinstance(value, list) else [value]
-        if name == "eos_token_id" and all(map(_is_whole, values)):
+        if expected == "a token id or a list of them" and all(map(_is_whole, values)):
             if ids := [int(id_) for id_ in dict.fromkeys(values) if _is_token_id(id_)]:
                 options[name] = ids
+        elif name == "stop_strings" and all(isinstance(text, str) for text in values):
+            if texts := list(filter(None, values)):
+                options[name] = texts
         elif name == "bos_token_id" and _is_whole(value):
             if _is_token_id(value):
                 options[name] = int(value)
@@ -110,4 +129,7 @@ def _checked(source: Mapping[str, Any], path: Path) -> dict[str, Any]:
             options[name] = "never"
         else:
             raise CheckpointError(f"{path}: {name} must be {expected}, not {value!r:.60}")
+    for name, off in _UNAPPLIED.items():
+        if source.get(name) not in (None, off, [], {}):
+            options[name] = source[name]
     return options

@@ -79,12 +79,14 @@ class BeamSearch:
         return [self._processor.result(output, score) for score, output in best]
 
     def _demotion(self, output: OutputState) -> int:
-        """Ranks before the score: 1 for an unfinished constraint, 2 for having no answer."""
+        """Ranks before the score: 1 if a constraint ended the output before min_new_tokens, 2 for
+        an unfinished constraint, 3 for having no answer."""
         if output.finish_reason != "length":
-            return 0
+            early = len(output.token_ids) <= self._options.min_new_tokens
+            return int(early and output.token_ids[-1] in self._options.end_ids)
         if self._has_answer and not self._has_answer(self._processor.result(output)):
-            return 2
-        return int(output.constraint is not None)
+            return 3
+        return 2 * (output.constraint is not None)
 
     def _best_candidates(self, samples: Sequence[SampleOutput]) -> Iterator[tuple[float, int, int]]:
         """Best first: each one's running score, its beam, and its index in that beam's top-k."""

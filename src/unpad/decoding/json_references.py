@@ -7,6 +7,9 @@ from urllib.parse import unquote, urldefrag, urljoin
 from unpad.errors import OptionError
 
 MAX_REFERENCES = 256
+MAX_NESTING = 128
+_BASE = "file:///schema"  # of a schema that has no `$id`
+_NESTED = (Mapping, list, tuple)
 _MAX_ADDRESS = 2048  # an `$id` extends that of the schema around it, so lengths could add up
 
 
@@ -16,22 +19,21 @@ def unusable(cause: str) -> OptionError:
 
 class References:
     def __init__(self, root: Any) -> None:
-        self._root = root
         self._bases: dict[int, str] = {}  # by the identity of a schema that has a `$ref`
-        self._named: dict[str, Any] = {}  # by `$id` and `$anchor`
+        self._named: dict[str, Any] = {_BASE: root}  # by `$id` and `$anchor`
         references = set()
-        unread = [(root, "file:///schema")]
-        self._named[unread[0][1]] = root
+        unread = [(root, _BASE, 1)] if isinstance(root, _NESTED) else []
         while unread:
-            part, base = unread.pop()
+            part, base, depth = unread.pop()
+            if depth > MAX_NESTING:
+                raise OptionError(f"the schema nests too deeply; the limit is {MAX_NESTING}")
             if isinstance(part, Mapping):
                 base = self._register(part, base)
                 if isinstance(reference := part.get("$ref"), str):
                     self._bases[id(part)] = base
                     references.add(reference)
             inner = part.values() if isinstance(part, Mapping) else part
-            if isinstance(part, Mapping | list | tuple):
-                unread += [(it, base) for it in inner if isinstance(it, Mapping | list | tuple)]
+            unread += [(it, base, depth + 1) for it in inner if isinstance(it, _NESTED)]
         if len(references) > MAX_REFERENCES:
             raise OptionError(
                 f"the schema refers to {len(references)} definitions; the limit is {MAX_REFERENCES}"
@@ -41,7 +43,7 @@ class References:
         reference = schema["$ref"]
         if not isinstance(reference, str):
             raise unusable("$ref must be a string")
-        address = _joined(self._bases.get(id(schema), "file:///schema"), reference)
+        address = _joined(self._bases.get(id(schema), _BASE), reference)
         document, _, fragment = address.partition("#")
         try:
             if fragment and not fragment.startswith("/"):

@@ -1,10 +1,12 @@
 """Generation options: their defaults and checks, and their types as keyword arguments."""
 
 import json
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any, Literal, TypedDict
 
 from unpad.errors import OptionError
@@ -13,6 +15,7 @@ from unpad.options import (
     Kind,
     boolean,
     integer,
+    is_collection,
     number,
     option,
     options_of,
@@ -25,6 +28,14 @@ from unpad.options import (
 MAX_WIDTH = 4096  # beams or samples of one request
 MAX_STOP_STRINGS = 256
 MAX_GRAMMAR_CHARACTERS = 1 << 18
+# Each beam is asked for enough candidates to refill all beams after every EOS token.
+MAX_BEAM_END_IDS, MAX_END_IDS_TIMES_BEAMS = 16, 8192
+
+_MAX_IDS = 1 << 19
+_FILTERS = ("top_k", "top_p", "min_p")
+_SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")
+
+logger = logging.getLogger("unpad")
 
 
 def _early_stopping(name: str, value: Any) -> Any:
@@ -37,7 +48,9 @@ def _logprobs(name: str, value: Any) -> int | None:
 
 
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
-    ids = value if isinstance(value, list | tuple | set) else [value]
+    ids = list(islice(value, _MAX_IDS + 1)) if is_collection(value) else [value]
+    if len(ids) > _MAX_IDS:
+        raise OptionError(f"{name} has too many ids; the limit is {_MAX_IDS:,}")
     return tuple(dict.fromkeys(whole_number(name, token, 0) for token in ids))
 
 
@@ -61,7 +74,7 @@ def _json_schema(name: str, value: Any) -> str:
         schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
         is_object = isinstance(schema, Mapping)
         text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False) if is_object else None
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:  # pydantic's errors, and recursion
         raise OptionError(f"{name} is not valid JSON: {error}") from None
     if text is None:
         raise OptionError(f"{name} must be a JSON object, not {show(value)}")
@@ -100,6 +113,7 @@ def _one_or_list(item: Mapping[str, Any]) -> dict[str, Any]:
 _STRING = {"type": "string"}
 # Larger counts mean the same as the largest that the kernels take.
 _COUNT = integer(0)._replace(check=lambda name, value: min(whole_number(name, value, 0), 2**31 - 1))
+_TOKEN_IDS = Kind(_token_ids, _one_or_list(_COUNT.schema), list[int], "ID")
 
 
 @dataclass(frozen=True)
@@ -131,9 +145,7 @@ class GenerationOptions:
         Kind(_early_stopping, {"enum": [True, False, "never"]}, str, "MODE"),
         "Whether beam search ends once enough beams have: true, false or never.",
     )
-    eos_token_id: tuple[int, ...] = option(
-        (), Kind(_token_ids, _one_or_list(_COUNT.schema), list[int], "ID"), "End at this token."
-    )
+    eos_token_id: tuple[int, ...] = option((), _TOKEN_IDS, "End at this token.")
     stop: tuple[str, ...] = option(
         (), Kind(_stop, _one_or_list(_STRING), list[str]), "End before this text."
     )
@@ -175,6 +187,10 @@ class GenerationOptions:
         Kind(_grammar_text, _STRING, str, "PATTERN"),
         "Limit the output to text that matches this regular expression.",
     )
+    suppress_tokens: tuple[int, ...] = option((), _TOKEN_IDS, "Never generate this token.")
+    begin_suppress_tokens: tuple[int, ...] = option(
+        (), _TOKEN_IDS, "Never begin the output with this token."
+    )
 
     @property
     def width(self) -> int:
@@ -202,7 +218,7 @@ class GenerationKwargs(TypedDict, total=False):
     num_return_sequences: int | None
     length_penalty: float | None
     early_stopping: bool | Literal["never"] | None
-    eos_token_id: int | list[int] | tuple[int, ...] | set[int] | None
+    eos_token_id: int | Iterable[int] | None
     stop: str | Iterable[str] | None
     seed: int | None
     ignore_eos: bool | None
@@ -213,6 +229,8 @@ class GenerationKwargs(TypedDict, total=False):
     choices: Iterable[str] | None
     json_schema: Mapping[str, Any] | str | type | None
     regex: str | None
+    suppress_tokens: int | Iterable[int] | None
+    begin_suppress_tokens: int | Iterable[int] | None
 
 
 OPTIONS = options_of(GenerationOptions)
@@ -233,7 +251,7 @@ def resolve_options(
         for name, value in given.items()
         if value is not None
     }
-    values = dict(own)
+    values, defaults = dict(own), _as_options(defaults, vocab_size)
     for name in defaults.keys() & OPTIONS.keys() - own.keys():
         try:
             values[name] = _checked(name, defaults[name], vocab_size)
@@ -245,14 +263,23 @@ def resolve_options(
         values["do_sample"] = False
     options = GenerationOptions(**values)
     _check_combination(options, own)
+    _warn_of_unused(options, own)
     return options
+
+
+def _as_options(defaults: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """A checkpoint's defaults, as transformers reads them."""
+    options = {name: value for name, value in defaults.items() if name != "num_return_sequences"}
+    for name in options.keys() & _SUPPRESSED:
+        options[name] = [token for token in options[name] if token < vocab_size]
+    return options | ({"stop": defaults["stop_strings"]} if "stop_strings" in defaults else {})
 
 
 def _checked(name: str, given: Any, vocab_size: int) -> Any:
     value = OPTIONS[name].kind.check(name, given)
     if value and name == "logprobs":
         whole_number(name, value, 0, vocab_size)
-    if value and name in ("eos_token_id", "logit_bias"):
+    if value and name in ("eos_token_id", "logit_bias", *_SUPPRESSED):
         whole_number(f"a token id in {name}", max(value), 0, vocab_size - 1)
     return value
 
@@ -263,6 +290,11 @@ def _check_combination(options: GenerationOptions, own: Mapping[str, Any]) -> No
         raise OptionError(
             f"num_return_sequences is {wanted} but num_beams is {beams}: "
             f"raise num_beams{'' if beams > 1 else ', or sample with a temperature'}"
+        )
+    ends = len(options.end_ids)
+    if beams > 1 and ends > (most := max(MAX_BEAM_END_IDS, MAX_END_IDS_TIMES_BEAMS // beams)):
+        raise OptionError(
+            f"eos_token_id has {ends:,} ids; with {beams:,} beams the limit is {most:,}"
         )
     if "max_new_tokens" in own and own.get("min_new_tokens", 0) > own["max_new_tokens"]:
         raise OptionError(
@@ -276,3 +308,19 @@ def _check_combination(options: GenerationOptions, own: Mapping[str, Any]) -> No
         raise OptionError(
             f"{constraints[0]} cannot go with ignore_eos: an EOS token ends the output"
         )
+
+
+def _warn_of_unused(options: GenerationOptions, own: Mapping[str, Any]) -> None:
+    unused: dict[str, tuple[str, ...]] = {}
+    # At a temperature of 0, or a top_k of 1, the likeliest token is what the options ask for.
+    if not options.do_sample and own.get("temperature") != 0 and own.get("top_k") != 1:
+        remedy = "do_sample=True" if "do_sample" in own else "a temperature"
+        unused[f"without sampling; pass {remedy}"] = ("temperature", *_FILTERS)
+    if options.num_beams == 1:
+        unused["without beams; pass num_beams"] = ("length_penalty", "early_stopping")
+    if options.ignore_eos:
+        unused["with ignore_eos"] = ("eos_token_id",)
+    for reason, names in unused.items():
+        if given := [it for it in names if it in own and own[it] != getattr(GenerationOptions, it)]:
+            verb = "have" if given[1:] else "has"
+            logger.warning(f"{' and '.join(given)} {verb} no effect {reason}.")

@@ -1,6 +1,5 @@
 """Shared by sampling and beam search: sampler parameters, stop conditions and detokenizing."""
 
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,10 +9,9 @@ import numpy as np
 
 from unpad.backends.base import SampleParams, TopK
 from unpad.decoding.options import GenerationOptions
-from unpad.decoding.penalties import Penalties, TokenCounts
+from unpad.decoding.penalties import FixedBiases, Penalties, TokenCounts
 from unpad.decoding.policy import Constraint
 from unpad.decoding.results import FinishReason, Output
-from unpad.ragged import indices
 from unpad.text import Detokenizer, Tokenizer
 
 _MASK = 2**64 - 1
@@ -67,8 +65,9 @@ class OutputProcessor:
         self._tokenizer = tokenizer
         self._constraint = constraint
         self._markers = markers
-        self._end_ids = options.end_ids
+        self._end_ids = frozenset(options.end_ids)
         self._seed = int.from_bytes(os.urandom(8)) if options.seed is None else _mix(options.seed)
+        self._biases = FixedBiases(options)
         self.penalties = Penalties(prompt, options) if Penalties.needed_by(options) else None
         self._fixed_params: dict[str, Any] = {"logprobs": options.logprobs}
         if options.do_sample:
@@ -93,12 +92,8 @@ class OutputProcessor:
         options, generated = self.options, output.token_ids
         if options.do_sample:
             extra["draw"] = self.draw(sequence, len(generated))
-        fixed = list(options.logit_bias.items()) if options.logit_bias else []
-        if len(generated) < options.min_new_tokens:
-            fixed += [(token, -math.inf) for token in self._end_ids]
-        biases = []
-        if fixed:
-            biases.append((indices(token for token, _ in fixed), np.array([it for _, it in fixed])))
+        allowed = extra["allowed"] = output.constraint.allowed() if output.constraint else None
+        biases = self._biases.at(len(generated), allowed)
         if self.penalties:
             counts = output.counts = output.counts or TokenCounts()
             counts.update(generated)
@@ -109,8 +104,6 @@ class OutputProcessor:
         if any(len(tokens) for tokens, _ in biases):
             extra["biased"] = np.concatenate([tokens for tokens, _ in biases])
             extra["biases"] = np.concatenate([it for _, it in biases], dtype=np.float32)
-        if output.constraint:
-            extra["allowed"] = output.constraint.allowed()
         return SampleParams(**self._fixed_params, **extra)
 
     def append(

@@ -1,4 +1,4 @@
-"""Repetition, presence and frequency penalties, and banned n-grams."""
+"""What the options add to logits: biases, penalties, and banned tokens and n-grams."""
 
 from array import array
 from collections.abc import Sequence
@@ -8,6 +8,32 @@ import numpy as np
 
 from unpad.decoding.options import GenerationOptions
 from unpad.ragged import Indices, indices
+
+Biases = tuple[Indices, np.ndarray]  # tokens, and what is added to their scores
+_SHORT_NGRAM = 8  # comparing longer ones at every place would take quadratic time
+
+
+class FixedBiases:
+    """Those that do not depend on which tokens have been generated."""
+
+    def __init__(self, options: GenerationOptions) -> None:
+        given = options.logit_bias or {}
+        always = [
+            (indices(given), np.array(list(given.values()))),
+            _banned(options.suppress_tokens),
+        ]
+        self._always = [biases for biases in always if len(biases[0])]
+        self._first, self._ends = _banned(options.begin_suppress_tokens), _banned(options.end_ids)
+        self._min_new_tokens = options.min_new_tokens
+
+    def at(self, position: int, allowed: Indices | None) -> list[Biases]:
+        """`allowed` is what a constraint allows there."""
+        biases = [*self._always] if position else [*self._always, self._first]
+        if position < self._min_new_tokens:
+            ends = self._ends[0]
+            if allowed is None or len(allowed) > len(ends) or not np.isin(allowed, ends).all():
+                biases.append(self._ends)  # unless the constraint leaves nothing else
+        return biases
 
 
 @dataclass(slots=True)
@@ -53,8 +79,7 @@ class Penalties:
         new = generated[~self._in_prompt.take(generated, mode="clip")]
         return np.concatenate([self._distinct, new])
 
-    def biases(self, counts: TokenCounts) -> list[tuple[Indices, np.ndarray]]:
-        """Tokens, and what is added to their scores."""
+    def biases(self, counts: TokenCounts) -> list[Biases]:
         options, biases = self._options, []
         if options.presence_penalty or options.frequency_penalty:
             uses = np.array(counts.counts, np.float64)
@@ -74,8 +99,21 @@ def _ngram_completions(tokens: Indices, size: int) -> Indices:
     if len(tokens) < size:
         return tokens[:0]
     ends = np.flatnonzero(tokens[size - 2 : -1] == tokens[-1]) + (size - 1)
-    for back in range(2, size):
-        if not len(ends):
-            break
-        ends = ends[tokens[ends - back] == tokens[-back]]
-    return np.unique(tokens[ends])
+    if size > _SHORT_NGRAM:
+        ends = ends[_hashes_agree(tokens, ends, size - 1)]
+        ends = ends[np.unique(tokens[ends], return_index=True)[1]]
+    back = np.arange(2, size)
+    return np.unique(tokens[ends[(tokens[ends[:, None] - back] == tokens[-back]).all(axis=1)]])
+
+
+def _hashes_agree(tokens: Indices, ends: np.ndarray, length: int) -> np.ndarray:
+    """Whether the `length` tokens before each end hash as the last ones do."""
+    powers = np.cumprod(np.full(len(tokens), 0x9E3779B97F4A7C15, np.uint64))
+    sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(tokens.astype(np.uint64) * powers)])
+    starts, last = ends - length, np.array([len(tokens) - length])
+    ours, theirs = sums[last + length] - sums[last], sums[ends] - sums[starts]
+    return np.asarray(theirs * powers[last] == ours * powers[starts])
+
+
+def _banned(tokens: Sequence[int]) -> Biases:
+    return indices(tokens), np.full(len(tokens), -np.inf)

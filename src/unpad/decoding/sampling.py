@@ -9,7 +9,7 @@ from unpad.backends.base import SampleOutput, SampleParams
 from unpad.decoding.output_processor import OutputProcessor
 from unpad.decoding.policy import Constraint, Extension
 from unpad.decoding.results import Output, Piece
-from unpad.errors import UnpadError
+from unpad.errors import OptionError, UnpadError
 
 
 class DraftOutput:
@@ -97,6 +97,8 @@ class Sampling:
             parent = 0 if self._first_step else sequence
             sample = samples[parent]
             if self._first_step and sample.candidates:  # one independent draw for each output
+                if index >= len(sample.candidates.ids) or sample.candidates.ids[index] < 0:
+                    raise OptionError("the options ban every token that could come next")
                 logprobs = sample.candidate_logprobs
                 logprob = sample.logprob if logprobs is None else float(logprobs[index])
                 sample = replace(sample, token=int(sample.candidates.ids[index]), logprob=logprob)

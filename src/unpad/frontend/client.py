@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from unpad.cancellation import cancellable, raise_if_cancelled
 from unpad.checkpoint import Checkpoint, Opener, open_checkpoint
+from unpad.checkpoint.defaults import unapplied_defaults
 from unpad.config import EngineConfig, Source
 from unpad.engine import Stats
 from unpad.errors import CheckpointError, UnpadError
@@ -54,6 +55,11 @@ class Client:
                 f"{model.context:,} that the model was made for."
             )
         self.generation_defaults = _generation_defaults(checkpoint, tokenizer, model.vocab_size)
+        if unapplied := unapplied_defaults(self.generation_defaults, self.plan.context):
+            logger.warning(
+                f"The checkpoint's generation defaults set {', '.join(unapplied)}, which unpad's "
+                "own decoding does not apply, so the output may differ from transformers'."
+            )
         footprint = plan.backend.footprint
         self.inputs = InputProcessor(
             tokenizer,

@@ -17,13 +17,22 @@ from unpad.hf.options import GenerateArguments
 from unpad.hf.padding import PaddedBatch
 from unpad.llm import LLM
 
+_NONE_IF_OFF = (
+    "min_new_tokens",
+    "min_p",
+    "eos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+)
+
 
 def generate(llm: LLM, ids: Any, mask: Any, arguments: GenerateArguments) -> Any:
     prompts = _prompts(ids, mask, arguments)
     rows = prompts.rows()
     room = llm.context - max(map(len, rows))
     options = arguments.for_engine(prompts.width, room, llm.vocab_size)
-    task = Generate.of(llm._client, options)
+    no_stop = {"stop": ()}  # transformers' loop applies stop_strings
+    task = Generate.of(llm._client, options | no_stop)
     streamer = arguments.values.get("streamer")
     as_dict = bool(arguments.values.get("return_dict_in_generate"))
     beams = task.options.num_beams > 1
@@ -37,7 +46,7 @@ def generate(llm: LLM, ids: Any, mask: Any, arguments: GenerateArguments) -> Any
     if streamer is None:
         outputs = _in_engine(rows, task)
     else:
-        outputs = [_streamed(llm, prompts, streamer, {**options, "seed": _seed(task)})]
+        outputs = [_streamed(llm, prompts, streamer, options | no_stop | {"seed": _seed(task)})]
     ends = arguments.token_ids("eos_token_id")
     # transformers' beam search never pads with id 0.
     fills = [pad for pad in arguments.token_ids("pad_token_id") if pad or not beams] + ends
@@ -104,12 +113,8 @@ def _step_by_step(
     passed = ("streamer", "tokenizer", "return_dict_in_generate")
     given = {name: arguments.values.get(name) for name in passed}
     given |= {**options, **arguments.stepwise, "do_sample": task.options.do_sample}
-    given |= {
-        "min_new_tokens": options["min_new_tokens"] or None,
-        "min_p": options.get("min_p") or None,
-        "eos_token_id": options["eos_token_id"] or None,
-        "pad_token_id": next(iter(pads + options["eos_token_id"]), None),
-    }
+    given |= {name: options.get(name) or None for name in _NONE_IF_OFF}
+    given["pad_token_id"] = next(iter(pads + options["eos_token_id"]), None)
     given = {name: value for name, value in given.items() if value is not None}
     with client.submit(requests) as handle:
         model = LogitsModel(client.inputs.vocab_size, ExternalLoop(handle, width), width)

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from transformers import GenerationConfig
 
 from unpad.errors import OptionError, UnsupportedError
-from unpad.options import whole_number
+from unpad.options import is_collection, whole_number
 
 _DEFAULT_NEW_TOKENS = 20
 _DEFAULT_TOP_K = 50
@@ -21,19 +20,20 @@ _ALWAYS = {
     "repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
 }
+_SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")
 _SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _BEAMS = {"length_penalty": 1.0, "early_stopping": False}
 _TRANSLATED = {
     "max_length", "max_new_tokens", "min_length", "min_new_tokens",
     "bos_token_id", "eos_token_id", "pad_token_id", "return_dict_in_generate", "streamer",
-    "tokenizer",
+    "tokenizer", *_SUPPRESSED,
 }  # fmt: skip
 
 # transformers applies these to each step's logits or tokens.
 _STEPWISE = {
     "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "output_scores",
     "output_logits", "stop_strings", "max_time", "bad_words_ids", "sequence_bias",
-    "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id",
+    "forced_bos_token_id", "forced_eos_token_id",
     "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff", "exponential_decay_length_penalty",
     "encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "remove_invalid_values",
     "renormalize_logits", "watermarking_config",
@@ -87,9 +87,9 @@ class GenerateArguments:
         return cls(values, stepwise)
 
     def token_ids(self, name: str) -> list[int]:
-        value = self.values.get(name)
-        value = value.tolist() if isinstance(value, torch.Tensor) else value
-        listed = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        value: Any = self.values.get(name)
+        value = value.tolist() if hasattr(value, "tolist") else value
+        listed = [] if value is None else value if is_collection(value) else [value]
         return [whole_number(name, token, -(2**31), 2**31) for token in listed]
 
     def for_engine(self, width: int, room: int, vocab_size: int) -> dict[str, Any]:
@@ -113,13 +113,12 @@ class GenerateArguments:
                 "pass max_new_tokens="
             )
         most = min(most, max(room, 1))
+        # An id that the model cannot produce ends nothing, and need not be suppressed.
+        for name in ("eos_token_id", *_SUPPRESSED):
+            options[name] = [id_ for id_ in self.token_ids(name) if 0 <= id_ < vocab_size]
         return options | {
             "max_new_tokens": most,
             "min_new_tokens": min(max(self._new_tokens("min", width, 0), 0), most),
-            # An id that the model cannot produce ends nothing.
-            "eos_token_id": [
-                id_ for id_ in self.token_ids("eos_token_id") if 0 <= id_ < vocab_size
-            ],
         }
 
     def _new_tokens(self, bound: str, width: int, default: int) -> int:

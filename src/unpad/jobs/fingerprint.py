@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unpad.checkpoint import layout, open_checkpoint
+from unpad.checkpoint.defaults import gguf_defaults, version_1_defaults
 from unpad.config import EngineConfig
 from unpad.errors import DataError
 from unpad.jobs.config import JobConfig
@@ -45,12 +46,14 @@ def fingerprint(
 def _checkpoint_digest(name: str, *, weights: bool) -> str:
     checkpoint = open_checkpoint(name, weights=weights)
     files = {tensor.path for tensor in checkpoint.tensors.values() if weights}
+    defaults = checkpoint.generation_defaults
     if checkpoint.format == "gguf":
+        defaults = gguf_defaults(checkpoint.path, checkpoint.config, version_1=True)
         files.add(checkpoint.path)
     else:
         files.update(checkpoint.path / n for n in layout.side_files(os.listdir(checkpoint.path)))
-    defaults = json.dumps(dict(checkpoint.generation_defaults), sort_keys=True, default=str)
-    return _digest(sorted(files), defaults.encode())
+    text = json.dumps(version_1_defaults(defaults), sort_keys=True, default=str)
+    return _digest(sorted(files), text.encode())
 
 
 def _digest(paths: Iterable[Path], start: bytes = b"") -> str:
