@@ -12,7 +12,9 @@ from dataclasses import dataclass
 
 from benchmarks.workspace import BenchmarkError
 
-COMPLETIONS = "/v1/completions"
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_HI = [{"role": "user", "content": "Hi"}]
+_SLOW_REGEX = r"(?s)(.*e.{200}|.*a.{200}|.* .{200})X"
 _ENDLESS = {"ignore_eos": True, "temperature": 1}
 
 
@@ -36,6 +38,10 @@ def _optional(count: int) -> dict:
     return {"prompt": "JSON:", "json_schema": {"type": "object", "properties": properties}}
 
 
+def _tools(count: int) -> list[dict]:
+    return [{"type": "function", "function": {"name": f"tool{n}"}} for n in range(count)]
+
+
 def _wide(prompts: int, **more: object) -> dict:
     return {"prompt": [f"{n}." for n in range(prompts)], "n": 128, "max_tokens": 60, **more}
 
@@ -50,10 +56,16 @@ CASES = (
     Case("16 prompts of 128 samples", lambda: _wide(16, **_ENDLESS), head_start=600),
     Case("the same, streamed", lambda: _wide(16, stream=True, logprobs=5, **_ENDLESS)),
     Case("16 prompts of 128 beams", lambda: _wide(16, num_beams=128, ignore_eos=True)),
-    Case("128 samples in a grammar", lambda: _wide(4, regex=r"(\w+ )+", temperature=1)),
+    Case("512 samples in a slow grammar", lambda: _wide(4, regex=_SLOW_REGEX, temperature=1)),
     Case(
         "128 samples with 49,152 biases",
         lambda: _wide(1, logit_bias=dict.fromkeys(range(49_152), 1), **_ENDLESS),
+    ),
+    Case(
+        "a chat of 6,000 tokens",
+        lambda: {"messages": [{"role": "user", "content": "word " * 6000}]},
+        path=CHAT,
+        head_start=500,
     ),
     Case("2,048 prompts of 1,000 tokens", lambda: {"prompt": [_ids(1000, n) for n in range(2048)]}),
     Case(
@@ -61,6 +73,8 @@ CASES = (
         lambda: {"prompt": _ids(390), "echo": True, "logprobs": 20, "n": 128, "max_tokens": 0},
     ),
     Case("100,000 choices", lambda: {"prompt": "a", "choices": list(map(str, range(100_000)))}),
+    Case("8,000 messages", lambda: {"messages": _HI * 8000}, 400, path=CHAT),
+    Case("20,000 tools", lambda: {"messages": _HI, "tools": _tools(20_000)}, 400, path=CHAT),
     Case("six schemas of 8,000 properties", lambda: _optional(8000), 400, clients=6),
     Case("six prompts of 2 MB", lambda: {"prompt": "word " * 400_000}, 400, clients=6),
     Case("16 MB to tokenize", lambda: {"prompt": "word " * 3_200_000}, 400, path="/tokenize"),

@@ -103,6 +103,15 @@ def test_a_small_request_takes_a_few_short_steps_beside_a_large_one(name, prompt
     small.assert_as_alone(name), large.assert_as_alone(name)
 
 
+def test_a_small_request_waits_only_a_short_step_for_a_prefix_that_it_shares():
+    with stepped("llama") as llm:
+        large = Call(llm, [prompt := random_ids(4000)], **SMALL)
+        step(llm)
+        sizes = finish(llm, Call(llm, [[*prompt[:25], 1, 2]], **SMALL))
+        assert sizes == [27, 2 + SHORT_STEP, *[1 + SHORT_STEP] * 4]
+        finish(llm, large)
+
+
 def test_two_long_prompts_share_full_steps_equally():
     with stepped("llama") as llm:
         calls = [Call(llm, [random_ids(2048, seed)], max_new_tokens=1) for seed in range(2)]

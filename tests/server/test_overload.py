@@ -74,7 +74,7 @@ def dropped(live):
     [
         (COMPLETIONS, dict(prompt=[5] * 2000, echo=True, logprobs=20, n=128), "256,000 tokens to"),
         (COMPLETIONS, dict(prompt=" " * 200_000, echo=True, n=128), "characters or more to echo"),
-        (COMPLETIONS, dict(prompt="a", logprobs=20, n=128, max_tokens=400), "max_tokens to 390"),
+        (COMPLETIONS, dict(prompt="a", logprobs=20, n=128, max_tokens=600), "max_tokens to 512"),
         (COMPLETIONS, dict(prompt=["a"] * 16, n=128, max_tokens=5000), "max_tokens to 4,096"),
         (COMPLETIONS, dict(prompt=["a"] * 17, n=128), "2,176 sequences"),
         (COMPLETIONS, dict(prompt="a", model="m" * 4_000_000), "4,000,000 characters in model"),
@@ -105,7 +105,7 @@ def test_limits_on_all_of_a_requests_tokens(plain, monkeypatch, tokenized):
     status, answer = plain.json(COMPLETIONS, {"prompt": ["1" * 30_000] * 50})
     assert status == 400 and "90,000 tokens in its prompts" in answer["error"]["message"]
     assert len(tokenized) == 3
-    monkeypatch.setattr(limits, "MAX_OUTPUT_TOKENS", 6)
+    monkeypatch.setattr(limits, "max_tokens", lambda *_: 6)
     _, answer = plain.json(COMPLETIONS, ENDLESS | dict(max_tokens=-1, n=2))
     assert answer["usage"]["completion_tokens"] == 6
     assert [it["finish_reason"] for it in answer["choices"]] == ["length"] * 2

@@ -64,7 +64,7 @@ def test_clients_leave_a_prompt_and_the_queue_and_the_work_stays_cached(plain, g
 
 
 def test_a_client_that_stops_reading_holds_nobody_up_and_is_dropped(plain):
-    flood = ENDLESS | dict(stream=True, logprobs=20, model="m" * 1000, max_tokens=40_000)
+    flood = ENDLESS | dict(stream=True, logprobs=20, model="m" * 1000)
     with serving(plain.llm, stall_seconds=0.5) as live, closing(live.send(COMPLETIONS, flood)):
         until(lambda: plain.llm.stats.running)
         assert live.json(COMPLETIONS, SHORT)[0] == 200

@@ -84,6 +84,8 @@ class FairShare:
                 whole = self.wanted(queues, step)
                 least = self.short_step if caller.steps < FIRST_STEPS else long_step
                 level = min(level, max(whole.decode + whole.prefill, least))
+            elif (first := queues.waiting[0]).leader:  # it starts once a shared prefix is cached
+                level = min(level, max(first.prompt_length, self.short_step))
         wanted = {caller: self.wanted(queues, level) for caller, queues in callers.items()}
         prefill = min(sum(it.prefill for it in wanted.values()), prefill_limit)
         decodes = {caller: it.decode for caller, it in wanted.items()}

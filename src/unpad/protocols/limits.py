@@ -52,17 +52,20 @@ def check_options(options: Mapping[str, object], sequences: int) -> None:
         require(len(biases) * sequences, MAX_BIASES, what, "logit_bias")
 
 
-def max_scored_tokens(top_logprobs: int) -> int:
-    return min(MAX_SCORED_TOKENS, MAX_LOGPROBS // (top_logprobs + 1))
+def max_tokens(top_logprobs: int | None, context: int) -> int:
+    """Of all of a response's sequences together. A lone one may always fill the context."""
+    if top_logprobs is None:
+        return max(MAX_OUTPUT_TOKENS, context)
+    return max(min(MAX_SCORED_TOKENS, MAX_LOGPROBS // (top_logprobs + 1)), context)
 
 
 def output_limit(asked: int | None, context: int, sequences: int, top_logprobs: int | None) -> int:
     """The most tokens for each sequence. Refuses a `max_tokens` that the context lets pass it."""
-    total = MAX_OUTPUT_TOKENS if top_logprobs is None else max_scored_tokens(top_logprobs)
+    total = max_tokens(top_logprobs, context)
     if asked is not None and min(asked, context) * sequences > total:
         scored = "" if top_logprobs is None else f" with logprobs and {top_logprobs} alternatives"
         raise RequestError(
-            f"the request has {sequences:,} sequence(s) of up to {asked:,} new tokens{scored}; the "
+            f"the request has {sequences:,} sequences of up to {asked:,} new tokens{scored}; the "
             f"limit is {total:,} in all, so lower max_tokens to {total // sequences:,}",
             "max_tokens",
         )

@@ -152,7 +152,7 @@ class Completions(_Generation):
         if (top := self._options.logprobs) is not None:
             tokens = self._n * sum(len(it.prompt.ids) for it in self._requests)
             what = f"tokens to echo (its prompts' times n) with logprobs and {top} alternatives"
-            limits.require(tokens, limits.max_scored_tokens(top), what, "echo")
+            limits.require(tokens, limits.max_tokens(top, self.client.plan.context), what, "echo")
             logprobs = tokens * (top + 3)
         texts, characters = [], 0
         for prompt, request in zip(prompts, self._requests, strict=True):
