@@ -19,7 +19,8 @@ from pathlib import Path
 from unpad import LLM
 from unpad.cli.app import run
 from unpad.datafiles import open_data
-from unpad.text.replies import ReplyFormat, ReplyParser, Tools
+from unpad.text.replies import ReplyFormat, ReplyParser
+from unpad.text.tool_choice import Tools
 
 TOKENIZER = Path(__file__).parents[1] / "tests/released/model"
 CONFIG = {"model_type": "mamba", "vocab_size": 257, "hidden_size": 16, "num_hidden_layers": 1}
@@ -59,7 +60,7 @@ def chat(llm, messages):
 
 def tool_call(llm, lines):
     call = json.dumps({"name": "write", "arguments": {"text": "\n".join(words(lines))}})
-    ReplyParser(ReplyFormat(None, Tools({}, "json", "<a>"))).push(f"<a>{call}", last=True)
+    ReplyParser(ReplyFormat(None, Tools({}))).push(f"<tool_call>{call}", last=True)
 
 
 def writing(**options):

@@ -195,8 +195,9 @@ class LLM:
                 user message, or an iterable of those.
             tools: Python functions, described by their type hints and docstrings, or tools in
                 OpenAI's shape. The calls are returned in `Result.tool_calls`, and not run.
-            tool_choice: "auto", "none", "required", or one function in OpenAI's shape.
+            tool_choice: "auto", "none", "required", or OpenAI's dict for one function or several.
             parallel_tool_calls: Whether a reply may have several calls (True).
+            continue_final_message: Whether to go on from the last message's text (False).
             thinking: Turns a reasoning model's thinking on or off (the template's default).
             chat_template_kwargs: Further variables for the template.
             **options: Those of `generate`.

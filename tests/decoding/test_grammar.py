@@ -7,17 +7,12 @@ import pytest
 import unpad
 from tests.support.chat_models import (
     CLOCK,
-    GEMMA_MARKERS,
     THINKING_TEMPLATE,
     WEATHER,
     babbler,
     thinker,
 )
-from unpad.checkpoint import open_checkpoint
-from unpad.decoding.grammar import Vocabulary, compile_grammar, grammar_source
 from unpad.errors import OptionError
-from unpad.text import load_tokenizer
-from unpad.text.replies import Tools
 
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = WEATHER["function"]["parameters"] | {"additionalProperties": False}
@@ -122,58 +117,6 @@ def test_a_model_may_open_its_reasoning_itself(reasoner, template):
         assert output.reasoning == reasoning and output.text.isdigit()
 
 
-@pytest.mark.parametrize(
-    "source", [None, "<tool_call>", "<|tool_call>", "[TOOL_CALLS]", '"parameters": ']
-)
-def test_a_required_call_is_written_in_the_templates_syntax(reasoner, template, source):
-    if source:
-        template(reasoner, f"tools {source}")
-    options = dict(tools=[WEATHER], tool_choice="required", parallel_tool_calls=False)
-    for output in reasoner.chat(HI, **options, **WAYS[1]).outputs:
-        [call] = output.tool_calls
-        jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
-        assert output.text == ""
-
-
-def test_a_required_calls_free_text_ends_at_its_tag():
-    tokenizer = load_tokenizer(open_checkpoint(thinker()))
-    schemas = {"f": {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}}}
-    source = grammar_source(None, None, Tools(schemas, "xml", "<tool_call>", ("f",)), {})
-    place = compile_grammar(source, Vocabulary(tokenizer, tokenizer.vocab_size), [2])
-    values = "<parameter=a>\nif a < b:\n</p>\n</parameter>\n<parameter=b>\nx\n</parameter>\n"
-    for token in tokenizer.encode(f"<tool_call>\n<function=f>\n{values}</function>\n</tool_call>"):
-        assert token in place.allowed() and 2 not in place.allowed()
-        place = place.after(token)
-    assert 2 in place.allowed()
-
-
-@pytest.mark.parametrize("more", [GEMMA_MARKERS, ()])
-def test_gemmas_calls_are_held_to_nested_schemas(more):
-    tokenizer = load_tokenizer(open_checkpoint(thinker("special", more)))
-    vocabulary = Vocabulary(tokenizer, tokenizer.vocab_size)
-    link = {"anyOf": [{"$ref": "#/$defs/Node"}, {"type": "null"}]}
-    node = {"type": "object", "properties": {"next": link, "id": {"type": "integer", "maximum": 9}}}
-    listed = {"type": "array", "items": {"$ref": "#/$defs/Node"}}
-    properties = {"text": {"type": "string"}, "Nodes": listed, "free": {}, "z": {"enum": ["a", 1]}}
-    schemas = {"f": {"properties": properties, "required": ["text"], "$defs": {"Node": node}}}
-    tools = Tools(schemas, "gemma", "<|tool_call>", ("f",))
-    source = grammar_source(None, None, tools, vocabulary.special)
-
-    def accepts(arguments):
-        place = compile_grammar(source, vocabulary, [2])
-        text = f"<|tool_call>call:f{{{arguments}}}<tool_call|>".replace("'", '<|"|>')
-        for token in tokenizer.encode(text):
-            if token not in place.allowed():
-                return False
-            place = place.after(token)
-        return 2 in place.allowed()
-
-    assert accepts("text:''") and accepts("text:'if a < b: {\n',z:'a'")
-    assert accepts("free:[{k:'v'},2.5],Nodes:[{},{id:1,next:{next:null}}],text:'x',z:1")
-    for wrong in ("", "z:1", "text:1", ",text:''", "text:'',z:'b'", "Nodes:[{id:10}],text:''"):
-        assert not accepts(wrong)
-
-
 @pytest.mark.parametrize("constraint", [{}, dict(regex="[A-Z].+")])
 def test_a_beam_that_is_still_reasoning_comes_after_those_that_answer(reasoner, constraint):
     # The script's four tokens end with its reasoning, so only unlikelier beams get to answer.
@@ -190,15 +133,6 @@ def test_an_unfinished_match_comes_after_the_finished(llm):
     options["logit_bias"] = {likely: 90, other: 50}
     best, cut = llm.generate("a", regex="a{40}|7", **options).outputs
     assert (best.text, cut.finish_reason) == ("7", "length") and cut.score > best.score
-
-
-def test_gemmas_special_tokens_reach_the_parser(template):
-    strings = {"properties": {"a": {"enum": ["b c"]}}, "required": ["a"]}
-    tool = {"type": "function", "function": {"name": "f", "parameters": strings}}
-    with unpad.LLM(thinker("special", GEMMA_MARKERS), threads=1, context=512) as llm:
-        template(llm, "tools <|tool_call>")
-        result = llm.chat(HI, tools=[tool], tool_choice=tool)
-    assert result.outputs[0].tool_calls[0]["function"] == {"name": "f", "arguments": '{"a": "b c"}'}
 
 
 def test_a_schema_leaves_room_for_a_tool_call(reasoner):

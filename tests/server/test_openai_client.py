@@ -229,7 +229,7 @@ AGENT_HISTORY = [
     ("server", "expected"),
     [
         ("thinking", "<think>\nHm.\n</think>\n\n<tool_call>\n<function=f>\n<parameter=x>\nż\n"),
-        ("plain", '<tool_call>\n{"name": "f", "arguments": {"x": "ż"}}\n</tool_call>'),
+        ("plain", '<tool_call>[{"name": "f", "arguments": {"x": "ż"}}, '),
     ],
 )
 def test_an_agents_history_reaches_the_template(request, server, expected):

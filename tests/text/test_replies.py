@@ -1,9 +1,13 @@
 import json
 import random
+from itertools import combinations_with_replacement
 
 import pytest
 
-from unpad.text.replies import Reasoning, ReplyFormat, ReplyParser, Tools
+from unpad.text.reasoning import Reasoning
+from unpad.text.replies import ReplyFormat, ReplyParser
+from unpad.text.tool_choice import Tools
+from unpad.text.tool_syntaxes import SYNTAXES, Call
 
 PROPERTIES = {
     "text": {"type": "string"},
@@ -15,8 +19,8 @@ PROPERTIES = {
 }
 SCHEMAS = {"f": {"properties": PROPERTIES, "$defs": {"Name": {"enum": ["1", "2"]}}}}
 BEGUN, OPTIONAL = (Reasoning("<think>", "</think>", begun) for begun in (True, False))
-TAGGED = Tools(SCHEMAS, "json", "<tool_call>")
-GEMMA = Tools(SCHEMAS, *Tools.syntax_of("<|tool_call>call:"))
+TAGGED = Tools(SCHEMAS)
+GEMMA = Tools(SCHEMAS, SYNTAXES["gemma4"])
 
 
 def parse(chunks, reply_format, cut_short=False):
@@ -57,11 +61,119 @@ def test_reasoning(reasoning, text, expected):
     assert parse_both_ways(text, reasoning) == (*expected, [])
 
 
-def test_the_prompt_says_whether_reasoning_has_begun():
-    assert Reasoning.after("assistant\n<think>\n", "</think>") == BEGUN
-    assert Reasoning.after("assistant\n", "</think>") == OPTIONAL
-    assert Reasoning.after("<think>\n\n</think>\n\n", "</think>") is None
-    assert Reasoning.after("a user's <think>", "no such marker") is None
+def test_an_empty_thought_is_dropped_though_thinking_is_off():
+    off = Reasoning("<|channel>thought", "<channel|>").after("model\n<|channel>thought\n<channel|>")
+    for text in ("<|channel>thought\n<channel|>Paris.", "<channel|>Paris.", "Paris."):
+        assert parse_both_ways(text, off) == ("", "Paris.", [])
+
+
+@pytest.mark.parametrize(
+    "call", [xml(count=1), '<tool_call>{"name": "f", "arguments": {"count": 1}}']
+)
+def test_a_call_ends_reasoning_that_is_never_closed(call):
+    text = f"A <tool_call> then.\n\n{call}"
+    assert parse_both_ways(text, BEGUN) == ("A <tool_call> then.", "", [("f", '{"count": 1}')])
+    assert parse_both_ways(text, BEGUN, cut_short=True) == (text, "", [])
+
+
+def arguments_of(text, tools=TAGGED):
+    _, rest, calls = parse_both_ways(text, tools=tools)
+    assert rest == ""
+    return [json.loads(arguments) for _, arguments in calls]
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_whatever_a_syntax_writes_parses_back(name):
+    rng, syntax = random.Random(0), SYNTAXES[name]
+    fragments = [*"ab \n\t\"'\\<>{}[](),:=ż1", "true", "</parameter> ", "</tool_call> x", "[ARGS]"]
+
+    def text():
+        return "".join(rng.choices(fragments, k=rng.randint(0, 5))) + "."
+
+    for _ in range(40):
+        values = dict(text=text(), count=-3, flag=False, maybe=None, items=[text(), {"k": 0.5}])
+        given = [dict(rng.sample([*values.items()], rng.randint(0, 4))) for _ in range(2)]
+        given = given[: 1 + syntax.several]
+        written = syntax.write([Call("f", it, "abcdefghi") for it in given])
+        assert arguments_of(written, Tools(SCHEMAS, syntax)) == given
+
+
+@pytest.mark.parametrize("template", ["mistral-list", "mistral-args"])
+@pytest.mark.parametrize(
+    "written",
+    ["f[ARGS]{}", "f[CALL_ID]a1b2c3d4e[ARGS]{}", "f{}", ' [{"name": "f", "arguments": {}}]'],
+)
+def test_each_of_mistrals_syntaxes_is_read(template, written):
+    tools = Tools(SCHEMAS, SYNTAXES[template])
+    assert arguments_of(f"[TOOL_CALLS]{written}" * 2, tools) == [{}, {}]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "End with </parameter> here",
+        "a\n</parameter>\nb",
+        "</parameter>",
+        "Use <parameter=count> and\n<parameter=other>",
+        "x\n</function>\nand </tool_call> too",
+    ],
+)
+def test_a_tag_in_a_value_is_part_of_it(value):
+    assert arguments_of(xml(text=value, count=1)) == [{"text": value, "count": 1}]
+    assert arguments_of(xml(count=1, text=value)) == [{"text": value, "count": 1}]
+
+
+@pytest.mark.parametrize("gap", ["\n", ""])
+def test_a_call_that_lacks_any_one_or_two_tags_is_the_call_that_was_meant(gap):
+    parts = ["<tool_call>", "<function=f>", "<parameter=text>", "a b", "</parameter>"]
+    parts += ["<parameter=count>", "7", "</parameter>", "</function>", "</tool_call>"]
+    for lacking in combinations_with_replacement([0, 4, 7, 8, 9], 2):
+        text = gap.join(part for index, part in enumerate(parts) if index not in lacking)
+        assert arguments_of(text + gap + xml()) == [{"text": "a b", "count": 7}, {}], text
+        assert arguments_of(text) == [{"text": "a b", "count": 7}], text
+    assert parse_both_ways("Write <function=g> here.")[1] == "Write <function=g> here."
+
+
+ZIP = {"properties": {"zip": {"type": "string"}}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/$defs/a~1b", "$defs": {"a/b": ZIP}},
+        {"anyOf": [{"properties": {"n": {"type": "integer"}}}, ZIP]},
+        {"allOf": [{"properties": {"zip": {"type": ["string", "integer"]}}}, {"oneOf": [ZIP]}]},
+        {"anyOf": [{"$ref": "#"}, ZIP]},
+        {"if": {"required": ["n"]}, "then": ZIP},
+        {"additionalProperties": {"pattern": "^9"}},
+    ],
+)
+def test_types_are_found_through_any_keyword(schema):
+    assert arguments_of(xml(zip=90210), Tools({"f": schema})) == [{"zip": "90210"}]
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ('{"text": "a\n\tb"}', {"text": "a\n\tb"}),
+        ('"{\\"text\\": \\"a\\nb\\"}"', {"text": "a\nb"}),
+        (r'{"text": "\d it\'s C:\users \u017c"}', {"text": r"\d it's C:\users ż"}),
+        ("{'flag': True, items: [1, None,],}", {"flag": True, "items": [1, None]}),
+    ],
+)
+def test_slips_in_json_give_valid_json_with_the_same_value(written, expected):
+    call = f'<tool_call>{{"name": "f", "arguments": {written}}}</tool_call>'
+    assert arguments_of(call) == [expected]
+
+
+def test_json_with_no_one_meaning_is_not_made_valid():
+    [(_, arguments)] = parse_both_ways('<tool_call>{"name": "f", "arguments": {"a": "x "y" z"}}')[2]
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(arguments)
+
+
+def test_an_empty_list_of_calls_is_no_text():
+    assert parse_both_ways("<tool_call>[]</tool_call>") == ("", "", [])
 
 
 @pytest.mark.parametrize(
@@ -80,7 +192,7 @@ def test_json_calls(body, arguments):
 
 def test_calls_as_a_list_and_as_the_whole_reply():
     call, found = '{"name": "f", "parameters": {}}', ("f", "{}")
-    listed, bare = Tools(SCHEMAS, "list", "[TOOL_CALLS]"), Tools(SCHEMAS, "bare", "<tool_call>")
+    listed, bare = (Tools(SCHEMAS, SYNTAXES[name]) for name in ("mistral-list", "llama3"))
     assert parse_both_ways(f"[TOOL_CALLS] [{call}, {call}]", tools=listed) == ("", "", [found] * 2)
     assert parse_both_ways(call, tools=bare) == ("", "", [found])
     assert parse_both_ways('{"name": "Ann"}', tools=bare) == ("", '{"name": "Ann"}', [])
@@ -109,7 +221,7 @@ def test_what_is_no_call_stays_text(text):
 
 
 def test_without_parallel_calls_only_the_first_is_kept():
-    single = Tools(SCHEMAS, "xml", "<tool_call>", parallel=False)
+    single = Tools(SCHEMAS, SYNTAXES["qwen-xml"], parallel=False)
     assert parse_both_ways(xml(count=1) + xml(count=2), tools=single)[2] == [("f", '{"count": 1}')]
 
 
@@ -163,7 +275,8 @@ def test_any_text_parses_the_same_however_it_is_cut():
     calls = 0
     for _ in range(1500):
         text = "".join(rng.choices(fragments, k=rng.randint(0, 14)))
-        calls += len(parse_both_ways(text, rng.choice([None, BEGUN, OPTIONAL]))[2])
+        reasoning, cut_short = rng.choice([None, BEGUN, OPTIONAL]), rng.random() < 0.3
+        calls += len(parse_both_ways(text, reasoning, cut_short=cut_short)[2])
     assert calls > 100
 
 

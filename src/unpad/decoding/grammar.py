@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -13,11 +13,9 @@ import numpy as np
 
 from unpad.decoding.json_grammar import DOCUMENT, JsonRules
 from unpad.decoding.patterns import Patterns, longest_fixed_text, whole_match
-from unpad.decoding.tool_grammar import call_rules
 from unpad.errors import OptionError, UnpadError
 from unpad.ragged import Indices, indices
 from unpad.text import Tokenizer
-from unpad.text.replies import Tools
 
 # llguidance precomputes a mask for each slice of the vocabulary, holding the GIL and so pausing
 # every stream. One slice, for the inside of JSON strings, takes half the time of its default four.
@@ -139,24 +137,6 @@ def lark_source(rules: str, values: JsonRules, *, forcing: bool = False) -> str:
         listed = ", ".join(unenforced[:_MAX_LISTED]) + ", ..." * (len(unenforced) > _MAX_LISTED)
         logger.warning(f"The output may break what cannot be enforced in the schema: {listed}.")
     return f"%llguidance {json.dumps({'no_forcing': not forcing})}\n{rules}\n{values.lark}"
-
-
-def grammar_source(
-    json_schema: str | None,
-    regex: str | None,
-    tools: Tools | None,
-    special: Mapping[str, int],
-    beams: bool = True,
-) -> str:
-    """The answer's grammar. With tools, a call may replace the answer, and must if required."""
-    values = JsonRules()
-    starts = [] if tools and tools.required else [answer_rule(json_schema, regex, values)]
-    rules = ""
-    if tools:
-        starts.append("calls")
-        rules = call_rules(tools, special, values)
-    forcing = forces_tokens(regex, beams=beams)
-    return lark_source(f"start: {' | '.join(starts)}\n{rules}", values, forcing=forcing)
 
 
 def _brief(error: str) -> str:

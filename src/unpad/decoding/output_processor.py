@@ -13,6 +13,7 @@ from unpad.decoding.penalties import FixedBiases, Penalties, TokenCounts
 from unpad.decoding.policy import Constraint
 from unpad.decoding.results import FinishReason, Output
 from unpad.text import Detokenizer, Tokenizer
+from unpad.text.replies import ReplyFormat
 
 _MASK = 2**64 - 1
 _MIN_TEMPERATURE = 1e-6  # a lower one acts as greedy, and would overflow
@@ -57,15 +58,16 @@ class OutputProcessor:
         max_new_tokens: int,
         tokenizer: Tokenizer | None,
         constraint: Constraint | None,
-        markers: Sequence[str] = (),
+        reply: ReplyFormat | None = None,
     ) -> None:
         self.options = options
         self.max_new_tokens = max_new_tokens
         self._prompt = prompt
         self._tokenizer = tokenizer
         self._constraint = constraint
-        self._markers = markers
         self._end_ids = frozenset(options.end_ids)
+        self._markers = reply.markers if reply else ()
+        self._reasoning = reply.reasoning if reply else None
         self._seed = int.from_bytes(os.urandom(8)) if options.seed is None else _mix(options.seed)
         self._biases = FixedBiases(options)
         self.penalties = Penalties(prompt, options) if Penalties.needed_by(options) else None
@@ -156,7 +158,9 @@ class OutputProcessor:
     def _new_detokenizer(self) -> Detokenizer | None:
         if self._tokenizer is None:
             return None
-        return Detokenizer(self._tokenizer, self._prompt, self.options.stop, self._markers)
+        return Detokenizer(
+            self._tokenizer, self._prompt, self.options.stop, self._markers, self._reasoning
+        )
 
 
 def _mix(value: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from unpad.decoding.policy import Constraint
 from unpad.ragged import Indices, indices
 from unpad.text import Tokenizer
-from unpad.text.replies import GAP, Reasoning
+from unpad.text.reasoning import GAP, Reasoning
 
 _GAPS = tuple(b"\n" * count for count in range(GAP + 1))
 

@@ -1,5 +1,6 @@
 """Compiles and caches a model's grammars and choice tries."""
 
+import json
 import threading
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -10,7 +11,8 @@ from unpad.decoding.policy import Constraint
 from unpad.decoding.reasoning import AfterReasoning, ReasoningTokens
 from unpad.errors import OptionError
 from unpad.frontend.prompts import InputProcessor
-from unpad.text.replies import ReplyFormat, Tools
+from unpad.text.replies import ReplyFormat
+from unpad.text.tool_choice import Tools
 
 if TYPE_CHECKING:  # llguidance is imported only when a request needs a grammar
     from unpad.decoding.grammar import Vocabulary
@@ -28,21 +30,23 @@ class Constraints:
         self._reasoning_tokens = lru_cache(_CACHED)(ReasoningTokens)
 
     def grammar(self, options: GenerationOptions, tools: Tools | None = None) -> Constraint:
-        from unpad.decoding.grammar import grammar_source
-
-        special = self._grammar_vocabulary().special
-        source = grammar_source(options.json_schema, options.regex, tools, special)
-        return self._compiled(source, options.end_ids)
+        # Equal dicts can be different schemas, as 1 == True, so their text is part of the key.
+        text = json.dumps(tools and tools.schemas)
+        beams = options.num_beams > 1
+        return self._compiled(
+            options.json_schema, options.regex, options.end_ids, beams, tools, text
+        )
 
     def for_reply(
         self, reply: ReplyFormat, options: GenerationOptions, answer: Constraint | None
     ) -> Constraint | None:
         """The constraint on a chat's whole reply, given the constraint on its answer."""
-        if reply.tools and (reply.tools.required or (answer and options.choices is None)):
-            if options.ignore_eos:
+        if tools := reply.tools:
+            if tools.required and options.ignore_eos:
                 raise OptionError("a required tool call cannot go with ignore_eos")
-            answer = self.grammar(options, reply.tools)
-        if answer is None or reply.reasoning is None:
+            if tools.required or ((answer or tools.enforced) and options.choices is None):
+                answer = self.grammar(options, tools)
+        if answer is None or reply.reasoning is None or reply.reasoning.off:
             return answer
         tokenizer, vocab_size = self._inputs.need_tokenizer("chat"), self._inputs.vocab_size
         tokens = self._reasoning_tokens(reply.reasoning, tokenizer, vocab_size, options.end_ids)
@@ -61,7 +65,24 @@ class Constraints:
                 self._vocabulary = Vocabulary(tokenizer, self._inputs.vocab_size)
             return self._vocabulary
 
-    def _compile(self, source: str, end_ids: tuple[int, ...]) -> Constraint:
-        from unpad.decoding.grammar import compile_grammar
+    def _compile(
+        self,
+        json_schema: str | None,
+        regex: str | None,
+        end_ids: tuple[int, ...],
+        beams: bool,
+        tools: Tools | None,
+        _: str,
+    ) -> Constraint:
+        from unpad.decoding.grammar import answer_rule, compile_grammar, forces_tokens, lark_source
+        from unpad.decoding.json_grammar import JsonRules
+        from unpad.decoding.tool_grammar import reply_rules
 
-        return compile_grammar(source, self._grammar_vocabulary(), end_ids)
+        vocabulary, values, answer = self._grammar_vocabulary(), JsonRules(), None
+        if (json_schema is not None or regex is not None) and not (tools and tools.required):
+            answer = answer_rule(json_schema, regex, values)
+        rules = f"start: {answer}"
+        if tools:
+            rules = reply_rules(tools, answer, vocabulary.special, end_ids, values)
+        source = lark_source(rules, values, forcing=forces_tokens(regex, beams=beams))
+        return compile_grammar(source, vocabulary, end_ids)

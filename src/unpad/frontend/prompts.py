@@ -2,23 +2,23 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, TypedDict
 
 from unpad.errors import ContextLengthError, OptionError, PromptError, TemplateError
+from unpad.frontend.encoding import encode_prompt
 from unpad.frontend.tool_functions import describe_function
+from unpad.options import show
 from unpad.state import PrefixKey
 from unpad.text import Tokenizer
-from unpad.text.messages import checked_messages
-from unpad.text.replies import Reasoning, ReplyFormat
-from unpad.text.tool_prompts import read_tools, with_tools
+from unpad.text.conversation import AdaptedChat, adapt_chat
+from unpad.text.messages import to_json_data
+from unpad.text.replies import ReplyFormat
+from unpad.text.tool_choice import read_tools
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
-
-# No token is this long, so a longer text per token of context is refused without tokenizing it.
-_MAX_CHARACTERS_PER_TOKEN = 256
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class ChatKwargs(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    continue_final_message: bool | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class ChatSettings:
     chat_template_kwargs: Mapping[str, Any] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
 
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> "ChatSettings":
@@ -59,20 +61,21 @@ class ChatSettings:
         """A Chat if the prompt is a conversation, or else the prompt itself."""
         if is_conversation(prompt):
             return Chat(prompt, self)
-        if self != ChatSettings():
-            raise OptionError("tools, thinking and chat_template_kwargs need a conversation")
+        if any(value is not None for value in vars(self).values()):
+            raise OptionError("tools, thinking and the other options of chat need a conversation")
         return prompt
 
-    def template_arguments(self) -> dict[str, Any]:
+    def template_variables(self) -> dict[str, Any]:
         given = {} if self.chat_template_kwargs is None else self.chat_template_kwargs
         if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
             raise OptionError("chat_template_kwargs must map names to values")
         if taken := given.keys() & {"messages", "tools", "self"}:
             raise OptionError(f"chat_template_kwargs cannot set {min(taken)}")
-        if not isinstance(self.thinking, bool | None):
-            raise OptionError(f"thinking must be True or False, not {self.thinking!r}")
+        for name in ("thinking", "continue_final_message"):
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise OptionError(f"{name} must be True or False, not {show(value)}")
         thinking = {} if self.thinking is None else {"enable_thinking": self.thinking}
-        return {**given, **thinking, "tools": None if self.tool_choice == "none" else self.tools}
+        return {**to_json_data(given, "chat_template_kwargs"), **thinking}
 
 
 @dataclass(frozen=True)
@@ -129,42 +132,42 @@ class InputProcessor:
             )
         return TokenizedPrompt(self._checked(prompt))
 
-    def render(self, chat: Chat) -> tuple[str, Any, ReplyFormat | None]:
-        """The prompt, the messages as the template saw them, and how to parse the reply."""
-        messages, settings = chat.messages, chat.settings
-        tokenizer, arguments = self.need_tokenizer("chat"), settings.template_arguments()
-        template = tokenizer.template_for(tools=arguments["tools"] is not None)
-        tools = read_tools(
-            settings.tools, settings.tool_choice, settings.parallel_tool_calls, template
+    def render(self, chat: Chat) -> tuple[str, AdaptedChat, ReplyFormat | None]:
+        """The prompt, the conversation as the template saw it, and how to parse the reply."""
+        settings, variables = chat.settings, chat.settings.template_variables()
+        opens_turn = bool(variables.pop("add_generation_prompt", True))
+        continues = variables.pop("continue_final_message", False)
+        shown, tools = read_tools(
+            settings.tools, settings.tool_choice, settings.parallel_tool_calls
         )
-        messages = with_tools(messages, arguments["tools"], template)
-        text = tokenizer.render_chat(messages, **arguments)
-        reasoning = Reasoning.after(text, template)
-        return text, messages, ReplyFormat(reasoning, tools) if reasoning or tools else None
+        adapted = adapt_chat(self.need_tokenizer("chat"), chat.messages, shown, variables)
+        reasoning = adapted.traits.reasoning
+        if continues or settings.continue_final_message:
+            text = adapted.render_continued()
+            reasoning = reasoning and reasoning.within(adapted.messages[-1]["content"])
+        else:
+            text = adapted.render(add_generation_prompt=opens_turn)
+            reasoning = reasoning and reasoning.after(text)
+        tools = tools and replace(tools, syntax=adapted.syntax())
+        return text, adapted, ReplyFormat(reasoning, tools) if reasoning or tools else None
 
     def _tokenize_chat(self, chat: Chat) -> TokenizedPrompt:
-        tokenizer, arguments = self.need_tokenizer("chat"), chat.settings.template_arguments()
-        text, messages, reply = self.render(chat)
+        text, adapted, reply = self.render(chat)
         ids = self._checked(self._encode(text))
         if not self.finds_turn_ends:
             return TokenizedPrompt(ids, reply=reply)
         # Templates that drop reasoning rewrite a whole tool loop once the user speaks again.
-        messages = checked_messages(messages)
+        messages, ends = adapted.messages, []
         users = [count for count, message in enumerate(messages, 1) if message["role"] == "user"]
-        arguments["add_generation_prompt"], ends = False, []
         for count in {*users[-1:], len(messages)}:
             with suppress(TemplateError, PromptError):  # a template may reject part of a chat
-                history = tokenizer.encode_chat(messages[:count], **arguments)
+                turns = adapted.render(messages[:count], add_generation_prompt=False)
+                history = self.need_tokenizer("chat").encode(turns, add_special_tokens=False)
                 ends.append(PrefixKey.of(ids).common_length(PrefixKey.of(history)))
         return TokenizedPrompt(ids, tuple(ends), reply)
 
     def _encode(self, text: str, special_tokens: bool = False) -> list[int]:
-        if len(text) > self.context * _MAX_CHARACTERS_PER_TOKEN:
-            raise ContextLengthError(
-                f"the prompt has {len(text):,} characters, far more than the context of "
-                f"{self.context} tokens can hold"
-            )
-        return self.need_tokenizer("text").encode(text, special_tokens)
+        return encode_prompt(self.need_tokenizer("text"), text, self.context, special_tokens)
 
     def _checked(self, ids: list[Any]) -> list[int]:
         if not ids and self.bos_token_id is None:

@@ -58,10 +58,7 @@ class Generate:
         length = self.constraint_length if constraint is self.constraint else None
         limit = client.capacity.token_limit(len(ids), options.width, options.max_new_tokens, length)
         limit = min(limit, self.output_limit or limit)
-        markers = reply.markers if reply else ()
-        processor = OutputProcessor(
-            ids, options, limit, client.inputs.tokenizer, constraint, markers
-        )
+        processor = OutputProcessor(ids, options, limit, client.inputs.tokenizer, constraint, reply)
 
         pieces: deque[Piece] | None = None
         policy: BeamSearch | Sampling

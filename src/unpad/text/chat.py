@@ -1,8 +1,10 @@
 """Chat templates, run in a sandbox with the dialect of Jinja that transformers defines."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from datetime import datetime
+from functools import partial
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,6 +16,13 @@ from jinja2 import nodes
 
 from unpad.errors import TemplateError
 from unpad.text.messages import checked_messages, checked_tools, to_json_data
+from unpad.text.template_traits import TemplateTraits
+
+_CACHED_TRAITS = 32
+_MAX_CACHED_CHARACTERS = 1 << 16  # of a template's variables, which may hold whole documents
+
+# What templates take for the present. Training fixes it, so that a run resumes on another day.
+template_time: ContextVar[datetime | None] = ContextVar("template_time", default=None)
 
 
 class ChatTemplates:
@@ -21,6 +30,22 @@ class ChatTemplates:
         self._description = f"the chat template of {source}"
         self._templates = templates
         self._compiled: dict[str, jinja2.Template] = {}
+        self._traits: dict[tuple[str, str], TemplateTraits] = {}
+
+    def traits(
+        self, tools: bool, variables: Mapping[str, Any], token_id: Callable[[str], int | None]
+    ) -> TemplateTraits:
+        """The template with these variables, and what has been found out about it."""
+        name = "tool_use" if tools and "tool_use" in self._templates else "default"
+        template, source = self._template(name), self._templates[name]
+        context = {"documents": None} | {k: to_json_data(v, k) for k, v in variables.items()}
+        if (traits := self._traits.get(key := (source, repr(context)))) is None:
+            traits = TemplateTraits(partial(self._run, template), source, context, token_id, _now)
+            if len(self._traits) >= _CACHED_TRAITS:
+                self._traits.clear()
+            if len(key[1]) < _MAX_CACHED_CHARACTERS:
+                self._traits[key] = traits
+        return traits
 
     def render(self, messages: object, tools: object, variables: Mapping[str, Any]) -> str:
         conversation = checked_messages(messages)
@@ -87,6 +112,10 @@ class _Namespace(jinja2.utils.Namespace):
         super().__setitem__(name, value)
 
 
+def _now() -> datetime:
+    return template_time.get() or datetime.now()
+
+
 def _reject(message: object) -> NoReturn:
     raise _RejectionError(message)
 
@@ -111,7 +140,7 @@ def _environment() -> jinja2.Environment:
     environment.filters["tojson"] = _to_json
     environment.globals.update(
         raise_exception=_reject,
-        strftime_now=lambda pattern: datetime.now().strftime(pattern),
+        strftime_now=lambda pattern: _now().strftime(pattern),
         # Functions, not classes: `dict.update(message, ...)` would get past the sandbox.
         dict=lambda *args, **kwargs: dict(*args, **kwargs),
         namespace=lambda *args, **kwargs: _Namespace(*args, **kwargs),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from unpad.errors import OptionError
+from unpad.text.reasoning import Reasoning, ReasoningProgress
 from unpad.text.scanning import partial_match
 from unpad.text.tokenizer import Tokenizer
 
@@ -15,7 +16,8 @@ _History: TypeAlias = "tuple[str, _History] | None"
 class Detokenizer:
     """Gives the text that the generated ids add to the prompt's, without special tokens.
 
-    Special tokens that begin one of `markers` are kept, for the reasoning and tool call parser.
+    Special tokens that occur in `markers` are kept, for the reasoning and tool call parser. With
+    `reasoning`, stop strings apply only after it, unless they hold its closing marker.
     """
 
     def __init__(
@@ -24,12 +26,16 @@ class Detokenizer:
         prompt_ids: Sequence[int],
         stop: Sequence[str] = (),
         markers: Sequence[str] = (),
+        reasoning: Reasoning | None = None,
     ) -> None:
         self._markers = markers
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(text, str) and text for text in self._stops):
             raise OptionError(f"stop must hold non-empty strings, not {stop!r:.60}")
         self.stopped = False
+        self._thinking: ReasoningProgress | None = None
+        if reasoning and not any(reasoning.closing in text for text in self._stops):
+            self._thinking = ReasoningProgress.start(reasoning)
         self._token_bytes = tokenizer._token_bytes
         self._history: _History = None
         self._pending = ""  # what may be the start of a stop string
@@ -63,8 +69,10 @@ class Detokenizer:
             return ""
         token_bytes = self._token_bytes
         if (special := token_bytes.special.get(token_id)) is not None:
-            if any(marker.startswith(special) for marker in self._markers):
+            if any(special in marker for marker in self._markers):
                 return self._emit(self._decode(special.encode(), final=False), final=False)
+            if self._thinking and self._thinking.stage == "inside":
+                return ""
             if not any(special in stop for stop in self._stops):
                 return ""
             self._hidden += ((len(self._pending), special),)
@@ -94,6 +102,9 @@ class Detokenizer:
 
     def _emit(self, text: str, final: bool) -> str:
         if self._stops:
+            thought = ""
+            if self._thinking:
+                thought, text, self._thinking = self._thinking.split(text, final)
             pending = self._pending + text
             stop_at, safe_end = _find_stop(pending, self._stops)
             if self._hidden:
@@ -102,7 +113,7 @@ class Detokenizer:
                 self.stopped, safe_end = True, stop_at
             elif final:
                 self._hidden, safe_end = (), len(pending)
-            text, self._pending = pending[:safe_end], pending[safe_end:]
+            text, self._pending = thought + pending[:safe_end], pending[safe_end:]
         if text:
             self._history = (text, self._history)
         return text

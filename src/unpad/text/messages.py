@@ -5,13 +5,17 @@ from functools import partial
 from typing import Any
 
 from unpad.errors import PromptError
+from unpad.options import show
 
 _MAX_DEPTH = 100
+_MAX_INTEGER_BITS = 14_000  # Python refuses to write more than 4,300 digits
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def to_json_data(value: Any, label: str, depth: int = 0) -> Any:
     """A copy in JSON's types, since a template could call the methods of any other object."""
+    if isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS:
+        raise PromptError(f"{label} holds a number that is too long to write")
     if value is None or type(value) in (str, bool, int, float):
         return value
     if depth > _MAX_DEPTH:
@@ -32,7 +36,7 @@ def to_json_data(value: Any, label: str, depth: int = 0) -> Any:
 
 def checked_messages(messages: object) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
-        raise PromptError(f"a conversation is a non-empty list of messages, not {messages!r:.60}")
+        raise PromptError(f"a conversation is a non-empty list of messages, not {show(messages)}")
     return [_checked_message(message, f"message {index}") for index, message in enumerate(messages)]
 
 
@@ -41,14 +45,14 @@ def checked_tools(tools: object) -> list[dict[str, Any]] | None:
         return None
     copy = to_json_data(tools, "tools") if isinstance(tools, list | tuple) else None
     if copy is None or not all(isinstance(tool, dict) for tool in copy):
-        raise PromptError(f"tools must be a list of JSON schemas, not {tools!r:.60}")
+        raise PromptError(f"tools must be a list of JSON schemas, not {show(tools)}")
     return list(copy)
 
 
 def _checked_message(raw: object, label: str) -> dict[str, Any]:
     copy = to_json_data(raw, label)
     if not isinstance(copy, dict):
-        raise PromptError(f"{label} must be a dict with a role and content, not {raw!r:.60}")
+        raise PromptError(f"{label} must be a dict with a role and content, not {show(raw)}")
     # Drop nulls: templates test whether a key is present, and would print "None".
     message = {key: value for key, value in copy.items() if value is not None}
     if not isinstance(message.get("role"), str) or not message["role"]:
@@ -70,7 +74,7 @@ def _checked_content(content: Any, role: str, label: str) -> Any:
         return content  # templates write a tool's result as JSON themselves
     if not has_parts:
         raise PromptError(
-            f"the content of {label} must be a string or a list of text parts, not {content!r:.60}"
+            f"the content of {label} must be a string or a list of text parts, not {show(content)}"
         )
     for part in content:
         if part["type"] != "text":

@@ -1,76 +1,19 @@
 """Splits a reply into reasoning, text and tool calls, as it is generated."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
+from unpad.text.reasoning import GAP, Reasoning
 from unpad.text.scanning import Parse, Scanner, WhitespaceBuffer
-from unpad.text.tool_calls import GEMMA_QUOTE, read_gemma_call, read_json_call, read_xml_call
+from unpad.text.tool_calls import CallReader
+from unpad.text.tool_choice import Tools
 
 ToolCall = dict[str, Any]  # in OpenAI's shape
-# How calls are written. "xml", "json" and "gemma": in that notation, between two tags. "list": a
-# JSON list after a marker. "bare": JSON with no marker.
-Syntax = Literal["xml", "json", "gemma", "list", "bare"]
 
-GAP = 2  # at most this many newlines after the reasoning are dropped
-CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
-_GEMMA_OPENING, _GEMMA_CLOSING = "<|tool_call>", "<tool_call|>"
 # Bounds backtracking, which is quadratic if a model keeps repeating the start of a call.
 _MAX_REWOUND_CHARACTERS = 1 << 18
 _CHUNK = 4096  # characters fed at once, since the scanner copies its buffer as it consumes
-_REASONING_MARKERS = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<|channel>thought", "<channel|>"),
-)
-_LIST_OPENINGS = ("[TOOL_CALLS]", "<|tool_call|>")
-
-
-@dataclass(frozen=True)
-class Reasoning:
-    opening: str
-    closing: str
-    begun: bool  # the prompt has opened the reasoning; otherwise the model may open it
-
-    @classmethod
-    def after(cls, prompt: str, template: str) -> "Reasoning | None":
-        """The reasoning markers to expect after `prompt`; None if there is no reasoning."""
-        end = prompt[-256:].rstrip()
-        for opening, closing in _REASONING_MARKERS:
-            if end.endswith(closing):  # thinking is turned off
-                return None
-            if closing in template or opening in template:
-                return cls(opening, closing, end.endswith(opening))
-        return None
-
-
-@dataclass(frozen=True)
-class Tools:
-    schemas: Mapping[str, Any]  # each tool's parameters, by its name
-    syntax: Syntax
-    opening: str
-    required: tuple[str, ...] = ()  # one of these must be called
-    parallel: bool = True
-
-    @property
-    def closing(self) -> str:
-        return _GEMMA_CLOSING if self.syntax == "gemma" else CALL_CLOSING
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        return (self.opening, self.closing) + (GEMMA_QUOTE,) * (self.syntax == "gemma")
-
-    @staticmethod
-    def syntax_of(template: str) -> tuple[Syntax, str]:
-        if _GEMMA_OPENING in template:
-            return "gemma", _GEMMA_OPENING
-        if CALL_OPENING in template:
-            return "xml" if "<function=" in template else "json", CALL_OPENING
-        for opening in _LIST_OPENINGS:
-            if opening in template:
-                return "list", opening
-        return "bare" if '"parameters": ' in template else "json", CALL_OPENING
 
 
 @dataclass(frozen=True)
@@ -80,9 +23,13 @@ class ReplyFormat:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """Special tokens that begin one of these must stay in the text for the parser to see."""
-        reasoning = (self.reasoning.opening, self.reasoning.closing) if self.reasoning else ()
-        return reasoning + (self.tools.markers if self.tools else ())
+        """Special tokens that occur in these must stay in the text for the parser to see."""
+        markers = (
+            [it for syntax in self.tools.syntaxes for it in syntax.patterns] if self.tools else []
+        )
+        if reasoning := self.reasoning:
+            markers += reasoning.opening, reasoning.closing, reasoning.answer_opening
+        return tuple(filter(None, markers))
 
 
 @dataclass(slots=True)
@@ -117,63 +64,58 @@ class ReplyParser:
         return delta
 
     def _parse_reply(self) -> Parse[None]:
-        if self._format.reasoning:
-            yield from self._parse_reasoning(self._format.reasoning)
-        if self._format.tools:
-            yield from self._parse_text_and_calls(self._format.tools)
+        scanner, tools = self._scanner, self._format.tools
+        emit = self._arguments.append
+        calls = CallReader(scanner, tools, self._begin_call, emit) if tools else None
+        if reasoning := self._format.reasoning:
+            yield from self._parse_reasoning(reasoning, calls)
+            yield from scanner.accept(reasoning.answer_opening)
+        if calls:
+            yield from self._parse_text_and_calls(calls)
         else:
-            yield from self._scanner.until((), self._add_text)
+            yield from scanner.until((), self._add_text)
 
-    def _parse_reasoning(self, reasoning: Reasoning) -> Parse[None]:
-        scanner = self._scanner
+    def _parse_reasoning(self, reasoning: Reasoning, calls: CallReader | None) -> Parse[None]:
+        scanner, thought = self._scanner, WhitespaceBuffer(self._add_reasoning)
         scanner.mark()
         yield from scanner.skip()
-        if not (yield from scanner.accept(reasoning.opening)) and not reasoning.begun:
+        opened = (yield from scanner.accept(reasoning.opening)) or reasoning.begun
+        if not opened and not (yield from scanner.starts_with(reasoning.closing)):
             return scanner.rewind()
         yield from scanner.skip()
-        yield from scanner.until((reasoning.closing,), WhitespaceBuffer(self._add_reasoning))
+        markers = (reasoning.closing, *(calls.markers if calls else ()))
+        while (marker := (yield from scanner.until(markers, thought))) != reasoning.closing:
+            if not marker or not calls:
+                return
+            scanner.unread(marker)
+            if not (self._may_parse and (yield from calls.begins_call(marker))):
+                thought(scanner.consume(len(marker)))
+                continue
+            # A call in reasoning is a draft, unless the model ends its reply without closing it.
+            rest, closed = yield from scanner.collect_until(reasoning.closing)
+            if not closed and not scanner.truncated:
+                return scanner.unread(rest)
+            thought(rest)
+            break
         for _ in range(GAP):
             yield from scanner.accept("\n")
 
-    def _parse_text_and_calls(self, tools: Tools) -> Parse[None]:
+    def _parse_text_and_calls(self, calls: CallReader) -> Parse[None]:
         scanner, text = self._scanner, WhitespaceBuffer(self._add_text)
-        if tools.syntax == "bare":
-            yield from self._parse_calls(tools, known_only=True)
-        while (yield from scanner.until((tools.opening,), text)):
-            may_parse = scanner.rewound_characters < _MAX_REWOUND_CHARACTERS
-            if may_parse and (yield from self._parse_calls(tools, known_only=False)):
-                text.pending = text.pending if self._call_count > 1 else ""
+        yield from calls.read("")
+        while marker := (yield from scanner.until(calls.markers, text)):
+            scanner.unread(marker)
+            is_first = not self._call_count
+            if self._may_parse and (yield from calls.read(marker)):
+                text.pending = "" if is_first else text.pending
             else:
-                text(tools.opening)
+                text(scanner.consume(len(marker)))
         if not self._call_count:
             self._add_text(text.pending)
 
-    def _parse_calls(self, tools: Tools, known_only: bool) -> Parse[bool]:
-        scanner, before, emit = self._scanner, self._call_count, self._arguments.append
-
-        def begin_call(name: str) -> bool:
-            return (name in tools.schemas or not known_only) and self._begin_call(name)
-
-        while True:
-            scanner.mark()
-            yield from scanner.skip(" \t\r\n,;[")
-            if tools.syntax == "gemma":
-                found = yield from read_gemma_call(scanner, begin_call, emit, tools.schemas)
-            elif (yield from scanner.peek()) == "<":
-                found = yield from read_xml_call(scanner, begin_call, emit, tools.schemas)
-            else:
-                found = yield from read_json_call(scanner, begin_call, emit)
-            if not found:
-                scanner.rewind()
-                break
-        if self._call_count == before:
-            return False
-        yield from scanner.skip(" \t\r\n]}")
-        closed = yield from scanner.accept(tools.closing)
-        if not closed and tools.closing.startswith(scanner.buffer):
-            scanner.consume(len(scanner.buffer))  # the text ended inside the tag
-        yield from scanner.skip()
-        return True
+    @property
+    def _may_parse(self) -> bool:
+        return self._scanner.rewound_characters < _MAX_REWOUND_CHARACTERS
 
     def _add_reasoning(self, text: str) -> None:
         self._delta.reasoning += text
@@ -185,14 +127,13 @@ class ReplyParser:
     def _drops_call(self) -> bool:
         return self._call_count > 1 and not (self._format.tools and self._format.tools.parallel)
 
-    def _begin_call(self, name: str) -> bool:
+    def _begin_call(self, name: str) -> None:
         self._flush_arguments()
         self._call_count += 1
         if not self._drops_call:
             call = {"index": self._call_count - 1, "id": f"call_{os.urandom(12).hex()}"}
             function = {"name": name, "arguments": ""}
             self._delta.tool_calls.append({**call, "type": "function", "function": function})
-        return True
 
     def _flush_arguments(self) -> None:
         text = "".join(self._arguments)

@@ -1,6 +1,7 @@
 """Incremental parsing of streamed text. A parser is a generator that yields to wait for more."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -24,6 +25,15 @@ class Scanner:
             self._since_mark.append(text)
         return text
 
+    def unread(self, text: str) -> None:
+        """Puts back the text that was consumed last."""
+        self.buffer = text + self.buffer
+        if text and self._since_mark:
+            undone = ""
+            while len(undone) < len(text) and self._since_mark:
+                undone = self._since_mark.pop() + undone
+            self._since_mark.append(undone[: -len(text)])
+
     def mark(self) -> None:
         self._since_mark = []
 
@@ -32,6 +42,14 @@ class Scanner:
         consumed, self._since_mark = "".join(self._since_mark or ()), None
         self.buffer = consumed + self.buffer
         self.rewound_characters += len(consumed)
+
+    @contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        """Puts back what the block consumes. An earlier `mark` still holds afterwards."""
+        earlier, self._since_mark = self._since_mark, []
+        yield
+        self.buffer = "".join(self._since_mark or ()) + self.buffer
+        self._since_mark = earlier
 
     def peek(self) -> Parse[str]:
         """The next character; empty at the end."""
@@ -54,6 +72,14 @@ class Scanner:
             if self.buffer or self.at_end:
                 return skipped
             yield
+
+    def word(self, ends: str) -> Parse[str]:
+        """The text up to one of the characters in `ends`, which is not consumed."""
+        chunks: list[str] = []
+        while (yield from self.peek()) not in ends:  # at the end, "" is in any string
+            found = [at for end in ends if (at := self.buffer.find(end)) >= 0]
+            chunks.append(self.consume(min(found, default=len(self.buffer))))
+        return "".join(chunks)
 
     def until(self, markers: Sequence[str], emit: Emit) -> Parse[str | None]:
         """Emits the text before the first marker, and consumes and returns that marker, if any."""

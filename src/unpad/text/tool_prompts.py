@@ -1,110 +1,66 @@
-"""Checks `tools` and `tool_choice`, and writes tools and past calls into a conversation."""
+"""System prompts that tell a model of its tools, where its chat template does not."""
 
-import json
 from typing import Any
 
-from unpad.errors import OptionError, PromptError
-from unpad.text.messages import checked_messages, checked_tools
-from unpad.text.replies import CALL_CLOSING, CALL_OPENING, Tools
+from unpad.text.tool_choice import function_of
+from unpad.text.tool_schemas import properties_of
+from unpad.text.tool_syntaxes import Call, Syntax, to_json
 
-Message = dict[str, Any]
-
-_INSTRUCTIONS = (
-    "You can call these tools:\n{tools}\n\nTo call one, reply with\n"
-    + f'{CALL_OPENING}\n{{{{"name": "the name", "arguments": {{{{...}}}}}}}}\n{CALL_CLOSING}'
+# SmolLM2's template has no tools, but the models were trained with this prompt, from their card
+# (Apache-2.0). Its default system prompt tells the template apart.
+_SMOLLM2_SIGN = "assistant named SmolLM, trained by Hugging Face<|im_end|>"
+_SMOLLM2 = (
+    "You are an expert in composing functions. You are given a question and a set of possible "
+    "functions. \nBased on the question, you will need to make one or more function/tool calls to "
+    "achieve the purpose. \nIf none of the functions can be used, point it out and refuse to "
+    "answer. \nIf the given question lacks the parameters required by the function, also point it "
+    "out.\n\nYou have access to the following tools:\n<tools>$tools</tools>\n\nThe output MUST "
+    "strictly adhere to the following format, and NO other text MUST be included.\nThe example "
+    "format is as follows. Please make sure the parameter type is correct. If no function call is "
+    "needed, please make the tool calls an empty list '[]'.\n<tool_call>[\n"
+    '{"name": "func_name1", "arguments": {"argument1": "value1", "argument2": "value2"}},\n'
+    "... (more tool calls as required)\n]</tool_call>"
 )
+_EXAMPLE = Call("tool_name", {"argument1": "value1", "argument2": "value2"}, "a1b2c3d4e")
 
 
-def read_tools(tools: object, tool_choice: object, parallel: object, template: str) -> Tools | None:
-    """None if the model may not call a tool."""
-    schemas = {}
-    for index, tool in enumerate(checked_tools(tools) or ()):
-        function = tool.get("function", tool)
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise PromptError(f"tool {index} must be a function with a name")
-        schemas[function["name"]] = parameters = function.get("parameters") or {}
-        if not isinstance(parameters, dict):
-            raise PromptError(f"the parameters of tool {index} must be a JSON schema")
-    if not isinstance(parallel, bool | None):
-        raise OptionError(f"parallel_tool_calls must be True or False, not {parallel!r:.60}")
-    match tool_choice:
-        case None | "auto" | "none":
-            required: tuple[str, ...] = ()
-        case "required" if schemas:
-            required = tuple(schemas)
-        case "required":
-            raise OptionError('tool_choice is "required", but there are no tools')
-        case {"function": {"name": str(name)}}:
-            if name not in schemas:
-                raise OptionError(f"tool_choice names {name!r:.60}, which is not among the tools")
-            required, parallel = (name,), False
-        case _:
-            raise OptionError(
-                'tool_choice must be "auto", "none", "required" or '
-                f'{{"type": "function", "function": {{"name": ...}}}}, not {tool_choice!r:.60}'
-            )
-    if not schemas or tool_choice == "none":
-        return None
-    return Tools(schemas, *Tools.syntax_of(template), required, parallel is not False)
+def is_smollm2(default_prompt: str) -> bool:
+    return _SMOLLM2_SIGN in default_prompt
 
 
-def with_tools(messages: Any, tools: object, template: str) -> Any:
-    """The conversation as the template needs it: arguments as objects, not OpenAI's strings.
+def smollm2_prompt(tools: list[dict[str, Any]]) -> str:
+    return _SMOLLM2.replace("$tools", to_json(completed(tools)))
 
-    A template that knows nothing of tools would drop them, so they are written into the messages.
+
+def tool_list(tools: list[dict[str, Any]]) -> str:
+    lines = "\n".join(to_json(tool["function"]) for tool in completed(tools))
+    return f"You have access to these tools:\n<tools>\n{lines}\n</tools>"
+
+
+def how_to_call(syntax: Syntax) -> str:
+    return (
+        "To call a tool, reply in this format, with the tool's name and a value for each of its "
+        f"arguments:\n{syntax.write([_EXAMPLE])}\nIf no tool is needed, answer in plain text."
+    )
+
+
+def completed(tools: list[dict[str, Any]], *, described: bool = False) -> list[dict[str, Any]]:
+    """In OpenAI's shape, with the optional keys that many templates take for granted.
+
+    With `described`, every argument has a description too.
     """
-    checked = checked_messages(messages)
-    if not tools and not any("tool_calls" in message for message in checked):
-        return messages
-    for index, message in enumerate(checked):
-        if message["role"] == "assistant" and "content" not in message:
-            message["content"] = None
-        if not isinstance(calls := message.pop("tool_calls", []), list | tuple):
-            raise PromptError(f"the tool_calls of message {index} must be a list")
-        if calls:
-            message["tool_calls"] = [_with_parsed_arguments(call, index) for call in calls]
-    if "tools" in template or "tool_calls" in template:
-        return checked
-    as_text = [_calls_as_text(message) for message in checked]
-    return _with_tool_instructions(checked_tools(tools), as_text)
-
-
-def _with_parsed_arguments(call: Any, index: int) -> Any:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise PromptError(f"a tool call of message {index} has no function with a name")
-    arguments = function.get("arguments") or {}
-    if isinstance(text := arguments, str):
-        try:
-            arguments = json.loads(text, strict=False)
-        except (ValueError, RecursionError):
-            arguments = None
-        # Clients send a truncated call back in every later turn, so it must not be an error.
-        arguments = arguments if isinstance(arguments, dict) else {"arguments": text}
-    function["arguments"] = arguments
-    return call
-
-
-def _calls_as_text(message: Message) -> Message:
-    lines = [str(message["content"])] if message.get("content") else []
-    for call in message.get("tool_calls", ()):
-        function = call.get("function", call)
-        text = _json({"name": function["name"], "arguments": function["arguments"]})
-        lines += [CALL_OPENING, text, CALL_CLOSING]
-    if message["role"] == "tool":
-        content = "\n".join(["<tool_response>", *lines, "</tool_response>"])
-        return {"role": "user", "content": content}
-    return {**message, "content": "\n".join(lines)}
-
-
-def _with_tool_instructions(tools: list[Message] | None, messages: list[Message]) -> list[Message]:
-    if not tools:
-        return messages
-    text = _INSTRUCTIONS.format(tools="\n".join(_json(t.get("function", t)) for t in tools))
-    if messages[0]["role"] == "system":
-        text, messages = f"{messages[0]['content']}\n\n{text}", messages[1:]
-    return [{"role": "system", "content": text}, *messages]
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    whole = []
+    for index, tool in enumerate(tools):
+        function = {k: it for k, it in function_of(tool, index).items() if it is not None}
+        function.pop("strict", None)
+        function.setdefault("description", "")
+        parameters = function.get("parameters") or {}
+        properties = {
+            key: {**it, "description": it.get("description", "")}
+            if described and type(it) is dict
+            else it
+            for key, it in properties_of(parameters).items()
+        }
+        function["parameters"] = {"type": "object", **parameters, "properties": properties}
+        whole.append({"type": "function", "function": function})
+    return whole

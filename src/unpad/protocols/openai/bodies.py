@@ -1,5 +1,6 @@
 """OpenAI's request bodies, and what they mean as prompts and generation options."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, SkipValidation
@@ -20,8 +21,9 @@ _TopLogprobs = Annotated[int, whole(0, MAX_TOP_LOGPROBS)]
 
 class Function(Body):
     name: str
-    description: str | None = None  # these two in a tool,
+    description: str | None = None  # these three in a tool,
     parameters: Json | None = None
+    strict: bool | None = None
     arguments: str | None = None  # and this in a call
 
 
@@ -31,6 +33,16 @@ class Tool(Body):
     type: Literal["function"]
     function: Function
     id: str | None = None
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class TextPart(Body):
@@ -89,9 +101,18 @@ class GenerationBody(Body):
     num_return_sequences: _Outputs | None = None
     num_beams: _Outputs | None = None
     response_format: ResponseFormat | None = None
+    stop_token_ids: list[Annotated[int, whole(0)]] | None = None
 
-    def options(self, given: Json) -> Json:
+    def options(self, given: Json, defaults: Mapping[str, Any]) -> Json:
+        """`given` is the body's JSON, and `defaults` are the checkpoint's options."""
         options = {name: value for name in OPTIONS if (value := given.get(name)) is not None}
+        if type(options.get("seed")) is int and options["seed"] == -1:  # llama.cpp's "random"
+            del options["seed"]
+        if self.stop_token_ids:  # they end the output even with ignore_eos
+            eos = options.get("eos_token_id", defaults["eos_token_id"])
+            if options.get("ignore_eos") is True:
+                eos, options["ignore_eos"] = [], False
+            options["eos_token_id"] = [*(eos if type(eos) is list else [eos]), *self.stop_token_ids]
         limits = self.max_completion_tokens, self.max_tokens, self.max_new_tokens
         limit = next((limit for limit in limits if limit is not None), self.default_limit)
         options["max_new_tokens"] = None if limit == -1 else limit
@@ -117,10 +138,14 @@ class ConversationBody(Body):
     # The frontend checks messages and tools, as it does for LLM.chat.
     messages: list[SkipValidation[Message]]
     tools: list[SkipValidation[Tool]] | None = None
-    tool_choice: SkipValidation[Literal["auto", "none", "required"] | Tool | None] = None
+    tool_choice: SkipValidation[
+        Literal["auto", "none", "required"] | Tool | AllowedToolsChoice | None
+    ] = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     def chat(self) -> Chat:
         arguments, thinking = dict(self.chat_template_kwargs or {}), None
@@ -129,18 +154,29 @@ class ConversationBody(Body):
             thinking = None if "enable_thinking" in arguments else self.reasoning_effort != "none"
         tools: Any = self.tools or None
         choice: Any = self.tool_choice
-        settings = ChatSettings(tools, thinking, arguments, choice, self.parallel_tool_calls)
-        return Chat(_with_one_system_message(self.messages), settings)
+        messages, continues = _with_one_system_message(self.messages), self.continue_final_message
+        if continues is None:  # the APIs of Mistral and Moonshot mark the message itself
+            continues = True in (messages[-1].get("prefix"), messages[-1].get("partial"))
+        if continues and self.add_generation_prompt:
+            message = "continue_final_message cannot go with add_generation_prompt"
+            raise RequestError(message, "add_generation_prompt")
+        if self.add_generation_prompt is not None:
+            arguments["add_generation_prompt"] = self.add_generation_prompt
+        parallel = self.parallel_tool_calls
+        return Chat(messages, ChatSettings(tools, thinking, arguments, choice, parallel, continues))
 
 
 class ChatBody(GenerationBody, ConversationBody):
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
 
-    def options(self, given: Json) -> Json:
+    def options(self, given: Json, defaults: Mapping[str, Any]) -> Json:
+        if given.get("echo"):
+            raise RequestError("echo is for completions, not chats", "echo")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        return super().options(given) | {"logprobs": self.top_logprobs if self.logprobs else None}
+        logprobs = self.top_logprobs if self.logprobs else None
+        return super().options(given, defaults) | {"logprobs": logprobs}
 
 
 class CompletionBody(GenerationBody):
@@ -149,6 +185,14 @@ class CompletionBody(GenerationBody):
     logprobs: _TopLogprobs | bool | None = None
     echo: bool = False
     suffix: str | None = None
+
+    def options(self, given: Json, defaults: Mapping[str, Any]) -> Json:
+        if given.get("add_special_tokens") is False:
+            message = "add_special_tokens is not supported: send the prompt as token ids"
+            raise RequestError(message, "add_special_tokens")
+        if name := next((it for it in ConversationBody.model_fields if given.get(it)), None):
+            raise RequestError(f"{name} is for /v1/chat/completions", name)
+        return super().options(given, defaults)
 
     def prompts(self) -> list[Any]:
         if self.prompt == []:

@@ -17,6 +17,7 @@ from unpad.protocols import limits
 from unpad.protocols.base import Endpoint, Json, ServerSentEvent
 from unpad.protocols.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from unpad.protocols.openai.choices import ChatChoice, TextChoice, TokenFormatter, TokenLogprob
+from unpad.protocols.openai.other_servers import with_own_fields
 from unpad.protocols.openai.responses import Completion
 
 # A response within these is formatted in a moment.
@@ -64,7 +65,7 @@ class _Generation(Endpoint[Result]):
         self, given: object, body: GenerationBody, prompts: list[Any], *, echo: bool = False
     ) -> list[Request[Result]]:
         fields = cast(Json, given)
-        options = body.options(fields)
+        options = body.options(fields, self.client.generation_defaults)
         sequences = len(prompts) * max(options["num_return_sequences"], body.num_beams or 1)
         limits.check_options(options, sequences)
         known = type(body).model_fields.keys() | OPTIONS.keys() | _INERT
@@ -88,6 +89,8 @@ class _Generation(Endpoint[Result]):
             "created": int(time.time()),
             "model": body.model or self.model,
         }
+        if self.ignored:  # the client cannot see the log
+            self._head["ignored_fields"] = [name[:64] for name in self.ignored[:16]]
         try:
             counted = limits.Counted(task, context)
             self._requests: list[Request[Result]] = self.client.prepare_all(prompts, counted)
@@ -116,7 +119,7 @@ class ChatCompletions(_Generation):
     _object, _chunk_object = "chat.completion", "chat.completion.chunk"
 
     def parse(self, body: object) -> list[Request[Result]]:
-        limits.check_fields(body, self.client.plan.context)
+        limits.check_fields(body := with_own_fields(body), self.client.plan.context)
         parsed = ChatBody.parse(body)
         return self._prepare(body, parsed, [parsed.chat()])
 
@@ -131,7 +134,7 @@ class Completions(_Generation):
     _object = _chunk_object = "text_completion"
 
     def parse(self, body: object) -> list[Request[Result]]:
-        limits.check_fields(body, self.client.plan.context)
+        limits.check_fields(body := with_own_fields(body), self.client.plan.context)
         parsed = CompletionBody.parse(body)
         prompts = parsed.prompts()
         requests = self._prepare(body, parsed, prompts, echo=parsed.echo)

@@ -29,6 +29,7 @@ class Completion(Body):
     model: str
     choices: list[Choice]
     usage: Usage
+    ignored_fields: list[str] | None = None  # of the request, which unpad does not know
 
 
 class ErrorDetail(Body):
