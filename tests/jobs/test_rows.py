@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 
 import pytest
 
@@ -107,7 +108,8 @@ def test_text_never_becomes_a_formula(batch, tmp_path):
     texts = ["=1+1", "+1", "-1", "@A1", " =1", "\t=1", "\r=1", "\n=1", "＝1"]
     rows = [dict(prompt="=2", n=-2, choices=[text], max_new_tokens=9) for text in [*texts, "a=1"]]
     assert batch(write_rows(tmp_path / "in.jsonl", rows), out := tmp_path / "o.csv").status == 0
-    assert [row["text"] for row in table(out)] == [*(f"'{text}" for text in texts), "a=1"]
+    guarded = ["'" + re.sub("([\t\r\n])", r"\1'", text) for text in texts]
+    assert [row["text"] for row in table(out)] == [*guarded, "a=1"]
     assert {(row["prompt"], row["n"]) for row in table(out)} == {("'=2", "-2")}
 
 
@@ -124,18 +126,22 @@ def test_openai_requests_get_openai_responses(batch, llm, tmp_path):
         request("c", "completions", prompt="x" * 600),
         request("d", "embeddings", input="x"),
         "{half",
+        request("a", "completions", prompt="x", max_tokens="many"),
     ]
     data, out = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
-    assert batch(data, out).status == batch(data, out).status == 3
-    a, b, c, d, _ = results = read_results(out)
-    assert [r["custom_id"] for r in results] == ["a", "b", "c", "d", None]
-    assert [r["response"]["status_code"] for r in results] == [200, 200, 400, 404, 400]
+    first = batch(data, out)
+    assert first.status == batch(data, out).status == 3
+    assert "several rows have the custom_id 'a';" in first.err
+    a, b, c, d, _, many = results = read_results(out)
+    assert [r["custom_id"] for r in results] == ["a", "b", "c", "d", None, "a"]
+    assert [r["response"] and r["response"]["status_code"] for r in results[:3]] == [200, 200, None]
+    assert all((r["response"] is None) != (r["error"] is None) for r in results)
     chat = ChatCompletion.model_validate(a["response"]["body"])
     assert chat.choices[0].message.content == llm.chat(HI, max_new_tokens=6).text
     texts = [choice.text for choice in Completion.model_validate(b["response"]["body"]).choices]
     assert texts == [r.text for r in llm.generate(["x", "y"], max_new_tokens=4)]
     assert (a["error"], c["error"]["code"]) == (None, "context_length_exceeded")
-    assert "line 4" in d["error"]["message"]
+    assert "line 4" in d["error"]["message"] and "max_tokens" in many["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -146,6 +152,8 @@ def test_openai_requests_get_openai_responses(batch, llm, tmp_path):
         ("o.csv", ["--template", "{body.__class__}"], "does not"),
         ("o.csv", ["--template", "{body"], "lone {"),
         ("o.csv", ["--template", "{body}", "--top-p", 7], "top_p"),
+        ("o.csv", ["--template", "{body}", "--limit", 0], "--limit"),
+        ("o.csv", ["--template", "{body}", "--json-schema", '{"type": 1}'], "type must be"),
         ("o.xlsx", ["--template", "{body}"], ".csv"),
         ("in.csv", ["--template", "{body}", "--overwrite"], "the input itself"),
     ],

@@ -19,7 +19,7 @@ class ManualEngine:
         self.open, self.started = [], []
 
     def client(self):
-        return SimpleNamespace(submit=lambda requests: Handle(self, requests, None))
+        return SimpleNamespace(submit=lambda requests: Handle(self, requests, None), failure=None)
 
     def submit(self, requests, listener):
         self.listener = listener

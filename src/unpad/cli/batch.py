@@ -1,4 +1,5 @@
 import json as jsonlib
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from unpad.jobs.run import FileJob, Progress
 
 SOME_ROWS_FAILED = 3  # the exit status
+_MAX_WARNINGS = 100
 _REDRAW_SECONDS = 0.25
 _FIRST_LOG_SECONDS, _LAST_LOG_SECONDS = 2.0, 60.0
 
@@ -47,6 +49,10 @@ def batch(
         Path | None,
         typer.Option(metavar="FILE", help="Give each row one of these labels, listed one a line."),
     ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Stop after the first N rows. A later run can go on."),
+    ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Start again, replacing the output.")
     ] = False,
@@ -75,15 +81,33 @@ def batch(
     with ExitStack() as stack:
         with show_warnings():
             job = stack.enter_context(
-                open_job(model, engine, data, out, config, encoding=encoding, overwrite=overwrite)
+                open_job(
+                    model,
+                    engine,
+                    data,
+                    out,
+                    config,
+                    encoding=encoding,
+                    overwrite=overwrite,
+                    limit=limit,
+                )
             )
         done, rows = job.progress.resumed, job.progress.rows
         if done:
-            terminal.note(f"{out} already holds {done:,} of {rows:,} rows")
+            terminal.note(f"{out} already holds {done:,} of {job.input_rows:,} rows")
         speed = _run(job, model, engine) if done < rows else {}
-    failed = job.progress.failed
+    failed, cut = job.progress.failed, job.progress.cut_short
     if json:
-        terminal.write_json({"rows": rows, "resumed": done, "failed": failed, **speed})
+        counts = {"rows": rows, "resumed": done, "failed": failed, "cut_short": cut}
+        terminal.write_json(counts | speed)
+    if (left := job.input_rows - rows) and job.resumable:
+        terminal.note(f"{left:,} rows are left. The same command without --limit goes on.")
+    if cut:
+        terminal.warning(
+            f"{cut:,} of {rows:,} rows were cut short by the token limit, so their answers are "
+            "incomplete (finish_reason is length). Raise --max-new-tokens or a row's own "
+            "max_new_tokens or max_tokens, or else --context, and run again with --overwrite"
+        )
     if failed:
         example = f". One is {job.first_error}" if job.first_error else ""
         terminal.error(f"{failed:,} of {rows:,} rows failed; see `error` in {out}{example}")
@@ -93,7 +117,7 @@ def batch(
 def _run(job: "FileJob", model: str, engine: dict[str, Any]) -> dict[str, Any]:
     before = job.progress
     try:
-        with loaded(model, engine) as llm, _progress(before) as show:
+        with loaded(model, engine) as llm, _progress(before) as show, _each_warning_once():
             start = time.perf_counter()
             job.run(llm, show)
             seconds, stats = time.perf_counter() - start, llm.stats
@@ -109,6 +133,25 @@ def _run(job: "FileJob", model: str, engine: dict[str, Any]) -> dict[str, Any]:
     )
     tokens = {"tokens_computed": stats.tokens_computed, "cached_tokens": stats.cached_tokens}
     return {"seconds": seconds, **tokens}
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Rows have their own options, and so could repeat a warning without end."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if (message := record.getMessage()) in seen or len(seen) == _MAX_WARNINGS:
+            return False
+        seen.add(message)
+        return True
+
+    logger = logging.getLogger("unpad")
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 @contextmanager

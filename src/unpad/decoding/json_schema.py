@@ -357,3 +357,10 @@ class SchemaReader:
             else:
                 patterns[expression] = schema
         return patterns, other
+
+
+def top_level_keys(schema: Mapping[str, Any]) -> list[str]:
+    """The declared keys of the objects that the schema allows, in its order."""
+    forms = SchemaReader().read(schema, schema).forms
+    objects = [form for form in forms if isinstance(form, Objects) and form.possible]
+    return [key for form in objects for key, node in form.properties.items() if node.possible]

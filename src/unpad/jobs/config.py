@@ -18,6 +18,10 @@ from unpad.jobs.values import is_missing
 
 OPTIONS = frozenset((*generation.OPTIONS, *(setting.name for setting in fields(ChatSettings))))
 PROMPT_FIELDS = ("prompt", "messages")
+_CONSTRAINTS = (
+    "json_schema", "regex", "choices",
+    "guided_json", "guided_regex", "guided_choice", "structured_outputs",
+)  # fmt: skip
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OPENAI_NAMES = dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens")
 
@@ -63,6 +67,19 @@ class JobConfig:
         if self.system is None or any(m.get("role") in ("system", "developer") for m in messages):
             return messages
         return [{"role": "system", "content": self.system}, *messages]
+
+    def is_constrained(self, item: Row | BadRow) -> bool:
+        """Whether the row's answer must fit a schema or the like, and so is useless if cut."""
+        own = item.fields if isinstance(item, Row) and self.template is None else {}
+        if self.is_openai(item):
+            own = own["body"]
+        given = {plain_name(name): value for name, value in own.items()}
+        if isinstance(form := given.get("response_format"), Mapping) and form.get("type") != "text":
+            return True
+        return any(
+            name in self.options or not _is_absent(given.get(name), in_table=True)
+            for name in _CONSTRAINTS
+        )
 
     def row_options(self, row: Row, *, in_table: bool) -> dict[str, Any]:
         """Under a template every column is data, even one called `temperature`."""

@@ -6,33 +6,72 @@ can check that the file holds the right rows in the right order.
 
 import codecs
 import json
-import unicodedata
+import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from unpad.datafiles import BadRow, Row
 from unpad.datafiles.rows import plain_name
+from unpad.decoding.options import OPTIONS
 from unpad.errors import OptionError
 from unpad.jobs.config import JobConfig
+from unpad.jobs.formulas import guard_inside, guard_start
 from unpad.jobs.validate import MAX_COLUMNS, Input
 from unpad.jobs.values import as_json, as_text
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _UNSUPPORTED_SUFFIXES = (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".gz", ".zip", ".zst")
 
+logger = logging.getLogger("unpad")
 
-def choose_format(out: Path, source: Input, config: JobConfig) -> "Format":
+
+class Status(NamedTuple):
+    """How a written row ended."""
+
+    failed: bool
+    at_limit: bool  # of tokens
+    has_calls: bool = False
+
+
+def choose_formats(out: Path, source: Input, config: JobConfig) -> "list[Format]":
+    """The format to write, then any earlier one that a resumed output may be in."""
     suffix = out.suffix.lower()
     if suffix in _UNSUPPORTED_SUFFIXES:
         raise OptionError(f"cannot write {suffix} files; name the output .jsonl, .csv or .tsv")
+    if suffix == ".json":
+        logger.warning(
+            f"{out} will hold JSON lines, one object a line, which json.load does not read; "
+            "parse each line, or name it .jsonl"
+        )
     if suffix not in _TABLE_SUFFIXES:
-        return JsonLines()
+        return [JsonLines()]
     if source.is_openai:
         raise OptionError("OpenAI requests get OpenAI responses; name the output .jsonl")
-    if len(source.columns) > MAX_COLUMNS:
+    results, properties = result_columns(config), _properties(source, config)
+    if len(source.columns) + len(properties) > MAX_COLUMNS:
         raise OptionError(f"the rows have over {MAX_COLUMNS:,} columns; name the output .jsonl")
-    return Table(source, result_columns(config), tabs=suffix != ".csv")
+    tabs = suffix != ".csv"
+    return [Table(source, results, it, tabs=tabs) for it in dict.fromkeys((properties, ()))]
+
+
+def _properties(source: Input, config: JobConfig) -> tuple[str, ...]:
+    """The top-level keys of the job's schema, then of the rows' own."""
+    given = config.options.get("json_schema")
+    if config.labels is not None or (given is None and not source.schemas):
+        return ()
+    from unpad.decoding.json_schema import top_level_keys
+
+    def keys(schema: Any) -> list[str]:
+        return top_level_keys(json.loads(OPTIONS["json_schema"].kind.check("json_schema", schema)))
+
+    found = [] if given is None else keys(given)
+    for schema in source.schemas:
+        with suppress(OptionError):  # its rows will fail
+            found += keys(schema)
+    return tuple(dict.fromkeys(found))
 
 
 def result_columns(config: JobConfig) -> tuple[str, ...]:
@@ -46,18 +85,26 @@ def result_columns(config: JobConfig) -> tuple[str, ...]:
 
 def unused_name(name: str, taken: Iterable[str]) -> str:
     """An input column is never replaced: beside `label`, the result is named `unpad_label`."""
-    names = set(map(plain_name, taken))
-    while name in names:
+    return _unused(name, set(map(plain_name, taken)))
+
+
+def _unused(name: str, plain_names: set[str]) -> str:
+    while plain_name(name) in plain_names:
         name = f"unpad_{name}"
     return name
 
 
 class JsonLines:
     header = b""
+    headers = (header,)  # `header`, and those that an earlier release wrote for the same columns
 
     def prefix(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
         """The start of the row's record. `head` holds the record's id fields."""
         return f"{as_json(head)[:-1]}, ".encode()
+
+    def released_prefix(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
+        """The prefix as release 0.1.0 wrote it."""
+        return self.prefix(item, head)
 
     def suffix(self, record: Mapping[str, Any]) -> bytes:
         """The rest of the record: the result's fields."""
@@ -67,32 +114,61 @@ class JsonLines:
         """The complete records among a file's lines."""
         return (line for line in lines if line.endswith(b"\n"))
 
-    def has_error(self, record: bytes) -> bool:
+    def status(self, record: bytes) -> Status:
         """Raises ValueError if unpad did not write the record."""
-        return json.loads(record).get("error") is not None
+        fields = json.loads(record)
+        try:
+            outputs = (
+                fields["response"]["body"].get("choices", []) if fields.get("response") else []
+            )
+            cut = [it for it in outputs or [fields] if it.get("finish_reason") == "length"]
+            has_calls = any(it.get("message", it).get("tool_calls") for it in cut)
+        except (LookupError, TypeError, AttributeError):
+            raise ValueError from None
+        return Status(fields.get("error") is not None, bool(cut), has_calls)
 
 
 class Table:
     """CSV or TSV, with the methods of JsonLines."""
 
-    def __init__(self, source: Input, results: Sequence[str], *, tabs: bool) -> None:
+    def __init__(
+        self, source: Input, results: Sequence[str], properties: Sequence[str], *, tabs: bool
+    ) -> None:
         dialect = source.data.dialect
         semicolons = dialect is not None and dialect.delimiter == ";"
         self._delimiter = "\t" if tabs else ";" if semicolons else ","
+        self._cell = re.compile(f'((?:"[^"]*")+|[^"{self._delimiter}]*)(?:{self._delimiter}|\r\n)')
         self._input_columns, self._result_columns = source.columns, results
+        self._properties = properties
         # An input table's cells are copied unchanged. Other text must not become a formula.
         self._guards_input = dialect is None
-        names = [*source.columns, *(unused_name(name, source.columns) for name in results)]
+        added = [unused_name(name, source.columns) for name in results]
+        taken = set(map(plain_name, [*source.columns, *added]))
+        for name in properties:
+            added.append(_unused(name, taken))
+            taken.add(plain_name(added[-1]))
         # A table that was not plain UTF-8 came from Excel, which needs a BOM to read UTF-8.
         mark = codecs.BOM_UTF8 if dialect and dialect.encoding != "utf-8" else b""
-        self.header = mark + self._cells(names, self._guards_input) + b"\r\n"
+        ours = self._cells(added, guard=True) + b"\r\n"
+        self.headers = tuple(
+            mark + self._cells([*source.columns, ""], self._guards_input, inside) + ours
+            for inside in (True, False)
+        )
+        self.header = self.headers[0]
 
     def prefix(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
-        given = item.fields if isinstance(item, Row) else {}
-        return self._cells([*map(given.get, self._input_columns), ""], self._guards_input)
+        return self._cells(self._input_of(item), self._guards_input)
+
+    def released_prefix(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
+        stored = item.as_stored() if isinstance(item, Row) else item
+        return self._cells(self._input_of(stored), self._guards_input, inside=False)
 
     def suffix(self, record: Mapping[str, Any]) -> bytes:
-        return self._cells(map(record.get, self._result_columns), guard=True) + b"\r\n"
+        answer = None
+        with suppress(KeyError, ValueError, RecursionError):  # it failed, or was cut short
+            answer = json.loads(record["text"]) if self._properties else None
+        members = map((answer if isinstance(answer, dict) else {}).get, self._properties)
+        return self._cells([*map(record.get, self._result_columns), *members], guard=True) + b"\r\n"
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         parts, quotes = [], 0
@@ -103,15 +179,25 @@ class Table:
                 yield b"".join(parts)
                 parts = []
 
-    def has_error(self, record: bytes) -> bool:
-        return not record.endswith(f"{self._delimiter}\r\n".encode())  # `error` comes last
+    def status(self, record: bytes) -> Status:
+        cells = self._cell.findall(record.decode(errors="replace"))[len(self._input_columns) :]
+        results = dict(zip(self._result_columns, cells, strict=False))
+        if "error" not in results:
+            raise ValueError
+        return Status(bool(results["error"]), results.get("finish_reason") == "length")
 
-    def _cells(self, values: Iterable[Any], guard: bool) -> bytes:
+    def _input_of(self, item: Row | BadRow) -> list[Any]:
+        given = item.fields if isinstance(item, Row) else {}
+        return [*map(given.get, self._input_columns), ""]
+
+    def _cells(self, values: Iterable[Any], guard: bool, inside: bool = True) -> bytes:
         cells = []
         for value in values:
             text = as_text(value).replace("\0", "\ufffd")
-            if guard and isinstance(value, str | bytes) and _could_be_formula(text):
-                text = f"'{text}"
+            if guard and isinstance(value, str | bytes):
+                text = guard_start(text)
+            if guard and inside:
+                text = guard_inside(text, self._delimiter)
             # Quote every common separator: a spreadsheet may split at any of them.
             if any(character in text for character in '",;\t|\r\n') or text != text.strip():
                 text = '"' + text.replace('"', '""') + '"'
@@ -120,9 +206,3 @@ class Table:
 
 
 Format = JsonLines | Table
-
-
-def _could_be_formula(text: str) -> bool:
-    # Spreadsheets may trim a cell first, and some read full-width signs as the plain ones.
-    first = next((c for c in text if c.isprintable() and not c.isspace()), "")
-    return text.startswith(("\t", "\r")) or unicodedata.normalize("NFKC", first) in tuple("=+-@")

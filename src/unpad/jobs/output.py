@@ -10,14 +10,16 @@ import json
 import os
 import stat
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate, takewhile
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from unpad.errors import DataError, OptionError, UnpadError
-from unpad.jobs.formats import Format
+from unpad.jobs.formats import Format, Status
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 5.0
@@ -27,11 +29,10 @@ _START_AGAIN = "use another --out, or --overwrite to start again"
 class OutputFile:
     """Nothing in an existing file changes before `begin`."""
 
-    def __init__(
-        self, path: Path, out_format: Format, job: Mapping[str, Any], overwrite: bool
-    ) -> None:
-        self.rows = self.failed = 0  # written by earlier runs
-        self._path, self._format, self._job, self._overwrite = path, out_format, job, overwrite
+    def __init__(self, path: Path, formats: Sequence[Format], overwrite: bool) -> None:
+        """A new file takes the first of `formats`, and a resumed one keeps its own."""
+        self.format = formats[0]
+        self._path, self._formats, self._overwrite = path, formats, overwrite
         self._state = Path(f"{os.path.realpath(path)}.resume")
         self._size = 0  # bytes of complete records
         self._synced = time.monotonic()
@@ -59,28 +60,53 @@ class OutputFile:
         with suppress(OSError):
             os.close(self._file)
 
-    def recover(self, prefixes: Iterator[bytes]) -> None:
-        """Counts the finished rows. Each record must start with the next of `prefixes`."""
+    def earlier_job(self) -> dict[str, Any] | None:
+        """The fingerprint of the job to resume, if there is one."""
         if self._overwrite or not self.resumable or not os.fstat(self._file).st_size:
+            return None
+        try:
+            state = json.loads(self._state.read_bytes())
+            if (version := state["format_version"]) != FORMAT_VERSION:
+                raise DataError(
+                    f"{self._state} has format version {version!r:.20}, but this release reads "
+                    f"{FORMAT_VERSION}; finish with the release that began it, {_START_AGAIN}"
+                )
+            return dict(state["job"])
+        except FileNotFoundError:
+            raise OptionError(
+                f"{self._path} exists, and no {self._state.name} says what wrote it; {_START_AGAIN}"
+            ) from None
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            raise DataError(f"{self._state} is damaged or unreadable; {_START_AGAIN}") from None
+
+    def recover(
+        self, job: Mapping[str, Any], rows: Iterator[T], begins: Callable[[bytes, T], bool]
+    ) -> Iterator[tuple[T, Status]]:
+        """Yields the finished rows. `begins` says whether a record starts as its row's must."""
+        self._job = job
+        if (earlier := self.earlier_job()) is None:
             return
-        self._require_same_job()
+        if changed := [name for name in {**job, **earlier} if earlier.get(name) != job.get(name)]:
+            raise OptionError(
+                f"{self._path} holds results for a different {' and '.join(changed)}; "
+                f"repeat the command that began it, {_START_AGAIN}"
+            )
         with self._writing(), self._path.open("rb") as file:
             # After a power cut, blocks that never reached the disk read as zeros.
-            records = self._format.records(takewhile(lambda line: b"\0" not in line, file))
-            if self._format.header and (header := next(records, None)):
-                if header != self._format.header:
+            records = self.format.records(takewhile(lambda line: b"\0" not in line, file))
+            if self.format.header and (header := next(records, None)):
+                if not (fitting := [it for it in self._formats if header in it.headers]):
                     raise self._edited("its header")
-                self._size = len(header)
-            for record in records:
-                prefix = next(prefixes, None)
+                self.format, self._size = fitting[0], len(header)
+            for number, record in enumerate(records, 1):
                 try:
-                    if prefix is None or not record.startswith(prefix):
+                    if (row := next(rows, None)) is None or not begins(record, row):
                         raise ValueError
-                    self.failed += self._format.has_error(record)
-                except ValueError:
-                    raise self._edited(f"result {self.rows + 1:,}") from None
-                self.rows += 1
+                    status = self.format.status(record)
+                except (ValueError, RecursionError):
+                    raise self._edited(f"result {number:,}") from None
                 self._size += len(record)
+                yield row, status
 
     def begin(self) -> None:
         with self._writing():
@@ -91,7 +117,7 @@ class OutputFile:
                 self._write_state()
         self._unused = False
         if not self._size:
-            self.append([self._format.header])
+            self.append([self.format.header])
 
     def append(self, records: Sequence[bytes]) -> None:
         data, written = memoryview(b"".join(records)), 0
@@ -123,27 +149,6 @@ class OutputFile:
             file.write("\n")
             file.flush()
             os.fsync(file.fileno())
-
-    def _require_same_job(self) -> None:
-        try:
-            state = json.loads(self._state.read_bytes())
-            if (version := state["format_version"]) != FORMAT_VERSION:
-                raise DataError(
-                    f"{self._state} has format version {version!r:.20}, but this release reads "
-                    f"{FORMAT_VERSION}; finish with the release that began it, {_START_AGAIN}"
-                )
-            earlier = dict(state["job"])
-        except FileNotFoundError:
-            raise OptionError(
-                f"{self._path} exists, and no {self._state.name} says what wrote it; {_START_AGAIN}"
-            ) from None
-        except (OSError, ValueError, LookupError, TypeError, RecursionError):
-            raise DataError(f"{self._state} is damaged or unreadable; {_START_AGAIN}") from None
-        if changed := [n for n in {**self._job, **earlier} if earlier.get(n) != self._job.get(n)]:
-            raise OptionError(
-                f"{self._path} holds results for a different {' and '.join(changed)}; "
-                f"repeat the command that began it, {_START_AGAIN}"
-            )
 
     def _edited(self, part: str) -> DataError:
         return DataError(f"{self._path} was changed after {part} was written; {_START_AGAIN}")

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from itertools import repeat
 from typing import Any
 
 from unpad.config import EngineConfig
-from unpad.datafiles.rows import Location, Row
+from unpad.datafiles.arrow import arrow_rows
+from unpad.datafiles.rows import Location
 from unpad.extras import require_extra
 from unpad.jobs.config import JobConfig
 from unpad.jobs.formats import result_columns, unused_name
@@ -87,7 +89,7 @@ class _Stage:
         import pyarrow
 
         location, processor = Location("the dataset", 0, "row"), self._processor
-        tasks = (processor.task(Row(location, fields), None) for fields in table.to_pylist())
+        tasks = (processor.task(row, None) for row in arrow_rows(table, repeat(location)))
         with closing(OrderedRunner(self._client, tasks).results()) as results:
             records = [record for ready in results for record in ready]
         columns = {name: [record.get(name) for record in records] for name in self._columns}

@@ -13,7 +13,7 @@ from unpad.frontend.prompts import Chat, ChatSettings
 from unpad.frontend.request import Request
 from unpad.frontend.tasks import Classify, Generate
 from unpad.jobs.config import JobConfig, row_id
-from unpad.jobs.runner import RowTask
+from unpad.jobs.runner import RowTask, row_error
 from unpad.jobs.validate import Input
 
 Record = dict[str, Any]
@@ -52,23 +52,19 @@ class RowProcessor:
         place = "" if number is None else f"{item.place}: "
         fail = partial(_failed_request if is_openai else _failed, head, place)
         try:
-            requests, describe = self._start(item, head, is_openai)
-        except UnpadError as error:
-            record = fail(error)
+            if isinstance(item, BadRow):
+                raise DataError(item.cause)
+            requests, describe = (
+                self._request(item, head["id"]) if is_openai else self._prompt(item)
+            )
+        except BaseException as error:
+            record = fail(row_error(error))
             return RowTask((), lambda _: record)
         return RowTask(
-            requests, lambda it: fail(it) if isinstance(it, UnpadError) else head | describe(it)
+            requests,
+            lambda it: fail(it) if isinstance(it, UnpadError) else head | describe(it),
+            again=partial(self.task, item, number),
         )
-
-    def _start(self, item: Row | BadRow, head: Record, is_openai: bool) -> _Started:
-        if isinstance(item, BadRow):
-            raise DataError(item.cause)
-        try:
-            return self._request(item, head["id"]) if is_openai else self._prompt(item)
-        except (UnpadError, MemoryError):
-            raise
-        except Exception as error:  # or else every resumed run would stop at this row
-            raise DataError(f"the row cannot be used: {error!r:.200}") from error
 
     def _prompt(self, row: Row) -> _Started:
         client, config = self._client, self._config
@@ -148,9 +144,6 @@ def _failed(head: Record, place: str, error: UnpadError) -> Record:
 def _failed_request(head: Record, place: str, error: UnpadError) -> Record:
     from unpad.protocols.errors import error_response
 
-    status, body = error_response(error)
-    code = body["error"]["code"] or body["error"]["type"]
-    return head | {
-        "response": {"status_code": status, "request_id": head["id"], "body": body},
-        "error": {"code": code, "message": f"{place}{error}"},
-    }
+    described = error_response(error)[1]["error"]
+    code = described["code"] or described["type"]
+    return head | {"response": None, "error": {"code": code, "message": f"{place}{error}"}}

@@ -5,12 +5,12 @@ bounded, so memory does not depend on the number of rows.
 """
 
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from unpad.errors import EngineClosedError, UnpadError
+from unpad.errors import DataError, EngineClosedError, UnpadError
 from unpad.frontend.client import Client
 from unpad.frontend.events import End
 from unpad.frontend.request import Request
@@ -47,6 +47,17 @@ class RowTask(Generic[T]):
     requests: Sequence[Request[Any]]
     finish: Callable[[list[Any] | UnpadError], T]  # takes the requests' results, or an error
     extra_bytes: int = 0  # memory that the task holds, besides its prompts
+    again: "Callable[[], RowTask[T]] | None" = None  # makes the task anew, for a second try
+
+
+def row_error(error: BaseException) -> UnpadError:
+    """Any failure as a row's own: or else every resumed run would stop at that row.
+
+    A panic in a Rust library is no Exception. Raises what must end the job.
+    """
+    if isinstance(error, EngineClosedError | KeyboardInterrupt | SystemExit):
+        raise error
+    return error if isinstance(error, UnpadError) else DataError(f"the row failed: {error!r:.200}")
 
 
 class _PrefixQueue(Generic[S]):
@@ -84,6 +95,7 @@ class OrderedRunner(Generic[S]):
     ) -> None:
         self.finished = 0  # rows, including those whose results are still held
         self._limits = limits or QueueLimits.for_step_tokens(client.capacity.sizer.step_tokens)
+        self._client = client
         self._handle = client.submit(list[Request[Any]]())
         self._tasks: Iterator[RowTask[S]] | None = iter(tasks)
         self._read = self._yielded = self._held_bytes = 0
@@ -92,6 +104,9 @@ class OrderedRunner(Generic[S]):
         self._in_flight: dict[int, tuple[RowTask[S], range, dict[int, End[Any]]]] = {}
         self._row_of: dict[int, int] = {}  # by request number
         self._held: dict[int, S] = {}
+        # A failed step fails every row in it, so each is tried once more, alone.
+        self._suspects: deque[tuple[int, RowTask[S]]] = deque()
+        self._alone: int | None = None
 
     def results(self) -> Generator[list[S], None, None]:
         """Yields the next results, perhaps none, several times a second. Closing it cancels."""
@@ -106,8 +121,14 @@ class OrderedRunner(Generic[S]):
 
     def _fill(self) -> None:
         starting: list[tuple[int, RowTask[S]]] = []
+        room = self._limits.in_flight - len(self._in_flight)
+        if self._suspects or self._alone in self._in_flight:
+            room = 0
+            if not self._in_flight:
+                starting.append(self._suspects.popleft())
+                self._alone = starting[0][0]
         self._read_ahead()
-        while self._queue.rows and len(self._in_flight) + len(starting) < self._limits.in_flight:
+        while self._queue.rows and len(starting) < room:
             # When results pile up behind a row, only that row may start.
             if (piled_up := self._holds_too_much()) and self._yielded not in self._queue.rows:
                 break
@@ -138,8 +159,9 @@ class OrderedRunner(Generic[S]):
 
     def _on_end(self, end: End[Any]) -> None:
         error = end.outcome.error
-        if error and (not isinstance(error, UnpadError) or isinstance(error, EngineClosedError)):
-            raise error  # not the row's fault, so a later run must try the row again
+        if error and (broken := self._client.failure):  # a later run must try the row again
+            raise EngineClosedError(broken)
+        failure = row_error(error) if error else None
         if (index := self._row_of.get(end.index)) is None:  # another of the row's requests failed
             return
         task, numbers, ends = self._in_flight[index]
@@ -149,8 +171,14 @@ class OrderedRunner(Generic[S]):
             del self._in_flight[index]
             for number in numbers:
                 del self._row_of[number]
-            failure = error if isinstance(error, UnpadError) else None
-            self._hold(index, task.finish(failure or [ends[it].result() for it in numbers]))
+            may_retry = failure is not error and index != self._alone
+            if may_retry and task.again and (second := task.again()).requests:
+                return self._suspects.append((index, second))
+            try:
+                result = task.finish(failure or [ends[it].result() for it in numbers])
+            except BaseException as late:
+                result = task.finish(row_error(late))
+            self._hold(index, result)
 
     def _hold(self, index: int, result: S) -> None:
         self._held[index] = result

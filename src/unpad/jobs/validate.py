@@ -2,16 +2,25 @@
 
 import logging
 import os
+from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+
+import numpy as np
 
 from unpad.datafiles import BadRow, DataFile, Row, open_data
 from unpad.datafiles.rows import plain_name
 from unpad.errors import DataError, OptionError
-from unpad.jobs.config import OPTIONS, PROMPT_FIELDS, JobConfig
+from unpad.jobs.config import OPTIONS, PROMPT_FIELDS, JobConfig, row_id
+from unpad.jobs.values import as_text
 
 MAX_COLUMNS = 16384  # Excel's limit
+MAX_SCHEMAS = 256  # of the rows' own, that give a table columns
+
+_MAX_LISTED = 12
+_UNWRITABLE = (DataError, TypeError, ValueError, RecursionError)  # the row will fail
 
 logger = logging.getLogger("unpad")
 
@@ -24,6 +33,7 @@ class Input:
     is_openai: bool  # an OpenAI batch file
     plain_lines: bool  # each line of a text file is a prompt
     stamp: tuple[int, ...]  # the file's size and modification time
+    schemas: tuple[str, ...] = ()  # the distinct values of the rows' `json_schema`
 
     def with_prompt(self, item: Row | BadRow) -> Row | BadRow:
         if self.plain_lines and isinstance(item, Row):
@@ -47,6 +57,8 @@ def validate_input(path: os.PathLike[str], config: JobConfig, encoding: str | No
     stamp, rows, requests = _stamp(data), 0, 0
     columns = dict.fromkeys(data.columns or ())
     first_bad = None
+    schemas: dict[str, None] = {}
+    id_hashes = array("q")  # 8 bytes a row, however long the ids are
     for item in data.items():
         rows += 1
         if isinstance(item, BadRow):
@@ -54,6 +66,13 @@ def validate_input(path: os.PathLike[str], config: JobConfig, encoding: str | No
         elif data.columns is None and len(columns) <= MAX_COLUMNS:
             columns.update(dict.fromkeys(item.fields))
         requests += isinstance(item, Row) and config.is_openai(item)
+        if (name := _id_of(item, config)) is not None:
+            id_hashes.append(hash(name))
+        if isinstance(item, Row) and config.template is None and len(schemas) < MAX_SCHEMAS:
+            with suppress(*_UNWRITABLE):
+                if schema := as_text(item.get("json_schema")).strip():
+                    schemas[schema] = None
+    _warn_of_repeated_ids(data, config, np.frombuffer(id_hashes, np.int64))
     for note in data.notes:
         logger.warning(note)
     if not rows:
@@ -65,7 +84,36 @@ def validate_input(path: os.PathLike[str], config: JobConfig, encoding: str | No
         raise OptionError(f"{data.path} holds OpenAI requests, which take no --system or --labels")
     if not plain_lines and not requests:
         _check_columns(data, list(columns), config)
-    return Input(data, rows, tuple(columns), requests > 0, plain_lines, stamp)
+    return Input(data, rows, tuple(columns), requests > 0, plain_lines, stamp, tuple(schemas))
+
+
+def _id_of(item: Row | BadRow, config: JobConfig) -> str | None:
+    """The field that names the row's result, with its value. Under a template, `id` is data."""
+    if not isinstance(item, Row) or config.template is not None:
+        return None
+    name = "custom_id" if config.is_openai(item) else "id"
+    value = item.fields.get(name) if name == "custom_id" else row_id(item, None)
+    with suppress(*_UNWRITABLE):
+        return None if value is None else f"{name} {value!r}"
+    return None
+
+
+def _warn_of_repeated_ids(data: DataFile, config: JobConfig, hashes: np.ndarray) -> None:
+    hashes.sort()
+    if not len(repeated := np.unique(hashes[1:][hashes[1:] == hashes[:-1]])):
+        return
+    wanted, names = set(repeated[:_MAX_LISTED].tolist()), []
+    for item in data.items():
+        if (name := _id_of(item, config)) is not None and hash(name) in wanted:
+            wanted.remove(hash(name))
+            names.append(f"{name:.100}")
+            if not wanted:
+                break
+    more = f", and {len(repeated) - len(names):,} more" * (len(repeated) > len(names))
+    logger.warning(
+        f"several rows have the {', '.join(names)}{more}; all run, "
+        "and only their order tells their results apart"
+    )
 
 
 def _check_columns(data: DataFile, columns: list[str], config: JobConfig) -> None:
@@ -89,7 +137,7 @@ def _check_columns(data: DataFile, columns: list[str], config: JobConfig) -> Non
 
 def _listed(names: Iterable[str]) -> str:
     shown = [f"{name!r:.40}" for name in names]
-    return ", ".join(shown[:12]) + (", ..." if shown[12:] else "")
+    return ", ".join(shown[:_MAX_LISTED]) + (", ..." if shown[_MAX_LISTED:] else "")
 
 
 def _stamp(data: DataFile) -> tuple[int, ...]:

@@ -6,6 +6,10 @@ from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from unpad.errors import DataError
+
+_MAX_DEPTH = 500  # of a value that holds NaN; the same at any depth of the caller's stack
+
 
 def is_missing(value: Any) -> bool:
     """Data frames write a missing number as NaN."""
@@ -17,7 +21,10 @@ def as_json(value: Any) -> str:
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=str)
     except ValueError:
-        text = json.dumps(json_data(value), ensure_ascii=False, default=str)
+        if _depth(value) > _MAX_DEPTH:
+            raise DataError(f"a value with NaN or infinity nests over {_MAX_DEPTH} deep") from None
+        finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+        text = json.dumps(finite, ensure_ascii=False)
     for separator in "\x85\u2028\u2029":  # some readers end a line at these
         text = text.replace(separator, f"\\u{ord(separator):04x}")
     return text.encode(errors="backslashreplace").decode()  # a lone surrogate, as JSON's escape
@@ -42,3 +49,11 @@ def json_data(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [json_data(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _depth(value: Any) -> int:
+    level, depth = [value], 0
+    while level := [it for it in level if isinstance(it, Mapping | list | tuple)]:
+        level = [item for it in level for item in (it.values() if isinstance(it, Mapping) else it)]
+        depth += 1
+    return depth
