@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tests.support.checkpoint_files import write_gguf
 from tests.support.damage import damaged_json, works_or_is_refused
 from tests.support.gguf_tokenizer import add_tokenizer
 from unpad.checkpoint import open_checkpoint
+from unpad.jobs.formats import JsonLines
 from unpad.jobs.output import OutputFile
 from unpad.text import load_tokenizer
 from unpad.training.folder import Folder
@@ -87,8 +89,8 @@ def test_a_batch_jobs_record_never_costs_its_output(samples):
     job, before = json.loads(record.read_bytes())["job"], out.read_bytes()
     for content in damaged_json(record.read_bytes()):
         record.write_bytes(content)
-        with works_or_is_refused(content), OutputFile(out, None, job, overwrite=False) as file:
-            file._require_same_job()
+        with works_or_is_refused(content), OutputFile(out, [JsonLines()], overwrite=False) as file:
+            list(file.recover(job, count(), lambda record, row: True))
     assert out.read_bytes() == before
 
 

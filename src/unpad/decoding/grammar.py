@@ -76,18 +76,24 @@ class Grammar:
 
     def __init__(self, matcher: llguidance.LLMatcher, size: int, end_ids: Indices) -> None:
         self._matcher, self._size, self._end_ids = matcher, size, end_ids
-        # Computed eagerly, so that an error fails this request and not the next whole step.
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if matcher.is_error():
-            raise OptionError(f"the grammar cannot be followed: {_brief(matcher.get_error())}")
-        mask = np.unpackbits(bits, count=size, bitorder="little").view(bool)
-        if matcher.get_capture(DOCUMENT) is not None:
-            mask[:] = False  # white space may follow the value only inside the token that ends it
-        mask[end_ids] = matcher.is_accepting()
-        self._allowed = np.flatnonzero(mask).astype(end_ids.dtype)
-        self.complete = not len(self._allowed) and matcher.is_accepting()
+        self._allowed: Indices | None = None
+
+    @property
+    def complete(self) -> bool:
+        return not len(self._end_ids) and self._matcher.is_accepting() and not len(self.allowed())
 
     def allowed(self) -> Indices:
+        """Computed when a row needs it, so that the scheduler can share that time out."""
+        if self._allowed is None:
+            matcher = self._matcher
+            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            if matcher.is_error():
+                raise OptionError(f"the grammar cannot be followed: {_brief(matcher.get_error())}")
+            mask = np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
+            if matcher.get_capture(DOCUMENT) is not None:
+                mask[:] = False  # white space may follow the value only in the token that ends it
+            mask[self._end_ids] = matcher.is_accepting()
+            self._allowed = np.flatnonzero(mask).astype(self._end_ids.dtype)
         return self._allowed
 
     def after(self, token: int) -> "Grammar":
@@ -111,7 +117,9 @@ def compile_grammar(source: str, vocabulary: Vocabulary, end_ids: Sequence[int])
         matcher = making.result()
     if matcher.is_error():
         raise OptionError(f"the schema or regex is not usable: {_brief(matcher.get_error())}")
-    return Grammar(matcher, vocabulary.size, indices(end_ids))
+    start = Grammar(matcher, vocabulary.size, indices(end_ids))
+    start.allowed()  # before threads share it, and while an error can still refuse the request
+    return start
 
 
 def answer_rule(json_schema: str | None, regex: str | None, values: JsonRules) -> str:

@@ -36,6 +36,7 @@ class DraftOutput:
                 return False
             try:
                 constraint = constraint.after(token)
+                constraint.allowed()
             except UnpadError:  # raised again if the model does sample this token
                 return False
             if constraint.complete:
