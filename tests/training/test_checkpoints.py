@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,22 @@ def test_resuming_refuses_whatever_would_change_the_result(checkpoint, pairs, tm
     (out / "training.json").write_text('{"format_version": 2}')
     with pytest.raises(CheckpointError, match="format version 2"):
         run(model, pairs, out, resume=True, **SHORT)
+
+
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_a_template_that_writes_the_time_does_not_stop_resuming(checkpoint, tmp_path, is_legacy):
+    data, out = write_rows(tmp_path / "chat.jsonl", [{"messages": CHAT}]), tmp_path / "out"
+    options = {"steps": 2, "chat_template": "{{ strftime_now('%S.%f')[:-3] }}" + CHATML}
+    assert (
+        "only 2 steps" in run(checkpoint("llama"), data, out, stop_after=1, **options).messages[-1]
+    )
+    if is_legacy:
+        record = json.loads((out / "training.json").read_text())
+        started = datetime.fromisoformat(record.pop("started")).timestamp()
+        del record["data_version"]
+        (out / "training.json").write_text(json.dumps(record))
+        os.utime(out / "training.json", (started, started))
+    assert run(checkpoint("llama"), data, out, resume=True, **options).summary.finished
 
 
 def test_two_runs_cannot_share_a_folder(checkpoint, pairs, tmp_path):

@@ -92,6 +92,8 @@ def advice_on_few_steps(steps: int, lengths: Counts, config: TrainConfig) -> str
     else:
         each = BatchSchedule(lengths, budget, config.seed, epochs=1, steps=None).steps
         flags.append(f"--epochs {math.ceil(_ENOUGH_STEPS / each)}")
+    if config.lora_rank and not config.learning_rate:
+        flags.append("--learning-rate 1e-3")  # the default is for runs of hundreds of steps
     return (
         f"this run has only {'1 step' if steps == 1 else f'{steps} steps'}, too few to learn much: "
         f"the data has {lengths.sum():,} tokens, and a step takes up to {config.batch_tokens:,}. "

@@ -107,6 +107,7 @@ class Parts:
     def __init__(self, row: Row, columns: Columns) -> None:
         self.row, self.columns = row, columns
         self.warnings: set[str] = set()  # each continues "3 rows ..."
+        self.unused_keys: set[str] = set()  # of its messages
         self._names = set(map(_cached_plain_name, row.fields))
         self._read: set[str] = set()
         self.kind = self._find_kind()

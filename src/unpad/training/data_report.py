@@ -47,6 +47,7 @@ class DataReport:
             self.count(event, parts.row.place, warning=True)
         if parts.row.stored and _has_null(list(parts.row.stored.values())):
             self.count("with nulls in Parquet structs: they are read as absent", parts.row.place)
+        self._unused.update({f"{key!r:.40} in messages": None for key in sorted(parts.unused_keys)})
         for key in parts.unread() if trained else ():
             if (name := plain_name(key)) == "id" or self._columns.sources.get(name) == "":
                 continue

@@ -40,7 +40,7 @@ class ExampleTokenizer:
             return [Example(self._with_eos(self._encode_start(text)))] if text.strip() else []
         if not is_conversation(parts):
             return [self._encode_pair(parts.text("prompt"), parts.text("completion"))]
-        encoded = self.chat.encode(read_conversation(parts), parts.warnings)
+        encoded = self.chat.encode(read_conversation(parts), parts)
         return [Example(*sequence) for sequence in encoded]
 
     def encode_document(self, lines: Iterable[Row]) -> Iterator[list[int]]:

@@ -10,6 +10,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ class CheckpointWriter:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: int | None = None
+        self._created = datetime.now()
 
     def check(self, *, resume: bool, overwrite: bool) -> None:
         """Raises if the folder may not be used. Changes nothing, so it can precede slow work."""
@@ -57,10 +59,17 @@ class CheckpointWriter:
                     "or --overwrite to replace the checkpoint in it"
                 )
 
+    def start_time(self, *, resume: bool) -> datetime:
+        """When the run began. Release 0.1.0 recorded no time, but wrote its record only then."""
+        if not resume or not (record := self._record()):
+            return self._created
+        with suppress(ValueError):
+            return datetime.fromisoformat(str(record.get("started")))
+        return datetime.fromtimestamp((self.path / RECORD).stat().st_mtime)
+
     def legacy_run(self) -> Mapping[str, Any] | None:
         """What a resumed run must repeat, if release 0.1.0 began the run in this folder."""
-        with self._writing():
-            record = read_json(self.path / RECORD) if (self.path / RECORD).exists() else {}
+        record = self._record()
         run = record.get("run")
         return run if isinstance(run, dict) and "data_version" not in record else None
 
@@ -82,6 +91,7 @@ class CheckpointWriter:
                 record = {
                     "format_version": FORMAT_VERSION,
                     "data_version": _DATA_VERSION,
+                    "started": self._created.isoformat(),
                     "run": run,
                 }
                 self.write(RECORD, (json.dumps(record, indent=2) + "\n").encode())
@@ -163,6 +173,10 @@ class CheckpointWriter:
         except OSError:
             pass  # some network file systems have no locks
         self._lock = descriptor
+
+    def _record(self) -> Mapping[str, Any]:
+        with self._writing():
+            return read_json(self.path / RECORD) if (self.path / RECORD).exists() else {}
 
     def _require_same_run(self, run: Mapping[str, Any]) -> None:
         record = read_json(self.path / RECORD)

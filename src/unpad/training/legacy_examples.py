@@ -11,9 +11,10 @@ from typing import Any
 from unpad.datafiles import Row
 from unpad.errors import PromptError
 from unpad.text import Tokenizer
+from unpad.training.answers import PROBE, common_prefix
 from unpad.training.columns import COMPLETION, MESSAGES, TEXT, TOKEN_IDS, TURN, Columns, Parts
 from unpad.training.examples import Example, ExampleTokenizer
-from unpad.training.loss_mask import PROBE, common_prefix, end_of_turn, mask_spans
+from unpad.training.loss_mask import end_of_turn, mask_spans
 
 _KINDS = (MESSAGES, COMPLETION, TURN, TEXT, TOKEN_IDS)
 _PARTS = {*(part for kind in _KINDS for part in kind.needed), "tools", "system", "labels"}
@@ -63,7 +64,7 @@ class LegacyTokenizer(ExampleTokenizer):
 
     @cached_property
     def _eot(self) -> int | None:
-        return end_of_turn(self._tokenizer, self._eos)
+        return end_of_turn(self._tokenizer, self._eos, self._tokenizer.render_chat)
 
 
 class _Columns(Columns):
@@ -85,7 +86,10 @@ class _Parts(Parts):
                 json.loads(text)
             except (ValueError, RecursionError) as error:
                 raise PromptError(f"{self.name(part)} is not a JSON list: {error}") from None
-        return super().items(part)
+        items = super().items(part)
+        if part == "input_ids" and any(type(token) is not int for token in items or ()):
+            raise PromptError(f"{self.name(part)} must be a list of whole numbers")
+        return items
 
 
 def _message(raw: Any) -> dict[str, Any]:

@@ -1,80 +1,87 @@
-"""The loss mask of a conversation: which of its tokens the assistant wrote.
+"""The loss mask of a conversation: which of its tokens the assistant wrote."""
 
-Few templates mark them, so an answer is the text that its message adds to its generation prompt.
-"""
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
+from unpad.errors import TemplateError
 from unpad.text import Tokenizer
-from unpad.training.conversations import Conversation, is_trained
+from unpad.text.conversation import AdaptedChat, adapt_chat
+from unpad.training.answers import ANSWER, PROBE, QUESTION, Answers, common_prefix
+from unpad.training.columns import Parts
+from unpad.training.conversations import Conversation
 
-Messages = Sequence[Mapping[str, Any]]
+_USUAL_KEYS = {
+    "role", "content", "weight", "tool_calls", "tool_call_id", "reasoning_content", "reasoning",
+    "thinking",
+}  # fmt: skip
+_MAX_OTHER_KEYS = 64
+_TOOL = {"type": "function", "function": {"name": "f", "description": "F.", "parameters": {}}}
 
-PROBE = "Zq7"
-_QUESTION, _ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": PROBE}
 
-
-def end_of_turn(tokenizer: Tokenizer, eos: int | None) -> int | None:
+def end_of_turn(
+    tokenizer: Tokenizer, eos: int | None, render: Callable[..., str] | None = None
+) -> int | None:
     """EOS if the template writes it after every answer, or else the first special token there."""
+    write = partial(render or _probe_chat(tokenizer).render, add_generation_prompt=False)
 
-    def after_answer(*later: Mapping[str, str]) -> list[int]:
-        chat = [_QUESTION, _ANSWER, *later]
-        _, found, tail = tokenizer.render_chat(chat, add_generation_prompt=False).rpartition(PROBE)
-        tail = tail.partition(_QUESTION["content"])[0]
+    def after_answer(*later: dict[str, str]) -> list[int]:
+        _, found, tail = write([QUESTION, ANSWER, *later]).rpartition(PROBE)
+        tail = tail.partition(QUESTION["content"])[0]
         return tokenizer.encode(tail, add_special_tokens=False) if found else []
 
     tail = after_answer()
-    if eos in tail and eos in after_answer(_QUESTION):
+    if eos in tail and eos in after_answer(QUESTION):
         return eos
     return next((t for t in tail if tokenizer.decode([t], True) != tokenizer.decode([t])), None)
+
+
+def _probe_chat(tokenizer: Tokenizer) -> AdaptedChat:
+    """Some templates are made for tools alone, and fail without any."""
+    chat = adapt_chat(tokenizer, [QUESTION])
+    return chat if chat.traits.default_prompt else adapt_chat(tokenizer, [QUESTION], [_TOOL])
 
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, eos: int) -> None:
         self._tokenizer = tokenizer
         eot = end_of_turn(tokenizer, eos)
-        self._template_ends_turns = eot is not None
-        self._eot_text = tokenizer.decode([eos if eot is None else eot]).strip()
+        self._end = None if eot is None else tokenizer.decode([eot]).strip()
+        # Where the template ends no turn, the model would otherwise never learn to stop.
+        self._added_end = tokenizer.decode([eos]).strip() if eot is None else ""
+        self._is_rendered: dict[str, bool] = {}  # by an unusual key of messages
 
     def encode(
-        self, conversation: Conversation, warnings: set[str]
+        self, conversation: Conversation, parts: Parts
     ) -> list[tuple[list[int], list[bool]]]:
-        """Token ids and loss mask, usually of one sequence.
+        """Token ids and loss mask, usually of one sequence. `parts` is told what is left out.
 
         Some templates rewrite earlier turns, for example to drop their reasoning. An answer that
         differs in the full conversation from how it was generated gets a sequence of its own.
         """
-        messages = conversation.messages
-        full_text = self._render(messages, conversation)
+        answers = Answers(self._tokenizer, conversation, self._end, parts.warnings)
+        full_text = answers.chat.render(add_generation_prompt=False)
+        parts.unused_keys.update(self._unused_keys(answers.chat, full_text))
         spans: dict[str, list[tuple[int, int]]] = {}
-        for index in reversed([at for at, message in enumerate(messages) if is_trained(message)]):
-            turn, start = self._turn(messages[:index], messages[index], conversation)
-            if not self._template_ends_turns:
-                turn += self._eot_text  # or the model would never learn to stop
-            elif (at := turn.rfind(self._eot_text, start)) >= 0:
-                turn = turn[: at + len(self._eot_text)]
+        for prompt, reply in reversed(list(answers)):
+            turn = prompt + reply + self._added_end
             text = next((text for text in (full_text, *spans) if text.startswith(turn)), turn)
-            spans.setdefault(text, []).append((start, len(turn)))
+            spans.setdefault(text, []).append((len(prompt), len(turn)))
         return [mask_spans(self._tokenizer, *item) for item in reversed(spans.items())]
 
-    def _turn(
-        self, history: Messages, answer: Mapping[str, Any], chat: Conversation
-    ) -> tuple[str, int]:
-        """The text up to the answer's end, and where the answer starts in it."""
-        prompt = self._render(history, chat, prompt=True)
-        turn = self._render([*history, answer], chat)
-        start = common_prefix(prompt, turn)
-        if start == len(prompt) or start >= len(self._render(history, chat)):
-            return turn, start
-        # Adding the answer changed how the history is rendered: Mistral's system message moves.
-        opening = self._render([*history, _ANSWER], chat).rpartition(PROBE)[0]
-        return prompt + turn[common_prefix(opening, turn) :], len(prompt)
-
-    def _render(self, messages: Messages, chat: Conversation, prompt: bool = False) -> str:
-        return self._tokenizer.render_chat(
-            messages, tools=chat.tools, add_generation_prompt=prompt, **chat.variables
-        )
+    def _unused_keys(self, chat: AdaptedChat, text: str) -> list[str]:
+        """Those that make no difference to the first conversation that has them."""
+        said = (message for message in chat.messages if message["role"] != "tool")
+        keys = sorted({key for message in said for key in message} - _USUAL_KEYS)
+        for key in keys:
+            if key not in self._is_rendered and len(self._is_rendered) < _MAX_OTHER_KEYS:
+                self._is_rendered[key] = True
+                without = [{k: v for k, v in it.items() if k != key} for it in chat.messages]
+                with suppress(TemplateError):
+                    self._is_rendered[key] = (
+                        chat.render(without, add_generation_prompt=False) != text
+                    )
+        return [key for key in keys if self._is_rendered.get(key) is False]
 
 
 def mask_spans(
@@ -88,10 +95,3 @@ def mask_spans(
         start, stop = (common_prefix(prefix, tokens) for prefix in prefixes)
         targets[start:stop] = [True] * (stop - start)
     return tokens, targets
-
-
-def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
-    """The length of the common prefix."""
-    if b[: len(a)] == a:
-        return len(a)
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))

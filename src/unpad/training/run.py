@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ import torch
 from unpad.errors import MemoryBudgetError, NumericalError, OptionError, UnpadError
 from unpad.models.preview import muted_log, previews
 from unpad.models.weight_mapper import has_mtp
+from unpad.text.chat import template_time
 from unpad.training.batches import BatchSchedule, advice_on_few_steps
 from unpad.training.columns import Columns
 from unpad.training.config import TrainConfig
@@ -102,7 +104,11 @@ class _Run:
                 callback.tell(
                     "the model's MTP head is left out; --mtp-weight 0.3 trains and keeps it"
                 )
-            self._corpus, self._held_out = self._read_data(initial, columns)
+            # A template that writes today's date would give other tokens when the run resumes.
+            context = copy_context()
+            started = env.on_main(lambda: writer.start_time(resume=config.resume))
+            context.run(template_time.set, started)
+            self._corpus, self._held_out = context.run(self._read_data, initial, columns)
             check_memory(initial.model, config, env)
         if initial.checkpoint.headers_only or initial.tokenizer_source.headers_only:
             with muted_log():
@@ -198,13 +204,15 @@ class _Run:
             f"{corpus.targets.sum():,} targets; {held_out} held out"
         )
         count = sum(parameter.numel() for parameter in self._trainer.trained.values())
+        steps = self._schedule.steps
         where = f"{env.size} processes" if env.size > 1 else env.device
         tell(
             f"training {count:,} parameters on {where} in "
-            f"{str(self._trainer.dtype).removeprefix('torch.')} for {self._schedule.steps:,} steps"
+            f"{str(self._trainer.dtype).removeprefix('torch.')} "
+            + ("for 1 step" if steps == 1 else f"for {steps:,} steps")
             + (f", from step {self._saved_step:,}" if self._saved_step else "")
         )
-        if advice := advice_on_few_steps(self._schedule.steps, corpus.lengths, self._config):
+        if advice := advice_on_few_steps(steps, corpus.lengths, self._config):
             tell(WARNING + advice)
 
     def _loop(self) -> bool:
