@@ -112,7 +112,6 @@ def test_limits_on_all_of_a_requests_tokens(plain, monkeypatch, tokenized):
 
 
 @pytest.mark.parametrize("field", ["prompt", "messages"])
-@pytest.mark.xfail(reason="InputProcessor does not use encode_prompt yet")
 def test_text_that_cannot_fit_is_refused_before_it_is_all_tokenized(plain, tokenized, field):
     text = "1" * 2_000_000
     given = text if field == "prompt" else [{"role": "user", "content": text}]

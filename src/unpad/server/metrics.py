@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from unpad.decoding.results import Result
 from unpad.llm import LLM
 from unpad.server.load import Load
+from unpad.server.settings import ServerSettings
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 600)
@@ -32,8 +33,8 @@ _GAUGES = {
 
 
 class Metrics(Collector):
-    def __init__(self, llm: LLM, load: Load) -> None:
-        self._llm, self._load = llm, load
+    def __init__(self, llm: LLM, load: Load | None = None) -> None:
+        self._llm, self._load = llm, load or Load(ServerSettings(""))
         self._registry = registry = prometheus.CollectorRegistry()
         registry.register(self)
         prometheus.ProcessCollector(registry=registry)
