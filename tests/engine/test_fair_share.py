@@ -226,7 +226,7 @@ def test_nobody_waits_for_a_prefix_that_is_queued_behind_its_own_callers_work():
         finish(llm, large)
 
 
-@pytest.mark.parametrize(("name", "draft"), [("llama", None), ("mamba", None)])
+@pytest.mark.parametrize(("name", "draft"), [("llama", None), ("mamba", None), ("llama", "ngram")])
 def test_a_long_step_is_interrupted_for_another_caller_but_not_again_and_again(name, draft):
     with stepped(name, draft=draft) as llm:
         backend, smalls = engine_of(llm)._backend, []

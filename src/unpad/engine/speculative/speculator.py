@@ -67,7 +67,7 @@ class Speculator:
         self.proposer = proposer
         self.uses_ngrams = uses_ngrams
         self._cache = scheduler.cache
-        self._step_tokens = scheduler.step_tokens
+        self._scheduler = scheduler
         self._max_rows = replay_rows if scheduler.store.slots else scheduler.step_tokens
         self._states: WeakKeyDictionary[Seq, DraftState] = WeakKeyDictionary()
         self._ngram_acceptance = AcceptanceRate(ngram.PRIOR_RATES)
@@ -88,7 +88,7 @@ class Speculator:
         self._proposals, self._drafted = [], 0
         self._credit += _CREDIT_PER_STEP
         self._started = perf_counter()
-        spare = min(self._step_tokens - load, self._max_rows)
+        spare = min(max(self._scheduler.row_limit - load, 0), self._max_rows)
         if (slots := self._cache.store.slots) and not slots.obtainable:
             spare = 0
         if self._steps_to_skip and self._decode_only:  # a new prompt may be easier to draft for
