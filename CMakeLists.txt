@@ -34,7 +34,8 @@ function(add_kernels name base sources)
 endfunction()
 
 # An extension of a base set compiles one of these, and takes the rest from other sets (isa.h).
-set(integer_sources csrc/kernels/integer_matmul.cpp csrc/kernels/roofline.cpp)
+set(integer_sources csrc/kernels/integer_matmul.cpp csrc/kernels/int16_matmul.cpp
+                    csrc/kernels/roofline.cpp)
 set(bf16_sources csrc/kernels/bf16_dot_matmul.cpp)
 list(FILTER kernel_sources EXCLUDE REGEX ${bf16_sources})
 
@@ -57,6 +58,7 @@ elseif(UNPAD_FOR_ARM)
   set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   add_kernels(neon neon kernel_sources ${neon})
   add_kernels(neon_dot neon integer_sources -march=armv8.2-a+dotprod)
+  add_kernels(neon_i8mm neon integer_sources -march=armv8.2-a+dotprod+i8mm)
   add_kernels(neon_bf16 neon bf16_sources ${neon} -march=armv8.2-a+bf16)
 endif()
 

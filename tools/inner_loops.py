@@ -45,6 +45,9 @@ TARGETS = {
     ),
     "neon": Target("aarch64", "-fno-schedule-insns", "smull", ARM_MODELS),
     "neon_dot": Target("aarch64", "-march=armv8.2-a+dotprod", "sdot", ARM_MODELS, "neon"),
+    "neon_i8mm": Target(
+        "aarch64", "-march=armv8.2-a+dotprod+i8mm", "smmla", ARM_MODELS[1:], "neon"
+    ),
 }
 
 
@@ -101,7 +104,7 @@ def loops_of(assembly: str, kernel: str, multiply: str) -> Iterator[Loop]:
     names = output_of("c++filt", given="\n".join(name for name, _ in functions)).splitlines()
     for name, (_, body) in zip(names, functions, strict=True):
         shape = re.search(rf"{kernel}<(.*?), (\d+)(?:, \w+)?>\(", name)
-        if not shape:
+        if not shape or multiply not in body:  # one row has no use for smmla
             continue
         packed = re.search(r"Format\)(\d+)", shape[1])
         floats = re.search(r"(\w+)Weights", shape[1])

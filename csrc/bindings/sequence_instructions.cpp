@@ -92,7 +92,10 @@ void add_attend(Program& program, KVCacheSpec spec, float scale, Floats slope_ar
                        slopes,
                        share_pages,
                        shared,
-                       full ? ctx.indices(out).last_positions.data() : nullptr};
+                       full ? ctx.indices(out).last_positions.data() : nullptr,
+                       dispatch(ctx.isa, []<Isa I>() -> Int16Matmul {
+                         return int16_matmul<isa_row(I).quantised>;
+                       })};
     UNPAD_DISPATCH(ctx.isa, attend, op, ctx.workspace);
   });
 }
@@ -242,6 +245,7 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
   nb::enum_<KVCacheType>(module, "KVCacheType")
       .value("float32", KVCacheType::kFloat32)
       .value("float16", KVCacheType::kFloat16)
+      .value("int16", KVCacheType::kInt16)
       .value("q8_0", KVCacheType::kQ8_0);
   nb::class_<KVCacheSpec>(module, "KVCache").def(nb::init<int, int64_t, int, int, KVCacheType>());
 

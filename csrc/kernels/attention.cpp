@@ -1,5 +1,6 @@
 #include "kernels/attention.h"
 
+#include "kernels/attention_scores.h"
 #include "kernels/float_microkernel.h"
 #include "kernels/rotary.h"
 #include "simd/math.h"
@@ -29,12 +30,26 @@ struct SoftmaxAccumulator {
 
   static int64_t floats(int queries, int chunks) { return queries * (chunks * kPanel + 16); }
   float* chunk(int index, int query) const { return values + (index * queries + query) * kPanel; }
-  float& row_max(int query) const { return chunk(chunks, 0)[2 * query]; }
-  float& row_sum(int query) const { return chunk(chunks, 0)[2 * query + 1]; }
+  float& row_max(int query) const { return chunk(chunks, 0)[4 * query]; }
+  float& row_sum(int query) const { return chunk(chunks, 0)[4 * query + 1]; }
+  // While the output is still summed in int32, its scale.
+  float& int_scale(int query) const { return chunk(chunks, 0)[4 * query + 2]; }
 
   void clear() const {
     std::fill_n(values, chunks * queries * kPanel, 0.0f);
-    for (int query = 0; query < queries; ++query) row_max(query) = -kInfinity, row_sum(query) = 0;
+    for (int query = 0; query < queries; ++query)
+      row_max(query) = -kInfinity, row_sum(query) = 0, int_scale(query) = 0;
+  }
+
+  void dequantise() const {
+    for (int index = 0; index < chunks; ++index) {
+      for (int query = 0; query < queries; ++query) {
+        float* const sums = chunk(index, query);
+        const float scale = int_scale(query);
+        for (int i = 0; i < kPanel; i += kLanes)
+          store(sums + i, to_float(load<I32>(sums + i)) * scale);
+      }
+    }
   }
 
   void merge(const SoftmaxAccumulator& next) const {
@@ -99,7 +114,16 @@ class QueryBlock {
       const int row = first_row_ + query / gqa_ratio_;
       float rotated[kMaxHeadSize];
       read_head(op_.queries[row] + column(query), cache_.head_size, op_.angles, row, rotated);
-      for (int i = 0; i < cache_.chunks() * kPanel; i += kLanes)
+      const int padded = cache_.chunks() * kPanel;
+      if (is_int16()) {
+        const float scale = int16_scale(rotated, padded, INT16_MAX, kMaxInt16Norm);
+        for (int i = 0; i < padded; i += 2 * kBlock)
+          quantise_to_int16(rotated + i, std::min(2 * kBlock, padded - i), scale,
+                            queries_.chunk(i / (2 * kBlock), query));
+        query_scale(query) = scale * op_.scale;
+        continue;
+      }
+      for (int i = 0; i < padded; i += kLanes)
         store(queries_.chunk(i / kPanel, query) + i % kPanel, load(rotated + i) * op_.scale);
     }
   }
@@ -128,29 +152,18 @@ class QueryBlock {
     // Pages are not contiguous, so each matmul prefetches the second half of the next K or V and
     // the first half of the one after. Two streams read a sixth faster than one.
     const auto streams_after = [&](int index) {
+      if (is_int16() && (index + 1 < count || index + 1 >= 2 * count)) {
+        const uint8_t* scales = kv_address(index + 1) + cache_.int16_scales_offset();
+        __builtin_prefetch(scales), __builtin_prefetch(scales + 64);
+      }
       return PrefetchStreams{kv_address(index + 1) + cache_.chunks() * cache_.chunk_bytes() / 2,
                              kv_address(index + 2)};
     };
-    for (int index = 0; index < count; ++index) {
-      const QueryGroup& group = groups[index];
-      PrefetchStreams streams = streams_after(index);
-      matmul<true>(group, streams, [&](int query) {
-        return FloatTile{queries_.chunk(0, query), query_count_ * kPanel,     group.keys,
-                         cache_.head_size,         scores(group.page, query), false};
-      });
-    }
-    softmax(partition, out);
-    for (int index = 0; index < count; ++index) {
-      const QueryGroup& group = groups[index];
-      PrefetchStreams streams = streams_after(count + index);
-      for (int chunk = 0; chunk < cache_.chunks(); ++chunk) {
-        const uint8_t* values = group.keys + cache_.key_bytes() + chunk * cache_.chunk_bytes();
-        matmul<false>(group, streams, [&](int query) {
-          return FloatTile{scores(group.page, query), 0,   values, group.depth,
-                           out.chunk(chunk, query),   true};
-        });
-      }
-    }
+    for (int index = 0; index < count; ++index) multiply_keys(groups[index], streams_after(index));
+    is_int16() ? softmax<true>(partition, out) : softmax<false>(partition, out);
+    for (int index = 0; index < count; ++index)
+      multiply_values(groups[index], streams_after(count + index), out);
+    if (is_int16()) out.dequantise();
   }
 
   void write_output(const SoftmaxAccumulator& accumulator) const {
@@ -171,6 +184,12 @@ class QueryBlock {
   }
   float* scores(int page, int query) const {
     return scores_ + (unsigned(page) % kPartitionPages * query_count_ + query) * kPageTokens;
+  }
+
+  bool is_int16() const { return cache_.type == KVCacheType::kInt16; }
+  // An int16 query fills only half of its room, so its scale can be last.
+  float& query_scale(int query) const {
+    return queries_.chunk(cache_.chunks() - 1, query)[kPanel - 1];
   }
 
   // Null if no token of the page is visible to the row.
@@ -195,6 +214,46 @@ class QueryBlock {
     return count;
   }
 
+  void multiply_keys(const QueryGroup& group, PrefetchStreams streams) const {
+    if (is_int16()) {
+      return op_.int16_matmul({.x = queries_.chunk(0, group.first_query),
+                               .x_block_stride = query_count_ * kPanel,
+                               .rows = group.end_query - group.first_query,
+                               .weights = group.keys,
+                               .pairs = cache_.int16_pairs(),
+                               .panels = 1,
+                               .acc = scores(group.page, group.first_query),
+                               .prefetch = {streams.first, streams.second}});
+    }
+    matmul<true>(group, streams, [&](int query) {
+      return FloatTile{queries_.chunk(0, query), query_count_ * kPanel,     group.keys,
+                       cache_.head_size,         scores(group.page, query), false};
+    });
+  }
+
+  void multiply_values(const QueryGroup& group, PrefetchStreams streams,
+                       const SoftmaxAccumulator& out) const {
+    const uint8_t* values = group.keys + cache_.key_bytes();
+    if (is_int16()) {
+      return op_.int16_matmul({.x = scores(group.page, group.first_query),
+                               .rows = group.end_query - group.first_query,
+                               .weights = values,
+                               .pairs = std::min<int>(kPageTokens / 2, round_up(group.depth, 2)),
+                               .panels = cache_.chunks(),
+                               .panel_bytes = int(cache_.chunk_bytes()),
+                               .acc = out.chunk(0, group.first_query),
+                               .acc_panel_stride = query_count_ * kPanel,
+                               .accumulate = true,
+                               .prefetch = {streams.first, streams.second}});
+    }
+    for (int chunk = 0; chunk < cache_.chunks(); ++chunk, values += cache_.chunk_bytes()) {
+      matmul<false>(group, streams, [&](int query) {
+        return FloatTile{scores(group.page, query), 0,   values, group.depth,
+                         out.chunk(chunk, query),   true};
+      });
+    }
+  }
+
   template <bool kKeys, class MakeTile>
   void matmul(const QueryGroup& group, PrefetchStreams& streams, const MakeTile& make_tile) const {
     const int end = group.end_query, tiles = ceil_div(end - group.first_query, kFloatTileRows);
@@ -216,75 +275,45 @@ class QueryBlock {
     }
   }
 
-  // The positions [first, last] of a partition that a row attends to, and their pages.
-  struct KeyRange {
-    int first, last, first_page, end_page;
-  };
-  KeyRange key_range(int partition, int row) const {
-    const int first = std::max(partition * kPartitionTokens, cache_.first_visible(position(row)));
-    const int last =
-        std::min(partition * kPartitionTokens + (kPartitionTokens - 1), last_visible_[row]);
-    return {first, last, first / kPageTokens, last / kPageTokens + 1};
-  }
-
-  // Replaces scores by exp(score - row_max), or 0 for masked keys. All the maxima are computed
-  // first, so that each horizontal reduction's latency overlaps the next query's work.
+  template <bool kInt16>
   void softmax(int partition, const SoftmaxAccumulator& out) const {
+    // A step runs for every query before the next, so that each horizontal reduction's latency
+    // overlaps the next query's work.
     const auto for_each_query = [&](const auto& body) {
       for (int row = 0; row < rows_; ++row) {
-        const KeyRange visible = key_range(partition, row);
-        for (int head = 0; head < gqa_ratio_ && visible.first <= visible.last; ++head)
-          body(row * gqa_ratio_ + head, row, head, visible);
+        const int start = partition * kPartitionTokens;
+        const uint32_t* page_scales[kPartitionPages];
+        ScoreRow visible{.page_stride = query_count_ * kPageTokens,
+                         .first = std::max(0, cache_.first_visible(position(row)) - start),
+                         .last = std::min(kPartitionTokens - 1, last_visible_[row] - start),
+                         .scales = page_scales};
+        if (visible.first > visible.last) continue;
+        const int32_t* pages = op_.row_pages.pages(first_row_ + row) + partition * kPartitionPages;
+        const uint8_t* scales = cache_.keys(0, kv_head_) + cache_.int16_scales_offset();
+        for (int page = visible.first_page(); kInt16 && page < visible.end_page(); ++page)
+          page_scales[page] = (const uint32_t*)(scales + pages[page] * cache_.page_stride);
+        for (int head = 0; head < gqa_ratio_; ++head) {
+          visible.scores = scores(0, row * gqa_ratio_ + head);
+          body(visible, row * gqa_ratio_ + head, head, position(row) - start);
+        }
       }
     };
-    for_each_query([&](int query, int row, int head, const KeyRange& visible) {
-      apply_alibi_and_mask(query, row, head, visible);
-      F32 running_max = splat(-kInfinity);
-      for (int page = visible.first_page; page < visible.end_page; ++page) {
-        const float* at = scores(page, query);
-        F32 page_max = load(at);
-        for (int i = kLanes; i < kPageTokens; i += kLanes) page_max = max(load(at + i), page_max);
-        running_max = max(page_max, running_max);
-      }
-      out.row_max(query) = reduce_max(running_max);
+    for_each_query([&](const ScoreRow row, int query, int head, int query_position) {
+      if (kInt16) row.dequantise(query_scale(query));
+      if (op_.slopes) row.add_alibi(op_.slopes[kv_head_ * gqa_ratio_ + head], query_position);
+      row.mask(-kInfinity);
+      out.row_max(query) = row.maximum();
     });
-    for_each_query([&](int query, int, int, const KeyRange& visible) {
-      const F32 row_max = splat(out.row_max(query));
-      F32 sum{};
-      for (int page = visible.first_page; page < visible.end_page; ++page) {
-        map_scores(page, query, [&](F32 x, I32) {
-          const F32 probability = exp_below_88(x - row_max);
-          sum += probability;
-          return probability;
-        });
-      }
-      out.row_sum(query) = reduce_sum(sum);
+    for_each_query([&](const ScoreRow row, int query, int, int) {
+      out.row_sum(query) = row.exponentiate(out.row_max(query));
     });
-  }
-
-  void apply_alibi_and_mask(int query, int row, int head, const KeyRange& visible) const {
-    if (op_.slopes) {
-      const F32 slope = splat(op_.slopes[kv_head_ * gqa_ratio_ + head]);
-      const int query_position = position(row);
-      for (int page = visible.first_page; page < visible.end_page; ++page)
-        map_scores(page, query, [&](F32 x, I32 key) {
-          const I32 ahead = key - query_position;
-          return fma(slope, to_float(ahead > 0 ? -ahead : ahead), x);
-        });
+    if constexpr (kInt16) {
+      for_each_query([&](const ScoreRow row, int query, int, int) {
+        out.int_scale(query) = row.apply_value_scales();
+      });
+      for_each_query(
+          [&](const ScoreRow row, int query, int, int) { row.quantise(out.int_scale(query)); });
     }
-    const auto mask = [&](F32 x, I32 key) {
-      return key < visible.first ? -kInfinity : key > visible.last ? -kInfinity : x;
-    };
-    if (visible.first % kPageTokens) map_scores(visible.first_page, query, mask);
-    if (visible.last % kPageTokens != kPageTokens - 1)
-      map_scores(visible.end_page - 1, query, mask);
-  }
-
-  template <class Map>
-  void map_scores(int page, int query, const Map& map) const {
-    float* at = scores(page, query);
-    for (int i = 0; i < kPageTokens; i += kLanes)
-      store(at + i, map(load(at + i), lane_indices() + (page * kPageTokens + i)));
   }
 
   const Attention& op_;

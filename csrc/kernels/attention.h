@@ -4,11 +4,15 @@
 // For each layer and KV head, a page holds K as [head dimension][32 tokens], then V as
 // [chunk of 32 dimensions][32 tokens][32]. Both have the layout of weight panels (matrix.h), so Q
 // K^T and P V use the float GEMM microkernel, and one read of a page serves many queries.
+//
+// An int16 page holds K as [pair of dimensions][32 tokens][2], then a word of scales for each
+// token, then V as [chunk][16 pairs of tokens t and t + 16][32][2]. Queries and softmax weights are
+// rounded to int16 too, and both products are summed in int32 (attention_int16.h).
 #pragma once
 
 #include <algorithm>
 
-#include "kernels/matrix.h"
+#include "kernels/int16_matmul.h"
 
 namespace unpad {
 
@@ -20,7 +24,7 @@ constexpr int kPartitionPages = 8;
 constexpr int kPartitionTokens = kPartitionPages * kPageTokens;
 
 // A Q8_0 chunk of keys or values starts with a float scale for each token.
-enum class KVCacheType { kFloat32, kFloat16, kQ8_0 };
+enum class KVCacheType { kFloat32, kFloat16, kQ8_0, kInt16 };
 
 // One layer's keys and values, within every page of a pool.
 struct KVCache {
@@ -34,10 +38,13 @@ struct KVCache {
   int chunks() const { return ceil_div(head_size, kPanel); }
   int64_t chunk_bytes() const {
     return kPageTokens * (type == KVCacheType::kQ8_0      ? kPanel + 4
-                          : type == KVCacheType::kFloat16 ? 2 * kPanel
-                                                          : 4 * kPanel);
+                          : type == KVCacheType::kFloat32 ? 4 * kPanel
+                                                          : 2 * kPanel);
   }
+  int int16_pairs() const { return round_up(head_size, 4) / 2; }
+  int64_t int16_scales_offset() const { return int16_pairs() * kPageTokens * 4; }
   int64_t key_bytes() const {
+    if (type == KVCacheType::kInt16) return int16_scales_offset() + kPageTokens * 4;
     return type == KVCacheType::kQ8_0 ? chunks() * chunk_bytes()
                                       : head_size * chunk_bytes() / kPanel;
   }
@@ -76,6 +83,7 @@ struct Attention {
   uint8_t* shared;      // shared by all threads; attention_shared_bytes long
   // For full attention, the last position of each row's sequence. Null for causal attention.
   const int32_t* last_positions = nullptr;
+  Int16Matmul int16_matmul = nullptr;  // for an int16 cache
 
   const int32_t* last_visible() const {
     return last_positions ? last_positions : row_pages.positions;

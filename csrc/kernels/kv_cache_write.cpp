@@ -1,5 +1,5 @@
 // Writes keys and values into their pages. attention.h describes the layout.
-#include "kernels/attention.h"
+#include "kernels/attention_int16.h"
 #include "kernels/rotary.h"
 
 namespace unpad {
@@ -52,11 +52,36 @@ void write_head(const KVCacheWrite& op, int row, int head) {
   }
 }
 
+void write_int16_head(const KVCacheWrite& op, int row, int head) {
+  const KVCache& cache = op.cache;
+  const int size = cache.head_size, padded = cache.chunks() * kPanel;
+  const int position = op.row_pages.positions[row], slot = position % kPageTokens;
+  uint8_t* keys = cache.keys(op.row_pages.pages(row)[position / kPageTokens], head);
+  float key[kMaxHeadSize], value[kMaxHeadSize];
+  read_head(op.keys[row] + head * size, size, op.angles, row, key);
+  read_head(op.values[row] + head * size, size, {}, row, value);
+  const uint32_t scales = pack_scales(int16_scale(key, padded, INT16_MAX, kMaxInt16Norm),
+                                      int16_scale(value, padded, kMaxInt16Value, 1e30f));
+  store(keys + cache.int16_scales_offset() + 4 * slot, scales);
+
+  int16_t quants[kMaxHeadSize];
+  quantise_to_int16(key, padded, key_scales(U32{} + scales)[0], quants);
+  for (int pair = 0, pairs = cache.int16_pairs(); pair < pairs; ++pair)
+    store(keys + (pair * kPageTokens + slot) * 4, load<uint32_t>(quants + 2 * pair));
+  quantise_to_int16(value, padded, value_scales(U32{} + scales)[0], quants);
+  int16_t* to = (int16_t*)(keys + cache.key_bytes()) + slot % 16 * 2 * kPanel + slot / 16;
+  for (int start = 0; start < padded; start += kPanel, to += kPageTokens * kPanel) {
+    // A half word at a time, since another thread may be writing the pair's other token.
+    for (int i = 0; i < kPanel; ++i) to[2 * i] = quants[start + i];
+  }
+}
+
 }  // namespace
 
 template <>
 void write_kv_cache<kIsa>(const KVCacheWrite& op, const Workspace& workspace) {
   const auto write = op.cache.type == KVCacheType::kQ8_0      ? write_head<int8_t>
+                     : op.cache.type == KVCacheType::kInt16   ? write_int16_head
                      : op.cache.type == KVCacheType::kFloat16 ? write_head<uint16_t>
                                                               : write_head<float>;
   // One task writes 32 rows, because the keys of adjacent tokens share cache lines.

@@ -18,7 +18,8 @@ constexpr int kAccumulatorBytes = kMaxBlockRows * kPanel * sizeof(float);
 
 // The room for one row of packed activations.
 inline int64_t packed_row_bytes(const Matrix& matrix) {
-  return int64_t{matrix.blocks()} * (is_quantised(matrix.format) ? kBlock + 12 : kBlock * 4);
+  const int64_t blocks = matrix.blocks();
+  return is_quantised(matrix.format) ? blocks * (kBlock + 16) + 16 : blocks * kBlock * 4;
 }
 
 // Splits rows into tiles of nearly equal size: a last tile of one or two rows would run at half

@@ -26,8 +26,8 @@ struct PackedBlock {
   static constexpr QuantLayout q = quant_layout(kFormat);
   static constexpr int kGroups = q.groups, kPackedBytes = q.block_bytes();
   static constexpr bool kHasMins = q.has_mins(), kSigned = stores_signed(q);
-  // A group's dot product fits int16, so it is widened once at the end instead of per quad.
-  static constexpr bool kFitsInt16 = !kHasDot && q.quant_bits() < 8;
+  // How often a block's int16 sums are widened (integer_int16.h).
+  static constexpr int kSpans = q.quant_bits() == 8 ? 2 : kGroups;
 
   uint8_t *block, *header;
 
@@ -46,6 +46,13 @@ struct PackedBlock {
     if constexpr (q.high_bits > 0) bits |= plane<q.high_bits, q.low_bits>(quad, vector);
     if constexpr (q.codebook) return lookup_bytes(kIq4Codebook.data(), bits);
     return bits;
+  }
+
+  // Quads 2 * step and 2 * step + 1 of a vector's first or last two channels, for i8mm.
+  UNPAD_INLINE auto channel_pair(int step, int vector, int last) const {
+    const U32 even = quants(2 * step, vector), odd = quants(2 * step + 1, vector);
+    return last ? __builtin_shufflevector(even, odd, 2, 6, 3, 7)
+                : __builtin_shufflevector(even, odd, 0, 4, 1, 5);
   }
 
   UNPAD_INLINE F32 scales(int group, int vector) const { return scale_or_min(0, group, vector); }
@@ -74,10 +81,10 @@ struct PackedBlock {
 };
 
 // A block unpacked to one byte per quant and F32 scales, so that many tiles share one unpacking.
-template <int Groups, bool HasMins, bool Signed, bool FitsInt16>
+template <int Groups, bool HasMins, bool Signed, int Spans>
 struct UnpackedBlock {
-  static constexpr int kGroups = Groups, kPackedBytes = 0;
-  static constexpr bool kHasMins = HasMins, kSigned = Signed, kFitsInt16 = FitsInt16;
+  static constexpr int kGroups = Groups, kSpans = Spans, kPackedBytes = 0;
+  static constexpr bool kHasMins = HasMins, kSigned = Signed;
   static constexpr int kRows = kQuads + Groups * (1 + HasMins);
 
   uint8_t* block;
@@ -88,6 +95,9 @@ struct UnpackedBlock {
   void prefetch_header(size_t) const {}
 
   UNPAD_INLINE U32 quants(int quad, int vector) const { return load<U32>(at(quad, vector)); }
+  UNPAD_INLINE U32 channel_pair(int step, int vector, int last) const {
+    return quants(2 * step + last, vector);
+  }
   UNPAD_INLINE F32 scales(int group, int vector) const { return load(at(kQuads + group, vector)); }
   UNPAD_INLINE F32 mins(int group, int vector) const { return scales(Groups + group, vector); }
 
@@ -95,7 +105,12 @@ struct UnpackedBlock {
   UNPAD_INLINE void fill(const Packed& from) const {
     for (int v = 0; v < kPanel / kLanes; ++v) {
       UNPAD_UNROLL
-      for (int quad = 0; quad < kQuads; ++quad) store(at(quad, v), from.quants(quad, v));
+      for (int quad = 0; quad < kQuads; ++quad) {
+        if constexpr (kHasMatrixDot)
+          store(at(quad, v), from.channel_pair(quad / 2, v, quad % 2));
+        else
+          store(at(quad, v), from.quants(quad, v));
+      }
       for (int group = 0; group < Groups; ++group) {
         store(at(kQuads + group, v), from.scales(group, v));
         if (HasMins) store(at(kQuads + Groups + group, v), from.mins(group, v));
@@ -111,7 +126,7 @@ struct UnpackedBlock {
 
 template <class Packed>
 using UnpackedOf =
-    UnpackedBlock<Packed::kGroups, Packed::kHasMins, Packed::kSigned, Packed::kFitsInt16>;
+    UnpackedBlock<Packed::kGroups, Packed::kHasMins, Packed::kSigned, Packed::kSpans>;
 
 // Calls body.operator()<F>() with a quantised `format` as the compile-time constant F.
 template <class Body>

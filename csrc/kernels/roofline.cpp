@@ -14,7 +14,17 @@ UNPAD_INLINE void do_not_optimise(Vector x) {
 }
 
 constexpr int kChains = 12;
-constexpr int8_t kActivations[16] = {1, 2, 3, 4};
+
+// The ISA's fastest way to multiply bytes.
+UNPAD_INLINE U16 multiply_add_bytes(U16 sum, U32 factor) {
+#if defined(UNPAD_TARGET_NEON_I8MM)
+  return (U16)smmla((I32)sum, factor, factor);
+#elif defined(UNPAD_SUMS_IN_INT32)
+  static constexpr int8_t kActivations[16] = {1, 2, 3, 4};
+  if constexpr (kHasDot) return (U16)dot_accumulate((I32)sum, factor, kActivations, 0);
+#endif
+  return sum + (U16)madd_bytes((U32)sum, factor);
+}
 
 template <bool kInt8>
 __attribute__((noinline)) void run_chains(int64_t rounds) {
@@ -26,10 +36,8 @@ __attribute__((noinline)) void run_chains(int64_t rounds) {
   for (int64_t round = 0; round < rounds; ++round) {
     UNPAD_UNROLL
     for (Accumulator& sum : sums) {
-      if constexpr (kInt8 && kHasDot)
-        sum = (U16)dot_accumulate((I32)sum, (U32)factor, kActivations, 0);
-      else if constexpr (kInt8)
-        sum += (U16)madd_bytes((U32)sum, (U32)factor);
+      if constexpr (kInt8)
+        sum = multiply_add_bytes(sum, (U32)factor);
       else
         sum = fma(factor, factor, sum);
     }
@@ -64,7 +72,7 @@ template <>
 double peak_multiply_adds<kIsa>(bool int8, int64_t rounds, ThreadPool& pool) {
   pool.run(pool.threads(),
            [&](int, int) { int8 ? run_chains<true>(rounds) : run_chains<false>(rounds); });
-  return 2.0 * kLanes * (int8 ? 4 : 1) * kChains * rounds * pool.threads();
+  return 2.0 * kLanes * (int8 ? 4 << kHasMatrixDot : 1) * kChains * rounds * pool.threads();
 }
 
 }  // namespace unpad

@@ -45,7 +45,8 @@ bool is_supported(Isa isa) {
 
 #elif defined(__aarch64__) && defined(__APPLE__)
 
-// Apple's bf16 dot product is slower than its FMA, so kNeonBf16 is left out.
+// Apple's bf16 dot product is slower than its FMA, so kNeonBf16 is left out. So is kNeonI8mm, until
+// it has been timed against the dot product there.
 bool is_supported(Isa isa) {
   if (isa != Isa::kNeonDot) return isa == Isa::kNeon || isa == Isa::kPortable;
   // All Apple silicon has the dot product, but macOS 11 lacks this sysctl, so failure means yes.
@@ -57,9 +58,17 @@ bool is_supported(Isa isa) {
 #elif defined(__aarch64__) && defined(__linux__)
 
 bool is_supported(Isa isa) {
-  // HWCAP_ASIMDDP and HWCAP2_BF16, which old headers lack.
-  const bool dot = getauxval(AT_HWCAP) >> 20 & 1, bf16 = getauxval(AT_HWCAP2) >> 14 & 1;
-  return isa == Isa::kNeonBf16 ? dot && bf16 : isa != Isa::kNeonDot || dot;
+  // HWCAP_ASIMDDP, HWCAP2_I8MM and HWCAP2_BF16, which old headers lack.
+  switch (isa) {
+    case Isa::kNeonDot:
+      return getauxval(AT_HWCAP) >> 20 & 1;
+    case Isa::kNeonI8mm:
+      return is_supported(Isa::kNeonDot) && getauxval(AT_HWCAP2) >> 13 & 1;
+    case Isa::kNeonBf16:
+      return is_supported(Isa::kNeonI8mm) && getauxval(AT_HWCAP2) >> 14 & 1;
+    default:
+      return true;
+  }
 }
 
 #else

@@ -22,6 +22,7 @@ enum class Isa {
   kAvx512Bf16,
   kNeon,
   kNeonDot,
+  kNeonI8mm,
   kNeonBf16,
 };
 
@@ -41,7 +42,8 @@ constexpr IsaRow kIsas[] = {
     {"avx_vnni", Isa::kAvxVnni, Isa::kAvx2, Isa::kAvxVnni, Isa::kAvx2},
     {"avx2", Isa::kAvx2, Isa::kAvx2, Isa::kAvx2, Isa::kAvx2},
 #elif defined(__aarch64__)
-    {"neon_bf16", Isa::kNeonBf16, Isa::kNeon, Isa::kNeonDot, Isa::kNeonBf16},
+    {"neon_bf16", Isa::kNeonBf16, Isa::kNeon, Isa::kNeonI8mm, Isa::kNeonBf16},
+    {"neon_i8mm", Isa::kNeonI8mm, Isa::kNeon, Isa::kNeonI8mm, Isa::kNeon},
     {"neon_dot", Isa::kNeonDot, Isa::kNeon, Isa::kNeonDot, Isa::kNeon},
     {"neon", Isa::kNeon, Isa::kNeon, Isa::kNeon, Isa::kNeon},
 #endif

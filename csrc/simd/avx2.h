@@ -30,6 +30,10 @@ UNPAD_INLINE F32 load_half(const uint16_t* from) {
 UNPAD_INLINE void store_half(uint16_t* to, F32 x) {
   _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
+UNPAD_INLINE void store_int16(int16_t* to, I32 x) {
+  _mm_storeu_si128((__m128i*)to, _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x),
+                                                 _mm256_extracti128_si256((__m256i)x, 1)));
+}
 UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
   const __m128i words =
       _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
@@ -48,11 +52,10 @@ UNPAD_INLINE U32 high_nibbles(U32 bytes) { return bytes >> 4 & 0x0f0f0f0f; }
 UNPAD_INLINE I16 madd_bytes(U32 unsigned_bytes, U32 signed_bytes) {
   return (I16)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
 }
-UNPAD_INLINE I32 add_pairs_widening(I16 x) {
-  return (I32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
-}
+UNPAD_INLINE I32 madd_words(U32 a, U32 b) { return (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 
 #ifdef UNPAD_TARGET_AVX_VNNI
+#define UNPAD_SUMS_IN_INT32
 UNPAD_INLINE I32 zeros() {
   I32 x;
   asm volatile("vpxor %0, %0, %0" : "=x"(x));
@@ -63,9 +66,8 @@ UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, 
                                       (__m256i)splat_u32(activations + 4 * quad));
 }
 #else
-UNPAD_INLINE I32 zeros() { return I32{}; }
-UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
-  return sum + add_pairs_widening(madd_bytes(quants, splat_u32(activations + 4 * quad)));
+UNPAD_INLINE F32 splat_quad(const void* from) {
+  return (F32)_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)from));
 }
 #endif
 

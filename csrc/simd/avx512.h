@@ -32,6 +32,10 @@ UNPAD_INLINE F32 load_half(const uint16_t* from) {
 UNPAD_INLINE void store_half(uint16_t* to, F32 x) {
   _mm256_storeu_si256((__m256i*)to, _mm512_maskz_cvtps_ph(-1, x, _MM_FROUND_TO_NEAREST_INT));
 }
+UNPAD_INLINE void store_int16(int16_t* to, I32 x) {
+  typedef int16_t Halves __attribute__((vector_size(32)));
+  store(to, __builtin_convertvector(x, Halves));
+}
 UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
   _mm_storeu_si128((__m128i*)to, _mm512_maskz_cvtepi32_epi8(-1, (__m512i)x));
 }
@@ -48,19 +52,18 @@ UNPAD_INLINE U32 high_nibbles(U32 bytes) { return bytes >> 4 & 0x0f0f0f0f; }
 UNPAD_INLINE I16 madd_bytes(U32 unsigned_bytes, U32 signed_bytes) {
   return (I16)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
 }
-UNPAD_INLINE I32 add_pairs_widening(I16 x) {
-  return (I32)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
-}
-UNPAD_INLINE I32 zeros() { return I32{}; }
+UNPAD_INLINE I32 madd_words(U32 a, U32 b) { return (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
 #ifdef UNPAD_TARGET_AVX512_VNNI
+#define UNPAD_SUMS_IN_INT32
+UNPAD_INLINE I32 zeros() { return I32{}; }
 UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
   return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)quants,
                                   (__m512i)splat_u32(activations + 4 * quad));
 }
 #else
-UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
-  return sum + add_pairs_widening(madd_bytes(quants, splat_u32(activations + 4 * quad)));
+UNPAD_INLINE F32 splat_quad(const void* from) {
+  return (F32)_mm512_maskz_broadcast_i32x4(-1, _mm_loadu_si128((const __m128i*)from));
 }
 #endif
 

@@ -5,19 +5,37 @@
 
 namespace unpad::UNPAD_SIMD {
 
-// exp for x <= 88. Exactly 1 at 0, and exactly 0 below -87.7.
-UNPAD_INLINE F32 exp_below_88(F32 x) {
-  x = max(splat(-88.0f), x);
+// exp of each x <= 88. Exactly 1 at 0, and exactly 0 below -87.7. The vectors take each step
+// together, since one long dependency chain after another would fill the CPU's scheduler.
+template <int kCount>
+UNPAD_INLINE void exp_below_88(F32 (&x)[kCount]) {
+  F32 shifted[kCount], n[kCount], poly[kCount];
+  const auto step = [](F32(&results)[kCount], const auto& result) __attribute__((always_inline)) {
+    UNPAD_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      F32 value = result(i);
+      if constexpr (kCount > 1) keep_in_register(value);
+      results[i] = value;
+    }
+  };
   // x = n ln 2 + r. Adding `magic` leaves n + 127, the exponent field of 2^n, in the mantissa.
   const F32 magic = splat(12582912.0f + 127);
-  const F32 shifted = fma(x, splat(1.44269504f), magic);
-  const F32 n = shifted - magic;
-  const F32 r = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145752f), x));
-  F32 poly = fma(splat(8.29031505e-3f), r, splat(4.18978221e-2f));
-  poly = fma(poly, r, splat(1.66676521e-1f));
-  poly = fma(poly, r, splat(4.99991506e-1f));
-  poly = fma(poly, r, splat(9.99999702e-1f));
-  return fma(poly, r, splat(1.0f)) * (F32)((U32)shifted << 23);
+  step(x, [&](int i) { return max(splat(-88.0f), x[i]); });
+  step(shifted, [&](int i) { return fma(x[i], splat(1.44269504f), magic); });
+  step(n, [&](int i) { return shifted[i] - magic; });
+  step(x, [&](int i) { return fma(n[i], splat(-0.693145752f), x[i]); });
+  step(x, [&](int i) { return fma(n[i], splat(-1.42860677e-6f), x[i]); });
+  step(poly, [&](int i) { return fma(splat(8.29031505e-3f), x[i], splat(4.18978221e-2f)); });
+  UNPAD_UNROLL
+  for (float term : {1.66676521e-1f, 4.99991506e-1f, 9.99999702e-1f, 1.0f})
+    step(poly, [&](int i) { return fma(poly[i], x[i], splat(term)); });
+  step(x, [&](int i) { return poly[i] * (F32)((U32)shifted[i] << 23); });
+}
+
+UNPAD_INLINE F32 exp_below_88(F32 x) {
+  F32 one[] = {x};
+  exp_below_88(one);
+  return one[0];
 }
 
 UNPAD_INLINE F32 exp(F32 x) { return exp_below_88(min(splat(88.0f), x)); }

@@ -1,4 +1,4 @@
-// Arm NEON, with or without the dot product extension. simd.h describes the functions.
+// Arm NEON, with or without the dot product and i8mm extensions. simd.h describes the functions.
 #pragma once
 
 #include <arm_neon.h>
@@ -28,6 +28,7 @@ UNPAD_INLINE F32 load_half(const uint16_t* from) {
 UNPAD_INLINE void store_half(uint16_t* to, F32 x) {
   vst1_u8((uint8_t*)to, vreinterpret_u8_f16(vcvt_f16_f32(x)));
 }
+UNPAD_INLINE void store_int16(int16_t* to, I32 x) { store(to, vmovn_s32(x)); }
 UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
   const int16x4_t words = vmovn_s32(x);
   const int32_t bytes = vreinterpret_s32_s8(vmovn_s16(vcombine_s16(words, words)))[0];
@@ -47,9 +48,22 @@ UNPAD_INLINE I16 madd_bytes(U32 quants, U32 activations) {
   const int8x16_t left = (int8x16_t)quants, right = (int8x16_t)activations;
   return vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right));
 }
-UNPAD_INLINE I32 add_pairs_widening(I16 x) { return vpaddlq_s16(x); }
+UNPAD_INLINE I32 madd_words(U32 a, U32 b) {
+  const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+  return vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)),
+                    vmull_high_s16(left, right));
+}
 
-#ifdef UNPAD_TARGET_NEON_DOT
+#ifdef UNPAD_TARGET_NEON_I8MM
+// sum + a b^T, where a and b are 2 x 8 bytes and sum is 2 x 2.
+UNPAD_INLINE I32 smmla(I32 sum, U32 a, U32 b) {
+  asm volatile("smmla %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+  return sum;
+}
+#endif
+
+#define UNPAD_SUMS_IN_INT32
+#if defined(UNPAD_TARGET_NEON_DOT) || defined(UNPAD_TARGET_NEON_I8MM)
 UNPAD_INLINE I32 zeros() {
   I32 x;
   asm volatile("movi %0.2d, #0" : "=w"(x));

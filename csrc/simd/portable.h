@@ -43,6 +43,9 @@ UNPAD_INLINE void store_half(uint16_t* to, F32 x) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = half[lane];
 }
 
+UNPAD_INLINE void store_int16(int16_t* to, I32 x) {
+  for (int lane = 0; lane < kLanes; ++lane) store(to + lane, int16_t(x[lane]));
+}
 UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = x[lane];
 }
@@ -63,11 +66,11 @@ UNPAD_INLINE I16 madd_bytes(U32 unsigned_bytes, U32 signed_bytes) {
   return (I16)((left & 0xff) * (U16)((I16)(right << 8) >> 8) +
                (left >> 8) * (U16)((I16)right >> 8));
 }
-UNPAD_INLINE I32 add_pairs_widening(I16 x) { return ((I32)((U32)x << 16) >> 16) + ((I32)x >> 16); }
-UNPAD_INLINE I32 zeros() { return I32{}; }
-UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
-  return sum + add_pairs_widening(madd_bytes(quants, splat_u32(activations + 4 * quad)));
+UNPAD_INLINE I32 madd_words(U32 a, U32 b) {
+  const I32 even = ((I32)(a << 16) >> 16) * ((I32)(b << 16) >> 16);
+  return (I32)((U32)even + (U32)(((I32)a >> 16) * ((I32)b >> 16)));
 }
+UNPAD_INLINE F32 splat_quad(const void* from) { return load(from); }
 
 template <class Vector>
 UNPAD_INLINE void keep_in_register(Vector&) {}

@@ -9,14 +9,19 @@
 //   mask_ge(a, b)           a bit mask of the lanes where a >= b
 //   load_half, store_half   IEEE binary16
 //   load_int8, store_int8   one signed byte per lane
+//   store_int16             one int16 per lane
 //   lookup_bytes            table[byte] for each byte, which must be below 16 (pshufb)
 //   high_nibbles            each byte shifted right by four
 //   madd_bytes              quant x s8, adjacent pairs added; sums must fit int16 (pmaddubsw)
-//   add_pairs_widening      adjacent int16 lanes added into int32
+//   madd_words              s16 x s16, adjacent pairs added into int32 (pmaddwd)
+//   keep_in_register(x)     stops the compiler from reordering the additions into x
+//
+// An ISA that defines UNPAD_SUMS_IN_INT32 supplies the first two of these, and any other the last:
+//
 //   zeros()                 a new accumulator for dot_accumulate; ties up no register for zero
 //   dot_accumulate(sum, quants, activations, quad)
 //                           sum + each lane's 4 quants . activations[4 * quad, +4) (vpdpbusd)
-//   keep_in_register(x)     stops the compiler from reordering the additions into x
+//   splat_quad              four floats, repeated
 //
 // The build defines UNPAD_SIMD as the ISA's name, and UNPAD_TARGET_<NAME> for it and for its base.
 // Kernels keep their helpers in an anonymous namespace, because every ISA compiles the same names.
@@ -40,6 +45,8 @@ namespace unpad::UNPAD_SIMD {
 
 // Whether dot_accumulate is a single instruction (VNNI or sdot).
 constexpr bool kHasDot = kIsa != base_isa(kIsa);
+// Whether there is an int8 matrix product (Arm's i8mm).
+constexpr bool kHasMatrixDot = kIsa == Isa::kNeonI8mm;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -65,6 +72,17 @@ UNPAD_INLINE void store_partial(float* to, F32 x, int64_t count) {
 UNPAD_INLINE I32 lane_indices() {
   static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<I32>(kIndices);
+}
+
+// sum + madd_words(a, b), modulo 2^32.
+UNPAD_INLINE U32 dot_words(U32 sum, U32 a, U32 b) {
+#if defined(UNPAD_TARGET_AVX512_VNNI)
+  return (U32)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif defined(UNPAD_TARGET_AVX_VNNI)
+  return (U32)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#else
+  return sum + (U32)madd_words(a, b);
+#endif
 }
 
 UNPAD_INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }

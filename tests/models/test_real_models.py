@@ -37,15 +37,21 @@ def test_greedy_text_is_the_same(pair):
     assert TEXT + llm.generate(TEXT, max_new_tokens=20).text == tokenizer.decode(ids)
 
 
-# Against float32 on PROSE: the ratio of perplexities, the mean KL divergence, and the divergence's
-# relative tolerance. Each is the middle of what the x86 and portable kernels give. Their rounding
-# moves a ratio by about 0.005, so the divergence is the finer check. GPT-2 loses more at Q8_0
-# because its last hidden state has huge outliers.
+# Against float32 on PROSE: the ratio of perplexities and the mean KL divergence. Rounding moves a
+# ratio by about 0.005, so the divergence is the finer check. GPT-2 loses more at Q8_0 because its
+# last hidden state has huge outliers.
 MEASURED = {
-    (SMOL, "q8_0"): (1.006, 0.0043, 0.1),
-    (SMOL, "q4_0"): (1.154, 0.199, 0.03),
-    (GPT2, "q8_0"): (1.059, 0.0548, 0.04),
-    (GPT2, "q4_0"): (1.164, 0.1245, 0.03),
+    (SMOL, "q8_0"): (1.010, 0.0029),
+    (SMOL, "q4_0"): (1.151, 0.197),
+    (GPT2, "q8_0"): (1.031, 0.0205),
+    (GPT2, "q4_0"): (1.122, 0.086),
+}
+# VNNI and Arm give 32 activations one scale, where the others give 8 or 16.
+MEASURED_BY_BLOCK = {
+    (SMOL, "q8_0"): (1.006, 0.0043),
+    (SMOL, "q4_0"): (1.154, 0.199),
+    (GPT2, "q8_0"): (1.059, 0.0548),
+    (GPT2, "q4_0"): (1.164, 0.1245),
 }
 
 
@@ -65,9 +71,10 @@ def test_quantising_at_load_costs_the_measured_accuracy(pair, float32_prose, qua
     with unpad.LLM(name, threads=1, quant=quant, kv_dtype=kv_dtype) as llm:
         assert llm.plan.weights < 0.71 * exact.plan.weights  # 8.5 bits of 12 or more
         loss = expected - log_probabilities(llm, ids)
-    ratio, divergence, tolerance = MEASURED[name, quant]
-    assert loss[range(len(loss)), ids[1:]].mean().exp().item() == pytest.approx(ratio, abs=0.012)
-    assert (expected.exp() * loss).sum(1).mean().item() == pytest.approx(divergence, rel=tolerance)
+    sub_scales = llm.description.split(", ")[1] in ("avx2", "avx512", "portable")
+    ratio, divergence = (MEASURED if sub_scales else MEASURED_BY_BLOCK)[name, quant]
+    assert loss[range(len(loss)), ids[1:]].mean().exp().item() < ratio + 0.015
+    assert 0.6 < (expected.exp() * loss).sum(1).mean().item() / divergence < 1.1
 
 
 def test_a_chat_ends_at_the_end_of_its_turn():

@@ -34,11 +34,11 @@ threads:
 	+@$(program) OUT=$(BUILD)/threads FLAGS="-g1 -fsanitize=thread" NAME=main THREADS=yes
 	$(FIXED_ADDRESSES) $(BUILD)/threads/main $(ONLY)
 
-# The Neoverse N1 has the dot product and, like Apple's M1, lacks bf16. The Cortex-A72 has neither.
+# The Neoverse N1 has the dot product and, like Apple's M1, lacks i8mm and bf16. The Cortex-A72 has neither.
 arm:
-	+@$(program) $(ARM) NAME=main INFERENCE="neon neon_dot neon_bf16"
+	+@$(program) $(ARM) NAME=main INFERENCE="neon neon_dot neon_i8mm neon_bf16"
 	qemu-aarch64 -cpu max $(BUILD)/arm/main $(ONLY)
-	test "$$(qemu-aarch64 -cpu max $(BUILD)/arm/main --sets | xargs)" = "neon_bf16 neon_dot neon portable"
+	test "$$(qemu-aarch64 -cpu max $(BUILD)/arm/main --sets | xargs)" = "neon_bf16 neon_i8mm neon_dot neon portable"
 	test "$$(qemu-aarch64 -cpu neoverse-n1 $(BUILD)/arm/main --sets | xargs)" = "neon_dot neon portable"
 	test "$$(qemu-aarch64 -cpu cortex-a72 $(BUILD)/arm/main --sets | xargs)" = "neon portable"
 

@@ -11,10 +11,16 @@ struct Shape {
 };
 
 constexpr int kHeads = 2, kPages = 10, kLength = 300;  // longer than one partition
-constexpr Shape kShapes[] = {{KVCacheType::kFloat32, 20, 3, 0, true},
-                             {KVCacheType::kFloat16, 64, 1, 0, false},
-                             {KVCacheType::kFloat16, 7, 5, 70, true},
-                             {KVCacheType::kQ8_0, 40, 2, 0, true}};
+constexpr Shape kShapes[] = {
+    {KVCacheType::kFloat32, 20, 3, 0, true}, {KVCacheType::kFloat16, 64, 1, 0, false},
+    {KVCacheType::kFloat16, 7, 5, 70, true}, {KVCacheType::kQ8_0, 40, 2, 0, true},
+    {KVCacheType::kInt16, 70, 1, 0, false},  {KVCacheType::kInt16, 7, 5, 70, true}};
+
+// An extension has at most an int16 kernel of its own.
+bool has_kernel(Isa isa, const Shape& shape) {
+  return isa == base_isa(isa) ||
+         (shape.type == KVCacheType::kInt16 && isa == isa_row(isa).quantised);
+}
 
 // One sequence in a KV cache whose pages are shuffled, and hold NaN wherever nothing was written.
 class Sequence {
@@ -54,16 +60,18 @@ class Sequence {
     std::vector<int32_t> sequences(out.count);
     for (int row = 0; row < out.count; ++row) sequences[row] = forked && row >= out.count / 2;
     const std::vector<int32_t> last_positions(out.count, kLength - 1);
-    const Attention op{.cache = cache_,
-                       .row_pages = row_pages(first, sequences.data()),
-                       .queries = queries_.slice(first, out.count),
-                       .out = out,
-                       .angles = angles(first, out.count),
-                       .scale = scale(),
-                       .slopes = shape_.positional ? slopes_[0] : nullptr,
-                       .share_pages = true,
-                       .shared = shared.data,
-                       .last_positions = full_ ? last_positions.data() : nullptr};
+    Attention op{.cache = cache_,
+                 .row_pages = row_pages(first, sequences.data()),
+                 .queries = queries_.slice(first, out.count),
+                 .out = out,
+                 .angles = angles(first, out.count),
+                 .scale = scale(),
+                 .slopes = shape_.positional ? slopes_[0] : nullptr,
+                 .share_pages = true,
+                 .shared = shared.data,
+                 .last_positions = full_ ? last_positions.data() : nullptr};
+    dispatch_among<INFERENCE_SETS>(
+        isa, [&]<Isa I>() { op.int16_matmul = int16_matmul<isa_row(I).quantised>; });
     CALL(attend, op, threads.workspace);
   }
 
@@ -118,13 +126,14 @@ class Sequence {
 
 }  // namespace
 
-TEST(kBase, attention_matches_a_scalar_softmax) {
+TEST(kAnySet, attention_matches_a_scalar_softmax) {
   for (const Shape& shape : kShapes) {
+    if (!has_kernel(isa, shape)) continue;
     const Sequence sequence(isa, shape);
     // The tolerance is half a quantisation step of the KV cache type.
-    const double tolerance = shape.type == KVCacheType::kFloat32   ? 2e-6
-                             : shape.type == KVCacheType::kFloat16 ? 1e-3
-                                                                   : 1e-2;
+    const double tolerance = shape.type == KVCacheType::kFloat32 ? 2e-6
+                             : shape.type == KVCacheType::kQ8_0  ? 1e-2
+                                                                 : 1e-3;
     for (int position : {0, 31, 32, 256, kLength - 1}) {
       note("heads of %d, position %d", shape.head_size, position);
       const Values out(1, sequence.width());
@@ -149,9 +158,10 @@ TEST(kBase, full_attention_sees_later_keys) {
   }
 }
 
-TEST(kBase, attention_is_bitwise_equal_across_chunks_and_threads) {
+TEST(kAnySet, attention_is_bitwise_equal_across_chunks_and_threads) {
   constexpr int kFirst = 246, kRows = 20;
   for (const Shape& shape : kShapes) {
+    if (!has_kernel(isa, shape)) continue;
     const Sequence sequence(isa, shape);
     const Values together(kRows, sequence.width());
     sequence.attend_from(kFirst, together, 1);

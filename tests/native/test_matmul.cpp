@@ -32,8 +32,8 @@ void matmul(Isa isa, Projection op, int thread_count = 1) {
   CALL(project, op, threads.workspace);
 }
 
-// `x` must quantise without error, so that a single wrong weight quant is detected.
-void check_exact_matmul(Isa isa, const FileRows& file, const Rows& x) {
+// With the default `error`, `x` must quantise exactly, and a single wrong weight quant is detected.
+void check_matmul(Isa isa, const FileRows& file, const Rows& x, double error = 1e-6) {
   const Decoded weights(file);
   const Values out(x.count, weights.count);
   matmul(isa, {.matrix = Packed(isa, file), .x = x, .out = out});
@@ -42,7 +42,7 @@ void check_exact_matmul(Isa isa, const FileRows& file, const Rows& x) {
     double largest = 1e-2;
     for (int i = 0; i < x.width; ++i) largest = std::fmax(largest, std::abs(weights[channel][i]));
     for (int row = 0; row < x.count; ++row)
-      check_near(out[row][channel], weights.dot(channel, x[row]), 1e-6 * largest * 127 * x.width);
+      check_near(out[row][channel], weights.dot(channel, x[row]), error * largest * 127 * x.width);
   }
 }
 
@@ -104,16 +104,16 @@ TEST(kAnySet, matmul_of_integers_matches_a_scalar_sum) {
     const FileRows file(format, kChannels, inputs_for(format));
     for (int rows : {1, 26}) {
       note("format %d, %d rows", int(format), rows);
-      // Each block's largest magnitude is 127 and no pair adds up to more, so its scale is 1.
+      // Every 8 inputs that can share a scale have a 127, and too little else to raise it above 1.
       const Values x(rows, file.inputs);
       for (int row = 0; row < rows; ++row) {
-        for (int i = 0; i < x.width; ++i) x[row][i] = int(random_bits() % 127) - 63;
-        for (int start = 0; start + kBlock <= x.width; start += kBlock) {
-          const int at = start + random_bits() % kBlock;
-          x[row][at] = random_bits() % 2 ? 127 : -127, x[row][at ^ 1] = 0;
+        for (int i = 0; i < x.width; ++i) x[row][i] = int(random_bits() % 41) - 20;
+        for (int start = 0; start + 16 <= x.width; start += 16) {
+          const int at = start + random_bits() % 16;
+          for (int i : {at, at ^ 2}) x[row][i] = random_bits() % 2 ? 127 : -127, x[row][i ^ 1] = 0;
         }
       }
-      check_exact_matmul(isa, file, x);
+      check_matmul(isa, file, x);
     }
   }
 }
@@ -131,7 +131,8 @@ TEST(kAnySet, extreme_quants_overflow_no_accumulator) {
       const FileRows file(format, 2, x.width, byte);
       for (int rows : {3, 28}) {
         note("format %d, bytes of %#x, %d rows", int(format), byte, rows);
-        check_exact_matmul(isa, file, x.slice(0, rows));
+        // Beside 8-bit weights, equal activations may round to 31 steps.
+        check_matmul(isa, file, x.slice(0, rows), 0.013);
       }
     }
   }
@@ -155,12 +156,12 @@ TEST(kAnySet, quantising_activations_costs_under_one_percent) {
   }
 }
 
-TEST(kAnySet, matmul_is_bitwise_equal_across_tiles_threads_and_the_base_isa) {
+TEST(kAnySet, matmul_is_bitwise_equal_across_tiles_threads_and_arm_extensions) {
   for (Format format : formats_of(isa)) {
     const FileRows file(format, kChannels, std::min(256, inputs_for(format)));
     const Packed matrix(isa, file);
     const Values x(29, file.inputs, -2, 2), together(x.count, kChannels);
-    const bool as_base = is_quantised(format);
+    const bool as_base = is_quantised(format) && base_isa(isa) == Isa::kNeon;
     matmul(as_base ? host_isa(isa) : isa, {.matrix = matrix, .x = x, .out = together});
     for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 29}) {
       note("format %d, %d rows", int(format), rows);
@@ -272,12 +273,13 @@ TEST(kAnySet, experts_match_a_scalar_sum_and_are_batch_invariant) {
   }
 }
 
-TEST(kAnySet, the_roofline_counts_four_int8_operations_per_float_one) {
+TEST(kAnySet, the_roofline_counts_four_or_eight_int8_operations_per_float_one) {
   Threads threads(2);
   dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() {
     constexpr Isa kOwner = isa_row(I).quantised;
     const double floats = peak_multiply_adds<kOwner>(false, 3, threads.pool);
-    check(floats > 0 && peak_multiply_adds<kOwner>(true, 3, threads.pool) == 4 * floats,
+    check(floats > 0 && peak_multiply_adds<kOwner>(true, 3, threads.pool) ==
+                            (kOwner == Isa::kNeonI8mm ? 8 : 4) * floats,
           "wrong count");
   });
 }

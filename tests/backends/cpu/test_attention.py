@@ -6,6 +6,12 @@ from tests.support.graphs import LOGITS, Bench
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 ROWS = 700
+# The first is int16 on most x86 processors, and the second IEEE halves everywhere.
+CACHES = [
+    dict(kv_dtype="float16"),
+    dict(kv_dtype="float16", dtype="float32"),
+    dict(kv_dtype="q8_0"),
+]
 
 
 def attention(
@@ -50,16 +56,16 @@ def test_attention_matches_the_reference(shape):
     exact = attention(**shape)
     expected = exact.reference([list(sequence) for sequence in sequences])
     np.testing.assert_allclose(exact.step(sequences), expected, atol=2e-5)
-    for kv_dtype, tolerance in (("float16", 1e-3), ("q8_0", 1.5e-2)):
-        error = attention(**shape, kv_dtype=kv_dtype).step(sequences) - expected
+    for cache, tolerance in zip(CACHES, (1e-3, 1e-3, 1.5e-2), strict=True):
+        error = attention(**shape, **cache).step(sequences) - expected
         assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("kv_dtype", ["float16", "q8_0"])
+@pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_splitting_keys_and_sharing_pages_change_no_bit(shape, kv_dtype):
-    whole = attention(**shape, kv_dtype=kv_dtype)
-    bench = attention(**shape, kv_dtype=kv_dtype, threads=4)
+def test_splitting_keys_and_sharing_pages_change_no_bit(shape, cache):
+    whole = attention(**shape, **cache)
+    bench = attention(**shape, **cache, threads=4)
     prefix = bench.store.new()
     parts = [bench.step([range(*edges)], [prefix]) for edges in [(0, 255), (255, 257), (257, 600)]]
     assert np.array_equal(np.concatenate(parts), whole.step([range(600)]))
@@ -94,26 +100,41 @@ def test_a_window_of_four_sees_three_tokens_back_and_not_four():
             assert np.array_equal(bench.step([changed])[row], before) != reacts
 
 
-def test_huge_scores_stay_finite_in_half_precision():
+@pytest.mark.parametrize("size", [4, 64, 256])
+@pytest.mark.parametrize("cache", CACHES[:2])
+def test_the_largest_products_overflow_no_sum(cache, size):
     def fill(q, k, v):
-        q[:], k[:] = 40, 40
+        q[:], k[:], v[:, ::2] = 40, 40, 5
 
-    bench = attention(2, 1, 64, fill=fill, kv_dtype="float16")
+    bench = attention(2, 1, size, fill=fill, **cache)
     np.testing.assert_allclose(
-        bench.step([range(70)]), bench.reference([list(range(70))]), atol=2e-3
+        bench.step([range(300)]), bench.reference([list(range(300))]), atol=2e-3
     )
 
 
-@pytest.mark.parametrize("kv_dtype", ["float32", "float16", "q8_0"])
+def test_sixteen_bit_integers_are_as_accurate_as_halves_beside_outliers_and_a_sink():
+    def fill(q, k, v):
+        k[:, 5] += 60
+        q[:, 0], k[0, 0], v[0] = 3, 25, v[0] / 100
+
+    expected = attention(1, 1, 128, fill=fill).reference([list(range(600))])
+    integers, halves = (
+        np.linalg.norm(attention(1, 1, 128, fill=fill, **cache).step([range(600)]) - expected)
+        for cache in CACHES[:2]
+    )
+    assert integers <= halves
+
+
+@pytest.mark.parametrize("cache", [dict(kv_dtype="float32"), *CACHES])
 @pytest.mark.parametrize("kind", ["causal", "full"])
-def test_nan_left_in_a_freed_page_affects_no_later_sequence(kind, kv_dtype):
+def test_nan_left_in_a_freed_page_affects_no_later_sequence(kind, cache):
     def fill(q, k, v):
         k[0], v[0] = np.nan, np.nan
 
-    bench = attention(2, 1, 16, fill=fill, kind=kind, kv_dtype=kv_dtype, pages=2)
+    bench = attention(2, 1, 16, fill=fill, kind=kind, pages=2, **cache)
     poisoned = bench.store.new()
     samples = bench.step([[0] * 64], [poisoned], [LOGITS] * 64)
     assert {sample.token for sample in samples} == {-1}
     bench.store.release(poisoned)
-    fresh = attention(2, 1, 16, fill=fill, kind=kind, kv_dtype=kv_dtype)
+    fresh = attention(2, 1, 16, fill=fill, kind=kind, **cache)
     assert np.array_equal(bench.step([range(1, 36)]), fresh.step([range(1, 36)]))

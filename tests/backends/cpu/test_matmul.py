@@ -67,9 +67,35 @@ def test_extreme_operands_do_not_saturate(dtype):
     values = gguf_values(rows, dtype).astype(np.float64)
     x = np.array([[127] * 512, [-127] * 512, [127, -127] * 256, [127, 127, -127, -127] * 128], "f4")
     scale = 127 * np.abs(values).sum(1).max()
+    # Beside the widest weights, equal activations round to 31 steps, or to 65.
+    error = 0.013 if dtype in ("q8_0", "iq4_nl", "iq4_xs", "q5_1", "q5_k") else 1e-6
     np.testing.assert_allclose(
-        matmul_graph(x, rows, dtype).step([range(4)]), x @ values.T, atol=1e-6 * scale
+        matmul_graph(x, rows, dtype).step([range(4)]), x @ values.T, atol=error * scale
     )
+
+
+def test_no_activations_overflow_beside_the_weights_that_are_worst_for_them():
+    generator = np.random.default_rng(3)
+    powers = generator.uniform(0, 3, (64, 1))
+    x = generator.choice([-1, 1], (64, 64)) * np.abs(generator.standard_normal((64, 64))) ** powers
+    x[::4], x[1::4] = np.abs(x[::4]), -np.abs(x[1::4])
+    for sign in (1, -1):
+        raw = np.empty((64, 2, 34), np.uint8)
+        raw[..., :2] = np.float16([1]).view(np.uint8)
+        raw[..., 2:] = np.where(sign * x > 0, 127, -128).astype("i1").view("u1").reshape(64, 2, 32)
+        raw = raw.reshape(64, -1)
+        got = matmul_graph(x, raw, "q8_0").step([range(64)])
+        np.testing.assert_allclose(np.diag(got), np.diag(x @ gguf_values(raw, "q8_0").T), rtol=0.03)
+
+
+def test_a_massive_activation_leaves_the_other_blocks_accurate():
+    raw, values = matrix("q8_0")
+    raw, values = raw.copy(), values.copy()
+    raw[:, :2], values[:, :32] = 0, 0
+    x = np.random.default_rng(4).standard_normal((5, 512), np.float32)
+    x[:, 3] = 1e4
+    error = matmul_graph(x, raw, "q8_0").step([range(5)]) - x @ values.T
+    assert np.linalg.norm(error) < 0.012 * np.linalg.norm(x @ values.T)
 
 
 @pytest.mark.parametrize("quant", ["q8_0", "q4_0"])

@@ -14,6 +14,8 @@
 // AVX-VNNI's dpbusd is AVX-512 VNNI's with a different encoding.
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 
 // SIMDe 0.7's alias takes the wrong arguments.
 #undef _mm512_madd_epi16

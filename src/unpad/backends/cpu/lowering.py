@@ -16,7 +16,7 @@ from unpad import _native
 from unpad.arrays import Floats
 from unpad.backends.cpu.experts import in_whole_panels
 from unpad.backends.cpu.matrices import Matrices, MergedWeight, choose_formats
-from unpad.backends.cpu.state_layout import StateLayout, whole_groups
+from unpad.backends.cpu.state_layout import StateLayout, kv_cache_type, whole_groups
 from unpad.config import EngineConfig
 from unpad.errors import UnsupportedError
 from unpad.graph import Graph, Node, Rows, Value, Weight, ops, passes
@@ -65,7 +65,7 @@ class Lowering:
             model.graphs, lambda weight: (self._formats[weight], self._sources[weight].dtype)
         )
         self.matrices = Matrices(self._sources)
-        self.state = StateLayout(graphs, config.kv_dtype)
+        self.state = StateLayout(graphs, kv_cache_type(config, isa))
         self._emits = {name: self._lower_graph(graph) for name, graph in graphs.items()}
         self.arena_bytes = lay_out(self._buffers)
         vectors = (weight for weight in model.weights if weight not in self._formats)

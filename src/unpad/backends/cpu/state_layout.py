@@ -4,17 +4,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from unpad import _native
+from unpad.config import EngineConfig
 from unpad.errors import UnsupportedError
 from unpad.graph import Graph, KVCache, RecurrentState, ops
 from unpad.graph.arena import aligned
 from unpad.ragged import PAGE_TOKENS
 
+# Where int16 products are faster than float32's. Skylake's AVX-512 and Arm's are not.
+_FAST_INT16 = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16")
+
+
+def kv_cache_type(config: EngineConfig, instruction_set: str) -> str:
+    """The native type for `kv_dtype`. A 16-bit cache holds scaled integers where that is faster."""
+    integers = config.dtype != "float32" and instruction_set in _FAST_INT16
+    return "int16" if integers and config.kv_dtype == "float16" else config.kv_dtype
+
 
 class StateLayout:
     """A page holds all of its group's layers, so a short sequence touches little memory."""
 
-    def __init__(self, graphs: Mapping[str, Graph], kv_dtype: str) -> None:
-        graph, kind = Graph.union(graphs.values()), _native.KVCacheType[kv_dtype]
+    def __init__(self, graphs: Mapping[str, Graph], kv_type: str) -> None:
+        graph, kind = Graph.union(graphs.values()), _native.KVCacheType[kv_type]
         self.caches: dict[KVCache, Any] = {}
         self.hidden_states: dict[KVCache, tuple[int, int]] = {}  # cache group, offset in a page
         hidden = {node.op.cache for node in graph.nodes if isinstance(node.op, ops.StoreHidden)}

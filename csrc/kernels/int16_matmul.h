@@ -1,0 +1,29 @@
+// Products of int16 pairs with int32 sums, for attention over an int16 KV cache. On x86 they have
+// up to twice the rate of F32's. Integer sums are exact, so the tile's shape does not affect them.
+#pragma once
+
+#include "kernels/matrix.h"
+
+namespace unpad {
+
+// acc[panel][row][32] = x[block][row][32 pairs] times weights[panel][pairs][32], a pair being 32
+// bits.
+struct Int16Product {
+  const float* x;
+  int x_block_stride, rows;
+  const uint8_t* weights;
+  int pairs;  // an even number
+  int panels, panel_bytes;
+  float* acc;  // holds int32
+  int acc_panel_stride;
+  bool accumulate;
+  const uint8_t* prefetch[2];  // each is prefetched for half the length of the weights
+};
+
+using Int16Matmul = void (*)(const Int16Product&);
+
+// Compiled for the same ISAs as the quantised matmul, to use VNNI.
+template <Isa>
+void int16_matmul(const Int16Product& product);
+
+}  // namespace unpad

@@ -1,0 +1,198 @@
+// The integer microkernel for CPUs that sum int8 products in int32: VNNI and Arm. Each block of 32
+// activations has a float scale.
+#pragma once
+
+#include "kernels/float_microkernel.h"
+#include "kernels/quantised_weights.h"
+
+namespace unpad::UNPAD_SIMD {
+
+struct ActivationBlock {
+  int8_t quants[kBlock];
+  float scale;
+  // Per group: the dequantised activations' sum, times -zero_point if the weights have no mins.
+  float offsets[2];
+};
+
+// With a dot product instruction, the largest tile whose accumulators and operands fit the
+// registers.
+constexpr int kTileRows = !kHasDot ? 6 : kRegisters == 32 ? 8 : 5;
+
+// How many vectors of a panel one pass covers. Each also needs a register for its quants.
+constexpr int vectors_per_pass(int rows) {
+  if (kRegisters == 32) return std::min(4, tile_vectors(rows, kHasDot ? 16 : 12));
+  return tile_vectors(rows + 1, 14);
+}
+
+// The maximum over lanes of magnitudes compared as integers. NaN sorts highest, so it propagates to
+// the scale.
+template <int Distance = kLanes / 2>
+UNPAD_INLINE I32 broadcast_amax(I32 x) {
+  if constexpr (Distance > 0) {
+    const I32 other = (I32)shuffle_xor<Distance>((F32)x);
+    return broadcast_amax<Distance / 2>(x > other ? x : other);
+  }
+  return x;
+}
+
+// Where input i of a row's block goes. With i8mm, rows 2n and 2n + 1 of a tile share the quants of
+// their two blocks, taking turns every 8 inputs.
+UNPAD_INLINE int8_t* quant_address(ActivationBlock* block, int i, int row, int rows) {
+  if (!kHasMatrixDot || (row | 1) >= rows) return block->quants + i;
+  return block[i / 16 - row % 2].quants + i / 8 % 2 * 16 + row % 2 * 8 + i % 8;
+}
+
+template <int kGroups>
+void quantise_blocks(const float* x, int blocks, float offset_factor, ActivationBlock* to, int row,
+                     int rows) {
+  constexpr int kBlockVectors = kBlock / kLanes;
+  // Two loops: each has a long dependency chain, and short bodies let the CPU overlap iterations.
+  for (int index = 0; index < blocks; ++index) {
+    I32 amax{};
+    UNPAD_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) {
+      const I32 magnitude = (I32)abs(load(x + index * kBlock + v * kLanes));
+      amax = amax > magnitude ? amax : magnitude;
+    }
+    to[index * rows].scale = ((F32)broadcast_amax(amax))[0] * (1.0f / 127);
+  }
+  for (int index = 0; index < blocks; ++index, x += kBlock, to += rows) {
+    const float scale = to->scale, inverse = scale > 1e-30f ? 1 / scale : 0;
+    U32 sums[kGroups] = {};
+    UNPAD_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) {
+      const I32 quants = round_to_int(load(x + v * kLanes) * inverse);
+      store_int8(quant_address(to, v * kLanes, row, rows), quants);
+      sums[v * kGroups / kBlockVectors] += (U32)quants;
+    }
+    for (int group = 0; group < kGroups; ++group)
+      to->offsets[group] = reduce_sum(to_float((I32)sums[group])) * offset_factor * scale;
+  }
+}
+
+inline void quantise_row(Format weights, const float* x, int width, uint8_t* tile, int row,
+                         int rows) {
+  const QuantLayout q = quant_layout(weights);
+  const auto quantise = q.groups == 2 ? quantise_blocks<2> : quantise_blocks<1>;
+  quantise(x, width / kBlock, q.has_mins() ? 1 : -q.zero_point, (ActivationBlock*)tile + row, row,
+           rows);
+}
+
+// Every block has applied its own scale.
+inline void scale_rows(const ActivationBlock*, int, float*) {}
+
+// True if the accumulators and operands leave no registers to hold a block's packed bytes.
+template <int kRows, int kVectors>
+constexpr bool kReloadWeights = (kRows + 5) * kVectors + kRows * kSignedQuants > kRegisters - 5;
+
+// One group's integer sums, a quad at a time.
+template <class Block, int kRows, int kVectors, class Prefetcher>
+UNPAD_INLINE void sum_quads(Block& block, int group, int first, const ActivationBlock* x,
+                            I32 (&dots)[kRows][kVectors], Prefetcher& prefetcher) {
+  constexpr int kGroupQuads = kQuads / Block::kGroups;
+  UNPAD_UNROLL
+  for (int step = 0; step < kGroupQuads; ++step) {
+    const int quad = group * kGroupQuads + step;
+    // Forces a reload of the packed bytes for each quad.
+    if constexpr (kReloadWeights<kRows, kVectors>) asm volatile("" : "+r"(block.block));
+    prefetcher.advance(quad);
+    U32 quants[kVectors];
+    UNPAD_UNROLL
+    for (int v = 0; v < kVectors; ++v) quants[v] = block.quants(quad, first + v);
+    UNPAD_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      UNPAD_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        dots[r][v] = dot_accumulate(step ? dots[r][v] : zeros(), quants[v], x[r].quants, quad);
+        if constexpr (!kHasDot) keep_in_register(dots[r][v]);
+      }
+    }
+  }
+}
+
+#ifdef UNPAD_TARGET_NEON_I8MM
+// The same sums with smmla, which multiplies 2 rows by 2 channels over 8 inputs. An odd last row is
+// paired with itself.
+template <class Block, int kRows, int kVectors, class Prefetcher>
+UNPAD_INLINE void sum_quad_pairs(Block& block, int group, int first, const ActivationBlock* x,
+                                 I32 (&dots)[kRows][kVectors], Prefetcher& prefetcher) {
+  constexpr int kSteps = kQuads / 2 / Block::kGroups, kPairs = (kRows + 1) / 2;
+  I32 squares[kPairs][2 * kVectors];
+  UNPAD_UNROLL
+  for (int step = 0; step < kSteps; ++step) {
+    const int at = group * kSteps + step;
+    asm volatile("" : "+r"(block.block));
+    prefetcher.advance(2 * at), prefetcher.advance(2 * at + 1);
+    U32 channels[2 * kVectors];
+    UNPAD_UNROLL
+    for (int i = 0; i < 2 * kVectors; ++i)
+      channels[i] = block.channel_pair(at, first + i / 2, i % 2);
+    UNPAD_UNROLL
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const U32 rows = 2 * pair + 1 < kRows
+                           ? load<U32>(x[2 * pair + at / 2].quants + at % 2 * 16)
+                           : (U32)vdupq_n_u64(load<uint64_t>(x[2 * pair].quants + 8 * at));
+      UNPAD_UNROLL
+      for (int i = 0; i < 2 * kVectors; ++i)
+        squares[pair][i] = smmla(step ? squares[pair][i] : zeros(), rows, channels[i]);
+    }
+  }
+  UNPAD_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    UNPAD_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const I32 low = squares[r / 2][2 * v], high = squares[r / 2][2 * v + 1];
+      dots[r][v] = r % 2 ? __builtin_shufflevector(low, high, 2, 3, 6, 7)
+                         : __builtin_shufflevector(low, high, 0, 1, 4, 5);
+    }
+  }
+}
+#endif
+
+// Adds a block of weights times a block of activations to vectors [first, +kVectors) of each row.
+template <class Block, int kRows, int kVectors, class Prefetcher>
+UNPAD_INLINE void accumulate_block(Block block, int first, const ActivationBlock* x, F32* acc,
+                                   Prefetcher& prefetcher) {
+  acc += first;
+  UNPAD_UNROLL
+  for (int group = 0; group < Block::kGroups; ++group) {
+    // The empty asm statements hide values from the optimiser. Without this one, GCC spills the
+    // broadcast activations and the accumulators to reuse them later.
+    asm volatile("" : "+r"(x), "+r"(acc));
+    I32 dots[kRows][kVectors];
+    if constexpr (kHasMatrixDot && (kRows > 1 || Block::kPackedBytes == 0))
+      sum_quad_pairs(block, group, first, x, dots, prefetcher);
+    else
+      sum_quads(block, group, first, x, dots, prefetcher);
+    // When registers are short, apply the scales one vector at a time.
+    constexpr int kRegistersNeeded = (kRows + 2 + 2 * Block::kHasMins) * kVectors + 4;
+    constexpr int kScaledAtOnce = kHasDot && kRegistersNeeded > kRegisters ? 1 : kVectors;
+    UNPAD_UNROLL
+    for (int start = 0; start < kVectors; start += kScaledAtOnce) {
+      if constexpr (kScaledAtOnce < kVectors) asm volatile("" : "+r"(x), "+r"(block.block));
+      F32 scales[kVectors], mins[kVectors];
+      UNPAD_UNROLL
+      for (int v = start; v < start + kScaledAtOnce; ++v) {
+        scales[v] = block.scales(group, first + v);
+        if (Block::kHasMins) mins[v] = block.mins(group, first + v);
+      }
+      UNPAD_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const F32 scale = splat(x[r].scale), offset = splat(x[r].offsets[group]);
+        UNPAD_UNROLL
+        for (int v = start; v < start + kScaledAtOnce; ++v) {
+          const F32 dot = to_float(dots[r][v]);
+          F32& sum = acc[r * kPanelVectors + v];
+          if constexpr (Block::kHasMins)
+            sum = fma(dot * scale, scales[v], fma(offset, mins[v], sum));
+          else if constexpr (Block::kSigned)
+            sum = fma(dot * scale, scales[v], sum);
+          else
+            sum = fma(fma(dot, scale, offset), scales[v], sum);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace unpad::UNPAD_SIMD

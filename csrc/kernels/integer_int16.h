@@ -1,0 +1,226 @@
+// The integer microkernel for CPUs with no int8 dot product: x86 without VNNI, and portable.
+//
+// madd_bytes leaves two int16 lanes for each channel: one for the first two inputs of each quad,
+// and one for the last two. Widening them takes a second multiply, so each lane first sums a span
+// of 4 or 8 quads, and the activations are scaled so that no weights can overflow it.
+//
+// The widening multiply applies an integer sub-scale to each lane for free. So a row has a single
+// float scale, and every 8 or 16 activations have a sub-scale of their own.
+#pragma once
+
+#include "kernels/float_microkernel.h"
+#include "kernels/quantised_weights.h"
+
+namespace unpad::UNPAD_SIMD {
+
+// A tile's blocks are followed by a float scale for each row.
+struct ActivationBlock {
+  int8_t quants[kBlock];
+  int16_t sub_scales[2][2];  // [span][lane]
+  union {
+    int16_t corrections[2][2];  // each lane's sum of quants, times -zero_point, modulo 2^16
+    float sums[2];              // for weights with mins: each span's sum of sub-scaled quants
+  };
+};
+
+// Four lanes of at most 2^15 times this still fit int32.
+constexpr int kMaxSubScale = 1 << 14;
+
+// The portable ISA uses small tiles because large ones take minutes to compile.
+constexpr int kTileRows = kIsa == Isa::kPortable ? 3 : 6;
+
+// How many vectors of a panel one pass covers.
+constexpr int vectors_per_pass(int rows) {
+  return kIsa == Isa::kPortable ? 1 : tile_vectors(rows, 12);
+}
+
+typedef float Quad __attribute__((vector_size(16)));
+typedef int32_t IntQuad __attribute__((vector_size(16)));
+
+// The maximum of magnitudes, compared as integers. NaN sorts highest, so it reaches the scale.
+constexpr auto larger = [](auto a, auto b) __attribute__((always_inline)) {
+  using Bits = decltype(a < b);
+  return (decltype(a))((Bits)a > (Bits)b ? (Bits)a : (Bits)b);
+};
+constexpr auto added = [](auto a, auto b) __attribute__((always_inline)) { return a + b; };
+
+// Combines the elements that share an int16 lane. The result is {first, first, second, second}.
+template <class Result, class Vector, class Combine>
+UNPAD_INLINE Result reduce_by_lane(Vector x, Combine combine) {
+  Result quads[kLanes / 4];
+  std::memcpy(quads, &x, sizeof x);
+  UNPAD_UNROLL
+  for (int i = 1; i < kLanes / 4; ++i) quads[0] = combine(quads[0], quads[i]);
+  return combine(quads[0], __builtin_shufflevector(quads[0], quads[0], 1, 0, 3, 2));
+}
+
+// The smallest quantisation step of each lane of a span with which nothing overflows.
+template <Format kFormat>
+UNPAD_INLINE Quad smallest_steps(const float* x) {
+  constexpr QuantLayout q = quant_layout(kFormat);
+  constexpr int kInputs = kBlock / PackedBlock<kFormat>::kSpans;
+  constexpr int kLargestWeight = q.has_mins() ? (1 << q.quant_bits()) - 1 : q.zero_point;
+  // The limit on a lane's sum of magnitudes. Rounding may add a half to each of them.
+  constexpr int kMaxTotal = INT16_MAX / kLargestWeight - kInputs / 4;
+  constexpr bool kCanOverflow = kLargestWeight * 127 * kInputs / 2 > INT16_MAX;
+  F32 peak{}, total{};
+  UNPAD_UNROLL
+  for (int i = 0; i < kInputs; i += kLanes) {
+    F32 magnitude = abs(load(x + i));
+    total = i ? total + magnitude : magnitude;
+    // madd_bytes saturates if two activations beside 8-bit weights add up to more than 128.
+    if constexpr (q.quant_bits() == 8) magnitude += shuffle_xor<1>(magnitude);
+    peak = i ? larger(peak, magnitude) : magnitude;
+  }
+  const Quad steps = reduce_by_lane<Quad>(peak, larger) * (1.0f / 127);
+  if constexpr (!kCanOverflow) return steps;
+  return larger(steps, reduce_by_lane<Quad>(total, added) * (1.0f / kMaxTotal));
+}
+
+// Returns the row's scale. Until the last loop, a block's quants hold a Quad for each span. Short
+// loops let the CPU overlap their long dependency chains.
+template <Format kFormat>
+float quantise_blocks(const float* x, int blocks, ActivationBlock* first, int stride) {
+  constexpr QuantLayout q = quant_layout(kFormat);
+  constexpr int kSpans = PackedBlock<kFormat>::kSpans, kInputs = kBlock / kSpans;
+  ActivationBlock* to = first;
+  Quad largest{};
+  for (int index = 0; index < blocks; ++index, to += stride) {
+    UNPAD_UNROLL
+    for (int span = 0; span < kSpans; ++span) {
+      const Quad steps = smallest_steps<kFormat>(x + index * kBlock + span * kInputs);
+      store(to->quants + span * sizeof steps, steps);
+      largest = larger(largest, steps);
+    }
+  }
+  largest = larger(largest, __builtin_shufflevector(largest, largest, 2, 3, 0, 1));
+  const float scale = largest[0] * (1.0f / kMaxSubScale), inverse = scale > 1e-34f ? 1 / scale : 0;
+  to = first;
+  for (int index = 0; index < blocks; ++index, to += stride) {
+    UNPAD_UNROLL
+    for (int span = 0; span < kSpans; ++span) {
+      int8_t* const staged = to->quants + span * sizeof(Quad);
+      const Quad exact = larger(load<Quad>(staged) * inverse, Quad{} + 1);
+      const IntQuad rounded_up = __builtin_convertvector(exact + 0.999f, IntQuad);
+      to->sub_scales[span][0] = rounded_up[0], to->sub_scales[span][1] = rounded_up[2];
+      store(staged, inverse / __builtin_convertvector(rounded_up, Quad));
+    }
+  }
+  to = first;
+  for (int index = 0; index < blocks; ++index, to += stride, x += kBlock) {
+    F32 factors[kSpans];
+    UNPAD_UNROLL
+    for (int span = 0; span < kSpans; ++span)
+      factors[span] = splat_quad(to->quants + span * sizeof(Quad));
+    UNPAD_UNROLL
+    for (int span = 0; span < kSpans; ++span) {
+      U32 total{};
+      UNPAD_UNROLL
+      for (int i = span * kInputs; i < (span + 1) * kInputs; i += kLanes) {
+        const I32 quants = round_to_int(load(x + i) * factors[span]);
+        store_int8(to->quants + i, quants);
+        total += (U32)quants;
+      }
+      typedef uint32_t Sums __attribute__((vector_size(16)));
+      const Sums sums = reduce_by_lane<Sums>(total, added);
+      if constexpr (q.has_mins()) {
+        const int16_t* sub_scales = to->sub_scales[span];
+        to->sums[span] = int32_t(sums[0] * sub_scales[0] + sums[2] * sub_scales[1]);
+      } else {
+        to->corrections[span][0] = sums[0] * -q.zero_point;
+        to->corrections[span][1] = sums[2] * -q.zero_point;
+      }
+    }
+  }
+  return scale;
+}
+
+inline void quantise_row(Format weights, const float* x, int width, uint8_t* tile, int row,
+                         int rows) {
+  ActivationBlock* const blocks = (ActivationBlock*)tile;
+  float* const scales = (float*)(blocks + width / kBlock * rows);
+  with_format(weights, [&]<Format kFormat>() {
+    scales[row] = quantise_blocks<kFormat>(x, width / kBlock, blocks + row, rows);
+  });
+}
+
+// Applies each row's scale to a tile's finished sums.
+inline void scale_rows(const ActivationBlock* end_of_tile, int rows, float* acc) {
+  for (int row = 0; row < rows; ++row, acc += kPanel) {
+    const float scale = ((const float*)end_of_tile)[row];
+    for (int i = 0; i < kPanel; i += kLanes) store(acc + i, load(acc + i) * scale);
+  }
+}
+
+// Adds a block of weights times a block of activations to vectors [first, +kVectors) of each row.
+template <class Block, int kRows, int kVectors, class Prefetcher>
+UNPAD_INLINE void accumulate_block(Block block, int first, const ActivationBlock* x, F32* acc,
+                                   Prefetcher& prefetcher) {
+  constexpr int kSpanQuads = kQuads / Block::kSpans;
+  acc += first;
+  I32 first_span[kRows][kVectors];
+  UNPAD_UNROLL
+  for (int span = 0; span < Block::kSpans; ++span) {
+    // The empty asm statements hide values from the optimiser. Without this one, GCC spills the
+    // broadcast activations to the stack to reuse them in the next pass.
+    asm volatile("" : "+r"(x));
+    // Without this one, GCC spills accumulators to reuse them for the next block.
+    if constexpr (kLanes < 8) asm volatile("" : "+r"(acc));
+    U16 dots[kRows][kVectors];
+    UNPAD_UNROLL
+    for (int step = 0; step < kSpanQuads; ++step) {
+      const int quad = span * kSpanQuads + step;
+      prefetcher.advance(quad);
+      U32 quants[kVectors];
+      UNPAD_UNROLL
+      for (int v = 0; v < kVectors; ++v) quants[v] = block.quants(quad, first + v);
+      UNPAD_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        U16 products[kVectors];
+        UNPAD_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          if (step == 0)
+            dots[r][v] = Block::kHasMins ? U16{} : (U16)splat_u32(x[r].corrections[span]);
+          products[v] = (U16)madd_bytes(quants[v], splat_u32(x[r].quants + 4 * quad));
+          if (kVectors == 2) keep_in_register(products[v]);
+        }
+        UNPAD_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          // A lane may wrap around on the way, since its corrected sum fits.
+          dots[r][v] += products[v];
+          keep_in_register(dots[r][v]);
+        }
+      }
+    }
+    const bool ends_group = Block::kGroups == Block::kSpans || span == 1;
+    const int group = Block::kGroups == 2 ? span : 0;
+    F32 scales[kVectors], mins[kVectors];
+    UNPAD_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      scales[v] = block.scales(group, first + v);
+      if (Block::kHasMins) mins[v] = block.mins(group, first + v);
+    }
+    UNPAD_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const U32 sub_scales = splat_u32(x[r].sub_scales[span]);
+      const F32 activations_sum = splat(Block::kHasMins ? x[r].sums[span] : 0);
+      UNPAD_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        I32 dot = madd_words((U32)dots[r][v], sub_scales);
+        if (!ends_group) {
+          first_span[r][v] = dot;
+          // Spills it now, rather than an accumulator of the next span.
+          if constexpr (2 * kRows * kVectors + kVectors + 2 > kRegisters)
+            asm volatile("" : "+m"(first_span[r][v]));
+          continue;
+        }
+        if (Block::kGroups < Block::kSpans) dot = (I32)((U32)dot + (U32)first_span[r][v]);
+        F32& sum = acc[r * kPanelVectors + v];
+        sum = fma(to_float(dot), scales[v],
+                  Block::kHasMins ? fma(activations_sum, mins[v], sum) : sum);
+      }
+    }
+  }
+}
+
+}  // namespace unpad::UNPAD_SIMD
