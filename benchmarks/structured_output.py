@@ -32,20 +32,20 @@ PROMPTS = {
     "asks for JSON": "Return JSON with keys {keys}: {text}",
     "does not": "{text} Give the {keys}.",
 }
-SCHEMAS = ("any object", "optional keys", "required keys")
+SCHEMAS = ("any object", "optional keys", "required keys", "only required keys")
 _TYPES = {"age": "integer", "price": "number", "people": "integer", "year": "integer"}
 _NOT_JSON = object()
 
 
 def schema_for(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """The required keys are in the reverse of the prompt's order, and no others are allowed."""
+    """The required keys are in the reverse of the prompt's order. Pydantic allows other keys."""
     if kind == "any object":
         return {"type": "object"}
     properties = {key: {"type": _TYPES.get(key, "string")} for key in fields}
     if kind == "optional keys":
         return {"type": "object", "properties": properties}
-    closed = {"required": list(fields), "additionalProperties": False}
-    return {"type": "object", "properties": dict(reversed(properties.items())), **closed}
+    rest = {"required": list(fields), "additionalProperties": kind == "required keys"}
+    return {"type": "object", "properties": dict(reversed(properties.items())), **rest}
 
 
 def parsed(text: str) -> Any:
