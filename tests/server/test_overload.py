@@ -86,6 +86,7 @@ def dropped(live):
             dict(prompt=["a"] * 2048, logit_bias=dict.fromkeys(range(5000), 1)),
             "10,240,000 biases",
         ),
+        (COMPLETIONS, dict(prompt="a", stop_token_ids=["x"] * 20_000), "20,000 stop_token_ids"),
         (CHAT, dict(messages=[0] * 70_000), "70,000 messages"),
         ("/tokenize", dict(prompt="word " * 3_200_000), "limits for tokenizing"),
         ("/detokenize", dict(tokens=[1] * 300_000), "300,000 tokens"),
@@ -245,6 +246,8 @@ def test_requests_that_outlast_the_drain_get_an_error(drain, signals, status):
     ):
         stack.callback(server.kill)
         live = Live(None, int(re.search(r"127\.0\.0\.1:(\d+)", server.stderr.readline())[1]))
+        for _ in range(2):  # an option that has no effect
+            assert live.fetch(COMPLETIONS, SHORT | {"length_penalty": 2}).status == 200
         half_sent = stack.enter_context(connect(live, post(SHORT)[:-3]))
         whole, stream = (
             stack.enter_context(closing(live.send(COMPLETIONS, ENDLESS | {"stream": streams})))
@@ -260,8 +263,8 @@ def test_requests_that_outlast_the_drain_get_an_error(drain, signals, status):
         assert json.loads(response.read()) == json.loads(last[6:]) and "shutting down" in last
         assert read_to_the_end(half_sent).startswith(b"HTTP/1.1 503")
         assert server.wait(20) == status
-        [line] = server.stderr.read().splitlines()
-        assert "3 unfinished" in line
+        warning, line = server.stderr.read().splitlines()
+        assert "length_penalty" in warning and "3 unfinished" in line
 
 
 def exit_thread(*_):

@@ -8,6 +8,7 @@ import typer
 from unpad.cli import terminal
 from unpad.cli.flags import EngineFlags, Model
 from unpad.cli.loading import loaded
+from unpad.cli.log_filter import each_warning_once
 from unpad.errors import OptionError
 from unpad.server.settings import ServerSettings
 
@@ -63,7 +64,7 @@ def serve(
     )
     with _listen(host, port) as listener:  # first, so that a taken port is known at once
         _import_in_background()
-        with loaded(model, engine) as llm:
+        with loaded(model, engine) as llm, each_warning_once():
             from unpad.server.serve import build_server
 
             server = build_server(llm, settings)

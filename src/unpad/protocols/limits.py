@@ -14,6 +14,7 @@ T = TypeVar("T")
 MAX_SEQUENCES = 2048  # prompts times outputs or beams
 MAX_MODEL_CHARACTERS = 1024  # each event of a stream repeats the name
 MAX_STOP_CHARACTERS = 1 << 14
+MAX_STOP_TOKEN_IDS = 1 << 14
 MAX_CHOICES = 1 << 17
 MAX_CHOICE_CHARACTERS = 1 << 20
 MAX_BIASES = 1 << 23
@@ -38,6 +39,8 @@ def check_fields(body: object, context: int) -> None:
     if isinstance(model := body.get("model"), str):
         require(len(model), MAX_MODEL_CHARACTERS, "characters in model", "model")
     require(_characters(body.get("stop")), MAX_STOP_CHARACTERS, "characters in stop", "stop")
+    if isinstance(ids := body.get("stop_token_ids"), list):
+        require(len(ids), MAX_STOP_TOKEN_IDS, "stop_token_ids", "stop_token_ids")
     if isinstance(messages := body.get("messages"), list) and len(messages) > context:
         raise too_long(f"there are {len(messages):,} messages", context, "messages")
 

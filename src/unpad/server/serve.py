@@ -54,7 +54,7 @@ class _Server(uvicorn.Server):
         while (state.tasks or state.connections) and time.monotonic() < end and not self.force_exit:
             await asyncio.sleep(_POLL_SECONDS)
         if count := self._load.cut_off():
-            logger.warning(f"shutting down: {count} unfinished request(s) got an error")
+            logger.error(f"shutting down: {count} unfinished request(s) got an error")
         end = time.monotonic() + _LAST_WORDS_SECONDS
         while state.tasks or state.connections:
             if time.monotonic() >= end:
