@@ -14,7 +14,7 @@ from benchmarks.workspace import BenchmarkError
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _HI = [{"role": "user", "content": "Hi"}]
-_SLOW_REGEX = r"(?s)(.*e.{200}|.*a.{200}|.* .{200})X"
+_SLOW_REGEX = r"(?s)(.{0,50}e){60}"  # each mask takes milliseconds
 _ENDLESS = {"ignore_eos": True, "temperature": 1}
 
 

@@ -18,7 +18,7 @@ FIRST_STEPS = 128
 # second of a 135M model.
 LONG_STEP = 256
 _MIN_SHARE = 16  # a step of fewer tokens waits for memory, and is hardly faster
-_SHORT_STEP_BYTES = 3 << 30  # a short step's tokens, times the bytes of the weights
+_SHORT_STEP_BYTES = 2 << 30  # a short step's tokens, times the bytes of the weights
 _MIN_DOUBLING_DEPTH = 2048
 _MAX_TOKEN_COST = 8
 _HOST_SECONDS_PER_TOKEN = 0.001
