@@ -112,6 +112,13 @@ def test_a_small_request_waits_only_a_short_step_for_a_prefix_that_it_shares():
         finish(llm, large)
 
 
+def test_a_prompt_gets_more_of_a_step_that_many_replies_share():
+    with stepped("llama") as llm:
+        replies = [Call(llm, [[seed]], **SMALL) for seed in range(16)]
+        assert finish(llm, Call(llm, [random_ids(192)], max_new_tokens=1)) == [16 + 64] * 3
+        finish(llm, *replies)
+
+
 def test_two_long_prompts_share_full_steps_equally():
     with stepped("llama") as llm:
         calls = [Call(llm, [random_ids(2048, seed)], max_new_tokens=1) for seed in range(2)]

@@ -76,16 +76,7 @@ class FairShare:
 
     def divide(self, callers: Mapping[Caller, Queues], prefill_limit: int) -> dict[Caller, Share]:
         """No caller gets much more than the one that wants least, which would wait for it."""
-        step = self._step_tokens
-        long_step = max(step // 4, 64, self.short_step)
-        level = step
-        for caller, queues in callers.items():
-            if queues.running:
-                whole = self.wanted(queues, step)
-                least = self.short_step if caller.steps < FIRST_STEPS else long_step
-                level = min(level, max(whole.decode + whole.prefill, least))
-            elif (first := queues.waiting[0]).leader:  # it starts once a shared prefix is cached
-                level = min(level, max(first.prompt_length, self.short_step))
+        step, level = self._step_tokens, self._level(callers)
         wanted = {caller: self.wanted(queues, level) for caller, queues in callers.items()}
         prefill = min(sum(it.prefill for it in wanted.values()), prefill_limit)
         decodes = {caller: it.decode for caller, it in wanted.items()}
@@ -105,6 +96,22 @@ class FairShare:
             if not (most := most - cost):
                 break
         return wanted
+
+    def _level(self, callers: Mapping[Caller, Queues]) -> int:
+        """The most that one caller gets of this step."""
+        level = step = self._step_tokens
+        light = 0
+        for caller, queues in callers.items():
+            if queues.running:
+                whole = self.wanted(queues, step)
+                cost = whole.decode + whole.prefill
+                light += cost < self.short_step
+                tolerated = 0 if caller.steps < FIRST_STEPS else max(step // 4, 64)
+                level = min(level, max(cost, tolerated))
+            elif (first := queues.waiting[0]).leader:  # it starts once a shared prefix is cached
+                level = min(level, first.prompt_length)
+        # With many light callers no step is short, and a prompt need not be spread so thin.
+        return min(max(level, self.short_step, 4 * light), step)
 
     def _take_turns(self, wanted: dict[Caller, int], budget: int, clock: str) -> dict[Caller, int]:
         """Equal parts, with what one leaves going to the rest. If parts would be too small to be
