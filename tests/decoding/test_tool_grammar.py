@@ -65,6 +65,13 @@ def test_a_strict_tool_is_held_to_its_schema_and_text_stays_free(name, special):
             assert not accepts(before + wrong), wrong
 
 
+def test_a_call_in_json_may_have_any_layout():
+    accepts = acceptor(Tools({"f": {}}, SYNTAXES["smollm2"], required=True))
+    assert accepts('<tool_call>[\n{"name": "f", "arguments": {}},\n]</tool_call>')
+    assert accepts('<tool_call>[{\n  "name":"f",\n  "arguments":{}\n}]</tool_call>')
+    assert not accepts("<tool_call>[" + " " * 40 + '{"name": "f", "arguments": {}}]</tool_call>')
+
+
 def test_a_strict_call_without_its_outer_tag_is_held_too():
     accepts = acceptor(Tools({"f": PAINT}, SYNTAXES["qwen-xml"], strict=frozenset("f")))
     call = "<function=f>\n<parameter=colour>\nred\n</parameter>\n</function>\n</tool_call>"

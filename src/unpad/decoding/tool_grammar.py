@@ -21,7 +21,13 @@ from unpad.text.tool_syntaxes import GEMMA_QUOTE, pieces
 _MAX_DEPTH = 32  # of a Gemma tool's schema, past which any value is allowed
 _MAX_IN_ANY_ORDER = 5  # arguments, since each subset of them needs a rule
 _NUMBER_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_PLACEHOLDERS = {"$id": "/[A-Za-z0-9]{9}/", "$index": "/[0-9]{1,3}/", "$key": r"/[\w.-]{1,64}/"}
+_PLACEHOLDERS = {
+    "$id": "/[A-Za-z0-9]{9}/",
+    "$index": "/[0-9]{1,3}/",
+    "$key": r"/[\w.-]{1,64}/",
+    "$_": r"/[ \n]{1,12}/?",
+}
+_BRACKETS = {"[": "[$_", "{": "{$_", "]": "$_]", "}": "$_}"}
 _ANY_TEXT = "/(?s:.+)/"
 
 
@@ -51,7 +57,9 @@ class _CallRules:
         self._special = {text: token for text, token in special.items() if text in written}
         self._ends = {text for text, token in self._special.items() if token in end_ids}
         longest_first = sorted(self._special, key=len, reverse=True)
-        self._parts = re.compile(f"({'|'.join([r'[$][a-z_]+', *map(re.escape, longest_first)])})")
+        self._parts = re.compile(
+            f"({'|'.join([r'[$](?:_|[a-z_]+)', *map(re.escape, longest_first)])})"
+        )
         self.lines: list[str] = []
         self._names: dict[str, str] = {}
         self._gemma_names: dict[int, str] = {}  # by the schema's identity: references may loop
@@ -63,7 +71,9 @@ class _CallRules:
         several = syntax.several and tools.parallel and not self._has_end(syntax.separator + rest)
         more = f"({self._text(syntax.separator + head)} {named})*" if several else ""
         closing = "" if self._has_end(rest) else self._text(syntax.closing)
-        self._from_name = self._rule(f"{named} {more} {closing}")
+        # A model that ends a list with a comma must not be forced into one more call.
+        comma = '","?' if syntax.is_list else ""
+        self._from_name = self._rule(f"{named} {more} {comma} {closing}")
 
     def calls(self, pattern: str) -> str:
         """All the calls, of which the first is written as `pattern`."""
@@ -221,6 +231,8 @@ class _CallRules:
     def _text(self, pattern: str, arguments: str = "", **given: str | None) -> str:
         """A pattern as an expression. It stops before an EOS token, which ends the output."""
         parts, text = [], ""
+        if self._syntax.notation == "json":
+            pattern = _with_free_layout(pattern)
         for index, part in enumerate(self._parts.split(pattern)):
             if part in self._ends:
                 break
@@ -249,6 +261,12 @@ class _CallRules:
             name = self._names[expression] = f"tool_{len(self._names)}"
             self.lines.append(f"{name}{attribute}: {expression}")
         return self._names[expression]
+
+
+def _with_free_layout(pattern: str) -> str:
+    """With $_ for optional white space: where the pattern has some, and inside its brackets."""
+    marked = ("$_" if it.isspace() else _BRACKETS.get(it, it) for it in pieces(pattern))
+    return re.sub(r"(\$_)+", "$_", "".join(marked))
 
 
 def _pattern(text: str) -> str:
