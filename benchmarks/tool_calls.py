@@ -59,7 +59,7 @@ WAYS = ("free", "strict", "generic prompt")
 
 
 def judge(calls: list[dict], name: str, expected: dict) -> Counter[str]:
-    """Whether there are calls, whether all fit their schemas, and whether they are the right one."""
+    """Whether there are calls, whether all fit their schemas, and whether they are right."""
     schemas = {it["name"]: it["parameters"] | {"additionalProperties": False} for it in TOOLS}
     try:
         made = [(it["function"]["name"], json.loads(it["function"]["arguments"])) for it in calls]

@@ -10,6 +10,7 @@ from tools.check_templates import byte_tokenizer, check
 from unpad.errors import OptionError, PromptError, TemplateError
 from unpad.frontend.prompts import Chat, ChatSettings, InputProcessor
 from unpad.text.conversation import adapt_chat
+from unpad.text.replies import ReplyParser
 
 ASK = {"role": "user", "content": "Hi"}
 EVERY = TEMPLATES | WITHOUT_CALLS
@@ -94,7 +95,7 @@ def test_tools_go_where_the_template_reads_them_and_the_syntax_is_what_it_render
     prompt, reply = render(WITHOUT_CALLS["phi3"], [ASK], tools=[WEATHER])
     assert reply.tools.syntax.marker == "<tool_call>" and "<tool_call>" in prompt
     prompt, reply = render(TEMPLATES["r1"], [ASK], tools=[WEATHER])
-    assert reply.tools.syntax.marker == "<calls>" and "<calls><call>tool_name\n```json" in prompt
+    assert reply.tools.syntax.marker == "<calls>" and "<calls><call>weather\n```json" in prompt
     assert render(WITHOUT_CALLS["granite"], [ASK], tools=[WEATHER])[0].count("<|tool_call|>") == 1
 
 
@@ -164,3 +165,9 @@ def test_reasoning_markers_are_found_by_rendering():
     assert render(THINKING_TEMPLATE, [ASK])[1].reasoning.begun
     assert render(THINKING_TEMPLATE, [ASK], thinking=False)[1].reasoning.off
     assert render(TEMPLATES["hermes"], [{"role": "user", "content": "<think>"}])[1] is None
+
+
+def test_the_name_of_the_answers_channel_is_not_part_of_the_answer():
+    template = "{% for m in messages %}{{ m.role }}>{{ 'all:' * (m.role != 'user') }}{{ m.content }};"
+    _, reply = render(template + "{% endfor %}{{ 'assistant>' * add_generation_prompt }}", [ASK])
+    assert ReplyParser(reply).push("all:Hello", last=True).text == "Hello"

@@ -166,10 +166,17 @@ def test_slips_in_json_give_valid_json_with_the_same_value(written, expected):
     assert arguments_of(call) == [expected]
 
 
-def test_json_with_no_one_meaning_is_not_made_valid():
-    [(_, arguments)] = parse_both_ways('<tool_call>{"name": "f", "arguments": {"a": "x "y" z"}}')[2]
+@pytest.mark.parametrize("written", ['{"a": "x "y" z"}', '{"a": [...]}'])
+def test_json_with_no_one_meaning_is_not_made_valid(written):
+    [(_, arguments)] = parse_both_ways(f'<tool_call>{{"name": "f", "arguments": {written}}}')[2]
     with pytest.raises(json.JSONDecodeError):
         json.loads(arguments)
+
+
+def test_a_reply_that_is_a_call_without_its_tags_is_the_call():
+    assert arguments_of('{"name": "f", "arguments": {"count": 1}}') == [{"count": 1}]
+    for text in ('{"name": "f", "age": 4}', '{"name": "g", "arguments": {}}', " \n[]", ", a"):
+        assert parse_both_ways(text) == ("", text, [])
 
 
 def test_an_empty_list_of_calls_is_no_text():

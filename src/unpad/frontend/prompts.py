@@ -141,15 +141,17 @@ class InputProcessor:
             settings.tools, settings.tool_choice, settings.parallel_tool_calls
         )
         adapted = adapt_chat(self.need_tokenizer("chat"), chat.messages, shown, variables)
-        reasoning = adapted.traits.reasoning
+        reasoning, answer_opening = adapted.traits.reasoning, ""
         if continues or settings.continue_final_message:
             text = adapted.render_continued()
             reasoning = reasoning and reasoning.within(adapted.messages[-1]["content"])
         else:
             text = adapted.render(add_generation_prompt=opens_turn)
             reasoning = reasoning and reasoning.after(text)
+            answer_opening = adapted.traits.answer_opening
         tools = tools and replace(tools, syntax=adapted.syntax())
-        return text, adapted, ReplyFormat(reasoning, tools) if reasoning or tools else None
+        reply = ReplyFormat(reasoning, tools, answer_opening)
+        return text, adapted, reply if reply.markers else None
 
     def _tokenize_chat(self, chat: Chat) -> TokenizedPrompt:
         text, adapted, reply = self.render(chat)

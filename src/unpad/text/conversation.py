@@ -125,7 +125,7 @@ def _placements(
         messages = history.with_one_system_message(messages)
     told = messages
     if not traits.call_form and not traits.known_syntax:
-        told = history.with_system_text(messages, tool_prompts.how_to_call(syntax))
+        told = history.with_system_text(messages, tool_prompts.how_to_call(tools, syntax))
     if traits.tools_place == "variable":
         for shaped in (tools, tool_prompts.completed(tools, described=True)):
             if traits.shows_tools(shaped):
@@ -137,7 +137,7 @@ def _placements(
     if syntax is SYNTAXES["smollm2"] and tool_prompts.is_smollm2(traits.default_prompt):
         text = tool_prompts.smollm2_prompt(tools)
     else:
-        text = f"{tool_prompts.tool_list(tools)}\n\n{tool_prompts.how_to_call(syntax)}"
+        text = f"{tool_prompts.tool_list(tools)}\n\n{tool_prompts.how_to_call(tools, syntax)}"
     yield history.with_system_text(messages, text), None
 
 

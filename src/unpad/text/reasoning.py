@@ -15,7 +15,6 @@ class Reasoning:
     closing: str
     begun: bool = False  # the prompt has opened the reasoning; otherwise the model may open it
     off: bool = False  # the prompt has closed it, but some models still write an empty one
-    answer_opening: str = ""  # a marker before the answer, which is dropped
 
     @classmethod
     def find(cls, rendered: str, thought: str, source: str) -> "Reasoning | None":
@@ -33,7 +32,7 @@ class Reasoning:
         end = prompt[-256:].rstrip()
         begun = end.endswith(self.opening)
         return replace(
-            self, begun=begun, off=end.endswith(self.closing) and not self.answer_opening
+            self, begun=begun, off=end.endswith(self.closing)
         )
 
     def within(self, reply: str) -> "Reasoning | None":
@@ -51,11 +50,10 @@ _TAGS = (
 _CHANNELS = (
     Reasoning(
         "<|channel|>analysis<|message|>",
-        "<|end|><|start|>assistant",
-        answer_opening="<|channel|>final<|message|>",
+        "<|end|><|start|>assistant"
     ),
     Reasoning(
-        "to=self<|message|>", "<|eom|><|start|>assistant", answer_opening=" to=user<|message|>"
+        "to=self<|message|>", "<|eom|><|start|>assistant"
     ),
     Reasoning("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
     Reasoning("<|content_thinking|>", "<|end_message|><|message_model|>"),

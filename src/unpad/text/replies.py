@@ -20,6 +20,7 @@ _CHUNK = 4096  # characters fed at once, since the scanner copies its buffer as 
 class ReplyFormat:
     reasoning: Reasoning | None
     tools: Tools | None
+    answer_opening: str = ""  # what the model writes before a plain answer, which is dropped
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -28,8 +29,8 @@ class ReplyFormat:
             [it for syntax in self.tools.syntaxes for it in syntax.patterns] if self.tools else []
         )
         if reasoning := self.reasoning:
-            markers += reasoning.opening, reasoning.closing, reasoning.answer_opening
-        return tuple(filter(None, markers))
+            markers += reasoning.opening, reasoning.closing
+        return tuple(filter(None, [*markers, self.answer_opening]))
 
 
 @dataclass(slots=True)
@@ -69,7 +70,7 @@ class ReplyParser:
         calls = CallReader(scanner, tools, self._begin_call, emit) if tools else None
         if reasoning := self._format.reasoning:
             yield from self._parse_reasoning(reasoning, calls)
-            yield from scanner.accept(reasoning.answer_opening)
+        yield from scanner.accept(self._format.answer_opening)
         if calls:
             yield from self._parse_text_and_calls(calls)
         else:

@@ -119,6 +119,20 @@ class TemplateTraits:
         return Reasoning.find(self.default_prompt + turn, _THOUGHT, self._source)
 
     @cached_property
+    def answer_opening(self) -> str:
+        """Words that the model writes before a plain answer, such as the name of a channel."""
+        prompt = self.default_prompt.rpartition(_USER["content"])[2]
+        turn = self._try([_USER, _ANSWER], add_generation_prompt=False)
+        head, found, _ = turn.rpartition(_USER["content"])[2].partition(_ANSWER["content"])
+        if not (found and prompt and head.startswith(prompt)):
+            return ""
+        opening = head.removeprefix(prompt)
+        if self.reasoning:
+            opening = opening.rpartition(self.reasoning.closing)[2]
+        # Tags alone are special tokens, which are never in the text.
+        return opening if any(piece.isalpha() for piece in pieces(opening)) else ""
+
+    @cached_property
     def tools_place(self) -> Literal["variable", "system"] | None:
         """Where the template reads tools: from `tools`, or from that key of the system message."""
         if CALLS[0].name in self._try([_USER], _TOOLS):

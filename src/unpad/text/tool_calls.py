@@ -64,6 +64,10 @@ class CallReader:
         self.markers = tuple(self._forms)
         if not (own := tools.syntax).marker:
             self._forms[""] = [_form(own, own.opening + own.call, True)]
+        elif (envelope := _ENVELOPE.search(own.call)) and not tools.enforced:
+            # A reply may be the object alone. Its keys must be in order, or it could be an answer.
+            head, _, tail = envelope[0].partition("$arguments")
+            self._forms[""] = [_Form(own, _visible(head), False, _visible(tail), True)]
 
     def begins_call(self, marker: str) -> Parse[bool]:
         """Whether a call comes next. Nothing is consumed."""
@@ -82,7 +86,7 @@ class CallReader:
         """
         scanner, forms = self._scanner, self._forms.get(marker, ())
         if (form := (yield from self._first_of(forms))) is None:
-            return (yield from self._empty_list(forms))
+            return bool(marker) and (yield from self._empty_list(forms))
         syntax, known_only = form.syntax, not form.syntax.marker
         later = [_form(syntax, gap + syntax.call, known_only) for gap in (syntax.separator, "")]
         while form is not None:

@@ -3,11 +3,11 @@
 from typing import Any
 
 from unpad.text.tool_choice import function_of
-from unpad.text.tool_schemas import properties_of
-from unpad.text.tool_syntaxes import Call, Syntax, to_json
+from unpad.text.tool_schemas import argument_types, properties_of
+from unpad.text.tool_syntaxes import SYNTAXES, Call, Syntax, to_json
 
-# SmolLM2's template has no tools, but the models were trained with this prompt, from their card
-# (Apache-2.0). Its default system prompt tells the template apart.
+# SmolLM2's template has no tools, but the 1.7B was trained with this prompt, from its model card
+# (Apache-2.0). The last line and the examples are ours: the smaller models copy the card's.
 _SMOLLM2_SIGN = "assistant named SmolLM, trained by Hugging Face<|im_end|>"
 _SMOLLM2 = (
     "You are an expert in composing functions. You are given a question and a set of possible "
@@ -17,11 +17,10 @@ _SMOLLM2 = (
     "out.\n\nYou have access to the following tools:\n<tools>$tools</tools>\n\nThe output MUST "
     "strictly adhere to the following format, and NO other text MUST be included.\nThe example "
     "format is as follows. Please make sure the parameter type is correct. If no function call is "
-    "needed, please make the tool calls an empty list '[]'.\n<tool_call>[\n"
-    '{"name": "func_name1", "arguments": {"argument1": "value1", "argument2": "value2"}},\n'
-    "... (more tool calls as required)\n]</tool_call>"
+    "needed, please make the tool calls an empty list '[]'.\n"
+    "Reply with a call in exactly this format, with ... replaced by values from the question:\n"
 )
-_EXAMPLE = Call("tool_name", {"argument1": "value1", "argument2": "value2"}, "a1b2c3d4e")
+_MAX_EXAMPLES = 8
 
 
 def is_smollm2(default_prompt: str) -> bool:
@@ -29,19 +28,31 @@ def is_smollm2(default_prompt: str) -> bool:
 
 
 def smollm2_prompt(tools: list[dict[str, Any]]) -> str:
-    return _SMOLLM2.replace("$tools", to_json(completed(tools)))
+    return _SMOLLM2.replace("$tools", to_json(completed(tools))) + _examples(
+        tools, SYNTAXES["smollm2"]
+    )
 
 
 def tool_list(tools: list[dict[str, Any]]) -> str:
     lines = "\n".join(to_json(tool["function"]) for tool in completed(tools))
-    return f"You have access to these tools:\n<tools>\n{lines}\n</tools>"
+    return f"You answer the user by calling tools. These are the tools:\n<tools>\n{lines}\n</tools>"
 
 
-def how_to_call(syntax: Syntax) -> str:
+def how_to_call(tools: list[dict[str, Any]], syntax: Syntax) -> str:
     return (
-        "To call a tool, reply in this format, with the tool's name and a value for each of its "
-        f"arguments:\n{syntax.write([_EXAMPLE])}\nIf no tool is needed, answer in plain text."
-    )
+        "If none of the tools can help, answer in plain text. Otherwise your reply MUST be a call "
+        "in exactly this format, with ... replaced by values from the user's request:\n"
+    ) + _examples(tools, syntax)
+
+
+def _examples(tools: list[dict[str, Any]], syntax: Syntax) -> str:
+    """With the tools' own names and keys, since a small model copies made-up ones."""
+    examples = []
+    for function in (tool["function"] for tool in completed(tools[:_MAX_EXAMPLES])):
+        types = argument_types(function["parameters"])
+        blanks = {k: ["..."] if it == {"array"} else "..." for k, it in types.items() if k}
+        examples.append(syntax.write([Call(function["name"], blanks, "a1b2c3d4e")]))
+    return "\n".join(examples).replace('"..."', "...")
 
 
 def completed(tools: list[dict[str, Any]], *, described: bool = False) -> list[dict[str, Any]]:

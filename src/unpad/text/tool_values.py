@@ -13,6 +13,7 @@ from unpad.text.tool_syntaxes import GEMMA_QUOTE, to_json
 ArgumentTypes = Mapping[str | None, set[str]]  # as `argument_types` gives them
 
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _HEX = "0123456789abcdefABCDEF"
 _CLOSERS = {"{": "}", "[": "]", "(": "]"}
 
@@ -104,8 +105,10 @@ class ValueReader:
         if not (yield from scanner.peek()) and (scanner.truncated or not word):
             return False
         scanner.unread(written[len(word) :])
-        is_json = not types and _JSON_SCALAR.fullmatch(word)
-        emit(word if is_json else typed_json(word, types))
+        if self._notation == "json":
+            emit(_PYTHON_CONSTANTS.get(word, word))
+        else:
+            emit(word if not types and _JSON_SCALAR.fullmatch(word) else typed_json(word, types))
         return True
 
     def _opening_quote(self) -> Parse[str]:
@@ -179,6 +182,6 @@ def _json_value(text: str) -> Any:
 
 def _python_value(text: str) -> Any:
     """Templates print constants, lists and dicts as Python does, and models learn that."""
-    if text not in ("True", "False", "None") and not text.startswith(("[", "{")):
+    if text not in _PYTHON_CONSTANTS and not text.startswith(("[", "{")):
         raise ValueError(text)
     return ast.literal_eval(text)
