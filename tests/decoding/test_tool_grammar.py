@@ -65,6 +65,13 @@ def test_a_strict_tool_is_held_to_its_schema_and_text_stays_free(name, special):
             assert not accepts(before + wrong), wrong
 
 
+@pytest.mark.parametrize("name", ["qwen-xml", "gemma4"])
+def test_too_many_arguments_are_refused(name):
+    many = {"properties": {str(key): {"type": "string"} for key in range(8000)}}
+    with pytest.raises(unpad.UnpadError, match="the limit is 4,096"):
+        acceptor(Tools({"f": many}, SYNTAXES[name], required=True))
+
+
 def test_a_call_in_json_may_have_any_layout():
     accepts = acceptor(Tools({"f": {}}, SYNTAXES["smollm2"], required=True))
     assert accepts('<tool_call>[\n{"name": "f", "arguments": {}},\n]</tool_call>')

@@ -168,6 +168,8 @@ def test_reasoning_markers_are_found_by_rendering():
 
 
 def test_the_name_of_the_answers_channel_is_not_part_of_the_answer():
-    template = "{% for m in messages %}{{ m.role }}>{{ 'all:' * (m.role != 'user') }}{{ m.content }};"
+    template = (
+        "{% for m in messages %}{{ m.role }}>{{ 'all:' * (m.role != 'user') }}{{ m.content }};"
+    )
     _, reply = render(template + "{% endfor %}{{ 'assistant>' * add_generation_prompt }}", [ASK])
     assert ReplyParser(reply).push("all:Hello", last=True).text == "Hello"

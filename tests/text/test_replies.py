@@ -174,7 +174,8 @@ def test_json_with_no_one_meaning_is_not_made_valid(written):
 
 
 def test_a_reply_that_is_a_call_without_its_tags_is_the_call():
-    assert arguments_of('{"name": "f", "arguments": {"count": 1}}') == [{"count": 1}]
+    for end in ("", "\n</tool_call>"):
+        assert arguments_of('{"name": "f", "arguments": {"count": 1}}' + end) == [{"count": 1}]
     for text in ('{"name": "f", "age": 4}', '{"name": "g", "arguments": {}}', " \n[]", ", a"):
         assert parse_both_ways(text) == ("", text, [])
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from unpad.cancellation import raise_if_cancelled
 from unpad.decoding.json_grammar import JsonRules, literal
+from unpad.errors import OptionError
 from unpad.text.tool_choice import Tools
 from unpad.text.tool_schemas import (
     Schema,
@@ -20,6 +21,7 @@ from unpad.text.tool_syntaxes import GEMMA_QUOTE, pieces
 
 _MAX_DEPTH = 32  # of a Gemma tool's schema, past which any value is allowed
 _MAX_IN_ANY_ORDER = 5  # arguments, since each subset of them needs a rule
+_MAX_VALUES = 4096  # of all the tools, in a notation other than JSON
 _NUMBER_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _PLACEHOLDERS = {
     "$id": "/[A-Za-z0-9]{9}/",
@@ -64,6 +66,7 @@ class _CallRules:
         self._names: dict[str, str] = {}
         self._gemma_names: dict[int, str] = {}  # by the schema's identity: references may loop
         self._kept: list[Any] = []
+        self._value_count = 0
 
         head, _, rest = syntax.call.partition("$name")
         self._named = "$name" + rest
@@ -118,7 +121,7 @@ class _CallRules:
     def _arguments(self, schema: Schema, separator: str) -> str:
         write = self._tagged if self._syntax.notation == "tags" else self._keyword
         forms = []
-        for part in alternatives(schema, schema):
+        for part in self._alternatives(schema, schema):
             if "properties" in part:
                 members = {key: write(key, it, schema) for key, it in properties_of(part).items()}
                 forms.append(self._record(members, required_of(part), separator))
@@ -137,7 +140,7 @@ class _CallRules:
     def _tagged(self, key: str | None, schema: Any, root: Schema) -> str:
         before, _, after = self._syntax.argument.partition("$value")
         closer, strings, others = self._text(after), list[str](), list[Schema]()
-        for part in alternatives(schema, root):
+        for part in self._alternatives(schema, root):
             constants, types = constants_of(part), types_of(part, root) or {"string"}
             if constants is not None:
                 strings += [self._text("$it" + after, it=it) for it in constants if type(it) is str]
@@ -191,7 +194,7 @@ class _CallRules:
         if id(schema) not in self._gemma_names:
             self._kept.append(schema)
             name = self._gemma_names[id(schema)] = f"tool_value{len(self._gemma_names)}"
-            parts = alternatives(schema, root)
+            parts = self._alternatives(schema, root)
             forms = [it for part in parts for it in self._gemma_forms(part, root, depth + 1)]
             self.lines.append(f"{name}: {' | '.join(forms)}")
         return self._gemma_names[id(schema)]
@@ -252,6 +255,14 @@ class _CallRules:
         if token := self._parts.search(marker):  # text cannot run past a special token
             return f"{_ANY_TEXT}? {self._text(marker[token.start() :])}"
         return self._rule(f"/(?s:.*)/ {literal(marker)}", "[lazy]")
+
+    def _alternatives(self, schema: Any, root: Schema) -> list[Schema]:
+        raise_if_cancelled()
+        parts = alternatives(schema, root)
+        self._value_count += len(parts) - 1 + sum(len(properties_of(it)) for it in parts)
+        if self._value_count > _MAX_VALUES:
+            raise OptionError(f"the tools have too many arguments; the limit is {_MAX_VALUES:,}")
+        return parts
 
     def _has_end(self, pattern: str) -> bool:
         return any(end in pattern for end in self._ends)

@@ -31,9 +31,7 @@ class Reasoning:
     def after(self, prompt: str) -> "Reasoning":
         end = prompt[-256:].rstrip()
         begun = end.endswith(self.opening)
-        return replace(
-            self, begun=begun, off=end.endswith(self.closing)
-        )
+        return replace(self, begun=begun, off=end.endswith(self.closing))
 
     def within(self, reply: str) -> "Reasoning | None":
         """For the rest of a reply that begins so."""
@@ -48,13 +46,8 @@ _TAGS = (
     Reasoning("<|START_THINKING|>", "<|END_THINKING|>"),
 )
 _CHANNELS = (
-    Reasoning(
-        "<|channel|>analysis<|message|>",
-        "<|end|><|start|>assistant"
-    ),
-    Reasoning(
-        "to=self<|message|>", "<|eom|><|start|>assistant"
-    ),
+    Reasoning("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    Reasoning("to=self<|message|>", "<|eom|><|start|>assistant"),
     Reasoning("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
     Reasoning("<|content_thinking|>", "<|end_message|><|message_model|>"),
     Reasoning("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),

@@ -23,6 +23,13 @@ class ReplyFormat:
     answer_opening: str = ""  # what the model writes before a plain answer, which is dropped
 
     @property
+    def is_plain(self) -> bool:
+        """Whether all of the reply is expected to be its text."""
+        return not (
+            self.tools or self.answer_opening or (self.reasoning and not self.reasoning.off)
+        )
+
+    @property
     def markers(self) -> tuple[str, ...]:
         """Special tokens that occur in these must stay in the text for the parser to see."""
         markers = (

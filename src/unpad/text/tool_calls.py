@@ -7,9 +7,9 @@ from functools import cache, lru_cache
 
 from unpad.text.scanning import Emit, Parse, Scanner
 from unpad.text.tool_choice import Tools
-from unpad.text.tool_schemas import argument_types
+from unpad.text.tool_schemas import Arguments
 from unpad.text.tool_syntaxes import Syntax, pieces, to_json
-from unpad.text.tool_values import ArgumentTypes, ValueReader, escaped, typed_json
+from unpad.text.tool_values import ValueReader, escaped, typed_json
 
 Pieces = tuple[str, ...]
 
@@ -55,7 +55,7 @@ class CallReader:
         self, scanner: Scanner, tools: Tools, begin_call: Callable[[str], None], emit: Emit
     ) -> None:
         self._scanner, self._tools, self._begin_call, self._emit = scanner, tools, begin_call, emit
-        self._types = cache(lambda name: argument_types(tools.schemas.get(name, {})))
+        self._arguments_of = cache(lambda name: Arguments(tools.schemas.get(name, {})))
         self._forms: dict[str, list[_Form]] = {}
         for syntax in tools.syntaxes:
             for marker, pattern in syntax.beginnings:
@@ -66,7 +66,7 @@ class CallReader:
             self._forms[""] = [_form(own, own.opening + own.call, True)]
         elif (envelope := _ENVELOPE.search(own.call)) and not tools.enforced:
             # A reply may be the object alone. Its keys must be in order, or it could be an answer.
-            head, _, tail = envelope[0].partition("$arguments")
+            head, _, tail = own.call[envelope.start() :].partition("$arguments")
             self._forms[""] = [_Form(own, _visible(head), False, _visible(tail), True)]
 
     def begins_call(self, marker: str) -> Parse[bool]:
@@ -133,9 +133,11 @@ class CallReader:
             return True
         self._begin_call(name)
         if notation == "tags":
-            yield from self._tagged_arguments(form, self._types(name))
+            yield from self._tagged_arguments(form, self._arguments_of(name))
         elif char in ("{", "("):
-            yield from ValueReader(scanner, notation).read_object(self._emit, self._types(name))
+            yield from ValueReader(scanner, notation).read_object(
+                self._emit, self._arguments_of(name)
+            )
         elif char or not scanner.truncated:
             self._emit("{}")
         return True
@@ -170,13 +172,15 @@ class CallReader:
         closed = yield from scanner.accept("}")
         if name is not None and not has_arguments and (closed or not scanner.truncated):
             # A model may write the arguments beside the name.
-            self._emit(to_json({k: v for k, v in others.items() if k and k in self._types(name)}))
+            self._emit(
+                to_json({k: v for k, v in others.items() if k in self._arguments_of(name).names})
+            )
         return name is not None
 
-    def _tagged_arguments(self, form: _Form, types: ArgumentTypes) -> Parse[None]:
+    def _tagged_arguments(self, form: _Form, arguments: Arguments) -> Parse[None]:
         scanner, emit, syntax = self._scanner, self._emit, form.syntax
         before_value = syntax.argument.partition("$value")[0]
-        unseen, separator = {key for key in types if key is not None} or None, ""
+        unseen, separator = set(arguments.names) or None, ""
         emit("{")
         while True:
             scanner.mark()
@@ -187,7 +191,7 @@ class CallReader:
             emit(f"{separator}{to_json(key := found['$key'])}: ")
             separator, unseen = ", ", unseen and unseen - {key}
             on_own_lines = before_value.endswith("\n") and (yield from scanner.accept("\n"))
-            allowed, chunks = _stated_types(found) or types.get(key, types[None]), list[str]()
+            allowed, chunks = _stated_types(found) or arguments.types(key), list[str]()
             if allowed == {"string"}:  # streamed, since it may be a whole file
                 emit('"')
                 write: Emit = lambda text: emit(escaped(text))  # noqa: E731
@@ -309,7 +313,7 @@ def _envelope_arguments(scanner: Scanner, emit: Emit) -> Parse[bool]:
             return True
         scanner = Scanner()
         scanner.buffer, scanner.at_end = text.lstrip(), True
-    yield from ValueReader(scanner, "json").read_object(emit, {})
+    yield from ValueReader(scanner, "json").read_object(emit)
     return True
 
 

@@ -1,9 +1,10 @@
 """System prompts that tell a model of its tools, where its chat template does not."""
 
+from itertools import islice
 from typing import Any
 
 from unpad.text.tool_choice import function_of
-from unpad.text.tool_schemas import argument_types, properties_of
+from unpad.text.tool_schemas import alternatives, properties_of
 from unpad.text.tool_syntaxes import SYNTAXES, Call, Syntax, to_json
 
 # SmolLM2's template has no tools, but the 1.7B was trained with this prompt, from its model card
@@ -20,7 +21,7 @@ _SMOLLM2 = (
     "needed, please make the tool calls an empty list '[]'.\n"
     "Reply with a call in exactly this format, with ... replaced by values from the question:\n"
 )
-_MAX_EXAMPLES = 8
+_MAX_EXAMPLES, _MAX_EXAMPLE_ARGUMENTS = 8, 16
 
 
 def is_smollm2(default_prompt: str) -> bool:
@@ -49,8 +50,12 @@ def _examples(tools: list[dict[str, Any]], syntax: Syntax) -> str:
     """With the tools' own names and keys, since a small model copies made-up ones."""
     examples = []
     for function in (tool["function"] for tool in completed(tools[:_MAX_EXAMPLES])):
-        types = argument_types(function["parameters"])
-        blanks = {k: ["..."] if it == {"array"} else "..." for k, it in types.items() if k}
+        parameters = function["parameters"]
+        properties = properties_of(alternatives(parameters, parameters)[0])
+        blanks = {
+            key: ["..."] if isinstance(it, dict) and it.get("type") == "array" else "..."
+            for key, it in islice(properties.items(), _MAX_EXAMPLE_ARGUMENTS)
+        }
         examples.append(syntax.write([Call(function["name"], blanks, "a1b2c3d4e")]))
     return "\n".join(examples).replace('"..."', "...")
 

@@ -1,7 +1,7 @@
 """What a tool's JSON schema says about its arguments, through `$ref`, `anyOf` and `allOf`."""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,7 +18,8 @@ _TYPE_NAMES = {
 _STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf", "then", "else")
 # References may loop, and each `anyOf` in an `allOf` multiplies the alternatives.
-_MAX_DEPTH, _MAX_PARTS, _MAX_ALTERNATIVES = 16, 2048, 256
+_MAX_DEPTH, _MAX_ALTERNATIVES = 16, 256
+_MAX_WORK = 4096  # keywords and properties copied, after which the rest allows any value
 
 
 def json_type(value: Any) -> str:
@@ -27,17 +28,22 @@ def json_type(value: Any) -> str:
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
     """Schemas with no combining keyword at their top, of which a valid value fits one."""
-    parts_left = _MAX_PARTS
+    work = 0
 
     def expand(part: Any, depth: int) -> list[Schema]:
-        nonlocal parts_left
-        parts_left -= 1
-        if not isinstance(part, Mapping) or depth > _MAX_DEPTH or parts_left < 0:
+        nonlocal work
+        if not isinstance(part, Mapping) or depth > _MAX_DEPTH or work > _MAX_WORK:
             return [{}]
+        work += 1 + len(part)
         found: list[Schema] = [{k: v for k, v in part.items() if k not in _COMBINING}]
-        for choices in _choices(part, root):
-            others = [it for choice in choices for it in expand(choice, depth + 1)]
-            found = list(islice((_both(a, b) for a in found for b in others), _MAX_ALTERNATIVES))
+        for choices in islice(_choices(part, root), _MAX_ALTERNATIVES):
+            others = [it for one in choices[:_MAX_ALTERNATIVES] for it in expand(one, depth + 1)]
+            pairs, found = islice(product(found, others), _MAX_ALTERNATIVES), []
+            for a, b in pairs:
+                found.append(both := _both(a, b))
+                work += 1 + len(both) + len(properties_of(both)) + len(required_of(both))
+                if work > _MAX_WORK:
+                    return found
         return found
 
     return expand(schema, 0)
@@ -54,16 +60,23 @@ def types_of(schema: Any, root: Schema) -> set[str]:
     return types
 
 
-def argument_types(schema: Schema) -> dict[str | None, set[str]]:
-    """The types of each of a tool's arguments, and under None those of any other."""
-    types: dict[str | None, set[str]] = {None: set()}
-    for part in alternatives(schema, schema):
-        patterns = part.get("patternProperties")
-        others = [*patterns.values()] if isinstance(patterns, Mapping) else []
-        types[None] |= types_of({"anyOf": [part.get("additionalProperties"), *others]}, schema)
-        for key, described in properties_of(part).items():
-            types.setdefault(key, set()).update(types_of(described, schema))
-    return types
+class Arguments:
+    """A tool's arguments, in any alternative of its schema."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._root, self._parts = schema, alternatives(schema, schema)
+        self.names = dict.fromkeys(key for it in self._parts for key in properties_of(it)).keys()
+
+    def types(self, name: str) -> set[str]:
+        described = []
+        for part in self._parts:
+            if name in self.names:
+                described.append(properties_of(part).get(name))
+            else:
+                patterns = part.get("patternProperties")
+                described.append(part.get("additionalProperties"))
+                described += patterns.values() if isinstance(patterns, Mapping) else ()
+        return types_of({"anyOf": described}, self._root)
 
 
 def constants_of(schema: Schema) -> list[Any] | None:

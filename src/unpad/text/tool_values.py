@@ -3,14 +3,11 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from unpad.text.scanning import Emit, Parse, Scanner
-from unpad.text.tool_schemas import json_type
+from unpad.text.tool_schemas import Arguments, json_type
 from unpad.text.tool_syntaxes import GEMMA_QUOTE, to_json
-
-ArgumentTypes = Mapping[str | None, set[str]]  # as `argument_types` gives them
 
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -28,18 +25,18 @@ class ValueReader:
         self._brackets = "{[(" if notation == "python" else "{["
         self._ends = "}])" if notation == "python" else "}]"
 
-    def read_object(self, emit: Emit, types: ArgumentTypes) -> Parse[None]:
+    def read_object(self, emit: Emit, arguments: Arguments | None = None) -> Parse[None]:
         """From its opening bracket. What is cut short or makes no sense stays invalid JSON."""
         self._scanner.consume(1)
         emit("{")
-        yield from self._members(["}"], emit, {} if self._notation == "json" else types)
+        yield from self._members(["}"], emit, None if self._notation == "json" else arguments)
 
     def parse(self) -> Parse[Any]:
         """The next value; None if it is not one."""
         chunks: list[str] = []
         if (char := (yield from self._scanner.peek())) and char in self._brackets:
             chunks.append(self._scanner.consume(1))
-            yield from self._members([_CLOSERS[char]], chunks.append, {})
+            yield from self._members([_CLOSERS[char]], chunks.append, None)
         else:
             yield from self._scalar(set(), chunks.append)
         try:
@@ -48,7 +45,7 @@ class ValueReader:
         except (ValueError, RecursionError):
             return None
 
-    def _members(self, closers: list[str], emit: Emit, types: ArgumentTypes) -> Parse[None]:
+    def _members(self, closers: list[str], emit: Emit, arguments: Arguments | None) -> Parse[None]:
         scanner, separator = self._scanner, ""
         while closers:
             gap = yield from scanner.skip(" \t\r\n,")
@@ -64,7 +61,7 @@ class ValueReader:
             if closers[-1] == "}":
                 if (key := (yield from self._key(emit))) is None:
                     return
-                allowed = types.get(key, types.get(None, allowed)) if len(closers) == 1 else allowed
+                allowed = arguments.types(key) if arguments and len(closers) == 1 else allowed
             if (char := (yield from scanner.peek())) and char in self._brackets:
                 emit(scanner.consume(1).replace("(", "["))
                 closers.append(_CLOSERS[char])

@@ -171,8 +171,6 @@ class ChatBody(GenerationBody, ConversationBody):
     top_logprobs: _TopLogprobs = 0
 
     def options(self, given: Json, defaults: Mapping[str, Any]) -> Json:
-        if given.get("echo"):
-            raise RequestError("echo is for completions, not chats", "echo")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         logprobs = self.top_logprobs if self.logprobs else None
@@ -185,14 +183,6 @@ class CompletionBody(GenerationBody):
     logprobs: _TopLogprobs | bool | None = None
     echo: bool = False
     suffix: str | None = None
-
-    def options(self, given: Json, defaults: Mapping[str, Any]) -> Json:
-        if given.get("add_special_tokens") is False:
-            message = "add_special_tokens is not supported: send the prompt as token ids"
-            raise RequestError(message, "add_special_tokens")
-        if name := next((it for it in ConversationBody.model_fields if given.get(it)), None):
-            raise RequestError(f"{name} is for /v1/chat/completions", name)
-        return super().options(given, defaults)
 
     def prompts(self) -> list[Any]:
         if self.prompt == []:

@@ -124,7 +124,8 @@ class ChatCompletions(_Generation):
         return self._prepare(body, parsed, [parsed.chat()])
 
     def _new_choice(self, index: int) -> ChatChoice:
-        clips = bool(self._options.stop) and self._requests[0].prompt.reply is None
+        reply = self._requests[0].prompt.reply
+        clips = bool(self._options.stop) and (reply is None or reply.is_plain)
         return ChatChoice(index, self._tokens, clips=clips)
 
 

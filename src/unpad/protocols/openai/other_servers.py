@@ -23,6 +23,7 @@ _RENAMED = {
     "stop_sequences": "stop",
     "reasoning.effort": "reasoning_effort",
 }
+_KEEP_STOP = ("include_stop_str_in_output", "no_stop_trim")
 _GRAMMAR = "use response_format, json_schema, regex or choices"
 _SAMPLERS = "use temperature, top_k, top_p or min_p"
 _THINKING = "use reasoning_effort or chat_template_kwargs"
@@ -37,7 +38,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "best_of": ("use n or num_beams", 1),
     **dict.fromkeys(("bad_words", "allowed_token_ids"), ("use logit_bias or choices",)),
     "stop_regex": ("use stop",),
-    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), ("add it to the text", False)),
+    **dict.fromkeys(_KEEP_STOP, ("add it to the text", False)),
     "skip_special_tokens": ("special tokens are never in the text", True),
     "truncate_prompt_tokens": ("shorten the prompt", -1),
     "prompt_logprobs": ("use echo and logprobs, in a completion",),
@@ -76,6 +77,8 @@ def with_own_fields(given: object) -> object:
     refused = _REFUSED | (
         _REFUSED_IF_SAMPLING if samples and fields.get("temperature") != 0 else {}
     )
+    if not fields.get("stop"):
+        fields = {name: it for name, it in fields.items() if name not in _KEEP_STOP}
     for name in list(fields):
         if own := _RENAMED.get(name):
             if fields.setdefault(own, value := fields.pop(name)) != value:
