@@ -1,5 +1,4 @@
 import json as jsonlib
-import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ import typer
 from unpad.cli import terminal
 from unpad.cli.flags import Encoding, EngineFlags, GenerationFlags, Model, System
 from unpad.cli.loading import loaded, show_warnings
+from unpad.cli.log_filter import each_warning_once
 from unpad.cli.text_input import checked_text, read_text_file
 from unpad.errors import DataError, UnpadError
 
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from unpad.jobs.run import FileJob, Progress
 
 SOME_ROWS_FAILED = 3  # the exit status
-_MAX_WARNINGS = 100
 _REDRAW_SECONDS = 0.25
 _FIRST_LOG_SECONDS, _LAST_LOG_SECONDS = 2.0, 60.0
 
@@ -117,7 +116,7 @@ def batch(
 def _run(job: "FileJob", model: str, engine: dict[str, Any]) -> dict[str, Any]:
     before = job.progress
     try:
-        with loaded(model, engine) as llm, _progress(before) as show, _each_warning_once():
+        with loaded(model, engine) as llm, _progress(before) as show, each_warning_once():
             start = time.perf_counter()
             job.run(llm, show)
             seconds, stats = time.perf_counter() - start, llm.stats
@@ -133,25 +132,6 @@ def _run(job: "FileJob", model: str, engine: dict[str, Any]) -> dict[str, Any]:
     )
     tokens = {"tokens_computed": stats.tokens_computed, "cached_tokens": stats.cached_tokens}
     return {"seconds": seconds, **tokens}
-
-
-@contextmanager
-def _each_warning_once() -> Iterator[None]:
-    """Rows have their own options, and so could repeat a warning without end."""
-    seen: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        if (message := record.getMessage()) in seen or len(seen) == _MAX_WARNINGS:
-            return False
-        seen.add(message)
-        return True
-
-    logger = logging.getLogger("unpad")
-    logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)
 
 
 @contextmanager
