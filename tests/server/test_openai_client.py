@@ -244,4 +244,4 @@ def test_an_agents_history_reaches_the_template(request, server, expected):
 
 def test_a_failure_in_mid_stream_reaches_the_client(plain):
     with pytest.raises(openai.APIError, match="ban every token"):
-        list(plain.chat(stream=True, extra_body={"choices": ["a"], "min_new_tokens": 5}))
+        list(plain.chat(stream=True, extra_body={"choices": ["a a a"], "no_repeat_ngram_size": 1}))
