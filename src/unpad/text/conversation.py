@@ -162,7 +162,7 @@ def _histories(messages: list[Message], traits: "TemplateTraits") -> Iterator[li
     as_text = history.with_calls_as_text(history.with_text_results(messages), _syntax(traits))
     if traits.knows_results:
         yield as_text
-    yield history.with_results_from_user(as_text)
+    yield history.with_results_from_user(as_text, tool_prompts.after_results(traits.default_prompt))
 
 
 def _with_known_roles(messages: list[Message], traits: "TemplateTraits") -> list[Message]:

@@ -181,12 +181,13 @@ def with_calls_as_text(messages: list[Message], syntax: Syntax) -> list[Message]
     return list(map(written, messages))
 
 
-def with_results_from_user(messages: list[Message]) -> list[Message]:
+def with_results_from_user(messages: list[Message], request: str) -> list[Message]:
+    """Each run of results becomes a user's message, which ends with `request`."""
     history = []
     for are_results, group in groupby(messages, lambda it: it["role"] in RESULT_ROLES):
         if are_results:
             blocks = (f"<tool_response>\n{_text(it)}\n</tool_response>" for it in group)
-            history.append({"role": "user", "content": "\n".join(blocks)})
+            history.append({"role": "user", "content": "\n".join([*blocks, request])})
         else:
             history += group
     return history

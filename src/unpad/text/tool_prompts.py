@@ -46,6 +46,16 @@ def how_to_call(tools: list[dict[str, Any]], syntax: Syntax) -> str:
     ) + _examples(tools, syntax)
 
 
+def after_results(default_prompt: str) -> str:
+    """A model that was not trained on results repeats its call, unless it is asked to answer."""
+    if is_smollm2(default_prompt):
+        return "Now answer in plain sentences, using this result. Do not repeat the call."
+    return (
+        "Do not repeat the call. Call another tool if you must, or else answer in plain "
+        "sentences, using this result."
+    )
+
+
 def _examples(tools: list[dict[str, Any]], syntax: Syntax) -> str:
     """With the tools' own names and keys, since a small model copies made-up ones."""
     examples = []
