@@ -76,7 +76,10 @@ struct QueryGroup {
   int depth;  // valid tokens in the page; the rest may be another request's, or NaN
 };
 
-using PrefetchStreams = std::pair<const uint8_t*, const uint8_t*>;
+struct PrefetchStreams {
+  const uint8_t *first, *second;
+  int bytes;  // in both together
+};
 
 // The queries of some consecutive rows that share one KV head.
 class QueryBlock {
@@ -151,16 +154,30 @@ class QueryBlock {
     };
     // Pages are not contiguous, so each matmul prefetches the second half of the next K or V and
     // the first half of the one after. Two streams read a sixth faster than one.
+    // With a few queries, memory is the limit and would idle during the softmax. So the softmax
+    // prefetches the tail of each V and of each following K, and the matmuls only the rest.
+    const int bytes = cache_.chunks() * cache_.chunk_bytes();
+    const int tail = query_count_ > 1 && query_count_ <= 8 ? bytes * 3 / 16 : 0;
     const auto streams_after = [&](int index) {
       if (is_int16() && (index + 1 < count || index + 1 >= 2 * count)) {
         const uint8_t* scales = kv_address(index + 1) + cache_.int16_scales_offset();
         __builtin_prefetch(scales), __builtin_prefetch(scales + 64);
       }
-      return PrefetchStreams{kv_address(index + 1) + cache_.chunks() * cache_.chunk_bytes() / 2,
-                             kv_address(index + 2)};
+      return PrefetchStreams{kv_address(index + 1) + (bytes - tail) / 2, kv_address(index + 2),
+                             bytes - tail};
     };
     for (int index = 0; index < count; ++index) multiply_keys(groups[index], streams_after(index));
-    is_int16() ? softmax<true>(partition, out) : softmax<false>(partition, out);
+    const int steps = query_count_ * (is_int16() ? 4 : 2);
+    int step = 0, index = count;
+    const auto prefetch_tails = [&] {
+      for (++step; tail && (index - count) * steps < 2 * count * step; ++index) {
+        const uint8_t* end = kv_address(index) + bytes;
+        for (const uint8_t* line = end - tail; line < end; line += 64)
+          __builtin_prefetch(line, 0, 2);
+      }
+    };
+    is_int16() ? softmax<true>(partition, out, prefetch_tails)
+               : softmax<false>(partition, out, prefetch_tails);
     for (int index = 0; index < count; ++index)
       multiply_values(groups[index], streams_after(count + index), out);
     if (is_int16()) out.dequantise();
@@ -223,7 +240,8 @@ class QueryBlock {
                                .pairs = cache_.int16_pairs(),
                                .panels = 1,
                                .acc = scores(group.page, group.first_query),
-                               .prefetch = {streams.first, streams.second}});
+                               .prefetch = {streams.first, streams.second},
+                               .prefetch_bytes = streams.bytes});
     }
     matmul<true>(group, streams, [&](int query) {
       return FloatTile{queries_.chunk(0, query), query_count_ * kPanel,     group.keys,
@@ -244,7 +262,8 @@ class QueryBlock {
                                .acc = out.chunk(0, group.first_query),
                                .acc_panel_stride = query_count_ * kPanel,
                                .accumulate = true,
-                               .prefetch = {streams.first, streams.second}});
+                               .prefetch = {streams.first, streams.second},
+                               .prefetch_bytes = streams.bytes});
     }
     for (int chunk = 0; chunk < cache_.chunks(); ++chunk, values += cache_.chunk_bytes()) {
       matmul<false>(group, streams, [&](int query) {
@@ -257,7 +276,7 @@ class QueryBlock {
   template <bool kKeys, class MakeTile>
   void matmul(const QueryGroup& group, PrefetchStreams& streams, const MakeTile& make_tile) const {
     const int end = group.end_query, tiles = ceil_div(end - group.first_query, kFloatTileRows);
-    const int chunk_bytes = cache_.chunk_bytes();
+    const int chunk_bytes = streams.bytes / cache_.chunks();
     const int bytes = tiles == 1 ? chunk_bytes : (chunk_bytes + tiles - 1) / tiles;
     const int advance = bytes * (kKeys ? cache_.chunks() : 1) / 2;
     for (int query = group.first_query; query < end; query += kFloatTileRows) {
@@ -275,8 +294,8 @@ class QueryBlock {
     }
   }
 
-  template <bool kInt16>
-  void softmax(int partition, const SoftmaxAccumulator& out) const {
+  template <bool kInt16, class Prefetcher>
+  void softmax(int partition, const SoftmaxAccumulator& out, const Prefetcher& prefetch) const {
     // A step runs for every query before the next, so that each horizontal reduction's latency
     // overlaps the next query's work.
     const auto for_each_query = [&](const auto& body) {
@@ -293,6 +312,7 @@ class QueryBlock {
         for (int page = visible.first_page(); kInt16 && page < visible.end_page(); ++page)
           page_scales[page] = (const uint32_t*)(scales + pages[page] * cache_.page_stride);
         for (int head = 0; head < gqa_ratio_; ++head) {
+          prefetch();
           visible.scores = scores(0, row * gqa_ratio_ + head);
           body(visible, row * gqa_ratio_ + head, head, position(row) - start);
         }

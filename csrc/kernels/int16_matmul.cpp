@@ -77,8 +77,8 @@ __attribute__((noinline)) int64_t multiply_tile(const Int16Product& op, int firs
 template <>
 void int16_matmul<kIsa>(const Int16Product& op) {
   const int tiles = ceil_div(op.rows, kFloatTileRows);
-  // Two pairs of weights are 2 * kQuadBytes, which the streams and the tiles share.
-  const int64_t step = tiles == 1 ? kQuadBytes : ceil_div(kQuadBytes, tiles);
+  // For every two pairs of weights, in each stream.
+  const int steps = tiles * op.panels * op.pairs, step = (op.prefetch_bytes + steps - 1) / steps;
   int64_t ahead = 0;
   for (int row = 0; row < op.rows; row += kFloatTileRows) {
     with_constant<kFloatTileRows>(

@@ -17,7 +17,8 @@ struct Int16Product {
   float* acc;  // holds int32
   int acc_panel_stride;
   bool accumulate;
-  const uint8_t* prefetch[2];  // each is prefetched for half the length of the weights
+  const uint8_t* prefetch[2];
+  int prefetch_bytes;  // in both streams together
 };
 
 using Int16Matmul = void (*)(const Int16Product&);
