@@ -78,7 +78,7 @@ WORKLOADS = [
         "",
         partial(_ours, model),
         _peers(model),
-        (Target("ratio", 1.005, at_most=True, peer="llama.cpp"),),
+        (Target("ratio", 1.003, at_most=True, peer="llama.cpp"),),
         lower_is_better=True,
         timed=False,
         needs_text=True,
