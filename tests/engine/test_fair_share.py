@@ -196,17 +196,28 @@ def test_a_caller_that_fills_the_cache_gives_some_of_it_up(name):
     small.assert_as_alone(name), large.assert_as_alone(name)
 
 
-def test_one_sequence_that_fills_the_cache_lends_its_last_pages_and_still_ends():
+@pytest.mark.parametrize(
+    ("length", "options"),
+    [
+        (995, dict(SMALL, max_new_tokens=29)),
+        (5, dict(WIDE, num_return_sequences=32, max_new_tokens=27)),
+        (20, dict(WIDE, num_return_sequences=16, max_new_tokens=44)),
+        (965, dict(WIDE, num_return_sequences=2, max_new_tokens=27)),
+        (770, dict(SMALL, num_beams=8, max_new_tokens=30)),
+    ],
+)
+def test_one_prompt_that_fills_the_cache_lends_its_last_pages_and_still_ends(length, options):
     with stepped("llama") as llm:
         engine_of(llm)._scheduler.store.pools[0].capacity = 32
-        large = Call(llm, [random_ids(995)], max_new_tokens=29, ignore_eos=True, logprobs=True)
-        step(llm), step(llm)
+        large = Call(llm, [random_ids(length)], **options)
+        step(llm), step(llm), step(llm)
         waits = []
         while not large.done:
-            waits.append(len(finish(llm, Call(llm, [random_ids(20, len(waits))], **SMALL))))
+            small = Call(llm, [random_ids(20 + 20 * (len(waits) % 2), len(waits))], **SMALL)
+            waits.append(len(finish(llm, small)))
             assert len(waits) < 100
-        assert waits[0] == 5 and max(waits) <= 12
-    large.assert_as_alone("llama")
+        assert waits[0] <= 7 and max(waits) <= 12
+    large.assert_as_alone("llama"), small.assert_as_alone("llama")
 
 
 def test_small_requests_pass_one_that_waits_for_memory_but_not_for_ever():

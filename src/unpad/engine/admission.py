@@ -47,11 +47,19 @@ def victim_for(
     last = max(reversed(running), key=lambda it: it.rank)
     if last.rank > request.rank:  # its caller will still have as many running
         return last
-    # One sequence that fills the cache by itself loses only the pages that are taken. It must get
-    # further each time, or small requests could stop it for ever.
-    keeps_the_rest = cache.store.rewinds and cache.caches_prefixes and len(last.seqs) == 1
-    lends = len(running) == 1 and keeps_the_rest and last.computed > last.lent_at
-    return last if lends and is_small(request) and not is_small(last) else None
+    return last if len(running) == 1 and lends(last, [request], cache) else None
+
+
+def lends(large: RequestState, others: Sequence[RequestState], cache: KVCacheManager) -> bool:
+    """Whether a request that fills the cache by itself gives way to other callers' small ones.
+
+    It loses only the pages that they take. It must get further each time, or they could stop it
+    for ever.
+    """
+    keeps_the_rest = cache.store.rewinds and (cache.caches_prefixes or len(large.seqs) > 1)
+    if not keeps_the_rest or is_small(large) or large.progress <= large.lent_at:
+        return False
+    return all(is_small(it) and it.caller is not large.caller for it in others)
 
 
 def has_room(

@@ -73,7 +73,9 @@ class RequestState:
     admitted_at: int = 0  # as Caller.queued_at
     rank: int = 0  # how many of its caller's running requests are older
     overtook: bool = False  # it was admitted past a request that was waiting for memory
-    lent_at: int = 0  # `computed`, when it was last preempted for another caller's request to start
+    lent_at: int = (
+        0  # `progress`, when it last gave way to another caller's request
+    )
     cached_tokens: int | None = None  # known once it is admitted
     first_token_at: float | None = None
     may_draft: bool = True
@@ -95,6 +97,11 @@ class RequestState:
     @property
     def prefilling(self) -> bool:
         return self.computed < len(self.spec.prompt)
+
+    @property
+    def progress(self) -> int:
+        """In tokens. Recomputing an output does not count."""
+        return self.computed if self.prefilling else self.length(self.seqs[0])
 
     def length(self, seq: Seq) -> int:
         return len(self.spec.prompt) + len(seq.tokens)

@@ -4,7 +4,8 @@ A lone caller fills each step, oldest request first. Several callers each get a 
 (fair_share.py). For memory, every caller's oldest request comes before any caller's second, and so
 on. When the KV cache is full and eviction has not helped, paused requests are preempted, then the
 last in that order. A preempted request later recomputes what the prefix cache has lost, to the same
-bits. The oldest request always fits.
+bits. The first in that order always fits. One that fills the cache by itself lends pages to small
+requests, and goes behind them.
 """
 
 import itertools
@@ -16,11 +17,12 @@ from dataclasses import dataclass
 from unpad.backends.base import SampleOutput, SampleParams
 from unpad.decoding.policy import Extension
 from unpad.decoding.sampling import DraftOutput, Sampling
-from unpad.engine.admission import has_room, is_small, prioritise, underserved, victim_for
+from unpad.engine.admission import has_room, is_small, lends, prioritise, underserved, victim_for
 from unpad.engine.fair_share import LONG_STEP, FairShare, Queues, Share, by_caller
 from unpad.engine.prefix_policy import PrefixPolicy
 from unpad.engine.request import Caller, EngineRequest, Listener, RequestState, Seq
 from unpad.engine.step import Chunk
+from unpad.ragged import PAGE_TOKENS, pages_for
 from unpad.state import KVCacheManager, PrefixKey, SequenceState
 from unpad.state.budget import CacheSizer
 
@@ -245,9 +247,12 @@ class Scheduler:
                 wanting.pop()
             return False
 
-        if chunks := self._fill(shares, self.step_tokens, admit):
-            return chunks
-        # Those whose turn it was are waiting for the oldest request's memory.
+        chunks = self._fill(shares, self.step_tokens, admit)
+        # Those whose turn it was may be waiting for the first request's memory. That one runs, or
+        # gives way to a small one, which then does.
+        return chunks or self._run_first(callers) or self._run_first(callers)
+
+    def _run_first(self, callers: Iterable[Caller]) -> list[ScheduledChunk]:
         shares = {it: Share(0, 0) for it in callers} | {self.running[0].caller: Share(1, 1)}
         return self._fill(shares, self.step_tokens, lambda: False)
 
@@ -279,7 +284,8 @@ class Scheduler:
                     continue
                 if not self._allocate(seq.state, count, protected=visited):
                     in_step = chunks and chunks[-1].request is request
-                    if self._shares_step and is_small(request) and not (request.rank or in_step):
+                    may_borrow = self._shares_step and is_small(request) and not request.rank
+                    if may_borrow and not self._first_gives_way() and not in_step:
                         self._preempt(request)  # admission can make room for it
                     return chunks
                 started = time.perf_counter()
@@ -340,10 +346,35 @@ class Scheduler:
             if self.paused:
                 self._unload(self.paused[-1], cache_prefix=False)
                 self.preemptions += 1
-            elif len(self.running) > protected:
-                self._preempt(self.running[-1])
-            else:
+            elif len(self.running) <= protected or (protected == 1 and self._first_gives_way()):
                 return False
+            elif not ((last := self.running[-1]).lent_at and self._rewind_a_page(last)):
+                self._preempt(last)
+        return True
+
+    def _first_gives_way(self) -> bool:
+        first, *others = self.running
+        if gives_way := lends(first, others, self.cache):
+            self._give_way(first)
+        return gives_way
+
+    def _give_way(self, request: RequestState) -> None:
+        """Puts it last in the order for memory, or it would take back the pages that it lends."""
+        request.lent_at, request.admitted_at = request.progress, next(self._clock)
+        self.running.remove(request)
+        self.running.append(request)
+
+    def _rewind_a_page(self, request: RequestState) -> bool:
+        """Takes the last page of one of several sequences, which will recompute it. False if only
+        the first sequence has output left. Preempting would lose the output of them all."""
+        first, prompt = request.seqs[0].state, request.prompt_length
+        seq = max(request.seqs[1:], key=lambda it: it.state.length if it.state else 0, default=None)
+        if not (self.store.rewinds and first and seq and seq.state and seq.state.length > prompt):
+            return False
+        kept = (pages_for(seq.state.length) - 1) * PAGE_TOKENS
+        state = self.store.fork(seq.state if kept > prompt else first, max(kept, prompt))
+        self._release([seq])
+        seq.state = state
         return True
 
     def _preempt(self, request: RequestState) -> None:
@@ -378,7 +409,11 @@ class Scheduler:
         while not self._admit(request, rank):
             if not (victim := victim_for(request, self.running, self.cache)):
                 return False
-            victim.lent_at = victim.computed
+            victim.lent_at = victim.progress
+            while not victim.rank and self._rewind_a_page(victim):
+                if self._admit(request, rank):
+                    self._give_way(victim)
+                    return True
             self._preempt(victim)
         return True
 
@@ -413,9 +448,8 @@ def _chunk(request: RequestState, index: int, state: SequenceState, count: int) 
     if policy and stop == request.length(seq):
         try:
             params.append(policy.params(index))
-        except (
-            Exception
-        ) as error:  # the row has its pages, so it runs, and this request alone fails
+        except Exception as error:
+            # The row has its pages, so it runs, and this request alone fails.
             request.error = error
             params.append(SampleParams())
     return ScheduledChunk(
