@@ -201,9 +201,47 @@ def test_other_fields_are_listed_and_a_misspelt_column_is_reported(read):
         ({"messages": [QUESTION, ANSWER | {"value": "a dog"}]}, "two values"),
         ({"messages": CHAT, "chat_template_kwargs": {"messages": []}}, "cannot set 'messages'"),
         ({"messages": CHAT, "chat_template_kwargs": [1]}, "must be a JSON object"),
-        ({"instruction": "a", "output": "b", "history": ["c"]}, "pairs"),
     ],
 )
 def test_a_field_that_cannot_work_is_refused(read, row, cause):
     with pytest.raises(DataError, match=f"line 1: .*{cause}"):
         read([row])
+
+
+@pytest.mark.parametrize(
+    ("more", "name"),
+    [
+        ({"history": "the cat sat"}, "history"),
+        ({"history": ["c"]}, "history"),
+        ({"system": True}, "system"),
+        ({"functions": "maths"}, "functions"),
+        ({"enable_thinking": "auto"}, "enable_thinking"),
+        ({"messages": [QUESTION, ANSWER | {"training": "v1"}]}, "training"),
+    ],
+)
+def test_a_field_that_only_has_a_parts_name_is_ignored_with_a_warning(read, more, name):
+    row = {"user": "sat on", "assistant": "a mat"}
+    assert read([row]).digest == read([row | more]).digest
+    assert f"'{name}' is ignored" in read.warnings
+
+
+def test_a_history_and_a_system_field_may_hold_messages(read):
+    expected, turn = read([{"messages": CHAT}]).digest, {"user": "a mat", "assistant": "the dog"}
+    for system in (SYSTEM, [SYSTEM], [{"type": "text", "text": "be a cat"}]):
+        assert read([turn | {"system": system, "history": CHAT[1:3]}]).digest == expected
+
+
+@pytest.mark.parametrize("prompt", ['[{"from": "Oslo"}]', '[{"role": "user", "content": "a"}] So:'])
+def test_a_prompt_that_only_begins_like_messages_is_text(read, prompt):
+    [text] = read.texts(read([{"prompt": prompt, "completion": " a mat"}]))
+    assert text == f"<s>{prompt} a mat</s>"
+
+
+def test_an_untrained_call_may_have_broken_arguments(read):
+    call = {"type": "function", "function": {"name": "f", "arguments": "city=Oslo"}}
+    mistake = {"role": "assistant", "tool_calls": [call], "weight": 0}
+    corpus = read(
+        [{"messages": [QUESTION, mistake, {"role": "tool", "content": "no"}, ANSWER]}],
+        max_length=5000,
+    )
+    assert read.learnt(corpus) == ["a mat<|im_end|>"]

@@ -4,7 +4,8 @@ import ast
 import json
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -138,6 +139,17 @@ class Parts:
     def items(self, part: str) -> list[Any] | None:
         items: list[Any] | None = as_data(self.value(part), list, self.name(part))
         return items
+
+    @contextmanager
+    def ignored_unless(self, part: str, wanted: str) -> Iterator[None]:
+        """For reading an optional part. A field that only has its name, such as a `history` that
+        is prose, gets a warning. One that `--columns` names must fit."""
+        try:
+            yield
+        except PromptError:
+            if part in self.columns.sources:
+                raise
+            self.warnings.add(f"whose {self.name(part)} is ignored: it is not {wanted}")
 
     def unread(self) -> list[str]:
         fields = self.row.fields

@@ -17,6 +17,7 @@ from unpad.training.columns import (
     as_number,
     as_text,
     is_empty,
+    parse,
 )
 
 Message = dict[str, Any]
@@ -36,7 +37,7 @@ _MASKS = ("mask", "masked")
 _RESERVED_VARIABLES = {
     "messages", "tools", "self", "add_generation_prompt", "continue_final_message",
 }  # fmt: skip
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|from|content|tool_calls)\1\s*:""", re.I)
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,8 @@ class Conversation:
 def is_conversation(parts: Parts) -> bool:
     if parts.kind is COMPLETION:
         # A completion that only looks like messages may be the JSON that its prompt asks for.
-        return _holds_messages(parts.value("prompt")) or isinstance(
-            parts.value("completion"), list | Mapping
-        )
+        prompt, completion = parts.value("prompt"), parts.value("completion")
+        return _holds_messages(prompt) or isinstance(completion, list | Mapping)
     return parts.kind in (MESSAGES, SHAREGPT, TURN, ALPACA)
 
 
@@ -65,7 +65,8 @@ def read_conversation(parts: Parts) -> Conversation:
     else:
         messages = _turns(parts)
     if parts.has("system"):
-        messages = _with_system(messages, parts)
+        with parts.ignored_unless("system", "text"):
+            messages = _with_system(messages, parts)
     if messages[0]["role"] == "assistant":  # no prompt comes before it
         messages[0]["weight"] = 0
     answers = [(at, message) for at, message in enumerate(messages) if is_trained(message)]
@@ -82,9 +83,24 @@ def is_trained(message: Mapping[str, Any]) -> bool:
 
 
 def _holds_messages(value: Any) -> bool:
-    if isinstance(value, str):
-        return _MESSAGES_AS_TEXT.match(value) is not None
-    return isinstance(value, list | Mapping)
+    """Text does if all of it is a list of objects, of which the first has a chat's role."""
+    if not isinstance(value, str):
+        return isinstance(value, list | Mapping)
+    try:
+        first = parse(value)[0] if _LIST_OF_OBJECTS.fullmatch(value) else None
+    except ValueError:  # numpy prints messages without commas, and that must be refused
+        return "'role':" in value
+    return isinstance(first, Mapping) and any(
+        _key(key) == "role" and _role(given) for key, given in first.items()
+    )
+
+
+def _key(key: object) -> str:
+    return _KEYS.get(str(key).lower(), str(key).lower())
+
+
+def _role(given: object) -> str | None:
+    return _ROLES.get(str(given).strip().lower().replace("-", "_"))
 
 
 def _prompt_and_completion(parts: Parts) -> list[Message]:
@@ -101,23 +117,30 @@ def _prompt_and_completion(parts: Parts) -> list[Message]:
 
 
 def _turns(parts: Parts) -> list[Message]:
-    """The question and its answer, after the pairs of an Alpaca row's `history`."""
-    pairs = parts.items("history") or []
-    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-        raise PromptError(f"{parts.name('history')} must be a list of [question, answer] pairs")
-    texts = [
-        as_text(text, f"an item of {parts.name('history')}") for pair in pairs for text in pair
-    ]
+    """The question and its answer, after those of the row's `history`."""
+    history: list[Message] = []
+    with parts.ignored_unless("history", "a list of messages, or of [question, answer] pairs"):
+        history = _history(parts)
     if parts.kind is TURN:
-        texts += [parts.text("user"), parts.text("assistant")]
-    else:
-        given = [part for part in ("instruction", "input") if parts.has(part)] or ["instruction"]
-        texts += ["\n\n".join(map(parts.text, given)), parts.text("output")]
-    return [{"role": ("user", "assistant")[at % 2], "content": t} for at, t in enumerate(texts)]
+        return history + _turn(parts.text("user"), parts.text("assistant"))
+    given = [part for part in ("instruction", "input") if parts.has(part)] or ["instruction"]
+    return history + _turn("\n\n".join(map(parts.text, given)), parts.text("output"))
+
+
+def _history(parts: Parts) -> list[Message]:
+    items, name = parts.items("history") or [], parts.name("history")
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in items):
+        return _messages(parts, "history")
+    turns = (_turn(*(as_text(text, f"an item of {name}") for text in pair)) for pair in items)
+    return [message for turn in turns for message in turn]
+
+
+def _turn(question: str, answer: str) -> list[Message]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
 def _with_system(messages: list[Message], parts: Parts) -> list[Message]:
-    text, first = parts.text("system"), messages[0]
+    text, first = _plain_text(parts.value("system"), parts.name("system")), messages[0]
     if first["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     own = first.get("content")
@@ -132,6 +155,15 @@ def _with_system(messages: list[Message], parts: Parts) -> list[Message]:
     else:
         joined = f"{text}\n\n{as_text(own, 'the system message')}"
     return [first | {"content": joined}, *messages[1:]]
+
+
+def _plain_text(value: Any, name: str) -> str:
+    """Of text, a message, a text part or a list of these."""
+    if isinstance(value, list):
+        return "\n\n".join(_plain_text(item, name) for item in value)
+    if isinstance(value, Mapping):
+        return _plain_text(value.get("content", value.get("text")), name)
+    return as_text(value, name)
 
 
 def _messages(parts: Parts, part: str) -> list[Message]:
@@ -159,18 +191,18 @@ def _message(raw: Any, label: str, warnings: set[str]) -> Message:
         raise PromptError(f"a message has a role and content, but this is {raw!r:.60}")
     message: Message = {}
     for key, value in raw.items():
-        name = _KEYS.get(str(key).lower(), str(key).lower())
+        name = _key(key)
         if value is None or value != value:  # a data frame's NaN
             continue
         if message.setdefault(name, value) != value:
             raise PromptError(f"{label} has two values for its {name}")
     if not isinstance(given := message.get("role"), str):
         raise PromptError(f"{label} needs a role, such as 'user'")
-    if (role := _ROLES.get(given.strip().lower().replace("-", "_"))) is None:
+    if (role := _role(given)) is None:
         raise PromptError(f"{label} has the unknown role {given!r:.60}")  # a misspelt answer?
     message["role"] = role
 
-    weight = _take_weight(message, label)
+    weight = _take_weight(message, label, warnings)
     if role not in ("assistant", "call"):
         if weight:
             warnings.add(f"with a weight on a {role} message: only answers are trained")
@@ -182,7 +214,7 @@ def _message(raw: Any, label: str, warnings: set[str]) -> Message:
     calls = message.pop("tool_calls", None), message.pop("function_call", None)
     if role == "call" and all(map(is_empty, calls)):
         calls = message.pop("content", None), None
-    if found := [_call(call, label) for some in calls for call in _objects(some, label)]:
+    if found := [_call(it, label, weight != 0) for some in calls for it in _objects(some, label)]:
         if role not in ("assistant", "call"):
             raise PromptError(f"{label} has tool calls, but its role is {role}")
         message["tool_calls"] = found
@@ -191,14 +223,18 @@ def _message(raw: Any, label: str, warnings: set[str]) -> Message:
     return message
 
 
-def _take_weight(message: Message, label: str) -> float | None:
+def _take_weight(message: Message, label: str, warnings: set[str]) -> float | None:
     """The least of the message's weights, under any name."""
     weights = []
     for key in (*_WEIGHTS, *_MASKS):
-        if not is_empty(value := message.pop(key, None)):
-            if (number := as_number(value)) is None or number < 0:
-                raise PromptError(f"the {key!r} of {label} must be 0 or 1, not {value!r:.60}")
+        if is_empty(value := message.pop(key, None)):
+            continue
+        if (number := as_number(value)) is not None and number >= 0:
             weights.append(float(not number) if key in _MASKS else number)
+        elif key == "weight":
+            raise PromptError(f"the {key!r} of {label} must be 0 or 1, not {value!r:.60}")
+        else:  # the data set means something else by the name
+            warnings.add(f"with a message whose {key!r} is ignored: it is neither 0 nor 1")
     return min(weights, default=None)
 
 
@@ -211,22 +247,33 @@ def _objects(value: Any, label: str) -> list[Message]:
     return [dict(found) for item in items if (found := as_data(item, Mapping, name))]
 
 
-def _call(call: Message, label: str) -> Message:
-    """Inference lets broken arguments pass, as clients send them back. They are not learnt."""
+def _call(call: Message, label: str, trained: bool) -> Message:
+    """Broken arguments are never learnt. In an untrained answer they pass, as in inference."""
     if "function" not in call:
         call = {key: call.pop(key) for key in ("id", "type") if key in call} | {"function": call}
     function = dict(as_data(call["function"], Mapping, f"a call of {label}") or {})
     if not isinstance(function.get("name"), str):
         raise PromptError(f"a tool call of {label} has no function with a name")
     arguments = function.get("arguments") or function.pop("parameters", function.pop("args", None))
-    function["arguments"] = as_data(arguments, Mapping, f"'arguments' in {label}") or {}
+    try:
+        function["arguments"] = as_data(arguments, Mapping, f"'arguments' in {label}") or {}
+    except PromptError:
+        if trained:
+            raise
+        function["arguments"] = arguments
     return call | {"type": call.get("type") or "function", "function": function}
 
 
 def _tools(parts: Parts) -> list[Message] | None:
-    tools = _objects(parts.value("tools"), parts.name("tools"))
-    if parts.field("tools").lower() == "functions":  # OpenAI's older form
-        tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
+    given, name, tools = parts.value("tools"), parts.name("tools"), []
+    if parts.field("tools").lower() != "functions":
+        tools = _objects(given, name)
+    else:  # OpenAI's older form
+        with parts.ignored_unless("tools", "a list of objects"):
+            functions = _objects(given, name)
+            tools = [
+                f if "function" in f else {"type": "function", "function": f} for f in functions
+            ]
     return list(map(_with_parsed_schema, tools)) or None
 
 
@@ -245,7 +292,8 @@ def _variables(parts: Parts) -> dict[str, Any]:
     if wrong := [key for key in variables if key in _RESERVED_VARIABLES or type(key) is not str]:
         raise PromptError(f"{name} cannot set {wrong[0]!r:.60}")
     if parts.has("enable_thinking"):
-        if (thinking := as_number(parts.value("enable_thinking"))) not in (0, 1):
-            raise PromptError(f"{parts.name('enable_thinking')} must be true or false")
-        variables["enable_thinking"] = bool(thinking)
+        with parts.ignored_unless("enable_thinking", "true or false"):
+            if (thinking := as_number(parts.value("enable_thinking"))) not in (0, 1):
+                raise PromptError(f"{parts.name('enable_thinking')} must be true or false")
+            variables["enable_thinking"] = bool(thinking)
     return variables
