@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from unpad.engine.fair_share import Queues, by_caller
+from unpad.engine.fair_share import Queues
 from unpad.engine.request import Caller, RequestState
 from unpad.ragged import NOWHERE
 from unpad.state import KVCacheManager, SequenceState, StateStore
@@ -20,9 +20,9 @@ def is_small(request: RequestState) -> bool:
 def prioritise(running: list[RequestState]) -> None:
     """Sorts them: each caller's oldest request, oldest first; then each one's second; and so on."""
     running.sort(key=lambda it: it.admitted_at)
-    for own, _ in by_caller(running, ()).values():
-        for rank, request in enumerate(own):
-            request.rank = rank
+    ranks: dict[Caller, int] = {}
+    for request in running:
+        request.rank = ranks[request.caller] = ranks.get(request.caller, -1) + 1
     running.sort(key=lambda it: it.rank)
 
 

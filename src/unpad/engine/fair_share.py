@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from unpad.backends.base import Footprint
 from unpad.engine.request import Caller, RequestState
+from unpad.engine.step import Chunk
 from unpad.ragged import PAGE_TOKENS
 
 # A reply's first steps are kept short, so that a brief one ends soon beside any other work.
@@ -30,6 +31,16 @@ class Share:
 
     decode: int
     prefill: int
+
+    @property
+    def total(self) -> int:
+        return self.decode + self.prefill
+
+    def spend(self, cost: int, *, prefill: bool) -> None:
+        if prefill:
+            self.prefill -= cost
+        else:
+            self.decode -= cost
 
 
 class Queues(NamedTuple):
@@ -70,16 +81,25 @@ class FairShare:
         depth = self._doubling_depth
         return min(1 + position // depth, _MAX_TOKEN_COST) if depth else 1
 
+    def is_long(self, chunks: Sequence[Chunk]) -> bool:
+        if sum(len(it.tokens) for it in chunks) * _MAX_TOKEN_COST <= LONG_STEP:
+            return False
+        return sum(len(it.tokens) * self.token_cost(it.start) for it in chunks) > LONG_STEP
+
     def host_cost(self, seconds: float) -> int:
         """Of making a row's sampler parameters, which a grammar's mask can make slow."""
         return int(seconds / _HOST_SECONDS_PER_TOKEN)
 
     def divide(self, callers: Mapping[Caller, Queues], prefill_limit: int) -> dict[Caller, Share]:
         """No caller gets much more than the one that wants least, which would wait for it."""
-        step, level = self._step_tokens, self._level(callers)
-        wanted = {caller: self.wanted(queues, level) for caller, queues in callers.items()}
+        step = self._step_tokens
+        wanted = {caller: self.wanted(queues, step) for caller, queues in callers.items()}
+        level = self._level(callers, wanted)
+        wanted |= {it: self.wanted(callers[it], level) for it in wanted if wanted[it].total > level}
         prefill = min(sum(it.prefill for it in wanted.values()), prefill_limit)
         decodes = {caller: it.decode for caller, it in wanted.items()}
+        if not prefill and sum(decodes.values()) <= step:
+            return wanted
         decodes = self._take_turns(decodes, step - min(prefill, -(-step // 8)), "decoded_at")
         prefills = {caller: it.prefill for caller, it in wanted.items()}
         prefill = min(prefill, step - sum(decodes.values()))
@@ -97,14 +117,13 @@ class FairShare:
                 break
         return wanted
 
-    def _level(self, callers: Mapping[Caller, Queues]) -> int:
+    def _level(self, callers: Mapping[Caller, Queues], wanted: Mapping[Caller, Share]) -> int:
         """The most that one caller gets of this step."""
         level = step = self._step_tokens
         light = 0
         for caller, queues in callers.items():
             if queues.running:
-                whole = self.wanted(queues, step)
-                cost = whole.decode + whole.prefill
+                cost = wanted[caller].total
                 light += cost < self.short_step
                 tolerated = 0 if caller.steps < FIRST_STEPS else max(step // 4, 64)
                 level = min(level, max(cost, tolerated))

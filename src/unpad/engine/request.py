@@ -73,9 +73,7 @@ class RequestState:
     admitted_at: int = 0  # as Caller.queued_at
     rank: int = 0  # how many of its caller's running requests are older
     overtook: bool = False  # it was admitted past a request that was waiting for memory
-    lent_at: int = (
-        0  # `progress`, when it last gave way to another caller's request
-    )
+    lent_at: int = 0  # `progress`, when it last gave way to another caller's request
     cached_tokens: int | None = None  # known once it is admitted
     first_token_at: float | None = None
     may_draft: bool = True

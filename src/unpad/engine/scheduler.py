@@ -27,7 +27,6 @@ from unpad.state import KVCacheManager, PrefixKey, SequenceState
 from unpad.state.budget import CacheSizer
 
 _STEPS_AFTER_INTERRUPTION = 64
-_UNLIMITED = 1 << 62
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,9 +121,7 @@ class Scheduler:
             return False
         if self.store.slots and any(it.state.slot == it.state.next_slot for it in chunks):
             return False  # it overwrites recurrent state
-        return (
-            sum(len(it.tokens) * self.fair_share.token_cost(it.start) for it in chunks) > LONG_STEP
-        )
+        return self.fair_share.is_long(chunks)
 
     def abandon(self, chunks: list[ScheduledChunk]) -> None:
         """Forgets an interrupted step. Its callers' next steps are too short to interrupt, so that
@@ -208,7 +205,7 @@ class Scheduler:
                 self._unload(request, cache_prefix=cache_prefix)
 
     def _schedule_alone(self, caller: Caller) -> list[ScheduledChunk]:
-        share = Share(_UNLIMITED, _UNLIMITED)
+        share = None
         if caller.brief_steps:
             caller.brief_steps -= 1
             decode = self.fair_share.wanted(Queues(self.running, []), LONG_STEP).decode
@@ -221,19 +218,21 @@ class Scheduler:
             prefill = max(prefill, 1)  # newer requests may be waiting for its memory
 
         def admit() -> bool:
-            request = self._next_of(self.waiting) if share.prefill > 0 else None
+            request = self._next_of(self.waiting) if not share or share.prefill > 0 else None
             return request is not None and self._admit(request, len(self.running))
 
-        return self._fill({caller: share}, prefill, admit)
+        return self._fill({caller: share} if share else {}, prefill, admit)
 
     def _schedule_shared(self, callers: dict[Caller, Queues]) -> list[ScheduledChunk]:
         prioritise(self.running)
-        all_fit = self._admit_for_each(callers)
-        prioritise(self.running)
-        callers = by_caller(self.running, self.waiting)
+        all_fit = True
+        if self.waiting:
+            all_fit = self._admit_for_each(callers)
+            prioritise(self.running)
+            callers = by_caller(self.running, self.waiting)
         shares = self.fair_share.divide(callers, self._prefill_limit())
         # Drafts may double a step, or else fill a short one.
-        cost = sum(it.decode + it.prefill for it in shares.values())
+        cost = sum(it.total for it in shares.values())
         self.row_limit = min(self.row_limit, max(2 * cost, self.fair_share.short_step))
         wanting = [it for it, queues in callers.items() if all_fit and queues.waiting]
 
@@ -259,7 +258,8 @@ class Scheduler:
     def _fill(
         self, shares: dict[Caller, Share], prefill_budget: int, admit: Callable[[], bool]
     ) -> list[ScheduledChunk]:
-        """Takes chunks of the running requests in order, and then of those that `admit` starts."""
+        """Takes chunks of the running requests in order, and then of those that `admit` starts.
+        A caller with no entry in `shares` may have the whole step."""
         chunks: list[ScheduledChunk] = []
         budget, token_cost = self.step_tokens, self.fair_share.token_cost
         visited, preemptions = 0, self.preemptions
@@ -269,37 +269,41 @@ class Scheduler:
             ):
                 break
             request = self.running[visited]
-            share = shares[request.caller]
+            share = shares.get(request.caller)
             visited += 1
             for index, seq in enumerate(request.seqs):
                 if seq.state is None or seq.sample is not None:
                     continue
                 done = seq.state.length
-                prefill, cost = done < request.prompt_length, token_cost(done)
-                allowed = -(-(share.prefill if prefill else share.decode) // cost)
-                count = min(budget, allowed, self._chunk_end(request, seq) - done)
-                if prefill:
+                count = min(budget, self._chunk_end(request, seq) - done)
+                if prefill := done < request.prompt_length:
                     count = min(count, prefill_budget)
+                if share:
+                    cost = token_cost(done)
+                    count = min(count, -(-(share.prefill if prefill else share.decode) // cost))
                 if count <= 0:
                     continue
                 if not self._allocate(seq.state, count, protected=visited):
-                    in_step = chunks and chunks[-1].request is request
-                    may_borrow = self._shares_step and is_small(request) and not request.rank
-                    if may_borrow and not self._first_gives_way() and not in_step:
-                        self._preempt(request)  # admission can make room for it
+                    self._on_full_cache(request, chunks)
                     return chunks
-                started = time.perf_counter()
+                started = time.perf_counter() if share else 0.0
                 chunks.append(_chunk(request, index, seq.state, count))
-                spent = max(count * cost, self.fair_share.host_cost(time.perf_counter() - started))
                 if self._newcomer_waits and not self._shares_step:
                     return chunks
                 budget -= count
                 if prefill:
                     prefill_budget -= count
-                    share.prefill -= spent
-                else:
-                    share.decode -= spent
+                if share:
+                    host_cost = self.fair_share.host_cost(time.perf_counter() - started)
+                    share.spend(max(count * cost, host_cost), prefill=prefill)
         return chunks
+
+    def _on_full_cache(self, request: RequestState, chunks: list[ScheduledChunk]) -> None:
+        """A caller's first request, if small, does not wait for larger ones to end."""
+        may_borrow = self._shares_step and is_small(request) and not request.rank
+        in_step = chunks and chunks[-1].request is request
+        if may_borrow and not self._first_gives_way() and not in_step:
+            self._preempt(request)  # admission can make room for it
 
     def _start(self, request: RequestState) -> None:
         request.admitted_at = request.caller.queued_at = next(self._clock)
