@@ -231,7 +231,7 @@ def test_endless_headers_and_pipelines_and_too_many_connections_are_cut(plain, m
         assert busy.recv(12) == b"HTTP/1.1 200"
         idle = [stack.enter_context(connect(live)) for _ in range(4)]
         assert read_to_the_end(idle[0]) == b"" and live.fetch("/health").status == 200
-        assert plain.llm.stats.running == 1
+        until(lambda: plain.llm.stats.running == 1)
 
 
 @pytest.mark.parametrize(
