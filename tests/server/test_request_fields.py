@@ -54,6 +54,7 @@ def test_what_cannot_be_done_is_refused_with_what_to_use(plain, fields, advice):
 def test_fields_that_change_nothing_pass_and_unknown_ones_are_named(plain):
     body = {"messages": HI, "max_tokens": 2, "temperature": 1, "seed": 0}
     neutral = dict(grammar="", functions=[], typical_p=1.0, mirostat=0, best_of=1, user="me")
+    neutral |= dict(guided_regex="", guided_json={}, guided_choice=[])
     _, usual = plain.json("/v1/chat/completions", body | neutral)
     _, told = plain.json("/v1/chat/completions", body | {"mood": "glad"})
     assert usual["choices"] == told["choices"] and "ignored_fields" not in usual

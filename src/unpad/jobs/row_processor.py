@@ -90,6 +90,7 @@ class RowProcessor:
     def _request(self, row: Row, request_id: str | None) -> _Started:
         from unpad.protocols.errors import RequestError
         from unpad.protocols.openai.endpoints import ENDPOINTS  # pydantic is slow to import
+        from unpad.protocols.openai.other_servers import with_own_fields
 
         if self._config.system is not None or self._labels:
             raise OptionError("a system message and labels do not apply to an OpenAI request")
@@ -98,7 +99,7 @@ class RowProcessor:
             raise OptionError(f"method must be POST, not {method!r:.60}")
         if isinstance(body, Mapping):  # OpenAI's `logprobs` differs from the flag's
             defaults = {k: v for k, v in self._config.options.items() if k != "logprobs"}
-            body = defaults | {name: value for name, value in body.items() if value is not None}
+            body = defaults | with_own_fields(dict(body))
         if (url := str(row.fields.get("url"))) not in ENDPOINTS:
             message = f"url must be {' or '.join(ENDPOINTS)}, not {url!r:.60}"
             raise RequestError(message, "url", status=404)

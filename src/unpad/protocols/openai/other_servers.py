@@ -56,11 +56,12 @@ _REFUSED_IF_SAMPLING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("mirostat", "top_a", "xtc_probability", "dynatemp_range"), (_SAMPLERS, 0)),
     "top_n_sigma": (_SAMPLERS, 0, -1),
 }
+_UNSET: tuple[Any, ...] = ("", [], {})  # as clients send a field that the user left blank
 _NESTED = ("structured_outputs", "reasoning")
 _THINKING_SWITCHES = ("enable_thinking", "thinking", "think")
 
 
-def with_own_fields(given: object) -> object:
+def with_own_fields(given: Any) -> Any:
     """The body, with unpad's names. It may have fields that nobody knows."""
     if not isinstance(given, dict):
         return given
@@ -81,12 +82,13 @@ def with_own_fields(given: object) -> object:
         fields = {name: it for name, it in fields.items() if name not in _KEEP_STOP}
     for name in list(fields):
         if own := _RENAMED.get(name):
-            if fields.setdefault(own, value := fields.pop(name)) != value:
+            value = fields.pop(name)
+            if value not in _UNSET and fields.setdefault(own, value) != value:
                 raise RequestError(f"give {name} or {own}, not both", name)
         elif name in refused or name.startswith("structured_outputs"):
             advice, *neutral = refused.get(name, (_GRAMMAR, False))
             is_on = fields[name] == {} and name == "web_search_options"
-            if fields.pop(name) not in ("", [], {}, *neutral) or is_on:
+            if fields.pop(name) not in (*_UNSET, *neutral) or is_on:
                 raise RequestError(f"{name} is not supported: {advice}", name)
     for name in (*_THINKING_SWITCHES, "reasoning.enabled"):
         if name in fields:
