@@ -6,9 +6,9 @@ import unicodedata
 # A spreadsheet that expects another separator does not see our quotes, so it starts a cell after
 # each of its own separators and each line break.
 _SEPARATORS = ",;\t"
-_NUMBER = re.compile(r'[-+][0-9.]+(?:[eE][-+]?[0-9]+)?[\]}" ]*+(?=([,;\t\r\n]|\Z))')
+_NUMBER = re.compile(r'[-+][0-9.]+(?:[eE][-+]?[0-9]+)?[\]}" ]*+(?:,(?=[\r\n]))?(?=([,;\t\r\n]|\Z))')
 # An item of a list that cannot call a function, run DDE or read another sheet.
-_BULLET = re.compile(r"[-+] +[^\W\d_][^(|!（\r\n]*+(?=[\r\n]|\Z)")
+_BULLET = re.compile(r"[-+] +(?:\*\*)?[^\W\d_][^(|!（\r\n]*+(?=[\r\n]|\Z)")
 
 
 def guard_start(text: str) -> str:
