@@ -11,7 +11,7 @@ import llguidance
 import numpy as np
 import pytest
 
-from unpad.decoding.grammar import answer_rule, compile_grammar, lark_source
+from unpad.decoding.grammar import answer_rule, compile_grammar, lark_source, warn_of_unenforced
 from unpad.decoding.json_grammar import JsonRules
 from unpad.errors import OptionError
 
@@ -24,9 +24,10 @@ def record(required=(), closed=True, **properties):
     return {"type": "object", "properties": properties, "required": [*required], **more}
 
 
-def compiled(schema=None, regex=None):
-    values = JsonRules()
+def compiled(schema=None, regex=None, closed=False):
+    values = JsonRules(closed=closed)
     rule = answer_rule(None if regex else json.dumps(schema), regex, values)
+    warn_of_unenforced(values)
     matcher = llguidance.LLMatcher(BYTES, lark_source(f"start: {rule}", values), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher
@@ -119,7 +120,9 @@ def test_a_grammar_takes_the_valid_values_and_no_others(seed):
         except OptionError as error:
             assert "no value fits" in str(error) and not any(map(validator.is_valid, values))
             continue
-        for text in filter(None, (babble(matcher, rng) for _ in range(2))):
+        for text in filter(
+            None, (babble(it, rng) for it in (matcher, compiled(schema, closed=True)))
+        ):
             assert validator.is_valid(json.loads(text)), (schema, text)
         for value in values:
             layout = dict(indent=rng.choice([None, 0, 2, "\t"]), sort_keys=rng.random() < 0.5)

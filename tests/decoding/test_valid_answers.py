@@ -1,12 +1,15 @@
 """A constraint changes no answer that was already valid, and lets no model waste its tokens."""
 
 import json
+from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 import unpad
-from tests.support.chat_models import babbler
+from tests.support.chat_models import babbler, thinker
+from unpad.decoding.results import Output, Usage
 
 NAME, AGE = {"type": "string"}, {"type": "integer"}
 PROMPTS = [
@@ -45,3 +48,45 @@ def test_a_model_that_loves_white_space_still_finishes(favourites):
         result = llm.generate("a", json_schema=schema, logit_bias=bias, max_new_tokens=250)
     assert (result.parsed, result.finish_reason) == ({"ok": [True]}, "stop")
     assert result.text.endswith("}") and any(map(result.text.count, favourites))
+
+
+class Person(pydantic.BaseModel):
+    name: Literal["Bob"]
+    age: Literal[4]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"thinking": False, "temperature": 1, "seed": 0, "num_return_sequences": 3},
+        {"thinking": False, "num_beams": 2},
+    ],
+)
+def test_a_model_that_is_overruled_invents_no_keys(options):
+    with unpad.LLM(thinker(), threads=1, context=512) as llm:
+        options = dict(options, json_schema=Person, max_new_tokens=150)
+        # The first token is chosen under the open grammar, and must not begin a key.
+        options["begin_suppress_tokens"] = llm.tokenizer.encode('{"') + llm.tokenizer.encode(' {"')
+        for output in llm.chat("Hi", **options).outputs:
+            assert list(json.loads(output.text).items()) == [("name", "Bob"), ("age", 4)]
+            assert output.logprobs is None
+        [scored] = llm.generate("a", json_schema=Person, max_new_tokens=3, logprobs=True).outputs
+    assert len(scored.logprobs) == 3 and not any(scored.top_logprobs)
+
+
+class Strict(pydantic.BaseModel, strict=True):
+    text: str
+    counts: dict[str, int]
+    pair: tuple[int | None, float]
+    level: Literal[1, 2]
+    either: int | float
+
+
+def test_an_integer_that_the_model_wrote_with_a_point_is_parsed_as_an_int():
+    text = r'{"text": "\"1.0", "counts": {"a": -4.00}, '
+    text += '"pair": [1.0, 1.0], "level": 2.0, "either": 3.0}'
+    plain = {"text": '"1.0', "counts": {"a": -4}, "pair": [1, 1.0], "level": 2, "either": 3.0}
+    outputs, usage = [Output(text, [], "stop")], Usage(1, 0, 1)
+    assert repr(unpad.Result(outputs, usage, Strict.model_json_schema()).parsed) == repr(plain)
+    assert unpad.Result(outputs, usage, Strict).parsed.counts == {"a": -4}

@@ -37,9 +37,11 @@ def test_rows_that_a_limit_cuts_short_are_counted_over_all_runs(batch, tmp_path,
 def test_a_request_that_is_cut_short_is_counted(batch, tmp_path):
     form = {"type": "json_schema", "json_schema": {"name": "p", "schema": json.loads(SCHEMA)}}
     bodies = [dict(messages=HI, response_format=form), dict(messages=HI, ignore_eos=True)]
+    bodies.append(dict(messages=HI, n_predict=2))  # which wins over the flag's own name for it
     rows = [dict(custom_id=n, url="/v1/chat/completions", body=it) for n, it in enumerate(bodies)]
     outcome = batch(write_rows(tmp_path / "in.jsonl", rows), tmp_path / "o.json")
-    assert "1 of 2 rows were cut short" in outcome.err and "will hold JSON lines" in outcome.err
+    assert outcome.status == 0
+    assert "1 of 3 rows were cut short" in outcome.err and "will hold JSON lines" in outcome.err
 
 
 def test_a_limited_job_goes_on_to_the_same_results(batch, tmp_path):
@@ -68,6 +70,13 @@ def test_a_table_gets_a_column_for_each_property(batch, tmp_path):
     assert [good[name] for name in added] == ["'=1+1", "-4", "true", '["a", 1]', "", ""]
     assert not any(row[name] for row in (cut, failed) for name in added)
     assert other["city"] == "Oslo"
+
+
+def test_an_integer_has_no_point_in_its_column(batch, tmp_path):
+    schema = {"properties": {"n": {"type": "integer"}, "x": {"type": "number"}}}
+    rows = [dict(prompt="a", json_schema=schema), dict(prompt="a", choices=['{"n":4.0,"x":4.0}'])]
+    batch(write_rows(tmp_path / "in.jsonl", rows), tmp_path / "o.csv", "--max-new-tokens", 30)
+    assert [table(tmp_path / "o.csv")[1][key] for key in "nx"] == ["4", "4.0"]
 
 
 def test_a_table_that_the_first_release_began_keeps_its_columns(batch, tmp_path):
@@ -99,7 +108,9 @@ def test_text_is_no_formula_under_any_separator(batch, tmp_path):
             assert [it for it in cells if it.strip().startswith(tuple("=+-@\uff1d"))] == []
 
 
-@pytest.mark.parametrize("text", ["[1, -2.5e-3, -4]", "Do:\n- one thing\n- another", "a, b = c"])
+@pytest.mark.parametrize(
+    "text", ["[1, -2.5e-3, -4]", "[\n -1,\n -2\n]", "Do:\n- one\n- **two**", "a, b = c"]
+)
 def test_numbers_and_plain_lists_are_left_as_they_are(text):
     assert guard_inside(text, ",") == guard_inside(text, ";") == text
 

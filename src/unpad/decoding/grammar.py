@@ -141,10 +141,13 @@ def forces_tokens(regex: str | None, *, beams: bool) -> bool:
 
 def lark_source(rules: str, values: JsonRules, *, forcing: bool = False) -> str:
     """A grammar from Lark rules, which include `start`, and the JSON values that they use."""
+    return f"%llguidance {json.dumps({'no_forcing': not forcing})}\n{rules}\n{values.lark}"
+
+
+def warn_of_unenforced(values: JsonRules) -> None:
     if unenforced := values.unenforced:
         listed = ", ".join(unenforced[:_MAX_LISTED]) + ", ..." * (len(unenforced) > _MAX_LISTED)
         logger.warning(f"The output may break what cannot be enforced in the schema: {listed}.")
-    return f"%llguidance {json.dumps({'no_forcing': not forcing})}\n{rules}\n{values.lark}"
 
 
 def _brief(error: str) -> str:

@@ -1,5 +1,6 @@
 """The JSON values that a schema allows, with `$ref`, `allOf` and `anyOf` resolved."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NamedTuple
@@ -67,6 +68,7 @@ class Objects:
     other: Node
     least: int
     most: int | None
+    required_in_order: bool  # a required key comes before the keys that are declared after it
 
     @property
     def is_open(self) -> bool:
@@ -93,6 +95,13 @@ def is_possible(form: Form) -> bool:
 def are_disjoint(one: Node, other: Node, *, look_inside: bool = True) -> bool:
     """Whether types, constants or a required key show that no value fits both."""
     return all(_apart(a, b, look_inside) for a in one.forms for b in other.forms)
+
+
+def declared_keys(nodes: Sequence[Node]) -> list[str]:
+    """Of the objects that the nodes allow, in order."""
+    objects = [it for node in nodes for it in node.forms if isinstance(it, Objects) and it.possible]
+    keys = (key for form in objects for key, node in form.properties.items() if node.possible)
+    return list(dict.fromkeys(keys))
 
 
 def typed(value: Scalar) -> tuple[type, Scalar]:

@@ -52,8 +52,8 @@ JSON_ARRAY_END: JSON_SPACE? "]"
 class JsonRules:
     """The rules for all the JSON values of one grammar. Their names start with `json_`."""
 
-    def __init__(self) -> None:
-        self._reader = SchemaReader()
+    def __init__(self, *, closed: bool = False) -> None:
+        self._reader = SchemaReader(closed=closed)
         self._lines = [_SHARED]
         self._characters = self._nestable = 0
         self._names: dict[str, str] = {}  # of terminals and simple rules, by their definition
@@ -69,6 +69,11 @@ class JsonRules:
     def unenforced(self) -> list[str]:
         """What the schemas ask for and the rules let pass."""
         return list(self._reader.unenforced)
+
+    @property
+    def is_closable(self) -> bool:
+        """Whether `closed` changes the rules."""
+        return self._reader.is_closable
 
     def rule(self, schema: Mapping[str, Any], root: Mapping[str, Any] | None = None) -> str:
         """A Lark expression for a value. `$ref` is resolved in `root`, or else in `schema`."""

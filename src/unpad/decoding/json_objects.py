@@ -66,7 +66,13 @@ def object_rules(
         text = f"{keys[key]} JSON_COLON {value(form.properties[key])}"
         return f"{text} {then(*updates)} %if {_all(conditions)}"
 
-    members = [member(key, [f"bit_clear({n})"], f"set_bit({n})") for n, key in enumerate(flagged)]
+    members = []
+    for bit, key in enumerate(flagged):
+        conditions = [f"bit_clear({bit})"]
+        if form.required_in_order and not ordered:  # the required keys have the lowest bits
+            earlier = len(form.required.intersection(declared[: declared.index(key)]))
+            conditions += [f"is_ones([0:{earlier}])"] * bool(earlier)
+        members.append(member(key, conditions, f"set_bit({bit})"))
     passed = 0  # the turn after the last required key so far
     for place, key in enumerate(ordered):
         mask = ((1 << len(declared).bit_length()) - 1) << parameter.free

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 from itertools import combinations
 from typing import Any
 
@@ -64,6 +65,8 @@ _ENFORCED = {
     "maxItems", "properties", "required", "additionalProperties", "patternProperties",
     "minProperties", "maxProperties",
 }  # fmt: skip
+# With one of these, an object may be meant to have undeclared keys.
+_ABOUT_OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties", *_UNENFORCED}
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,9 @@ class _AnyOf:
 class SchemaReader:
     """Reads the schemas of one grammar. They share the limits."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, closed: bool = False) -> None:
+        """With `closed`, objects are held as `closing.py` describes."""
+        self.closed, self.is_closable = closed, False
         self.unenforced: dict[str, None] = {}
         self._patterns = Patterns()
         self._deadline = time.thread_time() + MAX_SECONDS
@@ -332,6 +337,11 @@ class SchemaReader:
                 schemas += own or [other]
             return self._node(schemas)
 
+        others = [other for _, other in undeclared]
+        if any(declared) and all(map(_ABOUT_OTHER_KEYS.isdisjoint, parts)):
+            self.is_closable = True
+            others += [False] * self.closed
+        self.is_closable |= bool(required) and len(set(keys)) > 1
         return Objects(
             {key: value_of(key) for key in dict.fromkeys(keys)},
             frozenset(required),
@@ -340,8 +350,9 @@ class SchemaReader:
                 for patterns, _ in undeclared
                 for found in patterns
             },
-            self._node([other for _, other in undeclared]),
+            self._node(others),
             *count_range(parts, "Properties"),
+            required_in_order=self.closed,
         )
 
     def _undeclared(self, part: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
@@ -359,8 +370,6 @@ class SchemaReader:
         return patterns, other
 
 
-def top_level_keys(schema: Mapping[str, Any]) -> list[str]:
-    """The declared keys of the objects that the schema allows, in its order."""
-    forms = SchemaReader().read(schema, schema).forms
-    objects = [form for form in forms if isinstance(form, Objects) and form.possible]
-    return [key for form in objects for key, node in form.properties.items() if node.possible]
+@lru_cache(16)
+def read_schema(text: str) -> Node:
+    return SchemaReader().read(schema := json.loads(text), schema)

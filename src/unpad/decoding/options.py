@@ -67,7 +67,7 @@ def _choices(name: str, value: Any) -> tuple[str, ...]:
     raise OptionError(f"{name} is empty, so nothing could be generated")
 
 
-def _json_schema(name: str, value: Any) -> str:
+def schema_text(name: str, value: Any) -> str:
     """From a dict, its JSON, or a pydantic class."""
     try:
         schema = json.loads(value) if isinstance(value, str) else value
@@ -179,7 +179,7 @@ class GenerationOptions:
     )
     json_schema: str | None = option(
         None,
-        Kind(_json_schema, {"type": "object"}, str, "JSON|FILE"),
+        Kind(schema_text, {"type": "object"}, str, "JSON|FILE"),
         "Limit the output to JSON that fits this schema.",
     )
     regex: str | None = option(

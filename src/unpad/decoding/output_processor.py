@@ -1,5 +1,6 @@
 """Shared by sampling and beam search: sampler parameters, stop conditions and detokenizing."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from unpad.backends.base import SampleParams, TopK
+from unpad.decoding.closing import Closable
 from unpad.decoding.options import GenerationOptions
 from unpad.decoding.penalties import FixedBiases, Penalties, TokenCounts
 from unpad.decoding.policy import Constraint
@@ -15,6 +17,7 @@ from unpad.decoding.results import FinishReason, Output
 from unpad.text import Detokenizer, Tokenizer
 from unpad.text.replies import ReplyFormat
 
+_EVEN_ODDS = math.log(0.5)
 _MASK = 2**64 - 1
 _MIN_TEMPERATURE = 1e-6  # a lower one acts as greedy, and would overflow
 
@@ -71,7 +74,7 @@ class OutputProcessor:
         self._seed = int.from_bytes(os.urandom(8)) if options.seed is None else _mix(options.seed)
         self._biases = FixedBiases(options)
         self.penalties = Penalties(prompt, options) if Penalties.needed_by(options) else None
-        self._fixed_params: dict[str, Any] = {"logprobs": options.logprobs}
+        self._fixed_params: dict[str, Any] = {}
         if options.do_sample:
             self._fixed_params.update(
                 temperature=max(options.temperature, _MIN_TEMPERATURE),
@@ -95,6 +98,9 @@ class OutputProcessor:
         if options.do_sample:
             extra["draw"] = self.draw(sequence, len(generated))
         allowed = extra["allowed"] = output.constraint.allowed() if output.constraint else None
+        extra["logprobs"] = options.logprobs
+        if isinstance(output.constraint, Closable):  # which needs the likeliest token
+            extra["logprobs"] = options.logprobs or 1
         biases = self._biases.at(len(generated), allowed)
         if self.penalties:
             counts = output.counts = output.counts or TokenCounts()
@@ -121,11 +127,14 @@ class OutputProcessor:
         `after` is the constraint's state after the token, if the caller already has it.
         """
         output.token_ids.append(token)
-        if logprob is not None:
+        if logprob is not None and (wanted := self.options.logprobs) is not None:
             output.logprobs.append(logprob)
-            output.top_logprobs.append(top.as_dict() if top else {})
+            output.top_logprobs.append(top.as_dict() if top and wanted else {})
         if output.constraint:
+            closes = self.closes(output, logprob, top)
             output.constraint = after or output.constraint.after(token)
+            if closes and isinstance(output.constraint, Closable):
+                output.constraint = output.constraint.close()
         detokenizer, ended = output.detokenizer, token in self._end_ids
         text = detokenizer.push(token) if detokenizer and not ended else ""
         if (
@@ -137,6 +146,14 @@ class OutputProcessor:
         elif len(output.token_ids) >= self.max_new_tokens:
             output.finish_reason = "length"
         return text + detokenizer.finish() if detokenizer and output.finish_reason else text
+
+    def closes(self, output: OutputState, logprob: float | None, top: TopK | None) -> bool:
+        """Whether the next token, which has `logprob`, closes the output's constraint."""
+        if not isinstance(output.constraint, Closable) or logprob is None or top is None:
+            return False
+        if self.options.do_sample and self.options.top_k != 1:
+            return logprob < _EVEN_ODDS
+        return (allowed := output.constraint.allowed()) is not None and top.ids[0] not in allowed
 
     def result(self, output: OutputState, score: float | None = None) -> Output:
         text = output.constraint.text if output.constraint else None

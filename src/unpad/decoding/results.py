@@ -5,6 +5,7 @@ import pickle
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
+from unpad.decoding.options import schema_text
 from unpad.errors import UnpadError
 
 FinishReason = Literal["stop", "length"]
@@ -98,10 +99,18 @@ class Result:
         if schema is None or (self.tool_calls and not self.text):
             return None
         try:
-            return getattr(schema, "model_validate_json", json.loads)(self.text)
+            text = _with_plain_integers(self.text, schema) if ".0" in self.text else self.text
+            return getattr(schema, "model_validate_json", json.loads)(text)
         except ValueError as error:
             cut = "was cut short; raise max_new_tokens" * (self.finish_reason == "length")
             raise UnpadError(f"the answer {cut or f'does not fit the schema: {error}'}") from error
+
+
+def _with_plain_integers(text: str, schema: object) -> str:
+    from unpad.decoding.json_integers import with_plain_integers
+    from unpad.decoding.json_schema import read_schema  # which imports llguidance
+
+    return with_plain_integers(text, [read_schema(schema_text("json_schema", schema))])
 
 
 @dataclass(frozen=True, slots=True)

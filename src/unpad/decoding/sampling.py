@@ -50,6 +50,9 @@ class DraftOutput:
 
     def accept(self, position: int, sample: SampleOutput) -> bool:
         """Appends a draft token to the real output if it was sampled. True if that goes on."""
+        output = self._policy._outputs[self._index]
+        if self._processor.closes(output, sample.logprob, sample.top_logprobs):
+            return False  # the later positions were sampled under the open constraint
         agrees = sample.token == self.tokens[position]
         return agrees and self._policy._append(self._index, sample, self._constraints[position])
 

@@ -2,10 +2,11 @@
 
 import json
 import threading
-from functools import lru_cache
-from typing import TYPE_CHECKING
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Literal
 
 from unpad.decoding.choice_trie import ChoiceTrie
+from unpad.decoding.closing import Closable
 from unpad.decoding.options import GenerationOptions
 from unpad.decoding.policy import Constraint
 from unpad.decoding.reasoning import AfterReasoning, ReasoningTokens
@@ -50,7 +51,11 @@ class Constraints:
             return answer
         tokenizer, vocab_size = self._inputs.need_tokenizer("chat"), self._inputs.vocab_size
         tokens = self._reasoning_tokens(reply.reasoning, tokenizer, vocab_size, options.end_ids)
-        return AfterReasoning(tokens, answer, "inside" if reply.reasoning.begun else "opening")
+        stage: Literal["inside", "opening"] = "inside" if reply.reasoning.begun else "opening"
+        delayed = partial(AfterReasoning, tokens, stage=stage)
+        if isinstance(answer, Closable):
+            return Closable(delayed(answer.open), delayed(answer.closed))
+        return delayed(answer)
 
     def _build_trie(self, choices: tuple[str, ...], end_ids: tuple[int, ...]) -> ChoiceTrie:
         tokenizer = self._inputs.need_tokenizer("a list of choices")
@@ -74,15 +79,22 @@ class Constraints:
         tools: Tools | None,
         _: str,
     ) -> Constraint:
-        from unpad.decoding.grammar import answer_rule, compile_grammar, forces_tokens, lark_source
+        from unpad.decoding import grammar
         from unpad.decoding.json_grammar import JsonRules
         from unpad.decoding.tool_grammar import reply_rules
 
-        vocabulary, values, answer = self._grammar_vocabulary(), JsonRules(), None
-        if (json_schema is not None or regex is not None) and not (tools and tools.required):
-            answer = answer_rule(json_schema, regex, values)
-        rules = f"start: {answer}"
-        if tools:
-            rules = reply_rules(tools, answer, vocabulary.special, end_ids, values)
-        source = lark_source(rules, values, forcing=forces_tokens(regex, beams=beams))
-        return compile_grammar(source, vocabulary, end_ids)
+        vocabulary, forcing = self._grammar_vocabulary(), grammar.forces_tokens(regex, beams=beams)
+
+        def compiled(values: JsonRules) -> Constraint:
+            answer = None
+            if (json_schema is not None or regex is not None) and not (tools and tools.required):
+                answer = grammar.answer_rule(json_schema, regex, values)
+            rules = f"start: {answer}"
+            if tools:
+                rules = reply_rules(tools, answer, vocabulary.special, end_ids, values)
+            source = grammar.lark_source(rules, values, forcing=forcing)
+            return grammar.compile_grammar(source, vocabulary, end_ids)
+
+        start = compiled(values := JsonRules())
+        grammar.warn_of_unenforced(values)
+        return Closable(start, compiled(JsonRules(closed=True))) if values.is_closable else start

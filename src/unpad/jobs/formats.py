@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 
 from unpad.datafiles import BadRow, Row
 from unpad.datafiles.rows import plain_name
-from unpad.decoding.options import OPTIONS
+from unpad.decoding.json_forms import Node, declared_keys
+from unpad.decoding.json_integers import with_plain_integers
+from unpad.decoding.options import schema_text
 from unpad.errors import OptionError
 from unpad.jobs.config import JobConfig
 from unpad.jobs.formulas import guard_inside, guard_start
@@ -50,28 +52,25 @@ def choose_formats(out: Path, source: Input, config: JobConfig) -> "list[Format]
         return [JsonLines()]
     if source.is_openai:
         raise OptionError("OpenAI requests get OpenAI responses; name the output .jsonl")
-    results, properties = result_columns(config), _properties(source, config)
-    if len(source.columns) + len(properties) > MAX_COLUMNS:
+    results, schemas = result_columns(config), _schemas(source, config)
+    if len(source.columns) + len(declared_keys(schemas)) > MAX_COLUMNS:
         raise OptionError(f"the rows have over {MAX_COLUMNS:,} columns; name the output .jsonl")
     tabs = suffix != ".csv"
-    return [Table(source, results, it, tabs=tabs) for it in dict.fromkeys((properties, ()))]
+    return [Table(source, results, it, tabs=tabs) for it in (schemas, [])]
 
 
-def _properties(source: Input, config: JobConfig) -> tuple[str, ...]:
-    """The top-level keys of the job's schema, then of the rows' own."""
+def _schemas(source: Input, config: JobConfig) -> list[Node]:
+    """The job's schema, then the rows' own."""
     given = config.options.get("json_schema")
     if config.labels is not None or (given is None and not source.schemas):
-        return ()
-    from unpad.decoding.json_schema import top_level_keys
+        return []
+    from unpad.decoding.json_schema import read_schema
 
-    def keys(schema: Any) -> list[str]:
-        return top_level_keys(json.loads(OPTIONS["json_schema"].kind.check("json_schema", schema)))
-
-    found = [] if given is None else keys(given)
+    found = [] if given is None else [read_schema(schema_text("json_schema", given))]
     for schema in source.schemas:
         with suppress(OptionError):  # its rows will fail
-            found += keys(schema)
-    return tuple(dict.fromkeys(found))
+            found.append(read_schema(schema_text("json_schema", schema)))
+    return found
 
 
 def result_columns(config: JobConfig) -> tuple[str, ...]:
@@ -132,19 +131,19 @@ class Table:
     """CSV or TSV, with the methods of JsonLines."""
 
     def __init__(
-        self, source: Input, results: Sequence[str], properties: Sequence[str], *, tabs: bool
+        self, source: Input, results: Sequence[str], schemas: Sequence[Node], *, tabs: bool
     ) -> None:
         dialect = source.data.dialect
         semicolons = dialect is not None and dialect.delimiter == ";"
         self._delimiter = "\t" if tabs else ";" if semicolons else ","
         self._cell = re.compile(f'((?:"[^"]*")+|[^"{self._delimiter}]*)(?:{self._delimiter}|\r\n)')
         self._input_columns, self._result_columns = source.columns, results
-        self._properties = properties
+        self._schemas, self._properties = schemas, declared_keys(schemas)
         # An input table's cells are copied unchanged. Other text must not become a formula.
         self._guards_input = dialect is None
         added = [unused_name(name, source.columns) for name in results]
         taken = set(map(plain_name, [*source.columns, *added]))
-        for name in properties:
+        for name in self._properties:
             added.append(_unused(name, taken))
             taken.add(plain_name(added[-1]))
         # A table that was not plain UTF-8 came from Excel, which needs a BOM to read UTF-8.
@@ -165,8 +164,9 @@ class Table:
 
     def suffix(self, record: Mapping[str, Any]) -> bytes:
         answer = None
-        with suppress(KeyError, ValueError, RecursionError):  # it failed, or was cut short
-            answer = json.loads(record["text"]) if self._properties else None
+        if self._properties:
+            with suppress(KeyError, ValueError, RecursionError):  # it failed, or was cut short
+                answer = json.loads(with_plain_integers(record["text"], self._schemas))
         members = map((answer if isinstance(answer, dict) else {}).get, self._properties)
         return self._cells([*map(record.get, self._result_columns), *members], guard=True) + b"\r\n"
 
