@@ -4,12 +4,17 @@ import json
 from typing import Literal
 
 import jsonschema
+import numpy as np
 import pydantic
 import pytest
 
 import unpad
 from tests.support.chat_models import babbler, thinker
+from unpad.backends.base import SampleOutput, TopK
+from unpad.decoding.options import GenerationOptions
+from unpad.decoding.output_processor import OutputProcessor
 from unpad.decoding.results import Output, Usage
+from unpad.decoding.sampling import Sampling
 
 NAME, AGE = {"type": "string"}, {"type": "integer"}
 PROMPTS = [
@@ -73,6 +78,22 @@ def test_a_model_that_is_overruled_invents_no_keys(options):
             assert output.logprobs is None
         [scored] = llm.generate("a", json_schema=Person, max_new_tokens=3, logprobs=True).outputs
     assert len(scored.logprobs) == 3 and not any(scored.top_logprobs)
+
+
+def test_a_draft_is_not_followed_past_the_token_that_closes_the_grammar():
+    options = GenerationOptions(json_schema=json.dumps(Person.model_json_schema()))
+    with unpad.LLM(babbler(), threads=1, context=128) as llm:
+        grammar = llm._client.constraints.grammar(options)
+        [space], [brace], [word] = map(llm.tokenizer.encode, (" ", "{", "Hello"))
+    policy = Sampling(OutputProcessor([1], options, 9, None, grammar))
+    draft = policy.start_draft(0, policy.params(0))
+    assert draft.push(space) and draft.push(brace)
+
+    def sample(token, likeliest):
+        return SampleOutput(token, -1.0, TopK(np.array([likeliest]), np.zeros(1), np.zeros(1)))
+
+    assert draft.accept(0, sample(space, space))
+    assert not draft.accept(1, sample(brace, word))
 
 
 class Strict(pydantic.BaseModel, strict=True):
