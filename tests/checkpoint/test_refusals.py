@@ -15,6 +15,8 @@ from tests.support.gguf_models import write_model
 from tests.support.hub import REPO
 from tests.support.zoo import VOCAB, WEIGHTS, random_ids, tiny
 from unpad.cli.app import run
+from unpad.jobs.config import JobConfig
+from unpad.jobs.ray import _Stage
 
 COMMANDS = {
     "generate": ["w1 w2"],
@@ -214,3 +216,9 @@ def test_training_starts_from_the_downloaded_weights(hub, repo, tmp_path):
         assert not ending.value.code
     metrics = [(tmp_path / out / "metrics.jsonl").read_text().splitlines()[0] for out in "ab"]
     assert json.loads(metrics[0])["loss"] == json.loads(metrics[1])["loss"]
+
+
+def test_a_ray_stage_refuses_its_options(hub, repo):
+    with pytest.raises(unpad.UnpadError, match="regex"):
+        _Stage(REPO, {"threads": 1}, JobConfig(None, None, False, None, {"regex": "("}))
+    assert_no_weights_came(hub)

@@ -22,6 +22,7 @@ from unpad.errors import ContextLengthError
 from unpad.frontend import encoding
 from unpad.protocols import limits
 from unpad.protocols.errors import RequestError
+from unpad.protocols.openai.endpoints import Completions
 from unpad.server import connection, json_io
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -303,3 +304,8 @@ def test_health_fails_while_every_step_does(plain):
     assert status == 503 and "ZeroDivisionError" in answer["error"]
     assert plain.fetch(COMPLETIONS, SHORT).status == 200
     until(lambda: plain.fetch("/health").status == 200)
+
+
+def test_a_line_of_a_batch_file_is_free_of_the_limits_that_protect_other_clients(plain):
+    body = dict(prompt=[5] * 2000, echo=True, logprobs=20, n=128, max_tokens=600, model="m" * 2000)
+    assert len(Completions(plain.llm._client, "m", may_stream=False).parse(body)) == 1

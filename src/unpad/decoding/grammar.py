@@ -80,7 +80,11 @@ class Grammar:
 
     @property
     def complete(self) -> bool:
-        return not len(self._end_ids) and self._matcher.is_accepting() and not len(self.allowed())
+        """Needs no mask, which would be computed for all of a request's sequences at once."""
+        matcher = self._matcher
+        if len(self._end_ids) or not matcher.is_accepting():
+            return False
+        return matcher.is_stopped() or matcher.get_capture(DOCUMENT) is not None
 
     def allowed(self) -> Indices:
         """Computed when a row needs it, so that the scheduler can share that time out."""

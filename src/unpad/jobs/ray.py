@@ -10,6 +10,7 @@ from unpad.config import EngineConfig
 from unpad.datafiles.arrow import arrow_rows
 from unpad.datafiles.rows import Location
 from unpad.extras import require_extra
+from unpad.frontend.preflight import download_checked
 from unpad.jobs.config import JobConfig
 from unpad.jobs.formats import result_columns, unused_name
 from unpad.jobs.row_processor import RowProcessor
@@ -67,7 +68,7 @@ def process(
     arguments["threads"] = threads
     # Validate on the driver, because Ray wraps a worker's errors in its own.
     _ = config.parsed_template
-    EngineConfig(**{k: v for k, v in arguments.items() if k in EngineConfig.__dataclass_fields__})
+    _engine_config(arguments)
     return dataset.map_batches(
         _Stage,
         fn_constructor_args=(os.fspath(model), arguments, config),
@@ -79,8 +80,16 @@ def process(
     )
 
 
+def _engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
+    known = EngineConfig.__dataclass_fields__
+    return EngineConfig(**{name: value for name, value in arguments.items() if name in known})
+
+
 class _Stage:
     def __init__(self, model: str, arguments: dict[str, Any], config: JobConfig) -> None:
+        download_checked(
+            model, _engine_config(arguments), lambda it: RowProcessor(it, model, config)
+        )
         self._client = LLM(model, **arguments)._client
         self._processor = RowProcessor(self._client, model, config)
         self._columns = [name for name in result_columns(config) if name not in _NESTED]

@@ -84,7 +84,9 @@ class Endpoint(ABC, Generic[T]):
     may_be_large = False  # the response could take long to format
 
     def __init__(self, client: Client, model: str, *, may_stream: bool = True) -> None:
-        self.client, self.model, self.may_stream = client, model, may_stream
+        self.client, self.model = client, model
+        # A batch file's line neither streams, nor has other clients for limits to protect.
+        self.on_server = may_stream
 
     def compiles(self, body: object) -> bool:
         """Whether `parse` may compile a grammar, which can take seconds however short the body."""

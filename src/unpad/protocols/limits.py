@@ -46,7 +46,6 @@ def check_fields(body: object, context: int) -> None:
 
 
 def check_options(options: Mapping[str, object], sequences: int) -> None:
-    require(sequences, MAX_SEQUENCES, "sequences (prompts times n or num_beams)", "prompt")
     if isinstance(choices := options.get("choices"), list | tuple):
         require(len(choices), MAX_CHOICES, "choices", "choices")
         require(_characters(choices), MAX_CHOICE_CHARACTERS, "characters in choices", "choices")

@@ -11,7 +11,7 @@ from unpad.cancellation import raise_if_cancelled
 from unpad.decoding.options import OPTIONS
 from unpad.decoding.results import Piece, Result
 from unpad.errors import ContextLengthError
-from unpad.frontend.request import Request
+from unpad.frontend.request import Request, Task
 from unpad.frontend.tasks import Generate
 from unpad.protocols import limits
 from unpad.protocols.base import Endpoint, Json, ServerSentEvent
@@ -61,20 +61,30 @@ class _Generation(Endpoint[Result]):
     def stream_error(self, error: BaseException) -> list[ServerSentEvent]:
         return [*super().stream_error(error), _DONE]
 
+    def _checked_fields(self, given: object) -> object:
+        body = with_own_fields(given)
+        if self.on_server:
+            limits.check_fields(body, self.client.plan.context)
+        return body
+
     def _prepare(
         self, given: object, body: GenerationBody, prompts: list[Any], *, echo: bool = False
     ) -> list[Request[Result]]:
         fields = cast(Json, given)
         options = body.options(fields, self.client.generation_defaults)
         sequences = len(prompts) * max(options["num_return_sequences"], body.num_beams or 1)
-        limits.check_options(options, sequences)
+        what = "sequences (prompts times n or num_beams)"
+        limits.require(sequences, limits.MAX_SEQUENCES, what, "prompt")
+        if self.on_server:
+            limits.check_options(options, sequences)
         known = type(body).model_fields.keys() | OPTIONS.keys() | _INERT
         self.ignored = [name for name, it in fields.items() if name not in known and it is not None]
-        self.streams = body.stream and self.may_stream
+        self.streams = body.stream and self.on_server
         task = Generate.of(self.client, options, stream=self.streams, prompt_logprobs=echo)
         context, top = self.client.plan.context, task.options.logprobs
-        most = limits.output_limit(options["max_new_tokens"], context, sequences, top)
-        task = replace(task, output_limit=most)
+        if self.on_server:
+            most = limits.output_limit(options["max_new_tokens"], context, sequences, top)
+            task = replace(task, output_limit=most)
         longest = min(task.options.max_new_tokens or context, context)
         values = sequences * longest * (0 if top is None else top + 1)
         self.may_be_large = sequences > _FEW_SEQUENCES or values > _FEW_VALUES
@@ -92,7 +102,7 @@ class _Generation(Endpoint[Result]):
         if self.ignored:  # the client cannot see the log
             self._head["ignored_fields"] = [name[:64] for name in self.ignored[:16]]
         try:
-            counted = limits.Counted(task, context)
+            counted: Task[Result] = limits.Counted(task, context) if self.on_server else task
             self._requests: list[Request[Result]] = self.client.prepare_all(prompts, counted)
         except ContextLengthError as error:
             raise limits.too_long(error, context, self._prompt_field) from None
@@ -119,7 +129,7 @@ class ChatCompletions(_Generation):
     _object, _chunk_object = "chat.completion", "chat.completion.chunk"
 
     def parse(self, body: object) -> list[Request[Result]]:
-        limits.check_fields(body := with_own_fields(body), self.client.plan.context)
+        body = self._checked_fields(body)
         parsed = ChatBody.parse(body)
         return self._prepare(body, parsed, [parsed.chat()])
 
@@ -135,7 +145,7 @@ class Completions(_Generation):
     _object = _chunk_object = "text_completion"
 
     def parse(self, body: object) -> list[Request[Result]]:
-        limits.check_fields(body := with_own_fields(body), self.client.plan.context)
+        body = self._checked_fields(body)
         parsed = CompletionBody.parse(body)
         prompts = parsed.prompts()
         requests = self._prepare(body, parsed, prompts, echo=parsed.echo)
@@ -153,7 +163,7 @@ class Completions(_Generation):
     def _checked_echoes(self, prompts: list[Any]) -> list[str]:
         """Each prompt's text, which every one of its outputs repeats."""
         logprobs = 0
-        if (top := self._options.logprobs) is not None:
+        if self.on_server and (top := self._options.logprobs) is not None:
             tokens = self._n * sum(len(it.prompt.ids) for it in self._requests)
             what = f"tokens to echo (its prompts' times n) with logprobs and {top} alternatives"
             limits.require(tokens, limits.max_tokens(top, self.client.plan.context), what, "echo")
@@ -164,7 +174,8 @@ class Completions(_Generation):
             texts.append(prompt if isinstance(prompt, str) else self._text(request.prompt.ids))
             characters += self._n * len(texts[-1])
             what = "characters or more to echo (its prompts' times n)"
-            limits.require(characters, limits.MAX_ECHO_CHARACTERS, what, "echo")
+            if self.on_server:
+                limits.require(characters, limits.MAX_ECHO_CHARACTERS, what, "echo")
         self.response_bytes = 4 * characters + _LOGPROB_BYTES * logprobs
         self.may_be_large |= logprobs > _FEW_VALUES
         return texts
