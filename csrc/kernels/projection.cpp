@@ -10,16 +10,27 @@ namespace {
 constexpr int kMinBlockRows = 48;
 
 void epilogue(const Projection& op, int panel, int first_row, int rows, const float* acc) {
-  const int columns = op.gated ? kPanel / 2 : kPanel, start = panel * columns;
-  const int count = std::min(columns, op.out.width - start);
+  // Copies, since every store would otherwise force them to be read again.
+  const Rows out = op.out, residual = op.residual;
+  const Activation activation = op.activation;
+  const bool gated = op.gated;
+  const int columns = gated ? kPanel / 2 : kPanel, start = panel * columns;
+  const int count = std::min(columns, out.width - start);
   const float* bias = op.bias ? op.bias + panel * kPanel : nullptr;
   for (int row = first_row; row < first_row + rows; ++row, acc += kPanel) {
+    // A panel touches a line or two of each row, which no hardware prefetcher foresees.
+    if (const int next = row + rows; next < op.x.count) {
+      for (int i = 0; i < count; i += 16) {
+        __builtin_prefetch(out[next] + start + i, 1);
+        if (residual.data) __builtin_prefetch(residual[next] + start + i);
+      }
+    }
     const auto sum = [&](int i) { return bias ? load(acc + i) + load(bias + i) : load(acc + i); };
     for (int i = 0; i < count; i += kLanes) {
-      F32 y = activate(op.activation, sum(i));
-      if (op.gated) y *= sum(i + kPanel / 2);
-      if (op.residual.data) y += load_partial(op.residual[row] + start + i, count - i);
-      store_partial(op.out[row] + start + i, y, count - i);
+      F32 y = activation == Activation::kIdentity ? sum(i) : activate(activation, sum(i));
+      if (gated) y *= sum(i + kPanel / 2);
+      if (residual.data) y += load_partial(residual[row] + start + i, count - i);
+      store_partial(out[row] + start + i, y, count - i);
     }
   }
 }
