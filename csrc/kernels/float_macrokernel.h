@@ -18,9 +18,11 @@ constexpr int kFloatChunkBytes = 16 << 10;  // half of L1
 constexpr int kManyTiles = 5;
 
 // Calls weights_of(first block, count) for each chunk of the panel, and multiplies every tile by
-// the Streams that it returns. Meanwhile the tiles prefetch the next chunk, a part each.
+// the Streams that it returns. Meanwhile the tiles prefetch the next chunk, a part each. The first
+// `rows_done` rows are left to weights_of, which then does the prefetching too.
 template <class Weights, Layout kLayout, class WeightsOf>
-void multiply_chunks(const MatmulTask& task, int chunk, const WeightsOf& weights_of) {
+void multiply_chunks(const MatmulTask& task, int chunk, const WeightsOf& weights_of,
+                     int rows_done = 0) {
   const Matrix& matrix = task.matrix;
   const Tiling& tiling = task.tiling;
   const int tiles = task.end - task.first, blocks = matrix.blocks();
@@ -28,7 +30,8 @@ void multiply_chunks(const MatmulTask& task, int chunk, const WeightsOf& weights
     const int count = std::min(chunk, blocks - start);
     const int64_t first = matrix.first_block(task.panel) + start;
     const Streams weights = weights_of(first, count);
-    Prefetch prefetch = split_prefetch(matrix.position(first + count), matrix.block_bytes(), tiles);
+    Prefetch prefetch =
+        split_prefetch(matrix.position(first + count), rows_done ? 0 : matrix.block_bytes(), tiles);
     float* acc = (float*)task.scratch;
     for (int tile = task.first; tile < task.end; acc += tiling.size(tile++) * kPanel) {
       const int rows = tiling.size(tile), stride = rows * kRowWords<Weights>;
@@ -36,10 +39,13 @@ void multiply_chunks(const MatmulTask& task, int chunk, const WeightsOf& weights
       if constexpr (kLayout == Layout::kUnpacked)
         BurstPrefetcher({prefetch.next, prefetch.bytes * count}, matrix.stream_stride)
             .start_block();
-      float_microkernel<Weights, kLayout>(rows,
-                                          {x, stride, weights.data, count * kBlock, acc, start > 0,
-                                           weights.stride, matrix.stream_stride},
-                                          prefetch);
+      if (const int done = tile == task.first ? rows_done : 0; done < rows) {
+        float_microkernel<Weights, kLayout>(
+            rows - done,
+            {x + done * kRowWords<Weights>, stride, weights.data, count * kBlock,
+             acc + done * kPanel, start > 0, weights.stride, matrix.stream_stride},
+            prefetch);
+      }
       prefetch.next += prefetch.bytes / kStreams * count;
       if (start + count == blocks) task.finish(tile, acc);
     }
@@ -95,19 +101,30 @@ void float_macrokernel(const MatmulTask& task) {
 // How many blocks ahead BF12 exceptions are prefetched.
 constexpr int kExceptionDistance = 6;
 
-// With more rows, the accumulators leave too few registers to decode BF12 in.
-constexpr int kMaxDirectRows = kRegisters == 32 ? 10 : 4;
+// With more rows, the accumulators leave too few registers to decode BF12 in. On AVX2, a lone tile
+// of 5 or 6 spills some, but is still faster than unpacking.
+constexpr int kMaxUnpackingRows = kRegisters == 32 ? 10 : 4;
+constexpr int kMaxDirectRows = std::max(6, kMaxUnpackingRows);
 
-// One tile times a BF12 panel. All passes over a block follow each other, so the streams are read
+struct Bf12Tile {
+  const float* x;
+  int x_block_stride;
+  int64_t first_block;
+  int blocks;
+  float* acc;
+  bool accumulate;
+  Streams unpacked;  // with kUnpacks, receives the weights as BF16
+};
+
+// One tile times BF12 blocks. All passes over a block follow each other, so the streams are read
 // once.
-template <class Weights, int kRows>
-__attribute__((noinline)) void bf12_microkernel(const Matrix& matrix, int panel, const float* x,
-                                                float* tile_acc) {
+template <class Weights, int kRows, bool kUnpacks>
+__attribute__((noinline)) void bf12_microkernel(const Matrix& matrix, const Bf12Tile tile) {
   constexpr int kVectors = std::max(2, tile_vectors(kRows, kRegisters - 8));
   constexpr int kPasses = kPanelVectors / kVectors;
-  F32* const stored = reinterpret_cast<F32*>(tile_acc);
-  std::fill_n(stored, kRows * kPanelVectors, F32{});
-  F32 acc[kVectors / 2][kRows][2] = {};
+  F32* const stored = reinterpret_cast<F32*>(tile.acc);
+  if (!tile.accumulate) std::fill_n(stored, kRows * kPanelVectors, F32{});
+  F32 acc[kVectors / 2][kRows][2];
   const auto for_each_accumulator = [&](int first,
                                         const auto& body) __attribute__((always_inline)) {
     UNPAD_UNROLL
@@ -118,15 +135,20 @@ __attribute__((noinline)) void bf12_microkernel(const Matrix& matrix, int panel,
     }
   };
   const auto save = [](F32& value, F32& memory) { memory = value; };
-  const int64_t end = matrix.first_block(panel + 1), last = matrix.first_block(matrix.panels()) - 1;
-  for (int64_t index = matrix.first_block(panel); index < end;
-       ++index, x += kRows * kRowWords<Weights>) {
+  const auto restore = [](F32& value, F32& memory) { value = memory; };
+  if constexpr (kPasses == 1) for_each_accumulator(0, restore);
+  const int64_t end = tile.first_block + tile.blocks,
+                last = matrix.first_block(matrix.panels()) - 1;
+  const float* x = tile.x;
+  Streams unpacked = tile.unpacked;
+  for (int64_t index = tile.first_block; index < end; ++index, x += tile.x_block_stride,
+               unpacked.data += kUnpacks * Weights::kBlockBytes / kStreams) {
     Bf12Block(matrix, std::min(index + kExceptionDistance, last)).prefetch_rest();
     const Bf12Block block(matrix, index);
     for (int first = 0; first < kPanelVectors; first += kVectors) {
       if constexpr (kPasses > 1) {
         asm volatile("" : "+r"(first));  // prevents unrolling
-        for_each_accumulator(first, [](F32& value, F32& memory) { value = memory; });
+        for_each_accumulator(first, restore);
       }
       UNPAD_NO_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
@@ -141,6 +163,11 @@ __attribute__((noinline)) void bf12_microkernel(const Matrix& matrix, int panel,
             for (int v = 0; v < kVectors; v += 2) {
               U32 pairs[2];
               block.pairs<kException>(quad, second, first + v, pairs);
+              if constexpr (kUnpacks) {
+                uint8_t* to = unpacked.unit(quad, Weights::kBlockBytes / kQuads);
+                Weights::store_pairs(to, second, first + v, pairs[0]);
+                Weights::store_pairs(to, second, first + v + 1, pairs[1]);
+              }
               Weights::add_pair(acc[v / 2], pairs, x, 2 * quad + second);
             }
           }
@@ -156,23 +183,47 @@ __attribute__((noinline)) void bf12_microkernel(const Matrix& matrix, int panel,
   if constexpr (kPasses == 1) for_each_accumulator(0, save);
 }
 
-// Unpacks each chunk of a BF12 panel to the format of `Weights`, BF16 or F32.
-template <class Weights, Layout kLayout>
-void multiply_unpacked(const MatmulTask& task, int max_chunk_bytes) {
+// For a few tiles. The first rows unpack each chunk as they multiply it, which hides the decoding
+// behind their arithmetic.
+template <class Weights>
+void multiply_while_unpacking(const MatmulTask& task) {
   const Matrix& matrix = task.matrix;
-  const int blocks = Tiling(matrix.blocks(), max_chunk_bytes / Weights::kBlockBytes).size(0);
-  constexpr int kQuadSize = Weights::kBlockBytes / kQuads;
-  constexpr bool kStriped = kLayout == Layout::kStriped;
+  const int blocks = Tiling(matrix.blocks(), kFloatChunkBytes / Weights::kBlockBytes).size(0);
   const Streams chunk{task.scratch + kAccumulatorBytes, blocks * Weights::kBlockBytes / kStreams};
+  const int tile_rows = task.tiling.size(task.first), rows = std::min(tile_rows, kMaxUnpackingRows);
+  const int stride = tile_rows * kRowWords<Weights>;
+  const auto unpack = [&](int64_t first, int count) {
+    const int64_t start = first - matrix.first_block(task.panel);
+    const Bf12Tile tile{(const float*)task.x(task.first) + start * stride,
+                        stride,
+                        first,
+                        count,
+                        (float*)task.scratch,
+                        start > 0,
+                        chunk};
+    // Several tiles have at least half of kFloatTileRows each.
+    constexpr int kFewest = kFloatTileRows / 2;
+    with_constant<kMaxUnpackingRows - kFewest + 1>(rows - kFewest + 1, [&](auto index) {
+      bf12_microkernel<Weights, kFewest + index() - 1, true>(matrix, tile);
+    });
+    return chunk;
+  };
+  multiply_chunks<Weights, Layout::kStriped>(task, blocks, unpack, rows);
+}
+
+// For many tiles. Unpacks each chunk to contiguous `Weights`, BF16 or F32.
+template <class Weights>
+void multiply_unpacked(const MatmulTask& task) {
+  const Matrix& matrix = task.matrix;
+  const int blocks = Tiling(matrix.blocks(), kMaxChunkBytes / Weights::kBlockBytes).size(0);
+  const Streams chunk{task.scratch + kAccumulatorBytes};
   const int64_t last = matrix.first_block(matrix.panels()) - 1;
-  multiply_chunks<Weights, kLayout>(task, blocks, [&](int64_t first, int count) {
+  multiply_chunks<Weights, Layout::kUnpacked>(task, blocks, [&](int64_t first, int count) {
     for (int i = 0; i < count; ++i) {
       Bf12Block(matrix, std::min(first + i + blocks, last)).prefetch_rest();
       Bf12Block(matrix, first + i)
           .unpack([&](unsigned pair, int vector, U32 pairs) __attribute__((always_inline)) {
-            uint8_t* quad = kStriped ? chunk.unit(i * kQuads + pair / 2, kQuadSize)
-                                     : chunk.data + (i * kQuads + pair / 2) * kQuadSize;
-            Weights::store_pairs(quad, pair % 2, vector, pairs);
+            Weights::store_pairs(chunk.data + i * Weights::kBlockBytes, pair, vector, pairs);
           });
     }
     return chunk;
@@ -185,16 +236,14 @@ void bf12_macrokernel(const MatmulTask& task) {
   const Matrix& matrix = task.matrix;
   const int rows = task.tiling.size(task.first);
   if (task.end - task.first == 1 && rows <= kMaxDirectRows) {
-    float* const acc = (float*)task.scratch;
-    with_constant<kMaxDirectRows>(rows, [&](auto count) {
-      bf12_microkernel<Weights, count()>(matrix, task.panel, (const float*)task.x(task.first), acc);
-    });
-    return task.finish(task.first, acc);
+    const Bf12Tile tile{(const float*)task.x(task.first), rows * kRowWords<Weights>,
+                        matrix.first_block(task.panel), matrix.blocks(), (float*)task.scratch};
+    with_constant<kMaxDirectRows>(
+        rows, [&](auto count) { bf12_microkernel<Weights, count(), false>(matrix, tile); });
+    return task.finish(task.first, tile.acc);
   }
-  if (task.end - task.first < kManyTiles)
-    return multiply_unpacked<Weights, Layout::kStriped>(task, kFloatChunkBytes);
-  using Unpacked = std::conditional_t<kIsPaired<Weights>, Weights, F32Weights>;
-  multiply_unpacked<Unpacked, Layout::kUnpacked>(task, kMaxChunkBytes);
+  if (task.end - task.first < kManyTiles) return multiply_while_unpacking<Weights>(task);
+  multiply_unpacked<std::conditional_t<kIsPaired<Weights>, Weights, F32Weights>>(task);
 }
 
 }  // namespace unpad::UNPAD_SIMD

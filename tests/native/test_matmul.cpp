@@ -91,7 +91,7 @@ TEST(kAnySet, bf12_multiplies_to_the_same_bits_as_bf16) {
   const Packed bf12(isa, file), bf16(Format::kBf16, kChannels, file.inputs);
   CALL(pack_rows, file.rows, bf16);
   check(*bf12.exceptions.used > 0, "the weights have no exception");
-  for (int rows : {1, 3, 10, 13, 50}) {
+  for (int rows : {1, 3, 6, 7, 10, 11, 13, 50}) {
     const Values x(rows, file.inputs, -2, 2), out(rows, kChannels), expected(rows, kChannels);
     matmul(isa, {.matrix = bf12, .x = x, .out = out});
     matmul(isa, {.matrix = bf16, .x = x, .out = expected});
