@@ -27,6 +27,7 @@ class Case:
     path: str = COMPLETIONS
     head_start: int = 0
     """Tokens that it computes alone, before the first small request."""
+    may_be_refused: bool = False
 
 
 def _ids(count: int, seed: int = 0) -> list[int]:
@@ -56,7 +57,11 @@ CASES = (
     Case("16 prompts of 128 samples", lambda: _wide(16, **_ENDLESS), head_start=600),
     Case("the same, streamed", lambda: _wide(16, stream=True, logprobs=5, **_ENDLESS)),
     Case("16 prompts of 128 beams", lambda: _wide(16, num_beams=128, ignore_eos=True)),
-    Case("512 samples in a slow grammar", lambda: _wide(4, regex=_SLOW_REGEX, temperature=1)),
+    Case(
+        "512 samples in a slow grammar",
+        lambda: _wide(4, regex=_SLOW_REGEX, temperature=1),
+        may_be_refused=True,  # if it runs long enough to reach the parser's limit
+    ),
     Case(
         "128 samples with 49,152 biases",
         lambda: _wide(1, logit_bias=dict.fromkeys(range(49_152), 1), **_ENDLESS),
@@ -109,7 +114,8 @@ def running(port: int, case: Case) -> Iterator[Callable[[], bool]]:
         with closing(connection), suppress(OSError, http.client.HTTPException):  # told to leave
             connection.request("POST", case.path, body)
             with connection.getresponse() as response:
-                if response.status != case.status:
+                refused = case.may_be_refused and response.status == 400
+                if response.status != case.status and not refused:
                     raise BenchmarkError(f"{case.name}: {response.status} {response.read(300)!r}")
                 while response.read(1 << 16):
                     pass
