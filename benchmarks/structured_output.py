@@ -32,19 +32,22 @@ PROMPTS = {
     "asks for JSON": "Return JSON with keys {keys}: {text}",
     "does not": "{text} Give the {keys}.",
 }
-SCHEMAS = ("any object", "optional keys", "required keys", "only required keys")
+SCHEMAS = ("any object", "optional keys", "required keys", "and others", "and no others")
+_OTHER_KEYS = {"and others": True, "and no others": False}
 _TYPES = {"age": "integer", "price": "number", "people": "integer", "year": "integer"}
 _NOT_JSON = object()
 
 
 def schema_for(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """The required keys are in the reverse of the prompt's order. Pydantic allows other keys."""
+    """The required keys are in the reverse of the prompt's order."""
     if kind == "any object":
         return {"type": "object"}
     properties = {key: {"type": _TYPES.get(key, "string")} for key in fields}
     if kind == "optional keys":
         return {"type": "object", "properties": properties}
-    rest = {"required": list(fields), "additionalProperties": kind == "required keys"}
+    rest: dict[str, Any] = {"required": list(fields)}
+    if kind in _OTHER_KEYS:
+        rest["additionalProperties"] = _OTHER_KEYS[kind]
     return {"type": "object", "properties": dict(reversed(properties.items())), **rest}
 
 

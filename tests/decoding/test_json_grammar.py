@@ -134,6 +134,14 @@ def test_a_grammar_takes_the_valid_values_and_no_others(seed):
     assert valid > 200
 
 
+def test_the_closed_grammar_takes_undeclared_keys_only_after_the_required_ones():
+    schema = record(["age"], age=INTEGER) | {"additionalProperties": True}
+    (values := JsonRules()).rule(schema)
+    assert values.is_closable and takes(compiled(schema), '{"a": 1, "age": 4}')
+    closed = compiled(schema, closed=True)
+    assert takes(closed, '{"age": 4, "a": 1}') and not takes(closed, '{"a": 1, "age": 4}')
+
+
 def test_numbers_are_held_to_their_bounds_in_any_form():
     rng = random.Random(0)
 

@@ -44,6 +44,11 @@ def test_a_real_models_valid_answers_are_not_changed():
             held = llm.chat(PROMPTS, json_schema=schema, max_new_tokens=40)
             assert [result.parsed for result in held] == free
 
+        # Unasked for JSON, the model misnames keys, and must still finish where others are allowed.
+        schema = SCHEMAS[-1] | {"type": "object", "additionalProperties": True}
+        held = llm.chat("Bob is 40. Give the name and age.", json_schema=schema, max_new_tokens=40)
+        assert held.parsed == free[0]
+
 
 @pytest.mark.parametrize("favourites", [" ", "\n", "\t", " \n\t\r"])
 def test_a_model_that_loves_white_space_still_finishes(favourites):

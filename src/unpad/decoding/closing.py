@@ -3,8 +3,8 @@
 A model's own valid answer must keep its order of keys, and its undeclared keys. But with that
 freedom a weak model invents keys until its tokens run out. So an output changes to the closed
 grammar once it is no longer the model's own: when the likeliest token is banned, or a sampled token
-had less than even odds. There, required keys keep the schema's order, and an object with
-`properties` has no others unless the schema mentions them.
+had less than even odds. There, required keys keep the schema's order and come before undeclared
+ones, which an object with `properties` has only if the schema mentions them.
 """
 
 from dataclasses import dataclass

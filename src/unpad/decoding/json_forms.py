@@ -68,7 +68,7 @@ class Objects:
     other: Node
     least: int
     most: int | None
-    required_in_order: bool  # a required key comes before the keys that are declared after it
+    required_in_order: bool  # a required key precedes undeclared keys, and those declared after it
 
     @property
     def is_open(self) -> bool:

@@ -43,7 +43,8 @@ def object_rules(
 
     parameter = _Parameter()
     count = parameter.counter(most or least) if most or least else None
-    early = parameter.counter(EARLY_UNDECLARED_KEYS) if is_open and required else None
+    others_may_lead = is_open and required and not form.required_in_order
+    early = parameter.counter(EARLY_UNDECLARED_KEYS) if others_may_lead else None
     turn = parameter.counter(len(declared)) if len(declared) > parameter.free else None
     flagged = sorted(declared, key=lambda key: key not in form.required)[: parameter.free]
     ordered = [key for key in declared if key not in flagged]
@@ -88,7 +89,7 @@ def object_rules(
     if is_open:
         other, counted = f"{name}_other", (f"incr({count})",) * bool(count)
         rules.append(f"{other}: {' | '.join(_undeclared(form, keys, terminal, value))}")
-        if required:
+        if early:
             conditions = [f"not({_all(present)})", f"lt({early}, {EARLY_UNDECLARED_KEYS})", *room]
             members.append(f"{other} {then(f'incr({early})', *counted)} %if {_all(conditions)}")
         if count:

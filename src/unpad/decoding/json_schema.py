@@ -341,7 +341,8 @@ class SchemaReader:
         if any(declared) and all(map(_ABOUT_OTHER_KEYS.isdisjoint, parts)):
             self.is_closable = True
             others += [False] * self.closed
-        self.is_closable |= bool(required) and len(set(keys)) > 1
+        several_keys = len(set(keys)) > 1 or all(other is not False for other in others)
+        self.is_closable |= bool(required) and several_keys
         return Objects(
             {key: value_of(key) for key in dict.fromkeys(keys)},
             frozenset(required),
