@@ -10,9 +10,10 @@ namespace unpad {
 namespace {
 
 // Checks that the hidden state fits its pages. Returns a function that finds a position's row.
-auto hidden_state_locator(const Program& program, int group, int64_t offset, const View& view) {
+auto hidden_state_locator(Program& program, int group, int64_t offset, const View& view) {
   program.check_view(view, view.width);
   require(size_t(group) < program.limits.page_pools.size(), "no such cache group");
+  program.limits.page_pools[group].by_position = true;
   const BlockPool pool = program.limits.page_pools[group];
   const int64_t row_bytes = int64_t{view.width} * sizeof(float);
   require(offset >= 0 && offset % 64 == 0 && offset <= pool.stride - kPageTokens * row_bytes,

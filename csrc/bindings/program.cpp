@@ -39,7 +39,7 @@ Step read_step(const Program& program, nb::handle batch, nb::handle state) {
   step.output_rows = copy_array(batch.attr("output_rows"));
   for (nb::handle table : state.attr("tables"))
     step.tables.push_back({copy_array(table.attr("pages")), copy_array(table.attr("offsets")),
-                           copy_array(table.attr("copies"))});
+                           copy_array(table.attr("copies")), copy_array(table.attr("lengths"))});
   step.source_slots = copy_array(state.attr("source_slots"));
   step.target_slots = copy_array(state.attr("target_slots"));
   step.replay_rows = copy_array(state.attr("replay_rows"));
@@ -117,6 +117,9 @@ struct SampleBuffers {
     params.biases = biases.data();
     params.allowed = read_ids("allowed", allowed);
     params.restricted = !from.attr("allowed").is_none();
+    params.timestamps_from = read_int("timestamps_from", 0);
+    require(params.timestamps_from < vocabulary, "the timestamps are outside the vocabulary");
+    params.renormalise = from.attr("renormalise").is(Py_True);
     params.temperature = read_float("temperature", 0, 1e30);
     require(params.temperature == 0 || params.temperature >= 1e-30f,
             "the temperature is too small");

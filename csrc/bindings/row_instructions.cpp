@@ -1,4 +1,5 @@
 // Stateless instructions, in which each row is independent.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include <cmath>
@@ -56,15 +57,16 @@ void add_output(Program& program, const std::string& name, View x) {
   });
 }
 
-void add_embed(Program& program, const Matrix& table, bool by_position, View out) {
+void add_embed(Program& program, const Matrix& table, bool by_position, View out, int offset) {
   program.check_view(out, table.inputs);
+  require(offset >= 0 && offset < table.channels, "an embedding's offset is outside its table");
   int& limit = by_position ? program.limits.positions : program.limits.tokens;
-  limit = std::min(limit, table.channels);
+  limit = std::min(limit, table.channels - offset);
   program.add("embed", [=](const StepContext& ctx) {
     const Rows rows = ctx.rows(out);
     const Indices& ids = by_position ? ctx.indices(out).positions : ctx.indices(out).tokens;
     for_each_row(ctx.workspace.pool, rows.count, rows.width, [&](int row, int) {
-      UNPAD_DISPATCH(ctx.isa, unpack_channel, table, ids[row], rows[row]);
+      UNPAD_DISPATCH(ctx.isa, unpack_channel, table, ids[row] + offset, rows[row]);
     });
   });
 }
@@ -170,7 +172,7 @@ void add_projection(Program& program, const Matrix& matrix, const NormSpec* norm
 
 // Logits are computed and sampled `tile_rows` rows at a time, which bounds their memory.
 void add_lm_head(Program& program, const Matrix& matrix, View x, int tile_rows, int64_t logits,
-                 int64_t packed_x, float cap) {
+                 int64_t packed_x, float cap, std::optional<Floats> bias) {
   const int vocabulary = matrix.channels;
   const int64_t stride = logits_row_floats(vocabulary);
   program.check_view(x, matrix.inputs);
@@ -180,11 +182,13 @@ void add_lm_head(Program& program, const Matrix& matrix, View x, int tile_rows, 
       std::max(projection_scratch_bytes(matrix), sampler_scratch_bytes(vocabulary)));
   const Projection prototype{
       .matrix = matrix,
+      .bias = bias ? copy_weight(program, *bias, matrix.panels() * kPanel) : nullptr,
       .out = {(float*)program.arena_range(logits, tile_rows * stride * 4), 0, vocabulary, stride},
       .packed_x = program.arena_range(packed_x, packed_row_bytes(matrix) * tile_rows)};
   program.vocabulary = vocabulary;
   const PrefetchHint* next = &program.register_weights(prefetch_hint_for(matrix));
   program.add("lm head", [=](const StepContext& ctx) {
+    if (ctx.params.empty()) return;
     const Rows rows = ctx.rows(x);
     for (int first = 0; first < rows.count && !ctx.interrupted; first += tile_rows) {
       Projection op = prototype;
@@ -220,7 +224,8 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
 
   program.def("add_input", &add_input)
       .def("add_output", &add_output)
-      .def("add_embed", &add_embed, nb::keep_alive<1, 2>())
+      .def("add_embed", &add_embed, "table"_a, "by_position"_a, "out"_a, "offset"_a = 0,
+           nb::keep_alive<1, 2>())
       .def("add_norm", &add_norm)
       .def("add_elementwise", &add_elementwise, "x"_a, "out"_a,
            "function"_a = Activation::kIdentity, "factor"_a = 1.0f, "times"_a = View{},
@@ -232,7 +237,7 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
       .def("add_projection", &add_projection, "matrix"_a, "norm"_a.none(), "bias"_a, "function"_a,
            "gated"_a, "x"_a, "residual"_a, "out"_a, "packed_x"_a, nb::keep_alive<1, 2>())
       .def("add_lm_head", &add_lm_head, "matrix"_a, "x"_a, "tile_rows"_a, "logits"_a, "packed_x"_a,
-           "cap"_a = 0.0f, nb::keep_alive<1, 2>());
+           "cap"_a = 0.0f, "bias"_a = nb::none(), nb::keep_alive<1, 2>());
 }
 
 }  // namespace unpad

@@ -1,11 +1,18 @@
 // Instructions that keep state from one step to the next: attention, convolution and scans.
+#include <nanobind/stl/optional.h>
+
 #include "bindings/instructions.h"
 #include "kernels/attention.h"
 #include "kernels/gated_delta_rule.h"
 #include "kernels/recurrent.h"
 
 namespace unpad {
+
+using namespace nb::literals;
+
 namespace {
+
+enum class AttentionKind { kCausal, kFull, kCross };
 
 struct KVCacheSpec {
   int group;
@@ -59,6 +66,7 @@ void add_write_cache(Program& program, KVCacheSpec spec, View keys, View values,
   program.check_view(keys, cache.heads * cache.head_size);
   check_input(program, values, keys.width, keys);
   check_angles(program, angles, cache, keys);
+  program.limits.page_pools[spec.group].by_position = true;
   program.add("write cache", [=](const StepContext& ctx) {
     const KVCacheWrite op{cache, row_pages(ctx, keys, spec.group), ctx.rows(keys), ctx.rows(values),
                           ctx.rows(angles)};
@@ -66,36 +74,63 @@ void add_write_cache(Program& program, KVCacheSpec spec, View keys, View values,
   });
 }
 
+// `values` is [head][distance], for the distances from -reach to reach.
+RelativeBias copy_relative_bias(Program& program, const Floats& values, int heads) {
+  const int64_t width = values.size() / heads;
+  require(width % 2 == 1 && width < 1 << 20 && width * heads == int64_t(values.size()),
+          "a relative bias has the wrong size");
+  RelativeBias bias{nullptr, int(width / 2)};
+  std::vector<float> padded;
+  for (int head = 0; head < heads; ++head) {
+    for (int64_t i = 0; i < bias.stride(); ++i)
+      padded.push_back(values(head * width + std::clamp<int64_t>(i - kPageTokens, 0, width - 1)));
+  }
+  bias.table = program.copy_constant(padded);
+  return bias;
+}
+
 void add_attend(Program& program, KVCacheSpec spec, float scale, Floats slope_array,
                 bool share_pages, View queries, View angles, View out, int64_t shared_offset,
-                bool full) {
+                AttentionKind kind, std::optional<Floats> bias_array) {
+  const bool full = kind == AttentionKind::kFull, cross = kind == AttentionKind::kCross;
   const KVCache cache = cache_in_pool(program, spec);
   const int gqa_ratio = std::max(1, out.width / (cache.heads * cache.head_size));
   program.check_view(out, gqa_ratio * cache.heads * cache.head_size);
   check_input(program, queries, out.width, out);
   check_angles(program, angles, cache, out);
   require(gqa_ratio <= 1 << 16, "too many query heads share a KV head");
-  require(!(full && cache.window), "full attention has no sliding window");
+  require(!((full || cross) && cache.window), "full attention has no sliding window");
+  BlockPool& pool = program.limits.page_pools[spec.group];
+  for (const BlockPool& other : program.limits.page_pools)
+    require(!cross || &other == &pool || !other.by_length, "a program has one source");
   program.require_scratch(attention_scratch_bytes(cache, gqa_ratio));
   const float* slopes = copy_weight(program, slope_array, gqa_ratio * cache.heads, true);
   uint8_t* shared =
       private_range(program, shared_offset, attention_shared_bytes(cache, program.limits.rows),
                     {queries, angles, out});
+  const RelativeBias bias = bias_array
+                                ? copy_relative_bias(program, *bias_array, gqa_ratio * cache.heads)
+                                : RelativeBias{};
   program.limits.full_attention |= full;
+  (cross ? pool.by_length : pool.by_position) = true;
   program.add("attend", [=](const StepContext& ctx) {
-    const Attention op{cache,
-                       row_pages(ctx, out, spec.group),
-                       ctx.rows(queries),
-                       ctx.rows(out),
-                       ctx.rows(angles),
-                       scale,
-                       slopes,
-                       share_pages,
-                       shared,
-                       full ? ctx.indices(out).last_positions.data() : nullptr,
-                       dispatch(ctx.isa, []<Isa I>() -> Int16Matmul {
-                         return int16_matmul<isa_row(I).quantised>;
-                       })};
+    const RowIndices& rows = ctx.indices(out);
+    const Attention op{
+        cache,
+        row_pages(ctx, out, spec.group),
+        ctx.rows(queries),
+        ctx.rows(out),
+        ctx.rows(angles),
+        scale,
+        slopes,
+        share_pages,
+        shared,
+        full    ? rows.last_positions.data()
+        : cross ? rows.last_source_positions.data()
+                : nullptr,
+        dispatch(ctx.isa,
+                 []<Isa I>() -> Int16Matmul { return int16_matmul<isa_row(I).quantised>; }),
+        bias};
     UNPAD_DISPATCH(ctx.isa, attend, op, ctx.workspace);
   });
 }
@@ -247,6 +282,10 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
       .value("float16", KVCacheType::kFloat16)
       .value("int16", KVCacheType::kInt16)
       .value("q8_0", KVCacheType::kQ8_0);
+  nb::enum_<AttentionKind>(module, "AttentionKind")
+      .value("causal", AttentionKind::kCausal)
+      .value("full", AttentionKind::kFull)
+      .value("cross", AttentionKind::kCross);
   nb::class_<KVCacheSpec>(module, "KVCache").def(nb::init<int, int64_t, int, int, KVCacheType>());
 
   module.def("cache_page_bytes", [](int heads, int head_size, KVCacheType type) {
@@ -283,7 +322,8 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
           },
           nb::keep_alive<1, 2>())
       .def("add_write_cache", &add_write_cache)
-      .def("add_attend", &add_attend)
+      .def("add_attend", &add_attend, "cache"_a, "scale"_a, "slopes"_a, "share_pages"_a,
+           "queries"_a, "angles"_a, "out"_a, "shared"_a, "kind"_a, "bias"_a = nb::none())
       .def("add_convolution", &add_convolution)
       .def("add_selective_scan", &add_selective_scan)
       .def("add_mamba2_scan", &add_mamba2_scan)

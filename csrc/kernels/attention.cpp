@@ -321,6 +321,7 @@ class QueryBlock {
     for_each_query([&](const ScoreRow row, int query, int head, int query_position) {
       if (kInt16) row.dequantise(query_scale(query));
       if (op_.slopes) row.add_alibi(op_.slopes[kv_head_ * gqa_ratio_ + head], query_position);
+      if (op_.bias.table) row.add_bias(op_.bias, kv_head_ * gqa_ratio_ + head, query_position);
       row.mask(-kInfinity);
       out.row_max(query) = row.maximum();
     });

@@ -72,6 +72,20 @@ struct KVCacheWrite {
   Rows angles;  // optional
 };
 
+// A term of each score, by the key's position minus the query's. Each head has one for every
+// distance from -reach to reach, with a page's worth of the first and of the last on either side.
+struct RelativeBias {
+  const float* table = nullptr;
+  int reach = 0;
+
+  int64_t stride() const { return 2 * (reach + kPageTokens) + 1; }
+  // The terms of a page of keys, whose first is at this distance.
+  const float* page(int head, int distance) const {
+    const int zero = reach + kPageTokens;
+    return table + head * stride() + zero + std::clamp(distance, -zero, reach);
+  }
+};
+
 struct Attention {
   KVCache cache;
   RowPages row_pages;
@@ -81,9 +95,10 @@ struct Attention {
   const float* slopes;  // optional; ALiBi slope per query head
   bool share_pages;     // adjacent sequences with a shared prefix read its pages once
   uint8_t* shared;      // shared by all threads; attention_shared_bytes long
-  // For full attention, the last position of each row's sequence. Null for causal attention.
+  // The last position of each row's sequence, or of its source. Null for causal attention.
   const int32_t* last_positions = nullptr;
   Int16Matmul int16_matmul = nullptr;  // for an int16 cache
+  RelativeBias bias;                   // optional
 
   const int32_t* last_visible() const {
     return last_positions ? last_positions : row_pages.positions;

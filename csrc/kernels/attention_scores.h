@@ -29,6 +29,12 @@ struct ScoreRow {
     });
   }
 
+  UNPAD_INLINE void add_bias(const RelativeBias& bias, int head, int query_position) const {
+    map([&](F32 x, int page, int i) {
+      return x + load(bias.page(head, page * kPageTokens - query_position) + i);
+    });
+  }
+
   // Overwrites what lies outside the visible keys: another request's tokens, or NaN.
   UNPAD_INLINE void mask(float fill) const {
     const auto masked = [&](F32 x, int page, int i) { return visible_or(fill, x, page, i); };

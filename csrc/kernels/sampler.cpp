@@ -177,6 +177,27 @@ void gumbel_top_k(const Distribution& distribution, SampleParams& params, Scored
   }
 }
 
+// -inf if every score is.
+float log_sum_exp(const Scores& scores) {
+  const float max_score = scores.max_score();
+  if (!std::isfinite(max_score)) return max_score;
+  return max_score + std::log(Distribution{scores, max_score, 1, kLowest}.mass());
+}
+
+void prefer_timestamps(const Scores& scores, int first) {
+  // The vector that holds the first timestamp is scanned twice, with either side hidden.
+  const int start = first / kLanes * kLanes;
+  const F32 both = load(scores.data + start);
+  const I32 is_timestamp = lane_indices() >= first - start;
+  store(scores.data + start, is_timestamp ? splat(-kInfinity) : both);
+  const float best_text = Scores{scores.data, start + kLanes}.max_score();
+  store(scores.data + start, is_timestamp ? both : splat(-kInfinity));
+  if (log_sum_exp({scores.data + start, scores.count - start}) > best_text)
+    std::fill_n(scores.data, start, -kInfinity);
+  else
+    store(scores.data + start, both);
+}
+
 void process_logits(const Scores& logits, float shift, const SampleParams& params, float* scores) {
   for (int i = 0; i < logits.count; i += kLanes)
     store(scores + i, params.restricted ? splat(-kInfinity) : load(logits.data + i) - shift);
@@ -185,6 +206,11 @@ void process_logits(const Scores& logits, float shift, const SampleParams& param
   for (int id : params.repeated)
     scores[id] = scores[id] < 0 ? scores[id] * penalty : scores[id] / penalty;
   for (size_t i = 0; i < params.biased.size(); ++i) scores[params.biased[i]] += params.biases[i];
+  if (params.timestamps_from) prefer_timestamps({scores, logits.count}, params.timestamps_from);
+  if (!params.renormalise) return;
+  if (const float total = log_sum_exp({scores, logits.count}); std::isfinite(total)) {
+    for (int i = 0; i < logits.count; i += kLanes) store(scores + i, load(scores + i) - total);
+  }
 }
 
 Distribution apply_filters(const Scores& scores, float max_score, const SampleParams& params,
@@ -238,29 +264,25 @@ void sample<kIsa>(float* row, int vocabulary, SampleParams& params, uint8_t* scr
   float* const processed = (float*)scratch;
   ScoredToken* const list = (ScoredToken*)(processed + logits.count);
 
-  float log_sum_exp = 0;
-  if (params.wants_logprob || params.normalise) {
-    const float max_score = logits.max_score();
-    log_sum_exp = max_score + std::log(Distribution{logits, max_score, 1, kLowest}.mass());
-  }
+  const float total = params.wants_logprob || params.normalise ? log_sum_exp(logits) : 0;
   if (TopK& top_logprobs = params.top_logprobs; top_logprobs.k) {
     top_k_sorted(logits, top_logprobs, list);
     for (int i = 0; i < top_logprobs.size; ++i)
-      top_logprobs.keys[i] = top_logprobs.scores[i] -= log_sum_exp;
+      top_logprobs.keys[i] = top_logprobs.scores[i] -= total;
   }
 
   if (params.target >= 0) {
     params.token = params.target;
   } else if (params.normalise || params.restricted || !params.repeated.empty() ||
-             !params.biased.empty()) {
-    process_logits(logits, params.normalise ? log_sum_exp : 0, params, processed);
+             !params.biased.empty() || params.timestamps_from || params.renormalise) {
+    process_logits(logits, params.normalise ? total : 0, params, processed);
     params.token = select_token({processed, logits.count}, params, list);
   } else {
     params.token = select_token(logits, params, list);
   }
-  if (params.token >= 0) params.logprob = row[params.token] - log_sum_exp;
+  if (params.token >= 0) params.logprob = row[params.token] - total;
   for (int i = 0; i < params.candidates.size; ++i)
-    params.candidates.logprobs[i] = row[params.candidates.ids[i]] - log_sum_exp;
+    params.candidates.logprobs[i] = row[params.candidates.ids[i]] - total;
 }
 
 }  // namespace unpad

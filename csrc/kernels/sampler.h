@@ -36,6 +36,8 @@ struct SampleParams {
   bool restricted = false;  // only ids in `allowed` may be chosen, even if it is empty
   float repetition_penalty = 1;
   const float* biases = nullptr;
+  int timestamps_from = 0;  // 0 for none
+  bool renormalise = false;
   float temperature = 0;
   int top_k = 0, keep_at_least = 1;
   double top_p = 1, min_p = 0, draw = 0;

@@ -25,7 +25,8 @@ Program::Program(const Program& parent, int rows)
       arena_(parent.arena_),
       scratch_(parent.scratch_),
       scratch_bytes_per_thread_(parent.scratch_bytes_per_thread_) {
-  require(rows >= 1 && rows <= parent.limits.rows, "the number of rows is out of range");
+  require(rows >= 1 && rows <= 1 << 20, "the number of rows is out of range");
+  for (BlockPool& pool : limits.page_pools) pool.by_position = pool.by_length = false;
 }
 
 void Program::check_view(const View& view, int width) const {
@@ -60,7 +61,8 @@ bool Program::run(Step& step, std::span<SampleParams> params) {
   using Clock = std::chrono::steady_clock;
   const auto lock = cpu_.pool.lock();
   step.check_and_index(limits);
-  require(params.size() == (vocabulary ? step.output_rows.size() : 0),
+  const bool samples = vocabulary && (outputs.empty() || !params.empty());
+  require(params.size() == (samples ? step.output_rows.size() : 0),
           "each output row needs one SampleParams");
   copy_pages(step);
   const auto matmul = dispatch(cpu_.isa, []<Isa I>() -> MatmulTable { return matmul_table<I>; });

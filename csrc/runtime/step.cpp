@@ -23,11 +23,17 @@ void check_page_table(const Step& step, const PageTable& table, const BlockPool&
           "page offsets do not match the pages");
   require(table.copies.size() % 2 == 0 && all_in_range(table.copies, 0, pool.count),
           "a page copy is outside the pool");
+  const bool has_lengths = !table.lengths.empty();
+  require(has_lengths ? !pool.by_position && int(table.lengths.size()) == step.sequences() &&
+                            all_in_range(table.lengths, pool.by_length, 1 << 30)
+                      : !pool.by_length,
+          "a page table's lengths do not fit its cache group");
   for (int sequence = 0; sequence < step.sequences(); ++sequence) {
-    const int oldest = step.all.positions[step.offsets[sequence]];
-    const int newest = step.all.positions[step.offsets[sequence + 1] - 1];
+    const int oldest = has_lengths ? 0 : step.all.positions[step.offsets[sequence]];
+    const int length = has_lengths ? table.lengths[sequence]
+                                   : step.all.positions[step.offsets[sequence + 1] - 1] + 1;
     const int first = pool.window ? std::max(0, oldest - pool.window + 1) / kPageTokens : 0;
-    const int end = newest / kPageTokens + 1;
+    const int end = ceil_div(length, kPageTokens);
     require(end <= table.offsets[sequence + 1] - table.offsets[sequence],
             "a sequence has too few pages");
     const std::span pages(table.pages.data() + table.offsets[sequence] + first, end - first);
@@ -72,8 +78,14 @@ void Step::check_and_index(const StepLimits& limits) {
     for (int row : output_rows) outputs.last_positions.push_back(all.last_positions[row]);
 
   require(tables.size() == limits.page_pools.size(), "each cache group needs one page table");
-  for (size_t group = 0; group < tables.size(); ++group)
+  for (size_t group = 0; group < tables.size(); ++group) {
     check_page_table(*this, tables[group], limits.page_pools[group]);
+    if (!limits.page_pools[group].by_length) continue;
+    for (RowIndices* rows : {&all, &outputs}) {
+      for (int sequence : rows->sequences)
+        rows->last_source_positions.push_back(tables[group].lengths[sequence] - 1);
+    }
+  }
   require(replay_rows.size() <= size_t(limits.replay_buffer.count) &&
               all_in_range(replay_rows, 0, rows),
           "replay rows do not fit the replay buffer, or are outside the step");

@@ -15,16 +15,19 @@ struct BlockPool {
   int64_t stride = 0;
   int count = 0;
   int window = 0;
+  // How the program's instructions index a cache group: by their rows' positions, or by lengths.
+  bool by_position = false, by_length = false;
 };
 
 struct PageTable {
-  Indices pages, offsets, copies;
+  Indices pages, offsets, copies, lengths;  // ragged.py describes them
 };
 
 // One entry per token row, or per output row.
 struct RowIndices {
   Indices tokens, positions, sequences;
-  Indices last_positions;  // of each row's sequence; filled in only for full attention
+  Indices last_positions;         // of each row's sequence; filled in only for full attention
+  Indices last_source_positions;  // likewise, for cross-attention
 };
 
 // What a program requires of its steps.

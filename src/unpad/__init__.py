@@ -13,10 +13,10 @@ from unpad import errors as errors
 from unpad.errors import UnpadError
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "Classification", "Piece", "Result", "UnpadError"]
+__all__ = ["LLM", "Classification", "Piece", "Result", "Transcription", "UnpadError"]
 
 if TYPE_CHECKING:
-    from unpad.decoding.results import Classification, Piece, Result
+    from unpad.decoding.results import Classification, Piece, Result, Transcription
     from unpad.llm import LLM
 else:  # hidden from type checkers, for which it would make any misspelt name valid
 

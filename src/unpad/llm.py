@@ -1,20 +1,30 @@
 """The public class."""
 
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from contextlib import aclosing, closing
 from typing import Any, Never, Protocol, Self, TypeVar, Unpack, overload
 
 from unpad.arrays import Floats
 from unpad.config import BackendName, Dtype, EngineConfig, KVDtype, Quant, Source
 from unpad.decoding.options import GenerationKwargs
-from unpad.decoding.results import Classification, Piece, Result
+from unpad.decoding.results import Classification, Piece, Result, Transcription
 from unpad.engine import Stats
 from unpad.errors import OptionError, PromptError
 from unpad.frontend import streams
 from unpad.frontend.client import Client
+from unpad.frontend.embeddings import Embed, Rerank
 from unpad.frontend.preflight import download_checked
 from unpad.frontend.prompts import Chat, ChatKwargs, ChatSettings, Conversation, Prompt, as_list
 from unpad.frontend.request import Request, Task
 from unpad.frontend.tasks import Classify, Generate, Logits, Score
+from unpad.frontend.transcription import (
+    Transcribe,
+    TranscribeKwargs,
+    Transcriber,
+    checked_audios,
+    or_raise,
+)
+from unpad.media.audio import AudioInput, as_recordings
 from unpad.options import options_of
 from unpad.state.budget import Plan
 from unpad.text import Tokenizer
@@ -45,7 +55,8 @@ class LLM:
 
     Each call takes one prompt and returns one result, or takes any iterable of prompts and returns
     a list. Calls from any number of threads and tasks are batched together. Every mistake raises
-    a subclass of `unpad.UnpadError`. Use `with`, or `close()`, to free the model at once.
+    a subclass of `unpad.UnpadError`. Use `with`, or `close()`, to free the model at once. A model
+    that lacks a call, as BERT lacks `generate`, says which it has.
 
     Args:
         model: A hub id, "hub-id:Q4_K_M" for a GGUF file on the hub, a folder, or a .gguf file.
@@ -71,7 +82,7 @@ class LLM:
     Attributes:
         tokenizer: None if the checkpoint has none; prompts must then be token ids.
         plan: The memory plan, in bytes.
-        context: The longest sequence, prompt and output together.
+        context: The longest sequence, prompt and output together; in an encoder-decoder, each.
         vocab_size: The width of the logits.
         description: The back end, instruction set and threads in use.
     """
@@ -288,6 +299,7 @@ class LLM:
 
         >>> perplexity = numpy.exp(-llm.score("The sky is blue.").mean())
         """
+        self._client.require("score")
         return self._run(self._prepare(prompts, Score()))
 
     @overload
@@ -301,7 +313,130 @@ class LLM:
 
         >>> next_token = llm.logits("The sky is")[-1].argmax()
         """
+        self._client.require("logits")
         return self._run(self._prepare(prompts, Logits(self.vocab_size)))
+
+    def embed(
+        self,
+        texts: Prompt | _Array | Iterable[Prompt],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+    ) -> Floats:
+        """Embeddings, as float32 [texts, width], or [width] for one text outside a list.
+
+        >>> vectors = unpad.LLM("sentence-transformers/all-MiniLM-L6-v2").embed(["Hi", "Hello"])
+        >>> similarity = vectors[0] @ vectors[1]
+
+        They are pooled and normalised as the checkpoint's sentence-transformers files say. A text
+        that is longer than the checkpoint's maximum, or than `context`, is cut, with a warning.
+
+        Args:
+            texts: A string or a list of token ids, or an iterable of those.
+            prompt: Put before each text, such as "query: " (the checkpoint's default prompt).
+            prompt_name: One of the checkpoint's prompts, such as "query", in place of `prompt`.
+            dimensions: Keep this many columns, of a model that was trained to allow that (all).
+        """
+        task = Embed(self._client, prompt, prompt_name, dimensions)
+        requests, single = self._pooled(task, texts)
+        return task.stack(self._client.run(requests))[0 if single else slice(None)]
+
+    async def aembed(
+        self,
+        texts: Prompt | _Array | Iterable[Prompt],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+    ) -> Floats:
+        """As `embed`. Cancelling the task cancels its requests.
+
+        >>> vectors = await llm.aembed(["Hi", "Hello"])
+        """
+        task = Embed(self._client, prompt, prompt_name, dimensions)
+        requests, single = await self._in_thread(self._pooled, task, texts)
+        return task.stack(await self._aresults(requests))[0 if single else slice(None)]
+
+    @overload
+    def rerank(self, query: str, documents: str) -> float: ...
+    @overload
+    def rerank(self, query: str, documents: Iterable[str]) -> Floats: ...
+    def rerank(self, query: str, documents: Any) -> Any:
+        """A cross-encoder's raw score for each document, as float32, in the documents' order.
+
+        >>> llm = unpad.LLM("cross-encoder/ms-marco-MiniLM-L6-v2")
+        >>> best = documents[llm.rerank("How long is the Nile?", documents).argmax()]
+
+        Of a pair that is too long, the longer text is cut, with a warning.
+        """
+        requests, single = self._pooled(task := Rerank(self._client, query), documents)
+        scores = task.stack(self._client.run(requests))[:, 0]
+        return float(scores[0]) if single else scores
+
+    @overload
+    async def arerank(self, query: str, documents: str) -> float: ...
+    @overload
+    async def arerank(self, query: str, documents: Iterable[str]) -> Floats: ...
+    async def arerank(self, query: str, documents: Any) -> Any:
+        """As `rerank`. Cancelling the task cancels its requests.
+
+        >>> scores = await llm.arerank("How long is the Nile?", documents)
+        """
+        task = await self._in_thread(Rerank, self._client, query)
+        requests, single = await self._in_thread(self._pooled, task, documents)
+        scores = task.stack(await self._aresults(requests))[:, 0]
+        return float(scores[0]) if single else scores
+
+    @overload
+    def transcribe(
+        self, audio: AudioInput, **options: Unpack[TranscribeKwargs]
+    ) -> Transcription: ...
+    @overload
+    def transcribe(
+        self, audio: Iterable[AudioInput], **options: Unpack[TranscribeKwargs]
+    ) -> list[Transcription]: ...
+    def transcribe(self, audio: Any, **options: Any) -> Any:
+        """Turns speech of any length into text, with a Whisper model.
+
+        >>> result = unpad.LLM("openai/whisper-small").transcribe("talk.mp3", timestamps=True)
+        >>> result.text, result.language, result.segments[0].end
+
+        Args:
+            audio: A path, a file's bytes, or float samples at 16 kHz, or an iterable of those.
+                Files need the extra `media`.
+            language: A code such as "de", or an English name (detected in the first speech).
+            task: "transcribe", or "translate" for a translation into English ("transcribe").
+            timestamps: Whether to split the text into timed segments (False). Audio of over 30
+                seconds always is.
+            prompt: Text that seems to come before each window, such as the spelling of names.
+            num_beams: The width of beam search (5, or 1 with a temperature).
+            length_penalty, early_stopping, temperature, seed, max_new_tokens, min_new_tokens,
+            repetition_penalty, no_repeat_ngram_size, suppress_tokens: As in `generate`, for each
+                window of 30 seconds.
+        """
+        transcriber, single = self._transcriber(audio, options)
+        with closing(transcriber.run()) as ends:
+            results = [result for _, result in sorted(map(or_raise, ends))]
+        return results[0] if single else results
+
+    @overload
+    async def atranscribe(
+        self, audio: AudioInput, **options: Unpack[TranscribeKwargs]
+    ) -> Transcription: ...
+    @overload
+    async def atranscribe(
+        self, audio: Iterable[AudioInput], **options: Unpack[TranscribeKwargs]
+    ) -> list[Transcription]: ...
+    async def atranscribe(self, audio: Any, **options: Any) -> Any:
+        """As `transcribe`. Cancelling the task cancels its requests.
+
+        >>> result = await llm.atranscribe("talk.mp3")
+        """
+        transcriber, single = await self._in_thread(self._transcriber, audio, options)
+        async with aclosing(transcriber.arun()) as ends:
+            results = [result for _, result in sorted([or_raise(it) async for it in ends])]
+        return results[0] if single else results
 
     def close(self) -> None:
         """Frees the model. Calls that are running, and later ones, raise EngineClosedError."""
@@ -321,6 +456,7 @@ class LLM:
             text = isinstance(given, str)
             return Chat([{"role": "user", "content": given}] if text else given, settings)
 
+        self._client.require("chat")
         settings = ChatSettings.take_from(options)
         return self._prepare(conversations, Generate.of(self._client, options), as_chat)
 
@@ -331,6 +467,16 @@ class LLM:
         settings = ChatSettings.take_from(options)
         task = Generate.of(self._client, options, stream=True)
         return self._client.prepare(settings.apply_to(prompts[0] if prompts else []), task)
+
+    def _pooled(self, task: Embed | Rerank, given: Any) -> Call[Floats]:
+        inputs, single = as_list(given)
+        requests = task.requests(inputs)
+        task.warn_of_cuts(len(inputs))
+        return requests, single
+
+    def _transcriber(self, given: Any, options: dict[str, Any]) -> tuple[Transcriber, bool]:
+        task, (recordings, single) = Transcribe(self._client, options), as_recordings(given)
+        return Transcriber(task, checked_audios(recordings)), single
 
     def _prepare(
         self, given: Any, task: Task[T], wrap: Callable[[Any], Any] = lambda prompt: prompt
@@ -345,9 +491,12 @@ class LLM:
 
     async def _arun(self, call: Call[T]) -> T | list[T]:
         requests, single = call
-        with self._client.submit(requests) as handle:
-            results = await handle.aresults()
+        results = await self._aresults(requests)
         return results[0] if single else results
+
+    async def _aresults(self, requests: list[Request[T]]) -> list[T]:
+        with self._client.submit(requests) as handle:
+            return await handle.aresults()
 
     async def _in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         return await self._client.in_thread(lambda: work(*arguments))

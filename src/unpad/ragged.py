@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -69,6 +70,17 @@ class PageTable:
     pages: Indices
     offsets: Indices
     copies: Indices  # source, target, source, target...: copied in order, before the step
+    # For a group that is not indexed by the sequences' own positions: how many rows each one sees.
+    lengths: Indices = field(default_factory=lambda: indices(()))
+
+    @classmethod
+    def of(cls, pages: Sequence[Sequence[int]], lengths: Iterable[int] = ()) -> "PageTable":
+        offsets = indices(accumulate(map(len, pages), initial=0))
+        return cls(indices(chain.from_iterable(pages)), offsets, indices(()), indices(lengths))
+
+    @classmethod
+    def unused(cls, sequences: int) -> "PageTable":
+        return cls.of([()] * sequences, [0] * sequences)
 
 
 @dataclass(frozen=True, slots=True)

@@ -224,14 +224,17 @@ def attention(case):
     )
     shared, scratch = case.call(native.attention_sizes, size, group, ROWS)
     program, width = case.start(scratch), heads * group * size
-    full = case.full_attention = case.pick(False, True)
+    case.full_attention = case.pick(False, True)
+    full = native.AttentionKind["full" if case.full_attention else "causal"]
     case.pages(case.call(native.cache_page_bytes, heads, size, kind))
     cache, keys = case.call(native.KVCache, 0, 0, heads, size, kind), case.filled(heads * size)
     angles = case.filled(size // 2 * 2) if size > 1 else native.View()
     case.call(program.add_write_cache, cache, keys, keys, angles)
     queries, slopes = case.filled(width), case.floats(heads * group)
     shared, out = case.buffer(shared), case.view(width)
-    case.call(program.add_attend, cache, 0.3, slopes, True, queries, angles, out, shared, full)
+    bias = case.floats(heads * group * case.pick(1, 7, 101))
+    values = queries, angles, out, shared
+    case.call(program.add_attend, cache, 0.3, slopes, True, *values, full, bias)
 
 
 def hidden_states(case):

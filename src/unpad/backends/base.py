@@ -1,13 +1,14 @@
 """The interface between the engine, which holds no tensors, and a back end, which holds all."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unpad.arrays import Floats
+from unpad.backends.encoders import EncoderLimits
 from unpad.graph import Graph, ops
 from unpad.ragged import Indices, RaggedBatch, Replay, StateMap
 
@@ -27,6 +28,9 @@ class SampleParams:
     biased: Indices | None = None  # an id may come more than once
     biases: Floats | None = None  # added; -inf bans
     allowed: Indices | None = None  # ascending; every other id is banned
+    # If the ids from this one on are together likelier than any other id, the others are banned.
+    timestamps_from: int | None = None
+    renormalise: bool = False  # apply log-softmax to what is left
 
     temperature: float = 0.0  # 0 is greedy: no filters, and ties go to the lowest id
     top_k: int = 0  # 0 keeps all; ties with the k-th stay
@@ -69,6 +73,7 @@ class SampleOutput:
     candidates: TopK | None = None
     candidate_logprobs: Floats | None = None  # if logprobs were asked for as well
     logits: Floats | None = None
+    hidden: Floats | None = None  # in place of a sample: the rows that a chunk's pooler asked for
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +96,22 @@ class Footprint:
     runtime: int = 0  # what its libraries take
     on_device: bool = False  # these are bytes of GPU memory; host memory is not counted
     replay_row_bytes: int = 0  # the inputs of all recurrent ops, for one row
+    encoder: EncoderLimits | None = None
+
+    def with_encoder(self, encoder: EncoderLimits | None) -> "Footprint":
+        """Takes an encoder's cache groups, which are the last, out of the sequences' groups."""
+        if encoder is None:
+            return self
+        *page_bytes, step_page_bytes = self.page_bytes
+        if encoder.graph != "main":
+            encoder = replace(encoder, source_page_bytes=page_bytes.pop())
+        return replace(
+            self,
+            compute=self.compute + encoder.step_pages * step_page_bytes,
+            page_bytes=tuple(page_bytes),
+            windows=self.windows[: len(page_bytes)],
+            encoder=encoder,
+        )
 
 
 class Backend(Protocol):
@@ -111,7 +132,10 @@ class Backend(Protocol):
         """Raises now what `load` would, if the device is missing or cannot be used."""
 
     def load(self, pages: Sequence[int], slots: int, context: int, replay_rows: int = 0) -> None:
-        """Reads the weights, and reserves each cache group's pages, slots and the replay buffer."""
+        """Reads the weights, and reserves each cache group's pages, slots and the replay buffer.
+
+        `pages` ends with those for sources, if the model is an encoder-decoder.
+        """
 
     def launch(
         self,
@@ -124,8 +148,8 @@ class Backend(Protocol):
     ) -> Callable[[], StepOutput]:
         """Starts a step of one of the model's graphs. Returns a function that waits for it.
 
-        `state` has a page table for each cache group of the model, whichever graph uses it.
-        `params` has an entry for each output row, or none if the graph has no LM head. An
+        `state` has a page table for each entry of `load`'s pages, whichever graph uses it.
+        `params` has an entry for each output row, or none if only named outputs are wanted. An
         `overlapped` step takes its input tokens from the graph's previous step, not from the batch.
         """
 
@@ -133,7 +157,7 @@ class Backend(Protocol):
         """Recomputes the main graph's recurrent state without rejected draft tokens."""
 
     def interrupt(self, wanted: bool = True) -> None:
-        """From any thread: ends the main graph's steps early, until called with False."""
+        """From any thread: ends main and encoder steps early, until called with False."""
 
     def close(self) -> None: ...
 

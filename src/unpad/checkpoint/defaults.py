@@ -48,6 +48,10 @@ _UNAPPLIED = {
     "diversity_penalty": 0, "constraints": None, "force_words_ids": None,
     "assistant_ensemble_weight": None,
 }  # fmt: skip
+# Kept as they are, for an encoder-decoder alone.
+_DECODER_KEYS = (
+    "decoder_start_token_id", "is_multilingual", "language", "max_initial_timestamp_index",
+)  # fmt: skip
 # The digest in a stored batch job covers only these.
 _VERSION_1 = _EXPECTED.keys() - {"suppress_tokens", "begin_suppress_tokens", "stop_strings"}
 
@@ -55,10 +59,15 @@ _VERSION_1 = _EXPECTED.keys() - {"suppress_tokens", "begin_suppress_tokens", "st
 def folder_defaults(config_path: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     path = config_path.with_name("generation_config.json")
     if path.exists():
-        return _checked(read_json(path), path)
-    inner = config.get("text_config")
-    outer = {key: value for key, value in config.items() if value is not None}
-    return _checked(inner | outer if isinstance(inner, dict) else outer, config_path)
+        source = read_json(path)
+    else:
+        path, inner = config_path, config.get("text_config")
+        outer = {key: value for key, value in config.items() if value is not None}
+        source = inner | outer if isinstance(inner, dict) else outer
+    kept = _DECODER_KEYS if config.get("is_encoder_decoder") else ()
+    return _checked(source, path) | {
+        key: source[key] for key in kept if source.get(key) is not None
+    }
 
 
 def gguf_defaults(

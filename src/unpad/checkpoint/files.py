@@ -86,12 +86,15 @@ def read_text(path: Path) -> str:
         raise CheckpointError(f"{path}, {error}; save it as UTF-8") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_value(path: Path) -> Any:
     try:
-        value = json.loads(read_text(path))
+        return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         OpenFile(path).refuse_placeholder()
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(value := read_json_value(path), dict):
         raise CheckpointError(f"{path} must hold a JSON object, not {value!r:.40}")
     return value

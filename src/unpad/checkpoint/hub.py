@@ -93,8 +93,8 @@ def _find_cached(repo: str, tag: str | None, weights: bool) -> tuple[Path | None
 
     def require(names: Collection[str]) -> None:
         lacking.update(set(names) - present)
-        # Other clients and earlier versions leave Mistral's tokenizer files out.
-        if not lacking.issubset(layout.MISTRAL_TOKENIZERS):
+        # Other clients and earlier versions leave these files out.
+        if not lacking.issubset([*layout.MISTRAL_TOKENIZERS, *layout.encoder_files(lacking)]):
             raise CheckpointError(f"{repo} is not fully cached")
 
     try:
@@ -118,6 +118,7 @@ def _resolve(
         ensure(split_names(chosen) if weights else [chosen])
         return snapshot / chosen
     side_files = [*layout.side_files(files), *layout.mistral_tokenizer(files)]
+    side_files += layout.encoder_files(files)
     if weights and "config.json" in files:
         ensure(["config.json"])
         layout.refuse_remote_code(repo, read_json(snapshot / "config.json"))

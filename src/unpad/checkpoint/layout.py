@@ -21,6 +21,12 @@ _SIDE_FILES = (
 )
 # Read where there is no other tokenizer; the first that is present counts.
 MISTRAL_TOKENIZERS = ("tekken.json", *(f"tokenizer.model.v{n}" for n in ("7m1", 7, 3, 2, 1)))
+_LEGACY_VOCABULARIES = ("vocab.txt", "spiece.model")  # BERT's and T5's
+# Marian's tokenizer, and sentence-transformers' description of a model.
+_ENCODER_FILE = re.compile(
+    r"source\.spm|modules\.json|sentence_bert_config\.json|config_sentence_transformers\.json"
+    r"|\d+_\w+/(config\.json|model\.safetensors)"
+)
 # Draft heads, adapters and bare vocabularies, as GGUF's naming convention and llama.cpp mark them.
 _SIDECAR = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3)-[^/]*$|-(lora|vocab)$")
 # These words may mark a companion file, or a whole model that has such a head or was made with one.
@@ -31,6 +37,7 @@ _MAYBE_SIDECAR = re.compile(
 _NATIVE_MODEL_TYPE = re.compile(
     r"llama.*|gpt2|gpt_.+|gptj|mistral.*|mixtral|ministral.*|qwen\d.*|phi\d?|phimoe|gemma.*"
     r"|mamba2?|falcon.*|bloom|mpt|granite.*|olmo.*|smollm\d|stablelm|starcoder2|deepseek_v\d"
+    r"|m?t5|bart|marian|whisper"
 )
 
 
@@ -47,6 +54,12 @@ def mistral_tokenizer(files: Collection[str]) -> list[str]:
     if {"tokenizer.json", "vocab.json", "tokenizer.model"}.intersection(files):
         return []
     return [name for name in MISTRAL_TOKENIZERS if name in files][:1]
+
+
+def encoder_files(files: Collection[str]) -> list[str]:
+    """More files that are read, which only embedding models and encoder-decoders have."""
+    legacy = () if "tokenizer.json" in files else _LEGACY_VOCABULARIES
+    return sorted(name for name in files if name in legacy or _ENCODER_FILE.fullmatch(name))
 
 
 def _safetensors_candidates(files: Collection[str]) -> list[str]:

@@ -40,11 +40,12 @@ def _figures(planned: "EnginePlan") -> dict[str, int]:
     sizer, plan = planned.joint_sizer, planned.budget.plan
     footprint = sizer.footprint
     groups = zip(footprint.page_bytes, footprint.windows, strict=True)
-    one_sequence = sizer.bytes(sizer.of(plan.context))
+    one_sequence = sizer.bytes(sizer.of(plan.context)) + sizer.source_bytes
     return {
         **asdict(plan),
         "cache_per_token": sum(size for size, window in groups if not window) // PAGE_TOKENS,
         "recurrent_state": footprint.slot_bytes,
+        **({"source": sizer.source_bytes} if sizer.source_bytes else {}),
         "cache_for_one_sequence": one_sequence,
         "least_total": plan.total - plan.cache + one_sequence,
         "longest_context": planned.budget.longest_context,
@@ -53,10 +54,11 @@ def _figures(planned: "EnginePlan") -> dict[str, int]:
 
 def _print_table(figures: dict[str, int], description: str, on_gpu: bool) -> None:
     context, state = figures["context"], figures["recurrent_state"]
+    source = figures.get("source", 0)
     parts = {
         "Weights": figures["weights"],
-        f"KV cache, {context:,} tokens": figures["cache_for_one_sequence"] - state,
-        "Recurrent state": state,
+        f"KV cache, {context:,} tokens": figures["cache_for_one_sequence"] - state - source,
+        **({"KV cache of the longest source": source} if source else {"Recurrent state": state}),
         "Compute buffer": figures["compute"],
         "CUDA and its graphs" if on_gpu else "Interpreter and tokenizer": figures["runtime"],
     }

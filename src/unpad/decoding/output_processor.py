@@ -10,10 +10,12 @@ import numpy as np
 
 from unpad.backends.base import SampleParams, TopK
 from unpad.decoding.closing import Closable
+from unpad.decoding.decoder_rules import DecoderRules
 from unpad.decoding.options import GenerationOptions
 from unpad.decoding.penalties import FixedBiases, Penalties, TokenCounts
 from unpad.decoding.policy import Constraint
 from unpad.decoding.results import FinishReason, Output
+from unpad.ragged import indices
 from unpad.text import Detokenizer, Tokenizer
 from unpad.text.replies import ReplyFormat
 
@@ -62,6 +64,7 @@ class OutputProcessor:
         tokenizer: Tokenizer | None,
         constraint: Constraint | None,
         reply: ReplyFormat | None = None,
+        rules: DecoderRules | None = None,
     ) -> None:
         self.options = options
         self.max_new_tokens = max_new_tokens
@@ -74,7 +77,12 @@ class OutputProcessor:
         self._seed = int.from_bytes(os.urandom(8)) if options.seed is None else _mix(options.seed)
         self._biases = FixedBiases(options)
         self.penalties = Penalties(prompt, options) if Penalties.needed_by(options) else None
-        self._fixed_params: dict[str, Any] = {}
+        self._forced: dict[int, int] = {}  # tokens, by their index in the output
+        if rules and rules.first is not None:
+            self._forced[0] = rules.first
+        if rules and rules.last is not None and rules.last in self._end_ids and not constraint:
+            self._forced[max_new_tokens - 1] = rules.last
+        self._fixed_params: dict[str, Any] = {"renormalise": bool(rules and rules.renormalise)}
         if options.do_sample:
             self._fixed_params.update(
                 temperature=max(options.temperature, _MIN_TEMPERATURE),
@@ -97,8 +105,14 @@ class OutputProcessor:
         options, generated = self.options, output.token_ids
         if options.do_sample:
             extra["draw"] = self.draw(sequence, len(generated))
-        allowed = extra["allowed"] = output.constraint.allowed() if output.constraint else None
         extra["logprobs"] = options.logprobs
+        if (
+            forced := self._forced.get(len(generated))
+        ) is not None:  # it scores 0, in spite of bans
+            extra |= {"allowed": indices([forced]), "renormalise": True}
+            return SampleParams(**self._fixed_params | extra)
+        allowed = output.constraint.allowed() if output.constraint else extra.get("allowed")
+        extra["allowed"] = allowed
         if isinstance(output.constraint, Closable):  # which needs the likeliest token
             extra["logprobs"] = options.logprobs or 1
         biases = self._biases.at(len(generated), allowed)
@@ -126,11 +140,12 @@ class OutputProcessor:
 
         `after` is the constraint's state after the token, if the caller already has it.
         """
+        forced = len(output.token_ids) in self._forced
         output.token_ids.append(token)
         if logprob is not None and (wanted := self.options.logprobs) is not None:
             output.logprobs.append(logprob)
             output.top_logprobs.append(top.as_dict() if top and wanted else {})
-        if output.constraint:
+        if output.constraint and not forced:
             closes = self.closes(output, logprob, top)
             output.constraint = after or output.constraint.after(token)
             if closes and isinstance(output.constraint, Closable):
@@ -138,7 +153,7 @@ class OutputProcessor:
         detokenizer, ended = output.detokenizer, token in self._end_ids
         text = detokenizer.push(token) if detokenizer and not ended else ""
         if (
-            ended
+            (ended and not (forced and len(output.token_ids) == self.max_new_tokens))
             or (detokenizer and detokenizer.stopped)
             or (output.constraint and output.constraint.complete)
         ):

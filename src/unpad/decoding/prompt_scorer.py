@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from unpad.backends.base import SampleOutput, SampleParams
 
-KEEP_LOGITS = SampleParams(keep_logits=True, target=0)  # with a target, no token is sampled
+NO_SAMPLE = SampleParams(target=0)  # with a target, no token is sampled
+KEEP_LOGITS = SampleParams(keep_logits=True, target=0)
 
 
 @dataclass(eq=False)

@@ -130,6 +130,26 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """A stretch of speech. Times are in seconds."""
+
+    start: float
+    end: float
+    text: str
+    token_ids: list[int]  # with its timestamps
+
+
+@dataclass(frozen=True)
+class Transcription:
+    """What was said in one recording."""
+
+    text: str
+    language: str | None  # its code, such as "en"; None if there was no speech to tell it from
+    segments: list[Segment]
+    duration: float  # of the recording, in seconds
+
+
+@dataclass(frozen=True)
 class Classification:
     """The likeliest label, and every label's probability."""
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from unpad.backends.base import ALL_BANNED, NOT_FINITE, Backend, SampleOutput
 from unpad.decoding.policy import Extension
+from unpad.engine.encoder import EncoderQueue, Queued
 from unpad.engine.request import EngineRequest, Listener, Outcome, RequestState
 from unpad.engine.scheduler import ScheduledChunk, Scheduler
 from unpad.engine.speculative.speculator import Speculator
@@ -56,11 +57,16 @@ class Engine:
     """Any thread may call the public methods. The private ones run on the engine's thread."""
 
     def __init__(
-        self, backend: Backend, scheduler: Scheduler, speculator: Speculator | None = None
+        self,
+        backend: Backend,
+        scheduler: Scheduler,
+        speculator: Speculator | None = None,
+        encoder: EncoderQueue | None = None,
     ) -> None:
         self._backend = backend
         self._scheduler = scheduler
         self._speculator = speculator
+        self._encoder = encoder
         self._process = os.getpid()
         counted = "steps", "tokens_computed", "logit_rows", "drafted", "accepted"
         self._totals = dict.fromkeys(counted, 0)  # fields of Stats
@@ -74,6 +80,7 @@ class Engine:
         self._arrivals: list[_Arrival] = []
         self._cancelled: list[EngineRequest] = []
         self._launching: list[ScheduledChunk] = []
+        self._encoding: list[Queued] = []
         self._may_interrupt = False  # the step that is launching, for another caller
         self._failed_steps = 0  # in a row
         self._step_error = ""
@@ -137,7 +144,8 @@ class Engine:
         self._close_backends()
 
     def stats(self) -> Stats:
-        scheduler = self._scheduler
+        scheduler, encoder = self._scheduler, self._encoder
+        sources, source_bytes = (len(encoder.waiting), encoder.live_bytes) if encoder else (0, 0)
         return Stats(
             **self._totals,
             cached_tokens=scheduler.cached_tokens,
@@ -145,8 +153,8 @@ class Engine:
             filler_rows=self._wasted_rows + self._backend.padding_rows,
             backend_seconds=self._backend.seconds,
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(self._arrivals),
-            live_bytes=scheduler.store.live_bytes,
+            waiting=len(scheduler.waiting) + len(self._arrivals) + sources,
+            live_bytes=scheduler.store.live_bytes + source_bytes,
             cached_bytes=scheduler.store.cached_bytes,
         )
 
@@ -157,13 +165,15 @@ class Engine:
                 raise EngineClosedError(failure)
             self._listeners |= {it.request: it.listener for it in arrivals}
             self._arrivals += arrivals
-            if arrivals:
+            if arrivals and not self._encoder:
                 self._scheduler.on_submit(arrivals[0].listener)
             self._interrupt_if_unwanted()
             self._start_thread()
 
     def _interrupt_if_unwanted(self) -> None:
         """Ends the step if its requests are cancelled, or if it would hold up another caller."""
+        if self._encoding and not any(it.request in self._listeners for it in self._encoding):
+            self._backend.interrupt()
         if not (chunks := self._launching):
             return
         own = chunks[0].request.caller.listener
@@ -203,18 +213,22 @@ class Engine:
 
     def _take_arrivals(self) -> bool:
         """False if the engine is closed, or is idle and has given up its thread."""
-        scheduler = self._scheduler
+        scheduler, encoder = self._scheduler, self._encoder
         with self._lock:
             if self._closed:
                 return False
             arrivals, self._arrivals = self._arrivals, []
             for arrival in arrivals:
-                scheduler.add(*arrival)
+                if encoder and arrival.request.source:
+                    encoder.add(arrival.request, arrival.listener, arrival.request.source)
+                else:
+                    scheduler.add(*arrival)
             while self._cancelled:
                 cancelled, self._cancelled = self._cancelled, []
                 known = (scheduler.requests.get(request) for request in cancelled)
                 scheduler.finish([request for request in known if request])
-            if scheduler.running or scheduler.waiting:
+                self._release_sources(cancelled)
+            if scheduler.running or scheduler.waiting or (encoder and encoder.waiting):
                 return True
             if self._speculator:
                 self._speculator.on_idle()
@@ -223,18 +237,40 @@ class Engine:
 
     def _step(self) -> None:
         """With overlap, two steps are in flight: the device runs one while the host commits one."""
-        scheduler, speculator = self._scheduler, self._speculator
+        scheduler, speculator, encoder = self._scheduler, self._speculator, self._encoder
         if not self._in_flight:
+            if encoder and (sources := encoder.schedule()):
+                return self._encode(encoder, sources)
             chunks = scheduler.schedule()
             assert chunks, "the oldest request always fits"
             if speculator:
                 speculator.add_drafts(chunks)
             self._launch(chunks)
         # Drafting needs each step's tokens on the host, so it rules out overlap.
-        overlaps = self._backend.overlaps and not speculator
+        overlaps = self._backend.overlaps and not speculator and not (encoder and encoder.waiting)
         if overlaps and (chunks := scheduler.schedule_overlapped(self._in_flight[-1].chunks)):
             self._launch(chunks, overlapped=True)
         self._commit(self._in_flight.popleft())
+
+    def _encode(self, encoder: EncoderQueue, sources: list[Queued]) -> None:
+        with self._lock:
+            self._encoding = sources
+            self._backend.interrupt(bool(self._closed))
+            self._interrupt_if_unwanted()
+        finished = encoder.run(sources)
+        self._encoding = []
+        self._totals["steps"] += finished
+        for request, listener, source in sources if finished else ():
+            self._totals["tokens_computed"] += len(source.tokens)
+            if request.prompt:
+                self._scheduler.add(request, listener)
+            else:
+                self._report([request], None)
+
+    def _release_sources(self, requests: list[EngineRequest]) -> None:
+        if self._encoder:
+            for request in requests:
+                self._encoder.remove(request)
 
     def _launch(self, chunks: list[ScheduledChunk], *, overlapped: bool = False) -> None:
         may_interrupt = not self._backend.overlaps and self._scheduler.may_interrupt(chunks)
@@ -242,7 +278,9 @@ class Engine:
             self._launching, self._may_interrupt = chunks, may_interrupt
             self._backend.interrupt(bool(self._closed))
             self._interrupt_if_unwanted()
-        wait = launch_step(self._backend, self._scheduler.store, chunks, overlapped=overlapped)
+        store, encoder = self._scheduler.store, self._encoder
+        sources = encoder.table([it.request.spec for it in chunks]) if encoder else None
+        wait = launch_step(self._backend, store, chunks, overlapped=overlapped, sources=sources)
         self._launching = []
         self._in_flight.append(PendingStep(chunks, wait))
 
@@ -297,6 +335,7 @@ class Engine:
             self._scheduler.pause(request)
         else:
             self._scheduler.finish([request], cache_prefix=error is None)
+            self._release_sources([spec])
         if isinstance(error, NumericalError):
             self._scheduler.cache.prefixes.clear()  # the request's snapshots may hold NaN
         if listener := self._listeners.get(spec) if pauses else self._listeners.pop(spec, None):
@@ -306,11 +345,12 @@ class Engine:
 
     def _fail_all(self, error: BaseException) -> None:
         scheduler = self._scheduler
-        self._launching = []
+        self._launching, self._encoding = [], []
         self._in_flight.clear()
         scheduler.cache.prefixes.clear()
         scheduler.finish(failed := [*scheduler.running, *scheduler.waiting], cache_prefix=False)
-        self._report([request.spec for request in failed], error)
+        encoding = self._encoder.clear() if self._encoder else []
+        self._report([request.spec for request in failed] + encoding, error)
 
     def _shut_down(self) -> None:
         error = EngineClosedError(self._closed)
@@ -323,7 +363,7 @@ class Engine:
         if self._thread_closes_backends:
             self._close_backends()
 
-    def _report(self, requests: list[EngineRequest], error: BaseException) -> None:
+    def _report(self, requests: list[EngineRequest], error: BaseException | None) -> None:
         for request in requests:
             if listener := self._listeners.pop(request, None):
                 listener.on_end(request, Outcome(error))

@@ -117,6 +117,8 @@ def _reusable(request: RequestState) -> PrefixKey:
     scorer, output = request.spec.scorer, request.seqs[0].tokens
     if scorer and not scorer.done:
         return request.key.prefix(len(scorer.samples))
+    if (pooler := request.spec.pooler) and pooler.wanted:
+        return request.key.prefix(pooler.wanted.start)
     if not output:
         return request.key.prefix(request.prompt_length - 1)
     # A preempted request. Several sequences have only the prompt in common.

@@ -1,17 +1,28 @@
 """A request as the engine receives it, and the scheduler's record of its progress."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from unpad.arrays import Floats
 from unpad.backends.base import SampleOutput
 from unpad.decoding.policy import Policy
+from unpad.decoding.pooler import Pooler
 from unpad.decoding.prompt_scorer import PromptScorer
 from unpad.state import PrefixKey, SequenceState
 
 
+@dataclass(frozen=True)
+class Source:
+    """What an encoder reads."""
+
+    tokens: list[int]
+    inputs: Mapping[str, Floats] = field(default_factory=dict)  # the graph's, a row for each token
+
+
 @dataclass(frozen=True, eq=False)
 class EngineRequest:
-    prompt: list[int]
+    prompt: list[int]  # the decoder's; empty for a model that has none
     policy: Policy | None  # chooses the output tokens; None to prefill only
     scorer: PromptScorer | None = None  # receives logits or logprobs of the prompt's tokens
     width: int = 1  # the most sequences that it has at once
@@ -19,6 +30,8 @@ class EngineRequest:
     snapshot_hints: tuple[int, ...] = ()  # lengths at which a later prompt may diverge from this
     resumable: bool = False  # when the policy ends it, it pauses until Engine.resume or cancel
     namespace: bytes = b""  # see PrefixKey
+    source: Source | None = None  # for a model with an encoder
+    pooler: Pooler | None = None  # receives the hidden states of the prompt, or else of the source
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,12 @@ class ScheduledChunk(Chunk):
         return len(self.tokens) - 1 if self.draft else 0
 
     @property
+    def pooled(self) -> range:
+        if (pooler := self.request.spec.pooler) is None:
+            return range(0)
+        return range(pooler.wanted.start, min(pooler.wanted.stop, self.stop))
+
+    @property
     def is_live(self) -> bool:
         """False if the sequence has ended or been cancelled since it was scheduled."""
         return self.seq.state is self.state
@@ -170,6 +176,8 @@ class Scheduler:
         if chunk.start < request.prompt_length:
             if request.spec.scorer:
                 request.spec.scorer.samples += samples
+            if request.spec.pooler and samples and samples[0].hidden is not None:
+                request.spec.pooler.add(samples[0].hidden)
             self._prefixes.on_prefill(request)
             self._fork_after_prefill(request, state)
 

@@ -1,11 +1,12 @@
 """Runs chunks of sequences as one ragged batch. The model, a draft model and MTP all step here."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
 
 from unpad.backends.base import Backend, SampleOutput, SampleParams
-from unpad.ragged import RaggedBatch
+from unpad.decoding.prompt_scorer import NO_SAMPLE
+from unpad.models.pooling import HIDDEN
+from unpad.ragged import PageTable, RaggedBatch
 from unpad.state import SequenceState, StateStore
 
 # Waits for a step, and returns each chunk's samples; None if the step was interrupted.
@@ -30,6 +31,11 @@ class Chunk:
         """How many of the last tokens may be rejected."""
         return 0
 
+    @property
+    def pooled(self) -> range:
+        """The positions whose hidden states are wanted. A chunk that has some has no params."""
+        return range(0)
+
 
 def launch_step(
     backend: Backend,
@@ -38,7 +44,9 @@ def launch_step(
     graph: str = "main",
     *,
     overlapped: bool = False,
+    sources: PageTable | None = None,
 ) -> Wait:
+    """`sources` has the encoder's keys and values for each chunk."""
     output_rows: list[int] = []
     replay_rows: list[int] = []
     params: list[SampleParams] = []
@@ -47,14 +55,28 @@ def launch_step(
         stop += len(chunk.tokens)
         output_rows += range(stop - len(chunk.params), stop)
         params += chunk.params
+        if pooled := chunk.pooled:
+            output_rows += range(stop - chunk.stop + pooled.start, stop - chunk.stop + pooled.stop)
+            params += [NO_SAMPLE] * len(pooled)
         # The last row is never replayed: if it is accepted, the step's own state is right.
         replay_rows += range(stop - 1 - chunk.draft_tokens, stop - 1)
     batch = RaggedBatch.of([it.tokens for it in chunks], [it.start for it in chunks], output_rows)
     state = store.map([it.state for it in chunks], replay_rows)
+    if sources:
+        state = replace(state, tables=(*state.tables, sources))
+    if not any(it.params for it in chunks):
+        params = []  # the LM head runs on all the output rows, or on none
     wait = backend.launch(graph, batch, state, params, overlapped=overlapped)
 
     def samples_by_chunk() -> list[list[SampleOutput]] | None:
-        samples = iter((output := wait()).samples)
-        return None if output.interrupted else [[*islice(samples, len(it.params))] for it in chunks]
+        if (output := wait()).interrupted:
+            return None
+        by_chunk, row = [], 0
+        for chunk in chunks:
+            pooled = len(chunk.pooled)
+            rows = slice(row, row := row + len(chunk.params) + pooled)
+            hidden = [SampleOutput(0, hidden=output.outputs[HIDDEN][rows])] if pooled else None
+            by_chunk.append(hidden or output.samples[rows])
+        return by_chunk
 
     return samples_by_chunk

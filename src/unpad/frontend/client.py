@@ -11,8 +11,9 @@ from unpad.cancellation import cancellable, raise_if_cancelled
 from unpad.checkpoint import Checkpoint, Opener, open_checkpoint
 from unpad.checkpoint.defaults import unapplied_defaults
 from unpad.config import EngineConfig, Source
+from unpad.decoding.decoder_rules import DecoderRules, take_rules
 from unpad.engine import Stats
-from unpad.errors import CheckpointError, UnpadError
+from unpad.errors import CheckpointError, UnpadError, UnsupportedError
 from unpad.frontend.capacity import Capacity
 from unpad.frontend.constraints import Constraints
 from unpad.frontend.events import FORK_CHECK_SECONDS
@@ -55,7 +56,14 @@ class Client:
                 f"{model.context:,} that the model was made for."
             )
         self.generation_defaults = _generation_defaults(checkpoint, tokenizer, model.vocab_size)
-        if unapplied := unapplied_defaults(self.generation_defaults, self.plan.context):
+        self.calls, self._name = model.calls, checkpoint.name
+        self.decoder_rules: DecoderRules | None = None
+        if "encoder" in model.graphs:
+            self.decoder_rules, self.generation_defaults = take_rules(
+                self.generation_defaults, model.config, model.vocab_size
+            )
+        unapplied = unapplied_defaults(self.generation_defaults, self.plan.context)
+        if unapplied and "generate" in self.calls:
             logger.warning(
                 f"The checkpoint's generation defaults set {', '.join(unapplied)}, which unpad's "
                 "own decoding does not apply, so the output may differ from transformers'."
@@ -64,13 +72,34 @@ class Client:
         self.inputs = InputProcessor(
             tokenizer,
             model.vocab_size,
-            self.plan.context,
+            footprint.encoder.longest if footprint.encoder else self.plan.context,
             self.generation_defaults["bos_token_id"],
             # Only state that cannot rewind needs snapshots at the ends of turns.
             finds_turn_ends=config.prefix_cache and any((footprint.slot_bytes, *footprint.windows)),
+            closes_chats=footprint.encoder is not None,
         )
         self.constraints = Constraints(self.inputs)
         self.capacity = Capacity(plan.sizer, plan.budget)
+        self.pooling = pooling = model.pooling
+        # A longer context than the checkpoint's own maximum raises it.
+        longest = config.context or (pooling and pooling.max_tokens) or self.plan.context
+        self.max_pooled_tokens = min(longest, self.plan.context)
+        for layer in pooling.dense_layers if pooling and not preview else ():
+            _ = layer.values  # now, while the checkpoint is sure to be whole
+        inputs = model.graphs[model.encoder].inputs if model.encoder else {}
+        self.segments = inputs["segments"].width if "segments" in inputs else 0  # token types
+        # Whisper's, as frames and mel bins.
+        self.audio_window = model.source_rows and (
+            2 * model.source_rows,
+            inputs["frames"].width // 5,
+        )
+
+    def require(self, call: str) -> None:
+        """Raises unless the model supports this method of LLM."""
+        if call not in self.calls:
+            *others, last = self.calls
+            has = f"{', '.join(others)} and {last}" if others else f"only {last}"
+            raise UnsupportedError(f"{self._name} does not support {call}; it has {has}")
 
     @property
     def stats(self) -> Stats:

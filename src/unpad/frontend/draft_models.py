@@ -35,6 +35,8 @@ def load_draft_model(
             f"{', '.join(DRAFT_METHODS)}, and not a model: {error}"
         ) from error
     draft = load_model(own, random_weights=config.random_weights)
+    if "score" not in draft.calls:
+        raise OptionError(f"the draft model {own.name} is not a decoder that generates")
     if difference := _vocabulary_difference(checkpoint, model, own, draft):
         raise OptionError(
             f"the draft model {own.name} has another vocabulary than {checkpoint.name}: "

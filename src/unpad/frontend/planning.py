@@ -6,12 +6,13 @@ from unpad.backends.base import Backend, Footprint
 from unpad.checkpoint import Checkpoint, Opener, open_checkpoint
 from unpad.config import MAX_CONTEXT, EngineConfig
 from unpad.engine import Engine, Scheduler
+from unpad.engine.encoder import EncoderQueue
 from unpad.engine.speculative.cost_model import CPU_KNEE, GPU_KNEE, DraftCostModel
 from unpad.engine.speculative.draft_graph import DraftGraphProposer
 from unpad.engine.speculative.draft_model import DraftLimits, DraftModelProposer
 from unpad.engine.speculative.proposer import Proposer
 from unpad.engine.speculative.speculator import REPLAY_ROWS, Speculator
-from unpad.errors import MemoryBudgetError, OptionError
+from unpad.errors import MemoryBudgetError, OptionError, UnsupportedError
 from unpad.frontend.devices import create_backend
 from unpad.frontend.draft_models import load_draft_model, load_with_mtp
 from unpad.graph import mtp, ops
@@ -68,11 +69,19 @@ def plan_engine(
     model: Model, config: EngineConfig, source: str = "", draft: Model | None = None
 ) -> EnginePlan:
     """`source` names the checkpoint, for other ranks to open."""
+    if model.encoder or "generate" not in model.calls:
+        if config.draft not in ("auto", None):
+            raise UnsupportedError("only a decoder that generates can draft; leave draft out")
+        if model.encoder and config.tensor_parallel > 1:
+            raise UnsupportedError(
+                "a model with an encoder runs on one device; leave tensor_parallel out"
+            )
+        return _plan(model, replace(config, draft=None), source, None)
     if config.draft == "self":
         return _plan(_self_drafting(model, config), config, source, draft)
     has_head = "mtp" in model.graphs
     if config.draft != "auto" or not (
-        has_head or (not config.quant and self_draft.is_likely_to_pay(model))
+        has_head or (not (config.quant or model.pooling) and self_draft.is_likely_to_pay(model))
     ):
         return _plan(model, config, source, draft)
     # The caller did not ask for a draft graph, so it must not shorten the context or fail to fit.
@@ -109,6 +118,7 @@ def _plan(model: Model, config: EngineConfig, source: str, draft: Model | None) 
     runtime = backend.footprint.runtime
     if not backend.footprint.on_device:
         runtime += _INTERPRETER_BYTES + _BYTES_PER_VOCABULARY_ENTRY * model.vocab_size
+        runtime += model.pooling.weight_bytes if model.pooling else 0
     # "auto" drafts only where that changes no bit. On a GPU, drafts would also stop overlap.
     uses_ngrams = config.draft == "ngram" or (config.draft == "auto" and backend.batch_invariant)
     replay_rows = REPLAY_ROWS if uses_ngrams or draft or len(model.graphs) > 1 else 0
@@ -144,9 +154,13 @@ def _plan(model: Model, config: EngineConfig, source: str, draft: Model | None) 
 def start_engine(plan: EnginePlan, *, prefix_cache: bool) -> Engine:
     """Reads the weights, and allocates the KV cache."""
     backend, budget = plan.backend, plan.budget
-    cache_bytes = budget.prefix_cache_bytes if prefix_cache else 0
-    cache = _load(backend, budget.units, budget.plan.context, budget.replay_rows, cache_bytes)
-    scheduler = Scheduler(cache, plan.sizer)
+    # A decoder's keys depend on the source too, so no other request could use them.
+    cache_bytes = budget.prefix_cache_bytes if prefix_cache and not backend.footprint.encoder else 0
+    sizes = budget.plan.context, budget.replay_rows, cache_bytes, budget.source_pages
+    scheduler = Scheduler(cache := _load(backend, budget.units, *sizes), plan.sizer)
+    if backend.footprint.encoder:
+        encoder = EncoderQueue(backend, budget.source_pages, plan.sizer.step_tokens)
+        return Engine(backend, scheduler, encoder=encoder)
     proposer: Proposer | None = None
     if draft := plan.draft:
         try:
@@ -173,12 +187,18 @@ def start_engine(plan: EnginePlan, *, prefix_cache: bool) -> Engine:
 
 
 def _load(
-    backend: Backend, units: tuple[int, ...], context: int, replay_rows: int, cache_bytes: int
+    backend: Backend,
+    units: tuple[int, ...],
+    context: int,
+    replay_rows: int,
+    cache_bytes: int,
+    source_pages: int = 0,
 ) -> KVCacheManager:
     footprint, groups = backend.footprint, len(backend.footprint.windows)
     pages = [Pool(*pool) for pool in zip(units[:groups], footprint.page_bytes, strict=True)]
     slots = Pool(units[-1], footprint.slot_bytes) if footprint.slot_bytes else None
-    backend.load(units[:groups], slots.capacity if slots else 0, context, replay_rows)
+    counts = (*units[:groups], source_pages) if source_pages else units[:groups]
+    backend.load(counts, slots.capacity if slots else 0, context, replay_rows)
     return KVCacheManager(StateStore(pages, footprint.windows, slots), cache_bytes)
 
 

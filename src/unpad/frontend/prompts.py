@@ -110,6 +110,7 @@ class InputProcessor:
     context: int
     bos_token_id: int | None
     finds_turn_ends: bool
+    closes_chats: bool = False  # a chat gets the tokenizer's special tokens, as an encoder expects
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -155,7 +156,7 @@ class InputProcessor:
 
     def _tokenize_chat(self, chat: Chat) -> TokenizedPrompt:
         text, adapted, reply = self.render(chat)
-        ids = self._checked(self._encode(text))
+        ids = self._checked(self._encode(text, self.closes_chats))
         if not self.finds_turn_ends:
             return TokenizedPrompt(ids, reply=reply)
         # Templates that drop reasoning rewrite a whole tool loop once the user speaks again.

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from unpad.decoding.policy import Constraint
 from unpad.decoding.prompt_scorer import KEEP_LOGITS, PromptScorer
 from unpad.decoding.results import Classification, Piece, Result, Usage
 from unpad.decoding.sampling import Sampling
-from unpad.engine import EngineRequest, Outcome
+from unpad.engine import EngineRequest, Outcome, Source
 from unpad.errors import ContextLengthError, OptionError
 from unpad.frontend.client import Client
 from unpad.frontend.prompts import TokenizedPrompt
@@ -39,6 +39,13 @@ class Generate:
 
     @classmethod
     def of(cls, client: Client, given: Mapping[str, Any], **flags: Any) -> "Generate":
+        client.require("generate")
+        if (
+            flags.get("prompt_logprobs")
+            and client.decoder_rules
+            and given.get("logprobs") is not None
+        ):
+            raise OptionError("an encoder-decoder gives no log-probabilities for its prompt")
         options = resolve_options(given, client.generation_defaults, client.inputs.vocab_size)
         if options.stop:
             client.inputs.need_tokenizer("stop")
@@ -52,13 +59,18 @@ class Generate:
 
     def request(self, prompt: TokenizedPrompt) -> Request[Result]:
         client, options, ids, reply = self.client, self.options, prompt.ids, prompt.reply
-        constraint = self.constraint
+        constraint, rules = self.constraint, client.decoder_rules
+        if rules:
+            ids = [rules.start]
         if reply:
             constraint = client.constraints.for_reply(reply, options, constraint)
         length = self.constraint_length if constraint is self.constraint else None
+        if length and rules and rules.first is not None:
+            length += 1
         limit = client.capacity.token_limit(len(ids), options.width, options.max_new_tokens, length)
         limit = min(limit, self.output_limit or limit)
-        processor = OutputProcessor(ids, options, limit, client.inputs.tokenizer, constraint, reply)
+        tokenizer = client.inputs.tokenizer
+        processor = OutputProcessor(ids, options, limit, tokenizer, constraint, reply, rules)
 
         pieces: deque[Piece] | None = None
         policy: BeamSearch | Sampling
@@ -80,11 +92,12 @@ class Generate:
         if limit:
             streamed = pieces is not None
             spec = EngineRequest(ids, policy, scorer, options.width, streamed, prompt.turn_ends)
+            spec = replace(spec, source=Source(prompt.ids)) if rules else spec
 
         def result(outcome: Outcome) -> Result:
             outputs = [parsed_output(out, reply) if reply else out for out in policy.outputs()]
             generated = sum(len(out.token_ids) for out in outputs)
-            usage = Usage(len(ids), outcome.cached_tokens, generated)
+            usage = Usage(len(prompt.ids), outcome.cached_tokens, generated)
             return Result(outputs, usage, self.json_schema)
 
         return Request(prompt, spec, result, pieces)
@@ -92,6 +105,7 @@ class Generate:
 
 class Classify:
     def __init__(self, client: Client, labels: Any) -> None:
+        client.require("classify")
         self._client = client
         self._labels = listed = strings("labels", labels)
         if not 1 <= len(listed) <= MAX_WIDTH:
@@ -106,7 +120,10 @@ class Classify:
 
     def request(self, prompt: TokenizedPrompt) -> Request[Classification]:
         labels, longest = self._labels, self._trie.longest
-        length, context = len(prompt.ids), self._client.plan.context
+        ids, source = prompt.ids, None
+        if rules := self._client.decoder_rules:
+            ids, source = [it for it in (rules.start, rules.first) if it is not None], Source(ids)
+        length, context = len(ids), self._client.plan.context
         if length + longest - 1 > context:
             raise ContextLengthError(
                 f"the prompt has {length} tokens and the longest label {longest}, "
@@ -118,10 +135,12 @@ class Classify:
         def result(outcome: Outcome) -> Classification:
             probabilities = policy.probabilities(labels)
             best = max(labels, key=probabilities.__getitem__)
-            usage = Usage(length, outcome.cached_tokens, 0)
+            usage = Usage(len(prompt.ids), outcome.cached_tokens, 0)
             return Classification(best, probabilities[best], probabilities, usage)
 
-        spec = EngineRequest(prompt.ids, policy, width=len(labels), snapshot_hints=prompt.turn_ends)
+        spec = EngineRequest(
+            ids, policy, width=len(labels), snapshot_hints=prompt.turn_ends, source=source
+        )
         return Request(prompt, spec, result)
 
 

@@ -7,7 +7,7 @@ from math import gcd
 from typing import Literal
 
 from unpad.graph import ops
-from unpad.graph.ir import Graph, KVCache, Node, Op, RecurrentState, Value, Weight
+from unpad.graph.ir import Graph, KVCache, Lifetime, Node, Op, RecurrentState, Value, Weight
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,12 @@ class Builder:
         g = self.scope(name)
         return g.emit(ops.Embed(g.weight("weight", entries, width), index), width)
 
+    def positions(self, name: str, count: int, width: int, offset: int = 0) -> Value:
+        """Learned embeddings of `count` positions, which follow `offset` unused rows."""
+        g = self.scope(name)
+        table = g.weight("weight", offset + count, width)
+        return g.emit(ops.Embed(table, "positions", offset), width)
+
     def linear(
         self, name: str, x: Value, width: int, *, bias: bool = False, transposed: bool = False
     ) -> Value:
@@ -53,6 +59,12 @@ class Builder:
         shape = (x.width, width) if transposed else (width, x.width)
         weight = g.weight("weight", *shape, transposed=transposed)
         return g.emit(ops.Linear(weight, g.weight("bias", width) if bias else None), width, x)
+
+    def convolve_window(self, name: str, x: Value, width: int, taps: int) -> Value:
+        """One output of a Conv1d with a bias. x holds the window's `taps` inputs, side by side."""
+        g = self.scope(name)
+        weight = Weight(g._child("weight"), (width, x.width), taps=taps)
+        return g.emit(ops.Linear(weight, g.weight("bias", width)), width, x)
 
     def rms_norm(
         self, name: str, x: Value, eps: float, *, group: int | None = None, offset: float = 0.0
@@ -97,8 +109,10 @@ class Builder:
     def split(self, x: Value, *widths: int) -> list[Value]:
         if sum(widths) != x.width:
             raise ValueError(f"cannot split {x.width} columns into {widths}")
-        edges = pairwise(accumulate(widths, initial=0))
-        return [self.emit(ops.Slice(start, stop), stop - start, x) for start, stop in edges]
+        return [self.columns(x, *edges) for edges in pairwise(accumulate(widths, initial=0))]
+
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        return self.emit(ops.Slice(start, stop), stop - start, x)
 
     def split_heads(self, x: Value, size: int, parts: int) -> list[Value]:
         """Splits each head into `parts` slices of `size`. Value i holds every head's slice i."""
@@ -133,9 +147,16 @@ class Builder:
         return self.emit(ops.Rope(head_size), x.width, x, angles)
 
     def write_cache(
-        self, keys: Value, values: Value, head_size: int, window: int | None = None
+        self,
+        keys: Value,
+        values: Value,
+        head_size: int,
+        window: int | None = None,
+        lifetime: Lifetime = "sequence",
     ) -> KVCache:
-        cache = KVCache(self.path, _same_width(keys, values) // head_size, head_size, window)
+        # Layers take turns with a cache that lasts one step, so it stays in the CPU's cache.
+        name = "" if lifetime == "step" else self.path
+        cache = KVCache(name, _same_width(keys, values) // head_size, head_size, window, lifetime)
         self.nodes.append(Node(ops.WriteCache(cache), (keys, values), None, self.path))
         return cache
 
@@ -147,11 +168,12 @@ class Builder:
         *,
         alibi_slopes: Sequence[float] = (),
         dropout: float = 0.0,
-        kind: Literal["causal", "full"] = "causal",
+        kind: ops.AttentionKind = "causal",
+        bias: ops.RelativeBias | None = None,
     ) -> Value:
         if kind == "full" and cache.window:
             raise ValueError("full attention has no sliding window")
-        op = ops.Attend(cache, scale, tuple(alibi_slopes), dropout, kind)
+        op = ops.Attend(cache, scale, tuple(alibi_slopes), dropout, kind, bias)
         return self.emit(op, queries.width, queries)
 
     def causal_conv(self, name: str, x: Value, taps: int, *, bias: bool) -> Value:
@@ -218,7 +240,14 @@ class Builder:
         return g.emit(ops.Experts(gate_up, down, function), x.width, x, routes)
 
     def head(
-        self, name: str, x: Value, vocab_size: int, *, tied: bool, cap: float | None = None
+        self,
+        name: str,
+        x: Value,
+        vocab_size: int,
+        *,
+        tied: bool,
+        cap: float | None = None,
+        bias: Weight | None = None,
     ) -> Graph:
         """Ends the graph with an LM head. A tied one reuses the first token embedding."""
         g = self.scope(name)
@@ -226,7 +255,7 @@ class Builder:
         if tied:
             embeds = (node.op for node in self.nodes if isinstance(node.op, ops.Embed))
             weight = next(op.table for op in embeds if op.index == "tokens")
-        g.emit(ops.LMHead(weight, cap), vocab_size, x)
+        g.emit(ops.LMHead(weight, cap, bias), vocab_size, x)
         return self.graph()
 
     def graph(self) -> Graph:

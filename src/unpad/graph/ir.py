@@ -4,9 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import TypeVar
+from typing import Literal, TypeVar, get_args
 
 T = TypeVar("T")
+
+# How long a KV cache's rows are kept. "sequence": as long as their sequence. "source": an encoder
+# writes them once, for all of a request's sequences to read. "step": for one layer of one step.
+Lifetime = Literal["sequence", "source", "step"]
 
 
 class Rows(Enum):
@@ -31,6 +35,7 @@ class Weight:
     transposed: bool = False  # a matrix stored as inputs x outputs, as GPT-2's are
     stacked: bool = False  # one matrix for each expert: experts x outputs x inputs
     fixed: bool = False  # a buffer in transformers: saved, but not trained
+    taps: int = 0  # a Conv1d's [outputs, channels, taps], read as outputs x (taps x channels)
 
     @property
     def is_matrix(self) -> bool:
@@ -54,6 +59,7 @@ class KVCache:
     heads: int
     head_size: int
     window: int | None = None  # a query sees this many keys, its own included
+    lifetime: Lifetime = "sequence"
 
 
 @dataclass(frozen=True)
@@ -127,11 +133,14 @@ class Graph:
         return list(dict.fromkeys(item for node in self.nodes for item in node.op.find(kind)))
 
     def cache_groups(self) -> list[list[KVCache]]:
-        """KV caches by sliding window, those without one first. Each group has a page table."""
-        groups: dict[int, list[KVCache]] = defaultdict(list)
+        """KV caches by lifetime, then by sliding window, none first. Each has a page table."""
+        groups: dict[tuple[int, int], list[KVCache]] = defaultdict(list)
         for cache in self.find(KVCache):
-            groups[cache.window or 0].append(cache)
-        return [groups[window] for window in sorted(groups)]
+            groups[get_args(Lifetime).index(cache.lifetime), cache.window or 0].append(cache)
+        return [groups[key] for key in sorted(groups)]
+
+    def has_lifetime(self, lifetime: Lifetime) -> bool:
+        return any(cache.lifetime == lifetime for cache in self.find(KVCache))
 
     def consumers(self) -> dict[Value, list[Node]]:
         found: dict[Value, list[Node]] = defaultdict(list)

@@ -16,6 +16,7 @@ class Embed(Op):
 
     table: Weight
     index: Literal["tokens", "positions"] = "tokens"
+    offset: int = 0  # the row of position 0
 
 
 @dataclass(frozen=True)
@@ -131,17 +132,33 @@ class WriteCache(Op):
 
 
 @dataclass(frozen=True)
+class RelativeBias(Op):
+    """A part of Attend: a learned term of each score, by the key's position minus the query's.
+
+    `buckets` has the table's row for each distance from -n to n. Longer ones count as -n or n.
+    """
+
+    table: Weight  # [buckets, query heads]
+    buckets: tuple[int, ...]
+
+
+AttentionKind = Literal["causal", "full", "cross"]
+
+
+@dataclass(frozen=True)
 class Attend(Op):
     """(queries) -> attention within each sequence, over the cache's window.
 
-    Once fused, (queries, angles) rotates the queries first.
+    "full" attention sees the whole sequence, so its prefill cannot be chunked. "cross" attention
+    sees all of the sequence's source. Once fused, (queries, angles) rotates the queries first.
     """
 
     cache: KVCache
     scale: float
     alibi_slopes: tuple[float, ...] = ()  # per query head
     dropout: float = 0.0  # in training only
-    kind: Literal["causal", "full"] = "causal"  # "full" sees the whole sequence: no chunked prefill
+    kind: AttentionKind = "causal"
+    bias: RelativeBias | None = None
 
 
 @dataclass(frozen=True)
@@ -246,6 +263,7 @@ class LMHead(Op):
 
     weight: Weight
     cap: float | None = None  # the logits become cap * tanh(logits / cap)
+    bias: Weight | None = None
 
 
 # Only passes create the ops below.

@@ -86,9 +86,13 @@ def merge_linears(graph: Graph, merge_key: MergeKey) -> Graph:
     """Turns the linear maps of one input into one projection, gated where they feed a gate."""
     edit = _Edit(graph)
     siblings: dict[Hashable, list[tuple[Node, ops.Linear]]] = defaultdict(list)
+    # Every decoder layer projects the encoder's output. As one, they would need a huge buffer.
+    source_layer = 0
     for node in graph.nodes:
         if isinstance(node.op, ops.Linear):
-            siblings[node.inputs[0], merge_key(node.op.weight)].append((node, node.op))
+            key = node.inputs[0], merge_key(node.op.weight), source_layer
+            siblings[key].append((node, node.op))
+        source_layer += isinstance(node.op, ops.WriteCache) and node.op.cache.lifetime == "source"
 
     for members in siblings.values():
         linears = dict(members)

@@ -7,6 +7,7 @@ from typing import Any
 from unpad.checkpoint import StoredTensor
 from unpad.graph import Graph
 from unpad.models.config import Config
+from unpad.models.pooling import DenseSpec
 from unpad.models.weights import WeightSource
 
 Tensors = Mapping[str, StoredTensor]
@@ -20,19 +21,27 @@ class Architecture:
     build: Callable[[Config], Graph]
     context: Callable[[Config], int]  # the longest sequence that the model was made for
     build_mtp: Callable[[Config], Graph] | None = None  # its multi-token-prediction head
+    # An encoder-decoder's encoder, which writes the keys and values that `build`'s decoder reads.
+    build_encoder: Callable[[Config], Graph] | None = None
+    source_rows: Callable[[Config], int] | None = None  # if every source has the same length
+    # A cross-encoder's layers, from the first token's hidden state to the score.
+    classifier: Callable[[Config], list[DenseSpec]] | None = None
+    # Settings that only the names of a folder's tensors show.
+    config_from_tensors: Callable[[Config, Tensors], dict[str, Any]] = lambda config, tensors: {}
     # transformers' defaults for the keys that published config.json files leave out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     multimodal_types: tuple[str, ...] = ()  # the model types whose text model this is
     base_prefix: str = "model."  # missing in a checkpoint saved without its LM head
     # Name suffixes that differ between transformers' modules and published checkpoints.
+    # Alternatives are separated by "|".
     stored_as: Mapping[str, str] = field(default_factory=dict)
 
-    gguf_types: tuple[str, ...]
+    gguf_types: tuple[str, ...] = ()
     # Translates GGUF metadata, without its "type." prefix, to config.json's keys.
-    config_from_gguf: Callable[[Config, Tensors], dict[str, Any]]
+    config_from_gguf: Callable[[Config, Tensors], dict[str, Any]] = lambda metadata, tensors: {}
     # transformers' names to GGUF's, without ".weight" and ".bias"; {} is a layer's number.
     # Alternatives are separated by "|".
-    gguf_names: Mapping[str, str]
+    gguf_names: Mapping[str, str] = field(default_factory=dict)
     # Undoes llama.cpp's conversion of a tensor. Keyed by the suffix of transformers' name.
     undo_gguf: Mapping[str, Undo] = field(default_factory=dict)
     # Whether a layer's tensor, by number and name, may go unused without changing the output.

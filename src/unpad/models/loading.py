@@ -12,10 +12,11 @@ from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight, ops
 from unpad.graph.mtp import for_inference
-from unpad.models import weights
+from unpad.models import embedding, weights
 from unpad.models.architecture import Architecture
 from unpad.models.config import Config
 from unpad.models.families import ARCHITECTURES
+from unpad.models.pooling import PoolingHead
 from unpad.models.weight_mapper import WeightMapper, has_mtp, text_tensors
 from unpad.models.weights import WeightSource
 
@@ -29,11 +30,13 @@ logger = logging.getLogger("unpad")
 @dataclass(frozen=True)
 class Model:
     config: Mapping[str, Any]  # as in a text model's config.json, for a GGUF file too
-    # Unfused, and with dropout. "main" is the language model; any others share its weights,
+    # Unfused, and with dropout. "main" gives the model's results; any others share its weights,
     # KV cache and recurrent state by name.
     graphs: Mapping[str, Graph]
     weights: Mapping[Weight, WeightSource]
     context: int
+    pooling: PoolingHead | None = None  # if it embeds or reranks
+    source_rows: int | None = None  # if every input of its encoder has the same length
 
     @property
     def graph(self) -> Graph:
@@ -41,9 +44,26 @@ class Model:
 
     @property
     def vocab_size(self) -> int:
-        head = self.graph.nodes[-1].op
-        assert isinstance(head, ops.LMHead)
-        return head.weight.outputs
+        if isinstance(head := self.graph.nodes[-1].op, ops.LMHead):
+            return head.weight.outputs
+        embeds = (node.op for node in self.graph.nodes if isinstance(node.op, ops.Embed))
+        return next(op.table.outputs for op in embeds if op.index == "tokens")
+
+    @property
+    def encoder(self) -> str | None:
+        """The name of the graph that takes each input whole, if there is one."""
+        return next((name for name, it in self.graphs.items() if it.has_lifetime("step")), None)
+
+    @property
+    def calls(self) -> tuple[str, ...]:
+        """The methods of LLM that it supports, without their async twins."""
+        pooled = (self.pooling.call,) if self.pooling else ()
+        if self.source_rows:
+            return ("transcribe",)
+        if not isinstance(self.graph.nodes[-1].op, ops.LMHead):
+            return pooled
+        scoring = () if self.encoder else ("score", "logits")
+        return *pooled, "generate", "chat", "stream", "classify", *scoring
 
     def main_only(self) -> "Model":
         weights = {weight: self.weights[weight] for weight in self.graph.find(Weight)}
@@ -73,18 +93,29 @@ def load_model(
     values = {**architecture.defaults, **values, "architectures": [architecture.class_name]}
     max_context = architecture.context(Config(values))
     config = Config(values, context=context or max_context, gguf_order=gguf and not for_saving)
+    config = config.changed(**architecture.config_from_tensors(config, checkpoint.tensors))
     graph = architecture.build(config)
-    mapper = WeightMapper(checkpoint, architecture)
+    if not (random_weights or gguf) and _has_own_head(checkpoint, graph):
+        config = config.changed(tie_word_embeddings=False)
+        graph = architecture.build(config)
+    graphs, pooling = {"main": graph}, None
+    if architecture.build_encoder:
+        if embedding.is_classifier(checkpoint):
+            raise UnsupportedError(
+                f"{checkpoint.name} is a classifier; unpad's encoder-decoders only generate"
+            )
+        graphs["encoder"] = architecture.build_encoder(config)
+    elif graph.outputs:
+        pooling = embedding.encoder_head(checkpoint, architecture, config, graph, random_weights)
+    elif not for_saving:
+        graphs["main"], pooling = embedding.with_pooling(checkpoint, graph, random_weights)
+    mapper, whole = WeightMapper(checkpoint, architecture), Graph.union(reversed(graphs.values()))
     if random_weights:
-        sources = {weight: weights.random(weight) for weight in graph.find(Weight)}
-    elif gguf:
-        sources = mapper.gguf(graph, config)
+        sources = {weight: weights.random(weight) for weight in whole.find(Weight)}
     else:
-        if _has_own_head(checkpoint, graph):
-            config = config.changed(tie_word_embeddings=False)
-            graph = architecture.build(config)
-        sources = mapper.safetensors(graph)
-    model = Model(config.values, {"main": graph}, sources, max_context)
+        sources = mapper.gguf(whole, config) if gguf else mapper.safetensors(whole)
+    source_rows = architecture.source_rows(config) if architecture.source_rows else None
+    model = Model(config.values, graphs, sources, max_context, pooling, source_rows)
     if mtp == "skip" or (mtp == "optional" and (random_weights or not has_mtp(checkpoint))):
         return model
 
@@ -107,7 +138,9 @@ def load_model(
             raise
         logger.warning(f"The MTP head is left out: {error}")
         return model
-    return Model(config.values, {"main": graph, "mtp": head}, {**own, **sources}, max_context)
+    return replace(
+        model, config=config.values, graphs=graphs | {"mtp": head}, weights=own | sources
+    )
 
 
 def load_for_worker(source: str, config: EngineConfig, graphs: Collection[str]) -> Model:
@@ -211,7 +244,8 @@ def _refuse_quantised(checkpoint: Checkpoint, config: Config) -> None:
 def _has_own_head(checkpoint: Checkpoint, graph: Graph) -> bool:
     """Whether the config ties the LM head, though its tensor differs from the embedding's."""
     head, tensors = graph.nodes[-1], text_tensors(checkpoint)
-    assert isinstance(head.op, ops.LMHead)
+    if not isinstance(head.op, ops.LMHead):
+        return False
     own = tensors.get(f"{head.scope}.weight")
     table = tensors.get(head.op.weight.name)
     if own is None or table is None or own is table:

@@ -7,7 +7,7 @@ from math import prod
 from unpad.checkpoint import Checkpoint, StoredTensor
 from unpad.checkpoint.dtypes import DECODERS
 from unpad.errors import CheckpointError, UnsupportedError
-from unpad.graph import Graph, Weight
+from unpad.graph import Graph, Weight, ops
 from unpad.models import weights
 from unpad.models.architecture import Architecture, Tensors
 from unpad.models.config import Config
@@ -49,20 +49,26 @@ class WeightMapper:
     def safetensors(self, graph: Graph) -> dict[Weight, WeightSource]:
         head, sources = graph.nodes[-1], {}
         for weight in graph.find(Weight):
-            names = [weight.name]
-            for suffix, stored in self._architecture.stored_as.items():
-                if weight.name.endswith(suffix):
-                    names.append(weight.name.removesuffix(suffix) + stored)
-            names += [name.removeprefix(self._architecture.base_prefix) for name in names]
-            if weight in head.op.find(Weight):  # tied weights may be saved under either name
-                names.append(f"{head.scope}.weight")
-            name = next((name for name in names if name in self._tensors), None)
-            if name is None and weight.stacked:
-                sources[weight] = self._concatenate(weight, list(self._separate_experts(weight)))
-            else:
-                tensor = self._use(name or weight.name, weight.shape)
-                sources[weight] = weights.stored(weight, tensor, transposed=weight.transposed)
+            # Tied weights may be saved under either name.
+            in_head = isinstance(head.op, ops.LMHead) and weight == head.op.weight
+            sources[weight] = self.source(weight, *[f"{head.scope}.weight"] * in_head)
         return sources
+
+    def source(self, weight: Weight, *other_names: str) -> WeightSource:
+        """One weight of a folder."""
+        names = [weight.name]
+        for suffix, stored in self._architecture.stored_as.items():
+            if weight.name.endswith(suffix):
+                names += [weight.name.removesuffix(suffix) + it for it in stored.split("|")]
+        names += [name.removeprefix(self._architecture.base_prefix) for name in names]
+        name = next((name for name in (*names, *other_names) if name in self._tensors), None)
+        if name is None and weight.stacked:
+            return self._concatenate(weight, list(self._separate_experts(weight)))
+        if taps := weight.taps:
+            shape = weight.outputs, weight.inputs // taps, taps
+            return weights.by_tap(weight, self._use(name or weight.name, shape))
+        tensor = self._use(name or weight.name, weight.shape)
+        return weights.stored(weight, tensor, transposed=weight.transposed)
 
     def gguf(self, graph: Graph, config: Config) -> dict[Weight, WeightSource]:
         sources = self._gguf_sources(graph, config)

@@ -102,6 +102,16 @@ def stored(weight: Weight, tensor: StoredTensor, *, transposed: bool) -> WeightS
     return source
 
 
+def by_tap(weight: Weight, tensor: StoredTensor) -> WeightSource:
+    """A Conv1d's kernel as a matrix, with all the channels of one tap together."""
+
+    def open_by_tap() -> Reader:
+        elements = tensor.read().view(f"u{row_bytes(tensor.dtype, 1)}").reshape(tensor.shape)
+        return _in_memory(elements.swapaxes(1, 2).reshape(weight.shape))
+
+    return WeightSource(weight, tensor.dtype, open_by_tap)
+
+
 def concatenated(weight: Weight, tensors: Sequence[StoredTensor]) -> WeightSource:
     """A matrix whose rows are those of several tensors of one type."""
     edges = list(accumulate((tensor.shape[0] for tensor in tensors), initial=0))

@@ -222,16 +222,21 @@ def attend(
     scale: float,
     slopes: Tensor | None,
     kept: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention of q [queries, KV heads, group, size] over blocks of [KV heads, keys, size].
 
     `distance` [queries, keys] is query position minus key position. `kept` scales the
-    probabilities, for dropout. Returns [queries, columns], and the scores [heads, queries, keys].
+    probabilities, for dropout. `bias` is [heads, distances], as ops.RelativeBias orders them.
+    Returns [queries, columns], and the scores [heads, queries, keys].
     """
     by_head = q.permute(1, 2, 0, 3).flatten(1, 2)
     blocks = [by_head @ block.mT for block in keys]
     scores = torch.cat(blocks, -1).view(-1, *distance.shape) * scale
     scores = scores if slopes is None else scores - slopes[:, None, None] * distance.abs()
+    if bias is not None:
+        reach = bias.shape[1] // 2
+        scores = scores + bias[:, reach - distance.clamp(-reach, reach)]
     scores = scores if masked is None else scores.masked_fill_(masked, -torch.inf)
     probs = scores.softmax(-1) if kept is None else scores.softmax(-1) * kept
     parts = probs.view(*by_head.shape[:2], -1).split(blocks[0].shape[-1], -1)

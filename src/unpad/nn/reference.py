@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from unpad.errors import UnsupportedError
 from unpad.graph import ops
 from unpad.nn import packed_reference
 from unpad.nn.context import Context
@@ -33,7 +34,7 @@ kernel(ops.Dropout, "reference")(lambda op, ctx, x: functional.dropout(x, op.rat
 
 @kernel(ops.Embed, "reference")
 def embed(op: ops.Embed, ctx: Context) -> Tensor:
-    index = ctx.tokens if op.index == "tokens" else ctx.positions
+    index = ctx.tokens if op.index == "tokens" else ctx.positions + op.offset
     return functional.embedding(index, ctx.weight(op.table))
 
 
@@ -67,7 +68,8 @@ def merged_bias(op: ops.Projection, ctx: Context, dtype: torch.dtype) -> Tensor 
 
 @kernel(ops.LMHead, "reference")
 def lm_head(op: ops.LMHead, ctx: Context, x: Tensor) -> Tensor:
-    return soft_cap(ctx.matrix(op.weight).matmul(x).float(), op.cap)
+    logits = ctx.matrix(op.weight).matmul(x).float()
+    return soft_cap(logits + ctx.weight(op.bias) if op.bias else logits, op.cap)
 
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
@@ -126,6 +128,8 @@ def rotate(x: Tensor, angles: Tensor | None, head_size: int) -> Tensor:
 @kernel(ops.Attend, "reference")
 def attend(op: ops.Attend, ctx: Context, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Whole sequences need no KV cache, so the caller passes the keys and values."""
+    if op.bias or op.kind == "cross":
+        raise UnsupportedError("relative biases and cross-attention run only over a paged KV cache")
     seed = torch.randint(1 << 31, (), device=q.device) if op.dropout and ctx.training else None
     slopes, causal = alibi_slopes(op, ctx), op.kind == "causal"
     options = slopes, seed, op.cache.head_size, op.scale, op.cache.window or 0, op.dropout, causal
@@ -134,6 +138,13 @@ def attend(op: ops.Attend, ctx: Context, q: Tensor, k: Tensor, v: Tensor) -> Ten
 
 def alibi_slopes(op: ops.Attend, ctx: Context) -> Tensor | None:
     return ctx.constant(op, lambda: ctx.floats(op.alibi_slopes)) if op.alibi_slopes else None
+
+
+def relative_bias(op: ops.Attend, ctx: Context) -> Tensor | None:
+    """[heads, distances]."""
+    if (bias := op.bias) is None:
+        return None
+    return ctx.constant(bias, lambda: ctx.weight(bias.table)[list(bias.buckets)].T.contiguous())
 
 
 @kernel(ops.LoadHidden, "reference")

@@ -19,6 +19,7 @@ _IDLE_CACHE_BYTES = 1 << 30  # for the prefix cache
 _TYPICAL_TOKENS = 2048
 _TYPICAL_SLOTS = 3  # one in use and two snapshots
 _MAX_SEQUENCES = 4096
+_MAX_CPU_SOURCES = 16  # of the longest length; more would fill no decode step better
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Budget:
     prefix_cache_bytes: int
     longest_context: int  # that would fit in memory, up to the model's own
     replay_rows: int = 0  # of the replay buffer, which counts in the plan's cache
+    source_pages: int = 0  # for an encoder's keys and values; they count there too
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,12 @@ class CacheSizer:
     def unit_bytes(self) -> tuple[int, ...]:
         slot = self.footprint.slot_bytes
         return (*self.footprint.page_bytes, slot) if slot else self.footprint.page_bytes
+
+    @property
+    def source_bytes(self) -> int:
+        """The keys and values of an encoder-decoder's longest source."""
+        encoder = self.footprint.encoder
+        return pages_for(encoder.longest) * encoder.source_page_bytes if encoder else 0
 
     def of(self, prompt: int, new: int = 0, width: int = 1) -> tuple[int, ...]:
         """For a prompt that forks into `width` sequences, which each compute `new` tokens."""
@@ -89,7 +97,7 @@ def divide_budget(
     room = limit - fixed
 
     def cost(tokens: int) -> int:
-        return sizer.bytes(sizer.of(tokens))
+        return sizer.bytes(sizer.of(tokens)) + sizer.source_bytes
 
     def fitting(most: int) -> int:
         return bisect_right(range(1, most + 1), room, key=cost)
@@ -118,6 +126,12 @@ def divide_budget(
     row_bytes = footprint.replay_row_bytes
     replay_rows = min(replay_rows, spare // (4 * row_bytes)) if row_bytes else 0
     spare -= replay_rows * row_bytes
+    sources = source_pages = 0
+    if footprint.encoder and sizer.source_bytes:
+        sources = 1 + spare // (2 * sizer.source_bytes)
+        sources = min(sources, _MAX_SEQUENCES if footprint.on_device else _MAX_CPU_SOURCES)
+        spare -= (sources - 1) * sizer.source_bytes
+        source_pages = sources * pages_for(footprint.encoder.longest)
     typical = list(sizer.of(min(longest, _TYPICAL_TOKENS)))
     if footprint.slot_bytes:
         typical[-1] = _TYPICAL_SLOTS
@@ -126,7 +140,9 @@ def divide_budget(
         min(first + spare * share // typical_bytes, _MAX_SEQUENCES * max(first, share))
         for first, share in zip(sizer.of(longest), typical, strict=True)
     )
-    cache = sizer.bytes(units) + replay_rows * row_bytes
+    cache = sizer.bytes(units) + replay_rows * row_bytes + sources * sizer.source_bytes
     plan = Plan(footprint.weights, cache, footprint.compute, runtime, fixed + cache, longest)
     kept = cache if memory or footprint.on_device else max(_IDLE_CACHE_BYTES, cost(longest))
-    return Budget(plan, units, kept, max(longest, fitting(model_context)), replay_rows)
+    return Budget(
+        plan, units, kept, max(longest, fitting(model_context)), replay_rows, source_pages
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from unpad.checkpoint import Checkpoint, Opener, open_checkpoint
-from unpad.errors import OptionError, TemplateError
+from unpad.errors import OptionError, TemplateError, UnsupportedError
 from unpad.models import Model, load_model
 from unpad.text import Tokenizer, load_tokenizer
 from unpad.text.loading import read_spec
@@ -44,6 +44,8 @@ class InitialModel:
             for_saving=True,
             mtp="trained" if config.mtp_weight else "skip",
         )
+        if model.encoder:
+            raise UnsupportedError(f"{checkpoint.name} has an encoder; unpad trains only decoders")
         ids_valid = tokenizer is None or not (config.tokenizer or config.from_scratch)
         return cls(checkpoint, model, source, tokenizer, ids_valid)
 

@@ -54,7 +54,7 @@ def test_an_encoder_matches_the_reference(output_rows):
         store.reserve(state, length)
     fused = fuse_epilogues(merge_linears(graph, lambda weight: None))
     weights = Weights(random_sources(graph), {}, device, torch.float32, random=False)
-    pools = Pools(fused, [8], 0, torch.float32, device.place)
+    pools = Pools(fused, [8], 0, {"sequence": torch.float32}, device.place)
     program = Program(fused, weights, pools, choose_kernels(device), None, device.place)
     patches = torch.tensor(batch.inputs["patches"])
     step = replace(ragged_step(batch, store.map(states), device), inputs={"patches": patches})

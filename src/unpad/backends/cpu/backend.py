@@ -14,6 +14,7 @@ from unpad.backends.base import (
     batch_checker,
 )
 from unpad.backends.cpu.lowering import Lowering
+from unpad.backends.encoders import EncoderLimits
 from unpad.config import EngineConfig
 from unpad.errors import MemoryBudgetError, OptionError
 from unpad.models import Model
@@ -45,11 +46,13 @@ class NativeBackend:
                 f'dtype="bfloat16" needs a fast bf16 dot product, which {self._instruction_set} '
                 'lacks; leave dtype as "auto", or use a GPU or backend="torch"'
             )
-        lowering = Lowering(model, config, self._instruction_set, share_pages)
+        self._rows = dict.fromkeys(model.graphs, config.step_tokens)
+        if encoder := EncoderLimits.of(model, config):
+            self._rows[encoder.graph] = encoder.rows
+        lowering = Lowering(model, config, self._rows, self._instruction_set, share_pages)
         self._lowering: Lowering | None = lowering
         self._checkers = {name: batch_checker(graph) for name, graph in model.graphs.items()}
         self._threads = threads = config.threads or machine.usable_cores()
-        self._rows = config.step_tokens
         self._parent = parent
         self._cpu: Any = None
         self.programs: dict[str, Any] = {}
@@ -64,7 +67,7 @@ class NativeBackend:
             slot_bytes=lowering.state.slot_bytes,
             available=machine.free_memory(),
             replay_row_bytes=lowering.state.replay_row_bytes,
-        )
+        ).with_encoder(encoder)
 
     def check_device(self) -> None:
         pass  # choosing the instruction set has checked the processor
@@ -72,15 +75,17 @@ class NativeBackend:
     def load(self, pages: Sequence[int], slots: int, context: int, replay_rows: int = 0) -> None:
         lowering, self._lowering = self._lowering, None
         assert lowering is not None, "a back end loads once"
-        footprint = self.footprint
+        footprint, rows = self.footprint, self._rows
+        pages = [*pages, footprint.encoder.step_pages] if footprint.encoder else pages
         try:
             shared = self._parent and self._parent._cpu
             cpu = shared or _native.CpuContext(self._instruction_set, self._threads)
         except RuntimeError as error:
             raise OptionError(f"cannot start {self._threads} threads: {error}") from None
         try:
-            program = _native.Program(cpu, self._rows, lowering.arena_bytes, lowering.scratch_bytes)
-            groups = zip(footprint.page_bytes, pages, footprint.windows, strict=True)
+            sizes = rows["main"], lowering.arena_bytes, lowering.scratch_bytes
+            program = _native.Program(cpu, *sizes)
+            groups = zip(lowering.state.page_bytes, pages, lowering.state.windows, strict=True)
             for size, count, window in groups:
                 program.add_page_pool(_native.Memory(size * count), size, count, window or 0)
             if size := footprint.slot_bytes:
@@ -93,7 +98,7 @@ class NativeBackend:
                 "the system refused to reserve the planned memory; set a lower memory="
             ) from None
         children = (name for name in self._checkers if name != "main")
-        programs = {"main": program} | {it: _native.Program(program, self._rows) for it in children}
+        programs = {"main": program} | {it: _native.Program(program, rows[it]) for it in children}
         for name, program in programs.items():
             lowering.emit(name, program)
         self.programs, self._cpu = programs, cpu
@@ -108,6 +113,8 @@ class NativeBackend:
         overlapped: bool = False,
     ) -> Callable[[], StepOutput]:
         self._checkers[graph](batch)
+        if encoder := self.footprint.encoder:
+            state = encoder.with_step_table(graph, batch, state)
         start = perf_counter()
         result = self.programs[graph].run(batch, state, params)
         self.seconds += perf_counter() - start
@@ -125,8 +132,9 @@ class NativeBackend:
         self.seconds += perf_counter() - start
 
     def interrupt(self, wanted: bool = True) -> None:
-        if program := self.programs.get("main"):
-            program.interrupt(wanted)
+        for graph in ("main", "encoder"):
+            if program := self.programs.get(graph):
+                program.interrupt(wanted)
 
     def close(self) -> None:
         self.programs, self._cpu = {}, None

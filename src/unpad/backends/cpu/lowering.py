@@ -5,7 +5,7 @@ node becomes a function that adds its instruction once the arena is laid out and
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from unpad import _native
 from unpad.arrays import Floats
 from unpad.backends.cpu.experts import in_whole_panels
 from unpad.backends.cpu.matrices import Matrices, MergedWeight, choose_formats
-from unpad.backends.cpu.state_layout import StateLayout, kv_cache_type, whole_groups
+from unpad.backends.cpu.state_layout import StateLayout, whole_groups
 from unpad.config import EngineConfig
 from unpad.errors import UnsupportedError
 from unpad.graph import Graph, Node, Rows, Value, Weight, ops, passes
@@ -50,11 +50,19 @@ class _Location:
 
 
 class Lowering:
-    def __init__(self, model: Model, config: EngineConfig, isa: str, share_pages: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        config: EngineConfig,
+        rows: Mapping[str, int],
+        isa: str,
+        share_pages: bool,
+    ) -> None:
+        """`rows` is the most that a step of each graph has."""
         self._sources = dict(model.weights)
         unfused = Graph.union(model.graphs.values())
         self._formats = choose_formats(unfused, model.weights, config.quant, isa)
-        self._rows = config.step_tokens
+        self._rows = 0  # of the graph being lowered
         self._share_pages = share_pages
         self._locations: dict[Value, _Location] = {}  # in the graph being lowered
         self._buffers: list[Buffer] = []
@@ -65,8 +73,8 @@ class Lowering:
             model.graphs, lambda weight: (self._formats[weight], self._sources[weight].dtype)
         )
         self.matrices = Matrices(self._sources)
-        self.state = StateLayout(graphs, kv_cache_type(config, isa))
-        self._emits = {name: self._lower_graph(graph) for name, graph in graphs.items()}
+        self.state = StateLayout(graphs, config, isa)
+        self._emits = {name: self._lower_graph(it, rows[name]) for name, it in graphs.items()}
         self.arena_bytes = lay_out(self._buffers)
         vectors = (weight for weight in model.weights if weight not in self._formats)
         self.weight_bytes = self.matrices.size + sum(4 * math.prod(v.shape) for v in vectors)
@@ -75,8 +83,8 @@ class Lowering:
         for emit, locations in self._emits[graph]:
             emit(program, *(location.view() for location in locations))
 
-    def _lower_graph(self, graph: Graph) -> list[tuple[Emit, list[_Location]]]:
-        emits, self._locations = [], {}
+    def _lower_graph(self, graph: Graph, rows: int) -> list[tuple[Emit, list[_Location]]]:
+        emits, self._locations, self._rows = [], {}, rows
         for node in graph.nodes:
             self._allocate(node)
             if not isinstance(node.op, ops.Slice):
@@ -120,7 +128,7 @@ class Lowering:
             case ops.Embed():
                 table = self._merge(op.table)
                 by_position = op.index == "positions"
-                return lambda p, out: p.add_embed(self.matrices[table], by_position, out)
+                return lambda p, out: p.add_embed(self.matrices[table], by_position, out, op.offset)
             case ops.Projection():
                 return self._projection(op, width)
             case ops.LMHead():
@@ -220,9 +228,13 @@ class Lowering:
         fitting = [rows for rows in _HEAD_TILE_ROWS if rows * row_bytes <= _HEAD_TILE_BYTES]
         rows = min(max(fitting, default=_HEAD_TILE_ROWS[0]), self._rows)
         logits, packed_x = self._buffer(rows * row_bytes), self._packed_input(merged, rows)
-        return lambda p, x: p.add_lm_head(
-            self.matrices[merged], x, rows, logits.offset, packed_x.offset, op.cap or 0.0
-        )
+
+        def emit(program: Any, x: Any) -> None:
+            bias = merged.by_channel([self._floats(op.bias)]) if op.bias else None
+            buffers = rows, logits.offset, packed_x.offset
+            program.add_lm_head(self.matrices[merged], x, *buffers, op.cap or 0.0, bias)
+
+        return emit
 
     def _experts(self, op: ops.Experts, active: int) -> Emit:
         count, width, hidden = op.down.shape
@@ -255,9 +267,12 @@ class Lowering:
         shared = self._buffer(shared_bytes)
 
         def emit(program: Any, queries: Any, *views: Any) -> None:
-            angles, full = views[0] if len(views) > 1 else _native.View(), op.kind == "full"
+            values = queries, views[0] if len(views) > 1 else _native.View(), views[-1]
             settings = op.scale, np.array(op.alibi_slopes, np.float32), self._share_pages
-            program.add_attend(cache, *settings, queries, angles, views[-1], shared.offset, full)
+            bias, kind = None, _native.AttentionKind[op.kind]
+            if op.bias:  # [head, distance]
+                bias = self._sources[op.bias.table].to_float32()[list(op.bias.buckets)].T.ravel()
+            program.add_attend(cache, *settings, *values, shared.offset, kind, bias)
 
         return emit
 

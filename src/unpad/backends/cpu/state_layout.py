@@ -14,24 +14,28 @@ from unpad.ragged import PAGE_TOKENS
 _FAST_INT16 = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16")
 
 
-def kv_cache_type(config: EngineConfig, instruction_set: str) -> str:
+def kv_cache_type(config: EngineConfig, instruction_set: str, *, one_step: bool = False) -> str:
     """The native type for `kv_dtype`. A 16-bit cache holds scaled integers where that is faster."""
+    wanted = config.kv_dtype
+    if one_step:  # these are activations, whose size does not matter
+        wanted = "float32" if "float32" in (wanted, config.dtype) else "float16"
     integers = config.dtype != "float32" and instruction_set in _FAST_INT16
-    return "int16" if integers and config.kv_dtype == "float16" else config.kv_dtype
+    return "int16" if integers and wanted == "float16" else wanted
 
 
 class StateLayout:
     """A page holds all of its group's layers, so a short sequence touches little memory."""
 
-    def __init__(self, graphs: Mapping[str, Graph], kv_type: str) -> None:
-        graph, kind = Graph.union(graphs.values()), _native.KVCacheType[kv_type]
+    def __init__(self, graphs: Mapping[str, Graph], config: EngineConfig, isa: str) -> None:
+        graph = Graph.union(graphs.values())
         self.caches: dict[KVCache, Any] = {}
         self.hidden_states: dict[KVCache, tuple[int, int]] = {}  # cache group, offset in a page
         hidden = {node.op.cache for node in graph.nodes if isinstance(node.op, ops.StoreHidden)}
         self.page_bytes: list[int] = []
         self.windows: list[int | None] = []
         for group, caches in enumerate(graph.cache_groups()):
-            size = 0
+            size, one_step = 0, caches[0].lifetime == "step"
+            kind = _native.KVCacheType[kv_cache_type(config, isa, one_step=one_step)]
             for cache in caches:
                 if cache in hidden:
                     self.hidden_states[cache] = group, size

@@ -94,6 +94,8 @@ class TorchBackend:
         runner, tokens = self.runner, None
         assert runner
         self._checkers[graph](batch)  # first, since an error within a step ends the workers
+        if encoder := self.footprint.encoder:
+            state = encoder.with_step_table(graph, batch, state)
         with self._guarded(), runner.device.active():
             if runner.comm:
                 arrays = flatten_step(list(self._checkers).index(graph), batch, state)
@@ -158,7 +160,11 @@ class TorchBackend:
         footprint = self.footprint
         needed = footprint.weights + footprint.compute + footprint.runtime
         needed += slots * footprint.slot_bytes
-        needed += sum(count * size for count, size in zip(pages, footprint.page_bytes, strict=True))
+        sizes = (
+            *footprint.page_bytes,
+            footprint.encoder.source_page_bytes if footprint.encoder else 0,
+        )
+        needed += sum(count * size for count, size in zip(pages, sizes, strict=False))
         if needed > available:
             raise MemoryBudgetError(
                 f"the plan takes {show_bytes(needed)} of the GPU, which has "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from unpad.backends.torch.context import StepContext
-from unpad.graph import Rows, ops
+from unpad.graph import ops
 from unpad.nn import packed_reference, reference
 from unpad.nn.registry import Kind, kernel
 from unpad.ragged import NOWHERE, PAGE_TOKENS, first_page_seen, pages_for
@@ -61,16 +61,15 @@ def attend(op: ops.Attend, ctx: StepContext, q: Tensor, angles: Tensor | None = 
     table, result = step.tables[pages.group], torch.zeros_like(q)
     heads, size, window = op.cache.heads, op.cache.head_size, op.cache.window
     q = reference.rotate(q.float(), angles, size).unflatten(1, (heads, -1, size))
-    slopes, full = reference.alibi_slopes(op, ctx), op.kind == "full"
+    slopes, full = reference.alibi_slopes(op, ctx), op.kind != "causal"
+    lengths, bias = visible_lengths(op, ctx), reference.relative_bias(op, ctx)
     for row, count in [(row, 1) for row in rows.singles.tolist()] + rows.tiles.view(-1, 2).tolist():
         tile = slice(row, row + count)
         positions, sequence = rows.positions[tile], rows.sequences[row]
         first, start = first_page_seen(int(positions[0]), window), int(table.offsets[sequence])
         if table.pages[start + first] == NOWHERE:  # padding
             continue
-        length = int(positions[-1]) + 1
-        if full:
-            length = int(step.rows[Rows.TOKENS].positions[step.offsets[sequence + 1] - 1]) + 1
+        length = int(positions[-1]) + 1 if lengths is None else int(lengths[sequence])
         held = table.pages[start + first : start + pages_for(length)]
         if step.unbucketed and not window:
             held = table.pages[start : start + pages_for(step.context)]
@@ -81,8 +80,16 @@ def attend(op: ops.Attend, ctx: StepContext, q: Tensor, angles: Tensor | None = 
         distance, written = positions[:, None] - keys, length - first * PAGE_TOKENS
         masked = keys >= length if full else packed_reference.causal_mask(distance, window)
         k, v = (_gather(pool, held, written) for pool in (pages.keys, pages.values))
-        result[tile] = packed_reference.attend(q[tile], k, v, distance, masked, op.scale, slopes)[0]
+        terms = distance, masked, op.scale, slopes
+        result[tile] = packed_reference.attend(q[tile], k, v, *terms, bias=bias)[0]
     return result
+
+
+def visible_lengths(op: ops.Attend, ctx: StepContext) -> Tensor | None:
+    """How many keys each sequence's queries see. None for causal attention."""
+    if op.kind == "cross":
+        return ctx.step.tables[ctx.pools.caches[op.cache].group].lengths
+    return ctx.step.offsets.diff() if op.kind == "full" else None
 
 
 def _pages_at(ctx: StepContext, group: int, positions: Tensor) -> Tensor:

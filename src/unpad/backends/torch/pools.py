@@ -1,7 +1,7 @@
 """The KV pages and state slots. They start uninitialised: no kernel reads what none wrote."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from unpad.graph import Graph, KVCache, RecurrentState
+from unpad.graph.ir import Lifetime
 from unpad.ragged import PAGE_TOKENS
 
 
@@ -21,9 +22,12 @@ class Pages:
     group: int
 
 
-def page_bytes(graph: Graph, dtype: torch.dtype) -> tuple[int, ...]:
+def page_bytes(graph: Graph, dtypes: Mapping[Lifetime, torch.dtype]) -> tuple[int, ...]:
     return tuple(
-        sum(2 * cache.heads * PAGE_TOKENS * cache.head_size * dtype.itemsize for cache in caches)
+        sum(
+            2 * it.heads * PAGE_TOKENS * it.head_size * dtypes[it.lifetime].itemsize
+            for it in caches
+        )
         for caches in graph.cache_groups()
     )
 
@@ -38,7 +42,7 @@ class Pools:
         graph: Graph,
         pages: Sequence[int],
         slots: int,
-        dtype: torch.dtype,
+        dtypes: Mapping[Lifetime, torch.dtype],
         device: torch.device,
     ) -> None:
         self.counts = tuple(pages)
@@ -50,6 +54,7 @@ class Pools:
             for cache in caches:
                 by_size[cache.head_size].append(cache)
             self.blocks.append([])
+            dtype = dtypes[caches[0].lifetime]
             for size, members in by_size.items():
                 heads = [2 * cache.heads for cache in members]
                 block = torch.empty(

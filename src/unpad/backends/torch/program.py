@@ -95,10 +95,15 @@ class Program:
 
     def logits(self, x: Tensor) -> Tensor:
         """In float32."""
-        matrix = self._weights.matrices[self._head.weight,]
+        head = self._head
+        matrix = self._weights.matrices[head.weight,]
         if isinstance(matrix, DenseMatrix) and x.is_cuda and x.dtype is not torch.float32:
-            return soft_cap(torch.mm(x, matrix.weight.T, out_dtype=torch.float32), self._head.cap)
-        return soft_cap(matrix.matmul(x).float(), self._head.cap)
+            logits = torch.mm(x, matrix.weight.T, out_dtype=torch.float32)
+        else:
+            logits = matrix.matmul(x).float()
+        return soft_cap(
+            logits + self._weights.tensors[head.bias] if head.bias else logits, head.cap
+        )
 
     def replay(self, step: Step) -> None:
         """Reruns the recurrent ops. `step.tokens` holds row numbers in the replay buffer."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from unpad.backends.base import Footprint, SampleParams, StepOutput, has_full_attention
+from unpad.backends.encoders import EncoderLimits
 from unpad.backends.torch import pools, program
 from unpad.backends.torch.communicator import Communicator
 from unpad.backends.torch.cuda_graphs import MAX_ROWS, Buckets, CudaGraphRunner
@@ -18,6 +19,7 @@ from unpad.backends.torch.weights import DTYPES, Weights, stored_dtype
 from unpad.config import EngineConfig
 from unpad.errors import UnsupportedError
 from unpad.graph import Graph, KVCache, passes
+from unpad.graph.ir import Lifetime
 from unpad.graph.sharding import shard
 from unpad.models import Model
 from unpad.ragged import RaggedBatch, Replay, StateMap
@@ -35,11 +37,17 @@ class Rank:
 
     def __init__(self, model: Model, config: EngineConfig, rank: int, *, on_gpu: bool) -> None:
         self.model, self.config, self._on_gpu = model, config, on_gpu
+        self._encoder = EncoderLimits.of(model, config)
         default = stored_dtype(model.weights) if on_gpu else torch.float32
         self.dtype = DTYPES.get(config.dtype, default)
         # A 16-bit KV cache has the model's own 16-bit type, which saves a conversion.
         half = torch.bfloat16 if self.dtype is torch.bfloat16 else torch.float16
-        self._kv_dtype = half if config.kv_dtype == "float16" else torch.float32
+        kept = half if config.kv_dtype == "float16" else torch.float32
+        self._kv_dtypes: dict[Lifetime, torch.dtype] = {
+            "sequence": kept,
+            "source": kept,
+            "step": self.dtype,
+        }
         shards = {
             name: shard(graph, rank, config.tensor_parallel) for name, graph in model.graphs.items()
         }
@@ -57,7 +65,8 @@ class Rank:
         config, main = self.config, self._graphs["main"]
         # Activations of an eager step, plus the CUDA graphs' memory pool.
         row_bytes = max(program.row_bytes(graph, self.dtype) for graph in self._graphs.values())
-        compute = row_bytes * (config.step_tokens + self._max_captured_rows)
+        rows = self._encoder.rows if self._encoder else config.step_tokens
+        compute = row_bytes * (rows + self._max_captured_rows)
         tile = min(_HEAD_TILE_ROWS, config.step_tokens)
         compute += tile * self.model.vocab_size * BYTES_PER_LOGIT
         runtime = _TORCH_HOST_BYTES
@@ -68,14 +77,14 @@ class Rank:
         return Footprint(
             weights=program.weight_bytes(self._union, self.dtype),
             compute=compute,
-            page_bytes=pools.page_bytes(self._union, self._kv_dtype),
+            page_bytes=pools.page_bytes(self._union, self._kv_dtypes),
             windows=self._windows,
             slot_bytes=pools.slot_bytes(self._union),
             available=available,
             runtime=runtime,
             on_device=self._on_gpu,
             replay_row_bytes=program.replay_row_bytes(main, self.dtype),
-        )
+        ).with_encoder(self._encoder)
 
     def load(
         self,
@@ -86,8 +95,9 @@ class Rank:
         comm: Communicator | None,
     ) -> "ModelRunner":
         config, main, kernels = self.config, self._graphs["main"], choose_kernels(device)
+        pages = [*pages, self._encoder.step_pages] if self._encoder else pages
         with device.active():
-            state = pools.Pools(self._union, pages, slots, self._kv_dtype, device.place)
+            state = pools.Pools(self._union, pages, slots, self._kv_dtypes, device.place)
             weights = Weights(
                 self.model.weights, self._parts, device, self.dtype, random=config.random_weights
             )
@@ -96,8 +106,8 @@ class Rank:
                 for name, graph in self._graphs.items()
             }
             cuda_graphs = {}
-            # CUDA graphs have no static buffers for named values; full attention never decodes.
-            if not (main.inputs or main.outputs or has_full_attention(main)):
+            # CUDA graphs have no buffers for named values or sources; full attention never decodes.
+            if not (main.inputs or main.outputs or self._encoder or has_full_attention(main)):
                 rows, width = self._max_captured_rows, main.nodes[-1].inputs[0].width
                 cuda_graphs["main"] = CudaGraphRunner(
                     lambda step: programs["main"].run(step)[program.HEAD_INPUT],
@@ -164,7 +174,9 @@ class ModelRunner:
             outputs = self.programs[graph].run(step)
         samplers, padding_rows = [], 0
         if (hidden := outputs.pop(program.HEAD_INPUT, None)) is not None:
-            samplers = self._sample(graph, hidden, len(batch.output_rows), params)
+            # Workers cannot tell that no logits are wanted, so with them rank 0 gathers some too.
+            rows = len(batch.output_rows) if params or self.comm else 0
+            samplers = self._sample(graph, hidden, rows, params)
             padding_rows = len(hidden) - len(batch.output_rows)
         outputs = {name: self.device.download(x.float()) for name, x in outputs.items()}
         return LaunchedStep(samplers, outputs, padding_rows)
@@ -191,6 +203,6 @@ class ModelRunner:
             tile = slice(start, min(start + _HEAD_TILE_ROWS, rows))
             logits = self.programs[graph].logits(hidden[tile])
             logits = self.comm.gather_logits(logits, self.vocab_size) if self.comm else logits
-            if params is not None:
+            if params:
                 samplers.append(Sampler(logits, params[tile], self.device))
         return samplers

@@ -34,7 +34,7 @@ class Sampler:
         if any(r.keep_logits for r in params):
             self._results["logits"] = logits
 
-        scores = self._process(logits, logsumexp)
+        scores = self._renormalise(self._prefer_timestamps(self._process(logits, logsumexp)))
         if scores is not logits:
             top, tokens = scores.max(1)
         tokens = self._choose(scores, top[:, None], tokens)
@@ -102,6 +102,23 @@ class Sampler:
             biases = [r.biases for r in self._params if r.biases is not None]
             flat.index_add_(0, biased, self._device.upload(np.concatenate(biases)))
         return scores
+
+    def _prefer_timestamps(self, scores: Tensor) -> Tensor:
+        if not any(r.timestamps_from for r in self._params):
+            return scores
+        first = self._column(lambda r: r.timestamps_from or 0, np.int64)
+        is_text = torch.arange(self._vocab_size, device=scores.device) < first
+        best_text = scores.masked_fill(~is_text, -torch.inf).amax(1, keepdim=True)
+        timestamps = scores.masked_fill(is_text, -torch.inf).logsumexp(1, keepdim=True)
+        return scores.masked_fill(is_text & (timestamps > best_text), -torch.inf)
+
+    def _renormalise(self, scores: Tensor) -> Tensor:
+        if not any(r.renormalise for r in self._params):
+            return scores
+        total = scores.logsumexp(1, keepdim=True)
+        return scores - total.where(
+            self._column(lambda r: r.renormalise, bool) & total.isfinite(), 0
+        )
 
     def _choose(self, scores: Tensor, top: Tensor, tokens: Tensor) -> Tensor:
         params = self._params

@@ -31,6 +31,7 @@ class Table:
 
     pages: Tensor
     offsets: Tensor
+    lengths: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Step:
     tables: tuple[Table, ...]
     sources: Tensor
     targets: Tensor  # NOWHERE for a padding row
-    context: int  # an upper bound on the sequences' lengths
+    context: int  # an upper bound on the lengths of the sequences and of their sources
     static: bool = False  # for a CUDA graph: its kernels and shapes depend only on its bucket
     unbucketed: bool = False  # the benchmarks' baseline: every row reads `context` keys
     replay_rows: Tensor | None = None  # as in ragged.StateMap; None for none
@@ -71,7 +72,7 @@ def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
         *_row_set(batch.positions, sequences),
         *_row_set(batch.positions[outputs], sequences[outputs]),
         *(batch.tokens, batch.offsets, outputs, state.source_slots, state.target_slots),
-        *(array for table in state.tables for array in (table.pages, table.offsets)),
+        *(array for it in state.tables for array in (it.pages, it.offsets, it.lengths)),
     ]
     spans = aligned_spans(map(len, arrays))
     packed = np.zeros(spans[-1].stop, np.int32)
@@ -80,15 +81,16 @@ def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
     whole = device.upload(packed)
     parts = [whole[span] for span in spans]
     tokens, offsets, output_rows, sources, targets, *tables = parts[8:]
+    sources_seen = (int(table.lengths.max(initial=0)) for table in state.tables)
     return Step(
         tokens,
         offsets,
         None if len(outputs) == len(tokens) else output_rows,
         {Rows.TOKENS: RowSet(*parts[:4]), Rows.OUTPUTS: RowSet(*parts[4:8])},
-        tuple(map(Table, tables[::2], tables[1::2])),
+        tuple(map(Table, tables[::3], tables[1::3], tables[2::3])),
         sources,
         targets,
-        context=int(batch.positions.max()) + 1,
+        context=max([int(batch.positions.max()) + 1, *sources_seen]),
         replay_rows=device.upload(state.replay_rows) if len(state.replay_rows) else None,
         inputs={name: device.upload(x) for name, x in batch.inputs.items()},
     )

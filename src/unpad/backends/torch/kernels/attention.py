@@ -111,6 +111,8 @@ def _attend(
     query_stride,
     angles,
     slopes,
+    bias,
+    lengths,
     key_pool,
     value_pool,
     head_stride,
@@ -130,6 +132,7 @@ def _attend(
     SIZE: tl.constexpr,
     HALF: tl.constexpr,
     WINDOW: tl.constexpr,
+    REACH: tl.constexpr,
     UNBUCKETED: tl.constexpr,
     DECODE: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -153,6 +156,8 @@ def _attend(
     position = tl.load(positions + row)[:, None]
     table = pages + tl.load(page_offsets + tl.load(sequences + first_row))
     length = tl.load(positions + last_row) + 1
+    if lengths is not None:
+        length = tl.load(lengths + tl.load(sequences + first_row))
     begin = 0
     if WINDOW is not None:
         begin = tl.maximum(tl.load(positions + first_row) + 1 - WINDOW, 0) // PAGE * PAGE
@@ -188,8 +193,12 @@ def _attend(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
         relative = key[None, :] - position
         if slopes is not None:
-            scores += slope * relative
-        visible = relative <= 0
+            scores -= slope * tl.abs(relative)
+        if bias is not None:
+            distance = tl.minimum(tl.maximum(relative, -REACH), REACH) + REACH
+            terms = bias + head[:, None] * (2 * REACH + 1) + distance
+            scores += tl.load(terms, real[:, None], 0) * LOG2_E
+        visible = relative <= 0 if lengths is None else relative < length - position
         if WINDOW is not None:
             visible &= relative > -WINDOW
         scores = tl.where(visible, scores, float("-inf"))
@@ -252,10 +261,9 @@ def count_splits(programs: int, keys: int, processors: int) -> int:
 def attend(
     op: ops.Attend, ctx: StepContext, queries: Tensor, angles: Tensor | None = None
 ) -> Tensor:
-    if op.kind == "full":
-        return paged.attend(op, ctx, queries, angles)
     step, rows, pages = ctx.step, ctx.rows, ctx.pools.caches[op.cache]
-    slopes = reference.alibi_slopes(op, ctx)
+    bias, reach = reference.relative_bias(op, ctx), len(op.bias.buckets) // 2 if op.bias else 0
+    terms = reference.alibi_slopes(op, ctx), bias, paged.visible_lengths(op, ctx)
     kv_heads, count, _, size = pages.keys.shape
     heads, table, block = queries.shape[1] // size, step.tables[pages.group], padded(size, 16)
     head_bytes, out = block * pages.keys.itemsize, queries.new_empty(queries.shape)
@@ -269,10 +277,10 @@ def attend(
         log_sums: Tensor | None = None,
     ) -> None:
         _attend[grid](
-            *(queries, queries.stride(0), angles, slopes, pages.keys, pages.values, count, tiles),
+            *(queries, queries.stride(0), angles, *terms, pages.keys, pages.values, count, tiles),
             *(rows.positions, rows.sequences, table.pages, table.offsets),
             *(out, partials, log_sums, op.scale, grid[1], step.context),
-            *(heads, heads // kv_heads, size, _frequencies(angles), op.cache.window),
+            *(heads, heads // kv_heads, size, _frequencies(angles), op.cache.window, reach),
             *(step.unbucketed, tiles is rows.singles, lanes, shape.keys, block),
             num_warps=shape.warps,
             num_stages=shape.stages,

@@ -1,0 +1,1 @@
+"""Users' audio, as a model takes it."""
