@@ -9,12 +9,14 @@ from pathlib import Path
 
 import unpad
 from benchmarks import report
-from benchmarks.engines import PEERS
+from benchmarks.engines import PEER_NAMES
 from benchmarks.measure import Result, measure
 from benchmarks.models import gguf_file
 from benchmarks.workload import Setup, Workload
 from benchmarks.workloads import select
 from benchmarks.workspace import BenchmarkError, Workspace, default_folder, note, processor_name
+
+DATA_FLAGS = {"text": "file", "questions": "file", "clips": "folder"}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -33,6 +35,7 @@ def main(argv: list[str] | None = None) -> int:
         else:
             setup = Setup(workspace, arguments.threads, arguments.pairs, arguments.text)
             setup = replace(setup, chats=arguments.chats, soak_seconds=arguments.soak_seconds)
+            setup = replace(setup, questions=arguments.questions, clips=arguments.clips)
             return _run(_runnable(workloads, setup), setup, arguments.json)
     except (BenchmarkError, OSError) as error:
         note(f"error: {error}")
@@ -41,26 +44,31 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _only_against(names: list[str], workload: Workload) -> Workload:
-    left_out = PEERS.keys() - names
+    left_out = set(PEER_NAMES) - set(names)
     peers = {name: peer for name, peer in workload.peers.items() if name not in left_out}
     targets = tuple(
         target
         for target in workload.targets
         if target.measure != "ratio" or (peers and target.peer not in left_out)
     )
-    return replace(workload, peers=peers, targets=targets)
+    beside = tuple(_only_against(names, other) for other in workload.beside)
+    return replace(workload, peers=peers, targets=targets, beside=beside)
 
 
 def _runnable(workloads: list[Workload], setup: Setup) -> list[Workload]:
-    if setup.text:
-        if not setup.text.is_file():
-            raise BenchmarkError(f"--text: {setup.text} is not a file")
-        return workloads
-    runnable = [workload for workload in workloads if not workload.needs_text]
+    missing = []
+    for flag, kind in DATA_FLAGS.items():
+        path = getattr(setup, flag)
+        if path and not (path.is_dir() if kind == "folder" else path.is_file()):
+            raise BenchmarkError(f"--{flag}: {path} is not a {kind}")
+        if not path and any(workload.needs == flag for workload in workloads):
+            missing.append(flag)
+    runnable = [workload for workload in workloads if workload.needs not in missing]
     if not runnable:
-        raise BenchmarkError("these workloads need --text FILE")
-    if skipped := [workload.name for workload in workloads if workload.needs_text]:
-        note(f"Without --text, skipping {', '.join(skipped)}")
+        raise BenchmarkError(f"these workloads need {', '.join(f'--{flag}' for flag in missing)}")
+    for flag in missing:
+        skipped = [workload.name for workload in workloads if workload.needs == flag]
+        note(f"Without --{flag}, skipping {', '.join(skipped)}")
     return runnable
 
 
@@ -125,9 +133,13 @@ def _parser() -> argparse.ArgumentParser:
         help="keeps models, llama.cpp and peers' best settings "
         "(default: $UNPAD_BENCHMARK_DIR, or ~/.cache/unpad/benchmarks)",
     )
-    add("--peers", nargs="*", choices=PEERS, help="leave the other engines out")
-    add("--text", type=Path, metavar="FILE", help="text for perplexity, 40 kB or more")
+    add("--peers", nargs="*", choices=PEER_NAMES, help="leave the other engines out")
+    add(
+        "--text", type=Path, metavar="FILE", help="text for perplexity and summaries, 40 kB or more"
+    )
     add("--chats", type=Path, metavar="FILE", help="MT-Bench's question.jsonl")
+    add("--questions", type=Path, metavar="FILE", help="GSM8K's train.jsonl, to embed")
+    add("--clips", type=Path, metavar="DIR", help="FLAC clips and LJ Speech's metadata.csv")
     add("--soak-seconds", type=_positive, default=600, metavar="N", help="(default: 600)")
     add("--json", type=Path, metavar="FILE", help="also write every sample here")
     add("--list", action="store_true", help="name the workloads and stop")

@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from benchmarks.engines import PEERS
+from benchmarks.engines import PEER_NAMES
 
+_SPEEDS = ("tok/s", "texts/s", "audio s/s")
 _AHEAD, _BEHIND, _INK = "#2a6fbb", "#d1600f", "#333333"
 
 
@@ -19,8 +20,8 @@ def against_best_peer(files: list[Path]) -> dict[str, tuple[str, list[float]]]:
     rows: dict[str, dict[str, list[float]]] = {}
     for file in files:
         for row in json.loads(file.read_text())["workloads"]:
-            ratios = {peer: values for peer, values in row["ratios"].items() if peer in PEERS}
-            if ratios and row["unit"] == "tok/s":
+            ratios = {peer: each for peer, each in row["ratios"].items() if peer in PEER_NAMES}
+            if ratios and row["unit"] in _SPEEDS:
                 rows.setdefault(row["name"], {}).update(ratios)
     return {name: min(row.items(), key=lambda it: median(it[1])) for name, row in rows.items()}
 

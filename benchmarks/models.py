@@ -132,16 +132,16 @@ def checkpoint_folder(workspace: Workspace, name: str) -> Path:
     """The model as safetensors, which is what peers with converters of their own start from."""
     model = _model(name)
     if not model.random_weights and not model.unused_suffix:
-        return _download(model.hub_id, WEIGHTS)
+        return download(model.hub_id, WEIGHTS)
     folder = workspace.folder / name
     if not folder.exists():
         note(f"Making {folder}")
         with workspace.creating(folder) as partial:
-            shutil.copytree(_download(model.hub_id), partial, ignore=_weight_files)
+            shutil.copytree(download(model.hub_id), partial, ignore=_weight_files)
             if model.config:
                 _write_initialised(model.config, partial)
             elif model.unused_suffix:
-                source = _download(model.hub_id, WEIGHTS) / WEIGHTS
+                source = download(model.hub_id, WEIGHTS) / WEIGHTS
                 _copy_without(model.unused_suffix, source, partial / WEIGHTS)
     return folder
 
@@ -174,7 +174,7 @@ def _model(name: str) -> Model:
     return MODELS[name]
 
 
-def _download(hub_id: str, *weights: str) -> Path:
+def download(hub_id: str, *weights: str) -> Path:
     from huggingface_hub import snapshot_download
 
     wanted = ["*.json", "*.txt", "*.jinja", *weights]

@@ -26,7 +26,7 @@ def record(result: Result) -> dict[str, Any]:
         "unit": workload.unit,
         "samples": result.samples,
         "settings": result.settings,
-        "ratios": {peer: result.ratios(peer) for peer in workload.peers},
+        "ratios": {peer: result.ratios(peer) for peer in workload.peers if workload.has_ratios},
         "demand": dict(result.demand),
         "limits": result.limits,
         "shares": result.shares(),
@@ -54,6 +54,8 @@ def _value(result: Result, contender: str) -> str:
 
 def _against(result: Result, peer: str) -> tuple[str, str]:
     settings = f" ({result.settings[peer]})" if result.settings[peer] else ""
+    if not result.workload.has_ratios:
+        return f"{_value(result, peer)} {peer}", ""
     ratios = result.ratios(peer)
     digits = 2 if result.workload.timed else 4
     spread = f" ({min(ratios):.2f}-{max(ratios):.2f})" if len(ratios) > 1 else ""

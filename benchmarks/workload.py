@@ -16,6 +16,8 @@ class Setup:
     pairs: int
     text: Path | None = None
     chats: Path | None = None
+    questions: Path | None = None
+    clips: Path | None = None
     soak_seconds: int = 600
 
 
@@ -31,6 +33,7 @@ class Sampler:
 Contender = Callable[[Setup], AbstractContextManager[Sampler]]
 """Loads and warms up on entry, so that every pair pays for neither."""
 
+DataFlag = Literal["text", "questions", "clips"]
 Resource = Literal["read", "int8", "f32"]
 Demand = Mapping[Resource, float]
 """Bytes read, or operations by type, that one unit of a rate (such as one token) needs."""
@@ -56,6 +59,9 @@ class Workload:
     lower_is_better: bool = False
     timed: bool = True
     """False where a second sample would only repeat the first."""
-    needs_text: bool = False
+    has_ratios: bool = True
+    """False for a score that can be 0, which is only shown beside the peers'."""
+    needs: DataFlag | None = None
+    """The field of `Setup`, and the flag, without which it is skipped."""
     beside: tuple["Workload", ...] = ()
     """Other quantities that the same samples yield, each reported as a workload."""

@@ -45,7 +45,8 @@ def note(message: str) -> None:
 def clean_environment() -> dict[str, str]:
     """Our environment, less settings such as OMP_WAIT_POLICY that would quietly slow a peer."""
     tuning = ("OMP_", "GOMP_", "LLAMA_ARG_")
-    return {name: value for name, value in os.environ.items() if not name.startswith(tuning)}
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(tuning)}
+    return kept | {"ORT_DISABLE_TELEMETRY": "1"}  # ONNX Runtime reports its use by default
 
 
 def run(*command: object) -> str:

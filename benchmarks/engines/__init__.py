@@ -15,6 +15,8 @@ PEERS = {
     "CTranslate2": libraries.CTRANSLATE2.contender,
     "transformers": libraries.TRANSFORMERS.contender,
 }
+PEER_NAMES = (*PEERS, "faster-whisper", "onnxruntime", "PyTorch")
+"""With those that run only the workloads of `encoders`."""
 
 
 def race(name: str, task: Task, *targets: Target) -> Workload:

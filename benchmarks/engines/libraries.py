@@ -1,43 +1,27 @@
 """The peers that are Python libraries: OpenVINO GenAI, CTranslate2 and transformers.
 
-The first two want an older transformers, so they get an environment of their own, made on demand.
-They convert the original weights themselves, to the bit width of the task's GGUF file.
+The first two convert the original weights themselves, to the bit width of the task's GGUF file.
 """
 
-import json
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from benchmarks.engines import worker
+from benchmarks.engines.processes import PACKAGES, Call, peers_python, worker
 from benchmarks.models import checkpoint_folder, shape_of
 from benchmarks.tasks import Batch, Beams, Decode, Prompt, Questions, Task
 from benchmarks.tuning import best_settings
 from benchmarks.workload import Contender, Sampler, Setup
-from benchmarks.workspace import BenchmarkError, Workspace, clean_environment, note, run
-
-PACKAGES = (
-    "ctranslate2==4.9.4",
-    "nncf==3.4.0",
-    "openvino-genai==2026.4.1.0",
-    "optimum-intel==2.2.0",
-    "torch==2.13.0",
-)
-UNWANTED = ("torchvision", "openvino-telemetry")
-
-Call = Callable[..., tuple[float, Any]]
-"""Takes a method of the worker and its arguments; returns the seconds and the result."""
+from benchmarks.workspace import BenchmarkError, Workspace, note, run
 
 
 @dataclass(frozen=True)
 class Library:
     name: str
+    worker_class: str
     types: dict[str, str]
     """Its own type of the same bit width, by GGUF type."""
     converter: Callable[[str], list[str]] | None
@@ -73,34 +57,10 @@ class Library:
             call("generate", warm, first.beams, min(first.new_tokens, 4))
             yield rate
 
-    @contextmanager
-    def running(self, model: str, setup: Setup, settings: str) -> Iterator[Call]:
-        workspace = setup.workspace
-        python = _python(workspace) if self.converter else sys.executable
-        folder = self._folder(model, workspace)
-        words = (python, worker.__file__, self.name, folder, setup.threads, settings)
-        pipe, environment = subprocess.PIPE, clean_environment()
-        with (
-            tempfile.TemporaryFile() as log,
-            subprocess.Popen(
-                [*map(str, words)], stdin=pipe, stdout=pipe, stderr=log, env=environment, text=True
-            ) as process,
-        ):
-
-            def call(*request: object) -> tuple[float, Any]:
-                assert process.stdin and process.stdout
-                print(json.dumps(request), file=process.stdin, flush=True)
-                for line in process.stdout:
-                    if line.startswith(worker.ANSWER):
-                        return tuple(json.loads(line.removeprefix(worker.ANSWER)))
-                log.seek(0)
-                reason = log.read().decode(errors="replace")[-2000:]
-                raise BenchmarkError(f"{self.name} ended:\n{reason}")
-
-            try:
-                yield call
-            finally:
-                process.kill()
+    def running(self, model: str, setup: Setup, settings: str) -> AbstractContextManager[Call]:
+        python = peers_python(setup.workspace) if self.converter else sys.executable
+        folder = self._folder(model, setup.workspace)
+        return worker(python, f"generation.{self.worker_class}", folder, setup.threads, settings)
 
     def _folder(self, model: str, workspace: Workspace) -> Path:
         name, _, gguf_type = model.rpartition("-")
@@ -112,19 +72,9 @@ class Library:
             source = checkpoint_folder(workspace, name)
             note(f"Making {folder}")
             with workspace.creating(folder) as target:
-                run(_python(workspace), "-m", *self.converter(own_type), target, "--model", source)
+                command = (peers_python(workspace), "-m", *self.converter(own_type))
+                run(*command, target, "--model", source)
         return folder
-
-
-def _python(workspace: Workspace) -> Path:
-    folder = workspace.folder / "peers"
-    if not folder.exists():
-        note(f"Installing OpenVINO GenAI and CTranslate2 in {folder}")
-        with workspace.creating(folder) as target:  # its python survives the move; scripts do not
-            run(sys.executable, "-m", "venv", target)
-            run(target / "bin" / "python", "-m", "pip", "install", *PACKAGES)
-            run(target / "bin" / "python", "-m", "pip", "uninstall", "--yes", *UNWANTED)
-    return folder / "bin" / "python"
 
 
 def _openvino_converter(weights: str) -> list[str]:
@@ -144,12 +94,14 @@ def _openvino_settings(task: Task) -> Sequence[str]:
 
 OPENVINO = Library(
     "openvino",
+    "OpenVino",
     {"bf16": "fp16", "q8_0": "int8", "q4_0": "int4", "q4_k_m": "int4"},
     _openvino_converter,
     _openvino_settings,
 )
 CTRANSLATE2 = Library(
     "ctranslate2",
+    "CTranslate2",
     {"q8_0": "int8"},
     lambda weights: [
         "ctranslate2.converters.transformers",
@@ -158,4 +110,6 @@ CTRANSLATE2 = Library(
     ],
     lambda task: ("int8",),
 )
-TRANSFORMERS = Library("transformers", {"bf16": "bfloat16"}, None, lambda task: ("float32",))
+TRANSFORMERS = Library(
+    "transformers", "Transformers", {"bf16": "bfloat16"}, None, lambda task: ("float32",)
+)

@@ -81,7 +81,7 @@ WORKLOADS = [
         (Target("ratio", 1.003, at_most=True, peer="llama.cpp"),),
         lower_is_better=True,
         timed=False,
-        needs_text=True,
+        needs="text",
     )
     for model in ("135m-q8_0", "135m-q4_0", "1.7b-q8_0", "1.7b-q4_k_m", "gpt2-q8_0", "gpt2-q4_k_m")
 ]

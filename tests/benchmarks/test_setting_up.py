@@ -34,6 +34,10 @@ def test_workloads_have_unique_names_and_are_chosen_by_pattern():
     [
         (["decod*x"], "no workload matches"),
         (["perplexity-*"], "--text"),
+        (["embed-*", "transcribe-*"], "need --questions, --clips"),
+        (["embed-*", "--questions", __file__], "each line must be JSON"),
+        (["transcribe-*", "--clips", __file__], "is not a folder"),
+        (["transcribe-*", "--clips", "."], "metadata.csv is missing"),
         (["--make", "7b-q8_0"], "unknown model"),
         (["--make", "135m-bf16", "--llama-cpp", "."], "not a llama.cpp source tree"),
     ],

@@ -1,18 +1,13 @@
-"""Runs one peer in that peer's own environment, so it imports nothing of ours.
+"""Peers that run a decoder on token ids.
 
-Each line of standard input names a method of the peer and its arguments, in JSON. It is answered by
-a line with the seconds that the call took and its result. `generate` returns how many tokens it
-made for each prompt, and `score` the log-probability of each token but the first.
+`generate` returns how many tokens it made for each prompt, and `score` the log-probability of each
+token but the first.
 """
 
 import json
-import sys
-import time
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-ANSWER = "answer: "
 
 
 class OpenVino:
@@ -114,17 +109,3 @@ class Transformers:
         options = {"num_beams": beams, "max_new_tokens": new, "eos_token_id": None}
         output = self._model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), **options)
         return [len(row) - width for row in output]
-
-
-def main(name: str, folder: str, threads: str, settings: str) -> None:
-    kinds = {"openvino": OpenVino, "ctranslate2": CTranslate2, "transformers": Transformers}
-    peer = kinds[name](folder, int(threads), settings)
-    for line in sys.stdin:
-        method, *arguments = json.loads(line)
-        start = time.perf_counter()
-        result = getattr(peer, method)(*arguments)
-        print(ANSWER + json.dumps([time.perf_counter() - start, result]), flush=True)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
