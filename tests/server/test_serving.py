@@ -133,7 +133,7 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(plain, body, cause):
 
 
 def test_unknown_routes_answer_in_openais_shape(plain):
-    for path, status in (("/v1/embeddings", 404), (CHAT, 405)):
+    for path, status in (("/v1/moderations", 404), (CHAT, 405)):
         code, answer = plain.json(path)
         assert code == status and path in answer["error"]["message"]
 

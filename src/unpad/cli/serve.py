@@ -10,6 +10,7 @@ from unpad.cli.flags import EngineFlags, Model
 from unpad.cli.loading import loaded
 from unpad.cli.log_filter import each_warning_once
 from unpad.errors import OptionError
+from unpad.extras import require_extra
 from unpad.server.settings import ServerSettings
 
 if TYPE_CHECKING:
@@ -42,8 +43,8 @@ def serve(
         int, _count("Most requests running and waiting; more get a 429.")
     ] = ServerSettings.max_requests,
     max_body_bytes: Annotated[
-        int, _count("Largest request; more gets a 413.")
-    ] = ServerSettings.max_body_bytes,
+        int | None, _count("Largest request; more gets a 413. Default: 16 MiB, or 32 with audio.")
+    ] = None,
     drain_seconds: Annotated[
         int, _count("How long requests may go on after SIGTERM.", least=0)
     ] = ServerSettings.drain_seconds,
@@ -58,7 +59,8 @@ def serve(
         os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model,
         api_key=key,
         allowed_origins=tuple(origin.rstrip("/") for origin in allow_origin or ()),
-        max_body_bytes=max_body_bytes,
+        max_body_bytes=max_body_bytes or ServerSettings.max_body_bytes,
+        max_form_bytes=max_body_bytes or ServerSettings.max_form_bytes,
         max_requests=max_requests,
         drain_seconds=drain_seconds,
     )
@@ -67,6 +69,8 @@ def serve(
         with loaded(model, engine) as llm, each_warning_once():
             from unpad.server.serve import build_server
 
+            if "transcribe" in llm._client.calls:  # now, or every request would be refused
+                require_extra("media", "serving a speech model", "av", "python_multipart")
             server = build_server(llm, settings)
             # uvicorn drains on SIGTERM, then passes it on to this handler.
             signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

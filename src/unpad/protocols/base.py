@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 import pydantic
 
@@ -50,6 +50,18 @@ class Body(pydantic.BaseModel):
         )
         raise RequestError(f"{path or 'the body'} {cause}", path or None)
 
+    def unknown_fields(self, given: object, *inert: str) -> list[str]:
+        """`given` is what was parsed. The `inert` fields cannot change an answer."""
+        known = {*type(self).model_fields, *inert}
+        fields = cast(Json, given)
+        return [name for name, it in fields.items() if name not in known and it is not None]
+
+
+class Form(Body):
+    """A multipart/form-data body. Files are bytes, and other values are converted from text."""
+
+    model_config = pydantic.ConfigDict(strict=False)
+
 
 def whole(low: int, high: int | None = None) -> pydantic.GetPydanticSchema:
     """For Annotated[int, ...]: a range, with the message that LLM's options give."""
@@ -66,6 +78,11 @@ class ServerSentEvent(NamedTuple):
     name: str | None = None
 
 
+class TextResponse(NamedTuple):
+    text: str
+    media_type: str
+
+
 class Endpoint(ABC, Generic[T]):
     """An instance serves one HTTP request, or one line of a batch file.
 
@@ -73,9 +90,13 @@ class Endpoint(ABC, Generic[T]):
     `stream_*` methods as events come. Any method may take long, or raise an UnpadError.
     """
 
+    body_type: ClassVar[type[Body]]  # JSON, unless it is a Form
     # For the OpenAPI document.
-    body_type: ClassVar[type[Body]]
     response_type: ClassVar[type[Body]]
+    text_types: ClassVar[Sequence[str]] = ()  # the media types of its TextResponses
+
+    call: ClassVar[str | None] = None  # the method of LLM that the model must support
+    has_rounds: ClassVar[bool] = False  # see `next_round`
 
     streams = False
     streams_large_events = False  # so large that formatting one would block the event loop
@@ -88,15 +109,28 @@ class Endpoint(ABC, Generic[T]):
         # A batch file's line neither streams, nor has other clients for limits to protect.
         self.on_server = may_stream
 
-    def compiles(self, body: object) -> bool:
-        """Whether `parse` may compile a grammar, which can take seconds however short the body."""
+    @classmethod
+    def unavailable(cls, client: Client) -> str | None:
+        """Why the model cannot serve this endpoint, if that is so."""
+        return f"it cannot {cls.call}" if cls.call and cls.call not in client.calls else None
+
+    def may_be_slow(self, body: object) -> bool:
+        """Whether `parse` can take seconds however short the body, as compiling a grammar can."""
         return isinstance(body, Mapping) and any(body.get(name) for name in _GRAMMAR_FIELDS)
 
     @abstractmethod
     def parse(self, body: object) -> list[Request[T]]: ...
 
     @abstractmethod
-    def response(self, results: list[T]) -> Json: ...
+    def response(self, results: list[T]) -> Json | TextResponse: ...
+
+    def next_round(self) -> list[Request[T]]:
+        """With `has_rounds`, once every request so far has ended: those that follow, if any."""
+        return []
+
+    def ignored_fields(self) -> Json:
+        """For a response, since the client cannot see the log."""
+        return {"ignored_fields": [name[:64] for name in self.ignored[:16]]} if self.ignored else {}
 
     def stream_piece(self, index: int, piece: Piece) -> list[ServerSentEvent]:
         """Request `index` has generated a piece."""

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from unpad.errors import ContextLengthError
+from unpad.frontend.client import Client
 from unpad.frontend.prompts import TokenizedPrompt
 from unpad.frontend.request import Request, Task
 from unpad.protocols.errors import RequestError
 
 T = TypeVar("T")
 
-MAX_SEQUENCES = 2048  # prompts times outputs or beams
+MAX_SEQUENCES = 2048  # prompts times outputs or beams; or texts to embed or rerank
 MAX_MODEL_CHARACTERS = 1024  # each event of a stream repeats the name
 MAX_STOP_CHARACTERS = 1 << 14
 MAX_STOP_TOKEN_IDS = 1 << 14
@@ -23,8 +24,17 @@ MAX_ECHO_CHARACTERS = 1 << 24
 MAX_OUTPUT_TOKENS = 1 << 23
 MAX_SCORED_TOKENS = 1 << 18  # that come with log-probabilities
 MAX_LOGPROBS = 1 << 20  # of those tokens and their alternatives
+MAX_QUERY_CHARACTERS = 1 << 22  # of a query to rerank, times its documents
+MAX_AUDIO_SECONDS = 4 * 3600
 # For /tokenize and /detokenize, unless the context holds more.
 MAX_TOKENIZED, MAX_TOKENIZED_CHARACTERS = 1 << 18, 1 << 21
+
+
+def max_input_tokens(client: Client) -> int:
+    """Clients know it as max_model_len. An embedder may cut texts short of its context."""
+    if "generate" in client.calls:
+        return client.inputs.context
+    return client.max_pooled_tokens if client.pooling else client.plan.context
 
 
 def require(count: int, limit: int, what: str, param: str) -> None:

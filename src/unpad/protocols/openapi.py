@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from unpad.protocols.base import Body, Endpoint, Json
+from unpad.protocols.base import Body, Endpoint, Form, Json
 from unpad.protocols.openai.responses import Error
 
 
@@ -17,16 +17,19 @@ def describe(document: Json, endpoints: Mapping[str, type[Endpoint[Any]]]) -> Js
     )
 
     def content(body: type[Body]) -> Json:
-        return {"application/json": {"schema": schemas["$defs"][body.__name__]}}
+        kind = "multipart/form-data" if issubclass(body, Form) else "application/json"
+        return {kind: {"schema": schemas["$defs"][body.__name__]}}
 
     document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     for path, endpoint in endpoints.items():
         streams = "stream" in endpoint.body_type.model_fields
-        events: Json = {"text/event-stream": {}} if streams else {}
+        texts: Json = {
+            kind: {} for kind in (*endpoint.text_types, *["text/event-stream"] * streams)
+        }
         document["paths"][path]["post"] |= {
             "requestBody": {"required": True, "content": content(endpoint.body_type)},
             "responses": {
-                "200": {"description": "OK", "content": content(endpoint.response_type) | events},
+                "200": {"description": "OK", "content": content(endpoint.response_type) | texts},
                 "4XX": {"description": "The request is refused", "content": content(Error)},
             },
         }

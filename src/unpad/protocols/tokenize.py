@@ -1,6 +1,6 @@
 """/tokenize and /detokenize, with the field names of both vLLM and llama.cpp."""
 
-from typing import Annotated, cast
+from typing import Annotated
 
 from pydantic import FailFast, NonNegativeInt, SkipValidation
 
@@ -42,8 +42,7 @@ class Tokenize(Endpoint[None]):
     def parse(self, body: object) -> list[Request[None]]:
         limits.check_fields(body, self.client.plan.context)
         given = TokenizeBody.parse(body)
-        known = TokenizeBody.model_fields.keys() | {"model"}
-        self.ignored = [name for name in cast(Json, body) if name not in known]
+        self.ignored = given.unknown_fields(body, "model")
         special = given.add_special_tokens
         if given.prompt is not None:
             self._encode(given.prompt, special is not False, "prompt")
@@ -74,7 +73,7 @@ class Tokenize(Endpoint[None]):
         self.response_bytes = 48 * len(self._tokens)
 
     def response(self, results: list[None]) -> Json:
-        context = self.client.plan.context
+        context = limits.max_input_tokens(self.client)
         return {"tokens": self._tokens, "count": len(self._tokens), "max_model_len": context}
 
 

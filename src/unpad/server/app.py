@@ -13,9 +13,10 @@ from starlette.types import ASGIApp
 
 import unpad
 from unpad.llm import LLM
-from unpad.protocols import openapi, tokenize
+from unpad.protocols import limits, openapi, rerank, tokenize
 from unpad.protocols.base import Endpoint
 from unpad.protocols.errors import RequestError, error_response
+from unpad.protocols.openai import audio, embeddings
 from unpad.protocols.openai import endpoints as openai
 from unpad.server import json_io, metrics
 from unpad.server.auth import AuthMiddleware
@@ -25,6 +26,11 @@ from unpad.server.settings import ServerSettings
 
 POST_ROUTES: dict[str, type[Endpoint[Any]]] = {
     **openai.ENDPOINTS,
+    "/v1/embeddings": embeddings.Embeddings,
+    "/v1/rerank": rerank.Reranking,
+    "/v2/rerank": rerank.Reranking,  # where Cohere's present client posts
+    "/v1/audio/transcriptions": audio.Transcriptions,
+    "/v1/audio/translations": audio.Translations,
     "/tokenize": tokenize.Tokenize,
     "/detokenize": tokenize.Detokenize,
 }
@@ -45,12 +51,15 @@ def build_app(llm: LLM, settings: ServerSettings, load: Load | None = None) -> A
     client, load = llm._client, load or Load(settings)
     registry = metrics.Metrics(llm, load)
     handler = Handler(client, settings, load, registry)
+    reasons = {path: endpoint.unavailable(client) for path, endpoint in POST_ROUTES.items()}
+    routes = [path for path, reason in reasons.items() if not reason]
     model = {
         "id": settings.model,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "unpad",
-        "max_model_len": llm.context,
+        "max_model_len": limits.max_input_tokens(client),
+        "routes": routes,
     }
 
     @app.get("/v1/models")
@@ -78,7 +87,10 @@ def build_app(llm: LLM, settings: ServerSettings, load: Load | None = None) -> A
         return json_io.error_response(*error_response(refused), error.headers)
 
     for path, endpoint in POST_ROUTES.items():
-        app.post(path, name=endpoint.__name__)(handler.route(endpoint))
+        refusal = reasons[path] and (
+            f"{settings.model} has no {path}: {reasons[path]}. Its routes are {', '.join(routes)}"
+        )
+        app.post(path, name=endpoint.__name__)(handler.route(endpoint, refusal))
     plain_document = app.openapi
     app.openapi = cache(lambda: openapi.describe(plain_document(), POST_ROUTES))  # type: ignore[method-assign]
     for path, file in _PAGE_FILES.items():

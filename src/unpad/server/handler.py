@@ -19,13 +19,15 @@ from unpad.frontend.client import Client
 from unpad.frontend.events import Delta, Event
 from unpad.frontend.handle import Handle
 from unpad.frontend.request import Request
-from unpad.protocols.base import Endpoint, ServerSentEvent
-from unpad.server import json_io
+from unpad.protocols.base import Endpoint, Form, ServerSentEvent, TextResponse
+from unpad.protocols.errors import RequestError
+from unpad.server import forms, json_io
 from unpad.server.load import Load, Ticket
 from unpad.server.metrics import Metrics
 from unpad.server.settings import ServerSettings
 
 T = TypeVar("T")
+R = TypeVar("R")
 logger = logging.getLogger("unpad")
 
 _CLIENT_LEFT = 499  # nginx's status for it
@@ -49,7 +51,29 @@ class _Exchange(Generic[T]):
     endpoint: Endpoint[T]
     ticket: Ticket
     send: Send
+    keep_alive_seconds: float
+    refusal: str | None  # if the model lacks the route
     streaming: bool = False  # the headers of a stream have been sent
+    sent_at: float = 0.0
+
+    async def open_stream(self) -> None:
+        await self.send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self.streaming, self.sent_at = True, time.monotonic()
+
+    async def write(self, text: str) -> None:
+        """To the stream, if there is one. No text is a keep-alive, if one is due."""
+        if self.streaming and (text or time.monotonic() - self.sent_at >= self.keep_alive_seconds):
+            await self.send(_body(text or ": keep-alive\n\n"))
+            self.sent_at = time.monotonic()
+
+    async def keeping_alive(self, work: Awaitable[R]) -> R:
+        working = asyncio.ensure_future(work)
+        try:
+            while not (await asyncio.wait([working], timeout=self.keep_alive_seconds))[0]:
+                await self.write("")
+            return working.result()
+        finally:
+            working.cancel()
 
 
 class Handler:
@@ -65,17 +89,25 @@ class Handler:
         self._warned: set[str] = set()
         self._logged_failure = False
 
-    def route(self, endpoint: type[Endpoint[Any]]) -> Callable[[], Awaitable[Response]]:
+    def route(
+        self, endpoint: type[Endpoint[Any]], refusal: str | None
+    ) -> Callable[[], Awaitable[Response]]:
         async def respond() -> Response:
-            return _Deferred(partial(self._serve, endpoint))
+            return _Deferred(partial(self._serve, endpoint, refusal))
 
         return respond
 
     async def _serve(
-        self, endpoint: type[Endpoint[Any]], scope: Scope, receive: Receive, send: Send
+        self,
+        endpoint: type[Endpoint[Any]],
+        refusal: str | None,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
+        model, seconds = self._settings.model, self._settings.keep_alive_seconds
         with Ticket(self._load) as ticket:
-            exchange = _Exchange(endpoint(self._client, self._settings.model), ticket, send)
+            exchange = _Exchange(endpoint(self._client, model), ticket, send, seconds, refusal)
             status, reply = await self._reply(exchange, scope, receive)
             del exchange  # a slow reader must hold no more than the reply
             self._metrics.requests.labels(status).inc()
@@ -86,13 +118,19 @@ class Handler:
                 await send(_body(reply) | {"more_body": False})
 
     async def _reply(self, exchange: _Exchange[Any], scope: Scope, receive: Receive) -> Reply:
-        endpoint, ticket = exchange.endpoint, exchange.ticket
+        endpoint, ticket, settings = exchange.endpoint, exchange.ticket, self._settings
+        limit = settings.max_form_bytes if _takes_form(endpoint) else settings.max_body_bytes
         try:
+            if exchange.refusal:
+                raise RequestError(exchange.refusal, "model", code="unsupported_route")
             async with ticket.answering():
-                body = await json_io.read_body(scope, receive, self._settings, ticket)
+                body = await json_io.read_body(
+                    scope, receive, ticket, limit, settings.stall_seconds
+                )
                 ticket.count()
                 self._require_engine()
-                return 200, await _unless_client_leaves(self._answer(exchange, body), receive)
+                answer = self._answer(exchange, body, dict(scope["headers"]).get(b"content-type"))
+                return 200, await _unless_client_leaves(answer, receive)
         except json_io.ClientLeftError:
             return _CLIENT_LEFT, None
         except Exception as error:
@@ -101,12 +139,15 @@ class Handler:
                 return status, _encode(endpoint.stream_error(error))
             return status, json_io.error_response(status, described)
 
-    async def _answer(self, exchange: _Exchange[T], body: bytearray) -> Response | str:
+    async def _answer(
+        self, exchange: _Exchange[T], body: bytearray, content_type: bytes | None
+    ) -> Response | str:
         endpoint, arrived_at = exchange.endpoint, time.perf_counter()
         with self._metrics.prepare.time():
-            requests = await self._prepare(endpoint, body)
+            requests = await self._prepare(endpoint, body, content_type)
         tokens = sum(len(request.prompt.ids) for request in requests)
-        held = _DECODED_SIZE * len(body) + _TOKEN_BYTES * tokens + endpoint.response_bytes
+        decoded = len(body) if _takes_form(endpoint) else _DECODED_SIZE * len(body)
+        held = decoded + _TOKEN_BYTES * tokens + endpoint.response_bytes
         exchange.ticket.hold(held, refusable=True)
         body.clear()
         self._warn(islice(endpoint.ignored, _MAX_WARNINGS))
@@ -123,7 +164,7 @@ class Handler:
                     sent.append(_encode(endpoint.stream_piece(event.index, event.piece)))
                     continue
                 result = results[event.index] = event.result()
-                self._metrics.observe(result, arrived_at, event.outcome.first_token_at)
+                self._metrics.observe(event, result, arrived_at)
                 if endpoint.streams:
                     sent.append(_encode(endpoint.stream_result(event.index, result)))
             return "".join(sent)
@@ -137,37 +178,35 @@ class Handler:
                 return await formatting.run(partial(format_events, events))
             return format_events(events)
 
+        def format_response() -> Response:
+            if isinstance(response := endpoint.response(results), TextResponse):
+                return Response(response.text, media_type=response.media_type)
+            return Response(encode(response), media_type="application/json")
+
         with self._client.submit(requests) as handle:
             if endpoint.streams:
-                await self._stream(exchange, handle, next_text)
-                return _encode(endpoint.stream_end(results))
+                await exchange.open_stream()
             while handle.pending:
-                await next_text(handle)
-        text = await formatting.run(lambda: encode(endpoint.response(results)))
-        return Response(text, media_type="application/json")
+                await exchange.write(await next_text(handle))
+                if endpoint.has_rounds and not handle.pending:
+                    preparing = self._load.prepare_round.run(endpoint.next_round)
+                    results += [None] * len(handle.add(await exchange.keeping_alive(preparing)))
+        if endpoint.streams:
+            return _encode(endpoint.stream_end(results))
+        return await formatting.run(format_response)
 
-    async def _prepare(self, endpoint: Endpoint[T], body: bytearray) -> list[Request[T]]:
+    async def _prepare(
+        self, endpoint: Endpoint[T], body: bytearray, content_type: bytes | None
+    ) -> list[Request[T]]:
         load = self._load
+        if _takes_form(endpoint):
+            decode = partial(forms.decode, body, content_type or b"")
+            return await load.prepare_form.run(lambda: endpoint.parse(decode()))
         if len(body) > _SMALL_BODY_BYTES:
             return await load.prepare_large.run(lambda: endpoint.parse(json_io.decode(body)))
         fields = json_io.decode(body)
-        workers = load.prepare_grammar if endpoint.compiles(fields) else load.prepare_small
+        workers = load.prepare_slow if endpoint.may_be_slow(fields) else load.prepare_small
         return await workers.run(partial(endpoint.parse, fields))
-
-    async def _stream(
-        self,
-        exchange: _Exchange[T],
-        handle: Handle[T],
-        next_text: Callable[[Handle[T]], Awaitable[str]],
-    ) -> None:
-        send = exchange.send
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        exchange.streaming, sent_at = True, time.monotonic()
-        while handle.pending:
-            text = await next_text(handle)
-            if text or time.monotonic() - sent_at >= self._settings.keep_alive_seconds:
-                await send(_body(text or ": keep-alive\n\n"))
-                sent_at = time.monotonic()
 
     def _require_engine(self) -> None:
         if failure := self._client.failure:
@@ -214,6 +253,10 @@ class _Deferred(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._serve(scope, receive, send)
+
+
+def _takes_form(endpoint: Endpoint[Any]) -> bool:
+    return issubclass(endpoint.body_type, Form)
 
 
 def _logged(error: Exception) -> Exception:

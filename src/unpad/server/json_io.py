@@ -13,7 +13,6 @@ from starlette.types import Receive, Scope
 from unpad.cancellation import raise_if_cancelled
 from unpad.protocols.errors import RequestError
 from unpad.server.load import Ticket
-from unpad.server.settings import ServerSettings
 
 # ASCII only, since some clients split a stream's lines at any Unicode line break.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
@@ -46,13 +45,13 @@ def error_response(status: int, body: object, headers: Mapping[str, str] | None 
 
 
 async def read_body(
-    scope: Scope, receive: Receive, settings: ServerSettings, ticket: Ticket
+    scope: Scope, receive: Receive, ticket: Ticket, limit: int, stall_seconds: float
 ) -> bytearray:
-    body, limit = bytearray(), settings.max_body_bytes
+    body = bytearray()
     declared = dict(scope["headers"]).get(b"content-length", b"0")
     while max(len(body), int(declared)) <= limit:
         try:
-            async with asyncio.timeout(settings.stall_seconds):
+            async with asyncio.timeout(stall_seconds):
                 message = await receive()
         except TimeoutError:
             raise RequestError("the body stopped arriving", status=408) from None
@@ -62,7 +61,8 @@ async def read_body(
         ticket.hold(len(body), refusable=True)
         if len(body) <= limit and not message.get("more_body"):
             return body
-    raise RequestError(f"the body is over the limit of {limit:,} bytes", status=413)
+    cause = f"the body is over the limit of {limit:,} bytes; see --max-body-bytes"
+    raise RequestError(cause, status=413)
 
 
 def decode(body: bytearray) -> Any:

@@ -25,14 +25,17 @@ class Load:
         self.max_held_bytes = max(settings.max_held_bytes, 2 * settings.max_body_bytes)
         # Apart, so that a quick job never queues behind slow ones.
         self.prepare_small = Workers("unpad-prepare", 4)
-        self.prepare_grammar = Workers("unpad-prepare-grammar", 3)
+        self.prepare_slow = Workers("unpad-prepare-slow", 3)
         self.prepare_large = Workers("unpad-prepare-large", 2)
+        self.prepare_form = Workers("unpad-prepare-form", 2)
+        self.prepare_round = Workers("unpad-prepare-round", 2)
         self.format_small = Workers("unpad-format", 4)
         self.format_large = Workers("unpad-format-large", 2)
 
     @property
     def preparing(self) -> int:
-        return self.prepare_small.jobs + self.prepare_grammar.jobs + self.prepare_large.jobs
+        bodies = self.prepare_small, self.prepare_slow, self.prepare_large, self.prepare_form
+        return sum(workers.jobs for workers in (*bodies, self.prepare_round))
 
     def cut_off(self) -> int:
         """Ends every request that has no answer yet with a 503. Returns their number."""

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from unpad.decoding.results import Result
+from unpad.frontend.events import End
 from unpad.llm import LLM
 from unpad.server.load import Load
 from unpad.server.settings import ServerSettings
@@ -72,13 +74,12 @@ class Metrics(Collector):
             "unpad_dropped_connections", "Idle or stalled, and closed", load.dropped_connections
         )
 
-    def observe(self, result: object, arrived_at: float, first: float | None) -> None:
-        """`first` is the time of the first token."""
+    def observe(self, end: End[Any], result: object, arrived_at: float) -> None:
+        self._prompt_tokens.inc(len(end.request.prompt.ids))
         if not isinstance(result, Result):
             return
-        self._prompt_tokens.inc(result.usage.prompt_tokens)
         self._completion_tokens.inc(result.usage.completion_tokens)
-        if first:
+        if first := end.outcome.first_token_at:
             self._first_token.observe(first - arrived_at)
             if later := max(len(output.token_ids) for output in result.outputs) - 1:
                 self._per_token.observe((time.perf_counter() - first) / later)

@@ -103,6 +103,10 @@ class GenerationBody(Body):
     response_format: ResponseFormat | None = None
     stop_token_ids: list[Annotated[int, whole(0)]] | None = None
 
+    def token_limit(self) -> int | None:
+        limits = self.max_completion_tokens, self.max_tokens, self.max_new_tokens
+        return next((limit for limit in limits if limit is not None), None)
+
     def options(self, given: Json, defaults: Mapping[str, Any]) -> Json:
         """`given` is the body's JSON, and `defaults` are the checkpoint's options."""
         options = {name: value for name in OPTIONS if (value := given.get(name)) is not None}
@@ -113,8 +117,8 @@ class GenerationBody(Body):
             if options.get("ignore_eos") is True:
                 eos, options["ignore_eos"] = [], False
             options["eos_token_id"] = [*(eos if type(eos) is list else [eos]), *self.stop_token_ids]
-        limits = self.max_completion_tokens, self.max_tokens, self.max_new_tokens
-        limit = next((limit for limit in limits if limit is not None), self.default_limit)
+        if (limit := self.token_limit()) is None:
+            limit = self.default_limit
         options["max_new_tokens"] = None if limit == -1 else limit
         if options.get("top_k") == -1:
             options["top_k"] = 0
@@ -127,7 +131,11 @@ class GenerationBody(Body):
             options["json_schema"] = schema
         count = options["num_return_sequences"] = self.n or self.num_return_sequences or 1
         filters = options.keys() & {"top_p", "top_k", "min_p"}
-        if (self.num_beams or 1) == 1 and (count > 1 or filters):
+        beams = defaults.get("num_beams")
+        options.setdefault(
+            "num_beams", max(beams, count) if type(beams) is int and beams > 1 else 1
+        )
+        if options["num_beams"] == 1 and (count > 1 or filters):
             options.setdefault("do_sample", True)
             if count > 1 and (options.get("temperature") == 0 or options["do_sample"] is False):
                 options |= {"do_sample": True, "temperature": 1.0, "top_k": 1}  # n greedy answers

@@ -29,6 +29,12 @@ class TokenFormatter:
         """Whether the token is left out of the text."""
         return token in self.end_ids or bool(self.tokenizer and token in self.tokenizer.special)
 
+    def loses_space(self, token: int) -> bool:
+        """Whether decoding drops the token's leading space at the start of a text."""
+        if not self.tokenizer or not self.data(token).startswith(b" "):
+            return False
+        return not self.tokenizer.decode([token]).startswith(" ")
+
     def name(self, token: int, data: bytes | None = None) -> str:
         data = self.data(token) if data is None else data
         try:
@@ -109,8 +115,15 @@ class ChatChoice:
 
 class TextChoice:
     def __init__(
-        self, index: int, tokens: TokenFormatter, echo: tuple[str, list[TokenLogprob]] | None
+        self,
+        index: int,
+        tokens: TokenFormatter,
+        echo: tuple[str, list[TokenLogprob]] | None,
+        *,
+        opens_text: bool = False,
     ) -> None:
+        """With `opens_text`, the output continues no prompt, and may lose its first space."""
+        self._opens_text = opens_text
         self._index = index
         self._tokens = tokens
         self._echo = echo
@@ -151,6 +164,9 @@ class TextChoice:
             table["text_offset"].append(self._offset)
             if not tokens.is_silent(token):  # a character counts at its first byte
                 self._offset += sum(byte & 0xC0 != 0x80 for byte in tokens.data(token))
+                if self._opens_text:
+                    self._offset -= tokens.loses_space(token)
+                    self._opens_text = False
         return table
 
 

@@ -10,7 +10,9 @@ from typing import Any, cast
 from unpad.cancellation import raise_if_cancelled
 from unpad.decoding.options import OPTIONS
 from unpad.decoding.results import Piece, Result
-from unpad.errors import ContextLengthError
+from unpad.errors import ContextLengthError, UnpadError
+from unpad.frontend.client import Client
+from unpad.frontend.prompts import Chat, ChatSettings
 from unpad.frontend.request import Request, Task
 from unpad.frontend.tasks import Generate
 from unpad.protocols import limits
@@ -22,6 +24,7 @@ from unpad.protocols.openai.responses import Completion
 
 # A response within these is formatted in a moment.
 _FEW_SEQUENCES, _FEW_VALUES = 16, 1 << 14
+_ENCODER_DECODER_LIMIT = 512  # OpenAI's default of 16 tokens would cut a translation or a summary
 _LOGPROB_BYTES = 200  # as Python objects, and then as JSON
 # Fields that cannot change an answer, and so get no warning.
 _INERT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
@@ -30,6 +33,7 @@ _DONE = ServerSentEvent("[DONE]")
 
 class _Generation(Endpoint[Result]):
     response_type = Completion
+    call = "generate"
     _id_prefix: str
     _object: str
     _chunk_object: str
@@ -70,15 +74,16 @@ class _Generation(Endpoint[Result]):
     def _prepare(
         self, given: object, body: GenerationBody, prompts: list[Any], *, echo: bool = False
     ) -> list[Request[Result]]:
-        fields = cast(Json, given)
-        options = body.options(fields, self.client.generation_defaults)
-        sequences = len(prompts) * max(options["num_return_sequences"], body.num_beams or 1)
+        fields, defaults = cast(Json, given), self.client.generation_defaults
+        options = body.options(fields, defaults)
+        if self.client.decoder_rules and body.token_limit() is None:
+            options["max_new_tokens"] = defaults.get("max_new_tokens", _ENCODER_DECODER_LIMIT)
+        sequences = len(prompts) * max(options["num_return_sequences"], options["num_beams"])
         what = "sequences (prompts times n or num_beams)"
         limits.require(sequences, limits.MAX_SEQUENCES, what, "prompt")
         if self.on_server:
             limits.check_options(options, sequences)
-        known = type(body).model_fields.keys() | OPTIONS.keys() | _INERT
-        self.ignored = [name for name, it in fields.items() if name not in known and it is not None]
+        self.ignored = body.unknown_fields(fields, *OPTIONS, *_INERT)
         self.streams = body.stream and self.on_server
         task = Generate.of(self.client, options, stream=self.streams, prompt_logprobs=echo)
         context, top = self.client.plan.context, task.options.logprobs
@@ -98,14 +103,14 @@ class _Generation(Endpoint[Result]):
             "object": self._chunk_object if self.streams else self._object,
             "created": int(time.time()),
             "model": body.model or self.model,
+            **self.ignored_fields(),
         }
-        if self.ignored:  # the client cannot see the log
-            self._head["ignored_fields"] = [name[:64] for name in self.ignored[:16]]
         try:
             counted: Task[Result] = limits.Counted(task, context) if self.on_server else task
             self._requests: list[Request[Result]] = self.client.prepare_all(prompts, counted)
         except ContextLengthError as error:
-            raise limits.too_long(error, context, self._prompt_field) from None
+            longest = limits.max_input_tokens(self.client)
+            raise limits.too_long(error, longest, self._prompt_field) from None
         return self._requests
 
     def _whole_outputs(self, index: int, result: Result) -> Iterator[tuple[Piece, Json]]:
@@ -127,6 +132,17 @@ class ChatCompletions(_Generation):
     body_type = ChatBody
     _id_prefix, _prompt_field = "chatcmpl-", "messages"
     _object, _chunk_object = "chat.completion", "chat.completion.chunk"
+
+    @classmethod
+    def unavailable(cls, client: Client) -> str | None:
+        tokenizer = client.inputs.tokenizer
+        if (reason := super().unavailable(client)) or (tokenizer and tokenizer.chat_template):
+            return reason
+        try:
+            client.inputs.render(Chat([{"role": "user", "content": "Hi"}], ChatSettings()))
+        except UnpadError as error:  # it says why there is no template
+            return str(error)
+        return None
 
     def parse(self, body: object) -> list[Request[Result]]:
         body = self._checked_fields(body)
@@ -154,7 +170,8 @@ class Completions(_Generation):
 
     def _new_choice(self, index: int) -> TextChoice:
         if self._echoes is None:
-            return TextChoice(index, self._tokens, None)
+            opens_text = self.client.decoder_rules is not None
+            return TextChoice(index, self._tokens, None, opens_text=opens_text)
         request = self._requests[index // self._n]
         scores = zip(request.prompt.ids, [(None, {}), *request.prompt_logprobs()], strict=False)
         scored = [TokenLogprob(token, *score) for token, score in scores]

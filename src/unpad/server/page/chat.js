@@ -6,6 +6,13 @@ let messages = [];
 let running = null;
 let replies = 0;
 
+const json = (body) => `-H 'Content-Type: application/json' \\\n  -d '${JSON.stringify(body)}'`;
+const EXAMPLES = {
+  "/v1/embeddings": json({ input: ["A cat sleeps.", "Prices fell."] }),
+  "/v1/rerank": json({ query: "Who sleeps?", documents: ["A cat sleeps.", "Prices fell."] }),
+  "/v1/audio/transcriptions": "-F file=@talk.mp3",
+};
+
 function add(parent, tag, className, text = "") {
   return parent.appendChild(
     Object.assign(document.createElement(tag), { className, textContent: text }),
@@ -95,13 +102,16 @@ async function ask(content) {
   const started = performance.now();
   let first = null;
   let cutShort = false;
+  let beams = false;
   try {
-    const response = await fetch(url("v1/chat/completions"), {
+    // A model without a chat template gets each message alone, as a prompt.
+    const chats = (await model).routes.includes("/v1/chat/completions");
+    const response = await fetch(url(chats ? "v1/chat/completions" : "v1/completions"), {
       method: "POST",
       headers: { "content-type": "application/json" },
       signal: running.signal,
       body: JSON.stringify({
-        messages: [...history, question],
+        ...(chats ? { messages: [...history, question] } : { prompt: content }),
         stream: true,
         stream_options: { include_usage: true },
         ...settings,
@@ -111,16 +121,17 @@ async function ask(content) {
     for await (const { choices, usage } of chunks(response)) {
       const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
       first ??= performance.now();
-      for (const { index, delta, score, finish_reason } of choices) {
+      for (const { index, delta, text, score, finish_reason } of choices) {
         const answer = (answers[index] ??= new Answer(list));
-        answer.extend(delta);
+        answer.extend(delta ?? { content: text });
         cutShort ||= finish_reason === "length";
+        beams ||= score !== undefined; // the checkpoint may search by default
         if (score !== undefined) {
           answer.rank(index, score, () => (reply.content = answer.text.textContent));
         }
       }
       status.textContent = usage
-        ? speed(usage, started, first, settings.num_beams) + (cutShort ? " · cut short" : "")
+        ? speed(usage, started, first, beams) + (cutShort ? " · cut short" : "")
         : "Writing…";
       if (following) log.scrollTop = log.scrollHeight;
     }
@@ -164,5 +175,13 @@ $("clear").onclick = () => {
   $("message").focus();
 };
 
-const models = await (await fetch(url("v1/models"))).json();
-$("model").textContent = models.data[0].id;
+const model = fetch(url("v1/models")).then(async (response) => (await response.json()).data[0]);
+const { id, routes } = await model;
+$("model").textContent = id;
+if (!routes.includes("/v1/completions")) {
+  const route = routes.find((it) => it in EXAMPLES);
+  $("example").textContent = `curl ${url(`.${route}`)} ${EXAMPLES[route]}`;
+  $("routes").textContent = routes.join(", ");
+  $("usage").hidden = false;
+  $("form").hidden = $("log").hidden = $("clear").hidden = true;
+}
