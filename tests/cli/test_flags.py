@@ -18,7 +18,9 @@ def missing_flags(command, names):
     return [name for name in names if f"--{name.replace('_', '-')}" not in flags]
 
 
-@pytest.mark.parametrize("command", ["generate", "chat", "perplexity", "bench"])
+@pytest.mark.parametrize(
+    "command", ["generate", "chat", "embed", "transcribe", "perplexity", "bench"]
+)
 def test_every_llm_argument_is_a_flag(command):
     _, *parameters = inspect.signature(unpad.LLM).parameters.values()
     arguments = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from tests.support.batch_jobs import read_results, write_rows
-from unpad.cli.batch import describe
-from unpad.jobs.run import Progress
+from unpad.cli.job_display import describe
+from unpad.jobs.file_job import Progress
 
 HI = [{"role": "user", "content": "Hi"}]
 

@@ -35,7 +35,8 @@ def print_answer(
     on_text: Callable[[str], object] = lambda text: None,
 ) -> RunSummary:
     """`on_text` gets the best output as it is printed, so the caller keeps it after Ctrl-C."""
-    outputs = max(options.get("num_beams", 1), options.get("num_return_sequences", 1))
+    beams = options.get("num_beams", llm._client.generation_defaults.get("num_beams", 1))
+    outputs = max(beams, options.get("num_return_sequences", 1))
     if outputs <= 1 and not as_json:
         return _print_stream(llm, prompt, options, on_text)
     start = time.perf_counter()
@@ -56,7 +57,7 @@ def print_answer(
     return RunSummary(
         f"{usage.prompt_tokens} prompt tokens, {usage.completion_tokens} new in {seconds:.2f} s",
         result.finish_reason == "length"
-        and usage.prompt_tokens + len(result.token_ids) >= llm.context,
+        and _fills_context(llm, usage.prompt_tokens, len(result.token_ids)),
     )
 
 
@@ -85,5 +86,10 @@ def _print_stream(
         speed += f", first token in {arrivals[0] - start:.2f} s; {len(arrivals)} new tokens"
         if seconds := arrivals[-1] - arrivals[0]:
             speed += f" at {(len(arrivals) - 1) / seconds:.1f} tokens/s"
-    length = piece.usage.prompt_tokens + len(arrivals)
-    return RunSummary(speed, piece.finish_reason == "length" and length >= llm.context)
+    is_full = _fills_context(llm, piece.usage.prompt_tokens, len(arrivals))
+    return RunSummary(speed, piece.finish_reason == "length" and is_full)
+
+
+def _fills_context(llm: "LLM", prompt_tokens: int, new_tokens: int) -> bool:
+    """An encoder-decoder's output follows its start token, not the prompt."""
+    return (1 if llm._client.decoder_rules else prompt_tokens) + new_tokens >= llm.context

@@ -12,7 +12,10 @@ from unpad.cli.flags import expand_flag_groups
 
 # Each is a module of this package with a function of the same name. All are imported for --help,
 # so they import the engine and anything else that is slow inside their functions.
-COMMANDS = ("generate", "chat", "batch", "serve", "train", "plan", "perplexity", "bench")
+COMMANDS = (
+    "generate", "chat", "batch", "embed", "transcribe", "serve", "train", "plan", "perplexity",
+    "bench",
+)  # fmt: skip
 
 
 def run(arguments: list[str]) -> None:

@@ -1,26 +1,16 @@
 import json as jsonlib
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from unpad.cli import terminal
 from unpad.cli.flags import Encoding, EngineFlags, GenerationFlags, Model, System
-from unpad.cli.loading import loaded, show_warnings
-from unpad.cli.log_filter import each_warning_once
+from unpad.cli.job_display import Limit, Overwrite, Summary, run_job
+from unpad.cli.loading import show_warnings
 from unpad.cli.text_input import checked_text, read_text_file
-from unpad.errors import DataError, UnpadError
-
-if TYPE_CHECKING:
-    from unpad.jobs.run import FileJob, Progress
-
-SOME_ROWS_FAILED = 3  # the exit status
-_REDRAW_SECONDS = 0.25
-_FIRST_LOG_SECONDS, _LAST_LOG_SECONDS = 2.0, 60.0
+from unpad.errors import DataError
 
 
 def batch(
@@ -48,15 +38,10 @@ def batch(
         Path | None,
         typer.Option(metavar="FILE", help="Give each row one of these labels, listed one a line."),
     ] = None,
-    limit: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Stop after the first N rows. A later run can go on."),
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Start again, replacing the output.")
-    ] = False,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
     encoding: Encoding = None,
-    json: Annotated[bool, typer.Option("--json", help="Print a summary as JSON.")] = False,
+    json: Summary = False,
     options: GenerationFlags,
     engine: EngineFlags,
 ) -> None:
@@ -91,16 +76,12 @@ def batch(
                     limit=limit,
                 )
             )
-        done, rows = job.progress.resumed, job.progress.rows
-        if done:
-            terminal.note(f"{out} already holds {done:,} of {job.input_rows:,} rows")
-        speed = _run(job, model, engine) if done < rows else {}
+        speed = run_job(job, model, engine, out)
+    rows, done = job.progress.rows, job.progress.resumed
     failed, cut = job.progress.failed, job.progress.cut_short
     if json:
         counts = {"rows": rows, "resumed": done, "failed": failed, "cut_short": cut}
         terminal.write_json(counts | speed)
-    if (left := job.input_rows - rows) and job.resumable:
-        terminal.note(f"{left:,} rows are left. The same command without --limit goes on.")
     if cut:
         terminal.warning(
             f"{cut:,} of {rows:,} rows were cut short by the token limit, so their answers are "
@@ -110,69 +91,7 @@ def batch(
     if failed:
         example = f". One is {job.first_error}" if job.first_error else ""
         terminal.error(f"{failed:,} of {rows:,} rows failed; see `error` in {out}{example}")
-        raise typer.Exit(SOME_ROWS_FAILED)
-
-
-def _run(job: "FileJob", model: str, engine: dict[str, Any]) -> dict[str, Any]:
-    before = job.progress
-    try:
-        with loaded(model, engine) as llm, _progress(before) as show, each_warning_once():
-            start = time.perf_counter()
-            job.run(llm, show)
-            seconds, stats = time.perf_counter() - start, llm.stats
-    except (UnpadError, MemoryError, KeyboardInterrupt):
-        if job.resumable and job.progress.written > before.written:
-            terminal.note("The results so far are kept. The same command goes on from there.")
-        raise
-    rows = before.rows - before.resumed
-    terminal.note(
-        f"{rows:,} rows in {_duration(seconds)}, {rows / seconds:,.1f} rows/s; "
-        f"{stats.tokens_computed:,} tokens computed, {stats.cached_tokens:,} reused "
-        f"({llm.description})"
-    )
-    tokens = {"tokens_computed": stats.tokens_computed, "cached_tokens": stats.cached_tokens}
-    return {"seconds": seconds, **tokens}
-
-
-@contextmanager
-def _progress(before: "Progress") -> Iterator[Callable[["Progress"], None]]:
-    """A bar on a terminal. Otherwise log lines, at intervals that double."""
-    on_terminal = sys.stderr.isatty()
-    start = last = time.monotonic()
-    shown = before.finished
-    pause = _REDRAW_SECONDS if on_terminal else _FIRST_LOG_SECONDS
-
-    def show(now: "Progress") -> None:
-        nonlocal last, shown, pause
-        if time.monotonic() < last + pause:
-            return
-        last = time.monotonic()
-        advance(now.finished - shown)
-        shown = now.finished
-        if not on_terminal:
-            terminal.note(describe(now, last - start))
-            pause = min(2 * pause, _LAST_LOG_SECONDS)
-
-    remaining = before.rows - before.resumed
-    with terminal.progress(f"{remaining:,} rows", remaining) as advance:
-        yield show
-
-
-def describe(progress: "Progress", seconds: float) -> str:
-    line = f"{progress.finished:,} of {progress.rows:,} rows"
-    if progress.failed:
-        line += f", {progress.failed:,} failed"
-    if rate := (progress.finished - progress.resumed) / seconds:
-        left = _duration((progress.rows - progress.finished) / rate)
-        line += f", {rate:,.1f} rows/s, {left} left"
-    return line
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.1f} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+        raise typer.Exit(terminal.SOME_FAILED)
 
 
 def _read_labels(path: Path, encoding: str | None) -> tuple[str, ...]:

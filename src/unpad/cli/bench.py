@@ -78,7 +78,9 @@ def bench(
         return time.perf_counter() - start, sum(it.usage.completion_tokens for it in results)
 
     def check(client: Client) -> None:
-        if max_input_tokens + new_tokens > client.plan.context:
+        client.require("generate")
+        # An encoder-decoder's prompt has a context of its own. Its output follows a start token.
+        if (1 if client.decoder_rules else max_input_tokens) + new_tokens > client.plan.context:
             raise ContextLengthError(
                 f"--max-input-tokens {max_input_tokens} and --max-new-tokens {new_tokens} "
                 f"do not fit the context of {client.plan.context}"

@@ -30,7 +30,9 @@ def chat(
     history = system_messages(system)
     interactive = sys.stdin.isatty()
     trial = [*history, {"role": "user", "content": "Hi"}]
-    with loaded(model, engine, can_answer(trial, options)) as llm:
+    check = can_answer(trial, options)
+    with loaded(model, engine, check) as llm:
+        check(llm._client)  # before the user has typed a message
         if interactive:
             terminal.note(f"{model} ({llm.description})\n{KEYS}")
         while True:

@@ -53,9 +53,10 @@ def can_answer(prompt: object, options: dict[str, Any]) -> "Check":
     """A check that text, token ids or a conversation can be answered with these options."""
 
     def check(client: "Client") -> None:
-        from unpad.frontend.prompts import ChatSettings
+        from unpad.frontend.prompts import ChatSettings, is_conversation
         from unpad.frontend.tasks import Generate
 
+        client.require("chat" if is_conversation(prompt) else "generate")
         given = dict(options)
         request = ChatSettings.take_from(given).apply_to(prompt)
         client.prepare(request, Generate.of(client, given))

@@ -50,6 +50,7 @@ def perplexity(
     content = read_standard_input(encoding) if text == "-" else read_text_file(Path(text), encoding)
 
     def cut(client: "Client") -> tuple[int, list[list[int]], int]:
+        client.require("score")
         context, tokenizer = client.plan.context, client.inputs.tokenizer
         size = window or min(DEFAULT_WINDOW, context)
         if size > context:

@@ -12,10 +12,13 @@ import typer
 
 from unpad.errors import UnpadError
 
+SOME_FAILED = 3  # the exit status when some rows or recordings failed, and the rest finished
+
 # A model's output, or a name inside a checkpoint, must not be able to drive the terminal.
 _VISIBLE_CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"
 } | {ord("\r"): ""}
+_bars: list[Any] = []  # on the screen now
 
 
 def prepare_streams() -> None:
@@ -30,8 +33,9 @@ def prepare_streams() -> None:
 
 def write(text: str) -> None:
     try:
-        sys.stdout.write(_printable(text, sys.stdout))
-        sys.stdout.flush()
+        with _bars_hidden():
+            sys.stdout.write(_printable(text, sys.stdout))
+            sys.stdout.flush()
     except BrokenPipeError:
         raise typer.Exit(141) from None  # quietly, with the status that SIGPIPE would give
     except OSError as error:
@@ -62,7 +66,7 @@ def error(message: str) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yield a function that advances a bar, which is drawn on a terminal only."""
     if not sys.stderr.isatty():
         yield lambda count: None
@@ -77,7 +81,21 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
         console=console, transient=True, auto_refresh=False, redirect_stdout=False
     ) as bar:
         task = bar.add_task(escape(label), total=total)
-        yield lambda count: bar.update(task, advance=count, refresh=True)
+        _bars.append(bar)
+        try:
+            yield lambda count: bar.update(task, advance=count, refresh=True)
+        finally:
+            _bars.remove(bar)
+
+
+@contextmanager
+def _bars_hidden() -> Iterator[None]:
+    """A result would be printed on the end of a bar's line."""
+    for bar in _bars:
+        bar.stop()
+    yield
+    for bar in _bars:
+        bar.start()
 
 
 def _tell(message: str, end: str = "\n", **style: Any) -> None:

@@ -1,1 +1,1 @@
-"""Batch jobs: a result for each row of a file (`run`) or of a Ray dataset (`ray`)."""
+"""Batch jobs: a result for each row of a file (`run`, `embedding`) or of a Ray dataset (`ray`)."""

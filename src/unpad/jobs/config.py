@@ -50,6 +50,12 @@ class JobConfig:
         has_body = isinstance(given.get("body"), Mapping)
         return in_openai_file or (has_body and ("custom_id" in given or "url" in given))
 
+    @property
+    def flags(self) -> dict[str, Any]:
+        """For the job's fingerprint."""
+        own = {"template": self.template, "system": self.system, "chat": self.is_chat}
+        return {**own, "labels": self.labels, **self.options}
+
     def prompt(self, row: Row, *, in_table: bool) -> Any:
         """Text, token ids or a conversation. With `in_table`, every value is a CSV cell."""
         template = self.parsed_template
@@ -77,7 +83,7 @@ class JobConfig:
         if isinstance(form := given.get("response_format"), Mapping) and form.get("type") != "text":
             return True
         return any(
-            name in self.options or not _is_absent(given.get(name), in_table=True)
+            name in self.options or not is_absent(given.get(name), in_table=True)
             for name in _CONSTRAINTS
         )
 
@@ -86,7 +92,7 @@ class JobConfig:
         options = {}
         for key, value in row.fields.items() if self.template is None else ():
             name = _option_meant_by(key)
-            if name is None or _is_absent(value, in_table):
+            if name is None or is_absent(value, in_table):
                 continue
             if name != plain_name(key):
                 raise OptionError(f"{key} is not a generation option; did you mean {name}?")
@@ -99,20 +105,20 @@ class JobConfig:
 
 def row_id(item: Row | BadRow, default: int | None) -> Any:
     with suppress(DataError):  # two columns could be the id
-        if isinstance(item, Row) and not _is_absent(given := item.get("id"), in_table=True):
+        if isinstance(item, Row) and not is_absent(given := item.get("id"), in_table=True):
             return given
     return default
 
 
 def _row_prompt(row: Row, in_table: bool) -> Any:
     prompt, messages = row.get("prompt"), row.get("messages")
-    if _is_absent(messages, in_table=True):
-        if _is_absent(prompt, in_table):
+    if is_absent(messages, in_table=True):
+        if is_absent(prompt, in_table):
             raise PromptError("the row has neither a prompt nor messages")
         if not is_conversation(prompt):
             return prompt
         messages = prompt  # as many published data sets have it
-    elif not _is_absent(prompt, in_table=True):
+    elif not is_absent(prompt, in_table=True):
         raise PromptError("the row has both a prompt and messages; keep one")
     if isinstance(messages, str):
         messages = _from_cell("messages", messages)
@@ -131,7 +137,7 @@ def _with_plain_role(message: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**message, "role": role} if role in _ROLES else message
 
 
-def _is_absent(value: Any, in_table: bool) -> bool:
+def is_absent(value: Any, in_table: bool) -> bool:
     return is_missing(value) or (in_table and isinstance(value, str) and not value.strip())
 
 

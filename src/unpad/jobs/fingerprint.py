@@ -7,44 +7,54 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from unpad.checkpoint import layout, open_checkpoint
+from unpad.checkpoint import Checkpoint, layout, open_checkpoint
 from unpad.checkpoint.defaults import gguf_defaults, version_1_defaults
 from unpad.config import EngineConfig
 from unpad.errors import DataError
-from unpad.jobs.config import JobConfig
+from unpad.models import load_model
+from unpad.models.preview import muted_log
 
 # The engine options that change results. A resumed job may change the others.
 _SETTINGS = ("quant", "kv_dtype", "context", "random_weights")
 
 
 def fingerprint(
-    model: str, arguments: Mapping[str, Any], data: Path, encoding: str | None, config: JobConfig
+    model: str,
+    arguments: Mapping[str, Any],
+    data: Path,
+    own_flags: Mapping[str, Any],
+    *,
+    embeds: bool = False,
 ) -> dict[str, Any]:
     """Keyed by flag, so that a mismatch can be reported by name. None values are left out."""
+    weights = not arguments.get("random_weights")
+    checkpoint = open_checkpoint(model, weights=weights)
+    # A stored job of a decoder has a digest without these files, which generating does not read.
+    encoder_files = embeds or _has_encoder(checkpoint, weights)
     tokenizer, template = arguments.get("tokenizer"), arguments.get("chat_template")
     if template is not None and os.path.isfile(file := os.path.expanduser(template)):
         template = _digest([Path(file)])
     flags = {name: arguments.get(name, getattr(EngineConfig, name)) for name in _SETTINGS}
     flags |= {
-        "tokenizer": tokenizer and _checkpoint_digest(tokenizer, weights=False),
+        "tokenizer": tokenizer
+        and _checkpoint_digest(open_checkpoint(tokenizer, weights=False), False, encoder_files),
         "chat_template": template,
-        "encoding": encoding,
-        "template": config.template,
-        "system": config.system,
-        "chat": config.is_chat,
-        "labels": config.labels,
-        **config.options,
+        **own_flags,
     }
     parts = {
         "input": _digest([data]),
-        "model": _checkpoint_digest(model, weights=not arguments.get("random_weights")),
+        "model": _checkpoint_digest(checkpoint, weights, encoder_files),
         **{f"--{name.replace('_', '-')}": v for name, v in flags.items() if v is not None},
     }
     return dict(json.loads(json.dumps(parts)))  # tuples become lists, as in the saved copy
 
 
-def _checkpoint_digest(name: str, *, weights: bool) -> str:
-    checkpoint = open_checkpoint(name, weights=weights)
+def _has_encoder(checkpoint: Checkpoint, weights: bool) -> bool:
+    with muted_log():
+        return bool(load_model(checkpoint, random_weights=not weights).encoder)
+
+
+def _checkpoint_digest(checkpoint: Checkpoint, weights: bool, encoder_files: bool) -> str:
     files = {tensor.path for tensor in checkpoint.tensors.values() if weights}
     defaults = checkpoint.generation_defaults
     if checkpoint.format == "gguf":
@@ -52,8 +62,15 @@ def _checkpoint_digest(name: str, *, weights: bool) -> str:
         files.add(checkpoint.path)
     else:
         files.update(checkpoint.path / n for n in layout.side_files(os.listdir(checkpoint.path)))
+        if encoder_files:
+            files.update(_encoder_files(checkpoint.path))
     text = json.dumps(version_1_defaults(defaults), sort_keys=True, default=str)
     return _digest(sorted(files), text.encode())
+
+
+def _encoder_files(folder: Path) -> list[Path]:
+    nested = (path.relative_to(folder).as_posix() for path in folder.glob("*/*"))
+    return [folder / name for name in layout.encoder_files([*os.listdir(folder), *nested])]
 
 
 def _digest(paths: Iterable[Path], start: bytes = b"") -> str:

@@ -10,8 +10,9 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO
 
 from unpad.datafiles import BadRow, Row
 from unpad.datafiles.rows import plain_name
@@ -21,6 +22,7 @@ from unpad.decoding.options import schema_text
 from unpad.errors import OptionError
 from unpad.jobs.config import JobConfig
 from unpad.jobs.formulas import guard_inside, guard_start
+from unpad.jobs.output import Status
 from unpad.jobs.validate import MAX_COLUMNS, Input
 from unpad.jobs.values import as_json, as_text
 
@@ -30,24 +32,12 @@ _UNSUPPORTED_SUFFIXES = (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".gz", "
 logger = logging.getLogger("unpad")
 
 
-class Status(NamedTuple):
-    """How a written row ended."""
-
-    failed: bool
-    at_limit: bool  # of tokens
-    has_calls: bool = False
-
-
 def choose_formats(out: Path, source: Input, config: JobConfig) -> "list[Format]":
     """The format to write, then any earlier one that a resumed output may be in."""
     suffix = out.suffix.lower()
     if suffix in _UNSUPPORTED_SUFFIXES:
         raise OptionError(f"cannot write {suffix} files; name the output .jsonl, .csv or .tsv")
-    if suffix == ".json":
-        logger.warning(
-            f"{out} will hold JSON lines, one object a line, which json.load does not read; "
-            "parse each line, or name it .jsonl"
-        )
+    warn_of_json_lines(out)
     if suffix not in _TABLE_SUFFIXES:
         return [JsonLines()]
     if source.is_openai:
@@ -57,6 +47,14 @@ def choose_formats(out: Path, source: Input, config: JobConfig) -> "list[Format]
         raise OptionError(f"the rows have over {MAX_COLUMNS:,} columns; name the output .jsonl")
     tabs = suffix != ".csv"
     return [Table(source, results, it, tabs=tabs) for it in (schemas, [])]
+
+
+def warn_of_json_lines(out: Path) -> None:
+    if out.suffix.lower() == ".json":
+        logger.warning(
+            f"{out} will hold JSON lines, one object a line, which json.load does not read; "
+            "parse each line, or name it .jsonl"
+        )
 
 
 def _schemas(source: Input, config: JobConfig) -> list[Node]:
@@ -93,9 +91,16 @@ def _unused(name: str, plain_names: set[str]) -> str:
     return name
 
 
+def _lines(file: BinaryIO) -> Iterator[bytes]:
+    """After a power cut, blocks that never reached the disk read as zeros."""
+    return takewhile(lambda line: b"\0" not in line, file)
+
+
 class JsonLines:
     header = b""
-    headers = (header,)  # `header`, and those that an earlier release wrote for the same columns
+
+    def has_header(self, header: bytes) -> bool:
+        return header == self.header
 
     def prefix(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
         """The start of the row's record. `head` holds the record's id fields."""
@@ -109,12 +114,10 @@ class JsonLines:
         """The rest of the record: the result's fields."""
         return f"{as_json(record)[1:]}\n".encode()
 
-    def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
-        """The complete records among a file's lines."""
-        return (line for line in lines if line.endswith(b"\n"))
+    def records(self, file: BinaryIO) -> Iterator[bytes]:
+        return (line for line in _lines(file) if line.endswith(b"\n"))
 
     def status(self, record: bytes) -> Status:
-        """Raises ValueError if unpad did not write the record."""
         fields = json.loads(record)
         try:
             outputs = (
@@ -149,11 +152,15 @@ class Table:
         # A table that was not plain UTF-8 came from Excel, which needs a BOM to read UTF-8.
         mark = codecs.BOM_UTF8 if dialect and dialect.encoding != "utf-8" else b""
         ours = self._cells(added, guard=True) + b"\r\n"
-        self.headers = tuple(
+        # The header, and the one that an earlier release wrote for the same columns.
+        self._headers = tuple(
             mark + self._cells([*source.columns, ""], self._guards_input, inside) + ours
             for inside in (True, False)
         )
-        self.header = self.headers[0]
+        self.header = self._headers[0]
+
+    def has_header(self, header: bytes) -> bool:
+        return header in self._headers
 
     def prefix(self, item: Row | BadRow, head: Mapping[str, Any]) -> bytes:
         return self._cells(self._input_of(item), self._guards_input)
@@ -170,9 +177,9 @@ class Table:
         members = map((answer if isinstance(answer, dict) else {}).get, self._properties)
         return self._cells([*map(record.get, self._result_columns), *members], guard=True) + b"\r\n"
 
-    def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+    def records(self, file: BinaryIO) -> Iterator[bytes]:
         parts, quotes = [], 0
-        for line in lines:
+        for line in _lines(file):
             parts.append(line)
             quotes += line.count(b'"')
             if quotes % 2 == 0 and line.endswith(b"\n"):

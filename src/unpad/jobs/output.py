@@ -12,28 +12,59 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, BinaryIO, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from unpad.errors import DataError, OptionError, UnpadError
-from unpad.jobs.formats import Format, Status
 
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 5.0
-_START_AGAIN = "use another --out, or --overwrite to start again"
+START_AGAIN = "use another --out, or --overwrite to start again"
 
 
-class OutputFile:
+class Status(NamedTuple):
+    """How a written row ended."""
+
+    failed: bool
+    at_limit: bool  # of tokens
+    has_calls: bool = False
+
+
+class RecordFormat(Protocol):
+    """What resuming needs to know of a file's format."""
+
+    header: bytes  # of a new file; it may be empty
+
+    def has_header(self, header: bytes) -> bool:
+        """Whether a file that starts so is in this format."""
+
+    def records(self, file: BinaryIO) -> Iterator[bytes]:
+        """The header, if the format has one, and then the complete records."""
+
+    def status(self, record: bytes) -> Status:
+        """Raises ValueError if unpad did not write the record."""
+
+
+F = TypeVar("F", bound=RecordFormat)
+
+
+class OutputFile(Generic[F]):
     """Nothing in an existing file changes before `begin`."""
 
-    def __init__(self, path: Path, formats: Sequence[Format], overwrite: bool) -> None:
-        """A new file takes the first of `formats`, and a resumed one keeps its own."""
+    def __init__(
+        self, path: Path, formats: Sequence[F], overwrite: bool, name: Path | None = None
+    ) -> None:
+        """A new file takes the first of `formats`, and a resumed one keeps its own.
+
+        `name` is the user's --out, if the records gather in another file.
+        """
         self.format = formats[0]
         self._path, self._formats, self._overwrite = path, formats, overwrite
-        self._state = Path(f"{os.path.realpath(path)}.resume")
+        self._name = name or path
+        self._state = Path(f"{os.path.realpath(self._name)}.resume")
         self._size = 0  # bytes of complete records
         self._synced = time.monotonic()
 
@@ -48,7 +79,7 @@ class OutputFile:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(self._file)
-            raise OptionError(f"another job is writing {self._path}") from None
+            raise OptionError(f"another job is writing {self._name}") from None
         except OSError:
             pass  # some network file systems have no locks
         return self
@@ -62,22 +93,22 @@ class OutputFile:
 
     def earlier_job(self) -> dict[str, Any] | None:
         """The fingerprint of the job to resume, if there is one."""
-        if self._overwrite or not self.resumable or not os.fstat(self._file).st_size:
+        if self._overwrite or not self.resumable or not self._has_results():
             return None
         try:
             state = json.loads(self._state.read_bytes())
             if (version := state["format_version"]) != FORMAT_VERSION:
                 raise DataError(
                     f"{self._state} has format version {version!r:.20}, but this release reads "
-                    f"{FORMAT_VERSION}; finish with the release that began it, {_START_AGAIN}"
+                    f"{FORMAT_VERSION}; finish with the release that began it, {START_AGAIN}"
                 )
             return dict(state["job"])
         except FileNotFoundError:
             raise OptionError(
-                f"{self._path} exists, and no {self._state.name} says what wrote it; {_START_AGAIN}"
+                f"{self._name} exists, and no {self._state.name} says what wrote it; {START_AGAIN}"
             ) from None
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
-            raise DataError(f"{self._state} is damaged or unreadable; {_START_AGAIN}") from None
+            raise DataError(f"{self._state} is damaged or unreadable; {START_AGAIN}") from None
 
     def recover(
         self, job: Mapping[str, Any], rows: Iterator[T], begins: Callable[[bytes, T], bool]
@@ -88,27 +119,13 @@ class OutputFile:
             return
         if changed := [name for name in {**job, **earlier} if earlier.get(name) != job.get(name)]:
             raise OptionError(
-                f"{self._path} holds results for a different {' and '.join(changed)}; "
-                f"repeat the command that began it, {_START_AGAIN}"
+                f"{self._name} holds results for a different {' and '.join(changed)}; "
+                f"repeat the command that began it, {START_AGAIN}"
             )
-        with self._writing(), self._path.open("rb") as file:
-            # After a power cut, blocks that never reached the disk read as zeros.
-            records = self.format.records(takewhile(lambda line: b"\0" not in line, file))
-            if self.format.header and (header := next(records, None)):
-                if not (fitting := [it for it in self._formats if header in it.headers]):
-                    raise self._edited("its header")
-                self.format, self._size = fitting[0], len(header)
-            for number, record in enumerate(records, 1):
-                try:
-                    if (row := next(rows, None)) is None or not begins(record, row):
-                        raise ValueError
-                    status = self.format.status(record)
-                except (ValueError, RecursionError):
-                    raise self._edited(f"result {number:,}") from None
-                self._size += len(record)
-                yield row, status
+        yield from self._finished(rows, begins)
 
-    def begin(self) -> None:
+    def begin(self, rows: int) -> None:
+        """`rows` is how many the file will hold at the end of this run."""
         with self._writing():
             if self.resumable and os.fstat(self._file).st_size != self._size:
                 os.ftruncate(self._file, self._size)
@@ -142,6 +159,31 @@ class OutputFile:
                     raise DataError(f"{self._path} was deleted or replaced while it was written")
         self._synced = time.monotonic()
 
+    def finish(self, rows: int, *, is_whole: bool) -> None:
+        """For formats that need more than records. `is_whole` if no row of the input is left."""
+
+    def _has_results(self) -> bool:
+        return os.fstat(self._file).st_size > 0
+
+    def _finished(
+        self, rows: Iterator[T], begins: Callable[[bytes, T], bool]
+    ) -> Iterator[tuple[T, Status]]:
+        with self._writing(), self._path.open("rb") as file:
+            records = self.format.records(file)
+            if self.format.header and (header := next(records, None)):
+                if not (fitting := [it for it in self._formats if it.has_header(header)]):
+                    raise self._edited("its header")
+                self.format, self._size = fitting[0], len(header)
+            for number, record in enumerate(records, 1):
+                try:
+                    if (row := next(rows, None)) is None or not begins(record, row):
+                        raise ValueError
+                    status = self.format.status(record)
+                except (ValueError, RecursionError):
+                    raise self._edited(f"result {number:,}") from None
+                self._size += len(record)
+                yield row, status
+
     def _write_state(self) -> None:
         # No rename is needed: the file is not read while the output is empty.
         with self._state.open("w", encoding="ascii") as file:
@@ -151,7 +193,7 @@ class OutputFile:
             os.fsync(file.fileno())
 
     def _edited(self, part: str) -> DataError:
-        return DataError(f"{self._path} was changed after {part} was written; {_START_AGAIN}")
+        return DataError(f"{self._name} was changed after {part} was written; {START_AGAIN}")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

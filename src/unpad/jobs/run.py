@@ -1,78 +1,42 @@
-"""Runs a job from an input file to an output file."""
+"""Generates or labels every row of an input file into an output file."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from unpad.config import EngineConfig
 from unpad.datafiles import BadRow, Row
-from unpad.errors import OptionError, UnpadError
+from unpad.errors import UnpadError
+from unpad.frontend.client import Client
 from unpad.frontend.preflight import download_checked
 from unpad.jobs.config import JobConfig
+from unpad.jobs.file_job import FileJob, MakeTask, output_path
 from unpad.jobs.fingerprint import fingerprint
-from unpad.jobs.formats import Status, choose_formats
-from unpad.jobs.output import OutputFile
+from unpad.jobs.formats import Format, choose_formats
+from unpad.jobs.output import OutputFile, Status
 from unpad.jobs.row_processor import Record, RowProcessor, record_head
-from unpad.jobs.runner import OrderedRunner, RowTask, row_error
+from unpad.jobs.runner import RowTask, row_error
 from unpad.jobs.validate import Input, validate_input
-from unpad.llm import LLM
 from unpad.options import whole_number
 
 
-@dataclass(frozen=True)
-class Progress:
-    rows: int
-    resumed: int  # done by earlier runs
-    finished: int  # this and the rest include earlier runs
-    written: int
-    failed: int
-    cut_short: int = 0  # answers to a schema or the like, and tool calls, that ran out of tokens
-
-
-class FileJob:
+class BatchJob(FileJob[Format]):
     def __init__(
         self,
         source: Input,
         config: JobConfig,
-        output: OutputFile,
+        output: OutputFile[Format],
         model: str,
         job: Mapping[str, Any],
         limit: int | None,
     ) -> None:
-        self._source, self._config, self._output, self._model = source, config, output, model
-        self._failed = self._cut_short = done = 0
-        for (_, item), status in output.recover(job, enumerate(source.items()), self._begins):
-            self._count(item, status)
-            done += 1
-        self.resumable, self.input_rows = output.resumable, source.rows
-        rows = max(min(source.rows, limit or source.rows), done)
-        self.progress = Progress(rows, done, done, done, self._failed, self._cut_short)
-        self.first_error: str | None = None  # of this run
+        self._config, self._model = config, model
+        super().__init__(source, output, job, limit)
 
-    def run(self, llm: LLM, on_progress: Callable[[Progress], None]) -> None:
-        source, output, start = self._source, self._output, self.progress.resumed
-        processor = RowProcessor(llm._client, self._model, self._config, source)
-        output.begin()
-        stop = self.progress.rows if self.progress.rows < source.rows else None
-        rest = islice(enumerate(source.items()), start, stop)
-        runner = OrderedRunner(llm._client, (self._task(processor, item, n) for n, item in rest))
-        with closing(runner.results()) as results:
-            for records in results:
-                output.append(records)
-                self.progress = replace(
-                    self.progress,
-                    finished=start + runner.finished,
-                    written=self.progress.written + len(records),
-                    failed=self._failed,
-                    cut_short=self._cut_short,
-                )
-                on_progress(self.progress)
-        output.sync()
+    def _task_maker(self, client: Client) -> MakeTask:
+        return partial(self._task, RowProcessor(client, self._model, self._config, self._source))
 
     def _task(self, processor: RowProcessor, item: Row | BadRow, number: int) -> RowTask[bytes]:
         item, prefix = self._with_prefix(item, number, self._output.format.prefix)
@@ -125,15 +89,16 @@ def open_job(
     encoding: str | None = None,
     overwrite: bool = False,
     limit: int | None = None,
-) -> Iterator[FileJob]:
+) -> Iterator[BatchJob]:
     """Validates the job and finds where to resume, before the model is loaded."""
     limit = None if limit is None else whole_number("--limit", limit, 1)
-    source, out = validate_input(data, config, encoding), out.expanduser()
-    if os.path.exists(out) and out.samefile(source.data.path):
-        raise OptionError(f"--out is the input itself, {data}; name another file")
+    source = validate_input(data, config, encoding)
+    out = output_path(out, source)
     with OutputFile(out, choose_formats(out, source, config), overwrite) as output:
         output.earlier_job()  # its errors come before the download
         check = partial(RowProcessor, model=model, config=config, source=source)
         download_checked(model, EngineConfig(**arguments), check)
-        job = fingerprint(model, arguments, source.data.path, encoding, config)
-        yield FileJob(source, config, output, model, job, limit)
+        job = fingerprint(
+            model, arguments, source.data.path, {"encoding": encoding, **config.flags}
+        )
+        yield BatchJob(source, config, output, model, job, limit)

@@ -3,7 +3,7 @@
 import logging
 import os
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -14,6 +14,7 @@ from unpad.datafiles import BadRow, DataFile, Row, open_data
 from unpad.datafiles.rows import plain_name
 from unpad.errors import DataError, OptionError
 from unpad.jobs.config import OPTIONS, PROMPT_FIELDS, JobConfig, row_id
+from unpad.jobs.template import Template
 from unpad.jobs.values import as_text
 
 MAX_COLUMNS = 16384  # Excel's limit
@@ -53,6 +54,22 @@ class Input:
 
 def validate_input(path: os.PathLike[str], config: JobConfig, encoding: str | None) -> Input:
     wanted = config.parsed_template.columns if config.parsed_template else PROMPT_FIELDS
+    source = scan_input(path, config, encoding, wanted)
+    if source.is_openai and (config.system is not None or config.labels is not None):
+        raise OptionError(
+            f"{source.data.path} holds OpenAI requests, which take no --system or --labels"
+        )
+    if config.parsed_template:
+        check_template(source, config.parsed_template)
+    elif not source.plain_lines and not source.is_openai:
+        _check_columns(source.data, source.columns)
+    return source
+
+
+def scan_input(
+    path: os.PathLike[str], config: JobConfig, encoding: str | None, wanted: Collection[str]
+) -> Input:
+    """`wanted` holds the columns that will be read, which help to find a table's header."""
     data = open_data(path, expect=wanted, encoding=encoding)
     stamp, rows, requests = _stamp(data), 0, 0
     columns = dict.fromkeys(data.columns or ())
@@ -80,10 +97,6 @@ def validate_input(path: os.PathLike[str], config: JobConfig, encoding: str | No
     if first_bad and not columns:
         raise first_bad.place.error(f"{first_bad.cause}. No other row can be read either")
     plain_lines = data.format == "text" and config.template is None
-    if requests and (config.system is not None or config.labels is not None):
-        raise OptionError(f"{data.path} holds OpenAI requests, which take no --system or --labels")
-    if not plain_lines and not requests:
-        _check_columns(data, list(columns), config)
     return Input(data, rows, tuple(columns), requests > 0, plain_lines, stamp, tuple(schemas))
 
 
@@ -116,26 +129,29 @@ def _warn_of_repeated_ids(data: DataFile, config: JobConfig, hashes: np.ndarray)
     )
 
 
-def _check_columns(data: DataFile, columns: list[str], config: JobConfig) -> None:
+def check_template(source: Input, template: Template) -> None:
+    path, columns = source.data.path, source.columns
     names = set(map(plain_name, columns))
-    if config.parsed_template:
-        for name in config.parsed_template.columns:
-            if plain_name(name) not in names:
-                close = get_close_matches(name, columns, 1)
-                hint = f"did you mean {{{close[0]}}}?" if close else f"it has {_listed(columns)}"
-                raise OptionError(f"the template names {name!r}, but {data.path} does not; {hint}")
-    elif names.isdisjoint(PROMPT_FIELDS):
+    for name in template.columns:
+        if plain_name(name) not in names:
+            close = get_close_matches(name, columns, 1)
+            hint = f"did you mean {{{close[0]}}}?" if close else f"it has {listed(columns)}"
+            raise OptionError(f"the template names {name!r}, but {path} does not; {hint}")
+
+
+def _check_columns(data: DataFile, columns: tuple[str, ...]) -> None:
+    if set(map(plain_name, columns)).isdisjoint(PROMPT_FIELDS):
         raise DataError(
-            f"{data.path} has no prompt or messages, only {_listed(columns)}; "
+            f"{data.path} has no prompt or messages, only {listed(columns)}; "
             f"build prompts from those, as in --template '{{{columns[-1]:.40}}}'"
         )
-    elif data.format == "json":
+    if data.format == "json":
         known = {"id", *PROMPT_FIELDS, *OPTIONS}
         if others := [column for column in columns if plain_name(column) not in known]:
-            logger.warning(f"these fields are not options, and change nothing: {_listed(others)}")
+            logger.warning(f"these fields are not options, and change nothing: {listed(others)}")
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     shown = [f"{name!r:.40}" for name in names]
     return ", ".join(shown[:_MAX_LISTED]) + (", ..." if shown[_MAX_LISTED:] else "")
 
