@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import unpad
+from tests.support.encoder_zoo import ENCODER_DECODERS, ENCODERS, WHISPER
 from tests.support.zoo import GEMMA, ZOO, build, scratch_folder, tiny, variant
 from unpad.checkpoint import open_checkpoint
 from unpad.config import EngineConfig
@@ -207,4 +208,5 @@ def test_a_wrong_or_absurd_value_is_planned_for_or_gets_our_error(name):
 
 def test_every_family_has_an_entry_in_the_zoo():
     files = {name: item.build.__module__ for name, item in ARCHITECTURES.items()}
-    assert {files[model_type] for model_type, _ in ZOO.values()} == set(files.values())
+    entries = *ZOO.values(), *ENCODERS.values(), *ENCODER_DECODERS.values(), WHISPER
+    assert {files[model_type] for model_type, _ in entries} == set(files.values())

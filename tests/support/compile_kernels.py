@@ -3,13 +3,19 @@
 Run it without TRITON_INTERPRET. Arguments name the graphs of op_graphs.LARGE to take.
 """
 
+import json
 import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+import unpad
 from tests.support.op_graphs import LARGE, model_of, run_steps
 from unpad.backends.torch import kernels, rank
+from unpad.errors import NumericalError
 
 SHARED_BYTES = 99 << 10  # the least that a GPU of these generations gives a program
 GRAPHS = ("attention-128", "norms-and-gates-wide", "mamba-16", "delta-128", "experts-128")
@@ -51,12 +57,25 @@ def compile_in_place_of_launching(every_variant):
     return compiled
 
 
+def run_encoder():
+    """T5's attention has both a length for each sequence and a relative bias."""
+    sizes = dict(d_model=64, d_kv=64, num_heads=2, d_ff=64, num_layers=1, vocab_size=64)
+    with tempfile.TemporaryDirectory() as folder:
+        config = dict(sizes, model_type="t5", decoder_start_token_id=0)
+        (path := Path(folder, "config.json")).write_text(json.dumps(config))
+        llm = unpad.LLM(path, backend="torch", device="cpu", dtype="bfloat16", random_weights=True)
+    with llm, suppress(NumericalError):  # no kernel has run, so the logits may be anything
+        llm.generate([3] * 70, max_new_tokens=1)
+
+
 def main(names):
     compiled = compile_in_place_of_launching(every_variant=bool(names))
     rank.choose_kernels = lambda device: kernels.TritonKernels(processors=132)
     for name in names or GRAPHS:
         length = 70 if "attention" in name else 8
         run_steps(model_of(LARGE[name], 64), length, dtype="bfloat16", kv_dtype="float16")
+    compiled.remove(kernels.attention._attend)
+    run_encoder()
 
     modules = (kernels.attention, kernels.experts, kernels.recurrent, kernels.rowwise)
     missed = [

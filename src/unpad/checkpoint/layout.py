@@ -21,7 +21,7 @@ _SIDE_FILES = (
 )
 # Read where there is no other tokenizer; the first that is present counts.
 MISTRAL_TOKENIZERS = ("tekken.json", *(f"tokenizer.model.v{n}" for n in ("7m1", 7, 3, 2, 1)))
-_LEGACY_VOCABULARIES = ("vocab.txt", "spiece.model")  # BERT's and T5's
+LEGACY_VOCABULARIES = ("vocab.txt", "spiece.model")  # BERT's and T5's
 # Marian's tokenizer, and sentence-transformers' description of a model.
 _ENCODER_FILE = re.compile(
     r"source\.spm|modules\.json|sentence_bert_config\.json|config_sentence_transformers\.json"
@@ -58,7 +58,7 @@ def mistral_tokenizer(files: Collection[str]) -> list[str]:
 
 def encoder_files(files: Collection[str]) -> list[str]:
     """More files that are read, which only embedding models and encoder-decoders have."""
-    legacy = () if "tokenizer.json" in files else _LEGACY_VOCABULARIES
+    legacy = () if "tokenizer.json" in files else LEGACY_VOCABULARIES
     return sorted(name for name in files if name in legacy or _ENCODER_FILE.fullmatch(name))
 
 

@@ -20,8 +20,8 @@ from unpad.errors import CheckpointError
 from unpad.ragged import Indices
 from unpad.text import Tokenizer
 
-# A window holds no speech if the model says so, and its text is also unlikely or repeats itself.
-# The values are OpenAI's.
+# A window holds no speech if the model says so, and also its sound is steady, or its text is
+# unlikely or repeats itself. The values are OpenAI's.
 _NO_SPEECH_CHANCE, _LEAST_MEAN_LOGPROB, _MOST_COMPRESSION = 0.6, -1.0, 2.4
 
 
@@ -130,14 +130,14 @@ class WindowPolicy:
             return [Extension(0, self._to_force.pop(0))]
         return self._search.advance(samples)
 
-    def spoken_tokens(self, text_of: Callable[[list[int]], str]) -> list[int]:
+    def spoken_tokens(self, text_of: Callable[[list[int]], str], steady: bool) -> list[int]:
         """Without the end token. None at all if the window holds no speech."""
         assert self._search
         output = self._search.outputs()[0]
         if self._may_be_silent and output.logprobs:
             text = text_of(output.token_ids).encode()
             repeats = len(text) > _MOST_COMPRESSION * len(zlib.compress(text))
-            if repeats or np.mean(output.logprobs) < _LEAST_MEAN_LOGPROB:
+            if steady or repeats or np.mean(output.logprobs) < _LEAST_MEAN_LOGPROB:
                 return []
         return [token for token in output.token_ids if token != self._tokens.end]
 

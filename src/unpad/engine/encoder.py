@@ -10,12 +10,10 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
-import numpy as np
-
 from unpad.backends.base import Backend
 from unpad.engine.request import EngineRequest, Listener, Source
-from unpad.models.pooling import HIDDEN
-from unpad.ragged import PageTable, RaggedBatch, StateMap, indices, pages_for
+from unpad.engine.step import run_encoder_step
+from unpad.ragged import PageTable, pages_for
 from unpad.state.pool import Pool
 
 # A decode step waits for memory, and takes about as long as this many of the encoder's rows.
@@ -91,7 +89,7 @@ class EncoderQueue:
         sizes = (pages_for(len(it.source.tokens)) * bool(it.request.prompt) for it in batch)
         pages = [[self._pool.take() for _ in range(size)] for size in sizes]
         try:
-            if not self._launch(batch, pages):
+            if not run_encoder_step(self._backend, [it.request for it in batch], pages):
                 return False
             for queued, own in zip(batch, pages, strict=True):
                 self.remove(queued.request)
@@ -115,25 +113,3 @@ class EncoderQueue:
         callers = sorted(self._queues, key=self._widths.__getitem__)
         turns = zip_longest(*(self._queues[listener].values() for listener in callers))
         return filter(None, chain.from_iterable(turns))
-
-    def _launch(self, batch: Sequence[Queued], pages: list[list[int]]) -> bool:
-        output_rows: list[int] = []
-        start = 0
-        for request, _, source in batch:
-            if request.pooler:
-                wanted = request.pooler.wanted
-                output_rows += range(start + wanted.start, start + wanted.stop)
-            start += len(source.tokens)
-        names = batch[0].source.inputs
-        inputs = {name: np.concatenate([it.source.inputs[name] for it in batch]) for name in names}
-        step = RaggedBatch.of([it.source.tokens for it in batch], None, output_rows, inputs)
-        tables = [PageTable.unused(len(batch)) for _ in self._backend.footprint.windows]
-        tables += [PageTable.of(pages)] if self._limits.source_page_bytes else []
-        state = StateMap(tuple(tables), indices(()), indices(()))
-        output = self._backend.launch(self._limits.graph, step, state, ())()
-        if output.interrupted:
-            return False
-        start = 0
-        for pooler in filter(None, (it.request.pooler for it in batch)):
-            pooler.add(output.outputs[HIDDEN][start : (start := start + len(pooler.wanted))])
-        return True

@@ -1,12 +1,15 @@
-"""Runs chunks of sequences as one ragged batch. The model, a draft model and MTP all step here."""
+"""Runs chunks of sequences as one ragged batch. Every graph of every model steps here."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from unpad.backends.base import Backend, SampleOutput, SampleParams
 from unpad.decoding.prompt_scorer import NO_SAMPLE
+from unpad.engine.request import EngineRequest
 from unpad.models.pooling import HIDDEN
-from unpad.ragged import PageTable, RaggedBatch
+from unpad.ragged import PageTable, RaggedBatch, StateMap, indices
 from unpad.state import SequenceState, StateStore
 
 # Waits for a step, and returns each chunk's samples; None if the step was interrupted.
@@ -80,3 +83,31 @@ def launch_step(
         return by_chunk
 
     return samples_by_chunk
+
+
+def run_encoder_step(
+    backend: Backend, requests: Sequence[EngineRequest], pages: Sequence[Sequence[int]]
+) -> bool:
+    """Writes each source's keys and values to its pages, or else pools its hidden states. False if
+    the step was interrupted."""
+    footprint, sources = backend.footprint, [it.source for it in requests if it.source]
+    assert footprint.encoder
+    output_rows: list[int] = []
+    start = 0
+    for request, source in zip(requests, sources, strict=True):
+        wanted = request.pooler.wanted if request.pooler else range(0)
+        output_rows += range(start + wanted.start, start + wanted.stop)
+        start += len(source.tokens)
+    inputs = {
+        name: np.concatenate([it.inputs[name] for it in sources]) for name in sources[0].inputs
+    }
+    batch = RaggedBatch.of([it.tokens for it in sources], None, output_rows, inputs)
+    tables = [PageTable.unused(len(sources)) for _ in footprint.windows]
+    tables += [PageTable.of(pages)] if footprint.encoder.source_page_bytes else []
+    state = StateMap(tuple(tables), indices(()), indices(()))
+    if (output := backend.launch(footprint.encoder.graph, batch, state, ())()).interrupted:
+        return False
+    start = 0
+    for pooler in filter(None, (it.pooler for it in requests)):
+        pooler.add(output.outputs[HIDDEN][start : (start := start + len(pooler.wanted))])
+    return True

@@ -158,7 +158,7 @@ class Recording:
             frames = self._window if timestamp is None else timestamp * _FRAMES_PER_TIMESTAMP
             return min((self._position + frames) / FRAMES_PER_SECOND, self.duration)
 
-        spoken = window.spoken_tokens(self._task.text)
+        spoken = window.spoken_tokens(self._task.text, self._spectrogram.is_steady())
         spans, resume = split_at_timestamps(spoken, self._task.tokens.first_timestamp)
         for start, end, ids in spans:
             if text := self._task.text(ids):

@@ -17,6 +17,7 @@ FRAMES_PER_SECOND = SAMPLE_RATE // HOP
 _FRAME = 400  # samples
 _RANGE = 8.0  # in powers of ten, below the loudest
 _SILENCE = -7.0  # just above the dither of 16-bit samples
+_STEADY = 0.4  # 4 dB
 
 
 class Spectrogram:
@@ -59,6 +60,11 @@ class Spectrogram:
             return None
         scaled = (np.maximum(frames, self._loudest - np.float32(_RANGE)) + 4) / 4
         return np.pad(scaled, ((0, self._window - len(frames)), (0, 0)))
+
+    def is_steady(self) -> bool:
+        """Whether the latest window keeps one level, as hiss and hum do and speech does not."""
+        levels = self._buffer[: min(self.frames - self._first, self._window)][2:-2].mean(1)
+        return not len(levels) or bool(levels.max() - np.median(levels) < _STEADY)
 
     def _counted(self, blocks: Iterable[Floats]) -> Iterator[Floats]:
         for block in blocks:

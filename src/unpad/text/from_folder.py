@@ -10,15 +10,23 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from unpad.checkpoint import Checkpoint
 from unpad.checkpoint.files import OpenFile, read_json, read_text
-from unpad.checkpoint.layout import MISTRAL_TOKENIZERS
+from unpad.checkpoint.layout import LEGACY_VOCABULARIES, MISTRAL_TOKENIZERS
 from unpad.errors import CheckpointError, UnsupportedError
+from unpad.text import encoder_tokenizers
 from unpad.text.byte_level import PRE_TOKENIZERS, configure_byte_level, merge_pairs
 from unpad.text.from_sentencepiece import read_sentencepiece
 from unpad.text.from_tekken import read_tekken
 from unpad.text.sentencepiece import sentencepiece_decoder
 from unpad.text.tokenizer import TokenizerSpec, set_post_processor
 
-_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", *MISTRAL_TOKENIZERS)  # by priority
+# By priority.
+_FILES = (
+    "tokenizer.json",
+    "vocab.json",
+    "tokenizer.model",
+    *MISTRAL_TOKENIZERS,
+    *LEGACY_VOCABULARIES,
+)
 _TOKEN_KEYS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _EOT = "<|endoftext|>"
@@ -28,15 +36,19 @@ _CLASS_TOKENS = {
     "GPTNeoX": {"bos_token": _EOT, "eos_token": _EOT, "unk_token": _EOT},
     "Qwen2": {"eos_token": _EOT, "unk_token": _EOT, "pad_token": _EOT},
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    **encoder_tokenizers.CLASS_TOKENS,
 }
 _CLASS_OF_MODEL = {"gpt2": "GPT2", "gpt_neox": "GPTNeoX", "qwen2": "Qwen2", "qwen3": "Qwen2"}
+_CLASS_OF_MODEL |= encoder_tokenizers.CLASS_OF_MODEL
 _PRE_TOKENIZER_OF_CLASS = {"GPT2": "gpt-2", "GPTNeoX": "olmo", "Qwen2": "qwen2"}
+_PRE_TOKENIZER_OF_CLASS |= dict.fromkeys(("Roberta", "Bart", "Whisper"), "gpt-2")
 
 
 def spec_from_folder(checkpoint: Checkpoint) -> TokenizerSpec | None:
     folder = checkpoint.path
     path = next((folder / name for name in _FILES if lexists(folder / name)), None)
-    if path is None:
+    is_decoder = str(checkpoint.config.get("model_type")) not in encoder_tokenizers.CLASS_OF_MODEL
+    if path is None or (path.name in LEGACY_VOCABULARIES and is_decoder):
         return None
     settings = _tokenizer_config(folder)
     class_name = _tokenizer_class(settings, checkpoint.config)
@@ -44,6 +56,12 @@ def spec_from_folder(checkpoint: Checkpoint) -> TokenizerSpec | None:
     by_class = checkpoint.config.get("model_type") in (None, "llama", "gpt2")
     if has_json:
         backend = _from_json(path)
+    elif class_name == "Marian":
+        backend = encoder_tokenizers.read_marian(folder, settings)
+    elif path.name == "vocab.txt":
+        backend, class_name = encoder_tokenizers.read_wordpiece(path), "Bert"
+    elif path.name == "spiece.model":
+        backend, class_name = encoder_tokenizers.read_t5(path, settings), "T5"
     elif path.name == "vocab.json":
         backend = _from_vocab(folder, class_name, settings)
     else:
@@ -54,12 +72,16 @@ def spec_from_folder(checkpoint: Checkpoint) -> TokenizerSpec | None:
         by_class |= settings.get("legacy") is False
     if by_class and path.name != "vocab.json":
         _override_pre_tokenizer(backend, class_name, settings)
+    encoder_tokenizers.configure_by_class(backend, class_name, settings)
 
     # Skip defaults that the vocabulary lacks: adding them would make ids past the embedding.
     defaults = _CLASS_TOKENS.get(class_name, {}).items()
     settings = {k: v for k, v in defaults if backend.token_to_id(v) is not None} | settings
     named = _add_tokens(backend, settings)
-    if not has_json:  # otherwise transformers trusts the post-processor in tokenizer.json
+    # transformers trusts the post-processor in tokenizer.json.
+    if not has_json and (own := encoder_tokenizers.post_processor(backend, class_name, named)):
+        backend.post_processor = own
+    elif not has_json:
         bos, eos = (
             named.get(name) if settings.get(f"add_{name}") else None
             for name in ("bos_token", "eos_token")

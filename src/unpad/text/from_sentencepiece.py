@@ -66,6 +66,14 @@ def read_sentencepiece(
     return backend, named
 
 
+def read_scores(path: Path) -> tuple[dict[str, float], normalizers.Normalizer]:
+    """A Unigram model's pieces in order, for a tokenizer that numbers them its own way."""
+    entries, trainer, normalizer = _read_model(path)
+    if trainer.get(_MODEL_TYPE, _UNIGRAM) != _UNIGRAM:
+        raise UnsupportedError(f"{path} is not a Unigram model: put a tokenizer.json beside it")
+    return {entry[_TEXT]: entry[_SCORE] for entry in entries}, _normalizer(normalizer)
+
+
 def _normalizer(spec: Mapping[int, Any]) -> normalizers.Normalizer:
     steps: list[normalizers.Normalizer] = []
     if spec.get(_CHARACTER_MAP):

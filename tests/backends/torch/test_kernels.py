@@ -8,9 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 
+from tests.support import encoder_zoo
 from tests.support.devices import GPU, needs_gpu
 from tests.support.drafts import check_rollback
+from tests.support.encoder_zoo import ENCODER_DECODERS, source_ids
 from tests.support.op_graphs import LARGE, SMALL, model_of, run_steps
 from tests.support.zoo import variant
 
@@ -26,6 +29,19 @@ def test_triton_kernels_match_the_reference(name, triton_device):
     length = 150 if GPU else {"attention": 72, "window-alibi": 40}.get(name, 9)
     found, expected = run_steps(model_of(SMALL[name]), length, **triton_device)
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_triton_full_and_cross_attention_with_relative_biases(triton_device):
+    name, config = ENCODER_DECODERS["flan-t5"]
+    auto, small = transformers.AutoModelForSeq2SeqLM, dict(num_layers=1, num_decoder_layers=1)
+    model = encoder_zoo.build(auto, name, config, **small)
+    # Two tiles of queries, and enough keys to split; and a source that is shorter than a tile.
+    sources, options = [source_ids(130), source_ids(2)], dict(max_new_tokens=3, logprobs=True)
+    with model.llm(backend="torch", device="cuda" if GPU else "cpu", memory="4GiB") as llm:
+        found = llm.generate(sources, **options)
+    with model.llm() as llm:
+        for ours, expected in zip(found, llm.generate(sources, **options), strict=True):
+            assert ours.outputs[0].logprobs == pytest.approx(expected.outputs[0].logprobs, abs=1e-4)
 
 
 def test_triton_kernels_replay_the_accepted_draft_tokens(triton_device):

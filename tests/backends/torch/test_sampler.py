@@ -40,6 +40,8 @@ def random_params(generator):
         **maybe(0.3, repeated=ids(100), repetition_penalty=1.7),
         **maybe(0.3, biased=biased, biases=biases),
         **maybe(0.2, allowed=ids(12)),
+        **maybe(0.2, timestamps_from=int(generator.integers(VOCAB - 70, VOCAB))),
+        **maybe(0.2, renormalise=True),
         **maybe(0.7, temperature=generator.uniform(0.3, 2), draw=generator.random()),
         **maybe(0.4, top_k=int(generator.choice([1, 7, 50, 1000]))),
         **maybe(0.4, top_p=generator.uniform(0.1, 1)),
