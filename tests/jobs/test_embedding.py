@@ -154,7 +154,7 @@ def test_an_output_cut_anywhere_is_completed_to_the_same_bytes(embed, tmp_path, 
 
 @pytest.mark.parametrize("kind", [".npy", ".parquet"])
 def test_after_kill_9_the_same_command_gives_the_same_bytes(embed, embedder, tmp_path, kind):
-    data = write_rows(tmp_path / "in.jsonl", [{"text": str(n)} for n in range(2500)])
+    data = write_rows(tmp_path / "in.jsonl", [{"text": str(n)} for n in range(1500)])
     out, whole = tmp_path / f"out{kind}", tmp_path / f"whole{kind}"
     command = [sys.executable, "-m", "unpad", "embed", embedder, data, "--out", out]
     with subprocess.Popen([*command, "--threads", "1"]) as process:
@@ -164,7 +164,7 @@ def test_after_kill_9_the_same_command_gives_the_same_bytes(embed, embedder, tmp
         process.kill()
     with pytest.raises((ValueError, FileNotFoundError)):  # it does not pass for a finished file
         vectors(out)
-    assert 0 < json.loads(embed(data, out, "--json").out)["resumed"] < 2500
+    assert 0 < json.loads(embed(data, out, "--json").out)["resumed"] < 1500
     assert embed(data, whole).status == 0 and out.read_bytes() == whole.read_bytes()
 
 

@@ -7,19 +7,18 @@ from contextlib import contextmanager
 
 from unpad.cli import terminal
 
-_REDRAW_SECONDS = 0.25
 _FIRST_LOG_SECONDS, _LAST_LOG_SECONDS = 2.0, 60.0
 
 
 @contextmanager
 def reported(
-    label: str, total: float, describe: Callable[[float], str]
+    label: str, total: float, describe: Callable[[float], str], redraw_seconds: float = 0.25
 ) -> Iterator[Callable[[float], None]]:
     """Yields a function that takes the amount done. `describe` gets the seconds spent."""
     on_terminal = sys.stderr.isatty()
     start = last = time.monotonic()
     shown = 0.0
-    pause = _REDRAW_SECONDS if on_terminal else _FIRST_LOG_SECONDS
+    pause = redraw_seconds if on_terminal else _FIRST_LOG_SECONDS
 
     def report(done: float) -> None:
         nonlocal last, shown, pause

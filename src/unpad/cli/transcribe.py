@@ -225,7 +225,8 @@ def _results(
     transcriber = Transcriber(Transcribe(llm._client, options), audios, advance)
     start = time.perf_counter()
     with (
-        reported(f"{duration(total)} of audio", total, describe) as report,
+        # Windows end in bursts, so a skipped redraw would leave the bar behind until the next.
+        reported(f"{duration(total)} of audio", total, describe, redraw_seconds=0) as report,
         closing(transcriber.run()) as ends,
     ):
         for index, result in ends:

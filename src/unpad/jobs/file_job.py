@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -50,8 +50,10 @@ class FileJob(ABC, Generic[F]):
         task = self._task_maker(llm._client)
         output.begin(self.progress.rows)
         stop = self.progress.rows if self.progress.rows < source.rows else None
-        rest: Iterator[tuple[int, Row | BadRow]] = islice(enumerate(source.items()), start, stop)
-        runner = OrderedRunner(llm._client, (task(item, number) for number, item in rest))
+        tasks = (task(item, n) for n, item in islice(enumerate(source.items()), start, stop))
+        # A model with an encoder has no prefix cache.
+        by_prefix = not llm._client.capacity.sizer.footprint.encoder
+        runner = OrderedRunner(llm._client, tasks, by_prefix=by_prefix)
         with closing(runner.results()) as results:
             for records in results:
                 output.append(records)

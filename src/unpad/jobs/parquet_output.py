@@ -24,16 +24,13 @@ from unpad.jobs.vector_formats import FLOAT32, VectorLines
 
 T = TypeVar("T")
 
-_ROW_GROUP_BYTES = 16 << 20  # of embeddings
+_ROW_GROUP_ROWS = 8192  # packing holds one group in memory
 
 
 class PartialLines(VectorLines):
     """JSON lines in which an embedding is the base64 of its float32 values."""
 
     header = b'{"format_version": 1}\n'
-
-    def __init__(self, width: int) -> None:
-        self.width = width
 
     def _as_json(self, vector: Floats) -> str:
         return f'"{b64encode(vector.astype(FLOAT32, copy=False).tobytes()).decode()}"'
@@ -120,10 +117,9 @@ class ParquetFile(OutputFile[PartialLines]):
             }
         )
         records = self._records(rows)
-        group_rows = max(_ROW_GROUP_BYTES // (FLOAT32.itemsize * self.format.width), 1)
         # A dictionary of floats that never repeat would only take time and space.
         with pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=False) as writer:
-            while group := list(islice(records, group_rows)):
+            while group := list(islice(records, _ROW_GROUP_ROWS)):
                 columns = [
                     [it["id"] if are_integers else _as_utf8(it["id"]) for it in group],
                     list(map(vector, group)),

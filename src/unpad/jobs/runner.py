@@ -63,26 +63,28 @@ def row_error(error: BaseException) -> UnpadError:
 class _PrefixQueue(Generic[S]):
     """Pops the oldest row, unless another shares a longer prefix with the row popped last."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_prefix: bool) -> None:
+        self._by_prefix = by_prefix
         self.rows: OrderedDict[int, tuple[PrefixKey, RowTask[S]]] = OrderedDict()
         self.bytes = 0
         self._by_prompt: list[tuple[PrefixKey, int]] = []
         self._last = PrefixKey.of(())
 
     def add(self, index: int, task: RowTask[S]) -> None:
-        key = PrefixKey.of(task.requests[0].prompt.ids)
+        key = PrefixKey.of(task.requests[0].prompt.ids) if self._by_prefix else self._last
         self.rows[index] = key, task
         self.bytes += _size(task)
         insort(self._by_prompt, (key, index))
 
     def take(self, *, oldest: bool) -> tuple[int, RowTask[S]]:
         index = next(iter(self.rows))
-        to_beat = self._last.common_length(self.rows[index][0]) + _MIN_SAVING - 1
-        # In sorted order, the prompt that shares most with another is its neighbour.
-        at = bisect_left(self._by_prompt, (self._last, -1))
-        for key, other in () if oldest else self._by_prompt[max(at - 1, 0) : at + 1]:
-            if (shared := self._last.common_length(key)) > to_beat:
-                index, to_beat = other, shared
+        if self._by_prefix and not oldest:
+            to_beat = self._last.common_length(self.rows[index][0]) + _MIN_SAVING - 1
+            # In sorted order, the prompt that shares most with another is its neighbour.
+            at = bisect_left(self._by_prompt, (self._last, -1))
+            for key, other in self._by_prompt[max(at - 1, 0) : at + 1]:
+                if (shared := self._last.common_length(key)) > to_beat:
+                    index, to_beat = other, shared
         self._last, task = self.rows.pop(index)
         del self._by_prompt[bisect_left(self._by_prompt, (self._last, index))]
         self.bytes -= _size(task)
@@ -91,15 +93,21 @@ class _PrefixQueue(Generic[S]):
 
 class OrderedRunner(Generic[S]):
     def __init__(
-        self, client: Client, tasks: Iterable[RowTask[S]], limits: QueueLimits | None = None
+        self,
+        client: Client,
+        tasks: Iterable[RowTask[S]],
+        limits: QueueLimits | None = None,
+        *,
+        by_prefix: bool = True,
     ) -> None:
+        """Without `by_prefix`, rows start in order, whatever their prompts share."""
         self.finished = 0  # rows, including those whose results are still held
         self._limits = limits or QueueLimits.for_step_tokens(client.capacity.sizer.step_tokens)
         self._client = client
         self._handle = client.submit(list[Request[Any]]())
         self._tasks: Iterator[RowTask[S]] | None = iter(tasks)
         self._read = self._yielded = self._held_bytes = 0
-        self._queue: _PrefixQueue[S] = _PrefixQueue()
+        self._queue: _PrefixQueue[S] = _PrefixQueue(by_prefix)
         # Each row's request numbers, and the End events received so far.
         self._in_flight: dict[int, tuple[RowTask[S], range, dict[int, End[Any]]]] = {}
         self._row_of: dict[int, int] = {}  # by request number
