@@ -252,6 +252,8 @@ def test_streams_constraints_and_labels_work(flan):
     assert flan.classify(review, ["negative", "positive"]).label == "positive"
     assert flan.generate(review, choices=["negative", "positive"], num_beams=2).text == "positive"
     assert re.fullmatch(r"\d{4}", flan.generate("When did the war end?", regex=r"\d{4}").text)
+    with pytest.raises(OptionError, match="no token for what must come next"):
+        flan.generate("2 + 2?", json_schema={"type": "object"})
 
 
 def test_a_constraint_begins_after_the_forced_first_token():

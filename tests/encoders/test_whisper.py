@@ -126,6 +126,17 @@ def test_published_weights_give_transformers_ids(options, llm, hears_everything)
     assert found and found == expected[: len(found)]
 
 
+def test_a_segments_scores_are_the_models(llm, hears_everything):
+    model, samples = transformers.WhisperForConditionalGeneration.from_pretrained(TINY), babble(6)
+    [segment] = llm.transcribe(samples, language="en", min_new_tokens=4, max_new_tokens=4).segments
+    ids = torch.tensor([[50258, 50259, 50359, 50363, *segment.token_ids]])
+    with torch.no_grad():
+        logits = model(features(samples).input_features, decoder_input_ids=ids).logits[0]
+    assert segment.no_speech_prob == pytest.approx(logits[0].softmax(0)[50362].item(), abs=1e-3)
+    expected = logits[3:-1].log_softmax(1).gather(1, ids[0, 4:, None]).mean().item()
+    assert segment.avg_logprob == pytest.approx(expected, abs=1e-3)
+
+
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_long_audio_moves_from_window_to_window_as_in_transformers(backend, turbo):
     samples, options = babble(75), dict(num_beams=2, max_new_tokens=9)

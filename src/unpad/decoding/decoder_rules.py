@@ -6,6 +6,9 @@ from typing import Any
 
 from unpad.errors import CheckpointError
 
+# transformers' 20 would cut most answers short, and T5's context would let a loop run for minutes.
+_DEFAULT_MAX_NEW_TOKENS = 512
+
 
 @dataclass(frozen=True)
 class DecoderRules:
@@ -38,6 +41,7 @@ def take_rules(
     for end in ("min", "max"):  # these lengths count the start token
         if type(rest.get(f"{end}_length")) is int:
             rest.setdefault(f"{end}_new_tokens", max(rest.pop(f"{end}_length") - 1, 0))
+    rest.setdefault("max_new_tokens", _DEFAULT_MAX_NEW_TOKENS)
     words = rest.get("bad_words_ids")
     if isinstance(words, list) and all(_is_one_token(word) for word in words):
         banned = [it for [it] in rest.pop("bad_words_ids") if it not in rest["eos_token_id"]]

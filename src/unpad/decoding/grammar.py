@@ -92,7 +92,10 @@ class Grammar:
             matcher = self._matcher
             bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
             if matcher.is_error():
-                raise OptionError(f"the grammar cannot be followed: {_brief(matcher.get_error())}")
+                cause = _brief(matcher.get_error())
+                if cause.startswith("NoExtension"):
+                    cause = "the model has no token for what must come next, as T5 has none for {"
+                raise OptionError(f"the grammar cannot be followed: {cause}")
             mask = np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
             if matcher.get_capture(DOCUMENT) is not None:
                 mask[:] = False  # white space may follow the value only in the token that ends it

@@ -137,6 +137,9 @@ class Segment:
     end: float
     text: str
     token_ids: list[int]  # with its timestamps
+    # These two are of the segment's whole window.
+    avg_logprob: float = 0.0
+    no_speech_prob: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from unpad.decoding.options import GenerationOptions
 from unpad.decoding.output_processor import OutputProcessor, OutputState
 from unpad.decoding.policy import Extension
 from unpad.decoding.prompt_scorer import KEEP_LOGITS, NO_SAMPLE
+from unpad.decoding.results import Output
 from unpad.decoding.sampling import Sampling
 from unpad.errors import CheckpointError
 from unpad.ragged import Indices
@@ -106,13 +108,12 @@ class WindowPolicy:
         tokens: WhisperTokens,
         language: str | None,
         task_tokens: list[int],
-        search: Callable[[list[int], bool], BeamSearch | Sampling],
+        search: Callable[[list[int]], BeamSearch | Sampling],
     ) -> None:
-        """`search` takes the forced tokens, and whether log-probabilities are needed."""
-        self.language = language
+        """`search` takes the forced tokens."""
+        self.language, self.no_speech_prob = language, 0.0
         self._tokens, self._task_tokens, self._make_search = tokens, task_tokens, search
         self._to_force: list[int] = []
-        self._may_be_silent = False
         self._search: BeamSearch | Sampling | None = None
 
     def params(self, sequence: int) -> SampleParams:
@@ -120,7 +121,7 @@ class WindowPolicy:
             if self._task_tokens:
                 return KEEP_LOGITS
             # An English model with timestamps has nothing to force, so it samples at once.
-            return replace(self._make_search([], True).params(0), keep_logits=True)
+            return replace(self._make_search([]).params(0), keep_logits=True)
         return NO_SAMPLE if self._to_force else self._search.params(sequence)
 
     def advance(self, samples: Sequence[SampleOutput]) -> list[Extension]:
@@ -132,14 +133,22 @@ class WindowPolicy:
 
     def spoken_tokens(self, text_of: Callable[[list[int]], str], steady: bool) -> list[int]:
         """Without the end token. None at all if the window holds no speech."""
-        assert self._search
-        output = self._search.outputs()[0]
-        if self._may_be_silent and output.logprobs:
-            text = text_of(output.token_ids).encode()
+        ids = self._output.token_ids
+        if self.no_speech_prob > _NO_SPEECH_CHANCE:
+            text = text_of(ids).encode()
             repeats = len(text) > _MOST_COMPRESSION * len(zlib.compress(text))
-            if steady or repeats or np.mean(output.logprobs) < _LEAST_MEAN_LOGPROB:
+            if steady or repeats or self.avg_logprob < _LEAST_MEAN_LOGPROB:
                 return []
-        return [token for token in output.token_ids if token != self._tokens.end]
+        return [token for token in ids if token != self._tokens.end]
+
+    @property
+    def avg_logprob(self) -> float:
+        return fmean(self._output.logprobs or [0.0])
+
+    @property
+    def _output(self) -> Output:
+        assert self._search
+        return self._search.outputs()[0]
 
     def _begin(self, sample: SampleOutput) -> BeamSearch | Sampling:
         tokens, logits = self._tokens, sample.logits
@@ -151,10 +160,8 @@ class WindowPolicy:
             self._to_force.append(tokens.languages[self.language])
         self._to_force += self._task_tokens
         weights = np.exp(logits - logits.max())
-        self._may_be_silent = bool(
-            weights[tokens.no_timestamps - 1] > _NO_SPEECH_CHANCE * weights.sum()
-        )
-        return self._make_search(self._to_force.copy(), self._may_be_silent)
+        self.no_speech_prob = float(weights[tokens.no_timestamps - 1] / weights.sum())
+        return self._make_search(self._to_force.copy())
 
 
 class Span(NamedTuple):

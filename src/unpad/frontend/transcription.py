@@ -2,7 +2,6 @@
 window's last timestamp says where the next one starts. Windows of many recordings share steps."""
 
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
-from dataclasses import replace
 from typing import Any, Literal, TypedDict
 
 from unpad.arrays import Floats
@@ -72,14 +71,14 @@ class Transcribe:
         self._task_tokens = [self.tokens.tasks[task]] if self.tokens.languages else []
         self._prompt = [*self._earlier_text(own.pop("prompt", "")), self.tokens.start]
         beams = {"num_beams": 1 if own.get("temperature") else DEFAULT_BEAMS}
-        self._options = resolve_options(own, {**defaults, **beams}, vocab_size)
+        self._options = resolve_options(own | {"logprobs": 0}, {**defaults, **beams}, vocab_size)
         self._token_limit(3)
 
     def request(
         self, window: Floats, language: str | None, timestamps: bool
     ) -> Request[WindowPolicy]:
-        def search(forced: list[int], logprobs: bool) -> BeamSearch | Sampling:
-            options = replace(self._options, logprobs=0 if logprobs else None)
+        def search(forced: list[int]) -> BeamSearch | Sampling:
+            options = self._options
             prompt, limit = self._prompt + forced, self._token_limit(len(forced))
             processor = (
                 TimestampProcessor(self.tokens, prompt, options, limit)
@@ -162,7 +161,8 @@ class Recording:
         spans, resume = split_at_timestamps(spoken, self._task.tokens.first_timestamp)
         for start, end, ids in spans:
             if text := self._task.text(ids):
-                self._segments.append(Segment(seconds(start), seconds(end), text, ids))
+                scores = window.avg_logprob, window.no_speech_prob
+                self._segments.append(Segment(seconds(start), seconds(end), text, ids, *scores))
                 self._language = window.language
         self._position += resume * _FRAMES_PER_TIMESTAMP if resume else self._window
 

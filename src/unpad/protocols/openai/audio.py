@@ -176,9 +176,8 @@ class Transcriptions(Endpoint[None]):
             "tokens": segment.token_ids,
             "temperature": self._given.temperature,
             "compression_ratio": len(text) / len(zlib.compress(text)),
-            # Clients require these two. Windows that they would mark as silent are left out.
-            "avg_logprob": 0.0,
-            "no_speech_prob": 0.0,
+            "avg_logprob": segment.avg_logprob,
+            "no_speech_prob": segment.no_speech_prob,
         }
 
 

@@ -24,7 +24,6 @@ from unpad.protocols.openai.responses import Completion
 
 # A response within these is formatted in a moment.
 _FEW_SEQUENCES, _FEW_VALUES = 16, 1 << 14
-_ENCODER_DECODER_LIMIT = 512  # OpenAI's default of 16 tokens would cut a translation or a summary
 _LOGPROB_BYTES = 200  # as Python objects, and then as JSON
 # Fields that cannot change an answer, and so get no warning.
 _INERT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
@@ -77,7 +76,7 @@ class _Generation(Endpoint[Result]):
         fields, defaults = cast(Json, given), self.client.generation_defaults
         options = body.options(fields, defaults)
         if self.client.decoder_rules and body.token_limit() is None:
-            options["max_new_tokens"] = defaults.get("max_new_tokens", _ENCODER_DECODER_LIMIT)
+            options["max_new_tokens"] = None  # OpenAI's default of 16 would cut a summary short
         sequences = len(prompts) * max(options["num_return_sequences"], options["num_beams"])
         what = "sequences (prompts times n or num_beams)"
         limits.require(sequences, limits.MAX_SEQUENCES, what, "prompt")
