@@ -16,12 +16,14 @@ Matrix checked_matrix(Format format, int channels, int inputs) {
           "a matrix's shape is out of range");
   require(format < Format::kBf12 || inputs % superblock_inputs(format) == 0,
           "a quantised or bf12 row must hold whole blocks");
+  require(format != Format::kInt8 || inputs <= kInt8MaxInputs, "an int8 row is too long");
   return {format, channels, inputs, nullptr};
 }
 
 void fill(const Matrix& matrix, const CpuContext& cpu, Array<const uint8_t, 2> raw, Format format,
           int first, int half) {
-  require(format == matrix.format && format != Format::kBf12, "rows are of another format");
+  require(format == matrix.format && format != Format::kBf12 && format != Format::kInt8,
+          "rows are of another format");
   require(raw.shape(0) >= 1 && raw.shape(0) <= size_t(matrix.channels), "too many rows, or none");
   require(raw.shape(1) * superblock_inputs(format) ==
               size_t(matrix.inputs) * superblock_file_bytes(format),
@@ -37,8 +39,9 @@ void fill(const Matrix& matrix, const CpuContext& cpu, Array<const uint8_t, 2> r
 void convert(const Matrix& matrix, const CpuContext& cpu, const Matrix& from, int first,
              int count) {
   const bool compresses = matrix.format == Format::kBf12 && from.format == Format::kBf16;
-  const bool quantises = (matrix.format == Format::kQ8_0 || matrix.format == Format::kQ4_0) &&
-                         from.format <= Format::kQ8_0 && from.format != Format::kBf12;
+  const bool quantises =
+      (stored_as(matrix.format) == Format::kQ8_0 || matrix.format == Format::kQ4_0) &&
+      from.format <= Format::kQ8_0 && from.format != Format::kBf12;
   require(compresses || quantises, "a matrix cannot be converted to that format");
   require(from.inputs == matrix.inputs, "the matrices differ in width");
   require(first >= 0 && count >= 0 && count <= from.panels() && first <= matrix.panels() - count,
@@ -75,7 +78,9 @@ void bind_matrix(nb::module_& module) {
       .value("q3_k", Format::kQ3K)
       .value("q4_k", Format::kQ4K)
       .value("q5_k", Format::kQ5K)
-      .value("q6_k", Format::kQ6K);
+      .value("q6_k", Format::kQ6K)
+      .value("int8", Format::kInt8);
+  module.attr("INT8_MAX_INPUTS") = kInt8MaxInputs;
 
   // Returns (bytes of the matrix, bytes of one packed activation row, bytes of scratch per thread).
   module.def("matrix_sizes", [](Format format, int channels, int inputs) {

@@ -3,6 +3,7 @@
 
 #include "bindings/instructions.h"
 #include "kernels/attention.h"
+#include "kernels/full_attention.h"
 #include "kernels/gated_delta_rule.h"
 #include "kernels/recurrent.h"
 
@@ -132,6 +133,40 @@ void add_attend(Program& program, KVCacheSpec spec, float scale, Floats slope_ar
                  []<Isa I>() -> Int16Matmul { return int16_matmul<isa_row(I).quantised>; }),
         bias};
     UNPAD_DISPATCH(ctx.isa, attend, op, ctx.workspace);
+  });
+}
+
+int64_t full_attention_bytes(int heads, int head_size, int rows, int sequences) {
+  require(heads >= 1 && heads <= 1 << 16 && head_size >= 1 && head_size <= kMaxFullHeadSize,
+          "attention's shape is out of range");
+  require(rows >= 1 && rows <= 1 << 20 && sequences >= 1 && sequences <= 1 << 20,
+          "attention needs queries");
+  return full_attention_shared_bytes(heads, head_size, rows, sequences);
+}
+
+void add_full_attention(Program& program, int heads, int head_size, float scale, int sequences,
+                        int64_t shared_offset, View queries, View keys, View values, View out) {
+  const int64_t bytes = full_attention_bytes(heads, head_size, program.limits.rows, sequences);
+  program.check_view(out, heads * head_size);
+  program.check_view(keys, out.width);
+  check_input(program, queries, out.width, out);
+  check_input(program, values, out.width, keys);
+  require(!keys.per_output, "attention needs every row's key");
+  uint8_t* shared = program.arena_range(shared_offset, bytes);
+  program.limits.full_attention = true;
+  program.limits.sequences = std::min(program.limits.sequences, sequences);
+  program.add("attend", [=](const StepContext& ctx) {
+    const FullAttention op{ctx.rows(queries),
+                           ctx.rows(keys),
+                           ctx.rows(values),
+                           ctx.rows(out),
+                           head_size,
+                           scale,
+                           ctx.step.sequences(),
+                           ctx.step.offsets.data(),
+                           ctx.indices(out).sequences.data(),
+                           shared};
+    dispatch(ctx.isa, [&]<Isa I>() { attend_fully<isa_row(I).quantised>(op, ctx.workspace.pool); });
   });
 }
 
@@ -291,6 +326,8 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
   module.def("cache_page_bytes", [](int heads, int head_size, KVCacheType type) {
     return heads * checked_cache(heads, head_size, type).head_bytes();
   });
+  module.attr("MAX_FULL_HEAD_SIZE") = kMaxFullHeadSize;
+  module.def("full_attention_bytes", &full_attention_bytes);
   // Returns (bytes of the shared buffer, bytes of scratch per thread).
   module.def("attention_sizes", [](int head_size, int gqa_ratio, int rows) {
     require(gqa_ratio >= 1 && rows >= 1 && rows <= 1 << 20, "attention needs queries");
@@ -324,6 +361,7 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
       .def("add_write_cache", &add_write_cache)
       .def("add_attend", &add_attend, "cache"_a, "scale"_a, "slopes"_a, "share_pages"_a,
            "queries"_a, "angles"_a, "out"_a, "shared"_a, "kind"_a, "bias"_a = nb::none())
+      .def("add_full_attention", &add_full_attention)
       .def("add_convolution", &add_convolution)
       .def("add_selective_scan", &add_selective_scan)
       .def("add_mamba2_scan", &add_mamba2_scan)

@@ -68,11 +68,14 @@ void write_int16_head(const KVCacheWrite& op, int row, int head) {
   quantise_to_int16(key, padded, key_scales(U32{} + scales)[0], quants);
   for (int pair = 0, pairs = cache.int16_pairs(); pair < pairs; ++pair)
     store(keys + (pair * kPageTokens + slot) * 4, load<uint32_t>(quants + 2 * pair));
-  quantise_to_int16(value, padded, value_scales(U32{} + scales)[0], quants);
-  int16_t* to = (int16_t*)(keys + cache.key_bytes()) + slot % 16 * 2 * kPanel + slot / 16;
-  for (int start = 0; start < padded; start += kPanel, to += kPageTokens * kPanel) {
-    // A half word at a time, since another thread may be writing the pair's other token.
-    for (int i = 0; i < kPanel; ++i) to[2 * i] = quants[start + i];
+  const float inverse = 1 / value_scales(U32{} + scales)[0];
+  const int shift = slot / 16 * 16;
+  uint32_t* to = (uint32_t*)(keys + cache.key_bytes()) + slot % 16 * kPanel;
+  for (int start = 0; start < padded; start += kPanel, to += kPageTokens / 2 * kPanel) {
+    for (int i = 0; i < kPanel; i += kLanes) {
+      const U32 own = (U32)round_to_int(load(value + start + i) * inverse) & 0xffff;
+      store(to + i, (load<U32>(to + i) & (0xffff0000 >> shift)) | own << shift);
+    }
   }
 }
 
@@ -84,12 +87,23 @@ void write_kv_cache<kIsa>(const KVCacheWrite& op, const Workspace& workspace) {
                      : op.cache.type == KVCacheType::kInt16   ? write_int16_head
                      : op.cache.type == KVCacheType::kFloat16 ? write_head<uint16_t>
                                                               : write_head<float>;
-  // One task writes 32 rows, because the keys of adjacent tokens share cache lines.
-  const int rows = op.keys.count, heads = op.cache.heads, row_blocks = ceil_div(rows, kPageTokens);
-  workspace.pool.run(row_blocks * heads, [&](int task, int) {
-    const int first = task % row_blocks * kPageTokens;
-    for (int row = first; row < std::min(rows, first + kPageTokens); ++row)
-      write(op, row, task / row_blocks);
+  // One task writes about 32 rows, and all of a page's, since its tokens share words.
+  const int rows = op.keys.count, heads = op.cache.heads, size = op.cache.head_size;
+  const auto first_row = [&](int block) {
+    const int32_t *positions = op.row_pages.positions, *sequences = op.row_pages.sequences;
+    int row = std::min(block * kPageTokens, rows);
+    while (row % rows && positions[row] % kPageTokens && sequences[row] == sequences[row - 1])
+      ++row;
+    return row;
+  };
+  workspace.pool.run(ceil_div(rows, kPageTokens) * heads, [&](int task, int) {
+    const int block = task / heads, head = task % heads;
+    for (int row = first_row(block), end = first_row(block + 1); row < end; ++row) {
+      // Rows are far apart, which no hardware prefetcher foresees. These are for the next task.
+      for (int i = (head + 1) * size; i < (head + 2) * size; i += 16)
+        __builtin_prefetch(op.keys[row] + i), __builtin_prefetch(op.values[row] + i);
+      write(op, row, head);
+    }
   });
 }
 

@@ -73,10 +73,16 @@ template <Isa>
 const MatmulKernel& integer_kernel();
 template <Isa>
 const MatmulKernel& bf16_dot_kernel();
+// Only AVX2 has it. The others multiply INT8 weights as Q8_0.
+template <Isa>
+const MatmulKernel& int8_kernel();
 
 template <Isa kIsa>
 const MatmulKernel& matmul_table(Format format) {
   constexpr IsaRow row = isa_row(kIsa);
+  if constexpr (row.quantised == Isa::kAvx2) {
+    if (format == Format::kInt8) return int8_kernel<row.quantised>();
+  }
   if (is_quantised(format)) return integer_kernel<row.quantised>();
   if constexpr (row.bf16 != row.base) {
     if (format == Format::kBf16 || format == Format::kBf12) return bf16_dot_kernel<row.bf16>();

@@ -45,7 +45,11 @@ enum class Format {
   kQ4K,
   kQ5K,
   kQ6K,
+  // Stored as Q8_0, but made only at load: all blocks of a channel have one scale, and the first
+  // two inputs of a block's quads have a norm of at most kInt8MaxNorm, as do the last two.
+  kInt8,
 };
+constexpr int kInt8MaxNorm = 208, kInt8MaxInputs = 1 << 16;
 constexpr int kFirstQuantised = int(Format::kQ8_0), kFormats = int(Format::kQ6K) + 1;
 
 constexpr bool is_quantised(Format format) { return int(format) >= kFirstQuantised; }
@@ -99,8 +103,12 @@ constexpr QuantLayout kQuantLayouts[] = {
     {210, 8, 4, 2, 2, 32},         // Q6_K
 };
 
+constexpr Format stored_as(Format format) {
+  return format == Format::kInt8 ? Format::kQ8_0 : format;
+}
+
 constexpr QuantLayout quant_layout(Format format) {
-  return kQuantLayouts[int(format) - kFirstQuantised];
+  return kQuantLayouts[int(stored_as(format)) - kFirstQuantised];
 }
 
 // A superblock's inputs, and its size per channel in a file. For float types it is one block.
@@ -202,7 +210,7 @@ struct SourceRows {
 template <Isa>
 void pack_rows(const SourceRows& rows, const Matrix& matrix);
 
-// Makes a Q8_0 or Q4_0 matrix from an F32, F16, BF16 or Q8_0 one of the same shape.
+// Makes a Q8_0, INT8 or Q4_0 matrix from an F32, F16, BF16 or Q8_0 one of the same shape.
 template <Isa>
 void quantise_matrix(const Matrix& from, const Matrix& to);
 

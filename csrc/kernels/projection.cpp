@@ -9,7 +9,41 @@ namespace {
 
 constexpr int kMinBlockRows = 48;
 
+// The commonest cases have no branch and no partial vector, so that the CPU overlaps their rows.
+template <bool kResidual, class Activate>
+void finish_whole_panel(const Projection& op, int panel, int first_row, int rows, const float* acc,
+                        const Activate& activate) {
+  const Rows out = op.out, residual = op.residual;
+  const int start = panel * kPanel, ahead = std::min(rows, op.x.count - first_row - rows);
+  const float* const bias = op.bias ? op.bias + start : nullptr;
+  for (int row = first_row + rows; row < first_row + rows + ahead; ++row) {
+    for (int i = start; i < start + kPanel; i += 16) {
+      __builtin_prefetch(out[row] + i, 1);
+      if (kResidual) __builtin_prefetch(residual[row] + i);
+    }
+  }
+  for (int row = first_row; row < first_row + rows; ++row, acc += kPanel) {
+    UNPAD_UNROLL
+    for (int i = 0; i < kPanel; i += kLanes) {
+      const F32 y = activate(bias ? load(acc + i) + load(bias + i) : load(acc + i));
+      store(out[row] + start + i, kResidual ? y + load(residual[row] + start + i) : y);
+    }
+  }
+}
+
 void epilogue(const Projection& op, int panel, int first_row, int rows, const float* acc) {
+  const bool rough = op.activation == Activation::kGelu && is_quantised(op.matrix.format);
+  if (!op.gated && (panel + 1) * kPanel <= op.out.width) {
+    const auto identity = [](F32 x) { return x; };
+    if (op.activation == Activation::kIdentity) {
+      return op.residual.data
+                 ? finish_whole_panel<true>(op, panel, first_row, rows, acc, identity)
+                 : finish_whole_panel<false>(op, panel, first_row, rows, acc, identity);
+    }
+    if (rough && !op.residual.data)
+      return finish_whole_panel<false>(op, panel, first_row, rows, acc,
+                                       [](F32 x) { return gelu_rough(x); });
+  }
   // Copies, since every store would otherwise force them to be read again.
   const Rows out = op.out, residual = op.residual;
   const Activation activation = op.activation;

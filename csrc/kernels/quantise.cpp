@@ -31,19 +31,45 @@ void read_q8_0(const Matrix& from, int64_t index, int vector, Column& values) {
 }
 
 // Rounds as ggml's reference quantiser does, so quant= gives the same weights as a converted file.
-template <Format kFormat>
-void write_quants(const Column& values, const Matrix& to, int64_t index, int vector) {
-  constexpr QuantLayout q = quant_layout(kFormat);
-  constexpr bool kNibbles = kFormat == Format::kQ4_0;
+// NaN if a weight is not finite.
+F32 block_scale(const Column& values, bool nibbles) {
   F32 signed_amax{}, amax{}, not_finite{};
   for (F32 x : values) {
     signed_amax = abs(x) > amax ? x : signed_amax;
     amax = max(abs(x), amax), not_finite += x - x;
   }
-  const F32 scale = kNibbles ? signed_amax / -8 : amax / 127;
+  return (nibbles ? signed_amax / -8 : amax / 127) + not_finite;
+}
+
+// The least f16 scale at which every block of the panel's channels meets INT8's bounds.
+template <class Read>
+F32 channel_scale(const Matrix& from, int panel, int vector, Read read) {
+  F32 scale{}, largest_squares{}, not_finite{};
+  for (int block = 0; block < from.blocks(); ++block) {
+    Column values;
+    read(from, from.first_block(panel) + block, vector, values);
+    F32 squares[2]{};
+    for (int i = 0; i < kBlock; ++i) squares[i / 2 % 2] += values[i] * values[i];
+    const F32 own = block_scale(values, false);
+    largest_squares = max(max(squares[0], squares[1]), largest_squares);
+    scale = max(own, scale), not_finite += own - own;
+  }
+  // Rounding may add a half to each of 16 weights, and so 2 to their norm.
+  for (int lane = 0; lane < kLanes; ++lane)
+    scale[lane] =
+        std::max(scale[lane], __builtin_sqrtf(largest_squares[lane]) / (kInt8MaxNorm - 2));
+  uint16_t halves[kLanes];
+  store_half(halves, scale * 1.001f + 0x1p-24f + not_finite);  // so that it is not rounded down
+  return load_half(halves);
+}
+
+template <Format kFormat>
+void write_quants(const Column& values, F32 scale, const Matrix& to, int64_t index, int vector) {
+  constexpr QuantLayout q = quant_layout(kFormat);
+  constexpr bool kNibbles = kFormat == Format::kQ4_0;
   const F32 inverse = abs(scale) > 1e-30f ? 1 / scale : F32{};
   uint8_t* block = PackedBlock<kFormat>(to.streams(), index).block;
-  store_half((uint16_t*)block + vector * kLanes, scale + not_finite);
+  store_half((uint16_t*)block + vector * kLanes, scale);
 
   U32 rows[q.low_bits] = {};
   UNPAD_UNROLL
@@ -67,13 +93,19 @@ void quantise_matrix<kIsa>(const Matrix& from, const Matrix& to) {
                     : from.format == Format::kF16  ? read_floats<F16Weights>
                     : from.format == Format::kBf16 ? read_floats<Bf16Weights>
                                                    : read_q8_0;
-  const auto write =
-      to.format == Format::kQ4_0 ? write_quants<Format::kQ4_0> : write_quants<Format::kQ8_0>;
-  for (int64_t block = 0; block < to.total_blocks(); ++block) {
-    for (int vector = 0; vector < kPanelVectors; ++vector) {
-      Column values;
-      read(from, from.first_block(0) + block, vector, values);
-      write(values, to, to.first_block(0) + block, vector);
+  const bool nibbles = to.format == Format::kQ4_0, by_channel = to.format == Format::kInt8;
+  const auto write = nibbles ? write_quants<Format::kQ4_0> : write_quants<Format::kQ8_0>;
+  for (int panel = 0; panel < to.panels(); ++panel) {
+    F32 scales[kPanelVectors];
+    for (int vector = 0; by_channel && vector < kPanelVectors; ++vector)
+      scales[vector] = channel_scale(from, panel, vector, read);
+    for (int block = 0; block < to.blocks(); ++block) {
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        Column values;
+        read(from, from.first_block(panel) + block, vector, values);
+        const F32 scale = by_channel ? scales[vector] : block_scale(values, nibbles);
+        write(values, scale, to, to.first_block(panel) + block, vector);
+      }
     }
   }
 }

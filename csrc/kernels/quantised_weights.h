@@ -131,9 +131,9 @@ using UnpackedOf =
 // Calls body.operator()<F>() with a quantised `format` as the compile-time constant F.
 template <class Body>
 UNPAD_INLINE void with_format(Format format, Body&& body) {
-  with_constant<kFormats - kFirstQuantised>(int(format) - kFirstQuantised + 1, [&](auto index) {
-    body.template operator()<Format(kFirstQuantised + index() - 1)>();
-  });
+  with_constant<kFormats - kFirstQuantised>(
+      int(stored_as(format)) - kFirstQuantised + 1,
+      [&](auto index) { body.template operator()<Format(kFirstQuantised + index() - 1)>(); });
 }
 
 }  // namespace unpad::UNPAD_SIMD

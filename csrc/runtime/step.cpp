@@ -50,6 +50,7 @@ void Step::check_and_index(const StepLimits& limits) {
   require(all_in_range(all.tokens, 0, limits.tokens), "a token is outside the vocabulary");
   require(all_in_range(all.positions, 0, limits.positions), "a position is out of range");
   require(valid_offsets(offsets, rows), "offsets do not match the tokens");
+  require(sequences() <= limits.sequences, "the step has too many sequences");
 
   all.sequences.resize(rows);
   for (int sequence = 0; sequence < sequences(); ++sequence) {

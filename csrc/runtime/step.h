@@ -35,6 +35,7 @@ struct StepLimits {
   int rows;
   int tokens = INT32_MAX;
   int positions = 1 << 30;
+  int sequences = INT32_MAX;
   std::vector<BlockPool> page_pools;
   BlockPool slots, replay_buffer;
   bool recurrent = false;       // each sequence needs a source and a target slot

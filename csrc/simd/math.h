@@ -67,4 +67,16 @@ UNPAD_INLINE F32 gelu(F32 x) {
   return x * (x < 0 ? tail : 1.0f - tail);
 }
 
+// Within 2.2e-4 of gelu, far less than the error of int8 products, for a third of the work. The
+// polynomial is a minimax fit of the normal distribution's CDF, which reaches 0 and 1 at -4 and 4.
+UNPAD_INLINE F32 gelu_rough(F32 x) {
+  const F32 clamped = max(splat(-4), min(splat(4), x)), square = clamped * clamped;
+  F32 poly = splat(2.36806225e-8f);
+  UNPAD_UNROLL
+  for (float term : {-1.65262647e-6f, 4.9237224e-5f, -8.29199875e-4f, 8.86552859e-3f,
+                     -6.48466215e-2f, 0.398172141f})
+    poly = fma(poly, square, splat(term));
+  return x * fma(poly, clamped, splat(0.5f));
+}
+
 }  // namespace unpad::UNPAD_SIMD

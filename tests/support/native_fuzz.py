@@ -99,7 +99,7 @@ class Case:
         return matrix
 
     def matrix(self, kind, channels, inputs):
-        if kind == native.Format.bf12 or (kind == native.Format.q4_0 and self.pick(False, True)):
+        if kind in (native.Format.bf12, native.Format.int8) or (kind == native.Format.q4_0 and self.pick(False, True)):
             return self.converted(kind, channels, inputs)
         size = native.matrix_sizes(kind, channels, inputs)[0]
         matrix = self.call(native.Matrix, self.call(native.Memory, size), 0, kind, channels, inputs)

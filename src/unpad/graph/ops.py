@@ -296,6 +296,14 @@ class Projection(Op):
         return self.function is not None and len(self.linears) == 2
 
 
+@dataclass(frozen=True)
+class FullAttention(Op):
+    """(queries, keys, values) -> an encoder's attention, without its KV cache."""
+
+    head_size: int
+    scale: float
+
+
 Scan = SelectiveScan | Mamba2Scan | GatedDeltaRule
 
 

@@ -153,6 +153,21 @@ def fuse_norms(graph: Graph) -> Graph:
     return edit.result()
 
 
+def fuse_full_attention(graph: Graph, max_head_size: int) -> Graph:
+    """For a back end with such a kernel: lets plain attention read a step's keys where they are."""
+    edit = _Edit(graph)
+    for node in graph.nodes:
+        if isinstance(op := node.op, ops.WriteCache):
+            write = node
+        elif isinstance(op, ops.Attend) and op.cache.lifetime == "step":
+            inputs, size = (*node.inputs, *write.inputs), op.cache.head_size
+            plain = not (op.bias or op.alibi_slopes) and size <= max_head_size
+            if plain and [it.width for it in inputs] == [op.cache.heads * size] * 3:
+                edit.replace(write)
+                edit.replace(node, replace(node, op=ops.FullAttention(size, op.scale), inputs=inputs))
+    return edit.result()
+
+
 def _needed_by(graph: Graph, is_root: Callable[[Op], bool]) -> set[Node]:
     """The root nodes, and all that they depend on."""
     nodes: set[Node] = set()

@@ -16,7 +16,8 @@ from unpad import _native
 from unpad.arrays import Floats
 from unpad.backends.cpu.experts import in_whole_panels
 from unpad.backends.cpu.matrices import Matrices, MergedWeight, choose_formats
-from unpad.backends.cpu.state_layout import StateLayout, whole_groups
+from unpad.backends.cpu.state_layout import StateLayout, kv_cache_type, whole_groups
+from unpad.backends.encoders import EncoderLimits
 from unpad.config import EngineConfig
 from unpad.errors import UnsupportedError
 from unpad.graph import Graph, Node, Rows, Value, Weight, ops, passes
@@ -63,6 +64,7 @@ class Lowering:
         unfused = Graph.union(model.graphs.values())
         self._formats = choose_formats(unfused, model.weights, config.quant, isa)
         self._rows = 0  # of the graph being lowered
+        self._sequences = 0  # the most in an encoder's step
         self._share_pages = share_pages
         self._locations: dict[Value, _Location] = {}  # in the graph being lowered
         self._buffers: list[Buffer] = []
@@ -74,6 +76,9 @@ class Lowering:
         )
         self.matrices = Matrices(self._sources)
         self.state = StateLayout(graphs, config, isa)
+        if (encoder := EncoderLimits.of(model, config)) and kv_cache_type(config, isa, one_step=True) == "int16":
+            fused = passes.fuse_full_attention(graphs[encoder.graph], _native.MAX_FULL_HEAD_SIZE)
+            graphs[encoder.graph], self._sequences = fused, encoder.step_pages
         self._emits = {name: self._lower_graph(it, rows[name]) for name, it in graphs.items()}
         self.arena_bytes = lay_out(self._buffers)
         vectors = (weight for weight in model.weights if weight not in self._formats)
@@ -173,6 +178,8 @@ class Lowering:
                 )
             case ops.Attend():
                 return self._attend(op, width)
+            case ops.FullAttention():
+                return self._full_attention(op, width // op.head_size)
             case ops.CausalConv():
                 return partial(self._convolution, op)
             case ops.SelectiveScan():
@@ -275,6 +282,11 @@ class Lowering:
             program.add_attend(cache, *settings, *values, shared.offset, kind, bias)
 
         return emit
+
+    def _full_attention(self, op: ops.FullAttention, heads: int) -> Emit:
+        shape, sequences = (heads, op.head_size), self._sequences
+        shared = self._buffer(_native.full_attention_bytes(*shape, self._rows, sequences))
+        return lambda p, *views: p.add_full_attention(*shape, op.scale, sequences, shared.offset, *views)
 
     def _convolution(self, op: ops.CausalConv, program: Any, *views: Any) -> None:
         state, taps = self.state.states[op.state], op.weight.shape[-1]

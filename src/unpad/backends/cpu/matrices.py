@@ -40,7 +40,13 @@ def choose_formats(
                 wanted[op.weight] = None if node.output in scores else quant
             case ops.Experts():
                 wanted[op.gate_up] = wanted[op.down] = quant
-    return {weight: _format(sources[weight], quant, isa) for weight, quant in wanted.items()}
+    formats = {weight: _format(sources[weight], quant, isa) for weight, quant in wanted.items()}
+    # Encoders are compute-bound, and there a scale for each channel is a quarter faster on AVX2.
+    if isa == "avx2" and graph.has_lifetime("step"):
+        for op in (node.op for node in graph.nodes if isinstance(node.op, ops.Linear)):
+            if formats[op.weight] == "q8_0" and op.weight.inputs <= _native.INT8_MAX_INPUTS:
+                formats[op.weight] = "int8"
+    return formats
 
 
 def _format(source: WeightSource, quant: str | None, isa: str) -> str:
