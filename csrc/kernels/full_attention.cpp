@@ -99,7 +99,7 @@ UNPAD_INLINE void multiply(const uint32_t* a, int64_t row_stride, int64_t pair_s
                            const U32 (*b)[kVectors], int pairs, U32 (&sums)[kTileRows][kVectors]) {
   UNPAD_UNROLL
   for (int i = 0; i < kTileRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = U32{};
-  UNPAD_NO_UNROLL
+#pragma GCC unroll 2
   for (int pair = 0; pair < pairs; ++pair, a += pair_stride) {
     const U32 columns[] = {pinned(b[pair][0]), pinned(b[pair][kVectors - 1])};
     UNPAD_UNROLL

@@ -24,7 +24,7 @@ struct ActivationBlock {
   int16_t corrections[2];  // each lane's sum of quants, times -128, modulo 2^16
 };
 
-constexpr int kTileRows = 6, kChunkBlocks = 16;
+constexpr int kTileRows = 6;
 // Rounding may add a half to each of a lane's 16 activations, and so 2 to their norm.
 constexpr float kMaxNorm = INT16_MAX / kInt8MaxNorm - 2;
 
@@ -104,27 +104,17 @@ void quantise_row(Format, const float* x, int width, uint8_t* tile, int row, int
   ((float*)(first + blocks * rows))[row] = scale;
 }
 
-struct Tile {
-  const ActivationBlock* x;  // [block][row]
-  Streams weights;
-  int64_t first_block;
-  int blocks;
-  U32* sums;  // [row][32 channels]
-  bool accumulate;
-};
-
+// Multiplies a tile of rows by a whole panel, into `acc` as [row][32 channels].
 template <int kRows, bool kStreaming>
-__attribute__((noinline)) void int8_microkernel(const Tile& tile, Prefetch prefetch) {
+__attribute__((noinline)) void int8_microkernel(const ActivationBlock* x, Streams weights,
+                                                int64_t first_block, int blocks, Prefetch prefetch,
+                                                void* acc) {
   constexpr int kVectors = kRows <= 2 ? 4 : 2, kPasses = kPanelVectors / kVectors;
-  auto [x, weights, first_block, blocks, sums, accumulate] = tile;
-  if (!accumulate) {
-    UNPAD_UNROLL
-    for (int i = 0; i < kRows * kPanelVectors; ++i) {
-      U32 zero{};
-      keep_in_register(zero);  // or else GCC calls memset
-      sums[i] = zero;
-    }
-  }
+  U32* sums = (U32*)acc;
+  U32 zero{};
+  keep_in_register(zero);  // or else GCC calls memset
+  UNPAD_UNROLL
+  for (int i = 0; i < kRows * kPanelVectors; ++i) sums[i] = zero;
   std::conditional_t<kStreaming, InterleavedPrefetcher<Block::kPackedBytes, kPasses>,
                      BurstPrefetcher>
       prefetcher(prefetch, weights.stride);
@@ -168,50 +158,35 @@ __attribute__((noinline)) void int8_microkernel(const Tile& tile, Prefetch prefe
       }
     }
   }
-}
-
-// Turns a tile's finished sums into floats, in place.
-void apply_scales(const F32 (&channels)[kPanelVectors], const float* row_scales, int rows,
-                  U32* sums) {
-  for (int row = 0; row < rows; ++row, sums += kPanelVectors) {
-    const float scale = row_scales[row];
+  UNPAD_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) {
+    const F32 scales = Block(weights, first_block).scales(0, v);
     UNPAD_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v)
-      store(sums + v, to_float((I32)sums[v]) * channels[v] * scale);
+    for (int r = 0; r < kRows; ++r) {
+      U32* const sum = sums + r * kPanelVectors + v;
+      store(sum, to_float((I32)*sum) * scales * ((const float*)x)[r]);
+    }
   }
 }
 
+// A panel is read from L2 as fast as it is multiplied, so it is not split into chunks for L1.
 void int8_macrokernel(const MatmulTask& task) {
-  const Tiling& tiling = task.tiling;
   const Matrix& matrix = task.matrix;
   const int blocks = matrix.blocks(), tiles = task.end - task.first;
-  const int chunk = tiles == 1 ? blocks : Tiling(blocks, kChunkBlocks).size(0);
-  const Block header(matrix.streams(), matrix.first_block(task.panel));
-  F32 scales[kPanelVectors];
-  for (int v = 0; v < kPanelVectors; ++v) scales[v] = header.scales(0, v);
-  for (int block = 0; block < blocks; block += chunk) {
-    const int count = std::min(chunk, blocks - block);
-    const int64_t first = matrix.first_block(task.panel) + block;
-    // Each tile prefetches a part of the next chunk.
-    Prefetch prefetch = split_prefetch(tiles == 1 ? matrix.position(first) + kPrefetchDistance
-                                                  : matrix.position(first + count + kStreams),
-                                       matrix.block_bytes(), tiles);
-    for (int index = task.first; index < task.end;
-         ++index, prefetch.next += prefetch.bytes / kStreams * count) {
-      const int rows = tiling.size(index);
-      // With one chunk, every tile reuses the first one's sums, which stay in L1.
-      const int first_row = chunk == blocks ? 0 : tiling.start(index) - tiling.start(task.first);
-      const Tile tile{
-          (const ActivationBlock*)task.x(index) + block * rows, matrix.streams(), first, count,
-          (U32*)task.scratch + first_row * kPanelVectors,       block > 0};
-      with_constant<kTileRows>(rows, [&](auto size) {
-        tiles == 1 ? int8_microkernel<size(), true>(tile, prefetch)
-                   : int8_microkernel<size(), false>(tile, prefetch);
-      });
-      if (block + count < blocks) continue;
-      apply_scales(scales, (const float*)(tile.x + count * rows), rows, tile.sums);
-      task.finish(index, (const float*)tile.sums);
-    }
+  const int64_t first = matrix.first_block(task.panel);
+  // Each of several tiles prefetches a part of the next panel.
+  Prefetch prefetch = split_prefetch(tiles == 1 ? matrix.position(first) + kPrefetchDistance
+                                                : matrix.position(first + blocks + kStreams),
+                                     matrix.block_bytes(), tiles);
+  for (int tile = task.first; tile < task.end; ++tile) {
+    with_constant<kTileRows>(task.tiling.size(tile), [&](auto rows) {
+      const auto kernel =
+          tiles == 1 ? int8_microkernel<rows(), true> : int8_microkernel<rows(), false>;
+      kernel((const ActivationBlock*)task.x(tile), matrix.streams(), first, blocks, prefetch,
+             task.scratch);
+    });
+    task.finish(tile, (const float*)task.scratch);
+    prefetch.next += prefetch.bytes / kStreams * blocks;
   }
 }
 

@@ -93,10 +93,18 @@ void for_each_superblock(const SourceRows& rows, const Matrix& matrix, const Pac
 
 template <class Weights>
 void unpack_floats(const Matrix& matrix, int64_t first_block, int lane, float* out) {
-  for (int i = 0; i < matrix.inputs; ++i) {
+  const Streams streams = matrix.streams();
+  for (int start = 0, inputs = matrix.inputs; start < inputs; start += 4) {
     const uint8_t* quad =
-        matrix.streams().unit(first_block * kQuads + i / 4, Weights::kBlockBytes / kQuads);
-    out[i] = Weights::at(quad, i / 2 % 2, i % 2, lane / kLanes)[lane % kLanes];
+        streams.unit(first_block * kQuads + start / 4, Weights::kBlockBytes / kQuads);
+    UNPAD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (start + i >= inputs) break;
+      if constexpr (std::is_same_v<Weights, F32Weights>)
+        out[start + i] = load<float>(quad + (i * kPanel + lane) * sizeof(float));
+      else
+        out[start + i] = Weights::at(quad, i / 2, i % 2, lane / kLanes)[lane % kLanes];
+    }
   }
 }
 

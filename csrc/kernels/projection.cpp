@@ -32,7 +32,6 @@ void finish_whole_panel(const Projection& op, int panel, int first_row, int rows
 }
 
 void epilogue(const Projection& op, int panel, int first_row, int rows, const float* acc) {
-  const bool rough = op.activation == Activation::kGelu && is_quantised(op.matrix.format);
   if (!op.gated && (panel + 1) * kPanel <= op.out.width) {
     const auto identity = [](F32 x) { return x; };
     if (op.activation == Activation::kIdentity) {
@@ -40,7 +39,7 @@ void epilogue(const Projection& op, int panel, int first_row, int rows, const fl
                  ? finish_whole_panel<true>(op, panel, first_row, rows, acc, identity)
                  : finish_whole_panel<false>(op, panel, first_row, rows, acc, identity);
     }
-    if (rough && !op.residual.data)
+    if (op.activation == Activation::kGelu && is_quantised(op.matrix.format) && !op.residual.data)
       return finish_whole_panel<false>(op, panel, first_row, rows, acc,
                                        [](F32 x) { return gelu_rough(x); });
   }

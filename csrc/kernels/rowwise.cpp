@@ -7,9 +7,38 @@
 namespace unpad {
 using namespace simd;
 
+namespace {
+
+constexpr int kChains = 4;
+
+// The sum of term(each vector of x), in several chains, since one would wait for each add.
+template <class Term>
+float sum_of(const float* x, int size, const Term& term) {
+  F32 sums[kChains]{};
+  for (int i = 0; i < size; i += kChains * kLanes) {
+    UNPAD_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) sums[chain] += term(load(x + i + chain * kLanes));
+  }
+  return reduce_sum(sums[0] + sums[1] + (sums[2] + sums[3]));
+}
+
+// Encoders have two of these in each layer, which no projection can fuse.
+void layer_norm_of_whole_vectors(const Norm& norm, const float* x, int width, float* out) {
+  const float mean = sum_of(x, width, [](F32 x) { return x; }) / width;
+  const float squares = sum_of(x, width, [=](F32 x) { return (x - mean) * (x - mean); });
+  const float scale = 1 / std::sqrt(squares / width + norm.eps);
+  const float *weight = norm.weight, *bias = norm.bias;
+  for (int i = 0; i < width; i += kLanes)
+    store(out + i, fma((load(x + i) - mean) * scale, load(weight + i), load(bias + i)));
+}
+
+}  // namespace
+
 template <>
 void norm_row<kIsa>(const Norm& norm, const float* x, int width, float* out) {
   const int size = norm.group;
+  if (norm.subtract_mean && norm.bias && size == width && width % (kChains * kLanes) == 0)
+    return layer_norm_of_whole_vectors(norm, x, width, out);
   for (int start = 0; start < width; start += size) {
     const float* group = x + start;
     float mean = 0;

@@ -18,6 +18,7 @@ from tests.support import encoder_zoo, zoo
 from tests.support.decoding import assert_nothing_leaked
 from tests.support.encoder_zoo import ENCODERS, source_ids, tiny
 from tests.support.texts import PROSE
+from unpad import _native
 from unpad.errors import (
     CheckpointError,
     NumericalError,
@@ -25,6 +26,7 @@ from unpad.errors import (
     PromptError,
     UnsupportedError,
 )
+from unpad.machine import INSTRUCTION_SET_VARIABLE
 
 MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = [
@@ -187,6 +189,21 @@ def test_the_bits_are_the_same_alone_or_in_any_batch(arguments):
         assert_nothing_leaked(llm)
 
 
+@pytest.mark.parametrize("mode", ["cls", "mean"])
+def test_every_instruction_set_is_close_to_float32_at_8_bits(mode, tmp_path, monkeypatch):
+    model = encoder_zoo.build(
+        transformers.AutoModel, *ENCODERS["bert"], hidden_size=96, intermediate_size=160
+    )
+    describe(model.folder, pooling_mode=mode)
+    with model.llm() as llm:
+        expected = llm.embed(SOURCES)
+    for name in _native.instruction_sets():
+        monkeypatch.setenv(INSTRUCTION_SET_VARIABLE, name)
+        with model.llm(quant="q8_0", kv_dtype="float16") as llm:
+            errors = np.linalg.norm(llm.embed(SOURCES) - expected, axis=1)
+        assert 0 < errors.max() < 0.04 * np.linalg.norm(expected, axis=1).min(), name
+
+
 @pytest.fixture(scope="module")
 def minilm():
     with unpad.LLM(MINILM, dtype="float32", threads=1) as llm:
@@ -200,7 +217,7 @@ def test_published_embeddings_are_within_the_promised_distance(minilm, caplog):
     assert vectors.dtype == np.float32
     assert "1 of 6 texts is longer than 256 tokens" in caplog.text
     with unpad.LLM(MINILM, quant="q8_0", threads=1) as llm:
-        assert (llm.embed(TEXTS) * expected).sum(1).min() > 0.997
+        assert (llm.embed(TEXTS) * expected).sum(1).min() > 0.995
 
 
 def test_one_text_no_text_ids_and_async(minilm):

@@ -1,3 +1,5 @@
+#include <array>
+
 #include "kernels/experts.h"
 #include "kernels/projection.h"
 #include "kernels/roofline.h"
@@ -192,6 +194,82 @@ TEST(kAnySet, a_nan_affects_only_its_own_row) {
     matmul(isa, {.matrix = matrix, .x = x, .out = out});
     for (int row = 0; row < 3; ++row)
       check(std::isnan(out[row][2]) == (row == 1), "the NaN was lost, or reached another row");
+  }
+}
+
+// INT8 weights made from these, and what they then are.
+struct Int8Weights {
+  Int8Weights(Isa isa, const Rows& floats)
+      : matrix(Format::kInt8, floats.count, floats.width), decoded(floats.count, floats.width) {
+    const Packed stored(Format::kF32, floats.count, floats.width);
+    const SourceRows rows{
+        Format::kF32, (uint8_t*)floats.data, floats.count, floats.stride * 4, 0, -1};
+    CALL(pack_rows, rows, stored);
+    CALL(quantise_matrix, stored, matrix);
+    for (int channel = 0; channel < floats.count; ++channel)
+      CALL(unpack_channel, matrix, channel, decoded[channel]);
+  }
+
+  const Packed matrix;
+  const Values decoded;
+};
+
+double dot(const float* a, const float* b, int size) {
+  double sum = 0;
+  for (int i = 0; i < size; ++i) sum += double(a[i]) * b[i];
+  return sum;
+}
+
+TEST(kBase, int8_is_within_two_percent_and_bitwise_equal_across_tiles) {
+  for (int inputs : {32, 160, 1024}) {
+    const Values floats(kChannels, inputs, -1, 1), x(29, inputs, -2, 2), together(29, kChannels);
+    const Int8Weights weights(isa, floats);
+    x[28][inputs - 1] = NAN;
+    matmul(isa, {.matrix = weights.matrix, .x = x, .out = together});
+    check(std::isnan(together[28][0]), "the NaN was lost");
+    double error = 0, size = 0;
+    for (int i = 0; i < 28 * kChannels; ++i) {
+      const double expected = dot(floats[i % kChannels], x[i / kChannels], inputs);
+      error += std::pow(together[i / kChannels][i % kChannels] - expected, 2);
+      size += expected * expected;
+    }
+    check_near(std::sqrt(error / size), 0, 0.02);
+    for (int rows : {1, 2, 3, 4, 5, 6, 7, 13}) {
+      const Values out(rows, kChannels);
+      matmul(isa, {.matrix = weights.matrix, .x = x.slice(rows, rows), .out = out}, 1 + rows % 3);
+      check_same_bits(out, together.slice(rows, rows));
+    }
+  }
+}
+
+TEST(kBase, int8_overflows_nothing_where_activations_equal_the_weights) {
+  for (int inputs : {32, 8192}) {
+    // From one input in 32 to all of them, of either sign.
+    const Values x(16, inputs), out(16, 16);
+    for (int row = 0; row < x.count; ++row) {
+      const int period = std::array{1, 2, 3, 4, 7, 8, 16, 32}[row / 2];
+      for (int i = 0; i < inputs; ++i) x[row][i] = i % period ? 0 : row % 2 ? -3 : 3;
+    }
+    const Int8Weights weights(isa, x);
+    matmul(isa, {.matrix = weights.matrix, .x = x, .out = out});
+    for (int i = 0; i < 16 * 16; ++i) {
+      note("%d inputs, row %d, channel %d", inputs, i / 16, i % 16);
+      const double expected = dot(weights.decoded[i % 16], x[i / 16], inputs);
+      check_near(out[i / 16][i % 16], expected, 0.02 * std::abs(expected));
+    }
+  }
+}
+
+TEST(kBase, gelu_after_quantised_weights_is_within_its_stated_error) {
+  const Packed matrix(isa, FileRows(Format::kQ8_0, kChannels, 32));
+  const Values x(1, 32, 0, 0), bias(1, 2 * kPanel), out(1, kChannels);
+  for (int round = 0; round < 40; ++round) {
+    for (int i = 0; i < bias.width; ++i) bias[0][i] = uniform(-1, 1) * (round % 4 ? 5 : 100);
+    matmul(
+        isa,
+        {.matrix = matrix, .bias = bias[0], .activation = Activation::kGelu, .x = x, .out = out});
+    for (int i = 0; i < kChannels; ++i)
+      check_near(out[0][i], activate(Activation::kGelu, bias[0][i]), 2.3e-4);
   }
 }
 

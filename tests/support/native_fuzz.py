@@ -99,7 +99,9 @@ class Case:
         return matrix
 
     def matrix(self, kind, channels, inputs):
-        if kind in (native.Format.bf12, native.Format.int8) or (kind == native.Format.q4_0 and self.pick(False, True)):
+        if kind in (native.Format.bf12, native.Format.int8) or (
+            kind == native.Format.q4_0 and self.pick(False, True)
+        ):
             return self.converted(kind, channels, inputs)
         size = native.matrix_sizes(kind, channels, inputs)[0]
         matrix = self.call(native.Matrix, self.call(native.Memory, size), 0, kind, channels, inputs)
@@ -237,6 +239,15 @@ def attention(case):
     case.call(program.add_attend, cache, 0.3, slopes, True, *values, full, bias)
 
 
+def full_attention(case):
+    heads, size, sequences = case.size(3), case.size(70), case.pick(2, 9)
+    shared = case.call(native.full_attention_bytes, heads, size, ROWS, sequences)
+    program, case.full_attention = case.start(0), True
+    rows, shared, out = case.filled(heads * size), case.buffer(shared), case.view(heads * size)
+    settings = heads, size, 0.3, sequences, shared
+    case.call(program.add_full_attention, *settings, rows, rows, rows, out)
+
+
 def hidden_states(case):
     width = case.size()
     case.start()
@@ -309,7 +320,17 @@ def training(case):
     case.call(kernel, values, grads, *arguments)
 
 
-KINDS = [row_ops, projection, head, experts, attention, hidden_states, scans, training]
+KINDS = [
+    row_ops,
+    projection,
+    head,
+    experts,
+    attention,
+    full_attention,
+    hidden_states,
+    scans,
+    training,
+]
 
 
 def fuzz(first_seed, cases):

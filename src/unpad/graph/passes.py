@@ -164,7 +164,9 @@ def fuse_full_attention(graph: Graph, max_head_size: int) -> Graph:
             plain = not (op.bias or op.alibi_slopes) and size <= max_head_size
             if plain and [it.width for it in inputs] == [op.cache.heads * size] * 3:
                 edit.replace(write)
-                edit.replace(node, replace(node, op=ops.FullAttention(size, op.scale), inputs=inputs))
+                edit.replace(
+                    node, replace(node, op=ops.FullAttention(size, op.scale), inputs=inputs)
+                )
     return edit.result()
 
 

@@ -76,7 +76,9 @@ class Lowering:
         )
         self.matrices = Matrices(self._sources)
         self.state = StateLayout(graphs, config, isa)
-        if (encoder := EncoderLimits.of(model, config)) and kv_cache_type(config, isa, one_step=True) == "int16":
+        if (encoder := EncoderLimits.of(model, config)) and kv_cache_type(
+            config, isa, one_step=True
+        ) == "int16":
             fused = passes.fuse_full_attention(graphs[encoder.graph], _native.MAX_FULL_HEAD_SIZE)
             graphs[encoder.graph], self._sequences = fused, encoder.step_pages
         self._emits = {name: self._lower_graph(it, rows[name]) for name, it in graphs.items()}
@@ -286,7 +288,9 @@ class Lowering:
     def _full_attention(self, op: ops.FullAttention, heads: int) -> Emit:
         shape, sequences = (heads, op.head_size), self._sequences
         shared = self._buffer(_native.full_attention_bytes(*shape, self._rows, sequences))
-        return lambda p, *views: p.add_full_attention(*shape, op.scale, sequences, shared.offset, *views)
+        return lambda p, *views: p.add_full_attention(
+            *shape, op.scale, sequences, shared.offset, *views
+        )
 
     def _convolution(self, op: ops.CausalConv, program: Any, *views: Any) -> None:
         state, taps = self.state.states[op.state], op.weight.shape[-1]

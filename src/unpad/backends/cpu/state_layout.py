@@ -18,7 +18,9 @@ def kv_cache_type(config: EngineConfig, instruction_set: str, *, one_step: bool 
     """The native type for `kv_dtype`. A 16-bit cache holds scaled integers where that is faster."""
     wanted = config.kv_dtype
     if one_step:  # these are activations, which are rounded only beside quantised weights
-        wanted = "float16" if config.quant and "float32" not in (wanted, config.dtype) else "float32"
+        wanted = (
+            "float16" if config.quant and "float32" not in (wanted, config.dtype) else "float32"
+        )
     integers = config.dtype != "float32" and instruction_set in _FAST_INT16
     return "int16" if integers and wanted == "float16" else wanted
 
