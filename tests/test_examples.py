@@ -77,6 +77,11 @@ def test_extract_json_through_the_openai_client(example):
     assert json.loads(line) == {"name": "Maria Keller", "age": 34, "city": "Lisbon"}
 
 
+def test_search_with_embeddings_and_a_reranker(example):
+    best, *others = example("search.py")
+    assert "6,650 km" in best and len(others) == 2
+
+
 def test_swap_one_import_in_a_transformers_script(example):
     assert example("swap_import.py") == ["The capital of France is Paris."]
 

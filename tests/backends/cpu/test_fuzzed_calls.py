@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import native_fuzz
 from unpad import _native
 
@@ -29,7 +31,8 @@ def test_damaged_calls_never_crash_or_hang():
 
 
 def test_a_value_that_lies_over_the_experts_indices_is_refused():
-    assert fuzz(4587, 1)["experts"] == {"refused": 1}
+    with pytest.raises(ValueError, match="overlaps an instruction's private buffer"):
+        native_fuzz.experts(native_fuzz.Case(453))
 
 
 def test_every_instruction_is_fuzzed():
