@@ -31,6 +31,11 @@ struct Tiling {
       : tiles((rows + max_size - 1) / max_size),
         min_size(rows / std::max(tiles, 1)),
         remainder(rows - min_size * tiles) {}
+  static Tiling into(int rows, int tiles) {
+    Tiling tiling(0, 1);
+    tiling.tiles = tiles, tiling.min_size = rows / tiles, tiling.remainder = rows % tiles;
+    return tiling;
+  }
   int start(int tile) const { return tile * min_size + std::min(tile, remainder); }
   int size(int tile) const { return min_size + (tile < remainder); }
 };

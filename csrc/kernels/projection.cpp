@@ -76,7 +76,7 @@ class ProjectionTasks {
         workspace_(workspace),
         kernel_(workspace.matmul(op.matrix.format)),
         row_tiles(op.x.count, kernel_.tile_rows),
-        row_blocks(row_tiles.tiles, block_rows() / std::max(row_tiles.size(0), 1)) {}
+        row_blocks(split_into_blocks()) {}
 
   void pack(int tile, int thread) const {
     float* normed = workspace_.scratch<float>(thread);
@@ -96,9 +96,15 @@ class ProjectionTasks {
   }
 
  private:
-  int block_rows() const {
-    return std::clamp<int64_t>(kernel_.row_block_bytes / packed_row_bytes(op_.matrix),
-                               kMinBlockRows, kMaxBlockRows);
+  // With a whole number of blocks for each thread, a row stays on one core from op to op.
+  Tiling split_into_blocks() const {
+    const int rows = std::clamp<int64_t>(kernel_.row_block_bytes / packed_row_bytes(op_.matrix),
+                                         kMinBlockRows, kMaxBlockRows);
+    const Tiling fewest(row_tiles.tiles, rows / std::max(row_tiles.size(0), 1));
+    const int threads = workspace_.pool.threads();
+    if (fewest.tiles < threads) return fewest;
+    return Tiling::into(row_tiles.tiles,
+                        std::min<int>(round_up(fewest.tiles, threads), row_tiles.tiles));
   }
 
   const Projection& op_;

@@ -1,11 +1,12 @@
 from collections import Counter
 from itertools import combinations
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from unpad.graph import Builder, Rows, ops, passes
-from unpad.graph.arena import ALIGNMENT, Buffer, lay_out
+from unpad.graph.arena import ALIGNMENT, Buffer, lay_out, lay_out_by_size
 from unpad.models.config import Config
 from unpad.models.families import llama
 
@@ -49,15 +50,22 @@ def test_matrices_of_different_types_are_not_merged():
     assert [len(op.linears) for op in block if isinstance(op, ops.Projection)] == [2, 1, 1, 1, 1, 1]
 
 
+@pytest.mark.parametrize("layout", [lay_out, lay_out_by_size])
 @settings(derandomize=True, deadline=None)
-@given(st.lists(st.tuples(st.integers(1, 999), st.integers(0, 9), st.integers(0, 4)), max_size=20))
-def test_buffers_that_live_together_never_overlap(shapes):
-    buffers = [Buffer(size, start, start + life) for size, start, life in shapes]
-    total = lay_out(buffers)
+@given(st.lists(st.tuples(st.integers(1, 12), st.integers(0, 9), st.integers(0, 4)), max_size=20))
+def test_buffers_that_live_together_never_overlap(layout, shapes):
+    buffers = [Buffer(83 * size, start, start + life) for size, start, life in shapes]
+    total = layout(buffers)
     assert all(b.offset % ALIGNMENT == 0 and b.offset + b.size <= total for b in buffers)
     for a, b in combinations(buffers, 2):
         if a.first_use <= b.last_use and b.first_use <= a.last_use:
             assert a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
+
+
+def test_laid_out_by_size_only_equal_buffers_share_space():
+    buffers = [Buffer(size, time, time) for time, size in enumerate([64, 128, 64, 128])]
+    assert lay_out_by_size(buffers) == 192
+    assert [it.offset for it in buffers] == [0, 64, 0, 64]
 
 
 def test_dead_buffers_are_reused():

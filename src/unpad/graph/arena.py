@@ -32,5 +32,20 @@ def lay_out(buffers: Sequence[Buffer]) -> int:
     return aligned(total)
 
 
+def lay_out_by_size(buffers: Sequence[Buffer]) -> int:
+    """As lay_out, but only buffers of one size share space.
+
+    That takes about twice the memory. An address then always belongs to the same row, and so to
+    the same thread, which saves moving its cache line between cores.
+    """
+    total = 0
+    for size in dict.fromkeys(buffer.size for buffer in buffers):
+        alike = [buffer for buffer in buffers if buffer.size == size]
+        start, total = total, total + lay_out(alike)
+        for buffer in alike:
+            buffer.offset += start
+    return total
+
+
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT

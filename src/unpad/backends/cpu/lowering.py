@@ -21,7 +21,7 @@ from unpad.backends.encoders import EncoderLimits
 from unpad.config import EngineConfig
 from unpad.errors import UnsupportedError
 from unpad.graph import Graph, Node, Rows, Value, Weight, ops, passes
-from unpad.graph.arena import Buffer, aligned, lay_out
+from unpad.graph.arena import Buffer, aligned, lay_out, lay_out_by_size
 from unpad.models import Model
 
 _NOTHING = np.empty(0, np.float32)
@@ -82,7 +82,9 @@ class Lowering:
             fused = passes.fuse_full_attention(graphs[encoder.graph], _native.MAX_FULL_HEAD_SIZE)
             graphs[encoder.graph], self._sequences = fused, encoder.step_pages
         self._emits = {name: self._lower_graph(it, rows[name]) for name, it in graphs.items()}
-        self.arena_bytes = lay_out(self._buffers)
+        # An encoder alone has small buffers, and is slowed most by traffic between cores.
+        is_encoder_only = encoder is not None and len(graphs) == 1
+        self.arena_bytes = (lay_out_by_size if is_encoder_only else lay_out)(self._buffers)
         vectors = (weight for weight in model.weights if weight not in self._formats)
         self.weight_bytes = self.matrices.size + sum(4 * math.prod(v.shape) for v in vectors)
 
