@@ -115,8 +115,7 @@ __attribute__((noinline)) void int8_microkernel(const ActivationBlock* x, Stream
   keep_in_register(zero);  // or else GCC calls memset
   UNPAD_UNROLL
   for (int i = 0; i < kRows * kPanelVectors; ++i) sums[i] = zero;
-  std::conditional_t<kStreaming, InterleavedPrefetcher<Block::kPackedBytes, kPasses>,
-                     BurstPrefetcher>
+  std::conditional_t<kStreaming, InterleavedPrefetcher<Block::kPackedBytes, kPasses>, NoPrefetcher>
       prefetcher(prefetch, weights.stride);
   for (int64_t index = first_block; index < first_block + blocks; ++index, x += kRows) {
     prefetcher.start_block();
@@ -178,7 +177,13 @@ void int8_macrokernel(const MatmulTask& task) {
   Prefetch prefetch = split_prefetch(tiles == 1 ? matrix.position(first) + kPrefetchDistance
                                                 : matrix.position(first + blocks + kStreams),
                                      matrix.block_bytes(), tiles);
+  const int tile_bytes = prefetch.bytes / kStreams * blocks;  // of each stream
   for (int tile = task.first; tile < task.end; ++tile) {
+    // A tile's part is less than a cache line for each block, so it is not spread over the blocks.
+    for (int offset = 0; tiles > 1 && offset < tile_bytes; offset += 64) {
+      for (int stream = 0; stream < kStreams; ++stream)
+        __builtin_prefetch(prefetch.next + offset + stream * matrix.streams().stride, 0, 2);
+    }
     with_constant<kTileRows>(task.tiling.size(tile), [&](auto rows) {
       const auto kernel =
           tiles == 1 ? int8_microkernel<rows(), true> : int8_microkernel<rows(), false>;
@@ -186,7 +191,7 @@ void int8_macrokernel(const MatmulTask& task) {
              task.scratch);
     });
     task.finish(tile, (const float*)task.scratch);
-    prefetch.next += prefetch.bytes / kStreams * blocks;
+    prefetch.next += tile_bytes;
   }
 }
 

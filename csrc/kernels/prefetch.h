@@ -16,7 +16,7 @@ struct Prefetch {
   int bytes = 0;                  // to prefetch per block of weights, in all streams together
 };
 
-// Two prefetch policies. For each block, a microkernel calls start_block(), then advance(step) for
+// Prefetch policies. For each block, a microkernel calls start_block(), then advance(step) for
 // steps 0 to 7 in each pass over the block.
 
 // Issues a block's prefetches at once. Cheapest when many tiles split the prefetching.
@@ -65,6 +65,13 @@ class InterleavedPrefetcher {
 
   const uint8_t *next_, *address_ = nullptr;
   const int64_t bytes_, step_, stream_stride_;
+};
+
+// For a microkernel whose caller prefetches.
+struct NoPrefetcher {
+  NoPrefetcher(Prefetch, int64_t) {}
+  void start_block() {}
+  void advance(int) {}
 };
 
 // The prefetch of the first of `tiles` that share `bytes` per block, from `next` on.
