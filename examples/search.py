@@ -1,4 +1,4 @@
-"""Finds the passages that answer a question: embeddings choose a few, and a reranker orders them."""
+"""Finds the passages that answer a question: embeddings choose a few, and a reranker sorts them."""
 
 import unpad
 
