@@ -23,7 +23,7 @@ def files_with(pattern):
     [(r"\.evict\(", "state/manager.py"), (r"backend\.launch\(", "engine/step.py")],
 )
 def test_one_caller(call, caller):
-    assert files_with(call) == [caller]
+    assert set(files_with(call)) == {caller}
 
 
 def test_back_ends_know_nothing_of_mtp():
