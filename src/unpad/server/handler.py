@@ -228,6 +228,9 @@ async def _unless_client_leaves(work: Awaitable[T], receive: Receive) -> T:
     try:
         await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
+            # A cancellation is delivered later, and the request must not count as ended before.
+            working.cancel()
+            await asyncio.wait([working])
             raise json_io.ClientLeftError
         return working.result()
     finally:
