@@ -93,6 +93,9 @@ class Builder:
         width = x.width if gate.width == 1 else _same_width(gate, x)
         return self.emit(ops.Gate(function), width, gate, x)
 
+    def multiply(self, a: Value, b: Value) -> Value:
+        return self.gate("identity", a, b)
+
     def add(self, a: Value, b: Value) -> Value:
         return self.emit(ops.Add(), _same_width(a, b), a, b)
 
@@ -116,9 +119,14 @@ class Builder:
 
     def split_heads(self, x: Value, size: int, parts: int) -> list[Value]:
         """Splits each head into `parts` slices of `size`. Value i holds every head's slice i."""
+        return self.slice_heads(x, *[size] * parts)
+
+    def slice_heads(self, x: Value, *sizes: int) -> list[Value]:
+        """As `split_heads`, for slices of these sizes."""
+        heads = x.width // sum(sizes)
         return [
-            self.emit(ops.SliceHeads(start, start + size, parts * size), x.width // parts, x)
-            for start in range(0, parts * size, size)
+            self.emit(ops.SliceHeads(start, stop, sum(sizes)), heads * (stop - start), x)
+            for start, stop in pairwise(accumulate(sizes, initial=0))
         ]
 
     def concat(self, a: Value, b: Value) -> Value:
@@ -143,8 +151,10 @@ class Builder:
         op = ops.RotaryAngles(tuple(frequencies), scale, temperature)
         return self.emit(op, 2 * len(frequencies))
 
-    def rope(self, x: Value, angles: Value, head_size: int) -> Value:
-        return self.emit(ops.Rope(head_size), x.width, x, angles)
+    def rope(
+        self, x: Value, angles: Value, head_size: int, *, start: int = 0, interleaved: bool = False
+    ) -> Value:
+        return self.emit(ops.Rope(head_size, start, interleaved), x.width, x, angles)
 
     def write_cache(
         self,
@@ -170,18 +180,72 @@ class Builder:
         dropout: float = 0.0,
         kind: ops.AttentionKind = "causal",
         bias: ops.RelativeBias | None = None,
+        sinks: str | None = None,
     ) -> Value:
         if kind == "full" and cache.window:
             raise ValueError("full attention has no sliding window")
-        op = ops.Attend(cache, scale, tuple(alibi_slopes), dropout, kind, bias)
-        return self.emit(op, queries.width, queries)
+        heads = queries.width // cache.head_size
+        weight = self.weight(sinks, heads) if sinks else None
+        op = ops.Attend(cache, scale, tuple(alibi_slopes), dropout, kind, bias, weight)
+        return self.emit(op, heads * cache.value_size, queries)
 
-    def causal_conv(self, name: str, x: Value, taps: int, *, bias: bool) -> Value:
+    def latent_attention(
+        self,
+        queries: Value,
+        latent: Value,
+        rotary_key: Value,
+        angles: Value,
+        *,
+        heads: int,
+        value_size: int,
+        scale: float,
+        interleaved: bool,
+        split: bool = False,
+        dropout: float = 0.0,
+    ) -> Value:
+        """DeepSeek's attention, up to `o_proj`. Only the latent and the rotary key are cached.
+
+        Each query head ends in its rotary columns. `latent` is normed, and nothing is rotated yet.
+        `kv_b_proj` is not applied to the latent: its key rows map the queries, and its value rows
+        the result. With `split` they are two weights, as in GGUF files: `k_b_proj`, [heads, latent,
+        key size less the rotary columns], and `v_b_proj`, [heads, value size, latent].
+        """
+        rank, rotary = latent.width, rotary_key.width
+        plain = queries.width // heads - rotary
+        if split:
+            k_b = Weight(self._child("k_b_proj.weight"), (heads, rank, plain), stacked=True)
+            v_b = Weight(self._child("v_b_proj.weight"), (heads, value_size, rank), stacked=True)
+            to_latent = ops.HeadLinear(k_b, heads, 0, rank)
+            to_values = ops.HeadLinear(v_b, heads, 0, value_size)
+        else:
+            both = self.weight("kv_b_proj.weight", heads * (plain + value_size), rank)
+            to_latent = ops.HeadLinear(both, heads, 0, plain, transposed=True)
+            to_values = ops.HeadLinear(both, heads, plain, plain + value_size)
+
+        keys = self.concat(latent, self.rope(rotary_key, angles, rotary, interleaved=interleaved))
+        cache = KVCache(self.path, 1, keys.width, latent=rank)
+        values = self.columns(keys, 0, rank)
+        self.nodes.append(Node(ops.WriteCache(cache), (keys, values), None, self.path))
+        queries = self.rope(queries, angles, plain + rotary, start=plain, interleaved=interleaved)
+        queries = self.emit(to_latent, heads * keys.width, queries)
+        attended = self.attend(queries, cache, scale, dropout=dropout)
+        return self.emit(to_values, heads * value_size, attended)
+
+    def causal_conv(
+        self,
+        name: str,
+        x: Value,
+        taps: int,
+        *,
+        bias: bool,
+        function: Literal["silu", "identity"] = "silu",
+    ) -> Value:
         g = self.scope(name)
         op = ops.CausalConv(
             g.weight("weight", x.width, 1, taps),
             g.weight("bias", x.width) if bias else None,
             RecurrentState(g.path, (taps - 1, x.width)),
+            function,
         )
         return g.emit(op, x.width, x)
 
@@ -221,9 +285,38 @@ class Builder:
         normalise: bool,
         scale: str | None = None,
         balance: float = 0.0,
+        function: Literal["softmax", "sigmoid"] = "softmax",
+        bias: str | None = None,
+        groups: int = 1,
+        active_groups: int = 1,
+        factor: float = 1.0,
+        eps: float = 1e-20,
     ) -> Value:
-        weight = self.weight(scale, scores.width) if scale else None
-        return self.emit(ops.Route(active, normalise, weight, balance), 2 * active, scores)
+        """`scale` and `bias` name weights under this scope. The bias is not trained."""
+        count = scores.width
+        if active_groups == groups:
+            groups = active_groups = 1
+        if function == "softmax" and (bias or groups > 1):
+            raise ValueError("only sigmoid routing has a bias or groups")
+        if groups > 1 and (count % groups or count < 2 * groups):
+            raise ValueError(f"{count} experts do not form {groups} groups of two or more")
+        if not 0 < active_groups <= groups or active > count // groups * active_groups:
+            raise ValueError(
+                f"cannot choose {active} of {count} experts from {active_groups} of {groups} groups"
+            )
+        op = ops.Route(
+            active,
+            normalise,
+            self.weight(scale, count) if scale else None,
+            balance,
+            function,
+            Weight(self._child(bias), (count,), fixed=True) if bias else None,
+            groups,
+            active_groups,
+            factor,
+            eps,
+        )
+        return self.emit(op, 2 * active, scores)
 
     def experts(
         self,
@@ -233,11 +326,27 @@ class Builder:
         count: int,
         hidden: int,
         function: ops.ActivationName,
+        *,
+        gated: bool = True,
+        interleaved: bool = False,
+        transposed: bool = False,
+        bias: bool = False,
+        clamp: tuple[float, float] | None = None,
     ) -> Value:
+        """The weights are `gate_up_proj`, or `up_proj`, and `down_proj`. Biases add `_bias`."""
+        if not gated and (interleaved or clamp):
+            raise ValueError("only gated experts are interleaved or clamped")
         g = self.scope(name)
-        gate_up = Weight(g._child("gate_up_proj"), (count, 2 * hidden, x.width), stacked=True)
-        down = Weight(g._child("down_proj"), (count, x.width, hidden), stacked=True)
-        return g.emit(ops.Experts(gate_up, down, function), x.width, x, routes)
+
+        def stacked(leaf: str, outputs: int, inputs: int) -> tuple[Weight, Weight | None]:
+            shape = (count, inputs, outputs) if transposed else (count, outputs, inputs)
+            matrices = Weight(g._child(leaf), shape, transposed, stacked=True)
+            return matrices, g.weight(f"{leaf}_bias", count, outputs) if bias else None
+
+        up, up_bias = stacked("gate_up_proj" if gated else "up_proj", hidden << gated, x.width)
+        down, down_bias = stacked("down_proj", x.width, hidden)
+        op = ops.Experts(up, down, function, gated, interleaved, up_bias, down_bias, clamp)
+        return g.emit(op, x.width, x, routes)
 
     def head(
         self,

@@ -33,7 +33,7 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     transposed: bool = False  # a matrix stored as inputs x outputs, as GPT-2's are
-    stacked: bool = False  # one matrix for each expert: experts x outputs x inputs
+    stacked: bool = False  # a matrix for each expert or head, along a first axis
     fixed: bool = False  # a buffer in transformers: saved, but not trained
     taps: int = 0  # a Conv1d's [outputs, channels, taps], read as outputs x (taps x channels)
 
@@ -44,11 +44,12 @@ class Weight:
     @property
     def outputs(self) -> int:
         """The output features; for a stacked weight, of all experts together."""
-        return self.shape[0] * self.shape[1] if self.stacked else self.shape[self.transposed]
+        each = self.shape[self.stacked + self.transposed]
+        return self.shape[0] * each if self.stacked else each
 
     @property
     def inputs(self) -> int:
-        return self.shape[0 if self.transposed else -1]
+        return self.shape[-2 if self.transposed else -1]
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ class KVCache:
     head_size: int
     window: int | None = None  # a query sees this many keys, its own included
     lifetime: Lifetime = "sequence"
+    latent: int = 0  # if set, a value is this many leading columns of its key, and is not stored
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
 
 
 @dataclass(frozen=True)

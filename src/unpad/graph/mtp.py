@@ -43,7 +43,9 @@ def _weights_read(graph: Graph) -> float:
             case ops.Linear() | ops.LMHead():
                 total += prod(op.weight.shape)
             case ops.Experts():
-                total += node.inputs[1].width // 2 * 3 * prod(op.down.shape[1:])
+                total += node.inputs[1].width // 2 * (2 + op.gated) * op.width * op.hidden
+            case ops.HeadLinear():
+                total += op.heads * op.inputs * op.outputs
     return total
 
 

@@ -7,7 +7,8 @@ from unpad.graph.ir import Input as Input
 from unpad.graph.ir import KVCache, Op, RecurrentState, Weight
 from unpad.graph.ir import Output as Output
 
-ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+# "relu2" is the square of ReLU.
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,30 @@ class Linear(Op):
 
     weight: Weight
     bias: Weight | None = None
+
+
+@dataclass(frozen=True)
+class HeadLinear(Op):
+    """(x) -> each head of x times a matrix of its own, side by side.
+
+    Read as [heads, rows, columns], the weight gives head h the matrix W = weight[h, start:stop].
+    The result is x W', or x W if `transposed`. A head may have more columns than W takes: the
+    rest follow the head's result, unchanged.
+    """
+
+    weight: Weight  # [heads * rows, columns], or stacked: [heads, rows, columns]
+    heads: int
+    start: int
+    stop: int
+    transposed: bool = False
+
+    @property
+    def inputs(self) -> int:
+        return self.stop - self.start if self.transposed else self.weight.inputs
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.inputs if self.transposed else self.stop - self.start
 
 
 @dataclass(frozen=True)
@@ -119,14 +144,23 @@ class RotaryAngles(Op):
 
 @dataclass(frozen=True)
 class Rope(Op):
-    """(x, angles) -> x with columns i and i + n of each head rotated, for n frequencies."""
+    """(x, angles) -> x with columns i and i + n of each head rotated, for n frequencies.
+
+    Columns are counted from the head's column `start`. If `interleaved`, the pairs are columns
+    2i and 2i + 1, and stay there. Passes fuse only a rotation that has neither option.
+    """
 
     head_size: int
+    start: int = 0
+    interleaved: bool = False
 
 
 @dataclass(frozen=True)
 class WriteCache(Op):
-    """(keys, values) -> nothing. Once fused, (keys, values, angles) rotates the keys first."""
+    """(keys, values) -> nothing. Once fused, (keys, values, angles) rotates the keys first.
+
+    For a latent cache, `values` is a slice of `keys`, and only the keys are stored.
+    """
 
     cache: KVCache
 
@@ -151,6 +185,8 @@ class Attend(Op):
 
     "full" attention sees the whole sequence, so its prefill cannot be chunked. "cross" attention
     sees all of the sequence's source. Once fused, (queries, angles) rotates the queries first.
+    Each head of the result has the cache's `value_size`. A head's sink is one more score in its
+    softmax, not multiplied by `scale`, whose value is zero.
     """
 
     cache: KVCache
@@ -159,6 +195,7 @@ class Attend(Op):
     dropout: float = 0.0  # in training only
     kind: AttentionKind = "causal"
     bias: RelativeBias | None = None
+    sinks: Weight | None = None  # [query heads]
 
 
 @dataclass(frozen=True)
@@ -177,7 +214,7 @@ class LoadHidden(Op):
 
 @dataclass(frozen=True)
 class CausalConv(Op):
-    """(x) -> silu of each column's convolution over its own sequence.
+    """(x) -> the function of each column's convolution over its own sequence.
 
     The weight is [columns, 1, taps], and the state the last taps - 1 inputs.
     """
@@ -185,6 +222,7 @@ class CausalConv(Op):
     weight: Weight
     bias: Weight | None
     state: RecurrentState
+    function: Literal["silu", "identity"] = "silu"
 
 
 @dataclass(frozen=True)
@@ -235,14 +273,27 @@ class GatedDeltaRule(Op):
 class Route(Op):
     """(scores) -> the ids of each row's top `active` experts, then their shares, in float32.
 
-    Ids are in order of score, and ties go to the lower id. Shares are the softmax of the scores,
-    over the chosen experts only if `normalise`, times each expert's `scale`.
+    With "softmax", experts are ranked by score. Shares are the softmax of the scores, over the
+    chosen experts only if `normalise`.
+
+    With "sigmoid", they are ranked by sigmoid(score) + bias. They form `groups` runs of equal
+    length, and only the `active_groups` whose two best experts have the highest sum are chosen
+    from. Shares are sigmoid(score), divided if `normalise` by the chosen experts' sum + eps.
+
+    Ids are in order of rank, and ties go to the lower id or group. Last, shares are multiplied by
+    `factor` and by each expert's `scale`.
     """
 
     active: int
     normalise: bool
     scale: Weight | None = None  # [experts]
     balance: float = 0.0  # in training only: the weight of the load-balancing loss
+    function: Literal["softmax", "sigmoid"] = "softmax"
+    bias: Weight | None = None  # [experts]
+    groups: int = 1
+    active_groups: int = 1
+    factor: float = 1.0
+    eps: float = 1e-20
 
     def init(self) -> dict[Weight, float]:
         return {self.scale: 1} if self.scale else {}
@@ -250,11 +301,37 @@ class Route(Op):
 
 @dataclass(frozen=True)
 class Experts(Op):
-    """(x, routes) -> down(function(gate x) * up x), summed over a row's experts by share."""
+    """(x, routes) -> down(function(gate x) * up x), summed over a row's experts by share.
 
+    If not `gated`, an expert is down(function(up x)), and `gate_up` has only the up rows. With a
+    `clamp` of (alpha, limit), down is given g sigmoid(alpha g) (u + 1), where g is gate x capped at
+    limit, and u is up x clamped to [-limit, limit]. Each of the three maps may add a bias.
+    """
+
+    # Either may be `transposed`, which swaps the last two axes of its shape.
     gate_up: Weight  # [experts, 2 * hidden, width]: each expert's gate rows, then its up rows
     down: Weight  # [experts, width, hidden]
     function: ActivationName
+    gated: bool = True
+    interleaved: bool = False  # gate and up rows alternate, gate first, and so do their biases
+    gate_up_bias: Weight | None = None  # [experts, 2 * hidden]
+    down_bias: Weight | None = None  # [experts, width]
+    clamp: tuple[float, float] | None = None
+
+    @property
+    def count(self) -> int:
+        return self.down.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.gate_up.inputs
+
+    @property
+    def hidden(self) -> int:
+        return self.down.inputs
+
+    def init(self) -> dict[Weight, float]:
+        return {bias: 0 for bias in (self.gate_up_bias, self.down_bias) if bias}
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def fuse_rope(graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node.op, ops.WriteCache | ops.Attend):
             rope = edit.fusable_producer(node.inputs[0])
-            if rope and isinstance(rope.op, ops.Rope):
+            if rope and rope.op == ops.Rope(node.op.cache.head_size):
                 x, angles = rope.inputs
                 edit.replace(rope)
                 edit.replace(node, replace(node, inputs=(x, *node.inputs[1:], angles)))
@@ -161,7 +161,7 @@ def fuse_full_attention(graph: Graph, max_head_size: int) -> Graph:
             write = node
         elif isinstance(op, ops.Attend) and op.cache.lifetime == "step":
             inputs, size = (*node.inputs, *write.inputs), op.cache.head_size
-            plain = not (op.bias or op.alibi_slopes) and size <= max_head_size
+            plain = not (op.bias or op.alibi_slopes or op.sinks) and size <= max_head_size
             if plain and [it.width for it in inputs] == [op.cache.heads * size] * 3:
                 edit.replace(write)
                 edit.replace(
