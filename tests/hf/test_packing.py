@@ -26,6 +26,7 @@ def one_thread():
 
 MAMBAS = ["mamba", "mamba2"]
 HYBRIDS = ["granitemoehybrid", "qwen3_5_text", "qwen3_5_moe_text"]
+HYBRIDS += ["nemotron_h", "lfm2", "lfm2_moe", "qwen3_next"]
 
 
 def only(*kinds):

@@ -35,8 +35,8 @@ SMALL_TILES = {
     "gated_delta_rule": dict(CHUNK=16, BLOCK=16),
     "attention": dict(CHUNK=16, BLOCK=16),
 }
-EVERYTHING = dict(optional=True, keep_state=True, softplus=True, silu=True)
-NOTHING = dict(optional=False, keep_state=False, softplus=False, silu=False)
+EVERYTHING = dict(optional=True, keep_state=True, softplus=True, silu=True, sinks=True)
+NOTHING = dict(optional=False, keep_state=False, softplus=False, silu=False, sinks=False)
 # Lengths, sizes that need several blocks, and sizes with several groups of heads.
 TINY = {
     Conv: ([6, 0, 2], dict(width=5, taps=4), dict(width=3, taps=2)),

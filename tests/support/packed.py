@@ -43,7 +43,7 @@ def tiny_mamba(kind, **changes):
 
 
 def tiny_hybrid(kind, **changes):
-    """Granite 4 or Qwen3.5, with a recurrent layer before an attention layer."""
+    """A hybrid, with a recurrent layer before an attention layer."""
     import transformers
 
     sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "intermediate_size": 8}
@@ -56,13 +56,23 @@ def tiny_hybrid(kind, **changes):
             "shared_intermediate_size": 8,
             "attention_multiplier": 0.4,
         }
+    elif kind == "nemotron_h":
+        del sizes["num_hidden_layers"]
+        sizes["layers_block_type"] = [sizes.pop("layer_types")[0], "moe", "full_attention", "mlp"]
+        sizes |= {"mamba_num_heads": 4, "mamba_head_dim": 5, "ssm_state_size": 6, "n_groups": 2}
+        sizes |= {"n_routed_experts": 3, "moe_intermediate_size": 8, "head_dim": 6}
+        sizes |= {"moe_shared_expert_intermediate_size": 8, "chunk_size": 8}
+    elif kind.startswith("lfm2"):
+        sizes |= {"layer_types": ["conv", "full_attention"], "conv_bias": True}
+        sizes |= {"num_experts": 3, "moe_intermediate_size": 8, "num_dense_layers": 1}
+        sizes |= {"block_auto_adjust_ff_dim": False}
     else:
         sizes |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 24}
         sizes |= {"linear_key_head_dim": 6, "linear_value_head_dim": 5, "num_experts": 3}
         sizes |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
         rotary = {"rope_theta": 100.0, "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 1]}
         sizes["rope_parameters"] = {"rope_type": "default", **rotary}
-    if kind == "granitemoehybrid" or kind.endswith("_text"):
+    if kind not in ("qwen3_5", "qwen3_5_moe"):
         config = transformers.AutoConfig.for_model(kind, **sizes | changes)
         return _randomised(transformers.AutoModelForCausalLM.from_config, config)
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}

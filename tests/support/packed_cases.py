@@ -234,17 +234,22 @@ class Attention(Case):
         self.slopes = self.maybe(torch.rand(self.heads))
         self.rows = {"q": columns(self.tokens, self.heads * self.size)}
         self.rows |= {name: columns(self.tokens, kv_heads * self.size) for name in "kv"}
+        sinks = 2 * torch.randn(self.heads)
+        self.shared = {"sinks": sinks if self.pick("sinks", True, False) else None}
 
     def packed(self, **tensors):
         options = {"window": self.window, "alibi_slopes": self.slopes, "dropout": self.dropout}
         return (packed.attention(**tensors, head_size=self.size, scale=0.2, **options),)
 
-    def alone(self, q, k, v):
+    def alone(self, q, k, v, sinks):
         distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
         slopes = torch.zeros(self.heads) if self.slopes is None else self.slopes
         hidden = (distance < 0) | (distance >= (self.window or len(q)))
         mask = (-slopes.double()[:, None, None] * distance).masked_fill(hidden, -math.inf)
         q, k, v = (x.unflatten(1, (-1, self.size)).transpose(0, 1) for x in (q, k, v))
+        if sinks is not None:  # one more key, whose value is zero
+            mask = torch.cat([mask, sinks[:, None, None].expand(-1, q.shape[1], 1)], 2)
+            k, v = (functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
         y = functional.scaled_dot_product_attention(q, k, v, mask, scale=0.2, enable_gqa=True)
         return (y.transpose(0, 1).flatten(1),)
 

@@ -23,6 +23,8 @@ class Family:
     mixers: Mapping[str, Mix]
     attention: Mapping[str, Project] = field(default_factory=dict)
     kwarg: str = "packing"  # carries the boundaries: the model passes it on to its layers
+    activation: str | None = "hidden_act"  # the config's key for the mixers' activation
+    output: str = "o_proj"  # attention's last projection
 
 
 def _mamba2(layer: Any, *arguments: Any) -> tuple[Tensor, State | None]:
@@ -35,16 +37,31 @@ def _mamba2(layer: Any, *arguments: Any) -> tuple[Tensor, State | None]:
     return mixers.mamba2(layer, options, *arguments)
 
 
-def _granite_qkv(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+def _plain_qkv(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
     projections = layer.q_proj, layer.k_proj, layer.v_proj
     q, k, v = (torch.unflatten(project(x), 2, (-1, layer.head_dim)) for project in projections)
     return q, k, v, None
 
 
 def _qwen_qkv(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    both, k, v, _ = _granite_qkv(layer, x)
+    both, k, v, _ = _plain_qkv(layer, x)
     q, gate = torch.unflatten(both, 2, (-1, 2)).unbind(3)
     return layer.q_norm(q), layer.k_norm(k), v, gate
+
+
+def _lfm2_qkv(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    q, k, v, _ = _plain_qkv(layer, x)
+    return layer.q_layernorm(q), layer.k_layernorm(k), v, None
+
+
+def _lfm2(prefix: str) -> Family:
+    return Family(
+        (f"{prefix}ForCausalLM", f"{prefix}Model"),
+        {f"{prefix}ShortConv": mixers.short_conv},
+        {f"{prefix}Attention": _lfm2_qkv},
+        activation=None,
+        output="out_proj",
+    )
 
 
 def _qwen(prefix: str) -> Family:
@@ -66,7 +83,20 @@ FAMILIES = {
     "granitemoehybrid": Family(
         ("GraniteMoeHybridForCausalLM", "GraniteMoeHybridModel"),
         {"GraniteMoeHybridMambaLayer": _mamba2},
-        {"GraniteMoeHybridAttention": _granite_qkv},
+        {"GraniteMoeHybridAttention": _plain_qkv},
+    ),
+    "nemotron_h": Family(
+        ("NemotronHForCausalLM", "NemotronHModel"),
+        {"NemotronHMamba2Mixer": _mamba2},
+        {"NemotronHAttention": _plain_qkv},
+        activation="mamba_hidden_act",
+    ),
+    "lfm2": _lfm2("Lfm2"),
+    "lfm2_moe": _lfm2("Lfm2Moe"),
+    "qwen3_next": Family(
+        ("Qwen3NextForCausalLM", "Qwen3NextModel"),
+        {"Qwen3NextGatedDeltaNet": mixers.interleaved_delta_net},
+        {"Qwen3NextAttention": _qwen_qkv},
     ),
     "qwen3_5": _qwen("Qwen3_5"),
     "qwen3_5_text": _qwen("Qwen3_5"),

@@ -31,7 +31,9 @@ _BOUNDARIES = {
     "cu_seqlens": "cu_seqlens",
 }
 _CACHE_NAMES = "cache", "cache_params", "past_key_values"
-_LAYER_KINDS = "full_attention", "linear_attention", "attention", "mamba"
+_LAYER_KINDS = "full_attention", "linear_attention", "attention", "mamba", "conv"
+_TOKENWISE_KINDS = "mlp", "moe"  # Nemotron-H's layers that mix no tokens
+_SILU = "silu", "swish"
 _NO_LABEL = -100
 
 
@@ -44,7 +46,7 @@ class _Packing:
 
 
 def enable_packing(model: Model) -> Model:
-    """Runs a transformers Mamba, Mamba-2, Granite 4 or Qwen3.5 on unpad's kernels, in place.
+    """Runs a transformers Mamba or hybrid, such as Qwen3.5, on unpad's kernels, in place.
 
     >>> model = unpad.hf.enable_packing(transformers.AutoModelForCausalLM.from_pretrained(name))
     >>> Trainer(model, arguments, DataCollatorWithFlattening(), dataset).train()
@@ -61,15 +63,16 @@ def enable_packing(model: Model) -> Model:
             f"it supports transformers' {', '.join(FAMILIES)}"
         )
     config, family = getattr(config, "text_config", config), FAMILIES[kind]
-    if (activation := getattr(config, "hidden_act", None)) not in ("silu", "swish"):
-        raise UnsupportedError(f"enable_packing needs hidden_act 'silu', not {activation!r}")
+    if (key := family.activation) and (found := getattr(config, key, None)) not in _SILU:
+        raise UnsupportedError(f"enable_packing needs {key} 'silu', not {found!r}")
     classes = [*family.mixers, *family.attention]
     entries = [part for part in model.modules() if type(part).__name__ in family.entries]
     layers = [part for part in model.modules() if type(part).__name__ in classes]
     outermost = next(
         (part for part in model.modules() if hasattr(type(part), "config_class")), None
     )
-    if outermost not in entries or len(layers) != getattr(config, "num_hidden_layers", None):
+    tokenwise = sum(it in _TOKENWISE_KINDS for it in getattr(config, "layer_types", None) or ())
+    if outermost not in entries or len(layers) + tokenwise != config.num_hidden_layers:
         raise UnsupportedError(
             f"enable_packing cannot keep packed sequences apart in {name}: it is not one of "
             f"{', '.join(family.entries)} with a {' or '.join(classes)} in every layer"
@@ -205,7 +208,7 @@ def _attention_forward(family: Family, layer: Any, original: Any, given: dict[st
         q, k = _rope(q, *angles), _rope(k, *angles)
     # Under autocast, norms and rotation leave q and k wider than v.
     q, k, v = (part.to(v.dtype).flatten(2).flatten(0, 1) for part in (q, k, v))
-    dropout = layer.attention_dropout if layer.training else 0.0
+    dropout = getattr(layer, "attention_dropout", 0.0) if layer.training else 0.0
     attend = partial(attention, head_size=layer.head_dim, scale=layer.scaling, dropout=dropout)
     if packing.real is None:
         y = attend(q, k, v, packing.offsets.to(x.device))
@@ -213,7 +216,8 @@ def _attention_forward(family: Family, layer: Any, original: Any, given: dict[st
         rows, offsets = (part.to(x.device) for part in packing.real)
         y = torch.zeros_like(q).index_copy(0, rows, attend(q[rows], k[rows], v[rows], offsets))
     y = torch.unflatten(y, 0, x.shape[:2])
-    return layer.o_proj(y if gate is None else y * gate.flatten(2).sigmoid()), None
+    y = y if gate is None else y * gate.flatten(2).sigmoid()
+    return getattr(layer, family.output)(y), None
 
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -239,13 +243,15 @@ def _mixer_forward(family: Family, layer: Any, original: Any, given: dict[str, A
     mix = family.mixers[type(layer).__name__]
     y, state = mix(layer, x.flatten(0, 1), packing.offsets.to(x.device), state, mask)
     if state is not None:
-        assert state.conv is not None and state.scan is not None
-        taps, heads = state.conv.shape[2], layer.A_log.shape[0]
+        assert state.conv is not None
+        taps = state.conv.shape[2]
         # The cache counts the tokens that it is given, and keeps the last few.
         latest = functional.pad(state.conv.detach(), (x.shape[1] - taps, 0))
         cache.update_conv_state(latest, index, conv_kernel_size=taps)
-        scan = state.scan if layer.A_log.dim() == 2 else torch.unflatten(state.scan, 1, (heads, -1))
-        cache.update_recurrent_state(scan.detach(), index)
+        if (scan := state.scan) is not None:
+            by_head = layer.A_log.dim() == 1
+            scan = torch.unflatten(scan, 1, (layer.A_log.shape[0], -1)) if by_head else scan
+            cache.update_recurrent_state(scan.detach(), index)
     return y.view(x.shape)
 
 
@@ -254,9 +260,7 @@ def _cache(given: Mapping[str, Any]) -> Any:
 
 
 def _read_state(cache: Any, index: int) -> State:
-    scan = cache.get_recurrent_state(index)
-    if scan is None:
-        return State()
-    conv, scan = cache.get_conv_state(index), scan.flatten(1, -2)
+    conv, scan = cache.get_conv_state(index), cache.get_recurrent_state(index)
+    states = conv, None if scan is None else scan.flatten(1, -2)
     # The cache is about to be overwritten, and backward reads the states as they were.
-    return State(conv.clone(), scan.clone()) if torch.is_grad_enabled() else State(conv, scan)
+    return State(*(x.clone() if x is not None and torch.is_grad_enabled() else x for x in states))

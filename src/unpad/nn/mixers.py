@@ -1,4 +1,4 @@
-"""What a Mamba, Mamba-2 or Gated DeltaNet layer computes over flat tokens.
+"""What a Mamba, Mamba-2, Gated DeltaNet or convolution layer computes over flat tokens.
 
 mamba-ssm and transformers give a layer's parts the same names, so these serve layers of both.
 """
@@ -93,12 +93,38 @@ def gated_delta_net(
 ) -> tuple[Tensor, State | None]:
     """As `mamba`, for transformers' Qwen3.5."""
     x, widths = _masked(x, mask), [layer.key_dim, layer.key_dim, layer.value_dim]
-    parts = list(_project(layer.in_proj_qkv, x, widths))
+    gates = layer.in_proj_z(x), layer.in_proj_b(x), layer.in_proj_a(x)
+    return _delta_rule(layer, [*_project(layer.in_proj_qkv, x, widths), *gates], offsets, state)
+
+
+def interleaved_delta_net(
+    layer: Any, x: Tensor, offsets: Tensor, state: State | None = None, mask: Tensor | None = None
+) -> tuple[Tensor, State | None]:
+    """As `mamba`, for transformers' Qwen3-Next, whose projections go key head by key head."""
+    x = _masked(x, mask)[None]
+    parts = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x), layer.in_proj_ba(x))
+    return _delta_rule(layer, [part[0].flatten(1) for part in parts], offsets, state)
+
+
+def short_conv(
+    layer: Any, x: Tensor, offsets: Tensor, state: State | None = None, mask: Tensor | None = None
+) -> tuple[Tensor, State | None]:
+    """As `mamba`, for transformers' LFM2: a convolution between two gates, and no scan."""
+    before, after, inner = _project(layer.in_proj, x, [x.shape[1]] * 3)
+    gated = _masked(before * inner, mask)
+    (y,), conv_state = _convolve(layer.conv, [gated], offsets, state, silu=False)
+    return layer.out_proj(after * y), None if state is None else State(conv_state)
+
+
+def _delta_rule(
+    layer: Any, projected: list[Tensor], offsets: Tensor, state: State | None
+) -> tuple[Tensor, State | None]:
+    *parts, gate, beta, dt = projected
     (q, k, v), conv_state = _convolve(layer.conv1d, parts, offsets, state)
-    scanned = q, k, v, layer.in_proj_a(x), -layer.A_log.float().exp(), layer.in_proj_b(x), offsets
+    scanned = q, k, v, dt, -layer.A_log.float().exp(), beta, offsets
     settings = {"key_size": layer.head_k_dim, "dt_bias": layer.dt_bias}
     y, state = _scan(packed.gated_delta_rule, scanned, state, conv_state, **settings)
-    normed = layer.norm(*(part.reshape(-1, layer.head_v_dim) for part in (y, layer.in_proj_z(x))))
+    normed = layer.norm(*(part.reshape(-1, layer.head_v_dim) for part in (y, gate)))
     return layer.out_proj(normed.view(y.shape)), state
 
 
@@ -135,14 +161,14 @@ def _project(linear: Any, x: Tensor, widths: list[int]) -> Sequence[Tensor]:
 
 
 def _convolve(
-    conv: Any, parts: list[Tensor], offsets: Tensor, state: State | None
+    conv: Any, parts: list[Tensor], offsets: Tensor, state: State | None, silu: bool = True
 ) -> tuple[list[Tensor], Tensor | None]:
     """Convolves each part with its own channels of `conv`, and returns their joint state."""
     widths, taps = [x.shape[1] for x in parts], conv.weight.shape[2]
     parameters = _parameters(conv.weight.squeeze(1), conv.bias, widths)
     histories = _split(state.conv if state else None, widths, 1)
     results = [
-        packed.causal_conv(x, weight, bias, offsets, history=history)
+        packed.causal_conv(x, weight, bias, offsets, silu=silu, history=history)
         for x, (weight, bias), history in zip(parts, parameters, histories, strict=True)
     ]
     if state is None:

@@ -10,7 +10,8 @@ and `cuda.py` do. `packed.py` documents and checks the shapes. Every kernel foll
   size]), or empty without `keep_state`.
 - A backward op takes the outputs' gradients, then the forward's arguments. It returns a gradient
   for each floating-point argument that is not None, in order and in that argument's dtype.
-  Attention's also takes the forward's results, and returns gradients for q, k and v alone.
+  Attention's also takes the forward's results, and returns gradients for q, k and v alone. It
+  must use those results and not recompute them, since sinks change them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -91,9 +92,7 @@ def _define(name: str, extra: str = "") -> tuple[CustomOpDef, CustomOpDef]:
         upstream, arguments = given[:leading], given[leading:]
         if not is_attention:
             return packed_reference.gradients(reference, upstream, *arguments)
-        found = packed_reference.in_float32(
-            packed_reference.attention_backward, given[0], *arguments
-        )
+        found = packed_reference.in_float32(packed_reference.attention_backward, *given)
         return [grad.to(x.dtype) for grad, x in zip(found, arguments, strict=False)]
 
     def fake_backward(*given: Any) -> list[Tensor]:
@@ -138,3 +137,24 @@ attention, attention_backward = _define("attention", "Tensor y, Tensor log_sums,
 # The released names, under which a device may register its kernels.
 head_scan, head_scan_backward = mamba2_scan, mamba2_scan_backward
 delta_scan, delta_scan_backward = gated_delta_rule, gated_delta_rule_backward
+
+
+class AttentionWithSinks(torch.autograd.Function):
+    """(sinks, *attention's arguments) -> y. A sink only adds to the softmax's denominator, so each
+    device's kernels serve as they are, given the results with the sinks added."""
+
+    @staticmethod
+    def forward(ctx: Any, sinks: Tensor, *arguments: Any) -> Tensor:
+        plain, log_sums = attention(*arguments)
+        y = packed_reference.add_sinks(plain, log_sums, sinks).to(plain.dtype)
+        ctx.save_for_backward(sinks, y, torch.logaddexp(log_sums, sinks), *arguments[:6])
+        ctx.options = arguments[6:]
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        sinks, y, log_sums, *tensors = ctx.saved_tensors
+        dq, dk, dv = attention_backward(dy, y, log_sums, *tensors, *ctx.options)
+        deltas = torch.unflatten(dy.float() * y, 1, (sinks.shape[0], -1)).sum(2)
+        dsinks = -((sinks - log_sums).exp() * deltas).sum(0)
+        return dsinks, dq, dk, dv, *[None] * 7

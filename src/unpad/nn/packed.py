@@ -268,12 +268,14 @@ def attention(
     window: int | None = None,
     alibi_slopes: Tensor | Sequence[float] | None = None,
     dropout: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal attention within each sequence, in memory linear in the tokens.
 
     q is [T, heads * head_size]; k and v are [T, kv_heads * head_size]. A token sees itself and the
     `window - 1` before it. `alibi_slopes` [heads] are constants: they get no gradient. Dropout
-    follows torch's random generator.
+    follows torch's random generator. `sinks` [heads] are scores that join each softmax and have no
+    value.
     """
     tokens, width = _expect("q", q, q, None, None)
     kv_width = _expect("k", k, q, tokens, None)[1]
@@ -290,7 +292,11 @@ def attention(
         _expect("alibi_slopes", slopes, q, width // head_size)
     seed = torch.randint(1 << 31, (), device=q.device) if dropout else None
     options = head_size, float(scale), window or 0, float(dropout)
-    return ops.attention(q, k, v, _offsets(offsets, q), slopes, seed, *options)[0]  # type: ignore[no-any-return]
+    arguments = q, k, v, _offsets(offsets, q), slopes, seed, *options
+    if sinks is None:
+        return ops.attention(*arguments)[0]  # type: ignore[no-any-return]
+    _expect("sinks", sinks, q, width // head_size)
+    return ops.AttentionWithSinks.apply(sinks.float(), *arguments)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _expect(name: str, x: Tensor | None, first: Tensor, *shape: int | None) -> tuple[int, ...]:

@@ -187,18 +187,32 @@ def attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *options: Any) -
     return [y, log_sums]
 
 
-def attention_backward(
-    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *options: Any
-) -> list[Tensor]:
+def attention_backward(dy: Tensor, y: Tensor, log_sums: Tensor, *arguments: Any) -> list[Tensor]:
+    """As in flash attention, the probabilities are exp(score - log_sums), whatever their sum."""
+    q, k, v, offsets, *options = arguments
+    deltas = torch.unflatten(dy * y, 1, (log_sums.shape[1], -1)).sum(2)
+
+    def tile(q: Tensor, k: Tensor, v: Tensor, rows: slice, seen: slice) -> tuple[Tensor, Tensor]:
+        part, own_sums = _attend_tile(q, k, v, rows, seen, *options)
+        totals = (own_sums - log_sums[rows]).exp()
+        return scale_heads(part, totals), totals
+
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
     for rows, seen in _tiles(offsets, q, options[4]):
-        parts = gradients(
-            _attend_tile, (dy[rows], None), q[rows], k[seen], v[seen], rows, seen, *options
-        )
+        parts = gradients(tile, (dy[rows], -deltas[rows]), q[rows], k[seen], v[seen], rows, seen)
         dq[rows] = parts[0]
         dk[seen] += parts[1]
         dv[seen] += parts[2]
     return [dq, dk, dv]
+
+
+def add_sinks(y: Tensor, log_sums: Tensor, sinks: Tensor) -> Tensor:
+    """Attention's result if each head's softmax also had its sink as a score, with no value."""
+    return scale_heads(y, (log_sums - sinks).sigmoid())
+
+
+def scale_heads(x: Tensor, factors: Tensor) -> Tensor:
+    return (torch.unflatten(x, 1, (factors.shape[1], -1)) * factors[..., None]).flatten(1)
 
 
 def dropout_draws(seed: Tensor, heads: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
