@@ -232,9 +232,15 @@ def test_attention_does_not_see_padding_on_the_left(twins):
     assert_near([logits[tokens != 0]], [one_at_a_time(theirs, rows)[0][0]])
 
 
-def test_granite_may_have_rotary_positions_and_groups():
-    changes = {"position_embedding_type": "rope", "mamba_n_groups": 2, "num_local_experts": 0}
-    ours, theirs = twins_of(tiny_hybrid("granitemoehybrid", **changes))
+OPTIONS = {
+    "granitemoehybrid": dict(position_embedding_type="rope", mamba_n_groups=2, num_local_experts=0),
+    "lfm2": dict(conv_bias=True, conv_L_cache=4),
+}
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_other_options_of_a_hybrid(kind):
+    ours, theirs = twins_of(tiny_hybrid(kind, **OPTIONS[kind]))
     result = ours(**flatten(documents(), return_position_ids=False, return_seq_idx=True))
     expected = everything(theirs, *one_at_a_time(theirs, documents()))
     assert_near(everything(ours, result.logits, result.loss), expected)

@@ -19,7 +19,7 @@ from unpad.state.pool import Pool
 VOCAB = 50
 
 
-def attention(g, x, *, heads=6, kv_heads=2, size=24, turned=8, window=None, alibi=False):
+def attention(g, x, *, heads=6, kv_heads=2, size=24, turned=8, window=None, alibi=False, **more):
     q, k, v = (
         g.linear(name, x, count * size)
         for name, count in zip("qkv", (heads, kv_heads, kv_heads), strict=True)
@@ -29,7 +29,24 @@ def attention(g, x, *, heads=6, kv_heads=2, size=24, turned=8, window=None, alib
         q, k = g.rope(q, angles, size), g.rope(k, angles, size)
     cache = g.write_cache(k, v, size, window)
     slopes = [0.5 ** (i + 1) for i in range(heads)] if alibi else ()
-    return g.linear("o", g.attend(q, cache, size**-0.5, alibi_slopes=slopes), x.width)
+    return g.linear("o", g.attend(q, cache, size**-0.5, alibi_slopes=slopes, **more), x.width)
+
+
+def latent(g, x, *, heads=4, rank=20, plain=10, rotary=6, value=12, interleaved=True, split=False):
+    q = g.linear(
+        "q_b", g.rms_norm("q_norm", g.linear("q_a", x, 14), 1e-6), heads * (plain + rotary)
+    )
+    compressed, key = g.split(g.linear("kv_a", x, rank + rotary), rank, rotary)
+    angles = g.rotary_angles([0.7**i for i in range(rotary // 2)], 1.1)
+    options = dict(heads=heads, value_size=value, interleaved=interleaved, split=split)
+    inputs = q, g.rms_norm("kv_norm", compressed, 1e-6), key, angles
+    return g.linear("o", g.latent_attention(*inputs, scale=plain**-0.5, **options), x.width)
+
+
+def short_conv(g, x):
+    a, b, c = g.slice_heads(g.linear("in", x, 4 * 12), 3, 3, 6)
+    h = g.causal_conv("conv", g.concat(a, b), 3, bias=False, function="identity")
+    return g.linear("out", g.multiply(g.activation("relu2", c), h), x.width)
 
 
 def norms_and_gates(g, x, *, hidden=40):
@@ -60,10 +77,14 @@ def delta(g, x, *, heads=4, key_size=12, size=10, tiled=False):
     return g.linear("out", h, x.width)
 
 
-def experts(g, x, *, count=5, active=2, hidden=24, normalise=True, scale=None):
-    routes = g.route(g.linear("router", x, count), active, normalise=normalise, scale=scale)
-    return g.experts("experts", x, routes, count, hidden, "silu")
+def experts(g, x, *, count=5, active=2, hidden=24, function="silu", routing=None, **options):
+    routes = g.route(g.linear("router", x, count), active, **{"normalise": True, **(routing or {})})
+    return g.experts("experts", x, routes, count, hidden, function, **options)
 
+
+SIGMOID = dict(function="sigmoid", bias="router.correction", factor=2.5)
+UNGATED = dict(function="relu2", gated=False)
+CLAMPED = dict(interleaved=True, bias=True, clamp=(1.7, 0.8))
 
 # Awkward sizes, small enough for Triton's interpreter.
 SMALL = {
@@ -75,7 +96,17 @@ SMALL = {
     "delta": delta,
     "delta-tiled": partial(delta, tiled=True),
     "experts": experts,
-    "experts-scaled": partial(experts, normalise=False, scale="scale"),
+    "experts-scaled": partial(experts, routing=dict(normalise=False, scale="scale")),
+    "experts-grouped": partial(
+        experts, count=9, active=4, routing=dict(SIGMOID, groups=3, active_groups=2, eps=0.1)
+    ),
+    "experts-ungated": partial(experts, routing=dict(SIGMOID, normalise=False), **UNGATED),
+    "experts-clamped": partial(experts, **CLAMPED),
+    "experts-biased": partial(experts, bias=True),
+    "sinks": partial(attention, heads=4, sinks="sinks"),
+    "latent": latent,
+    "latent-split": partial(latent, heads=2, interleaved=False, split=True),
+    "short-conv": short_conv,
 }
 # The sizes of published models.
 LARGE = {
@@ -88,6 +119,13 @@ LARGE = {
     "mamba2-128": partial(mamba2, heads=24, head_size=64, size=128),
     "delta-128": partial(delta, heads=16, key_size=128, size=128),
     "experts-128": partial(experts, count=128, active=8, hidden=192),
+    "experts-256-grouped": partial(
+        experts, count=256, active=8, routing=dict(SIGMOID, groups=8, active_groups=4), **UNGATED
+    ),
+    "experts-32-clamped": partial(experts, count=32, active=4, hidden=2880, **CLAMPED),
+    "attention-64-sinks": partial(attention, heads=16, size=64, turned=32, sinks="sinks"),
+    "latent-attention-20": partial(latent, heads=20, rank=512, plain=192, rotary=64, value=256),
+    "latent-attention-128": partial(latent, heads=128, rank=512, plain=128, rotary=64, value=128),
 }
 
 
@@ -104,6 +142,7 @@ def random_sources(graph):
     def source(weight):
         spread = 1 if weight.name == "embed.weight" else weight.shape[-1] ** -0.5
         values = generator.standard_normal(weight.shape, np.float32) * np.float32(spread)
+        values = np.ascontiguousarray(values.swapaxes(-1, -2) if weight.transposed else values)
         rows = values.reshape(weight.outputs if weight.is_matrix else 1, -1).view(np.uint8)
         return WeightSource(weight, "f32", lambda: lambda start, stop: rows[start:stop])
 

@@ -63,7 +63,7 @@ def tiny_hybrid(kind, **changes):
         sizes |= {"n_routed_experts": 3, "moe_intermediate_size": 8, "head_dim": 6}
         sizes |= {"moe_shared_expert_intermediate_size": 8, "chunk_size": 8}
     elif kind.startswith("lfm2"):
-        sizes |= {"layer_types": ["conv", "full_attention"], "conv_bias": True}
+        sizes |= {"layer_types": ["conv", "full_attention"]}
         sizes |= {"num_experts": 3, "moe_intermediate_size": 8, "num_dense_layers": 1}
         sizes |= {"block_auto_adjust_ff_dim": False}
     else:

@@ -22,7 +22,7 @@ Index = NDArray[np.int64]  # ascending
 
 _SPLIT_BY_FIRST_INPUT = (
     *(ops.Norm, ops.Slice, ops.SliceHeads, ops.Rope, ops.Attend, ops.Scale, ops.Activation),
-    *(ops.CausalConv, ops.SelectiveScan, ops.Mamba2Scan, ops.GatedDeltaRule),
+    *(ops.HeadLinear, ops.CausalConv, ops.SelectiveScan, ops.Mamba2Scan, ops.GatedDeltaRule),
 )
 
 
@@ -40,7 +40,7 @@ class ShardedEmbed(ops.Embed):
 
 @dataclass(frozen=True, eq=False)
 class WeightShard:
-    """Selected outputs and inputs of a matrix, or indices on another weight's first axis."""
+    """Selected outputs and inputs of a matrix, or indices on another weight's first two axes."""
 
     whole: Weight
     rows: Index | None = None
@@ -83,15 +83,33 @@ def _columns(units: Index, size: int) -> Index:
     return (units[:, None] * size + np.arange(size)).ravel()
 
 
+def _normed_latents(graph: Graph) -> set[Value | None]:
+    """A projection's whole output, normed, that only projections read: DeepSeek's query latent.
+
+    Every rank has all of it, so those projections can be column-parallel.
+    """
+    producers, consumers = graph.producers(), graph.consumers()
+    return {
+        node.output
+        for node in graph.nodes
+        if isinstance(node.op, ops.Norm) and node.output and node.op.group == node.output.width
+        if all(
+            isinstance(it.op, ops.Linear)
+            for it in (producers[node.inputs[0]], *consumers[node.output])
+        )
+    }
+
+
 class _Sharder:
     def __init__(self, graph: Graph, rank: int, ranks: int) -> None:
         self._graph, self._rank, self._ranks = graph, rank, ranks
         self._parts: dict[Weight, WeightShard] = {}
         self._cache_heads: dict[KVCache, Index] = {}
         self._split: set[Value | None] = set()
+        latents = _normed_latents(graph)
         for node in graph.nodes:
             inputs = [value in self._split for value in node.inputs]
-            if (
+            if node.output not in latents and (
                 (isinstance(node.op, ops.Linear) and not inputs[0])
                 or (isinstance(node.op, ops.Gate | ops.Add) and all(inputs))
                 or isinstance(node.op, ops.Concat)  # makes the next linear layer row-parallel
@@ -183,8 +201,13 @@ class _Sharder:
             case ops.Linear():
                 bias = op.bias and self._vector(op.bias, wanted)
                 return ops.Linear(self._matrix(op.weight, wanted), bias), wanted, whole
+            case ops.HeadLinear():
+                return self._head_linear(op, wanted, len(everything), len(whole[0]))
             case ops.Experts():
                 return self._experts(op), everything, whole
+            case ops.Concat() if wanted[0] < len(whole[0]) <= wanted[-1]:
+                edge = len(whole[0])
+                return op, wanted, [wanted[wanted < edge], wanted[wanted >= edge] - edge]
             case ops.Activation() | ops.Gate() | ops.Add() | ops.Scale():
                 return op, wanted, [wanted if len(all_) > 1 else all_ for all_ in whole]
             case ops.Slice():
@@ -206,8 +229,10 @@ class _Sharder:
                 return self._attend(op, wanted, len(everything))
             case ops.WriteCache():
                 heads = self._cache_heads.get(op.cache, np.arange(op.cache.heads))
-                held = _columns(heads, op.cache.head_size)
-                return ops.WriteCache(replace(op.cache, heads=len(heads))), held, [held, held]
+                needs = [
+                    _columns(heads, size) for size in (op.cache.head_size, op.cache.value_size)
+                ]
+                return ops.WriteCache(replace(op.cache, heads=len(heads))), everything, needs
             case ops.CausalConv():
                 state = RecurrentState(op.state.name, (op.state.shape[0], len(wanted)))
                 bias = op.bias and self._vector(op.bias, wanted)
@@ -225,14 +250,23 @@ class _Sharder:
         return op, everything, whole
 
     def _attend(self, op: ops.Attend, wanted: Index, width: int) -> tuple[Op, Index, list[Index]]:
-        size = op.cache.head_size
+        size = op.cache.value_size
         heads = _heads_of(wanted, size)
         kv_heads = _heads_of(heads, width // size // op.cache.heads)
         assert np.array_equal(self._cache_heads.setdefault(op.cache, kv_heads), kv_heads)
         slopes = tuple(op.alibi_slopes[head] for head in heads) if op.alibi_slopes else ()
-        held = _columns(heads, size)
         cache = replace(op.cache, heads=len(kv_heads))
-        return replace(op, cache=cache, alibi_slopes=slopes), held, [held]
+        sinks = op.sinks and self._vector(op.sinks, heads)
+        attend = replace(op, cache=cache, alibi_slopes=slopes, sinks=sinks)
+        return attend, _columns(heads, size), [_columns(heads, op.cache.head_size)]
+
+    def _head_linear(
+        self, op: ops.HeadLinear, wanted: Index, outputs: int, inputs: int
+    ) -> tuple[Op, Index, list[Index]]:
+        heads = _heads_of(wanted, outputs // op.heads)
+        weight = self._matrix(op.weight, _columns(heads, op.weight.outputs // op.heads))
+        held, needed = (_columns(heads, width // op.heads) for width in (outputs, inputs))
+        return replace(op, weight=weight, heads=len(heads)), held, [needed]
 
     def _mamba2_scan(self, op: ops.Mamba2Scan, wanted: Index) -> tuple[Op, Index, list[Index]]:
         count, head_size, size = op.state.shape
@@ -261,14 +295,19 @@ class _Sharder:
         return scan, held, [keys, keys, held, heads, heads]
 
     def _experts(self, op: ops.Experts) -> Op:
-        count, width, hidden = op.down.shape
-        ours = self._share(hidden)
-        rows = (np.arange(2 * count)[:, None] * hidden + ours).ravel()
-        gate_up = replace(op.gate_up, shape=(count, 2 * len(ours), width))
-        down = replace(op.down, shape=(count, width, len(ours)))
+        own = ours = self._share(op.hidden)  # the rows of one expert's gate_up, and down's columns
+        if op.gated:
+            own = _columns(ours, 2) if op.interleaved else np.append(ours, op.hidden + ours)
+        rows = (np.arange(op.count)[:, None] * (op.hidden << op.gated) + own).ravel()
+        gate_up = Weight(op.gate_up.name, (op.count, len(own), op.width), stacked=True)
+        down = Weight(op.down.name, (op.count, op.width, len(ours)), stacked=True)
         self._parts[gate_up] = WeightShard(op.gate_up, rows)
         self._parts[down] = WeightShard(op.down, None, ours)
-        return replace(op, gate_up=gate_up, down=down)
+        if whole := op.gate_up_bias:
+            op = replace(op, gate_up_bias=(bias := replace(whole, shape=(op.count, len(own)))))
+            self._parts[bias] = WeightShard(whole, None, own)
+        down_bias = None if self._rank else op.down_bias
+        return replace(op, gate_up=gate_up, down=down, down_bias=down_bias)
 
     def _matrix(self, whole: Weight, rows: Index | None, columns: Index | None = None) -> Weight:
         outputs = whole.outputs if rows is None else len(rows)

@@ -63,7 +63,8 @@ class Context:
 
     def experts(self, weight: Weight) -> Sequence[Matrix]:
         # Indexing in place of unbind would fill a gradient the size of all experts for each one.
-        return [DenseMatrix(matrix) for matrix in self.weight(weight).unbind()]
+        matrices = self.weight(weight).unbind()
+        return [DenseMatrix(matrix.T if weight.transposed else matrix) for matrix in matrices]
 
     def read_state(self, state: RecurrentState) -> Sequence[Tensor]:
         """Each sequence's state before its rows, read-only. Trailing padding rows have none."""

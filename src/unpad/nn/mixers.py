@@ -110,9 +110,8 @@ def short_conv(
     layer: Any, x: Tensor, offsets: Tensor, state: State | None = None, mask: Tensor | None = None
 ) -> tuple[Tensor, State | None]:
     """As `mamba`, for transformers' LFM2: a convolution between two gates, and no scan."""
-    before, after, inner = _project(layer.in_proj, x, [x.shape[1]] * 3)
-    gated = _masked(before * inner, mask)
-    (y,), conv_state = _convolve(layer.conv, [gated], offsets, state, silu=False)
+    before, after, inner = _project(layer.in_proj, _masked(x, mask), [x.shape[1]] * 3)
+    (y,), conv_state = _convolve(layer.conv, [before * inner], offsets, state, silu=False)
     return layer.out_proj(after * y), None if state is None else State(conv_state)
 
 

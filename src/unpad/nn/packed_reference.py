@@ -181,7 +181,8 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float) 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *options: Any) -> list[Tensor]:
     """The result, and the log-sum-exp of each head's scores. The options are `_attend_tile`'s."""
-    y, log_sums = q.new_empty(q.shape), q.new_empty(len(q), q.shape[1] // options[2])
+    y = q.new_empty(len(q), q.shape[1] // k.shape[1] * v.shape[1])
+    log_sums = q.new_empty(len(q), q.shape[1] // options[2])
     for rows, seen in _tiles(offsets, q, options[4], *options[6:]):
         y[rows], log_sums[rows] = _attend_tile(q[rows], k[seen], v[seen], rows, seen, *options)
     return [y, log_sums]
@@ -255,7 +256,7 @@ def attend(
     probs = scores.softmax(-1) if kept is None else scores.softmax(-1) * kept
     parts = probs.view(*by_head.shape[:2], -1).split(blocks[0].shape[-1], -1)
     y = reduce(torch.add, map(torch.bmm, parts, values))
-    return y.view(-1, len(q), q.shape[-1]).transpose(0, 1).flatten(1), scores
+    return y.view(-1, len(q), y.shape[-1]).transpose(0, 1).flatten(1), scores
 
 
 def causal_mask(distance: Tensor, window: int | None) -> Tensor:
@@ -281,8 +282,9 @@ def _attend_tile(
     if seed is not None:
         heads = torch.arange(q.shape[1] // head_size, device=q.device)[:, None, None]
         kept = (dropout_draws(seed, heads, queries[:, None], keys) >= dropout) / (1 - dropout)
-    k, v = (torch.unflatten(x, 1, (-1, head_size)).transpose(0, 1) for x in (k, v))
-    q = torch.unflatten(q, 1, (len(k), -1, head_size))
+    kv_heads = k.shape[1] // head_size
+    k, v = (torch.unflatten(x, 1, (kv_heads, -1)).transpose(0, 1) for x in (k, v))
+    q = torch.unflatten(q, 1, (kv_heads, -1, head_size))
     masked = causal_mask(distance, window) if causal else None
     y, scores = attend(q, [k], [v], distance, masked, scale, slopes, kept)
     return y, scores.logsumexp(-1).T

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from unpad.errors import UnsupportedError
-from unpad.graph import ops
+from unpad.graph import Weight, ops
 from unpad.nn import packed_reference
 from unpad.nn.context import Context
 from unpad.nn.registry import kernel
@@ -21,7 +21,9 @@ ACTIVATIONS: Mapping[ops.ActivationName, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
     "sigmoid": torch.sigmoid,
+    "identity": lambda x: x,
 }
 
 kernel(ops.Activation, "reference")(lambda op, ctx, x: ACTIVATIONS[op.function](x))
@@ -64,6 +66,14 @@ def merged_bias(op: ops.Projection, ctx: Context, dtype: torch.dtype) -> Tensor 
     if not any(linear.bias for linear in op.linears):
         return None
     return ctx.constant(op, lambda: torch.cat([bias_of(it) for it in op.linears]).to(dtype))
+
+
+@kernel(ops.HeadLinear, "reference")
+def head_linear(op: ops.HeadLinear, ctx: Context, x: Tensor) -> Tensor:
+    matrices = ctx.weight(op.weight).view(op.heads, -1, op.weight.inputs)[:, op.start : op.stop]
+    heads = torch.unflatten(x, 1, (op.heads, -1))
+    y = heads[..., : op.inputs].transpose(0, 1) @ (matrices if op.transposed else matrices.mT)
+    return torch.cat([y.transpose(0, 1), heads[..., op.inputs :]], 2).flatten(1)
 
 
 @kernel(ops.LMHead, "reference")
@@ -113,16 +123,23 @@ def rotary_angles(op: ops.RotaryAngles, ctx: Context) -> Tensor:
 
 @kernel(ops.Rope, "reference")
 def rope(op: ops.Rope, ctx: Context, x: Tensor, angles: Tensor) -> Tensor:
-    return rotate(x.float(), angles, op.head_size).to(x.dtype)
+    return rotate(x.float(), angles, op.head_size, op.start, op.interleaved).to(x.dtype)
 
 
-def rotate(x: Tensor, angles: Tensor | None, head_size: int) -> Tensor:
+def rotate(
+    x: Tensor, angles: Tensor | None, head_size: int, start: int = 0, interleaved: bool = False
+) -> Tensor:
     if angles is None:
         return x
     cos, sin = angles[:, None].to(x.dtype).chunk(2, -1)
     half = cos.shape[-1]
-    low, high, rest = x.unflatten(-1, (-1, head_size)).split([half, half, head_size - 2 * half], -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(-2)
+    widths = [start, half, half, head_size - start - 2 * half]
+    before, low, high, after = x.unflatten(-1, (-1, head_size)).split(widths, -1)
+    if interleaved:
+        low, high = torch.unflatten(torch.cat([low, high], -1), -1, (half, 2)).unbind(-1)
+    turned = [low * cos - high * sin, high * cos + low * sin]
+    turned = [torch.stack(turned, -1).flatten(-2)] if interleaved else turned
+    return torch.cat([before, *turned, after], -1).flatten(-2)
 
 
 @kernel(ops.Attend, "reference")
@@ -133,7 +150,8 @@ def attend(op: ops.Attend, ctx: Context, q: Tensor, k: Tensor, v: Tensor) -> Ten
     seed = torch.randint(1 << 31, (), device=q.device) if op.dropout and ctx.training else None
     slopes, causal = alibi_slopes(op, ctx), op.kind == "causal"
     options = slopes, seed, op.cache.head_size, op.scale, op.cache.window or 0, op.dropout, causal
-    return packed_reference.attention(q, k, v, ctx.offsets, *options)[0]
+    y, log_sums = packed_reference.attention(q, k, v, ctx.offsets, *options)
+    return packed_reference.add_sinks(y, log_sums, ctx.weight(op.sinks)) if op.sinks else y
 
 
 def alibi_slopes(op: ops.Attend, ctx: Context) -> Tensor | None:
@@ -158,7 +176,7 @@ def causal_conv(op: ops.CausalConv, ctx: Context, x: Tensor) -> Tensor:
     weight, bias, initial = ctx.weight(op.weight), ctx.optional(op.bias), ctx.read_state(op.state)
     y, finals = packed_reference.convolve(x.float(), weight[:, 0], bias, initial, ctx.offsets)
     ctx.write_state(op.state, finals)
-    return functional.silu(y)
+    return ACTIVATIONS[op.function](y)
 
 
 @kernel(ops.SelectiveScan, "reference")
@@ -202,9 +220,29 @@ def decay_rates(op: ops.Scan, ctx: Context) -> Tensor:
 @kernel(ops.Route, "reference")
 def route(op: ops.Route, ctx: Context, scores: Tensor) -> Tensor:
     scores = scores.float()
-    ids = scores.argsort(dim=-1, descending=True, stable=True)[:, : op.active]
-    shares = scores.gather(1, ids).softmax(1) if op.normalise else scores.softmax(1).gather(1, ids)
+    if op.function == "softmax":
+        ids = _best(scores, op.active)
+        chosen = scores.gather(1, ids)
+        shares = chosen.softmax(1) if op.normalise else scores.softmax(1).gather(1, ids)
+    else:
+        scores = scores.sigmoid()
+        ranked = scores.detach() + ctx.weight(op.bias) if op.bias else scores.detach()
+        ids = _best(_within_best_groups(op, ranked) if op.groups > 1 else ranked, op.active)
+        chosen = scores.gather(1, ids)
+        shares = chosen / (chosen.sum(1, keepdim=True) + op.eps) if op.normalise else chosen
+    shares = shares if op.factor == 1 else shares * op.factor
     return torch.cat([ids.float(), shares * ctx.weight(op.scale)[ids] if op.scale else shares], 1)
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+
+def _within_best_groups(op: ops.Route, scores: Tensor) -> Tensor:
+    groups = torch.unflatten(scores, 1, (op.groups, -1))
+    sums = groups.topk(2).values.sum(2)
+    closed = torch.ones_like(sums, dtype=torch.bool).scatter(1, _best(sums, op.active_groups), 0)
+    return groups.masked_fill(closed[..., None], -torch.inf).flatten(1)
 
 
 @kernel(ops.Experts, "reference")
@@ -212,11 +250,33 @@ def experts(op: ops.Experts, ctx: Context, x: Tensor, routes: Tensor) -> Tensor:
     """Groups the rows by expert. No row is dropped or padded."""
     ids, shares = routes.chunk(2, 1)
     chosen = ids.flatten().long()
-    order, counts = chosen.argsort(stable=True), chosen.bincount(minlength=op.down.shape[0])
-    groups, outputs = x[order // ids.shape[1]].split(counts.tolist()), []
-    for rows, gate_up, down in zip(groups, *map(ctx.experts, (op.gate_up, op.down)), strict=True):
-        if rows.shape[0]:
-            gate, up = gate_up.matmul(rows).chunk(2, 1)
-            outputs.append(down.matmul(ACTIVATIONS[op.function](gate) * up))
+    order, counts = chosen.argsort(stable=True), chosen.bincount(minlength=op.count)
+    gate_up, down = _maps(ctx, op.gate_up, op.gate_up_bias), _maps(ctx, op.down, op.down_bias)
+    groups = x[order // ids.shape[1]].split(counts.tolist())
+    outputs = [
+        down(expert, _activate_expert(op, gate_up(expert, rows)))
+        for expert, rows in enumerate(groups)
+        if rows.shape[0]
+    ]
     by_row = torch.cat(outputs)[order.argsort()].view(*ids.shape, -1)
     return (by_row * shares[..., None]).sum(1)
+
+
+def _maps(ctx: Context, weight: Weight, bias: Weight | None) -> Callable[[int, Tensor], Tensor]:
+    """(expert, x) -> x W' + b."""
+    matrices = ctx.experts(weight)
+    if bias is None:
+        return lambda expert, x: matrices[expert].matmul(x)
+    biases = ctx.weight(bias).unbind()
+    return lambda expert, x: matrices[expert].matmul(x).add_(biases[expert])
+
+
+def _activate_expert(op: ops.Experts, y: Tensor) -> Tensor:
+    if not op.gated:
+        return ACTIVATIONS[op.function](y)
+    gate, up = torch.unflatten(y, 1, (-1, 2)).unbind(2) if op.interleaved else y.chunk(2, 1)
+    if op.clamp is None:
+        return ACTIVATIONS[op.function](gate) * up
+    alpha, limit = op.clamp
+    gate = gate.clamp(max=limit)
+    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)

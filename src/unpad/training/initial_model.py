@@ -13,7 +13,10 @@ from unpad.text.loading import read_spec
 from unpad.training.config import TrainConfig
 from unpad.training.loss_mask import end_of_turn
 
-_STALE_KEYS = ("_name_or_path", "auto_map", "tokenizer_class", "torch_dtype")
+_STALE_KEYS = (
+    *("_name_or_path", "auto_map", "tokenizer_class", "torch_dtype"),
+    *("quantization_config", "compression_config"),
+)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from unpad.nn.context import Context
 from unpad.nn.registry import kernel
 from unpad.training.batches import Batch
 from unpad.training.loss import cross_entropy_sum, load_balancing_loss
-from unpad.training.passes import GatedNorm, Split
+from unpad.training.passes import ExpandedAttention, GatedNorm, Split
 
 
 @dataclass
@@ -32,7 +32,9 @@ kernel(ops.StoreHidden, "train")(lambda op, ctx, x: x)
 kernel(Split, "train")(lambda op, ctx, x: x.split(op.widths, 1))
 # Under autocast the residual stream stays in float32, and queries and keys in 16 bits.
 kernel(ops.Embed, "train")(lambda op, ctx: reference.embed(op, ctx).float())
-kernel(ops.Rope, "train")(lambda op, ctx, x, angles: reference.rotate(x, angles, op.head_size))
+kernel(ops.Rope, "train")(
+    lambda op, ctx, x, angles: reference.rotate(x, angles, op.head_size, op.start, op.interleaved)
+)
 
 
 @kernel(ops.Linear, "train")
@@ -60,7 +62,7 @@ def _gated_norm(op: GatedNorm, ctx: Context, gate: Tensor, x: Tensor) -> Tensor:
 
 @kernel(ops.Attend, "train")
 def _attend(op: ops.Attend, ctx: Context, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if op.kind == "full":
+    if op.kind != "causal" or op.bias or op.cache.latent:
         return reference.attend(op, ctx, q, k, v)
     return packed.attention(
         *(q, k, v, ctx.offsets),
@@ -69,13 +71,30 @@ def _attend(op: ops.Attend, ctx: Context, q: Tensor, k: Tensor, v: Tensor) -> Te
         window=op.cache.window,
         alibi_slopes=op.alibi_slopes or None,
         dropout=op.dropout if ctx.training else 0.0,
+        sinks=ctx.optional(op.sinks),
     )
+
+
+@kernel(ExpandedAttention, "train")
+def _expanded_attention(op: ExpandedAttention, ctx: Context, *inputs: Tensor) -> Tensor:
+    q, both = (torch.unflatten(x, 1, (op.heads, -1)) for x in inputs[:2])
+    plain, v = both.split_with_sizes([both.shape[2] - op.value_size, op.value_size], 2)
+    k = torch.cat([plain, inputs[2][:, None].expand(-1, op.heads, -1).to(plain.dtype)], 2)
+    # The kernels take one head size, so the narrower heads get columns of zeros.
+    size = max(k.shape[2], op.value_size)
+    q, k, v = (
+        (x if x.shape[2] == size else functional.pad(x, (0, size - x.shape[2]))).flatten(1)
+        for x in (q, k, v)
+    )
+    dropout = op.dropout if ctx.training else 0.0
+    y = packed.attention(q, k, v, ctx.offsets, head_size=size, scale=op.scale, dropout=dropout)
+    return torch.unflatten(y, 1, (op.heads, size))[..., : op.value_size].flatten(1)
 
 
 @kernel(ops.CausalConv, "train")
 def _causal_conv(op: ops.CausalConv, ctx: Context, x: Tensor) -> Tensor:
-    weight = ctx.weight(op.weight).squeeze(1)
-    return packed.causal_conv(x, weight, ctx.optional(op.bias), ctx.offsets)
+    weight, bias = ctx.weight(op.weight).squeeze(1), ctx.optional(op.bias)
+    return packed.causal_conv(x, weight, bias, ctx.offsets, silu=op.function == "silu")
 
 
 @kernel(ops.SelectiveScan, "train")

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from unpad.graph import Graph, Node, Weight, ops
+from unpad.graph import Graph, Node, Value, Weight, ops
 from unpad.graph.ir import Op
 
 
@@ -34,7 +34,18 @@ class GatedNorm(Op):
     eps: float
 
 
+@dataclass(frozen=True)
+class ExpandedAttention(Op):
+    """(queries, each head's key and value, the heads' common rotary key) -> causal attention."""
+
+    heads: int
+    value_size: int
+    scale: float
+    dropout: float
+
+
 def lower(graph: Graph) -> list[Call]:
+    graph = _expand_latents(graph)
     calls = {node: _call(node) for node in graph.nodes}
     for value, readers in graph.consumers().items():
         slices = [node for node in readers if isinstance(node.op, ops.Slice)]
@@ -50,8 +61,42 @@ def lower(graph: Graph) -> list[Call]:
     return list(calls.values())
 
 
+def _expand_latents(graph: Graph) -> Graph:
+    """Applies `kv_b_proj` to the latent, in place of the queries and the result.
+
+    With no cache to keep small, that is cheaper: a query and a key meet in 320 multiplications for
+    DeepSeek-V3 and 512 for GLM-4.7-Flash, against 1,088.
+    """
+    producers, consumers = graph.producers(), graph.consumers()
+    writes = {node.op.cache: node for node in graph.nodes if isinstance(node.op, ops.WriteCache)}
+    replaced: dict[Node, tuple[Node, ...]] = {}
+    for node in graph.nodes:
+        if not (isinstance(attend := node.op, ops.Attend) and attend.cache.latent and node.output):
+            continue
+        before, (after,) = producers[node.inputs[0]], consumers[node.output]
+        if not isinstance(op := after.op, ops.HeadLinear) or op.weight.stacked:
+            continue
+        write = writes[attend.cache]
+        keys, values = (producers[value] for value in write.inputs)
+        (latent, rotary_key), both = keys.inputs, Value(op.weight.outputs)
+        expanded = ExpandedAttention(op.heads, op.outputs, attend.scale, attend.dropout)
+        replaced |= dict.fromkeys((keys, values, write, before, node), ())
+        replaced[after] = (
+            Node(ops.Linear(op.weight), (latent,), both, node.scope),
+            Node(expanded, (*before.inputs, both, rotary_key), after.output, node.scope),
+        )
+    return Graph(tuple(new for node in graph.nodes for new in replaced.get(node, (node,))))
+
+
+def _scope(node: Node) -> str:
+    """An op whose weights belong to a child module runs there, so that they keep their names."""
+    modules = {weight.name.rpartition(".")[0] for weight in node.op.find(Weight)}
+    module = modules.pop() if len(modules) == 1 else node.scope
+    return module if module.startswith(f"{node.scope}.") or not node.scope else node.scope
+
+
 def _call(node: Node) -> Call:
-    call = Call(node.op, node.inputs, (node.output,), node.scope)
+    call = Call(node.op, node.inputs, (node.output,), _scope(node))
     match node.op:
         case ops.WriteCache(cache):
             return replace(call, outputs=((cache, "keys"), (cache, "values")))

@@ -44,7 +44,8 @@ class Trainer:
 
         # As for norms and biases, there is no weight decay on a scan's A_log.
         rates = {n.op.a_log.name for n in model.graph.nodes if isinstance(n.op, ops.SelectiveScan)}
-        decayed = {name for name, p in self.trained.items() if p.dim() > 1} - rates
+        matrices = (name for name, p in self.trained.items() if p.dim() > 1)
+        decayed = {name for name in matrices if not name.endswith("bias")} - rates
         groups = [
             {"params": [p for name, p in self.trained.items() if (name in decayed) == decays]}
             | {"weight_decay": config.weight_decay * decays}

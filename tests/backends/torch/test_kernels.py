@@ -26,7 +26,7 @@ def test_paged_steps_match_whole_sequences(name):
 @pytest.mark.parametrize("name", SMALL)
 def test_triton_kernels_match_the_reference(name, triton_device):
     # Attention needs two tiles of queries, and enough keys to split. The interpreter is slow.
-    length = 150 if GPU else {"attention": 72, "window-alibi": 40}.get(name, 9)
+    length = 150 if GPU else {"attention": 72, "window-alibi": 40, "sinks": 72}.get(name, 9)
     found, expected = run_steps(model_of(SMALL[name]), length, **triton_device)
     np.testing.assert_allclose(found, expected, atol=1e-4)
 

@@ -34,10 +34,8 @@ def write_cache(
     pages, size = ctx.pools.caches[op.cache], op.cache.head_size
     page = _pages_at(ctx, pages.group, ctx.positions)
     real = page != NOWHERE
-    for pool, x in (
-        (pages.keys, reference.rotate(keys.float(), angles, size)),
-        (pages.values, values),
-    ):
+    stored = (pages.keys, reference.rotate(keys.float(), angles, size)), (pages.values, values)
+    for pool, x in stored[: 1 if op.cache.latent else 2]:
         by_head = x[real].unflatten(1, (-1, size)).transpose(0, 1)
         pool[:, page[real], ctx.positions[real] % PAGE_TOKENS] = by_head.to(pool.dtype)
 
@@ -58,8 +56,9 @@ def load_hidden(op: ops.LoadHidden, ctx: StepContext) -> Tensor:
 @kernel(ops.Attend, "torch")
 def attend(op: ops.Attend, ctx: StepContext, q: Tensor, angles: Tensor | None = None) -> Tensor:
     step, rows, pages = ctx.step, ctx.rows, ctx.pools.caches[op.cache]
-    table, result = step.tables[pages.group], torch.zeros_like(q)
     heads, size, window = op.cache.heads, op.cache.head_size, op.cache.window
+    table, sinks = step.tables[pages.group], ctx.optional(op.sinks)
+    result = q.new_zeros(len(q), q.shape[1] // size * op.cache.value_size)
     q = reference.rotate(q.float(), angles, size).unflatten(1, (heads, -1, size))
     slopes, full = reference.alibi_slopes(op, ctx), op.kind != "causal"
     lengths, bias = visible_lengths(op, ctx), reference.relative_bias(op, ctx)
@@ -79,9 +78,12 @@ def attend(op: ops.Attend, ctx: StepContext, q: Tensor, angles: Tensor | None = 
         keys = torch.arange(len(held) * PAGE_TOKENS, device=q.device) + first * PAGE_TOKENS
         distance, written = positions[:, None] - keys, length - first * PAGE_TOKENS
         masked = keys >= length if full else packed_reference.causal_mask(distance, window)
-        k, v = (_gather(pool, held, written) for pool in (pages.keys, pages.values))
+        k, v = (_gather(pool, held, written, size) for pool in (pages.keys, pages.values))
         terms = distance, masked, op.scale, slopes
-        result[tile] = packed_reference.attend(q[tile], k, v, *terms, bias=bias)[0]
+        y, scores = packed_reference.attend(q[tile], k, v, *terms, bias=bias)
+        if sinks is not None:
+            y = packed_reference.add_sinks(y, scores.logsumexp(2).T, sinks)
+        result[tile] = y
     return result
 
 
@@ -97,9 +99,9 @@ def _pages_at(ctx: StepContext, group: int, positions: Tensor) -> Tensor:
     return table.pages[table.offsets[ctx.rows.sequences] + positions // PAGE_TOKENS]
 
 
-def _gather(pool: Tensor, pages: Tensor, written: int) -> Iterator[Tensor]:
+def _gather(pool: Tensor, pages: Tensor, written: int, key_size: int) -> Iterator[Tensor]:
     """Blocks of [heads, tokens, size], with zeros after the first `written` tokens."""
-    for part in pages.split(max(_BLOCK_FLOATS // (len(pool) * PAGE_TOKENS * pool.shape[3]), 1)):
+    for part in pages.split(max(_BLOCK_FLOATS // (len(pool) * PAGE_TOKENS * key_size), 1)):
         block = pool.index_select(1, part).flatten(1, 2).float()
         if written < block.shape[1]:
             block[:, max(written, 0) :] = 0  # unwritten memory may hold NaN

@@ -15,7 +15,10 @@ from unpad.ragged import PAGE_TOKENS
 
 @dataclass(frozen=True)
 class Pages:
-    """One layer's keys and values, each [heads, pages, PAGE_TOKENS, head size]."""
+    """One layer's keys and values, each [heads, pages, PAGE_TOKENS, head size].
+
+    A latent cache's values are a view of its keys.
+    """
 
     keys: Tensor
     values: Tensor
@@ -25,11 +28,15 @@ class Pages:
 def page_bytes(graph: Graph, dtypes: Mapping[Lifetime, torch.dtype]) -> tuple[int, ...]:
     return tuple(
         sum(
-            2 * it.heads * PAGE_TOKENS * it.head_size * dtypes[it.lifetime].itemsize
+            _stored_heads(it) * PAGE_TOKENS * it.head_size * dtypes[it.lifetime].itemsize
             for it in caches
         )
         for caches in graph.cache_groups()
     )
+
+
+def _stored_heads(cache: KVCache) -> int:
+    return cache.heads if cache.latent else 2 * cache.heads
 
 
 def slot_bytes(graph: Graph) -> int:
@@ -56,13 +63,16 @@ class Pools:
             self.blocks.append([])
             dtype = dtypes[caches[0].lifetime]
             for size, members in by_size.items():
-                heads = [2 * cache.heads for cache in members]
+                heads = [_stored_heads(cache) for cache in members]
                 block = torch.empty(
                     sum(heads), count, PAGE_TOKENS, size, dtype=dtype, device=device
                 )
                 self.blocks[-1].append(block)
                 for cache, both in zip(members, block.split(heads), strict=True):
-                    keys, values = both.chunk(2)
+                    keys, values = (
+                        both[: cache.heads],
+                        both[-cache.heads :, ..., : cache.value_size],
+                    )
                     self.caches[cache] = Pages(keys, values, group)
         self.states = {
             state: torch.empty(slots, *state.shape, dtype=torch.float32, device=device)

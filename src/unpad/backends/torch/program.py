@@ -197,5 +197,7 @@ def _temporary_width(node: Node) -> int:
         unactivated = sum(linear.weight.outputs for linear in op.linears) if op.function else 0
         return unactivated + (node.inputs[0].width if op.norm else 0)
     if isinstance(op, ops.Experts):
-        return node.inputs[1].width // 2 * sum(op.down.shape[1:])
+        return node.inputs[1].width // 2 * (op.width + op.hidden)
+    if isinstance(op, ops.HeadLinear):
+        return op.heads * op.outputs
     return 0

@@ -25,6 +25,7 @@ from unpad.models import Model
 from unpad.ragged import RaggedBatch, Replay, StateMap
 
 MAX_HEAD_SIZE = 512
+MAX_ROTARY_KEY_SIZE = 64  # the columns of a latent cache that follow its latent
 _HEAD_TILE_ROWS = 64
 _WORKSPACE_BYTES = 96 << 20  # cuBLAS's, and the allocator's rounding
 _GRAPH_BYTES_PER_NODE = 4 << 10
@@ -57,9 +58,8 @@ class Rank:
         self._union = Graph.union(self._graphs.values())
         self._windows = tuple(caches[0].window for caches in self._union.cache_groups())
         self._max_captured_rows = min(config.step_tokens, MAX_ROWS)
-        widest = max((cache.head_size for cache in self._union.find(KVCache)), default=0)
-        if on_gpu and widest > MAX_HEAD_SIZE:
-            raise UnsupportedError(f"the head size is {widest}; the limit is {MAX_HEAD_SIZE}")
+        for cache in self._union.find(KVCache) if on_gpu else ():
+            _check_head_size(cache)
 
     def footprint(self, available: int) -> Footprint:
         config, main = self.config, self._graphs["main"]
@@ -206,3 +206,12 @@ class ModelRunner:
             if params:
                 samplers.append(Sampler(logits, params[tile], self.device))
         return samplers
+
+
+def _check_head_size(cache: KVCache) -> None:
+    for what, size, limit in (
+        ("latent" if cache.latent else "head", cache.value_size, MAX_HEAD_SIZE),
+        ("rotary key", cache.head_size - cache.value_size, MAX_ROTARY_KEY_SIZE),
+    ):
+        if size > limit:
+            raise UnsupportedError(f"the {what} size is {size}; the limit on a GPU is {limit}")

@@ -29,7 +29,7 @@ def matrices_of(op: Op) -> tuple[Weight, ...]:
     match op:
         case ops.Embed():
             return (op.table,)
-        case ops.LMHead():
+        case ops.LMHead() | ops.HeadLinear():
             return (op.weight,)
         case ops.Experts():
             return op.gate_up, op.down
@@ -59,7 +59,7 @@ class Weights:
     ) -> None:
         self._sources, self._shards, self._device, self.dtype = sources, parts, device, dtype
         self._random, self._format = random and device.is_gpu, matrix_format
-        self.tensors: dict[Weight, Tensor] = {}  # dense tables and experts; the rest in float32
+        self.tensors: dict[Weight, Tensor] = {}  # dense matrices; the rest in float32
         self.matrices: dict[tuple[Weight, ...], Matrix] = {}
         self.experts: dict[Weight, list[Matrix]] = {}
 
@@ -73,12 +73,15 @@ class Weights:
             if op.table not in self.tensors:
                 table = self.tensors[op.table] = self._dense(op.table)
                 self.matrices[matrices] = DenseMatrix(table)  # for a tied LM head
+        elif isinstance(op, ops.HeadLinear):
+            if op.weight not in self.tensors:
+                self.tensors[op.weight] = self._dense(op.weight).view(op.weight.shape)
         elif isinstance(op, ops.Experts):
             for weight in (weight for weight in matrices if weight not in self.experts):
-                stacked = self._dense(weight).view(weight.shape)
+                stacked = self._dense(weight).view(op.count, -1, weight.inputs)
                 self.experts[weight] = [self._format(matrix) for matrix in stacked]
                 if self._format is DenseMatrix:  # the Triton kernel takes all experts at once
-                    self.tensors[weight] = stacked
+                    self.tensors[weight] = stacked.mT if weight.transposed else stacked
         elif matrices and matrices not in self.matrices:
             self.matrices[matrices] = self._format(self._dense(*matrices))
 
@@ -94,7 +97,8 @@ class Weights:
         shard = self._shard(weight)
         values = self._sources[shard.whole].to_float32()
         values = values if shard.rows is None else values[shard.rows]
-        return torch.tensor(values, device=self._device.place)
+        values = values if shard.columns is None else values[:, shard.columns]
+        return torch.tensor(values, device=self._device.place).contiguous()
 
     def _shard(self, weight: Weight) -> WeightShard:
         return self._shards.get(weight) or WeightShard(weight)

@@ -3,6 +3,9 @@
 A program takes a tile of queries that read the same keys: up to 64 rows of one head in prefill,
 or all the heads of one KV head in a decode row. Decode rows are too few to fill the GPU, so their
 keys are split between programs, whose partial results a second kernel merges.
+
+A latent key is read once, in two blocks: the columns that are also its value, and the rest. One
+block of 576 columns would be padded to 1,024.
 """
 
 from typing import NamedTuple
@@ -15,8 +18,9 @@ from torch import Tensor
 from unpad.backends.torch import paged
 from unpad.backends.torch.context import StepContext
 from unpad.backends.torch.kernels.common import PAGE, as_block, blocks, load_heads, padded
+from unpad.backends.torch.pools import Pages
 from unpad.backends.torch.steps import TILE_ROWS
-from unpad.graph import ops
+from unpad.graph import KVCache, ops
 from unpad.nn import reference
 from unpad.nn.registry import kernel
 
@@ -61,11 +65,12 @@ def _write_cache(
     if HALF > 0:
         angles += row * 2 * HALF
     k = load_heads(keys + row * key_stride + head * SIZE, angles, real, SIZE, BLOCK, HALF)
-    v = load_heads(values + row * value_stride + head * SIZE, angles, real, SIZE, BLOCK, 0)
     place = ((head.to(tl.int64) * head_stride + page) * PAGE + position % PAGE) * SIZE + column
     written = real & (column < SIZE) & (as_block(page) >= 0)
     tl.store(key_pool + place, k, written)
-    tl.store(value_pool + place, v, written)
+    if value_pool is not None:
+        v = load_heads(values + row * value_stride + head * SIZE, angles, real, SIZE, BLOCK, 0)
+        tl.store(value_pool + place, v, written)
 
 
 @kernel(ops.WriteCache, "triton")
@@ -77,7 +82,7 @@ def write_cache(
     rows, table, block = ctx.rows, ctx.step.tables[pages.group], padded(size)
     block_heads = min(padded(heads), max(512 // block, 1))
     _write_cache[len(keys), blocks(heads, block_heads)](
-        *(keys, keys.stride(0), values, values.stride(0), angles, pages.keys, pages.values, count),
+        *(keys, keys.stride(0), values, values.stride(0), angles, *_pools(op.cache, pages), count),
         *(rows.positions, rows.sequences, table.pages, table.offsets),
         *(heads, size, _frequencies(angles), block_heads, block),
     )
@@ -112,6 +117,7 @@ def _attend(
     angles,
     slopes,
     bias,
+    sinks,
     lengths,
     key_pool,
     value_pool,
@@ -130,6 +136,7 @@ def _attend(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
+    VALUE: tl.constexpr,
     HALF: tl.constexpr,
     WINDOW: tl.constexpr,
     REACH: tl.constexpr,
@@ -138,6 +145,7 @@ def _attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
+    REST: tl.constexpr,
 ):
     lane = tl.arange(0, QUERIES)
     if DECODE:
@@ -171,8 +179,11 @@ def _attend(
     row = row.to(tl.int64)
     if HALF > 0:
         angles += row[:, None] * 2 * HALF
-    q = queries + (row * query_stride + head * SIZE)[:, None]
-    q = load_heads(q, angles, real[:, None], SIZE, BLOCK, HALF).to(key_pool.dtype.element_ty)
+    heads = queries + (row * query_stride + head * SIZE)[:, None]
+    q = load_heads(heads, angles, real[:, None], VALUE, BLOCK, HALF).to(key_pool.dtype.element_ty)
+    if SIZE > VALUE:
+        rest = VALUE + tl.arange(0, REST)[None, :]
+        q_rest = tl.load(heads + rest, real[:, None] & (rest < SIZE), 0).to(q.dtype)
     if slopes is not None:
         slope = tl.load(slopes + head, real, 0)[:, None] * LOG2_E
     column = tl.arange(0, BLOCK)[None, :]
@@ -180,17 +191,27 @@ def _attend(
 
     row_max = tl.full((QUERIES,), -1e30, tl.float32)
     row_sum = tl.zeros((QUERIES,), tl.float32)
+    if sinks is not None:  # the first split counts it
+        counted = real & (lane * 0 + tl.program_id(1) == 0)
+        row_max = tl.where(counted, tl.load(sinks + head, real, 0) * LOG2_E, row_max)
+        row_sum = tl.where(counted, 1.0, row_sum)
     acc = tl.zeros((QUERIES, BLOCK), tl.float32)
     for start in range(begin, end, KEYS):
         key = start + tl.arange(0, KEYS)
         page = tl.load(table + key // PAGE, key < end, -1)
-        place = (((first_page + page) * PAGE + key % PAGE) * SIZE)[:, None] + column
-        in_cache = (page >= 0)[:, None] & (column < SIZE)
-        k = tl.load(key_pool + place, in_cache, 0)
-        v = tl.load(value_pool + place, in_cache, 0)
+        place = (((first_page + page) * PAGE + key % PAGE) * SIZE)[:, None]
+        in_cache = (page >= 0)[:, None]
+        k = tl.load(key_pool + place + column, in_cache & (column < VALUE), 0)
+        v = k
+        if value_pool is not None:
+            v = tl.load(value_pool + place + column, in_cache & (column < VALUE), 0)
         if UNBUCKETED:
             v = tl.where((key < length)[:, None], v, 0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if SIZE > VALUE:
+            k_rest = tl.load(key_pool + place + rest, in_cache & (rest < SIZE), 0)
+            scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
+        scores *= scale * LOG2_E
         relative = key[None, :] - position
         if slopes is not None:
             scores -= slope * tl.abs(relative)
@@ -208,14 +229,14 @@ def _attend(
         acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # an empty split, which gets no weight
-    stored = real[:, None] & (column < SIZE)
+    stored = real[:, None] & (column < VALUE)
     if partials is None:
         tl.store(
-            out + (row * HEADS + head)[:, None] * SIZE + column, acc / row_sum[:, None], stored
+            out + (row * HEADS + head)[:, None] * VALUE + column, acc / row_sum[:, None], stored
         )
     else:
         part = (tile * HEADS + head) * splits + tl.program_id(1)
-        tl.store(partials + part[:, None] * SIZE + column, acc / row_sum[:, None], stored)
+        tl.store(partials + part[:, None] * VALUE + column, acc / row_sum[:, None], stored)
         tl.store(log_sums + part, row_max + tl.log2(row_sum), real)
 
 
@@ -263,10 +284,13 @@ def attend(
 ) -> Tensor:
     step, rows, pages = ctx.step, ctx.rows, ctx.pools.caches[op.cache]
     bias, reach = reference.relative_bias(op, ctx), len(op.bias.buckets) // 2 if op.bias else 0
-    terms = reference.alibi_slopes(op, ctx), bias, paged.visible_lengths(op, ctx)
-    kv_heads, count, _, size = pages.keys.shape
-    heads, table, block = queries.shape[1] // size, step.tables[pages.group], padded(size, 16)
-    head_bytes, out = block * pages.keys.itemsize, queries.new_empty(queries.shape)
+    slopes, sinks = reference.alibi_slopes(op, ctx), ctx.optional(op.sinks)
+    tensors = slopes, bias, sinks, paged.visible_lengths(op, ctx), *_pools(op.cache, pages)
+    (kv_heads, count, _, key_size), size = pages.keys.shape, op.cache.value_size
+    heads, table, block = queries.shape[1] // key_size, step.tables[pages.group], padded(size, 16)
+    head_bytes, out = block * pages.keys.itemsize, queries.new_empty(len(queries), heads * size)
+    sizes = heads, heads // kv_heads, key_size, size, _frequencies(angles), op.cache.window, reach
+    rest = padded(key_size - size, 16)
 
     def launch(
         grid: tuple[int, int, int],
@@ -277,11 +301,10 @@ def attend(
         log_sums: Tensor | None = None,
     ) -> None:
         _attend[grid](
-            *(queries, queries.stride(0), angles, *terms, pages.keys, pages.values, count, tiles),
+            *(queries, queries.stride(0), angles, *tensors, count, tiles),
             *(rows.positions, rows.sequences, table.pages, table.offsets),
             *(out, partials, log_sums, op.scale, grid[1], step.context),
-            *(heads, heads // kv_heads, size, _frequencies(angles), op.cache.window, reach),
-            *(step.unbucketed, tiles is rows.singles, lanes, shape.keys, block),
+            *(*sizes, step.unbucketed, tiles is rows.singles, lanes, shape.keys, block, rest),
             num_warps=shape.warps,
             num_stages=shape.stages,
         )
@@ -291,8 +314,9 @@ def attend(
         launch((tiles * heads, 1, TILE_ROWS // lanes), rows.tiles, lanes, prefill_shape(head_bytes))
     if singles := len(rows.singles):
         keys = min(step.context, op.cache.window or step.context)
-        splits = count_splits(singles * kv_heads, keys, ctx.processors)
-        grid = singles * kv_heads, splits, blocks(heads // kv_heads, 16)
+        parts = blocks(heads // kv_heads, 16)
+        splits = count_splits(singles * kv_heads * parts, keys, ctx.processors)
+        grid = singles * kv_heads, splits, parts
         if splits == 1:
             launch(grid, rows.singles, 16, decode_shape(head_bytes))
             return out
@@ -304,6 +328,10 @@ def attend(
             *(heads, size, MAX_SPLITS, _MERGED_COLUMNS),
         )
     return out
+
+
+def _pools(cache: KVCache, pages: Pages) -> tuple[Tensor, Tensor | None]:
+    return pages.keys, None if cache.latent else pages.values
 
 
 def _frequencies(angles: Tensor | None) -> int:

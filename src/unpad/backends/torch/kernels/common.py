@@ -40,9 +40,12 @@ def apply(x, FUNCTION: tl.constexpr):
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif FUNCTION == "relu":
         x = tl.where(x < 0, 0.0, x)
-    else:
-        tl.static_assert(FUNCTION == "sigmoid")
+    elif FUNCTION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif FUNCTION == "sigmoid":
         x = tl.sigmoid(x)
+    else:
+        tl.static_assert(FUNCTION == "identity")
     return x
 
 

@@ -4,6 +4,8 @@ A pair is a row and one of its experts. Pairs are listed by expert, and a progra
 one expert's by a block of its weights. A single row skips the lists: each pair is one matvec.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -18,38 +20,77 @@ from unpad.nn.registry import kernel
 
 
 @triton.jit
+def rank_best(scores, COUNT: tl.constexpr):
+    """The rank of each of the COUNT best scores, and COUNT for the others."""
+    index = tl.arange(0, scores.shape[0])
+    rank = tl.full(scores.shape, COUNT, tl.int32)
+    for place in range(COUNT):
+        chosen = index == tl.argmax(scores, 0)
+        rank, scores = tl.where(chosen, place, rank), tl.where(chosen, float("-inf"), scores)
+    return rank
+
+
+@triton.jit
+def within_best_groups(scores, SIZE: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    """Keeps the scores of the COUNT groups of SIZE whose two best have the highest sum."""
+    expert = tl.arange(0, scores.shape[0])[None, :]
+    member = expert // SIZE == tl.arange(0, BLOCK)[:, None]
+    own = tl.where(member, scores[None, :], float("-inf"))
+    others = tl.where(expert == tl.argmax(own, 1)[:, None], float("-inf"), own)
+    chosen = rank_best(tl.max(own, 1) + tl.max(others, 1), COUNT) < COUNT
+    return tl.max(tl.where(chosen[:, None], own, float("-inf")), 0)
+
+
+@triton.jit
 def _route(
     scores,
     stride,
     scale,
+    bias,
     out,
+    factor,
+    eps,
     EXPERTS: tl.constexpr,
     ACTIVE: tl.constexpr,
     NORMALISE: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    ACTIVE_GROUPS: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    score = tl.load(scores + row * stride + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
+    real = expert < EXPERTS
+    score = tl.load(scores + row * stride + expert, real, float("-inf")).to(tl.float32)
+    share = tl.sigmoid(score) if SIGMOID else tl.exp(score - tl.max(score))
+    if SIGMOID:
+        score = share
+    if bias is not None:
+        score += tl.load(bias + expert, real, 0)
     # Even a row of NaN must choose distinct experts that exist.
-    remaining = tl.where(expert < EXPERTS, tl.where(score > -1e38, score, -1e38), float("-inf"))
-    rank = tl.full((BLOCK,), ACTIVE, tl.int32)
-    for place in range(ACTIVE):
-        chosen = expert == tl.argmax(remaining, 0)
-        rank, remaining = tl.where(chosen, place, rank), tl.where(chosen, float("-inf"), remaining)
-    share = tl.exp(score - tl.max(score))
-    share /= tl.sum(tl.where(rank < ACTIVE, share, 0) if NORMALISE else share)
+    score = tl.where(real, tl.where(score > -1e38, score, -1e38), float("-inf"))
+    if GROUPS > 1:
+        score = within_best_groups(score, EXPERTS // GROUPS, ACTIVE_GROUPS, BLOCK_GROUPS)
+    rank = rank_best(score, ACTIVE)
+    if NORMALISE:
+        share /= tl.sum(tl.where(rank < ACTIVE, share, 0)) + (eps if SIGMOID else 0.0)
+    elif not SIGMOID:
+        share /= tl.sum(share)
+    share *= factor
     if scale is not None:
-        share *= tl.load(scale + expert, expert < EXPERTS, 0)
+        share *= tl.load(scale + expert, real, 0)
     tl.store(out + row * 2 * ACTIVE + rank, expert.to(tl.float32), rank < ACTIVE)
     tl.store(out + row * 2 * ACTIVE + ACTIVE + rank, share, rank < ACTIVE)
 
 
 @kernel(ops.Route, "triton")
 def route(op: ops.Route, ctx: Context, scores: Tensor) -> Tensor:
-    (rows, count), scale = scores.shape, ctx.optional(op.scale)
+    (rows, count), weights = scores.shape, (ctx.optional(op.scale), ctx.optional(op.bias))
     out = scores.new_empty(rows, 2 * op.active, dtype=torch.float32)
     _route[rows,](
-        *(scores, scores.stride(0), scale, out, count, op.active, op.normalise, padded(count)),
+        *(scores, scores.stride(0), *weights, out, float(op.factor), op.eps),
+        *(count, op.active, op.normalise, op.function == "sigmoid"),
+        *(op.groups, op.active_groups, padded(op.groups), padded(count)),
         num_warps=1,
     )
     return out
@@ -66,11 +107,46 @@ def _list_pairs(routes, lists, counts, rows, ACTIVE: tl.constexpr, BLOCK: tl.con
     tl.store(counts + expert, count)
 
 
+@triton.jit
+def finish(
+    y,
+    up,
+    bias,
+    rows,
+    FUNCTION: tl.constexpr,
+    UP: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+):
+    """Adds the biases of these rows of the stacked matrices, and applies any activation."""
+    if bias is not None:
+        y += tl.load(bias + rows)
+        if UP > 0:
+            up += tl.load(bias + rows + UP)
+    if LIMIT is not None:
+        y = tl.where(y > LIMIT, LIMIT, y)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        y = y * tl.sigmoid(ALPHA * y) * (up + 1)
+    elif FUNCTION is not None:
+        y = apply(y, FUNCTION)
+        if UP > 0:
+            y *= up
+    return y
+
+
+@triton.jit
+def rows_of(expert, output, OUTPUTS: tl.constexpr, UP: tl.constexpr):
+    """The row of the stacked matrices that gives each output, or its gate. UP is as in `Stage`."""
+    row = tl.minimum(output, OUTPUTS - 1) * (2 if UP == 1 else 1)
+    return expert.to(tl.int64) * (2 if UP > 0 else 1) * OUTPUTS + row
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _multiply_lists(
     x,
     stride,
     matrices,
+    bias,
     routes,
     lists,
     counts,
@@ -80,34 +156,36 @@ def _multiply_lists(
     INPUTS: tl.constexpr,
     ACTIVE: tl.constexpr,
     FUNCTION: tl.constexpr,
+    UP: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     PAIRS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
 ):
     """With a FUNCTION, each pair's gate and up projections. Without, its down projection."""
-    gated: tl.constexpr = FUNCTION is not None
     expert = tl.program_id(1)
     output = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[None, :]
-    weights = matrices + (expert.to(tl.int64) * (2 if gated else 1) * OUTPUTS + output) * INPUTS
+    matrix_rows = rows_of(expert, output, OUTPUTS, UP)
+    weights = matrices + matrix_rows * INPUTS
     count = tl.load(counts + expert)
     for first in range(0, count, PAIRS):
         place = first + tl.arange(0, PAIRS)[:, None]
         pair = tl.load(lists + expert * rows + place, place < count, 0).to(tl.int64)
-        source = x + (pair // ACTIVE if gated else pair) * stride
+        source = x + (pair if FUNCTION is None else pair // ACTIVE) * stride
         y = tl.zeros((PAIRS, BLOCK_OUT), tl.float32)
         up = tl.zeros((PAIRS, BLOCK_OUT), tl.float32)
         for start in range(0, INPUTS, BLOCK_IN):
             column = start + tl.arange(0, BLOCK_IN)
             values = tl.load(source + column[None, :], (column < INPUTS)[None, :], 0)
-            held = (column < INPUTS)[:, None] & (output < OUTPUTS)
+            held = (column < INPUTS)[:, None]
             w = tl.load(weights + column[:, None], held, 0)
             y = tl.dot(values, w, y, input_precision="ieee")
-            if gated:
-                w = tl.load(weights + OUTPUTS * INPUTS + column[:, None], held, 0)
+            if UP > 0:
+                w = tl.load(weights + UP * INPUTS + column[:, None], held, 0)
                 up = tl.dot(values, w, up, input_precision="ieee")
-        if gated:
-            y = apply(y, FUNCTION) * up
-        else:
+        y = finish(y, up, bias, matrix_rows, FUNCTION, UP, ALPHA, LIMIT)
+        if FUNCTION is None:
             y *= tl.load(routes + pair + (pair // ACTIVE + 1) * ACTIVE)
         tl.store(out + pair * OUTPUTS + output, y, (place < count) & (output < OUTPUTS))
 
@@ -116,50 +194,68 @@ def _multiply_lists(
 def _multiply_pairs(
     x,
     matrices,
+    bias,
     routes,
     out,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ACTIVE: tl.constexpr,
     FUNCTION: tl.constexpr,
+    UP: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
 ):
     """As _multiply_lists, for the pairs of one row."""
-    gated: tl.constexpr = FUNCTION is not None
     pair, output = tl.program_id(1), tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    matrix = matrices + tl.load(routes + pair).to(tl.int64) * (2 if gated else 1) * OUTPUTS * INPUTS
-    x += pair * (0 if gated else INPUTS)
-    y, up = multiply_row(x, matrix, None, 0.0, output, OUTPUTS, INPUTS, gated, BLOCK_IN)
-    y = apply(y, FUNCTION) * up if gated else y * tl.load(routes + ACTIVE + pair)
+    rows = rows_of(tl.load(routes + pair), output, OUTPUTS, UP)
+    x += pair * (INPUTS if FUNCTION is None else 0)
+    y, up = multiply_row(x, matrices, None, 0.0, rows, INPUTS, UP, BLOCK_IN)
+    y = finish(y, up, bias, rows, FUNCTION, UP, ALPHA, LIMIT)
+    if FUNCTION is None:
+        y *= tl.load(routes + ACTIVE + pair)
     tl.store(out + pair * OUTPUTS + output, y, output < OUTPUTS)
+
+
+class Stage(NamedTuple):
+    """What follows one of an expert's two matmuls. The default is for the down projection."""
+
+    function: ops.ActivationName | None = None
+    up: int = 0  # from a gate's row to its up row: 1 if they alternate, and 0 if there is no gate
+    alpha: float | None = None
+    limit: float | None = None
 
 
 @kernel(ops.Experts, "triton")
 def experts(op: ops.Experts, ctx: Context, x: Tensor, routes: Tensor) -> Tensor:
     if not isinstance(ctx.experts(op.down)[0], DenseMatrix):
         return reference.experts(op, ctx, x, routes)
-    gate_up, down = ctx.weight(op.gate_up), ctx.weight(op.down)
-    (count, width, hidden), rows, active = down.shape, len(x), routes.shape[1] // 2
-    inner, results = x.new_empty(rows * active, hidden), x.new_empty(rows * active, width)
-    stages = ((x, gate_up, inner, op.function), (inner, down, results, None))
+    rows, active = len(x), routes.shape[1] // 2
+    inner, results = x.new_empty(rows * active, op.hidden), x.new_empty(rows * active, op.width)
+    first = Stage(op.function, op.gated * (1 if op.interleaved else op.hidden), *op.clamp or ())
+    # In memory, a transposed weight too is outputs by inputs.
+    stages = (
+        (x, (ctx.weight(op.gate_up), ctx.optional(op.gate_up_bias)), inner, first),
+        (inner, (ctx.weight(op.down), ctx.optional(op.down_bias)), results, Stage()),
+    )
     if rows == 1:
-        for source, matrices, out, activation in stages:
-            shape = matvec_shape(source.shape[1], activation is not None)
+        for source, weights, out, stage in stages:
+            shape = matvec_shape(source.shape[1], stage.up > 0)
             _multiply_pairs[blocks(out.shape[1], shape[0]), active](
-                *(source, matrices, routes, out, out.shape[1], source.shape[1], active),
-                *(activation, *shape),
+                *(source, *weights, routes, out, out.shape[1], source.shape[1], active),
+                *(*stage, *shape),
             )
         return results.sum(0, keepdim=True)
 
-    lists = routes.new_empty(count, rows, dtype=torch.int32)
-    counts = lists.new_empty(count)
-    _list_pairs[count,](routes, lists, counts, rows, active, 1024)
-    pairs = 16 if rows * active <= 12 * count else 64
-    for source, matrices, out, activation in stages:
-        _multiply_lists[blocks(out.shape[1], 64), count](
-            *(source, source.stride(0), matrices, routes, lists, counts, out, rows),
-            *(out.shape[1], source.shape[1], active, activation, pairs, 64, 128 // x.itemsize),
+    lists = routes.new_empty(op.count, rows, dtype=torch.int32)
+    counts = lists.new_empty(op.count)
+    _list_pairs[op.count,](routes, lists, counts, rows, active, 1024)
+    pairs = 16 if rows * active <= 12 * op.count else 64
+    for source, weights, out, stage in stages:
+        _multiply_lists[blocks(out.shape[1], 64), op.count](
+            *(source, source.stride(0), *weights, routes, lists, counts, out, rows),
+            *(out.shape[1], source.shape[1], active, *stage, pairs, 64, 128 // x.itemsize),
             num_stages=4,
         )
-    return results.view(rows, active, width).sum(1)
+    return results.view(rows, active, op.width).sum(1)

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from unpad.backends.torch.context import StepContext
-from unpad.backends.torch.kernels.common import as_block, blocks, padded, softplus
+from unpad.backends.torch.kernels.common import apply, as_block, blocks, padded, softplus
 from unpad.graph import ops
 from unpad.nn.registry import kernel
 
@@ -43,6 +43,7 @@ def _convolve(
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
     KEPT: tl.constexpr,
+    FUNCTION: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -59,7 +60,7 @@ def _convolve(
         for tap in tl.static_range(TAPS):
             before = read_input(x, stride, history, row + tap + 1 - TAPS, real, source >= 0, WIDTH)
             y += before * tl.load(taps + tap * WIDTH + column, column < WIDTH, 0)
-        tl.store(out + (start + row) * WIDTH + column, y * tl.sigmoid(y), real)
+        tl.store(out + (start + row) * WIDTH + column, apply(y, FUNCTION), real)
 
     kept = tl.arange(0, KEPT)[:, None]
     written = (kept < TAPS - 1) & (column < WIDTH) & (target >= 0)
@@ -76,7 +77,7 @@ def causal_conv(op: ops.CausalConv, ctx: StepContext, x: Tensor) -> Tensor:
     rows, block = (1, 256) if step.decodes else (32, 64)
     _convolve[len(step.targets), blocks(width, block)](
         *(x, x.stride(0), taps, bias, out, slots, step.offsets, step.sources, step.targets),
-        *(width, len(taps), padded(len(taps)), rows, block),
+        *(width, len(taps), padded(len(taps)), op.function, rows, block),
     )
     return out
 

@@ -1,4 +1,4 @@
-"""Norms, gates, and projections, with a fused matvec for a single row."""
+"""Norms, gates, RoPE and projections, with a fused matvec for a single row."""
 
 import triton
 import triton.language as tl
@@ -103,37 +103,76 @@ def activate(
 
 
 @triton.jit
+def _rope(
+    x,
+    stride,
+    angles,
+    out,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    START: tl.constexpr,
+    HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    real, within = column < WIDTH, column % SIZE - START
+    turns = real & (within >= 0) & (within < 2 * HALF)
+    if INTERLEAVED:
+        low, pair, gap = within % 2 == 0, within // 2, 1
+    else:
+        low, pair, gap = within < HALF, within % HALF, HALF
+    x += row * stride + column
+    angles += row * 2 * HALF + pair
+    partner = tl.load(x + tl.where(low, gap, -gap), turns, 0).to(tl.float32)
+    y = tl.load(x, real, 0).to(tl.float32) * tl.load(angles, turns, 1)
+    y += tl.where(low, -partner, partner) * tl.load(angles + HALF, turns, 0)
+    tl.store(out + row * WIDTH + column, y, real)
+
+
+@kernel(ops.Rope, "triton")
+def rope(op: ops.Rope, ctx: Context, x: Tensor, angles: Tensor) -> Tensor:
+    (rows, width), out = x.shape, x.new_empty(x.shape)
+    block = min(padded(width), 1024)
+    _rope[rows, blocks(width, block)](
+        *(x, x.stride(0), angles, out),
+        *(width, op.head_size, op.start, angles.shape[1] // 2, op.interleaved, block),
+    )
+    return out
+
+
+@triton.jit
 def multiply_row(
     x,
     matrix,
     scale,
     eps,
-    output,
-    OUTPUTS: tl.constexpr,
+    rows,
     INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    UP: tl.constexpr,
     BLOCK_IN: tl.constexpr,
 ):
-    """The row times these outputs' weights, and if GATED times those OUTPUTS rows further on.
+    """x times these rows of the matrix, and unless UP is 0, times those UP rows further on.
 
     With a `scale` the row is RMS-normed, which commutes with the matmul and needs no extra pass.
     """
-    weights = matrix + tl.minimum(output, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS
-    first = tl.zeros((output.shape[0], BLOCK_IN), tl.float32)
-    second = tl.zeros((output.shape[0], BLOCK_IN), tl.float32)
+    weights = matrix + rows.to(tl.int64)[:, None] * INPUTS
+    first = tl.zeros((rows.shape[0], BLOCK_IN), tl.float32)
+    second = tl.zeros((rows.shape[0], BLOCK_IN), tl.float32)
     squares = tl.zeros((1, BLOCK_IN), tl.float32)
     for start in range(0, INPUTS, BLOCK_IN):
         column = start + tl.arange(0, BLOCK_IN)[None, :]
         real = column < INPUTS
         w = tl.load(weights + column, real, 0, eviction_policy="evict_first")
-        if GATED:
-            u = tl.load(weights + OUTPUTS * INPUTS + column, real, 0, eviction_policy="evict_first")
+        if UP > 0:
+            u = tl.load(weights + UP * INPUTS + column, real, 0, eviction_policy="evict_first")
         values = tl.load(x + column, real, 0).to(tl.float32)
         if scale is not None:
             squares += values * values
             values *= tl.load(scale + column, real, 0)
         first += w.to(tl.float32) * values
-        if GATED:
+        if UP > 0:
             second += u.to(tl.float32) * values
     factor = 1.0
     if scale is not None:
@@ -158,8 +197,8 @@ def _matvec(
     BLOCK_IN: tl.constexpr,
 ):
     output = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    real = output < OUTPUTS
-    y, up = multiply_row(x, matrix, scale, eps, output, OUTPUTS, INPUTS, GATED, BLOCK_IN)
+    real, rows = output < OUTPUTS, tl.minimum(output, OUTPUTS - 1)
+    y, up = multiply_row(x, matrix, scale, eps, rows, INPUTS, OUTPUTS if GATED else 0, BLOCK_IN)
     if bias is not None:
         y += tl.load(bias + output, real, 0).to(tl.float32)
         if GATED:
