@@ -7,7 +7,7 @@ import pytest
 
 import unpad
 from tests.support.gguf_models import write_model
-from tests.support.zoo import ZOO, random_ids, tiny, variant
+from tests.support.zoo import ZOO, model_class, random_ids, tiny, variant
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
 from unpad.models import load_model
@@ -31,7 +31,7 @@ def test_weights_and_config_for_saving_make_the_same_model_in_transformers(name)
 
     model = load_model(open_checkpoint(write_model(tiny(name))), for_saving=True)
     config = transformers.AutoConfig.for_model(**{**model.config, "pad_token_id": None})
-    rebuilt = transformers.AutoModelForCausalLM.from_config(config).eval()
+    rebuilt = model_class(config.model_type).from_config(config).eval()
     weights = {w.name: torch.tensor(source.to_float32()) for w, source in model.weights.items()}
     report = rebuilt.load_state_dict(weights, strict=False)
     assert not report.unexpected_keys and set(report.missing_keys) <= {"lm_head.weight"}
@@ -150,7 +150,7 @@ def test_a_tensor_that_would_go_unused_is_named():
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        ("llama", "expert_count", 8),
+        ("ministral3", "expert_count", 8),
         ("llama", "rope.dimension_count", 8),
         ("qwen3", "attention.causal", False),
         ("qwen3_moe", "expert_gating_func", 2),

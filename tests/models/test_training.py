@@ -9,7 +9,7 @@ import transformers
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from tests.support.batch_jobs import write_rows
-from tests.support.zoo import ZOO, Tiny, random_ids, tiny
+from tests.support.zoo import ZOO, Tiny, model_class, random_ids, tiny
 from tests.training.setups import run
 from unpad.checkpoint import open_checkpoint
 from unpad.graph import Weight
@@ -77,7 +77,7 @@ def test_each_router_is_balanced_over_each_sequence(name):
 def test_a_trained_model_loads_in_transformers(name, tmp_path):
     data = write_rows(tmp_path / "ids.jsonl", [{"input_ids": ids} for ids in SEQUENCES])
     run(tiny(name).folder, data, tmp_path / "out", steps=2, warmup_steps=0, learning_rate=1e-3)
-    saved, report = transformers.AutoModelForCausalLM.from_pretrained(
+    saved, report = model_class(ZOO[name][0]).from_pretrained(
         tmp_path / "out", output_loading_info=True
     )
     assert not any(report.values())

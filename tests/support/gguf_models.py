@@ -22,7 +22,7 @@ KEYS = {
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "attention.value_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps layer_norm_epsilon",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps layer_norm_epsilon",
     "attention.layer_norm_epsilon": "layer_norm_epsilon",
     "attention.scale": "attention_multiplier",
     "attention.sliding_window": "sliding_window",
@@ -30,22 +30,40 @@ KEYS = {
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
+    "logit_scale": "logits_scaling output_multiplier",
     "final_logit_softcapping": "final_logit_softcapping",
-    "expert_count": "num_local_experts num_experts",
+    "expert_count": "num_local_experts num_experts n_routed_experts",
     "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size "
+    "moe_shared_expert_intermediate_size",
+    "expert_shared_count": "n_shared_experts",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_weights_scale": "routed_scaling_factor",
+    "moe_latent_size": "moe_latent_size",
+    "leading_dense_block_count": "first_k_dense_replace num_dense_layers",
+    "attention.q_lora_rank": "q_lora_rank",
+    "attention.kv_lora_rank": "kv_lora_rank",
+    "attention.value_length_mla": "v_head_dim",
+    "shortconv.l_cache": "conv_L_cache",
     "ssm.conv_kernel": "conv_kernel mamba_d_conv linear_conv_kernel_dim",
-    "ssm.state_size": "state_size mamba_d_state linear_key_head_dim",
+    "ssm.state_size": "state_size ssm_state_size mamba_d_state linear_key_head_dim",
     "ssm.group_count": "n_groups mamba_n_groups linear_num_key_heads",
-    "ssm.time_step_rank": "num_heads mamba_n_heads linear_num_value_heads time_step_rank",
+    "ssm.time_step_rank": "num_heads mamba_n_heads mamba_num_heads linear_num_value_heads "
+    "time_step_rank",
 }
+# Families that are stored under another's GGUF type.
+STORED_AS = dict(
+    mistral="llama", mixtral="llama", granite="granite", olmo2="olmo2", glm4_moe_lite="deepseek2"
+)
 
 
 def gguf_type(config):
     name = config["model_type"]
-    return {"mistral": "llama", "granite": "granite"}.get(name) or ARCHITECTURES[name].gguf_types[0]
+    if "moe" in config.get("layers_block_type", ()):
+        return "nemotron_h_moe"
+    return STORED_AS.get(name) or ARCHITECTURES[name].gguf_types[0]
 
 
 def write_model(tiny, *, edit=None, quantise=None):
@@ -54,6 +72,8 @@ def write_model(tiny, *, edit=None, quantise=None):
     kind = gguf_type(config)
     metadata, tensors = _metadata(kind, config), _tensors(kind, config, tiny.model)
     _add_rope(kind, config, tiny.model, metadata, tensors)
+    if kind == "lfm2":
+        metadata["feed_forward_length"] = len(tensors["blk.0.ffn_up.weight"])
     if edit:
         edit(metadata, tensors)
     path = scratch_folder() / "model.gguf"
@@ -87,10 +107,10 @@ def _metadata(kind, c):
         heads = c["num_key_value_heads"]
         found["attention.head_count_kv"] = [heads * (k == "full_attention") for k in kinds]
         found["rope.scaling.finetuned"] = c["position_embedding_type"] == "rope"
-    if kind.startswith("qwen35"):
+    if kind.startswith(("qwen35", "qwen3next")):
         found["ssm.inner_size"] = c["linear_num_value_heads"] * c["linear_value_head_dim"]
         found["attention.recurrent_layers"] = [k == "linear_attention" for k in kinds]
-    if kind.startswith("gemma"):
+    if kind.startswith(("gemma", "olmo2", "muse")) and kinds:
         found["attention.sliding_window_pattern"] = [k == "sliding_attention" for k in kinds]
     if kind == "gemma4":
         whole = next(iter(c["per_layer_config"].values()))
@@ -101,6 +121,26 @@ def _metadata(kind, c):
         if c["use_double_wide_mlp"]:
             width, shared = c["intermediate_size"], c["num_kv_shared_layers"]
             found["feed_forward_length"] = [width] * (len(kinds) - shared) + [2 * width] * shared
+    if kind == "smollm3":
+        found["attention.rope_pattern"] = [bool(flag) for flag in c["no_rope_layers"]]
+    if kind == "gpt-oss":
+        found["expert_feed_forward_length"] = c["intermediate_size"]
+    if kind.startswith(("lfm2", "nemotron_h")):
+        kinds, heads = kinds or c["layers_block_type"], c["num_key_value_heads"]
+        found["attention.head_count_kv"] = [heads * (k == "full_attention") for k in kinds]
+    if kind.startswith("nemotron_h"):
+        widths = {"mlp": c["intermediate_size"], "moe": c["moe_intermediate_size"]}
+        found["feed_forward_length"] = [widths.get(k, 0) for k in kinds]
+        found["block_count"] = len(kinds)
+        found["ssm.inner_size"] = c["mamba_num_heads"] * c["mamba_head_dim"]
+    if kind in ("deepseek2", "nemotron_h_moe"):
+        found["expert_weights_norm"] = c["norm_topk_prob"]
+    if kind == "deepseek2":
+        rank, rotary = c["kv_lora_rank"], c["qk_rope_head_dim"]
+        found.setdefault("leading_dense_block_count", 1)
+        found["attention.head_count_kv"] = 1
+        found["attention.key_length"], found["attention.value_length"] = rank + rotary, rank
+        found["attention.key_length_mla"] = c["qk_nope_head_dim"] + rotary
     return found
 
 
@@ -111,7 +151,8 @@ def _add_rope(kind, c, model, metadata, tensors):
     if "full_attention" in rope:
         metadata["rope.freq_base_swa"] = float(rope["sliding_attention"]["rope_theta"])
         rope = rope["full_attention"]
-    size, share = metadata["attention.key_length"], rope.get("partial_rotary_factor", 1)
+    size = c.get("qk_rope_head_dim") or metadata["attention.key_length"]
+    share = rope.get("partial_rotary_factor", 1)
     metadata["rope.freq_base"] = float(rope["rope_theta"])
     metadata["rope.dimension_count"] = size if kind == "gemma4" else int(size * share)
     original = rope.get("original_max_position_embeddings")
@@ -120,6 +161,8 @@ def _add_rope(kind, c, model, metadata, tensors):
     if kind == "mistral3":
         metadata["rope.scaling.yarn_log_multiplier"] = float(rope["mscale_all_dim"])
         metadata["attention.temperature_scale"] = float(rope["llama_4_scaling_beta"])
+    if kind == "deepseek2" and "mscale_all_dim" in rope:
+        metadata["rope.scaling.yarn_log_multiplier"] = 0.1 * rope["mscale_all_dim"]
     match rope["rope_type"]:
         case "linear" | "yarn":
             metadata["rope.scaling.type"] = rope["rope_type"]
@@ -139,12 +182,15 @@ def _add_rope(kind, c, model, metadata, tensors):
 
 
 def _tensors(kind, c, model):
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
+    like = "afmoe" if kind == "muse-glimmer" else kind  # which the package does not know yet
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == like)
     table = gguf.get_tensor_name_map(architecture, 8)
     found = {}
     for name, tensor in model.state_dict().items():
         if name == "lm_head.weight" and model.config.tie_word_embeddings:
             continue
+        if kind.startswith("nemotron_h"):
+            name = name.replace("model.", "backbone.")
         for part, values in _parts(kind, c, name, _changed(kind, c, name, tensor.numpy())):
             stored = part if part.startswith("blk.") else table.get_name(part, (".weight", ".bias"))
             found[
@@ -159,17 +205,36 @@ def _parts(kind, c, name, values):
     layer = re.search(r"\.(\d+)\.", name)
     block = f"blk.{layer and layer[1]}."
     shared = "_shexp" if c.get("num_local_experts") else ""
-    if name.endswith("experts.gate_up_proj") and kind != "gemma4":
-        halves = np.split(values, 2, axis=1)
-        return zip(
-            (f"{block}ffn_gate_exps.weight", f"{block}ffn_up_exps.weight"), halves, strict=True
-        )
+    if "experts.gate_up_proj" in name and kind != "gemma4":
+        halves = (values[:, ::2], values[:, 1::2]) if kind == "gpt-oss" else np.split(values, 2, 1)
+        leaf = "bias" if name.endswith("bias") else "weight"
+        names = f"{block}ffn_gate_exps.{leaf}", f"{block}ffn_up_exps.{leaf}"
+        return zip(names, halves, strict=True)
+    if name.endswith("kv_b_proj.weight"):
+        by_head = values.reshape(c["num_attention_heads"], -1, c["kv_lora_rank"])
+        keys, values = np.split(by_head, [c["qk_nope_head_dim"]], 1)
+        return (f"{block}attn_k_b.weight", keys.swapaxes(1, 2)), (f"{block}attn_v_b.weight", values)
+    if name.endswith("in_proj_qkvz.weight"):
+        heads, size = c["linear_num_key_heads"], c["linear_key_head_dim"]
+        by_head = values.reshape(heads, -1, values.shape[1])
+        edges = [size, 2 * size, by_head.shape[1] // 2 + size]
+        *qkv, gate = (np.concatenate(part) for part in np.split(by_head, edges, 1))
+        return (f"{block}attn_qkv.weight", np.concatenate(qkv)), (f"{block}attn_gate.weight", gate)
+    if name.endswith("q_proj.weight") and kind == "muse-glimmer":
+        ones = np.ones(c["head_dim"], np.float32)
+        norms = {"q": ones * c["qk_scale_factor"], "k": ones}
+        return (name, values), *((f"{block}attn_{n}_norm.weight", v) for n, v in norms.items())
     if name.endswith("shared_mlp.input_linear.weight"):
         names = f"{block}ffn_gate{shared}.weight", f"{block}ffn_up{shared}.weight"
         return zip(names, np.split(values, 2), strict=True)
     renamed = {
         "experts.gate_up_proj": "ffn_gate_up_exps.weight",
         "experts.down_proj": "ffn_down_exps.weight",
+        "experts.up_proj": "ffn_up_exps.weight",
+        "experts.down_proj_bias": "ffn_down_exps.bias",
+        "e_score_correction_bias": "exp_probs_b.bias",
+        "expert_bias": "exp_probs_b.bias",
+        "sinks": "attn_sinks.weight",
         "shared_mlp.output_linear.weight": f"ffn_down{shared}.weight",
         "router.weight": "ffn_gate_inp.weight",
         "router.scale": "ffn_gate_inp.scale",
@@ -183,26 +248,32 @@ def _parts(kind, c, name, values):
 
 
 def _changed(kind, c, name, values):
-    if kind.startswith(("llama", "mistral", "granite")) and re.search(r"\.[qk]_proj\.", name):
+    permutes = kind.startswith(("llama", "mistral", "granite", "smollm3", "nemotron_h", "muse"))
+    if permutes and re.search(r"\.[qk]_proj\.", name):
         values = _swapped(values, (-1, 2, c["head_dim"] // 2), 1)
     if kind == "bloom" and "query_key_value" in name:
         values = _swapped(values, (c["n_head"], 3, -1), 0)
     if kind == "gpt2" and re.search(r"\.c_\w+\.weight", name):
         values = values.T
-    if kind.startswith(("gemma3", "qwen35")) and re.search(r"(?<!linear_attn\.)norm\.weight", name):
+    if kind == "gpt-oss" and name.endswith("_proj"):
+        values = values.swapaxes(1, 2)
+    centred = kind.startswith(("gemma3", "qwen35", "qwen3next"))
+    if centred and re.search(r"(?<!linear_attn\.)norm\.weight", name):
+        values = values + 1
+    if kind == "muse-glimmer" and name.endswith("layernorm.weight"):
         values = values + 1
     if name.endswith("A_log"):
         values = -np.exp(values)
-    if name.endswith(("conv1d.weight", "shared_expert_gate.weight")):
+    if name.endswith(("conv1d.weight", "conv.conv.weight", "shared_expert_gate.weight")):
         values = values.squeeze()
-    if "linear_attn." in name and ".norm." not in name:
+    if kind.startswith("qwen35") and "linear_attn." in name and ".norm." not in name:
         heads = c["linear_num_value_heads"]
         size = c["linear_value_head_dim"] if re.search("qkv|_z|conv|out_proj", name) else 1
         rows = (values.T if "out_proj" in name else values).copy()
         tail = rows[-heads * size :]
         tail[:] = _swapped(tail, (c["linear_num_key_heads"], -1, size), 0).copy()
         values = rows.T if "out_proj" in name else rows
-    if kind in ("mamba2", "granitehybrid"):
+    if kind.startswith(("mamba2", "granitehybrid", "nemotron_h")):
         if name.endswith(("A_log", ".D")):
             values = values[:, None]
         if name.endswith(("mixer.norm.weight", "mamba.norm.weight")):

@@ -71,6 +71,39 @@ MINISTRAL3_ROPE = dict(
     mscale_all_dim=1.0,
     llama_4_scaling_beta=0.2,
 )
+YARN = dict(rope_type="yarn", rope_theta=500.0, factor=16.0, original_max_position_embeddings=64)
+WINDOWED = dict(LLAMA, sliding_window=37, layer_types=["sliding_attention", "full_attention"])
+SIGMOID_ROUTING = dict(
+    n_routed_experts=12,
+    num_experts_per_tok=3,
+    moe_intermediate_size=40,
+    n_group=4,
+    topk_group=2,
+    routed_scaling_factor=1.7,
+)
+LATENT = dict(
+    hidden_size=96,
+    intermediate_size=168,
+    num_hidden_layers=2,
+    num_attention_heads=5,
+    num_key_value_heads=5,
+    max_position_embeddings=1024,
+    q_lora_rank=56,
+    kv_lora_rank=40,
+    qk_rope_head_dim=12,
+    qk_nope_head_dim=20,
+    v_head_dim=28,
+)
+NEMOTRON_H = dict(
+    {key: value for key, value in LLAMA.items() if key != "num_hidden_layers"},
+    layers_block_type=["linear_attention", "full_attention", "mlp"],
+    mamba_num_heads=6,
+    mamba_head_dim=20,
+    n_groups=2,
+    ssm_state_size=6,
+    chunk_size=16,
+)
+LFM2 = dict(LLAMA, num_hidden_layers=3, layer_types=["conv", "full_attention", "conv"])
 
 # name: (model type, config)
 ZOO = {
@@ -130,6 +163,65 @@ ZOO = {
     ),
     "granite": ("granitemoehybrid", GRANITE),
     "granite_dense": ("granite", dict(LLAMA, **MULTIPLIERS, mlp_bias=True)),
+    "mixtral": ("mixtral", dict(LLAMA, intermediate_size=40, num_local_experts=5)),
+    "smollm3": ("smollm3", dict(LLAMA, no_rope_layer_interval=2)),
+    "olmo3": (
+        "olmo3",
+        dict(
+            WINDOWED,
+            rope_parameters=dict(
+                full_attention=YARN, sliding_attention=dict(rope_type="default", rope_theta=500.0)
+            ),
+        ),
+    ),
+    "qwen3_next": ("qwen3_next", dict(QWEN3_5, **EXPERTS, shared_expert_intermediate_size=64)),
+    "muse_glimmer": (
+        "muse_glimmer_text",
+        dict(GEMMA, layer_rope_theta=[1e4, 0], qk_scale_factor=1.3, output_multiplier=0.8),
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        dict(
+            WINDOWED,
+            intermediate_size=40,
+            num_local_experts=7,
+            num_experts_per_tok=3,
+            rope_parameters=dict(YARN, truncate=False),
+        ),
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        dict(
+            NEMOTRON_H,
+            **SIGMOID_ROUTING,
+            layers_block_type=["linear_attention", "moe", "full_attention", "mlp"],
+            moe_shared_expert_intermediate_size=56,
+        ),
+    ),
+    "lfm2": ("lfm2", dict(LFM2, block_multiple_of=24)),
+    "lfm2_moe": ("lfm2_moe", dict(LFM2, **EXPERTS, num_dense_layers=1)),
+    "deepseek_v3": (
+        "deepseek_v3",
+        dict(
+            LATENT,
+            **SIGMOID_ROUTING,
+            first_k_dense_replace=1,
+            n_shared_experts=2,
+            rope_parameters=dict(YARN, mscale=0.7, mscale_all_dim=0.7),
+        ),
+    ),
+    # Sizes of whole blocks, so that the maps to and from the latent can be quantised.
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        dict(
+            LATENT,
+            kv_lora_rank=64,
+            qk_nope_head_dim=32,
+            n_routed_experts=7,
+            num_experts_per_tok=3,
+            moe_intermediate_size=40,
+        ),
+    ),
 }
 
 
@@ -191,7 +283,7 @@ def build(model_type, *, seed=0, **config):
     transformers.utils.logging.disable_progress_bar()
     plain = dict(vocab_size=VOCAB, bos_token_id=None, eos_token_id=None, pad_token_id=None)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy({**plain, **config}))
-    model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
+    model = model_class(model_type).from_config(config).float().eval()
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
@@ -205,9 +297,26 @@ def build(model_type, *, seed=0, **config):
                 tensor.uniform_(-5, -1)
             elif name.endswith("q_norm.weight") and model_type.startswith("gemma4"):
                 tensor.mul_(len(tensor) ** -0.5)  # nothing else scales its scores
+            elif name.endswith(("e_score_correction_bias", "expert_bias")):  # buffers
+                tensor.normal_(0, 0.2)
+            elif name.endswith(".sinks"):
+                tensor.normal_(1, 2)
+            elif model_type == "gpt_oss" and name.endswith("_proj"):  # so that some are clamped
+                tensor.mul_(2.5 if "gate_up" in name else 0.1)
     folder = scratch_folder()
     model.save_pretrained(folder)
     return Tiny(folder, model)
+
+
+def model_class(model_type):
+    """What has `from_config` and `from_pretrained` for this type of model."""
+    import transformers
+
+    if model_type == "muse_glimmer_text":
+        from tests.support.muse_glimmer import MuseGlimmerText
+
+        return MuseGlimmerText
+    return transformers.AutoModelForCausalLM
 
 
 def scratch_folder():

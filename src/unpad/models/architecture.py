@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from unpad.arrays import Floats
 from unpad.checkpoint import StoredTensor
 from unpad.graph import Graph
 from unpad.models.config import Config
@@ -12,6 +13,10 @@ from unpad.models.weights import WeightSource
 
 Tensors = Mapping[str, StoredTensor]
 Undo = Callable[[WeightSource, Config], WeightSource]
+# Finds one of a layer's GGUF tensors, by its name after "blk.N." and its expected shape.
+FindPart = Callable[[str, tuple[int, ...]], StoredTensor]
+# Finds a weight's parts, and returns a function that reads and joins them.
+Join = Callable[[FindPart, Config], Callable[[], Floats]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +37,7 @@ class Architecture:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     multimodal_types: tuple[str, ...] = ()  # the model types whose text model this is
     base_prefix: str = "model."  # missing in a checkpoint saved without its LM head
-    # Name suffixes that differ between transformers' modules and published checkpoints.
+    # Parts of names that differ between transformers' modules and published checkpoints.
     # Alternatives are separated by "|".
     stored_as: Mapping[str, str] = field(default_factory=dict)
 
@@ -44,5 +49,7 @@ class Architecture:
     gguf_names: Mapping[str, str] = field(default_factory=dict)
     # Undoes llama.cpp's conversion of a tensor. Keyed by the suffix of transformers' name.
     undo_gguf: Mapping[str, Undo] = field(default_factory=dict)
+    # For a weight that the converter cuts into several tensors. Keyed in the same way.
+    join_gguf: Mapping[str, Join] = field(default_factory=dict)
     # Whether a layer's tensor, by number and name, may go unused without changing the output.
     unused_in_gguf: Callable[[Config, int, str], bool] = lambda config, layer, name: False

@@ -1,9 +1,10 @@
 """Parts that several architectures share."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
-from unpad.errors import UnsupportedError
+from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Builder, Graph, KVCache, Value, ops
 from unpad.models.config import MAX_HEADS, Config, divide
 
@@ -20,6 +21,7 @@ _FUNCTIONS: dict[str, ops.ActivationName] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 
@@ -110,10 +112,13 @@ class Attention:
     output_bias: bool = False
     window: int | None = None
     scale: float | None = None  # None for 1 / sqrt(head size)
-    norm_eps: float | None = None  # with it, each head of the queries and keys is normed
+    norm_eps: float | None = None  # with it, the queries and keys are normed
+    norm: Literal["head", "unweighted head", "whole"] = "head"
     norm_offset: float = 0.0
     gated: bool = False  # q_proj also makes a gate for each head's output
     query_angles: Value | None = None  # for the queries, in place of `angles`
+    sinks: bool = False
+    names: Mapping[str, str] = field(default_factory=dict)  # of modules, where they are not Llama's
 
     @classmethod
     def of(cls, c: Config, heads: Heads, angles: Value | None) -> "Attention":
@@ -121,7 +126,7 @@ class Attention:
         return cls(heads, angles, c.rate("attention_dropout"), bias, bias)
 
     def __call__(self, g: Builder, x: Value) -> Value:
-        g, heads = g.scope("self_attn"), self.heads
+        g, heads = g.scope(self._name("self_attn")), self.heads
         queries = self.project(g, "q_proj", x, heads.queries * (1 + self.gated))
         keys, values = (self.project(g, name, x, heads.keys) for name in ("k_proj", "v_proj"))
         if self.gated:
@@ -138,23 +143,35 @@ class Attention:
 
     def read(self, g: Builder, queries: Value, cache: KVCache) -> Value:
         queries = self._norm_and_rope(g, "q_norm", queries, self.query_angles or self.angles)
-        return g.attend(queries, cache, self.scale or self.heads.size**-0.5, dropout=self.dropout)
+        scale, sinks = self.scale or self.heads.size**-0.5, "sinks" if self.sinks else None
+        return g.attend(queries, cache, scale, dropout=self.dropout, sinks=sinks)
 
     def output(self, g: Builder, mixed: Value, width: int) -> Value:
-        return g.linear("o_proj", mixed, width, bias=self.output_bias)
+        return g.linear(self._name("o_proj"), mixed, width, bias=self.output_bias)
 
     def _norm_and_rope(self, g: Builder, norm: str, x: Value, angles: Value | None) -> Value:
-        if self.norm_eps:
-            x = g.head_norm(norm, x, self.norm_eps, self.heads.size, offset=self.norm_offset)
+        if self.norm_eps and self.norm == "whole":
+            x = g.rms_norm(self._name(norm), x, self.norm_eps, offset=self.norm_offset)
+        elif self.norm_eps:
+            name = self._name(norm) if self.norm == "head" else None
+            x = g.head_norm(name, x, self.norm_eps, self.heads.size, offset=self.norm_offset)
         return g.rope(x, angles, self.heads.size) if angles else x
+
+    def _name(self, module: str) -> str:
+        return self.names.get(module, module)
 
 
 def gated_mlp(
-    g: Builder, x: Value, width: int, function: ops.ActivationName, *, bias: bool = False
+    g: Builder,
+    x: Value,
+    width: int,
+    function: ops.ActivationName,
+    *,
+    bias: bool = False,
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
 ) -> Value:
-    gate = g.linear("gate_proj", x, width, bias=bias)
-    up = g.linear("up_proj", x, width, bias=bias)
-    return g.linear("down_proj", g.gate(function, gate, up), x.width, bias=bias)
+    gate, up = (g.linear(name, x, width, bias=bias) for name in names[:2])
+    return g.linear(names[2], g.gate(function, gate, up), x.width, bias=bias)
 
 
 def joined_mlp(
@@ -172,7 +189,7 @@ def dense(c: Config, *, bias: bool = False) -> Block:
 
 def expert_counts(c: Config, active_key: str = "num_experts_per_tok") -> tuple[int, int]:
     """How many experts a layer has, and how many each token uses."""
-    key = "num_experts" if c.get("num_local_experts") is None else "num_local_experts"
+    key = c.first_key("num_local_experts", "n_routed_experts", "num_experts")
     count = c.size(key, most=MAX_HEADS)
     return count, c.size(active_key, most=count)
 
@@ -180,7 +197,44 @@ def expert_counts(c: Config, active_key: str = "num_experts_per_tok") -> tuple[i
 def routed_experts(
     g: Builder, c: Config, x: Value, router: str, hidden: int, *, normalise: bool = True
 ) -> Value:
+    routes = softmax_routes(g, c, x, router, normalise=normalise)
+    return g.experts("experts", x, routes, expert_counts(c)[0], hidden, activation_function(c))
+
+
+def softmax_routes(
+    g: Builder, c: Config, x: Value, router: str, *, normalise: bool = True, bias: bool = False
+) -> Value:
     count, active = expert_counts(c)
+    scores = g.linear(router, x, count, bias=bias)
     balance = c.number("router_aux_loss_coef", 0.001, zero=True)
-    routes = g.route(g.linear(router, x, count), active, normalise=normalise, balance=balance)
-    return g.experts("experts", x, routes, count, hidden, activation_function(c))
+    return g.route(scores, active, normalise=normalise, balance=balance)
+
+
+def sigmoid_routes(
+    g: Builder,
+    c: Config,
+    x: Value,
+    bias: str | None = "gate.e_score_correction_bias",
+    eps: float = 1e-20,
+) -> Value:
+    """DeepSeek-V3's routing. A bias on the choice balances the experts, in place of a loss."""
+    count, active = expert_counts(c)
+    groups = c.size("n_group", 1, most=count)
+    active_groups = c.size("topk_group", 1, most=groups)
+    size = divide(count, groups, "n_group and the number of experts")
+    if active_groups < groups and (size < 2 or active > size * active_groups):
+        raise CheckpointError(
+            f"config: n_group and topk_group: cannot choose {active} experts "
+            f"from {active_groups} groups of {size}"
+        )
+    return g.route(
+        g.linear("gate", x, count),
+        active,
+        normalise=c.flag("norm_topk_prob", True),
+        function="sigmoid",
+        bias=bias,
+        groups=groups,
+        active_groups=active_groups,
+        factor=c.number("routed_scaling_factor", 1.0),
+        eps=eps,
+    )

@@ -9,6 +9,7 @@ from unpad.arrays import Floats
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Builder, Value
 from unpad.models.architecture import Tensors
+from unpad.models.blocks import FULL, SLIDING
 from unpad.models.config import MAX_HEADS, Config
 
 
@@ -18,6 +19,7 @@ def rotary_angles(
     head_size: int,
     *,
     partial: bool = False,
+    default_theta: float = 10000.0,
     temperature: tuple[float, int] | None = None,
 ) -> Value:
     """The angles that rotate each head, or with `partial` its `partial_rotary_factor`."""
@@ -31,7 +33,7 @@ def rotary_angles(
     size = head_size if kind == "proportional" else rotated
     if size % 2 or not size:
         raise CheckpointError(f"config: RoPE needs an even number of columns in a head, not {size}")
-    theta = rope.number("rope_theta", 10000.0)
+    theta = rope.number("rope_theta", default_theta)
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     # Through float64: numpy's float32 power is not correctly rounded on every processor.
     frequencies: Floats = np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
@@ -56,6 +58,19 @@ def rotary_angles(
                 "unpad has linear, llama3, yarn, longrope and proportional"
             )
     return g.rotary_angles(frequencies.tolist(), scale, temperature)
+
+
+def for_layer_type(config: Config, kind: str, theta: object) -> Config:
+    """The config with one kind of layer's RoPE. Older ones scale it in the global layers alone."""
+    by_kind = Config(config.section("rope_parameters"))
+    if not set(by_kind.values) <= {FULL, SLIDING}:
+        raise config.error("rope_parameters", f"split into {FULL} and {SLIDING}")
+    scaling = config.section("rope_scaling") if kind == FULL else {}
+    if "type" in scaling:
+        scaling = {"rope_type": scaling["type"], **scaling}
+    return config.changed(
+        rope_scaling={**by_kind.section(kind), **scaling}, rope_parameters=None, rope_theta=theta
+    )
 
 
 def scaled_context(config: Config, default: int) -> int:
@@ -168,13 +183,17 @@ def _yarn(frequencies: Floats, rope: Config, theta: float) -> tuple[Floats, floa
     ramp = np.clip((np.arange(pairs, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
     blended: Floats = frequencies / factor * ramp + frequencies * (1 - ramp)
 
-    def mscale(multiplier: float) -> float:
-        return 1 + 0.1 * multiplier * math.log(max(factor, 1))
-
-    scale = mscale(1)
+    scale = mscale(factor, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        scale = mscale(rope.number("mscale")) / mscale(rope.number("mscale_all_dim"))
+        scale = mscale(factor, rope.number("mscale")) / mscale(
+            factor, rope.number("mscale_all_dim")
+        )
     return blended, rope.number("attention_factor", scale)
+
+
+def mscale(factor: float, multiplier: float) -> float:
+    """YaRN's scale on queries and keys, for a context that is `factor` times longer."""
+    return 1 + 0.1 * multiplier * math.log(max(factor, 1))
 
 
 def _longrope(frequencies: Floats, rope: Config, context: int) -> tuple[Floats, float]:

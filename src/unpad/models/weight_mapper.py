@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from math import prod
 
 from unpad.checkpoint import Checkpoint, StoredTensor
-from unpad.checkpoint.dtypes import DECODERS
+from unpad.checkpoint.dtypes import BLOCKS, DECODERS
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight, ops
 from unpad.models import weights
-from unpad.models.architecture import Architecture, Tensors
+from unpad.models.architecture import Architecture, Join, Tensors
 from unpad.models.config import Config
 from unpad.models.weights import WeightSource
 
@@ -56,19 +56,25 @@ class WeightMapper:
 
     def source(self, weight: Weight, *other_names: str) -> WeightSource:
         """One weight of a folder."""
-        names = [weight.name]
-        for suffix, stored in self._architecture.stored_as.items():
-            if weight.name.endswith(suffix):
-                names += [weight.name.removesuffix(suffix) + it for it in stored.split("|")]
-        names += [name.removeprefix(self._architecture.base_prefix) for name in names]
-        name = next((name for name in (*names, *other_names) if name in self._tensors), None)
-        if name is None and weight.stacked:
+        name = self._stored_name(weight.name, *other_names)
+        if name is None and weight.stacked and not weight.transposed:
             return self._concatenate(weight, list(self._separate_experts(weight)))
         if taps := weight.taps:
             shape = weight.outputs, weight.inputs // taps, taps
             return weights.by_tap(weight, self._use(name or weight.name, shape))
-        tensor = self._use(name or weight.name, weight.shape)
-        return weights.stored(weight, tensor, transposed=weight.transposed)
+        # A quantised type's blocks run along the inputs, so it is never stored transposed.
+        transposed = weight.transposed and not (name and BLOCKS[self._tensors[name].dtype][0] > 1)
+        shape = weight.shape if transposed else weights.by_output(weight)
+        return weights.stored(weight, self._use(name or weight.name, shape), transposed=transposed)
+
+    def _stored_name(self, name: str, *other_names: str) -> str | None:
+        names = [name]
+        for part, stored in self._architecture.stored_as.items():
+            names += [
+                n.replace(part, it, 1) for n in names if part in n for it in stored.split("|")
+            ]
+        names += [name.removeprefix(self._architecture.base_prefix) for name in names]
+        return next((name for name in (*names, *other_names) if name in self._tensors), None)
 
     def gguf(self, graph: Graph, config: Config) -> dict[Weight, WeightSource]:
         sources = self._gguf_sources(graph, config)
@@ -95,7 +101,12 @@ class WeightMapper:
         by_name = {self._gguf_name(weight, config): weight for weight in graph.find(Weight)}
         sources = {}
         for name, weight in by_name.items():
-            sources[weight] = self._gguf_source(name, weight, by_name)
+            joins = self._architecture.join_gguf.items()
+            join = next((join for suffix, join in joins if weight.name.endswith(suffix)), None)
+            if join and name not in self._tensors:
+                sources[weight] = self._join(name, weight, join, config)
+            else:
+                sources[weight] = self._gguf_source(name, weight, by_name)
             for suffix, undo in self._architecture.undo_gguf.items():
                 if weight.name.endswith(suffix):
                     sources[weight] = undo(sources[weight], config)
@@ -108,7 +119,17 @@ class WeightMapper:
         count, rows, columns = weight.shape
         for expert in range(count):
             for part in parts:
-                yield self._use(f"{module}.{expert}.{part}.weight", (rows // len(parts), columns))
+                name = f"{module}.{expert}.{part}.weight"
+                yield self._use(self._stored_name(name) or name, (rows // len(parts), columns))
+
+    def _separate_gguf_experts(self, name: str, weight: Weight) -> list[StoredTensor]:
+        """Mixtral's files from before April 2024 have them too, such as blk.0.ffn_up.7.weight."""
+        count, rows, columns = weights.by_output(weight)
+        parts = [it.replace("_exps.", ".{}.") for it in _parts_of(name) or [name]]
+        if "{}" not in parts[0] or parts[0].format(0) not in self._tensors:
+            return []
+        shape = rows // len(parts), columns
+        return [self._use(part.format(expert), shape) for expert in range(count) for part in parts]
 
     def _gguf_name(self, weight: Weight, config: Config) -> str:
         names = self._architecture.gguf_names
@@ -129,18 +150,25 @@ class WeightMapper:
     def _gguf_source(
         self, name: str, weight: Weight, by_name: Mapping[str, Weight]
     ) -> WeightSource:
-        shape = weight.shape[::-1] if weight.transposed else weight.shape
         if name not in self._tensors:
             if any(part in self._tensors for part in _parts_of(name)):
                 return self._fuse(weight, _parts_of(name))
             if tensor := self._slice_of_fused(name, by_name):
                 return weights.stored(weight, tensor, transposed=False)
-        return weights.stored(weight, self._use(name, shape, loose=True), transposed=False)
+            if weight.stacked and (tensors := self._separate_gguf_experts(name, weight)):
+                return self._concatenate(weight, tensors)
+        tensor = self._use(name, weights.by_output(weight), loose=True)
+        return weights.stored(weight, tensor, transposed=False)
+
+    def _join(self, name: str, weight: Weight, join: Join, config: Config) -> WeightSource:
+        layer = ".".join(name.split(".")[:2])
+        read = join(lambda part, shape: self._use(f"{layer}.{part}", shape), config)
+        return weights.computed(weight, read)
 
     def _fuse(self, weight: Weight, names: list[str]) -> WeightSource:
         if len(names) > 2 or not weight.is_matrix:  # their sizes are not known here
             raise UnsupportedError(f"{self._name} has {names[0]}, which unpad expects joined")
-        *experts, rows, columns = weight.shape
+        *experts, rows, columns = weights.by_output(weight)
         half = rows // 2
         halves = [self._use(name, (*experts, half, columns)) for name in names]
         starts = range(0, prod(experts) * half, half)

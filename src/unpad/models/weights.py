@@ -5,7 +5,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -54,7 +54,9 @@ class WeightSource:
     def to_float32(self) -> Floats:
         """The whole weight, in transformers' shape."""
         values = dequantize(self.open()(0, self.rows), self.dtype)
-        return (values.T if self.weight.transposed else values).reshape(self.weight.shape)
+        if self.weight.transposed:
+            return values.reshape(by_output(self.weight)).swapaxes(-1, -2)
+        return values.reshape(self.weight.shape)
 
     def permuted(self, order: Order) -> "WeightSource":
         """Row i is read from stored row order[i]. A vector has its elements permuted."""
@@ -81,19 +83,32 @@ class WeightSource:
         return replace(self, open=open_reordered)
 
     def with_values(self, change: Callable[[Floats], Floats]) -> "WeightSource":
-        def open_changed() -> Reader:
-            values = change(self.to_float32())
-            values = values.T if self.weight.transposed else values
-            return _in_memory(values.astype(np.float32).reshape(self.rows, -1))
+        return computed(self.weight, lambda: change(self.to_float32()))
 
-        return WeightSource(self.weight, "f32", open_changed)
+
+def by_output(weight: Weight) -> tuple[int, ...]:
+    """The weight's shape with outputs before inputs, as GGUF and quantised formats store it."""
+    shape = weight.shape
+    return (*shape[:-2], shape[-1], shape[-2]) if weight.transposed else shape
+
+
+def computed(weight: Weight, compute: Callable[[], Floats]) -> WeightSource:
+    """`compute` returns the whole weight, in transformers' shape."""
+
+    def open_computed() -> Reader:
+        values = compute().swapaxes(-1, -2) if weight.transposed else compute()
+        return _in_memory(values.astype(np.float32).reshape(source.rows, -1))
+
+    source = WeightSource(weight, "f32", open_computed)
+    return source
 
 
 def stored(weight: Weight, tensor: StoredTensor, *, transposed: bool) -> WeightSource:
     def open_stored() -> Reader:
+        if transposed and weight.stacked:
+            return _each_transposed(tensor)
         if transposed:
-            element = f"u{row_bytes(tensor.dtype, 1)}"
-            return _in_memory(tensor.read().view(element).T)
+            return _in_memory(_elements(tensor).T)
         if weight.is_matrix and tensor.shape[-1:] == (weight.inputs,) and len(tensor.shape) > 1:
             return rows_of(tensor, 0, weight.outputs).read
         return _in_memory(tensor.read().reshape(source.rows, -1))
@@ -102,11 +117,32 @@ def stored(weight: Weight, tensor: StoredTensor, *, transposed: bool) -> WeightS
     return source
 
 
+def _each_transposed(tensor: StoredTensor) -> Reader:
+    """Reads [experts, inputs, outputs] by output, and holds one expert at a time."""
+    _, inputs, outputs = tensor.shape
+
+    @lru_cache(1)
+    def expert(index: int) -> Reader:
+        return _in_memory(_elements(tensor, index, index + 1).reshape(inputs, outputs).T)
+
+    def read(start: int, stop: int) -> Bytes:
+        wanted = range(start // outputs, (stop - 1) // outputs + 1)
+        parts = [expert(n)(max(start - n * outputs, 0), stop - n * outputs) for n in wanted]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    return read
+
+
+def _elements(tensor: StoredTensor, start: int = 0, stop: int | None = None) -> NDArray[np.generic]:
+    """As `tensor.read`, with one unsigned integer for each element."""
+    return tensor.read(start, stop).view(f"u{row_bytes(tensor.dtype, 1)}")
+
+
 def by_tap(weight: Weight, tensor: StoredTensor) -> WeightSource:
     """A Conv1d's kernel as a matrix, with all the channels of one tap together."""
 
     def open_by_tap() -> Reader:
-        elements = tensor.read().view(f"u{row_bytes(tensor.dtype, 1)}").reshape(tensor.shape)
+        elements = _elements(tensor).reshape(tensor.shape)
         return _in_memory(elements.swapaxes(1, 2).reshape(weight.shape))
 
     return WeightSource(weight, tensor.dtype, open_by_tap)

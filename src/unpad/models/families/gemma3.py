@@ -61,27 +61,18 @@ def logit_cap(c: Config) -> float | None:
 
 
 def _rope_config(c: Config, kind: str) -> Config:
-    """Older configs have one rope_scaling, for the global layers, and a theta for each type."""
-    by_kind = Config(c.section("rope_parameters"))
-    if not set(by_kind.values) <= {FULL, SLIDING}:
-        raise c.error("rope_parameters", f"split into {FULL} and {SLIDING}")
-    scaling = c.section("rope_scaling") if kind == FULL else {}
-    if "type" in scaling:
-        scaling = {"rope_type": scaling["type"], **scaling}
     theta = c.get("rope_theta", 1e6) if kind == FULL else c.get("rope_local_base_freq", 1e4)
-    return c.changed(
-        rope_scaling={**by_kind.section(kind), **scaling}, rope_parameters=None, rope_theta=theta
-    )
+    return rope.for_layer_type(c, kind, theta)
 
 
-def layer_types_from_gguf(m: Config) -> list[str]:
+def layer_types_from_gguf(m: Config, period: int = 6) -> list[str]:
     key, layers = "attention.sliding_window_pattern", m.layers("block_count")
     if not m.count("attention.sliding_window"):
         local = [False] * layers
     elif isinstance(m.get(key), list):
         local = m.choices(key, layers, (False, True))
     else:
-        local = [(index + 1) % m.size(key, 6) > 0 for index in range(layers)]
+        local = [(index + 1) % m.size(key, period) > 0 for index in range(layers)]
     return [SLIDING if is_local else FULL for is_local in local]
 
 

@@ -49,15 +49,32 @@ def attention_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
     }
 
 
+def main_layers(m: Config) -> int:
+    """block_count also counts the layers of a multi-token-prediction head."""
+    stored = m.layers("block_count")
+    return stored - m.count("nextn_predict_layers", most=stored - 1)
+
+
+def is_in_mtp_head(c: Config, layer: int, name: str) -> bool:
+    return layer >= c.layers("num_hidden_layers")
+
+
 def has_attention_bias(tensors: Tensors) -> bool:
     return any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in tensors)
 
 
 def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
-    m.require("expert_count", 0)
     config = attention_from_gguf(m, tensors) | {"mlp_bias": "blk.0.ffn_up.bias" in tensors}
     if window := m.count("attention.sliding_window"):  # GGUF has no type for Mistral
         config |= {"model_type": "mistral", "sliding_window": window}
+    if experts := m.count("expert_count"):  # nor for Mixtral
+        m.require("expert_gating_func", 1)  # softmax
+        m.require("expert_weights_scale", 1.0)
+        config |= {
+            "model_type": "mixtral",
+            "num_local_experts": experts,
+            "num_experts_per_tok": m.size("expert_used_count"),
+        }
     return config
 
 

@@ -42,6 +42,7 @@ def build(c: Config) -> Graph:
 
 
 def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
+    m.require("expert_count", 0)
     multiplier = "rope.scaling.yarn_log_multiplier"
     config = llama.config_from_gguf(m.changed(**{m.prefix + multiplier: None}), tensors)
     if mscale_all_dim := m.number(multiplier, 0.0, zero=True):

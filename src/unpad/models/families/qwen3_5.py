@@ -1,6 +1,7 @@
 """Qwen3.5: Gated DeltaNet in most layers, and attention with a gated output in the rest."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,30 @@ DEFAULTS = {
 }
 
 
+@dataclass(frozen=True)
+class DeltaSizes:
+    key_heads: int
+    key_size: int
+    heads: int
+    size: int
+
+    @classmethod
+    def of(cls, c: Config) -> "DeltaSizes":
+        key_heads = c.size("linear_num_key_heads")
+        heads = c.size("linear_num_value_heads", most=MAX_HEADS)
+        divide(heads, key_heads, "linear_num_key_heads and linear_num_value_heads")
+        return cls(key_heads, c.size("linear_key_head_dim"), heads, c.size("linear_value_head_dim"))
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries, the keys and the values."""
+        keys = self.key_heads * self.key_size
+        return keys, keys, self.heads * self.size
+
+
+DeltaNet = Callable[[Builder, Config, Value], Value]
+
+
 def build(c: Config) -> Graph:
     return decoder(c, blocks.dense(c))
 
@@ -34,7 +59,7 @@ def build_mtp(c: Config) -> Graph:
     return mtp_head(c, blocks.dense(c))
 
 
-def decoder(c: Config, mlp: blocks.Block) -> Graph:
+def decoder(c: Config, mlp: blocks.Block, delta_net: DeltaNet | None = None) -> Graph:
     c.require("hidden_act", "silu", "swish")  # the convolution's too
     c.require("output_gate_type", "swish", "silu")
     c.require("attn_output_gate", True)
@@ -42,7 +67,7 @@ def decoder(c: Config, mlp: blocks.Block) -> Graph:
     g, x = blocks.embedding(c)
     mixers: dict[str, blocks.Block] = {
         blocks.FULL: _attention(g, c),
-        blocks.LINEAR: lambda g, x: _delta_net(g.scope("linear_attn"), c, x),
+        blocks.LINEAR: lambda g, x: (delta_net or _delta_net)(g.scope("linear_attn"), c, x),
     }
     kinds = blocks.layer_types(c, blocks.LINEAR, c.size("full_attention_interval", 4))
     for index, kind in enumerate(kinds):
@@ -76,24 +101,27 @@ def _attention(g: Builder, c: Config) -> blocks.Block:
 
 
 def _delta_net(g: Builder, c: Config, x: Value) -> Value:
-    key_heads, key_size = c.size("linear_num_key_heads"), c.size("linear_key_head_dim")
-    heads, size = c.size("linear_num_value_heads", most=MAX_HEADS), c.size("linear_value_head_dim")
-    divide(heads, key_heads, "linear_num_key_heads and linear_num_value_heads")
-    widths = key_heads * key_size, key_heads * key_size, heads * size
+    sizes = DeltaSizes.of(c)
+    joined = g.linear("in_proj_qkv", x, sum(sizes.widths))
+    gate = g.linear("in_proj_z", x, sizes.widths[2])
+    b, a = g.linear("in_proj_b", x, sizes.heads), g.linear("in_proj_a", x, sizes.heads)
+    return g.linear("out_proj", scan(g, c, joined, gate, a, b, tiled=c.gguf_order), x.width)
 
-    joined, gate = g.linear("in_proj_qkv", x, sum(widths)), g.linear("in_proj_z", x, heads * size)
-    b, a = g.linear("in_proj_b", x, heads), g.linear("in_proj_a", x, heads)
+
+def scan(
+    g: Builder, c: Config, joined: Value, gate: Value, a: Value, b: Value, *, tiled: bool
+) -> Value:
+    """Gated DeltaNet between its projections. `joined` is the queries, keys and values."""
+    sizes = DeltaSizes.of(c)
     joined = g.causal_conv("conv1d", joined, c.size("linear_conv_kernel_dim"), bias=False)
-    q, k, v = g.split(joined, *widths)
-    h = g.gated_delta_rule(q, k, v, a, b, key_size, tiled=c.gguf_order)
-    h = g.gate("silu", gate, g.head_norm("norm", h, blocks.epsilon(c), size))
-    return g.linear("out_proj", h, x.width)
+    q, k, v = g.split(joined, *sizes.widths)
+    h = g.gated_delta_rule(q, k, v, a, b, sizes.key_size, tiled=tiled)
+    return g.gate("silu", gate, g.head_norm("norm", h, blocks.epsilon(c), sizes.size))
 
 
 def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
     config, blocks_stored = llama.shape_from_gguf(m), m.layers("block_count")
-    # The count includes the layers of a multi-token-prediction head.
-    layers = blocks_stored - m.count("nextn_predict_layers", most=blocks_stored - 1)
+    layers = llama.main_layers(m)
     if m.get("attention.recurrent_layers") is not None:
         recurrent = m.choices("attention.recurrent_layers", blocks_stored, (False, True))
         config["layer_types"] = [blocks.LINEAR if r else blocks.FULL for r in recurrent[:layers]]
@@ -140,6 +168,7 @@ def subtract_one(source: WeightSource, c: Config) -> WeightSource:
 
 _NORMS = ("layernorm.weight", "q_norm.weight", "k_norm.weight", "model.norm.weight")
 _MTP_NORMS = ("mtp.norm.weight", "pre_fc_norm_embedding.weight", "pre_fc_norm_hidden.weight")
+UNDO_NORMS: dict[str, Undo] = dict.fromkeys(_NORMS + _MTP_NORMS, subtract_one)
 
 ARCHITECTURE = Architecture(
     model_type="qwen3_5_text",
@@ -169,11 +198,11 @@ ARCHITECTURE = Architecture(
         "mtp.norm": "blk.{}.nextn.shared_head_norm|output_norm",
     },
     undo_gguf={
-        **dict.fromkeys(_NORMS + _MTP_NORMS, subtract_one),
+        **UNDO_NORMS,
         **dict.fromkeys(("qkv.weight", "in_proj_z.weight", "conv1d.weight"), _regrouped(0)),
         **dict.fromkeys(("_a.weight", "_b.weight", "dt_bias"), _regrouped(0, whole_heads=False)),
         "A_log": _regrouped(0, whole_heads=False, then=mamba.a_log_from_gguf),
         "out_proj.weight": _regrouped(1),
     },
-    unused_in_gguf=lambda c, layer, name: layer >= c.layers("num_hidden_layers"),
+    unused_in_gguf=llama.is_in_mtp_head,
 )

@@ -12,16 +12,21 @@ from unpad.models.families import qwen3_5, qwen3_moe
 
 def build(c: Config) -> Graph:
     c.require("norm_topk_prob", True)
-    return qwen3_5.decoder(c, lambda g, x: _experts(g.scope("mlp"), c, x))
+    return qwen3_5.decoder(c, experts(c))
 
 
 def build_mtp(c: Config) -> Graph:
-    return qwen3_5.mtp_head(c, lambda g, x: _experts(g.scope("mlp"), c, x))
+    return qwen3_5.mtp_head(c, experts(c))
+
+
+def experts(c: Config) -> blocks.Block:
+    return lambda g, x: _experts(g.scope("mlp"), c, x)
 
 
 def _experts(g: Builder, c: Config, x: Value) -> Value:
     gate = g.linear("shared_expert_gate", x, 1)
-    routed = blocks.routed_experts(g, c, x, "gate", c.size("moe_intermediate_size"))
+    hidden, normalise = c.size("moe_intermediate_size"), c.flag("norm_topk_prob", True)
+    routed = blocks.routed_experts(g, c, x, "gate", hidden, normalise=normalise)
     width = c.size("shared_expert_intermediate_size")
     shared = blocks.gated_mlp(g.scope("shared_expert"), x, width, "silu")
     return g.add(routed, g.gate("sigmoid", gate, shared))
