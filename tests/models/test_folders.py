@@ -8,7 +8,7 @@ import pytest
 
 import unpad
 from tests.support.encoder_zoo import ENCODER_DECODERS, ENCODERS, WHISPER
-from tests.support.zoo import GEMMA, ZOO, build, scratch_folder, tiny, variant
+from tests.support.zoo import ENTRIES, GEMMA, ZOO, build, scratch_folder, tiny, variant
 from unpad.checkpoint import open_checkpoint
 from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
@@ -171,7 +171,7 @@ def test_a_missing_or_misshapen_tensor_is_named(name, tensor):
         ("llama", "partial_rotary_factor", 0.5, None),
         ("llama", "is_causal", False, None),
         ("llama", "per_layer_config", {"1": {"head_dim": 8}}, None),
-        ("llama", "quantization_config", {"quant_method": "awq"}, "awq"),
+        ("llama", "quantization_config", {"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ("gpt2", "add_cross_attention", True, None),
         ("mistral", "layer_types", ["full_attention"] * 2, None),
         ("qwen3", "layer_types", ["full_attention", "chunked_attention"], "chunked_attention"),
@@ -208,5 +208,5 @@ def test_a_wrong_or_absurd_value_is_planned_for_or_gets_our_error(name):
 
 def test_every_family_has_an_entry_in_the_zoo():
     files = {name: item.build.__module__ for name, item in ARCHITECTURES.items()}
-    entries = *ZOO.values(), *ENCODERS.values(), *ENCODER_DECODERS.values(), WHISPER
+    entries = *ENTRIES.values(), *ENCODERS.values(), *ENCODER_DECODERS.values(), WHISPER
     assert {files[model_type] for model_type, _ in entries} == set(files.values())

@@ -90,7 +90,7 @@ def config_from_tensors(c: Config, tensors: Tensors) -> dict[str, Any]:
             "which are not one constant each"
         )
     # Before its download, a file's values read as zero.
-    return {"qk_scale_factor": factor for factor in factors if factor}
+    return {"qk_scale_factor": factors.pop()} if any(factors) else {}
 
 
 ARCHITECTURE = Architecture(
