@@ -61,6 +61,26 @@ def test_settings_act_as_in_transformers(small_folder, tokenizer_class, settings
     assert_as_transformers(small_folder, extra=["<new>", "<pad>", "<|im_end|>"])
 
 
+@pytest.mark.parametrize(
+    ("model_type", "tokenizer_class"),
+    [
+        ("deepseek_v3", "LlamaTokenizerFast"),
+        ("olmo3", "GPT2Tokenizer"),
+        ("glm4_moe_lite", "PreTrainedTokenizer"),
+        ("lfm2", "TokenizersBackend"),
+        ("gpt_oss", "PreTrainedTokenizerFast"),
+    ],
+)
+def test_newer_families_follow_the_file_whatever_class_they_name(
+    small_folder, model_type, tokenizer_class
+):
+    write_json(small_folder / "config.json", {"model_type": model_type})
+    edit(small_folder / "tokenizer_config.json", tokenizer_class=tokenizer_class)
+    ours, _ = assert_as_transformers(small_folder)
+    file = tokenizers.Tokenizer.from_file(str(small_folder / "tokenizer.json"))
+    assert all(ours.encode(text) == file.encode(text).ids for text in awkward_texts())
+
+
 def test_saved_truncation_and_padding_are_ignored(small_folder):
     backend = tokenizers.Tokenizer.from_file(str(small_folder / "tokenizer.json"))
     backend.enable_truncation(4)

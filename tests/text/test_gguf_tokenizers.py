@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import random
+import unicodedata
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tests.support.texts import awkward_texts
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
 from unpad.text import Detokenizer, load_tokenizer
+from unpad.text.byte_level import PRE_TOKENIZERS
 
 
 def as_gguf(folder, path, pre="smollm"):
@@ -69,6 +71,49 @@ def test_llama_3_splits_words_as_tiktoken_and_adds_bos(gpt2_gguf, gpt2_folder):
     ours = load_tokenizer(changed(gpt2_gguf, pre="llama-bpe"))
     assert_same_ids(ours, backend)
     assert ours.encode("a") == ours.encode("<|endoftext|>a") == [50256, 64]
+
+
+# The words of each text, as the family's own patterns give them.
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("deepseek-v3", ["x", " ", "123", "4", "你好", "_id", "(a", ");\n", "नमस्ते"]),
+        ("deepseek-llm", ["Привет", ",", " мир", "\n", "\n", "你好", "。", "12345"]),
+        ("kimi-k2", ["你好", "camel", "Case's", " ÉCOLE", "123", "4", ".\n", "/"]),
+        ("gpt-4o", ["你好camel", "Case's", " ÉCOLE", "123", "4", ".\n/"]),
+        ("tekken-num3", ["It", "'s", " ", "1", "234", "567"]),
+        ("tiny_aya", ["It's", " ", "12", "345", "."]),
+        ("seed-coder", ["f", "();", "\n\n", "1", "2"]),
+        ("ufakzeka", ["Ankara", "'da"]),
+        ("minicpm5", ["a", "  ", "123", "45"]),
+        ("jais-2", ["a", " " * 8, " " * 2, " b"]),
+        ("exaone-moe", ["two words", ".\n", "\n"]),
+        ("superbpe", ["by the way, ", "12", "345"]),
+        ("viking", ["a-b", ",", " c", "1", "2"]),
+    ],
+)
+def test_words_are_split_by_the_names_rules(small_folder, tmp_path, pre, words):
+    backend = load_tokenizer(as_gguf(small_folder, tmp_path / "m.gguf", pre))._backend
+    text = "".join(words)
+    assert [text[a:b] for _, (a, b) in backend.pre_tokenizer.pre_tokenize_str(text)] == words
+
+
+def test_every_name_keeps_all_of_a_text(small_folder, tmp_path):
+    checkpoint = as_gguf(small_folder, tmp_path / "m.gguf")
+    for name in {pre: name for name, pre in PRE_TOKENIZERS.items()}.values():
+        tokenizer = load_tokenizer(changed(checkpoint, pre=name))
+        for text in awkward_texts(20):
+            kept = unicodedata.normalize("NFC", text) if PRE_TOKENIZERS[name].nfc else text
+            assert tokenizer.decode(tokenizer.encode(text, False)) == kept, name
+
+
+def test_smollm3_takes_a_whole_word_that_no_merge_makes(small_folder, tmp_path):
+    whole = json.loads((small_folder / "tokenizer.json").read_bytes())
+    whole["model"]["vocab"]["zqzq"] = 1000
+    write_json(small_folder / "tokenizer.json", whole)
+    checkpoint = as_gguf(small_folder, tmp_path / "m.gguf", "smaug-bpe")
+    assert load_tokenizer(checkpoint).encode("zqzq") == [1000]
+    assert len(load_tokenizer(changed(checkpoint, pre="dbrx")).encode("zqzq")) == 4
 
 
 def test_sentencepiece_equals_the_sentencepiece_package(spm_gguf, spm_model):
@@ -147,7 +192,8 @@ def test_a_file_may_have_no_tokenizer(tmp_path):
     assert load_tokenizer(open_checkpoint(path)) is None
 
 
-def test_gemma_4_equals_its_class_in_transformers(spm_model, tmp_path):
+@pytest.mark.parametrize("model", ["gemma4", "gpt2"])
+def test_gemma_4_equals_its_class_in_transformers(spm_model, tmp_path, model):
     pieces = [spm_model.id_to_piece(id_) for id_ in range(len(spm_model))]
     pieces = ["<unk>", "<bos>", "<eos>", *pieces[3:], "\n", "\n\n", "<pad>", "<mask>"]
     vocabulary = {piece: id_ for id_, piece in enumerate(pieces)}
@@ -156,7 +202,8 @@ def test_gemma_4_equals_its_class_in_transformers(spm_model, tmp_path):
     theirs = transformers.GemmaTokenizer(vocab=vocabulary, merges=merges)
 
     def fill(writer):
-        writer.add_tokenizer_model("gemma4")
+        writer.add_tokenizer_model(model)
+        writer.add_tokenizer_pre("gemma4")
         writer.add_token_list(pieces)
         writer.add_token_scores([-1000.0] * len(pieces))
         writer.add_token_types([3 if piece in theirs.all_special_tokens else 1 for piece in pieces])

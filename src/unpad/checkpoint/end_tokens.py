@@ -16,7 +16,10 @@ _VERSION_1 = (
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>",
     "<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<|endoftext|>", "<|end_of_text|>",
 )  # fmt: skip
-_TEXTS = (*_VERSION_1, "<EOT>", "▁<EOT>", "<end_of_utterance>", "<｜end▁of▁sentence｜>", "</s>")
+_TEXTS = (
+    *_VERSION_1, "<EOT>", "▁<EOT>", "<end_of_utterance>", "<｜end▁of▁sentence｜>", "</s>", "[EOT]",
+    "[EOS]",
+)  # fmt: skip
 
 
 def turn_end_ids(metadata: Mapping[str, Any], *, version_1: bool = False) -> list[int]:

@@ -26,6 +26,9 @@ _ID_KEYS = {
     "mask_token": "mask_token_id",
 }
 _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
+# Values of `pre` for a SentencePiece vocabulary that lists its merges, and is not byte-level.
+_GEMMA_NAMES = ("gemma4", "granite-embed-multi-311m")
+_SENTENCEPIECE_NAMES = (*_GEMMA_NAMES, "sarvam-moe", "domyn-small")
 
 
 class _Metadata:
@@ -75,13 +78,18 @@ def spec_from_gguf(checkpoint: Checkpoint) -> TokenizerSpec | None:
         if vocabulary.get(tokens[id_]) == id_ and tokens[id_] not in named_tokens.values():
             del vocabulary[tokens[id_]]
     unk_token = named_tokens.get("unk_token")
-    if model == "gpt2":
+    name = metadata.get("pre", str)
+    lists_merges = model == "gemma4" or (model == "gpt2" and name in _SENTENCEPIECE_NAMES)
+    is_gemma = model == "gemma4" or (lists_merges and name in _GEMMA_NAMES)
+    adds_bos = model != "gpt2"
+    if lists_merges:
+        backend = sentencepiece_backend(vocabulary, _merges(metadata), unk_token, False)
+    elif model == "gpt2":
         pre = _pre_tokenizer(metadata)
+        adds_bos = pre.add_bos
         bpe = models.BPE(vocabulary, _merges(metadata), ignore_merges=pre.ignore_merges)
         backend = tokenizers.Tokenizer(bpe)
         configure_byte_level(backend, pre)
-    elif model == "gemma4":  # a SentencePiece vocabulary that lists its merges
-        backend = sentencepiece_backend(vocabulary, _merges(metadata), unk_token, False)
     else:
         scores = metadata.per_token("scores", len(tokens), 0)
         merges = merges_by_score(vocabulary, ranked_pieces(tokens, scores, types == _NORMAL))
@@ -89,8 +97,7 @@ def spec_from_gguf(checkpoint: Checkpoint) -> TokenizerSpec | None:
         backend = sentencepiece_backend(vocabulary, merges, unk_token, add_prefix_space)
     backend.add_tokens(_added_tokens(checkpoint, tokens, types, named_tokens))
 
-    add_bos = metadata.get("add_bos_token", int, model != "gpt2" or pre.add_bos)
-    add_bos = add_bos or model == "gemma4"  # early files wrongly have false
+    add_bos = metadata.get("add_bos_token", int, adds_bos) or is_gemma  # early files have false
     add_eos = metadata.get("add_eos_token", int, False)
     bos, eos = named_tokens.get("bos_token"), named_tokens.get("eos_token")
     set_post_processor(backend, bos if add_bos else None, eos if add_eos else None)
@@ -114,8 +121,7 @@ def _pre_tokenizer(metadata: _Metadata) -> PreTokenizer:
         finding = "is missing" if pre is None else f"is {pre!r}, which is unknown"
         raise UnsupportedError(
             f"tokenizer.ggml.pre of {metadata.name} {finding}, and a guess would give wrong token "
-            "ids. Name the original checkpoint as the tokenizer instead. "
-            f"Known values: {', '.join(sorted(PRE_TOKENIZERS))}"
+            "ids. Name the original checkpoint as the tokenizer instead"
         )
     return PRE_TOKENIZERS[pre]
 
