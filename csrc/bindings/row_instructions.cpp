@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "bindings/instructions.h"
+#include "kernels/head_linear.h"
 #include "kernels/projection.h"
 #include "kernels/soft_cap.h"
 
@@ -144,6 +145,38 @@ void add_rotary_angles(Program& program, Floats frequency_array, float scale, Vi
   });
 }
 
+void add_rope(Program& program, int head_size, int start, bool interleaved, View x, View angles,
+              View out) {
+  program.check_view(out, out.width);
+  check_input(program, x, out.width, out);
+  check_input(program, angles, angles.width / 2 * 2, out);
+  require(head_size >= 1 && out.width % head_size == 0 && start >= 0 &&
+              start <= head_size - angles.width,
+          "the rotary angles do not fit the head size");
+  program.add("rope", [=](const StepContext& ctx) {
+    const Rope op{ctx.rows(x), ctx.rows(angles), ctx.rows(out), head_size, start, interleaved};
+    UNPAD_DISPATCH(ctx.isa, rotate_heads, op, ctx.workspace.pool);
+  });
+}
+
+void add_head_linear(Program& program, const Matrix& matrix, int heads, View x, View out) {
+  program.check_view(out, out.width);
+  check_input(program, x, x.width, out);
+  require(heads >= 1 && x.width % heads == 0 && out.width % heads == 0,
+          "the columns do not fit the heads");
+  const int copied = x.width / heads - matrix.inputs;
+  require(copied >= 0 && out.width / heads > copied &&
+              matrix.channels == heads * round_up(out.width / heads - copied, kPanel),
+          "the heads' matrices have the wrong shape");
+  const HeadLinear prototype{matrix, heads, out.width / heads - copied};
+  program.require_scratch(prototype.scratch_bytes());
+  program.add("head linear", [=](const StepContext& ctx) {
+    HeadLinear op = prototype;
+    op.x = ctx.rows(x), op.out = ctx.rows(out);
+    UNPAD_DISPATCH(ctx.isa, project_heads, op, ctx.workspace);
+  });
+}
+
 void add_projection(Program& program, const Matrix& matrix, const NormSpec* norm, Floats bias,
                     Activation activation, bool gated, View x, View residual, View out,
                     int64_t packed_x) {
@@ -214,12 +247,19 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("relu", Activation::kRelu)
+      .value("relu2", Activation::kRelu2)
       .value("sigmoid", Activation::kSigmoid);
   nb::class_<NormSpec>(module, "Norm").def(nb::init<int, float, bool, Floats, Floats>());
 
   // Returns (bytes of one row of logits, bytes of scratch per thread).
   module.def("sampler_sizes", [](int vocabulary) {
     return nb::make_tuple(logits_row_floats(vocabulary) * 4, sampler_scratch_bytes(vocabulary));
+  });
+
+  module.def("head_linear_scratch_bytes", [](Format format, int inputs) {
+    require(inputs >= 1 && inputs <= 1 << 24, "the heads' shape is out of range");
+    const Matrix matrix{format, 0, inputs};
+    return HeadLinear{matrix}.scratch_bytes();
   });
 
   program.def("add_input", &add_input)
@@ -234,6 +274,8 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
       .def("add_slice_heads", &add_slice_heads)
       .def("add_rotary_angles", &add_rotary_angles, "frequencies"_a, "scale"_a, "out"_a,
            "beta"_a = 0.0f, "period"_a = 1)
+      .def("add_rope", &add_rope)
+      .def("add_head_linear", &add_head_linear, nb::keep_alive<1, 2>())
       .def("add_projection", &add_projection, "matrix"_a, "norm"_a.none(), "bias"_a, "function"_a,
            "gated"_a, "x"_a, "residual"_a, "out"_a, "packed_x"_a, nb::keep_alive<1, 2>())
       .def("add_lm_head", &add_lm_head, "matrix"_a, "x"_a, "tile_rows"_a, "logits"_a, "packed_x"_a,

@@ -20,6 +20,7 @@ struct KVCacheSpec {
   int64_t offset;  // within a page
   int heads, head_size;
   KVCacheType type;
+  int latent;
 };
 
 BlockPool checked_pool(Memory& memory, int64_t stride, int count, int window) {
@@ -35,16 +36,19 @@ uint8_t* checked_offset(const BlockPool& pool, int64_t offset, int64_t bytes) {
   return pool.data + offset;
 }
 
-KVCache checked_cache(int heads, int head_size, KVCacheType type) {
+KVCache checked_cache(int heads, int head_size, KVCacheType type, int latent) {
   require(heads >= 1 && heads <= 1 << 16 && head_size >= 1 && head_size <= kMaxHeadSize,
           "a KV cache's shape is out of range");
-  return {nullptr, 0, heads, head_size, 0, type};
+  const KVCache cache{nullptr, 0, heads, head_size, 0, type, latent};
+  require(latent >= 0 && latent < head_size && cache.key_size() <= kMaxHeadSize,
+          "a latent does not fit its head");
+  return cache;
 }
 
 KVCache cache_in_pool(const Program& program, const KVCacheSpec& spec) {
   require(size_t(spec.group) < program.limits.page_pools.size(), "no such cache group");
   const BlockPool& pool = program.limits.page_pools[spec.group];
-  KVCache cache = checked_cache(spec.heads, spec.head_size, spec.type);
+  KVCache cache = checked_cache(spec.heads, spec.head_size, spec.type, spec.latent);
   cache.data = checked_offset(pool, spec.offset, cache.heads * cache.head_bytes());
   cache.page_stride = pool.stride, cache.window = pool.window;
   return cache;
@@ -52,7 +56,7 @@ KVCache cache_in_pool(const Program& program, const KVCacheSpec& spec) {
 
 void check_angles(const Program& program, const View& angles, const KVCache& cache, const View& x) {
   check_input(program, angles, angles.width, x, true);
-  require(angles.width % 2 == 0 && angles.width <= cache.head_size,
+  require(angles.width % 2 == 0 && angles.width <= (cache.latent ? 0 : cache.head_size),
           "the rotary angles do not fit the head size");
 }
 
@@ -65,7 +69,7 @@ RowPages row_pages(const StepContext& ctx, const View& view, int group) {
 void add_write_cache(Program& program, KVCacheSpec spec, View keys, View values, View angles) {
   const KVCache cache = cache_in_pool(program, spec);
   program.check_view(keys, cache.heads * cache.head_size);
-  check_input(program, values, keys.width, keys);
+  check_input(program, values, cache.heads * cache.value_size(), keys);
   check_angles(program, angles, cache, keys);
   program.limits.page_pools[spec.group].by_position = true;
   program.add("write cache", [=](const StepContext& ctx) {
@@ -92,12 +96,13 @@ RelativeBias copy_relative_bias(Program& program, const Floats& values, int head
 
 void add_attend(Program& program, KVCacheSpec spec, float scale, Floats slope_array,
                 bool share_pages, View queries, View angles, View out, int64_t shared_offset,
-                AttentionKind kind, std::optional<Floats> bias_array) {
+                AttentionKind kind, std::optional<Floats> bias_array,
+                std::optional<Floats> sink_array) {
   const bool full = kind == AttentionKind::kFull, cross = kind == AttentionKind::kCross;
   const KVCache cache = cache_in_pool(program, spec);
-  const int gqa_ratio = std::max(1, out.width / (cache.heads * cache.head_size));
-  program.check_view(out, gqa_ratio * cache.heads * cache.head_size);
-  check_input(program, queries, out.width, out);
+  const int gqa_ratio = std::max(1, queries.width / (cache.heads * cache.head_size));
+  program.check_view(out, gqa_ratio * cache.heads * cache.value_size());
+  check_input(program, queries, gqa_ratio * cache.heads * cache.head_size, out);
   check_angles(program, angles, cache, out);
   require(gqa_ratio <= 1 << 16, "too many query heads share a KV head");
   require(!((full || cross) && cache.window), "full attention has no sliding window");
@@ -106,6 +111,8 @@ void add_attend(Program& program, KVCacheSpec spec, float scale, Floats slope_ar
     require(!cross || &other == &pool || !other.by_length, "a program has one source");
   program.require_scratch(attention_scratch_bytes(cache, gqa_ratio));
   const float* slopes = copy_weight(program, slope_array, gqa_ratio * cache.heads, true);
+  const float* sinks =
+      sink_array ? copy_weight(program, *sink_array, gqa_ratio * cache.heads) : nullptr;
   uint8_t* shared =
       private_range(program, shared_offset, attention_shared_bytes(cache, program.limits.rows),
                     {queries, angles, out});
@@ -131,7 +138,8 @@ void add_attend(Program& program, KVCacheSpec spec, float scale, Floats slope_ar
                 : nullptr,
         dispatch(ctx.isa,
                  []<Isa I>() -> Int16Matmul { return int16_matmul<isa_row(I).quantised>; }),
-        bias};
+        bias,
+        sinks};
     UNPAD_DISPATCH(ctx.isa, attend, op, ctx.workspace);
   });
 }
@@ -229,16 +237,17 @@ void add_recurrent(Program& program, const char* name, const std::vector<View>& 
 }
 
 void add_convolution(Program& program, int64_t state, int taps, Floats weight_array,
-                     Floats bias_array, View x, View out) {
+                     Floats bias_array, bool silu, View x, View out) {
   require(taps >= 1 && taps <= 64, "a convolution has 1 to 64 taps");
   const auto slots = state_locator(program, x, out, state, int64_t{taps - 1} * out.width);
   const float* weight = copy_weight(program, weight_array, int64_t{taps} * out.width);
   const float* bias = copy_weight(program, bias_array, out.width, true);
-  add_recurrent(
-      program, "convolution", {x}, out, [=](const StepContext& ctx, const Operands& operands) {
-        const Convolution op{slots(ctx.step), operands.in[0], operands.out, taps, weight, bias};
-        UNPAD_DISPATCH(ctx.isa, convolve, op, ctx.workspace.pool);
-      });
+  add_recurrent(program, "convolution", {x}, out,
+                [=](const StepContext& ctx, const Operands& operands) {
+                  const Convolution op{slots(ctx.step), operands.in[0], operands.out, taps,
+                                       weight,          bias,           silu};
+                  UNPAD_DISPATCH(ctx.isa, convolve, op, ctx.workspace.pool);
+                });
 }
 
 void add_selective_scan(Program& program, int64_t state, Floats rate_array, Floats skip_array,
@@ -321,17 +330,18 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
       .value("causal", AttentionKind::kCausal)
       .value("full", AttentionKind::kFull)
       .value("cross", AttentionKind::kCross);
-  nb::class_<KVCacheSpec>(module, "KVCache").def(nb::init<int, int64_t, int, int, KVCacheType>());
+  nb::class_<KVCacheSpec>(module, "KVCache")
+      .def(nb::init<int, int64_t, int, int, KVCacheType, int>());
 
-  module.def("cache_page_bytes", [](int heads, int head_size, KVCacheType type) {
-    return heads * checked_cache(heads, head_size, type).head_bytes();
+  module.def("cache_page_bytes", [](int heads, int head_size, KVCacheType type, int latent) {
+    return heads * checked_cache(heads, head_size, type, latent).head_bytes();
   });
   module.attr("MAX_FULL_HEAD_SIZE") = kMaxFullHeadSize;
   module.def("full_attention_bytes", &full_attention_bytes);
   // Returns (bytes of the shared buffer, bytes of scratch per thread).
-  module.def("attention_sizes", [](int head_size, int gqa_ratio, int rows) {
+  module.def("attention_sizes", [](int head_size, int gqa_ratio, int rows, int latent) {
     require(gqa_ratio >= 1 && rows >= 1 && rows <= 1 << 20, "attention needs queries");
-    const KVCache cache = checked_cache(1, head_size, KVCacheType::kFloat16);
+    const KVCache cache = checked_cache(1, head_size, KVCacheType::kFloat16, latent);
     return nb::make_tuple(attention_shared_bytes(cache, rows),
                           attention_scratch_bytes(cache, gqa_ratio));
   });
@@ -360,7 +370,8 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
           nb::keep_alive<1, 2>())
       .def("add_write_cache", &add_write_cache)
       .def("add_attend", &add_attend, "cache"_a, "scale"_a, "slopes"_a, "share_pages"_a,
-           "queries"_a, "angles"_a, "out"_a, "shared"_a, "kind"_a, "bias"_a = nb::none())
+           "queries"_a, "angles"_a, "out"_a, "shared"_a, "kind"_a, "bias"_a = nb::none(),
+           "sinks"_a = nb::none())
       .def("add_full_attention", &add_full_attention)
       .def("add_convolution", &add_convolution)
       .def("add_selective_scan", &add_selective_scan)

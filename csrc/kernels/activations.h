@@ -15,6 +15,8 @@ UNPAD_INLINE F32 activate(Activation activation, F32 x) {
       return gelu_tanh(x);
     case Activation::kRelu:
       return max(F32{}, x);
+    case Activation::kRelu2:
+      return max(F32{}, x) * max(F32{}, x);
     case Activation::kSigmoid:
       return sigmoid(x);
     default:

@@ -1,5 +1,6 @@
 #include "kernels/attention.h"
 
+#include "kernels/attention_latent.h"
 #include "kernels/attention_scores.h"
 #include "kernels/float_microkernel.h"
 #include "kernels/rotary.h"
@@ -104,31 +105,35 @@ class QueryBlock {
   int first_partition() const { return first_key_ / kPartitionTokens; }
   int end_partition() const { return last_key_ / kPartitionTokens + 1; }
   SoftmaxAccumulator accumulator(float* memory) const {
-    return {memory, query_count_, cache_.chunks()};
+    return {memory, query_count_, cache_.value_chunks()};
   }
   SoftmaxAccumulator scratch_accumulator(int index) const {
     const int64_t start = cache_.chunks() * query_count_ * kPanel;
     return accumulator(queries_.values + start +
-                       index * SoftmaxAccumulator::floats(query_count_, cache_.chunks()));
+                       index * SoftmaxAccumulator::floats(query_count_, cache_.value_chunks()));
   }
 
   void load_queries() const {
     for (int query = 0; query < query_count_; ++query) {
       const int row = first_row_ + query / gqa_ratio_;
       float rotated[kMaxHeadSize];
-      read_head(op_.queries[row] + column(query), cache_.head_size, op_.angles, row, rotated);
-      const int padded = cache_.chunks() * kPanel;
+      read_key(cache_, op_.queries[row] + head_of(query) * cache_.head_size, op_.angles, row,
+               rotated);
       if (is_int16()) {
-        const float scale = int16_scale(rotated, padded, INT16_MAX, kMaxInt16Norm);
-        for (int i = 0; i < padded; i += 2 * kBlock)
-          quantise_to_int16(rotated + i, std::min(2 * kBlock, padded - i), scale,
-                            queries_.chunk(i / (2 * kBlock), query));
-        query_scale(query) = scale * op_.scale;
+        quantise_query(rotated, query, 0, cache_.value_chunks());
+        if (cache_.latent) quantise_query(rotated, query, cache_.value_chunks(), cache_.chunks());
         continue;
       }
-      for (int i = 0; i < padded; i += kLanes)
+      for (int i = 0, padded = cache_.chunks() * kPanel; i < padded; i += kLanes)
         store(queries_.chunk(i / kPanel, query) + i % kPanel, load(rotated + i) * op_.scale);
     }
+  }
+
+  // The result before any key. A sink is a score whose value is zero.
+  void start(const SoftmaxAccumulator& sum) const {
+    sum.clear();
+    for (int query = 0; op_.sinks && query < query_count_; ++query)
+      sum.row_max(query) = op_.sinks[head_of(query)], sum.row_sum(query) = 1;
   }
 
   // Computes one partition's partial result. `next_block` is the block that this thread will
@@ -143,10 +148,11 @@ class QueryBlock {
     for (int page = begin; page < end; ++page) count += find_query_groups(page, groups + count);
 
     // KV data in order of use: each group's K, each group's V, then the K of the following pages.
+    const int stored = cache_.latent ? count : 2 * count;
     const auto kv_address = [&](int index) {
       if (index < count) return groups[index].keys;
-      if (index < 2 * count) return groups[index - count].keys + cache_.key_bytes();
-      const int page = end + index - 2 * count, beyond = page - last_key_ / kPageTokens - 1;
+      if (index < stored) return groups[index - count].keys + cache_.key_bytes();
+      const int page = end + index - stored, beyond = page - last_key_ / kPageTokens - 1;
       const uint8_t* upcoming =
           beyond < 0 ? keys(0, page)
                      : next_block.keys(0, next_block.first_key_ / kPageTokens + beyond);
@@ -157,9 +163,9 @@ class QueryBlock {
     // With a few queries, memory is the limit and would idle during the softmax. So the softmax
     // prefetches the tail of each V and of each following K, and the matmuls only the rest.
     const int bytes = cache_.chunks() * cache_.chunk_bytes();
-    const int tail = query_count_ > 1 && query_count_ <= 8 ? bytes * 3 / 16 : 0;
+    const int tail = query_count_ > 1 && query_count_ <= 8 && !cache_.latent ? bytes * 3 / 16 : 0;
     const auto streams_after = [&](int index) {
-      if (is_int16() && (index + 1 < count || index + 1 >= 2 * count)) {
+      if (is_int16() && (index + 1 < count || index + 1 >= stored)) {
         const uint8_t* scales = kv_address(index + 1) + cache_.int16_scales_offset();
         __builtin_prefetch(scales), __builtin_prefetch(scales + 64);
       }
@@ -178,36 +184,52 @@ class QueryBlock {
     };
     is_int16() ? softmax<true>(partition, out, prefetch_tails)
                : softmax<false>(partition, out, prefetch_tails);
-    for (int index = 0; index < count; ++index)
-      multiply_values(groups[index], streams_after(count + index), out);
+    for (int index = 0; index < count;) {
+      if (cache_.latent)
+        index += multiply_latents(groups + index, count - index, out);
+      else
+        multiply_values(groups[index], streams_after(count + index), out), ++index;
+    }
     if (is_int16()) out.dequantise();
   }
 
   void write_output(const SoftmaxAccumulator& accumulator) const {
     for (int query = 0; query < query_count_; ++query) {
-      float* out = op_.out[first_row_ + query / gqa_ratio_] + column(query);
+      const int size = cache_.value_size();
+      float* out = op_.out[first_row_ + query / gqa_ratio_] + head_of(query) * size;
       const float inverse = 1 / accumulator.row_sum(query);
-      for (int i = 0; i < cache_.head_size; i += kLanes) {
+      for (int i = 0; i < size; i += kLanes) {
         const F32 sum = load(accumulator.chunk(i / kPanel, query) + i % kPanel);
-        store_partial(out + i, sum * inverse, cache_.head_size - i);
+        store_partial(out + i, sum * inverse, size - i);
       }
     }
   }
 
  private:
   int position(int row) const { return op_.row_pages.positions[first_row_ + row]; }
-  int column(int query) const {
-    return (kv_head_ * gqa_ratio_ + query % gqa_ratio_) * cache_.head_size;
-  }
+  int head_of(int query) const { return kv_head_ * gqa_ratio_ + query % gqa_ratio_; }
   float* scores(int page, int query) const {
     return scores_ + (unsigned(page) % kPartitionPages * query_count_ + query) * kPageTokens;
   }
 
   bool is_int16() const { return cache_.type == KVCacheType::kInt16; }
-  // An int16 query fills only half of its room, so its scale can be last.
-  float& query_scale(int query) const {
-    return queries_.chunk(cache_.chunks() - 1, query)[kPanel - 1];
+  // A part of an int16 query fills only half of its chunks, so its scale can be last.
+  float& query_scale(int query, int end_chunk) const {
+    return queries_.chunk(end_chunk - 1, query)[kPanel - 1];
   }
+
+  void quantise_query(const float* x, int query, int first_chunk, int end_chunk) const {
+    const int size = (end_chunk - first_chunk) * kPanel;
+    x += first_chunk * kPanel;
+    const float scale = int16_scale(x, size, INT16_MAX, kMaxInt16Norm);
+    for (int i = 0; i < size; i += 2 * kBlock)
+      quantise_to_int16(x + i, std::min(2 * kBlock, size - i), scale,
+                        queries_.chunk(first_chunk + i / (2 * kBlock), query));
+    query_scale(query, end_chunk) = scale * op_.scale;
+  }
+
+  // Only a latent cache has it.
+  float* spare_scratch() const { return scratch_accumulator(2).values; }
 
   // Null if no token of the page is visible to the row.
   const uint8_t* keys(int row, int page) const {
@@ -233,20 +255,86 @@ class QueryBlock {
 
   void multiply_keys(const QueryGroup& group, PrefetchStreams streams) const {
     if (is_int16()) {
-      return op_.int16_matmul({.x = queries_.chunk(0, group.first_query),
-                               .x_block_stride = query_count_ * kPanel,
-                               .rows = group.end_query - group.first_query,
-                               .weights = group.keys,
-                               .pairs = cache_.int16_pairs(),
-                               .panels = 1,
-                               .acc = scores(group.page, group.first_query),
-                               .prefetch = {streams.first, streams.second},
-                               .prefetch_bytes = streams.bytes});
+      const Int16Product product{.x = queries_.chunk(0, group.first_query),
+                                 .x_block_stride = query_count_ * kPanel,
+                                 .rows = group.end_query - group.first_query,
+                                 .weights = group.keys,
+                                 .pairs = cache_.int16_pairs(),
+                                 .panels = 1,
+                                 .acc = scores(group.page, group.first_query),
+                                 .prefetch = {streams.first, streams.second},
+                                 .prefetch_bytes = streams.bytes};
+      return cache_.latent ? multiply_both_parts(group, product) : op_.int16_matmul(product);
     }
     matmul<true>(group, streams, [&](int query) {
       return FloatTile{queries_.chunk(0, query), query_count_ * kPanel,     group.keys,
-                       cache_.head_size,         scores(group.page, query), false};
+                       cache_.key_size(),        scores(group.page, query), false};
     });
+  }
+
+  // A latent int16 key's parts have a scale each, so their products are added as floats.
+  void multiply_both_parts(const QueryGroup& group, const Int16Product& whole) const {
+    const int chunks = cache_.value_chunks(), all_chunks = cache_.chunks();
+    Int16Product latent = whole, rest = whole;
+    latent.pairs = chunks * kPanel / 2;
+    rest.x = queries_.chunk(chunks, group.first_query), rest.acc = spare_scratch();
+    rest.weights += latent.pairs * kQuadBytes, rest.pairs -= latent.pairs, rest.prefetch_bytes = 0;
+    op_.int16_matmul(latent), op_.int16_matmul(rest);
+    const uint8_t* const scales = group.keys + cache_.int16_scales_offset();
+    for (int query = group.first_query; query < group.end_query; ++query) {
+      const float latent_scale = query_scale(query, chunks),
+                  rest_scale = query_scale(query, all_chunks);
+      for (int i = 0; i < kPageTokens; i += kLanes, latent.acc += kLanes, rest.acc += kLanes) {
+        const U32 words = load<U32>(scales + 4 * i);
+        store(latent.acc, to_float(load<I32>(latent.acc)) * value_scales(words) * latent_scale +
+                              to_float(load<I32>(rest.acc)) * key_scales(words) * rest_scale);
+      }
+    }
+  }
+
+  // Takes the first group, and those of the following pages that have the same queries. Returns
+  // their number.
+  int multiply_latents(const QueryGroup* groups, int available,
+                       const SoftmaxAccumulator& out) const {
+    const int first = groups->first_query, end = groups->end_query;
+    const int page_bytes = kPageTokens * kPanel * (is_int16() ? 2 : 4);
+    int pages = 1;
+    while (pages < std::min(available, kLatentValueBytes / page_bytes) &&
+           groups[pages].first_query == first && groups[pages].end_query == end)
+      ++pages;
+    const auto values_of = is_int16()                             ? int16_values_of
+                           : cache_.type == KVCacheType::kQ8_0    ? float_values_of<Q8Weights<true>>
+                           : cache_.type == KVCacheType::kFloat16 ? float_values_of<F16Weights>
+                                                                  : float_values_of<F32Weights>;
+    uint8_t* const values = (uint8_t*)spare_scratch();
+    for (int chunk = 0; chunk < out.chunks; ++chunk) {
+      for (int page = 0; page < pages; ++page)
+        values_of(groups[page].keys + chunk * cache_.chunk_bytes(), values + page * page_bytes);
+      if (is_int16()) {
+        op_.int16_matmul({.x = scores(groups->page, first),
+                          .x_block_stride = query_count_ * kPageTokens,
+                          .rows = end - first,
+                          .weights = values,
+                          .pairs = pages * kPageTokens / 2,
+                          .panels = 1,
+                          .acc = out.chunk(chunk, first),
+                          .accumulate = true,
+                          .prefetch = {values, values},
+                          .block_pairs = kPageTokens / 2});
+        continue;
+      }
+      const int depth = (pages - 1) * kPageTokens + groups[pages - 1].depth;
+      for (int query = first; query < end; query += kFloatTileRows) {
+        const FloatTile tile{scores(groups->page, query),
+                             query_count_ * kPageTokens,
+                             values,
+                             depth,
+                             out.chunk(chunk, query),
+                             true};
+        float_microkernel<F32Weights>(std::min(kFloatTileRows, end - query), tile, {values});
+      }
+    }
+    return pages;
   }
 
   void multiply_values(const QueryGroup& group, PrefetchStreams streams,
@@ -319,7 +407,7 @@ class QueryBlock {
       }
     };
     for_each_query([&](const ScoreRow row, int query, int head, int query_position) {
-      if (kInt16) row.dequantise(query_scale(query));
+      if (kInt16 && !cache_.latent) row.dequantise(query_scale(query, cache_.chunks()));
       if (op_.slopes) row.add_alibi(op_.slopes[kv_head_ * gqa_ratio_ + head], query_position);
       if (op_.bias.table) row.add_bias(op_.bias, kv_head_ * gqa_ratio_ + head, query_position);
       row.mask(-kInfinity);
@@ -368,7 +456,7 @@ int split_into_blocks(const Attention& op, int max_rows, int32_t* starts) {
 
 template <>
 void attend<kIsa>(const Attention& op, const Workspace& workspace) {
-  const int rows = op.queries.count, heads = op.cache.heads, chunks = op.cache.chunks();
+  const int rows = op.queries.count, heads = op.cache.heads, chunks = op.cache.value_chunks();
   if (rows == 0) return;
   const int gqa_ratio = op.queries.width / (heads * op.cache.head_size);
   float* const partials = (float*)op.shared;
@@ -398,7 +486,7 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
       const SoftmaxAccumulator sum = block.scratch_accumulator(0);
       const SoftmaxAccumulator current = block.scratch_accumulator(1);
       block.load_queries();
-      sum.clear();
+      block.start(sum);
       for (int partition = block.first_partition(); partition < block.end_partition();
            ++partition) {
         block.attend_partition(partition, current, next_block);
@@ -427,7 +515,7 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
     pool.run(work_items, [&](int item, int thread) {
       const QueryBlock block = block_of(item, thread);
       const SoftmaxAccumulator sum = block.accumulator(partial(item, 0));
-      if (wave == first_partition) sum.clear();
+      if (wave == first_partition) block.start(sum);
       for (int partition = 0; partition < partitions; ++partition)
         sum.merge(block.accumulator(partial(item, 1 + partition)));
       if (wave + partitions == end_partition) block.write_output(sum);

@@ -8,6 +8,10 @@
 // An int16 page holds K as [pair of dimensions][32 tokens][2], then a word of scales for each
 // token, then V as [chunk][16 pairs of tokens t and t + 16][32][2]. Queries and softmax weights are
 // rounded to int16 too, and both products are summed in int32 (attention_int16.h).
+//
+// A latent cache has no V: a value is the start of its key (attention_latent.h). That part of the
+// key is padded to whole chunks. In int16 it has the value's scale, and the rest of the key has the
+// key's, since the two parts differ in size by orders of magnitude.
 #pragma once
 
 #include <algorithm>
@@ -34,21 +38,25 @@ struct KVCache {
   int head_size;
   int window;  // sliding window; 0 for none
   KVCacheType type;
+  int latent = 0;
 
-  int chunks() const { return ceil_div(head_size, kPanel); }
+  int value_size() const { return latent ? latent : head_size; }
+  int value_chunks() const { return ceil_div(value_size(), kPanel); }
+  int key_size() const { return head_size + (-latent & (kPanel - 1)); }  // as stored
+  int chunks() const { return ceil_div(key_size(), kPanel); }
   int64_t chunk_bytes() const {
     return kPageTokens * (type == KVCacheType::kQ8_0      ? kPanel + 4
                           : type == KVCacheType::kFloat32 ? 4 * kPanel
                                                           : 2 * kPanel);
   }
-  int int16_pairs() const { return round_up(head_size, 4) / 2; }
+  int int16_pairs() const { return round_up(key_size(), 4) / 2; }
   int64_t int16_scales_offset() const { return int16_pairs() * kPageTokens * 4; }
   int64_t key_bytes() const {
     if (type == KVCacheType::kInt16) return int16_scales_offset() + kPageTokens * 4;
     return type == KVCacheType::kQ8_0 ? chunks() * chunk_bytes()
-                                      : head_size * chunk_bytes() / kPanel;
+                                      : key_size() * chunk_bytes() / kPanel;
   }
-  int64_t head_bytes() const { return key_bytes() + chunks() * chunk_bytes(); }
+  int64_t head_bytes() const { return key_bytes() + (latent ? 0 : chunks() * chunk_bytes()); }
   uint8_t* keys(int64_t page, int head) const {
     return data + page * page_stride + head * head_bytes();
   }
@@ -99,6 +107,7 @@ struct Attention {
   const int32_t* last_positions = nullptr;
   Int16Matmul int16_matmul = nullptr;  // for an int16 cache
   RelativeBias bias;                   // optional
+  const float* sinks = nullptr;        // optional; per query head
 
   const int32_t* last_visible() const {
     return last_positions ? last_positions : row_pages.positions;
@@ -110,11 +119,15 @@ constexpr int kBlockQueries = 48;
 // threads. Fixed, so that no buffer grows with the context length.
 constexpr int kMaxPartials = 1024;
 
+// Room for a chunk of the values of several latent pages, in L1.
+constexpr int kLatentValueBytes = 16 << 10;
+
 inline int block_rows(int gqa_ratio) { return std::max(1, kBlockQueries / gqa_ratio); }
 
 inline int64_t attention_scratch_bytes(const KVCache& cache, int gqa_ratio) {
-  return int64_t{block_rows(gqa_ratio)} * gqa_ratio *
-         (kPartitionTokens + 3 * cache.chunks() * kPanel + 32) * 4;
+  const int64_t queries = int64_t{block_rows(gqa_ratio)} * gqa_ratio;
+  return queries * (kPartitionTokens + 3 * cache.chunks() * kPanel + 32) * 4 +
+         (cache.latent ? std::max<int64_t>(kLatentValueBytes, queries * kPageTokens * 4) : 0);
 }
 
 inline int64_t attention_shared_bytes(const KVCache& cache, int rows) {

@@ -100,20 +100,29 @@ class ExpertPass {
     return all.slice(expert * panels + first, panels - first);
   }
 
+  static const float* bias_of(const float* all, const Matrix& part) {
+    return all ? all + int64_t{part.first_panel} * kPanel : nullptr;
+  }
+
   Projection down_projection(const Group& group, int first_panel) const {
-    return {.matrix = expert_matrix(op_.down, group.expert, first_panel),
+    const Matrix matrix = expert_matrix(op_.down, group.expert, first_panel);
+    return {.matrix = matrix,
+            .bias = bias_of(op_.down_bias, matrix),
             .x = {nullptr, group.size, op_.hidden(), 0},
             .packed_x = op_.shared + layout_.packed_x + group.first * packed_row_bytes(op_.down)};
   }
 
   // `hidden` may alias the gathered rows, because they are packed before `hidden` is written.
   void project_up(const Group& group, int first, int end, const Rows& hidden, int thread) const {
-    const Projection up{.matrix = expert_matrix(op_.gate_up, group.expert),
+    const Matrix matrix = expert_matrix(op_.gate_up, group.expert);
+    const Projection up{.matrix = matrix,
+                        .bias = bias_of(op_.gate_up_bias, matrix),
                         .activation = op_.activation,
-                        .gated = true,
+                        .gated = !op_.ungated,
                         .x = scratch_rows(group, op_.width(), thread),
                         .out = hidden,
-                        .packed_x = scratch(thread) + scratch_.packed_x};
+                        .packed_x = scratch(thread) + scratch_.packed_x,
+                        .clamp = op_.clamp};
     prefetch_start(up.matrix, first);
     for (int i = 0; i < group.size; ++i)
       std::memcpy(up.x[i], op_.x[assignments_[group.first + i].row], op_.width() * sizeof(float));
@@ -149,12 +158,6 @@ class ExpertPass {
         }
       }
     }
-  }
-
-  // The microkernel prefetches only ahead of its position, so prefetch its first weights here.
-  static void prefetch_start(const Matrix& matrix, int panel) {
-    BurstPrefetcher({matrix.position(matrix.first_block(panel)), 2048}, matrix.stream_stride)
-        .start_block();
   }
 
   const Experts& op_;

@@ -24,12 +24,15 @@ struct Experts {
     int32_t expert, first, size;  // a range of the assignments, which are sorted by expert
   };
 
-  // All experts concatenated, each padded to whole panels. A gate_up panel is half gate, half up.
+  // All experts concatenated, each padded to whole panels. A gated panel is half gate, half up.
   Matrix gate_up, down;
   int count, top_k;
   Activation activation;
   Rows x, routes, out;
   uint8_t* shared;
+  bool ungated;  // gate_up has only up channels
+  ClampedGate clamp;
+  const float *gate_up_bias, *down_bias;  // optional; per channel
 
   int width() const { return gate_up.inputs; }
   int hidden() const { return down.inputs; }

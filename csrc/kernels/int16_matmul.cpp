@@ -39,6 +39,7 @@ __attribute__((noinline)) int64_t multiply_tile(const Int16Product& op, int firs
   constexpr int kVectors = tile_vectors(kRows, kRegisters * 3 / 4);
   constexpr int kPasses = kPanelVectors / kVectors, kPrefetches = kPasses == 1 ? 2 : 1;
   const uint8_t *const first_stream = op.prefetch[0], *const second_stream = op.prefetch[1];
+  const int block_pairs = op.block_pairs;
   step /= kPasses * kPrefetches;
   for (int pass = 0; pass < op.panels * kPasses; ++pass) {
     const int panel = pass / kPasses, first = pass % kPasses * kVectors;
@@ -51,8 +52,8 @@ __attribute__((noinline)) int64_t multiply_tile(const Int16Product& op, int firs
     }
     const float* block = op.x + first_row * kBlock;
     const uint8_t* weights = op.weights + panel * op.panel_bytes + first * sizeof(U32);
-    for (int left = op.pairs; left > 0; left -= kBlock, block += op.x_block_stride) {
-      const float* const end = block + std::min(left, kBlock);
+    for (int left = op.pairs; left > 0; left -= block_pairs, block += op.x_block_stride) {
+      const float* const end = block + std::min(left, block_pairs);
       UNPAD_NO_UNROLL
       for (const float* x = block; x != end; x += 2, weights += 2 * kQuadBytes) {
         UNPAD_UNROLL

@@ -18,7 +18,8 @@ struct Int16Product {
   int acc_panel_stride;
   bool accumulate;
   const uint8_t* prefetch[2];
-  int prefetch_bytes;  // in both streams together
+  int prefetch_bytes;        // in both streams together
+  int block_pairs = kBlock;  // how many of a block's 32 are used
 };
 
 using Int16Matmul = void (*)(const Int16Product&);

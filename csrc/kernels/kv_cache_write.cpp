@@ -40,16 +40,39 @@ void write_head(const KVCacheWrite& op, int row, int head) {
   uint8_t* keys = cache.keys(op.row_pages.pages(row)[position / kPageTokens], head);
   uint8_t* values = keys + cache.key_bytes();
   float key[kMaxHeadSize], value[kMaxHeadSize];
-  read_head(op.keys[row] + head * size, size, op.angles, row, key);
-  read_head(op.values[row] + head * size, size, {}, row, value);
-  for (int start = 0; start < size;
+  read_key(cache, op.keys[row] + head * size, op.angles, row, key);
+  if (!cache.latent) read_head(op.values[row] + head * size, size, {}, row, value);
+  for (int start = 0, stored = cache.key_size(); start < stored;
        start += kPanel, keys += cache.chunk_bytes(), values += cache.chunk_bytes()) {
     Element converted[kPanel];
     Element* to = convert_chunk(key + start, keys, slot, converted) + slot;
-    for (int i = 0; i < std::min(kPanel, size - start); ++i) to[i * kPageTokens] = converted[i];
+    for (int i = 0; i < std::min(kPanel, stored - start); ++i) to[i * kPageTokens] = converted[i];
+    if (cache.latent) continue;
     to = convert_chunk(value + start, values, slot, converted) + slot * kPanel;
     std::memcpy(to, converted, sizeof converted);
   }
+}
+
+void store_int16_key(const KVCache& cache, uint8_t* keys, int slot, const int16_t* quants,
+                     uint32_t scales) {
+  store(keys + cache.int16_scales_offset() + 4 * slot, scales);
+  for (int pair = 0, pairs = cache.int16_pairs(); pair < pairs; ++pair)
+    store(keys + (pair * kPageTokens + slot) * 4, load<uint32_t>(quants + 2 * pair));
+}
+
+void write_int16_latent(const KVCacheWrite& op, int row, int head) {
+  const KVCache& cache = op.cache;
+  const int position = op.row_pages.positions[row];
+  const int latent = cache.value_chunks() * kPanel, rest = cache.chunks() * kPanel - latent;
+  float key[kMaxHeadSize];
+  read_key(cache, op.keys[row] + head * cache.head_size, {}, row, key);
+  const uint32_t scales = pack_scales(int16_scale(key + latent, rest, INT16_MAX, kMaxInt16Norm),
+                                      int16_scale(key, latent, kMaxInt16Value, kMaxInt16Norm));
+  int16_t quants[kMaxHeadSize];
+  quantise_to_int16(key, latent, value_scales(U32{} + scales)[0], quants);
+  quantise_to_int16(key + latent, rest, key_scales(U32{} + scales)[0], quants + latent);
+  uint8_t* keys = cache.keys(op.row_pages.pages(row)[position / kPageTokens], head);
+  store_int16_key(cache, keys, position % kPageTokens, quants, scales);
 }
 
 void write_int16_head(const KVCacheWrite& op, int row, int head) {
@@ -62,12 +85,10 @@ void write_int16_head(const KVCacheWrite& op, int row, int head) {
   read_head(op.values[row] + head * size, size, {}, row, value);
   const uint32_t scales = pack_scales(int16_scale(key, padded, INT16_MAX, kMaxInt16Norm),
                                       int16_scale(value, padded, kMaxInt16Value, 1e30f));
-  store(keys + cache.int16_scales_offset() + 4 * slot, scales);
 
   int16_t quants[kMaxHeadSize];
   quantise_to_int16(key, padded, key_scales(U32{} + scales)[0], quants);
-  for (int pair = 0, pairs = cache.int16_pairs(); pair < pairs; ++pair)
-    store(keys + (pair * kPageTokens + slot) * 4, load<uint32_t>(quants + 2 * pair));
+  store_int16_key(cache, keys, slot, quants, scales);
   const float inverse = 1 / value_scales(U32{} + scales)[0];
   const int shift = slot / 16 * 16;
   uint32_t* to = (uint32_t*)(keys + cache.key_bytes()) + slot % 16 * kPanel;
@@ -83,8 +104,9 @@ void write_int16_head(const KVCacheWrite& op, int row, int head) {
 
 template <>
 void write_kv_cache<kIsa>(const KVCacheWrite& op, const Workspace& workspace) {
+  const auto write_int16 = op.cache.latent ? write_int16_latent : write_int16_head;
   const auto write = op.cache.type == KVCacheType::kQ8_0      ? write_head<int8_t>
-                     : op.cache.type == KVCacheType::kInt16   ? write_int16_head
+                     : op.cache.type == KVCacheType::kInt16   ? write_int16
                      : op.cache.type == KVCacheType::kFloat16 ? write_head<uint16_t>
                                                               : write_head<float>;
   // One task writes about 32 rows, and all of a page's, since its tokens share words.

@@ -74,6 +74,12 @@ struct NoPrefetcher {
   void advance(int) {}
 };
 
+// A microkernel prefetches only ahead of its position. This fetches a panel's first weights.
+inline void prefetch_start(const Matrix& matrix, int panel) {
+  BurstPrefetcher({matrix.position(matrix.first_block(panel)), 2048}, matrix.stream_stride)
+      .start_block();
+}
+
 // The prefetch of the first of `tiles` that share `bytes` per block, from `next` on.
 inline Prefetch split_prefetch(const uint8_t* next, int bytes, int tiles) {
   return {next, int(round_up(ceil_div(bytes, tiles), kStreams))};

@@ -31,7 +31,23 @@ void finish_whole_panel(const Projection& op, int panel, int first_row, int rows
   }
 }
 
+void finish_clamped(const Projection& op, int panel, int first_row, int rows, const float* acc) {
+  constexpr int kHalf = kPanel / 2;
+  const Rows out = op.out;
+  const int start = panel * kHalf, count = std::min(kHalf, out.width - start);
+  const float* const bias = op.bias ? op.bias + panel * kPanel : nullptr;
+  const F32 alpha = splat(op.clamp.alpha), limit = splat(op.clamp.limit);
+  for (int row = first_row; row < first_row + rows; ++row, acc += kPanel) {
+    const auto sum = [&](int i) { return bias ? load(acc + i) + load(bias + i) : load(acc + i); };
+    for (int i = 0; i < count; i += kLanes) {
+      const F32 gate = min(limit, sum(i)), up = max(-limit, min(limit, sum(i + kHalf)));
+      store_partial(out[row] + start + i, gate * sigmoid(alpha * gate) * (up + 1), count - i);
+    }
+  }
+}
+
 void epilogue(const Projection& op, int panel, int first_row, int rows, const float* acc) {
+  if (op.clamp.limit) return finish_clamped(op, panel, first_row, rows, acc);
   if (!op.gated && (panel + 1) * kPanel <= op.out.width) {
     const auto identity = [](F32 x) { return x; };
     if (op.activation == Activation::kIdentity) {

@@ -12,6 +12,11 @@
 
 namespace unpad {
 
+// gpt-oss's gate: g sigmoid(alpha g) (u + 1), with g at most the limit and u within it.
+struct ClampedGate {
+  float alpha, limit;  // a limit of 0 means an ordinary gate
+};
+
 struct Projection {
   Matrix matrix;
   Norm norm;
@@ -21,6 +26,7 @@ struct Projection {
   Rows x, residual, out;
   uint8_t* packed_x;
   PrefetchHint next;  // optional: the next matmul's weights
+  ClampedGate clamp;  // in place of `activation`
 };
 
 // Scratch holds a normalised row, or an unpacked chunk and a row block's accumulators.

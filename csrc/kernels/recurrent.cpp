@@ -50,7 +50,7 @@ void convolve<kIsa>(const Convolution& op, ThreadPool& pool) {
         for (int tap = 0; tap < op.taps; ++tap)
           sum = fma(load_partial(op.weight + tap * width + i, end - i),
                     input(row - history_rows + tap, i), sum);
-        store_partial(op.out[row] + i, silu(sum), end - i);
+        store_partial(op.out[row] + i, op.silu ? silu(sum) : sum, end - i);
       }
     }
     // Oldest row first, so that the source and target slots may be the same.

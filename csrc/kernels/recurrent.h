@@ -56,6 +56,7 @@ struct Convolution {
   int taps;
   const float* weight;  // [tap][channel]
   const float* bias;    // optional
+  bool silu = true;
 };
 
 struct SelectiveScan {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/matrix.h"
+#include "kernels/attention.h"
 #include "simd/simd.h"
 
 namespace unpad::UNPAD_SIMD {
@@ -19,6 +19,15 @@ inline void read_head(const float* x, int size, const Rows& angles, int row, flo
     store_partial(out + i, low * cos - high * sin, remaining);
     store_partial(out + half + i, high * cos + low * sin, remaining);
   }
+}
+
+// A key or a query, with its columns where the cache has them.
+inline void read_key(const KVCache& cache, const float* x, const Rows& angles, int row,
+                     float* out) {
+  if (!cache.latent) return read_head(x, cache.head_size, angles, row, out);
+  read_head(x, cache.latent, {}, row, out);
+  read_head(x + cache.latent, cache.head_size - cache.latent, {}, row,
+            out + cache.value_chunks() * kPanel);
 }
 
 }  // namespace unpad::UNPAD_SIMD

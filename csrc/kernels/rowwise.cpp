@@ -63,6 +63,23 @@ void norm_row<kIsa>(const Norm& norm, const float* x, int width, float* out) {
 }
 
 template <>
+void rotate_heads<kIsa>(const Rope& op, ThreadPool& pool) {
+  const int width = op.out.width, count = op.angles.width / 2;
+  const int step = op.interleaved ? 2 : 1, partner = op.interleaved ? 1 : count;
+  for_each_row(pool, op.out.count, width, [&](int row, int) {
+    std::memmove(op.out[row], op.x[row], width * sizeof(float));
+    const float *cos = op.angles[row], *sin = cos + count;
+    for (int start = op.start; start < width; start += op.head_size) {
+      float* pair = op.out[row] + start;
+      for (int i = 0; i < count; ++i, pair += step) {
+        const float low = pair[0], high = pair[partner];
+        pair[0] = low * cos[i] - high * sin[i], pair[partner] = high * cos[i] + low * sin[i];
+      }
+    }
+  });
+}
+
+template <>
 void elementwise<kIsa>(const Elementwise& op, ThreadPool& pool) {
   const int width = op.out.width;
   for_each_row(pool, op.out.count, width, [&](int row, int) {

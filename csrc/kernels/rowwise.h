@@ -5,7 +5,7 @@
 
 namespace unpad {
 
-enum class Activation { kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
+enum class Activation { kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid };
 
 struct Norm {
   int group = 0;  // columns normalised together; 0 for no norm
@@ -21,6 +21,16 @@ struct Elementwise {
   float factor;
   Activation activation;
 };
+
+// Rotates some columns of each head. `angles` has each row's cosines, then its sines.
+struct Rope {
+  Rows x, angles, out;
+  int head_size, start;
+  bool interleaved;  // pairs are adjacent columns, instead of columns i and i + frequencies
+};
+
+template <Isa>
+void rotate_heads(const Rope& op, ThreadPool& pool);
 
 template <Isa>
 void norm_row(const Norm& norm, const float* x, int width, float* out);

@@ -8,13 +8,17 @@ struct Shape {
   KVCacheType type;
   int head_size, group, window;
   bool positional;  // rotary angles and ALiBi's slopes
+  int latent = 0;
+  bool sinks = false;
 };
 
 constexpr int kHeads = 2, kPages = 10, kLength = 300;  // longer than one partition
 constexpr Shape kShapes[] = {
-    {KVCacheType::kFloat32, 20, 3, 0, true}, {KVCacheType::kFloat16, 64, 1, 0, false},
-    {KVCacheType::kFloat16, 7, 5, 70, true}, {KVCacheType::kQ8_0, 40, 2, 0, true},
-    {KVCacheType::kInt16, 70, 1, 0, false},  {KVCacheType::kInt16, 7, 5, 70, true}};
+    {KVCacheType::kFloat32, 20, 3, 0, true},    {KVCacheType::kFloat16, 64, 1, 0, false},
+    {KVCacheType::kFloat16, 7, 5, 70, true},    {KVCacheType::kQ8_0, 40, 2, 0, true},
+    {KVCacheType::kInt16, 70, 1, 0, false},     {KVCacheType::kInt16, 7, 5, 70, true, 0, true},
+    {KVCacheType::kInt16, 76, 3, 0, false, 70}, {KVCacheType::kFloat16, 40, 2, 0, false, 32, true},
+    {KVCacheType::kQ8_0, 9, 2, 0, false, 5}};
 
 // An extension has at most an int16 kernel of its own.
 bool has_kernel(Isa isa, const Shape& shape) {
@@ -30,9 +34,13 @@ class Sequence {
         full_(full),
         shape_(shape),
         size_(shape.head_size),
-        cache_{.heads = kHeads, .head_size = size_, .window = shape.window, .type = shape.type},
+        cache_{.heads = kHeads,
+               .head_size = size_,
+               .window = shape.window,
+               .type = shape.type,
+               .latent = shape.latent},
         memory_(kPages * round_up(kHeads * cache_.head_bytes(), 64)),
-        queries_(kLength, width(), -2, 2),
+        queries_(kLength, kHeads * shape.group * size_, -2, 2),
         keys_(kLength, kHeads * size_, -1, 1),
         values_(kLength, kHeads * size_, -1, 1),
         angles_(kLength, size_ / 3 * 2, -1, 1),
@@ -51,7 +59,8 @@ class Sequence {
     }
   }
 
-  int width() const { return kHeads * shape_.group * size_; }
+  int value_size() const { return cache_.value_size(); }
+  int width() const { return kHeads * shape_.group * value_size(); }
 
   // With `forked`, the later rows belong to a second sequence that has the same pages.
   void attend_from(int first, const Rows& out, int thread_count, bool forked = false) const {
@@ -69,7 +78,8 @@ class Sequence {
                  .slopes = shape_.positional ? slopes_[0] : nullptr,
                  .share_pages = true,
                  .shared = shared.data,
-                 .last_positions = full_ ? last_positions.data() : nullptr};
+                 .last_positions = full_ ? last_positions.data() : nullptr,
+                 .sinks = shape_.sinks ? keys_[0] : nullptr};
     dispatch_among<INFERENCE_SETS>(
         isa, [&]<Isa I>() { op.int16_matmul = int16_matmul<isa_row(I).quantised>; });
     CALL(attend, op, threads.workspace);
@@ -78,7 +88,8 @@ class Sequence {
   std::vector<double> expected(int position, int head) const {
     const auto query = rotated(queries_, position, head);
     std::vector<double> output(size_);
-    double total = 0;
+    double total = shape_.sinks ? std::exp(keys_[0][head]) : 0;
+    const Rows& values = shape_.latent ? keys_ : values_;
     const int oldest = shape_.window ? std::max(0, position - shape_.window + 1) : 0;
     for (int other = oldest; other <= (full_ ? kLength - 1 : position); ++other) {
       const auto key = rotated(keys_, other, head / shape_.group);
@@ -87,7 +98,7 @@ class Sequence {
       const double weight = std::exp(score);
       total += weight;
       for (int i = 0; i < size_; ++i)
-        output[i] += weight * values_[other][head / shape_.group * size_ + i];
+        output[i] += weight * values[other][head / shape_.group * size_ + i];
     }
     for (double& value : output) value /= total;
     return output;
@@ -140,8 +151,8 @@ TEST(kAnySet, attention_matches_a_scalar_softmax) {
       sequence.attend_from(position, out, 1);
       for (int head = 0; head < kHeads * shape.group; ++head) {
         const auto expected = sequence.expected(position, head);
-        for (int i = 0; i < shape.head_size; ++i)
-          check_near(out[0][head * shape.head_size + i], expected[i], tolerance);
+        for (int i = 0; i < sequence.value_size(); ++i)
+          check_near(out[0][head * sequence.value_size() + i], expected[i], tolerance);
       }
     }
   }

@@ -112,6 +112,8 @@ inline double activate(Activation activation, double x) {
       return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
     case Activation::kRelu:
       return x < 0 ? 0 : x;
+    case Activation::kRelu2:
+      return x < 0 ? 0 : x * x;
     case Activation::kSigmoid:
       return sigmoid(x);
     default:

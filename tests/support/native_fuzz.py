@@ -157,6 +157,10 @@ def row_ops(case):
     case.call(program.add_slice_heads, 1, size - 1, size, x, case.view(heads * (size - 1)))
     angles = case.floats(size), 1.0, case.view(2 * size)
     case.call(program.add_rotary_angles, *angles, 0.1, case.size(4))
+    rotary = case.size(size // 2) * 2
+    case.call(
+        program.add_rope, size, size - rotary, case.pick(False, True), x, case.filled(rotary), out
+    )
     case.inputs["x"] = size
     case.call(program.add_input, "x", case.view(size, case.pick(False, True)))
     case.call(program.add_output, "y", case.view(size, True))
@@ -172,6 +176,27 @@ def projection(case):
     norm = native.Norm(inputs, 1e-5, False, case.floats(inputs), case.floats(0))
     bias, silu = case.floats(-(-channels // 32) * 32), native.Function.silu
     case.call(program.add_projection, matrix, norm, bias, silu, gated, x, out, out, packed_x)
+
+
+def head_linear(case):
+    kind, heads = case.pick(native.Format.f32, native.Format.q8_0), case.size(4)
+    inputs, outputs = case.size() if kind == native.Format.f32 else 64, case.size()
+    program, copied = (
+        case.start(case.call(native.head_linear_scratch_bytes, kind, inputs)),
+        case.pick(0, 5),
+    )
+    out, x = case.view(heads * (outputs + copied)), case.filled(heads * (inputs + copied))
+    matrix = case.matrix(kind, heads * -(-outputs // 32) * 32, inputs)
+    case.call(program.add_head_linear, matrix, heads, x, out)
+
+
+def route(case):
+    groups, size = case.size(4), 1 + case.size(5)
+    count, active_groups = groups * size, case.size(groups)
+    program = case.start(case.call(native.route_scratch_bytes, count, groups))
+    out, floats = case.view(2 * case.size(active_groups * size)), case.floats(count)
+    choice = True, floats, groups, active_groups
+    case.call(program.add_route, True, floats, case.filled(count), out, *choice, 2.5, 1e-6)
 
 
 def head(case):
@@ -210,11 +235,14 @@ def experts(case):
     program, shared = case.start(scratch), case.buffer(shared)
     routes = case.filled(2 * active)
     if case.pick(False, True):
-        case.call(program.add_route, True, case.floats(count), case.filled(count), routes)
-    up = case.matrix(kind, count * 2 * hidden, width)
-    down = case.matrix(kind, count * -(-width // 32) * 32, hidden)
-    x, out = case.filled(width), case.view(width)
-    case.call(program.add_experts, up, down, count, native.Function.silu, shared, x, routes, out)
+        softmax = False, case.floats(0), 1, 1, 1.0, 0.0
+        case.call(program.add_route, True, case.floats(count), case.filled(count), routes, *softmax)
+    gated = case.pick(False, True)
+    channels = count * hidden << gated, count * -(-width // 32) * 32
+    up, down = case.matrix(kind, channels[0], width), case.matrix(kind, channels[1], hidden)
+    values = shared, case.filled(width), routes, case.view(width)
+    options = gated, *map(case.floats, channels), 1.7, gated * case.pick(0.0, 7.0)
+    case.call(program.add_experts, up, down, count, native.Function.silu, *values, *options)
 
 
 def attention(case):
@@ -224,19 +252,21 @@ def attention(case):
         case.size(3),
         case.size(70),
     )
-    shared, scratch = case.call(native.attention_sizes, size, group, ROWS)
+    latent = case.pick(0, case.size(size) - 1)
+    shared, scratch = case.call(native.attention_sizes, size, group, ROWS, latent)
     program, width = case.start(scratch), heads * group * size
     case.full_attention = case.pick(False, True)
     full = native.AttentionKind["full" if case.full_attention else "causal"]
-    case.pages(case.call(native.cache_page_bytes, heads, size, kind))
-    cache, keys = case.call(native.KVCache, 0, 0, heads, size, kind), case.filled(heads * size)
-    angles = case.filled(size // 2 * 2) if size > 1 else native.View()
-    case.call(program.add_write_cache, cache, keys, keys, angles)
+    case.pages(case.call(native.cache_page_bytes, heads, size, kind, latent))
+    cache = case.call(native.KVCache, 0, 0, heads, size, kind, latent)
+    keys, values = case.filled(heads * size), case.filled(heads * (latent or size))
+    angles = case.filled(size // 2 * 2) if size > 1 and not latent else native.View()
+    case.call(program.add_write_cache, cache, keys, values, angles)
     queries, slopes = case.filled(width), case.floats(heads * group)
-    shared, out = case.buffer(shared), case.view(width)
+    shared, out = case.buffer(shared), case.view(heads * group * (latent or size))
     bias = case.floats(heads * group * case.pick(1, 7, 101))
     values = queries, angles, out, shared
-    case.call(program.add_attend, cache, 0.3, slopes, True, *values, full, bias)
+    case.call(program.add_attend, cache, 0.3, slopes, True, *values, full, bias, slopes)
 
 
 def full_attention(case):
@@ -266,7 +296,14 @@ def scans(case):
         case 1:
             case.slots((state - 1) * width)
             case.call(
-                program.add_convolution, 0, state, floats(state * width), floats(width), x, out
+                program.add_convolution,
+                0,
+                state,
+                floats(state * width),
+                floats(width),
+                True,
+                x,
+                out,
             )
         case 2:
             case.slots(total := -(-width // 16) * 16 * 2 * state)
@@ -323,7 +360,9 @@ def training(case):
 KINDS = [
     row_ops,
     projection,
+    head_linear,
     head,
+    route,
     experts,
     attention,
     full_attention,

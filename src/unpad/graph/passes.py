@@ -75,7 +75,7 @@ def fuse_rope(graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node.op, ops.WriteCache | ops.Attend):
             rope = edit.fusable_producer(node.inputs[0])
-            if rope and rope.op == ops.Rope(node.op.cache.head_size):
+            if rope and rope.op == ops.Rope(node.op.cache.head_size) and not node.op.cache.latent:
                 x, angles = rope.inputs
                 edit.replace(rope)
                 edit.replace(node, replace(node, inputs=(x, *node.inputs[1:], angles)))

@@ -24,6 +24,7 @@ def attention(
     rotary=0,
     fill=None,
     kind="causal",
+    sinks=False,
     **arguments,
 ):
     generator, bench = np.random.default_rng(0), Bench()
@@ -37,7 +38,9 @@ def attention(
         q, k = g.rope(q, angles, size), g.rope(k, angles, size)
     slopes = [2.0 ** -(head + 1) for head in range(heads)] if alibi else ()
     cache = g.write_cache(k, v, size, window)
-    attended = g.attend(q, cache, size**-0.5, alibi_slopes=slopes, kind=kind)
+    bench.set("sinks", 3 * generator.standard_normal(heads))
+    sinks = "sinks" if sinks else None
+    attended = g.attend(q, cache, size**-0.5, alibi_slopes=slopes, kind=kind, sinks=sinks)
     return bench.start(attended, **{"rows": ROWS, **arguments})
 
 
@@ -47,6 +50,8 @@ SHAPES = [
     dict(heads=50, kv_heads=1, size=6, rotary=2),
     dict(heads=2, kv_heads=1, size=33, window=4),
     dict(heads=4, kv_heads=2, size=64, window=270, rotary=32),
+    dict(heads=6, kv_heads=2, size=8, sinks=True),
+    dict(heads=4, kv_heads=2, size=20, window=9, sinks=True),
 ]
 
 

@@ -14,8 +14,9 @@ import numpy as np
 
 from unpad import _native
 from unpad.arrays import Floats
-from unpad.backends.cpu.experts import in_whole_panels
 from unpad.backends.cpu.matrices import Matrices, MergedWeight, choose_formats
+from unpad.backends.cpu.matrices import _format as format_of
+from unpad.backends.cpu.stacks import Part, expert_parts, head_matrices
 from unpad.backends.cpu.state_layout import StateLayout, kv_cache_type, whole_groups
 from unpad.backends.encoders import EncoderLimits
 from unpad.config import EngineConfig
@@ -63,6 +64,7 @@ class Lowering:
         self._sources = dict(model.weights)
         unfused = Graph.union(model.graphs.values())
         self._formats = choose_formats(unfused, model.weights, config.quant, isa)
+        self._quant, self._isa = config.quant, isa
         self._rows = 0  # of the graph being lowered
         self._sequences = 0  # the most in an encoder's step
         self._share_pages = share_pages
@@ -85,7 +87,8 @@ class Lowering:
         # An encoder alone has small buffers, and is slowed most by traffic between cores.
         is_encoder_only = encoder is not None and len(graphs) == 1
         self.arena_bytes = (lay_out_by_size if is_encoder_only else lay_out)(self._buffers)
-        vectors = (weight for weight in model.weights if weight not in self._formats)
+        by_head = {node.op.weight for node in unfused.nodes if isinstance(node.op, ops.HeadLinear)}
+        vectors = model.weights.keys() - self._formats.keys() - by_head
         self.weight_bytes = self.matrices.size + sum(4 * math.prod(v.shape) for v in vectors)
 
     def emit(self, graph: str, program: Any) -> None:
@@ -140,6 +143,8 @@ class Lowering:
                 return lambda p, out: p.add_embed(self.matrices[table], by_position, out, op.offset)
             case ops.Projection():
                 return self._projection(op, width)
+            case ops.HeadLinear():
+                return self._head_linear(op)
             case ops.LMHead():
                 return self._lm_head(op)
             case ops.Norm():
@@ -166,7 +171,7 @@ class Lowering:
             case ops.LoadHidden():
                 return lambda p, out: p.add_load_hidden(*self.state.hidden_states[op.cache], out)
             case ops.Route():
-                return lambda p, x, out: p.add_route(op.normalise, self._floats(op.scale), x, out)
+                return self._route(op, width)
             case ops.Experts():
                 return self._experts(op, active=node.inputs[1].width // 2)
             case ops.SelectRows():
@@ -175,6 +180,8 @@ class Lowering:
                 frequencies = np.array(op.frequencies, np.float32)
                 temperature = op.temperature or ()
                 return lambda p, out: p.add_rotary_angles(frequencies, op.scale, out, *temperature)
+            case ops.Rope():
+                return lambda p, *views: p.add_rope(op.head_size, op.start, op.interleaved, *views)
             case ops.WriteCache():
                 cache = self.state.caches[op.cache]
                 return lambda p, k, v, angles=None: p.add_write_cache(
@@ -247,33 +254,63 @@ class Lowering:
 
         return emit
 
+    def _head_linear(self, op: ops.HeadLinear) -> Emit:
+        source = head_matrices(op, self._sources[op.weight])
+        self._sources[source.weight] = source
+        self._formats[source.weight] = format_of(source, self._quant and "q8_0", self._isa)
+        merged = self._merge(source.weight)
+        self._need_scratch(_native.head_linear_scratch_bytes(merged.shape[0], op.inputs))
+        return lambda p, x, out: p.add_head_linear(self.matrices[merged], op.heads, x, out)
+
+    def _route(self, op: ops.Route, count: int) -> Emit:
+        self._need_scratch(_native.route_scratch_bytes(count, op.groups))
+
+        def emit(program: Any, *views: Any) -> None:
+            choice = op.function == "sigmoid", self._floats(op.bias), op.groups, op.active_groups
+            scale = self._floats(op.scale)
+            program.add_route(op.normalise, scale, *views, *choice, op.factor, op.eps)
+
+        return emit
+
+    def _stack(self, weight: Weight, parts: list[Part]) -> MergedWeight:
+        sources = {it.weight: it for it in (part.of(self._sources[weight]) for part in parts)}
+        self._sources |= sources
+        merged = MergedWeight(tuple(sources), self._formats[weight], gated=len(parts) == 2)
+        self.matrices.add(merged)
+        return merged
+
+    def _stack_bias(self, bias: Weight | None, parts: list[Part], merged: MergedWeight) -> Floats:
+        if bias is None:
+            return _NOTHING
+        values, rows = self._floats(bias), np.arange(merged.weights[0].outputs)
+        by_part = [values[part.stored_rows(rows, len(values))] for part in parts]
+        return np.asarray(merged.by_channel(by_part))
+
     def _experts(self, op: ops.Experts, active: int) -> Emit:
-        count, width, hidden = op.down.shape
-        gate, up, down = in_whole_panels(self._sources[op.gate_up], self._sources[op.down])
-        self._sources |= {source.weight: source for source in (gate, up, down)}
-        both = (
-            MergedWeight((gate.weight, up.weight), self._formats[op.gate_up], gated=True),
-            MergedWeight((down.weight,), self._formats[op.down]),
-        )
-        for merged in both:
-            self.matrices.add(merged)
-        formats = (merged.shape[0] for merged in both)
+        up_parts, down_parts = expert_parts(op)
+        up, down = self._stack(op.gate_up, up_parts), self._stack(op.down, down_parts)
         shared_bytes, scratch_bytes = _native.experts_sizes(
-            *formats, width, hidden, count, active, self._rows
+            up.shape[0], down.shape[0], op.width, op.hidden, op.count, active, self._rows
         )
         self._need_scratch(scratch_bytes)
         shared = self._buffer(shared_bytes)
 
         def emit(program: Any, *views: Any) -> None:
-            matrices = (self.matrices[merged] for merged in both)
-            program.add_experts(*matrices, count, _function(op.function), shared.offset, *views)
+            program.add_experts(
+                *(self.matrices[up], self.matrices[down], op.count, _function(op.function)),
+                *(shared.offset, *views, op.gated),
+                self._stack_bias(op.gate_up_bias, up_parts, up),
+                self._stack_bias(op.down_bias, down_parts, down),
+                *(op.clamp or (0.0, 0.0)),
+            )
 
         return emit
 
     def _attend(self, op: ops.Attend, width: int) -> Emit:
         cache, head_size = self.state.caches[op.cache], op.cache.head_size
         gqa_ratio = width // (op.cache.heads * head_size)
-        shared_bytes, scratch_bytes = _native.attention_sizes(head_size, gqa_ratio, self._rows)
+        shape = head_size, gqa_ratio, self._rows, op.cache.latent
+        shared_bytes, scratch_bytes = _native.attention_sizes(*shape)
         self._need_scratch(scratch_bytes)
         shared = self._buffer(shared_bytes)
 
@@ -283,7 +320,8 @@ class Lowering:
             bias, kind = None, _native.AttentionKind[op.kind]
             if op.bias:  # [head, distance]
                 bias = self._sources[op.bias.table].to_float32()[list(op.bias.buckets)].T.ravel()
-            program.add_attend(cache, *settings, *values, shared.offset, kind, bias)
+            sinks = self._floats(op.sinks) if op.sinks else None
+            program.add_attend(cache, *settings, *values, shared.offset, kind, bias, sinks)
 
         return emit
 
@@ -297,7 +335,8 @@ class Lowering:
     def _convolution(self, op: ops.CausalConv, program: Any, *views: Any) -> None:
         state, taps = self.state.states[op.state], op.weight.shape[-1]
         by_tap = self._floats(op.weight).reshape(-1, taps).T.ravel()
-        program.add_convolution(state, taps, by_tap, self._floats(op.bias), *views)
+        bias, silu = self._floats(op.bias), op.function == "silu"
+        program.add_convolution(state, taps, by_tap, bias, silu, *views)
 
     def _selective_scan(self, op: ops.SelectiveScan, program: Any, *views: Any) -> None:
         state, (channels, size) = self.state.states[op.state], op.state.shape

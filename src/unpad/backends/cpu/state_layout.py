@@ -47,10 +47,9 @@ class StateLayout:
                     raise UnsupportedError(
                         f"the head size is {cache.head_size}; the limit is {_native.MAX_HEAD_SIZE}"
                     )
-                self.caches[cache] = _native.KVCache(
-                    group, size, cache.heads, cache.head_size, kind
-                )
-                size += aligned(_native.cache_page_bytes(cache.heads, cache.head_size, kind))
+                shape = cache.heads, cache.head_size, kind, cache.latent
+                self.caches[cache] = _native.KVCache(group, size, *shape)
+                size += aligned(_native.cache_page_bytes(*shape))
             self.page_bytes.append(size)
             self.windows.append(caches[0].window)
 
