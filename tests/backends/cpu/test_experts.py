@@ -18,8 +18,8 @@ def experts(
     dtype="f32",
     normalise=True,
     edit=None,
-    routing={},
-    form={},
+    routing=(),
+    form=(),
     **arguments,
 ):
     generator, bench = np.random.default_rng(0), Bench()
@@ -28,7 +28,7 @@ def experts(
     scores[:, 2] -= 9
     if edit:
         edit(scores)
-    up = ("gate_up_proj", 2 * hidden) if form.get("gated", True) else ("up_proj", hidden)
+    up = ("gate_up_proj", 2 * hidden) if dict(form).get("gated", True) else ("up_proj", hidden)
     for name, rows, columns in ((*up, width), ("down_proj", width, hidden)):
         if dtype == "f32":
             values = generator.standard_normal((count * rows, columns)) / columns**0.5
@@ -39,9 +39,9 @@ def experts(
     bench.set("bias", generator.uniform(-0.5, 0.5, count))
     bench.set("scale", generator.uniform(0.5, 2, count))
     routes = bench.g.route(
-        bench.input("scores", scores), active, normalise=normalise, scale="scale", **routing
+        bench.input("scores", scores), active, normalise=normalise, scale="scale", **dict(routing)
     )
-    form = {"function": "silu", **form}
+    form = {"function": "silu", **dict(form)}
     output = bench.g.experts("experts", bench.input("x", x), routes, count, hidden, **form)
     return bench.start(output, rows=ROWS, **arguments)
 

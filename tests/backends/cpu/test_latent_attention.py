@@ -23,7 +23,7 @@ def latent(
     *,
     split=False,
     interleaved=True,
-    dtype="f32",
+    stored="f32",
     fill=None,
     **options,
 ):
@@ -37,17 +37,17 @@ def latent(
         dict(k_b=(rank, plain), v_b=(value, rank)) if split else dict(kv_b=(plain + value, rank))
     )
     for name, (rows, columns) in shapes.items():
-        if dtype == "f32":
+        if stored == "f32":
             values = generator.standard_normal((heads * rows, columns)) / rank**0.5
         else:
-            values = random_blocks(dtype, heads * rows, columns, generator)
-        bench.set(f"{name}_proj.weight", values, dtype)
+            values = random_blocks(stored, heads * rows, columns, generator)
+        bench.set(f"{name}_proj.weight", values, stored)
     attended = bench.g.latent_attention(
         *(bench.input(name, table) for name, table in zip("qck", tables, strict=True)),
         bench.g.rotary_angles([0.7**index for index in range(rotary // 2)], 1.1),
         heads=heads,
         value_size=value,
-        scale=(plain + rotary) ** -0.5 * (1 if dtype == "f32" else 0.05),
+        scale=(plain + rotary) ** -0.5 * (1 if stored == "f32" else 0.05),
         interleaved=interleaved,
         split=split,
     )
@@ -86,11 +86,11 @@ def test_chunks_threads_and_shared_pages_change_no_bit(shape, cache):
 def test_quantised_maps_stay_small_and_close(split):
     shape = dict(heads=3, rank=128, plain=64, rotary=8, value=64, split=split)
     exact = latent(**shape)
-    for options in (dict(dtype="q4_0"), dict(quant="q4_0")):
+    for options in (dict(stored="q4_0"), dict(quant="q4_0")):
         bench = latent(**shape, **options)
         assert relative_error(bench.step([range(70)]), bench.reference([list(range(70))])) < 0.03
     saved = (
-        exact.backend.footprint.weights - latent(**shape, dtype="q4_0").backend.footprint.weights
+        exact.backend.footprint.weights - latent(**shape, stored="q4_0").backend.footprint.weights
     )
     assert saved > 0.7 * 4 * 3 * 128 * 128
 
