@@ -8,7 +8,7 @@ import pytest
 
 import unpad
 from tests.support.encoder_zoo import ENCODER_DECODERS, ENCODERS, WHISPER
-from tests.support.zoo import ENTRIES, GEMMA, ZOO, build, scratch_folder, tiny, variant
+from tests.support.zoo import GEMMA, ZOO, build, scratch_folder, tiny, variant
 from unpad.checkpoint import open_checkpoint
 from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
@@ -208,5 +208,5 @@ def test_a_wrong_or_absurd_value_is_planned_for_or_gets_our_error(name):
 
 def test_every_family_has_an_entry_in_the_zoo():
     files = {name: item.build.__module__ for name, item in ARCHITECTURES.items()}
-    entries = *ENTRIES.values(), *ENCODERS.values(), *ENCODER_DECODERS.values(), WHISPER
+    entries = *ZOO.values(), *ENCODERS.values(), *ENCODER_DECODERS.values(), WHISPER
     assert {files[model_type] for model_type, _ in entries} == set(files.values())

@@ -3,7 +3,6 @@
 import atexit
 import copy
 import json
-import os
 import shutil
 import tempfile
 from dataclasses import dataclass, replace
@@ -224,11 +223,6 @@ ZOO = {
         ),
     ),
 }
-
-ENTRIES = dict(ZOO)
-if not os.environ.get("WHOLE_ZOO"):  # their kernels are not written yet
-    for _name in ("gpt_oss", "nemotron_h", "lfm2", "lfm2_moe", "deepseek_v3", "glm4_moe_lite"):
-        del ZOO[_name]
 
 
 @dataclass(frozen=True)

@@ -56,8 +56,8 @@ def _as_mamba2(c: Config) -> Config:
     return c.changed(
         num_heads=c.size("mamba_num_heads", 128),
         head_dim=c.size("mamba_head_dim", 64),
-        state_size=c.size("ssm_state_size", 128),
-        n_groups=c.size(c.first_key("mamba_n_groups", "n_groups"), 8),
+        state_size=c.size(c.first_key("ssm_state_size", "mamba_state_dim"), 128),
+        n_groups=c.size(c.first_key("mamba_n_groups", "n_groups", "mamba_num_groups"), 8),
         conv_kernel=c.size(c.first_key("mamba_d_conv", "conv_kernel"), 4),
         use_conv_bias=c.flag(c.first_key("mamba_conv_bias", "use_conv_bias"), True),
         time_step_limit=c.get(c.first_key("mamba_dt_limit", "time_step_limit")),
