@@ -22,12 +22,19 @@ target_include_directories(_native PRIVATE csrc)
 target_compile_options(_native PRIVATE ${common_flags} -O2)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
+set(codebooks ${CMAKE_CURRENT_BINARY_DIR}/generated/gguf_codebooks.h)
+add_custom_command(OUTPUT ${codebooks} DEPENDS csrc/generate_codebooks.py
+  COMMAND ${CMAKE_COMMAND} -E make_directory generated
+  COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/csrc/generate_codebooks.py ${codebooks})
+add_custom_target(codebooks DEPENDS ${codebooks})
+
 # Kernels are compiled once per instruction set. Add the most basic set first: the linker keeps the
 # first copy of a shared inline function, and that copy must run on every CPU.
 function(add_kernels name base sources)
   string(TOUPPER "UNPAD_TARGET_${name};UNPAD_TARGET_${base}" macros)
   add_library(kernels_${name} STATIC ${${sources}})
-  target_include_directories(kernels_${name} PRIVATE csrc)
+  add_dependencies(kernels_${name} codebooks)
+  target_include_directories(kernels_${name} PRIVATE csrc ${CMAKE_CURRENT_BINARY_DIR}/generated)
   target_compile_definitions(kernels_${name} PRIVATE UNPAD_SIMD=${name} ${macros})
   target_compile_options(kernels_${name} PRIVATE ${common_flags} ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${name})

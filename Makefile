@@ -19,8 +19,8 @@ test: $(TOOLS)/.installed
 	$(TOOLS)/bin/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 # The kernels under sanitizers and emulation: see docs/contributing/testing.md.
-test-native:
-	$(MAKE) -j1 -C tests/native ci
+test-native: $(TOOLS)/.ready
+	$(MAKE) -j1 -C tests/native ci PYTHON=$(abspath $(TOOLS))/bin/python
 
 lint: $(TOOLS)/.ready
 	$(TOOLS)/bin/ruff check .

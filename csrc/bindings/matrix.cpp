@@ -52,6 +52,16 @@ void convert(const Matrix& matrix, const CpuContext& cpu, const Matrix& from, in
   require(UNPAD_DISPATCH(cpu.isa, compress_matrix, from, to), "the exceptions' memory is full");
 }
 
+void dequantise_blocks(Format format, Array<const uint8_t, 2> blocks, Array<float, 2> out) {
+  require(is_quantised(format) && format != Format::kInt8, "the format is not a quantised type");
+  require(blocks.shape(1) == size_t(superblock_file_bytes(format)) &&
+              out.shape(1) == size_t(superblock_inputs(format)) && out.shape(0) == blocks.shape(0),
+          "blocks have the wrong shape");
+  static const Isa isa = parse_isa(supported_isa_names().front());
+  nb::gil_scoped_release unlocked;
+  UNPAD_DISPATCH(isa, dequantise, format, blocks.data(), int64_t(blocks.shape(0)), out.data());
+}
+
 // The first line counts those that are used.
 Bf12Exceptions exceptions_in(Memory* memory) {
   require(memory && memory->size() >= 128, "bf12 needs memory for its exceptions");
@@ -79,6 +89,20 @@ void bind_matrix(nb::module_& module) {
       .value("q4_k", Format::kQ4K)
       .value("q5_k", Format::kQ5K)
       .value("q6_k", Format::kQ6K)
+      .value("mxfp4", Format::kMxfp4)
+      .value("nvfp4", Format::kNvfp4)
+      .value("nvfp4_scaled", Format::kNvfp4Scaled)
+      .value("q1_0", Format::kQ1_0)
+      .value("q2_0", Format::kQ2_0)
+      .value("tq1_0", Format::kTq1_0)
+      .value("tq2_0", Format::kTq2_0)
+      .value("iq1_s", Format::kIq1S)
+      .value("iq1_m", Format::kIq1M)
+      .value("iq2_xxs", Format::kIq2Xxs)
+      .value("iq2_xs", Format::kIq2Xs)
+      .value("iq2_s", Format::kIq2S)
+      .value("iq3_xxs", Format::kIq3Xxs)
+      .value("iq3_s", Format::kIq3S)
       .value("int8", Format::kInt8);
   module.attr("INT8_MAX_INPUTS") = kInt8MaxInputs;
 
@@ -88,6 +112,8 @@ void bind_matrix(nb::module_& module) {
     return nb::make_tuple(matrix.bytes(), packed_row_bytes(matrix),
                           projection_scratch_bytes(matrix));
   });
+
+  module.def("dequantise", &dequantise_blocks, "format"_a, "blocks"_a, "out"_a.noconvert());
 
   nb::class_<Matrix>(module, "Matrix")
       .def(

@@ -58,8 +58,9 @@ UNPAD_INLINE Result reduce_by_lane(Vector x, Combine combine) {
 template <Format kFormat>
 UNPAD_INLINE Quad smallest_steps(const float* x) {
   constexpr QuantLayout q = quant_layout(kFormat);
-  constexpr int kInputs = kBlock / PackedBlock<kFormat>::kSpans;
-  constexpr int kLargestWeight = q.has_mins() ? (1 << q.quant_bits()) - 1 : q.zero_point;
+  constexpr int kInputs = kBlock / PackedBase<kFormat>::kSpans;
+  constexpr int kLargestWeight =
+      q.has_mins() ? (1 << (q.low_bits + q.high_bits)) - 1 : q.zero_point;
   // The limit on a lane's sum of magnitudes. Rounding may add a half to each of them.
   constexpr int kMaxTotal = INT16_MAX / kLargestWeight - kInputs / 4;
   constexpr bool kCanOverflow = kLargestWeight * 127 * kInputs / 2 > INT16_MAX;
@@ -69,7 +70,7 @@ UNPAD_INLINE Quad smallest_steps(const float* x) {
     F32 magnitude = abs(load(x + i));
     total = i ? total + magnitude : magnitude;
     // madd_bytes saturates if two activations beside 8-bit weights add up to more than 128.
-    if constexpr (q.quant_bits() == 8) magnitude += shuffle_xor<1>(magnitude);
+    if constexpr (q.has_byte_quants()) magnitude += shuffle_xor<1>(magnitude);
     peak = i ? larger(peak, magnitude) : magnitude;
   }
   const Quad steps = reduce_by_lane<Quad>(peak, larger) * (1.0f / 127);
@@ -82,7 +83,7 @@ UNPAD_INLINE Quad smallest_steps(const float* x) {
 template <Format kFormat>
 float quantise_blocks(const float* x, int blocks, ActivationBlock* first, int stride) {
   constexpr QuantLayout q = quant_layout(kFormat);
-  constexpr int kSpans = PackedBlock<kFormat>::kSpans, kInputs = kBlock / kSpans;
+  constexpr int kSpans = PackedBase<kFormat>::kSpans, kInputs = kBlock / kSpans;
   ActivationBlock* to = first;
   Quad largest{};
   for (int index = 0; index < blocks; ++index, to += stride) {

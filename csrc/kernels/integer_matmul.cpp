@@ -3,6 +3,7 @@
 // Activations are packed as [block][row], the order in which a tile reads them, and are broadcast a
 // quad at a time. Each group of inputs is summed exactly in integers, then scaled and added to a
 // float accumulator in group order, so the tile's shape does not affect the result.
+#include "kernels/coded_weights.h"
 #include "kernels/matmul.h"
 #include "simd/simd.h"
 
@@ -32,7 +33,9 @@ constexpr int kChunkBlocks = 12;  // unpacked, they fill about half of L1
 
 // Up to this many rows, each tile decodes the packed weights in registers.
 constexpr int max_rows_without_unpacking(Format format) {
-  const bool cheap = format == Format::kQ8_0 || format == Format::kQ4_0 || format == Format::kQ4K;
+  using enum Format;
+  if (only_unpacks(format)) return 0;
+  const bool cheap = format == kQ8_0 || format == kQ4_0 || format == kQ4K || format == kMxfp4;
   return cheap ? 3 * kTileRows : std::min(4, kTileRows);
 }
 
@@ -78,11 +81,18 @@ IntegerMicrokernel microkernel_for(int rows) {
 }
 
 void unpack_blocks(const Matrix& matrix, int64_t first, int blocks, Streams chunk) {
+  const Streams streams = matrix.streams();
   with_format(matrix.format, [&]<Format kFormat>() {
     for (int index = 0; index < blocks; ++index) {
-      const PackedBlock<kFormat> packed(matrix.streams(), first + index);
+      const LoaderOf<kFormat> packed(streams, first + index);
       packed.prefetch_header(index);
-      UnpackedOf<PackedBlock<kFormat>>(chunk, index).fill(packed);
+      // With few rows, most of the time is spent here.
+      if constexpr (only_unpacks(kFormat)) {
+        for (int offset = 0; offset < packed.kPackedBytes; offset += 64)
+          __builtin_prefetch(packed.block + kPrefetchDistance + offset);
+      }
+      const UnpackedOf<LoaderOf<kFormat>> to(chunk, index);
+      for (int vector = 0; vector < kPanelVectors; ++vector) packed.unpack(vector, to);
     }
   });
 }
@@ -90,26 +100,33 @@ void unpack_blocks(const Matrix& matrix, int64_t first, int blocks, Streams chun
 IntegerMicrokernel select_microkernel(Format format, bool unpacked, int rows) {
   IntegerMicrokernel kernel = nullptr;
   with_format(format, [&]<Format kFormat>() {
-    using Packed = PackedBlock<kFormat>;
+    using Packed = LoaderOf<kFormat>;
     constexpr int kMaxPackedRows = std::min(max_rows_without_unpacking(kFormat), kTileRows);
-    kernel = unpacked ? microkernel_for<UnpackedOf<Packed>, kTileRows>(rows)
-                      : microkernel_for<Packed, kMaxPackedRows>(rows);
+    if (unpacked)
+      kernel = microkernel_for<UnpackedOf<Packed>, kTileRows>(rows);
+    else if constexpr (kMaxPackedRows > 0)
+      kernel = microkernel_for<Packed, kMaxPackedRows>(rows);
   });
   return kernel;
+}
+
+void scale_channels(const float* factors, int rows, float* acc) {
+  for (int i = 0; i < rows * kPanel; i += kLanes)
+    store(acc + i, load(acc + i) * load(factors + i % kPanel));
 }
 
 // Accumulators carry over between chunks, so the chunk size does not affect the result.
 void integer_macrokernel(const MatmulTask& task) {
   const Tiling& tiling = task.tiling;
   const Format format = task.matrix.format;
-  const int blocks = task.matrix.blocks(),
-            superblock_blocks = quant_layout(format).superblock_blocks;
+  const QuantLayout q = quant_layout(format);
+  const int blocks = task.matrix.blocks();
   const int tiles = task.end - task.first, first_row = tiling.start(task.first);
   const bool unpack = tiling.start(task.end) - first_row > max_rows_without_unpacking(format);
   const bool streaming = tiles == 1 && !unpack;
-  const int chunk = streaming               ? blocks
-                    : superblock_blocks > 1 ? superblock_blocks
-                                            : Tiling(blocks, kChunkBlocks).size(0);
+  const int chunk = streaming                  ? blocks
+                    : q.superblock_blocks == 8 ? 8
+                                               : Tiling(blocks, kChunkBlocks).size(0);
   float* const acc = (float*)task.scratch;
   const Streams unpacked{task.scratch + kAccumulatorBytes, task.matrix.stream_stride};
   const int max_tile_rows = tiling.size(task.first);
@@ -122,9 +139,10 @@ void integer_macrokernel(const MatmulTask& task) {
     const int64_t first = task.matrix.first_block(task.panel) + block;
     if (unpack) unpack_blocks(task.matrix, first, count, unpacked);
     // Each tile prefetches a part of the next chunk.
-    Prefetch prefetch = split_prefetch(streaming ? task.matrix.position(first) + kPrefetchDistance
-                                                 : task.matrix.position(first + chunk + kStreams),
-                                       task.matrix.block_bytes(), tiles);
+    Prefetch prefetch =
+        split_prefetch(streaming ? task.matrix.position(first) + kPrefetchDistance
+                                 : task.matrix.position(first + chunk + kStreams),
+                       tiles == 1 && only_unpacks(format) ? 0 : task.matrix.block_bytes(), tiles);
     for (int tile = task.first; tile < task.end;
          ++tile, prefetch.next += prefetch.bytes / kStreams * count) {
       const int rows = tiling.size(tile);
@@ -134,6 +152,8 @@ void integer_macrokernel(const MatmulTask& task) {
           {x, weights, unpack ? 0 : first, count, tile_acc, block > 0}, prefetch);
       if (block + count < blocks) continue;
       scale_rows(x + count * rows, rows, tile_acc);
+      if (q.has_channel_factors())
+        scale_channels(task.matrix.channel_factors(task.panel), rows, tile_acc);
       task.finish(tile, tile_acc);
     }
   }

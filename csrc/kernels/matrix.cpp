@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "kernels/bf12.h"
+#include "kernels/coded_weights.h"
 #include "kernels/float_microkernel.h"
 #include "kernels/gguf_blocks.h"
-#include "kernels/quantised_weights.h"
 
 namespace unpad {
 using namespace simd;
@@ -44,16 +44,69 @@ UNPAD_INLINE void pack_plane(const uint8_t* quants, int from_bit, uint8_t* plane
 }
 
 template <Format kFormat>
-UNPAD_INLINE void pack_superblock(const uint8_t* from, Streams streams, int64_t first_block,
-                                  int lane) {
+UNPAD_INLINE void pack_grid(const uint8_t* from, Streams streams, int64_t first_block, int lane) {
+  constexpr QuantLayout q = quant_layout(kFormat);
+  constexpr GridLayout g = q.grid;
+  GridSuperblock superblock;
+  read_superblock<kFormat>(from, superblock);
+  store(PackedBase<kFormat>(streams, first_block).header + 2 * lane, superblock.scale);
+  for (int block = 0; block < q.superblock_blocks; ++block) {
+    uint8_t* to = PackedBase<kFormat>(streams, first_block + block).block;
+    uint32_t fields = 0, signs = 0;
+    int at = 0;
+    for (int i = 0; i < g.lookups; ++i, at += g.high_bits) {
+      const int index = superblock.indices[block * g.lookups + i];
+      to[i * kPanel + lane] = index, fields |= index >> 8 << at;
+    }
+    for (int group = 0; group < q.groups; ++group, at += g.scale_bits)
+      fields |= superblock.sub_scales[block * q.groups + group] << at;
+    for (int i = 0; i < g.shared_signs; ++i)
+      fields |= (superblock.signs[4 * block + i] & 1) << at++;
+    for (int i = 0; i < g.field_bytes; ++i)
+      to[g.fields_offset() + i * kPanel + lane] = fields >> 8 * i;
+    if (g.shared_signs) continue;
+    // The product moves bit i of a nibble to bit 0 of byte i.
+    const auto spread = [](uint32_t nibble) { return nibble * 0x204081 & 0x01010101; };
+    for (int step = 0; step < 4; ++step) {
+      const uint8_t bits = superblock.signs[4 * block + step];
+      signs |= (spread(bits & 15) | spread(bits >> 4) << 4) << step;
+    }
+    if (g.parity) signs = (signs & 0x0fffffff) | fields >> 8 * g.field_bytes << 28;
+    store(to + g.lookups * kPanel + 4 * lane, signs);
+  }
+}
+
+template <Format kFormat>
+UNPAD_INLINE void pack_base3(const uint8_t* from, Streams streams, int64_t first_block, int lane) {
+  Superblock superblock;
+  read_superblock<kFormat>(from, superblock);
+  // Four numbers below 243, one in each byte: those of the blocks, then those of the header.
+  uint32_t numbers[8 + 5] = {};
+  for (int quad = 0; quad < 8 * kQuads; ++quad) {
+    const TritPlace place(quad / kQuads, quad % kQuads);
+    numbers[place.row < 0 ? quad / kQuads : 8 + place.row] +=
+        load<uint32_t>(superblock.quants + 4 * quad) * kPowersOf3[4 - place.digit];
+  }
+  uint8_t* header = PackedBase<kFormat>(streams, first_block).header;
+  store(header + 2 * lane, superblock.scale);
+  for (int row = 0; row < 8 + 5; ++row) {
+    uint8_t* to = row < 8 ? PackedBase<kFormat>(streams, first_block + row).block
+                          : header + 2 * kPanel + (row - 8) * kQuadBytes;
+    for (int i = 0; i < 4; ++i)
+      to[4 * lane + i] = ceil_div(uint8_t(numbers[row] >> 8 * i) * 256, 243);
+  }
+}
+
+template <Format kFormat>
+UNPAD_INLINE void pack_planes(const uint8_t* from, Streams streams, int64_t first_block, int lane) {
   constexpr QuantLayout q = quant_layout(kFormat);
   Superblock superblock;
   read_superblock<kFormat>(from, superblock);
-  if constexpr (stores_signed(q) && !q.codebook) {
+  if constexpr (stores_signed(q) && q.coding == Coding::kPlanes) {
     for (int i = 0; i < q.superblock_blocks * kBlock; ++i) superblock.quants[i] -= q.zero_point;
   }
   uint8_t* header = PackedBlock<kFormat>(streams, first_block).header;
-  store(header + 2 * lane, superblock.scale);
+  if (q.has_header()) store(header + 2 * lane, superblock.scale);
   if (q.has_mins()) store(header + 2 * (kPanel + lane), superblock.minimum);
   for (int block = 0; block < q.superblock_blocks; ++block) {
     uint8_t* to = PackedBlock<kFormat>(streams, first_block + block).block;
@@ -136,9 +189,21 @@ void pack_rows<kIsa>(const SourceRows& rows, const Matrix& matrix) {
   with_format(matrix.format, [&]<Format kFormat>() {
     for_each_superblock(
         rows, matrix, [&](const uint8_t* from, int64_t, const Matrix& to, int64_t block, int lane) {
-          pack_superblock<kFormat>(from, to.streams(), block, lane);
+          constexpr Coding kCoding = quant_layout(kFormat).coding;
+          if constexpr (kCoding == Coding::kGrid)
+            pack_grid<kFormat>(from, to.streams(), block, lane);
+          else if constexpr (kCoding == Coding::kBase3)
+            pack_base3<kFormat>(from, to.streams(), block, lane);
+          else
+            pack_planes<kFormat>(from, to.streams(), block, lane);
         });
   });
+  if (!quant_layout(matrix.format).has_channel_factors()) return;
+  for (int row = 0; row < rows.count; ++row) {
+    const int64_t channel = rows.channel(row);
+    matrix.channel_factors(channel / kPanel)[channel % kPanel] =
+        channel_factor(rows.format, rows.data + row * rows.row_bytes);
+  }
 }
 
 template <>
@@ -154,8 +219,13 @@ void unpack_channel<kIsa>(const Matrix& matrix, int channel, float* out) {
   if (matrix.format == Format::kBf12) return unpack_bf12(matrix, first, panel_lane, out);
   with_format(matrix.format, [&]<Format kFormat>() {
     constexpr QuantLayout q = quant_layout(kFormat);
+    using Unpacked = UnpackedOf<LoaderOf<kFormat>>;
+    alignas(64) uint8_t unpacked[Unpacked::kRows * kQuadBytes];
+    const Unpacked block({unpacked, 0}, 0);
+    const float factor =
+        q.has_channel_factors() ? matrix.channel_factors(channel / kPanel)[panel_lane] : 1;
     for (int index = 0; index < matrix.blocks(); ++index) {
-      const PackedBlock<kFormat> block(matrix.streams(), first + index);
+      LoaderOf<kFormat>(matrix.streams(), first + index).unpack(vector, block);
       for (int quad = 0; quad < kQuads; ++quad) {
         const int group = quad * q.groups / kQuads;
         const float scale = block.scales(group, vector)[lane];
@@ -163,7 +233,8 @@ void unpack_channel<kIsa>(const Matrix& matrix, int channel, float* out) {
         const uint32_t quants = block.quants(quad, vector)[lane];
         for (int i = 0; i < 4; ++i) {
           const uint8_t quant = quants >> 8 * i;
-          *out++ = scale * (stores_signed(q) ? int8_t(quant) : quant - q.zero_point) + minimum;
+          *out++ = (scale * (stores_signed(q) ? int8_t(quant) : quant - q.zero_point) + minimum) *
+                   factor;
         }
       }
     }

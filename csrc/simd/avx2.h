@@ -5,6 +5,7 @@
 
 #define UNPAD_VECTOR_BYTES 32
 #include "simd/types.h"
+#include "simd/x86_gather.h"
 
 namespace unpad::UNPAD_SIMD {
 
@@ -42,6 +43,16 @@ UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
 
 UNPAD_INLINE I32 load_int8(const void* from) {
   return (I32)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+}
+UNPAD_INLINE U32 load_uint8(const void* from) {
+  return (U32)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
+}
+UNPAD_INLINE U16 load_uint8_words(const void* from) {
+  return (U16)_mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i*)from));
+}
+template <class Index>
+UNPAD_INLINE U32 gather(const uint32_t* table, const Index* indices) {
+  return (U32)gather_eight(table, indices);
 }
 UNPAD_INLINE U32 lookup_bytes(const uint8_t* table, U32 indices) {
   const __m256i repeated = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));

@@ -5,6 +5,7 @@
 
 #define UNPAD_VECTOR_BYTES 64
 #include "simd/types.h"
+#include "simd/x86_gather.h"
 
 namespace unpad::UNPAD_SIMD {
 
@@ -42,6 +43,14 @@ UNPAD_INLINE void store_int8(int8_t* to, I32 x) {
 
 UNPAD_INLINE I32 load_int8(const void* from) {
   return (I32)_mm512_maskz_cvtepi8_epi32(-1, _mm_loadu_si128((const __m128i*)from));
+}
+UNPAD_INLINE U32 load_uint8(const void* from) { return (U32)load_int8(from) & 255; }
+UNPAD_INLINE U16 load_uint8_words(const void* from) {
+  return (U16)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)from)) & 255;
+}
+template <class Index>
+UNPAD_INLINE U32 gather(const uint32_t* table, const Index* indices) {
+  return (U32)__builtin_shufflevector(gather_eight(table, indices), gather_eight(table, indices + 8), 0, 1, 2, 3, 4, 5, 6, 7);
 }
 UNPAD_INLINE U32 lookup_bytes(const uint8_t* table, U32 indices) {
   const __m512i repeated = _mm512_maskz_broadcast_i32x4(-1, _mm_loadu_si128((const __m128i*)table));

@@ -39,6 +39,14 @@ UNPAD_INLINE I32 load_int8(const void* from) {
   const int8x8_t bytes = vreinterpret_s8_u32(uint32x2_t{load<uint32_t>(from), 0});
   return vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
 }
+UNPAD_INLINE U32 load_uint8(const void* from) { return (U32)load_int8(from) & 255; }
+UNPAD_INLINE U16 load_uint8_words(const void* from) {
+  return vmovl_u8(vld1_u8((const uint8_t*)from));
+}
+template <class Index>
+UNPAD_INLINE U32 gather(const uint32_t* table, const Index* indices) {
+  return U32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
 UNPAD_INLINE U32 lookup_bytes(const uint8_t* table, U32 indices) {
   return (U32)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
 }

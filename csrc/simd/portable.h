@@ -54,6 +54,15 @@ UNPAD_INLINE I32 load_int8(const void* from) {
   const int8_t* bytes = (const int8_t*)from;
   return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
+UNPAD_INLINE U32 load_uint8(const void* from) { return (U32)load_int8(from) & 255; }
+UNPAD_INLINE U16 load_uint8_words(const void* from) {
+  typedef uint8_t Bytes __attribute__((vector_size(8)));
+  return __builtin_convertvector(load<Bytes>(from), U16);
+}
+template <class Index>
+UNPAD_INLINE U32 gather(const uint32_t* table, const Index* indices) {
+  return U32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
 UNPAD_INLINE U32 lookup_bytes(const uint8_t* table, U32 indices) {
   U8 bytes = (U8)indices;
   for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];

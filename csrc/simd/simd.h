@@ -9,8 +9,11 @@
 //   mask_ge(a, b)           a bit mask of the lanes where a >= b
 //   load_half, store_half   IEEE binary16
 //   load_int8, store_int8   one signed byte per lane
+//   load_uint8              one unsigned byte per lane
+//   load_uint8_words        one unsigned byte per 16-bit lane
 //   store_int16             one int16 per lane
 //   lookup_bytes            table[byte] for each byte, which must be below 16 (pshufb)
+//   gather(table, indices)  table[indices[lane]]; may read seven entries on either side
 //   high_nibbles            each byte shifted right by four
 //   madd_bytes              quant x s8, adjacent pairs added; sums must fit int16 (pmaddubsw)
 //   madd_words              s16 x s16, adjacent pairs added into int32 (pmaddwd)
@@ -107,6 +110,15 @@ UNPAD_INLINE U32 and_constant(U32 x) {
   return x;
 #else
   return x & kMask;
+#endif
+}
+
+// The low nibbles, as indices for lookup_bytes. No byte may have its top bit set.
+UNPAD_INLINE U32 index_nibbles(U32 bytes) {
+#if defined(UNPAD_TARGET_AVX2) || defined(UNPAD_TARGET_AVX512)
+  return bytes;  // pshufb ignores bits 4 to 6
+#else
+  return bytes & 0x0f0f0f0f;
 #endif
 }
 

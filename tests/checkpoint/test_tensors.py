@@ -11,20 +11,23 @@ from tests.support.checkpoint_files import (
     write_folder,
     write_gguf,
 )
+from tests.support.graphs import gguf_values
 from unpad.checkpoint import dequantize, open_checkpoint, row_bytes
+from unpad.checkpoint.dtypes import DECODERS
 from unpad.errors import CheckpointError, UnsupportedError
 
 Type = gguf.GGMLQuantizationType
 
 
-@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "q8_0", "q4_0"])
+@pytest.mark.parametrize("dtype", DECODERS)
 def test_any_bytes_dequantize_as_in_the_gguf_package(dtype):
-    raw = np.random.default_rng(1).integers(0, 256, (200, row_bytes(dtype, 96)), np.uint8)
-    with np.errstate(invalid="ignore"):
-        expected = gguf.quants.dequantize(raw, Type[dtype.upper()])
+    raw = np.random.default_rng(1).integers(0, 256, (200, row_bytes(dtype, 512)), np.uint8)
+    expected = gguf_values(raw, dtype)
+    if dtype == "mxfp4":  # its two subnormal scales count as 0
+        expected.reshape(-1, 32)[raw.reshape(-1, 17)[:, 0] < 2] = 0
     np.testing.assert_array_equal(dequantize(raw, dtype), expected, strict=True)
     np.testing.assert_array_equal(dequantize(raw[::3], dtype), expected[::3], strict=True)
-    assert dequantize(raw[:0], dtype).shape == (0, 96)
+    assert dequantize(raw[:0], dtype).shape == (0, 512)
 
 
 def test_rows_that_are_not_whole_blocks_are_refused():
@@ -35,11 +38,11 @@ def test_rows_that_are_not_whole_blocks_are_refused():
 
 
 def test_an_unsupported_type_opens_but_names_itself_when_converted(tmp_path):
-    raw = np.zeros((2, 110), np.uint8)
-    path = write_gguf(tmp_path / "m.gguf", lambda w: w.add_tensor("w", raw, raw_dtype=Type.IQ3_S))
+    raw = np.zeros((2, 292), np.uint8)
+    path = write_gguf(tmp_path / "m.gguf", lambda w: w.add_tensor("w", raw, raw_dtype=Type.Q8_K))
     tensor = open_checkpoint(path).tensors["w"]
-    assert (tensor.shape, tensor.read().shape) == ((2, 256), (2, 110))
-    with pytest.raises(UnsupportedError, match=r"'w'.*iq3_s"):
+    assert (tensor.shape, tensor.read().shape) == ((2, 256), (2, 292))
+    with pytest.raises(UnsupportedError, match=r"'w'.*q8_k"):
         tensor.to_float32()
 
 

@@ -14,7 +14,14 @@ packages:
 	@dpkg -s $(PACKAGES) >/dev/null 2>&1 || { apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(PACKAGES) >/dev/null; }
 
-program := $(MAKE) --no-print-directory -f program.mk ROOT=$(ROOT)
+# PYTHON needs the gguf package.
+PYTHON ?= python3
+sanitized threads arm python: $(BUILD)/gguf_codebooks.h
+$(BUILD)/gguf_codebooks.h: $(ROOT)/csrc/generate_codebooks.py
+	mkdir -p $(@D)
+	$(PYTHON) $< $@
+
+program := $(MAKE) --no-print-directory -f program.mk ROOT=$(ROOT) BUILD=$(BUILD)
 SANITIZED := OUT=$(BUILD)/sanitized FLAGS="-mavx2 -mfma -mf16c -Iemulated -Wno-psabi -fPIC -g1 \
 	-fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope \
 	--param=asan-instrumentation-with-call-threshold=0"
@@ -48,7 +55,6 @@ arm-rest: | arm
 
 # The Python tests over a sanitized module, in a copy of the package. PYTHON needs the test tools
 # and nanobind. Emulated AVX-512 would take minutes for a single one of them.
-PYTHON ?= python3
 TESTS ?= tests/backends/cpu -k "not avx512"
 python:
 	+@$(program) $(SANITIZED) NAME=module PYTHON=$(PYTHON) $(BUILD)/sanitized/_native.so \

@@ -2,7 +2,7 @@
 # kernels it tests, and THREADS adds the pool's own tests. Programs in one folder share kernels.
 MAKEFLAGS += --silent
 COMPILE = $(CXX) -std=c++20 -Og -Wall -ffp-contract=off -fno-math-errno -fno-strict-aliasing \
-	-Irolled -I$(ROOT)/csrc $(FLAGS) -MMD -MP
+	-Irolled -I$(ROOT)/csrc -I$(BUILD) $(FLAGS) -MMD -MP
 
 kernels := $(basename $(notdir $(wildcard $(ROOT)/csrc/kernels/*.cpp)))
 training := $(filter train_%,$(kernels))
@@ -40,7 +40,7 @@ $(OUT)/$(NAME): $(objects)
 	$(CXX) $(FLAGS) $(LDFLAGS) -pthread $^ -o $@
 
 # The same kernels as a Python module.
-ifdef PYTHON
+ifeq ($(NAME),module)
 nanobind := $(shell $(PYTHON) -m nanobind --include_dir)/..
 python_flags := -I$(nanobind)/include -I$(nanobind)/ext/robin_map/include -w \
 	-I$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')

@@ -1,55 +1,11 @@
 // Random weights and scalar references for the matmul tests.
 #pragma once
 
-#include "harness.h"
+#include "file_rows.h"
 #include "kernels/matrix.h"
 #include "kernels/rowwise.h"
 
 namespace unpad::test {
-
-// Weight rows in a checkpoint's layout: random bytes, except that scales have a realistic size.
-struct FileRows {
-  static constexpr int kRandom = -1;
-
-  // For quantised formats, `byte` sets every byte except the high byte of each scale.
-  FileRows(Format format, int channels, int inputs, int byte = kRandom)
-      : format(format),
-        inputs(inputs),
-        bytes(int64_t{channels} * inputs * superblock_file_bytes(format) /
-              superblock_inputs(format)),
-        memory(bytes),
-        rows{format == Format::kBf12 ? Format::kBf16 : format,
-             memory.data,
-             channels,
-             bytes / channels,
-             0,
-             -1} {
-    const int size = format == Format::kF32 ? 4
-                     : is_quantised(format) ? superblock_file_bytes(format)
-                                            : 2;
-    for (uint8_t* superblock = memory.data; superblock < memory.data + bytes; superblock += size) {
-      for (int i = 0; i < size; ++i) superblock[i] = byte == kRandom ? random_bits() : byte;
-      if (!is_quantised(format)) {
-        const int top = format == Format::kF16 ? 0x30 : 0x3c;
-        superblock[size - 1] = top + random_bits() % 3 + (random_bits() & 0x80);
-        // Zeros, and weights too small for their block's table.
-        if (format == Format::kBf12 && random_bits() % 300 == 0)
-          superblock[1] &= random_bits() % 2 * 0x8f;
-        continue;
-      }
-      const int halves = quant_layout(format).has_mins() ? 2 : 1;
-      const bool last = format == Format::kQ2K || format == Format::kQ3K || format == Format::kQ6K;
-      for (int half = 0; half < halves; ++half)
-        superblock[(last ? size - 2 * halves : 0) + 2 * half + 1] = 0x18 | (random_bits() & 0x87);
-    }
-  }
-
-  const Format format;
-  const int inputs;
-  const int64_t bytes;
-  const Buffer memory;
-  const SourceRows rows;
-};
 
 struct Packed : private Buffer, Matrix {
   Packed(Format format, int channels, int inputs)

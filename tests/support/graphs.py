@@ -75,6 +75,10 @@ class Bench:
 
 def random_blocks(dtype, rows, columns, generator):
     """Random bytes are valid blocks of any type, once those with wild scales are drawn again."""
+    if dtype == "nvfp4_scaled":
+        blocks = random_blocks("nvfp4", rows, columns, generator).reshape(rows, -1, 36)
+        factors = generator.uniform(0.5, 2, (rows, 1, 1)).astype(np.float32).view(np.uint8)
+        return np.dstack([blocks, factors.repeat(blocks.shape[1], 1)]).reshape(rows, -1)
     elements, size = BLOCKS[dtype]
     blocks = np.empty((rows * columns // elements, size), np.uint8)
     wild = np.ones(len(blocks), bool)
@@ -86,5 +90,15 @@ def random_blocks(dtype, rows, columns, generator):
 
 
 def gguf_values(raw, dtype):
+    if dtype == "nvfp4_scaled":
+        blocks = raw.reshape(-1, 40)
+        values = gguf_values(blocks[:, :36].copy(), "nvfp4") * blocks[:, 36:].view(np.float32)
+        return values.reshape(len(raw), -1)
+    if dtype in ("q1_0", "q2_0"):  # newer than the gguf package's last release
+        blocks, bits = raw.reshape(-1, 18), int(dtype[1])
+        fields = np.unpackbits(blocks[:, 2:], 1, bitorder="little").reshape(len(blocks), -1, bits)
+        levels = fields @ np.float32([2] if bits == 1 else [1, 2]) - 1
+        with np.errstate(all="ignore"):
+            return (levels * blocks[:, :2].view(np.float16)).reshape(len(raw), -1)
     with np.errstate(all="ignore"):
         return gguf.dequantize(raw, gguf.GGMLQuantizationType[dtype.upper()])

@@ -1,12 +1,13 @@
 """Block sizes of the stored tensor types, and their conversion to float32."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unpad import _native
 from unpad.arrays import Bytes, Floats
-from unpad.checkpoint.quantised import QUANTISED_DECODERS
 from unpad.errors import UnsupportedError
 
 # Type: (elements in a block, bytes in a block).
@@ -19,6 +20,9 @@ BLOCKS: dict[str, tuple[int, int]] = {
     "f4": (2, 1),
     "f6_e2m3": (4, 3),
     "f6_e3m2": (4, 3),
+    "q8_k": (256, 292),
+}
+QUANTISED: dict[str, tuple[int, int]] = {
     "q1_0": (128, 18),
     "q2_0": (64, 18),
     "q4_0": (32, 18),
@@ -31,7 +35,6 @@ BLOCKS: dict[str, tuple[int, int]] = {
     "q4_k": (256, 144),
     "q5_k": (256, 176),
     "q6_k": (256, 210),
-    "q8_k": (256, 292),
     "iq1_s": (256, 50),
     "iq1_m": (256, 56),
     "iq2_xxs": (256, 66),
@@ -45,7 +48,10 @@ BLOCKS: dict[str, tuple[int, int]] = {
     "tq2_0": (256, 66),
     "mxfp4": (32, 17),
     "nvfp4": (64, 36),
+    # No file has this one. A float32 follows each block, and multiplies its whole row.
+    "nvfp4_scaled": (64, 40),
 }
+BLOCKS |= QUANTISED
 
 
 def row_bytes(dtype: str, columns: int) -> int:
@@ -63,12 +69,18 @@ def _from_bf16(blocks: Bytes) -> Floats:
     return bits.view(np.float32)
 
 
+def _from_quantised(dtype: str, blocks: Bytes) -> Floats:
+    values = np.empty((len(blocks), BLOCKS[dtype][0]), np.float32)
+    _native.dequantise(_native.Format[dtype], blocks, values)
+    return values
+
+
 # Each takes [blocks, block bytes] and gives [blocks, block elements].
 DECODERS: dict[str, Callable[[Bytes], Floats]] = {
     "f32": lambda blocks: blocks.view(np.float32),
     "f16": lambda blocks: blocks.view("<f2").astype(np.float32),
     "bf16": _from_bf16,
-    **QUANTISED_DECODERS,
+    **{dtype: partial(_from_quantised, dtype) for dtype in QUANTISED},
 }
 
 
@@ -80,6 +92,5 @@ def dequantize(raw: Bytes, dtype: str) -> Floats:
     *rows, width = raw.shape
     if width % size:
         raise UnsupportedError(f"rows of {width} bytes do not hold whole {dtype} blocks")
-    with np.errstate(invalid="ignore"):  # an infinite scale is for the engine to report
-        values = DECODERS[dtype](np.ascontiguousarray(raw).reshape(-1, size))
+    values = DECODERS[dtype](np.ascontiguousarray(raw).reshape(-1, size))
     return values.reshape(*rows, width // size * elements)

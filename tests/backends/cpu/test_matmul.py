@@ -6,12 +6,20 @@ import pytest
 
 from tests.support.graphs import LOGITS, Bench, gguf_values, random_blocks
 from unpad.checkpoint import dequantize
-from unpad.checkpoint.quantised import QUANTISED_DECODERS
+from unpad.checkpoint.dtypes import BLOCKS, QUANTISED
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
-QUANTISED = list(QUANTISED_DECODERS)
+QUANTISED = list(QUANTISED)
 FLOATS = ["f32", "f16", "bf16"]
+# The bytes of a block that hold its scales' exponents, where that is not the second alone.
+SCALE_BYTES = {
+    **dict.fromkeys(("q4_1", "q5_1", "q4_k", "q5_k"), (1, 3)),
+    **dict.fromkeys(("q3_k", "q6_k", "tq1_0", "tq2_0", "iq1_m"), (-1,)),
+    **dict.fromkeys(("nvfp4", "nvfp4_scaled"), (0, 1, 2, 3)),
+    "q2_k": (81, 83),
+    "mxfp4": (0,),
+}
 
 
 @cache
@@ -60,15 +68,16 @@ def test_extreme_operands_do_not_saturate(dtype):
     raw, _ = matrix(dtype)
     # Every level at its highest or lowest, wherever that leaves the scales finite.
     rows = np.array([np.full_like(raw[0], byte) for byte in (0xFF, 0x7F, 0x81, 0x80, 0x00)])
-    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype.upper()]][1]
-    at = {"q2_k": [81, 83], "q3_k": [109], "q6_k": [209]}.get(dtype, [1])
-    at = [1, 3] if dtype in ("q4_1", "q5_1", "q4_k", "q5_k") else at
-    rows.reshape(len(rows), -1, size)[:, :, at] = 0x20
+    blocks = rows.reshape(len(rows), -1, BLOCKS[dtype][1])
+    blocks[:, :, SCALE_BYTES.get(dtype, [1])] = 0x78 if dtype == "mxfp4" else 0x20
+    if dtype == "nvfp4_scaled":
+        blocks[:, :, 36:] = np.float32([0.3]).view(np.uint8)
     values = gguf_values(rows, dtype).astype(np.float64)
     x = np.array([[127] * 512, [-127] * 512, [127, -127] * 256, [127, 127, -127, -127] * 128], "f4")
     scale = 127 * np.abs(values).sum(1).max()
     # Beside the widest weights, equal activations round to 31 steps, or to 65.
-    error = 0.013 if dtype in ("q8_0", "iq4_nl", "iq4_xs", "q5_1", "q5_k") else 1e-6
+    wide = dtype in ("q8_0", "iq4_nl", "iq4_xs", "q5_1", "q5_k") or dtype[:3] in ("iq2", "iq3")
+    error = 0.013 if wide else 1e-6
     np.testing.assert_allclose(
         matmul_graph(x, rows, dtype).step([range(4)]), x @ values.T, atol=error * scale
     )
