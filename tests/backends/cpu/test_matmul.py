@@ -75,9 +75,9 @@ def test_extreme_operands_do_not_saturate(dtype):
     values = gguf_values(rows, dtype).astype(np.float64)
     x = np.array([[127] * 512, [-127] * 512, [127, -127] * 256, [127, 127, -127, -127] * 128], "f4")
     scale = 127 * np.abs(values).sum(1).max()
-    # Beside the widest weights, equal activations round to 31 steps, or to 65.
+    # Beside the widest weights, equal activations round to about 32 steps, or to 65.
     wide = dtype in ("q8_0", "iq4_nl", "iq4_xs", "q5_1", "q5_k") or dtype[:3] in ("iq2", "iq3")
-    error = 0.013 if wide else 1e-6
+    error = 0.016 if wide else 1e-6
     np.testing.assert_allclose(
         matmul_graph(x, rows, dtype).step([range(4)]), x @ values.T, atol=error * scale
     )

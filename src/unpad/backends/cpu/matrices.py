@@ -38,9 +38,11 @@ def choose_formats(
             case ops.Linear():
                 # A router is small, and its rounding errors would choose other experts.
                 wanted[op.weight] = None if node.output in scores else quant
+            case ops.HeadLinear():
+                wanted[op.weight] = quant and "q8_0"
             case ops.Experts():
                 wanted[op.gate_up] = wanted[op.down] = quant
-    formats = {weight: _format(sources[weight], quant, isa) for weight, quant in wanted.items()}
+    formats = {weight: format_of(sources[weight], quant, isa) for weight, quant in wanted.items()}
     # Encoders are compute-bound, and there a scale for each channel is a quarter faster on AVX2.
     if isa == "avx2" and graph.has_lifetime("step"):
         for op in (node.op for node in graph.nodes if isinstance(node.op, ops.Linear)):
@@ -49,7 +51,7 @@ def choose_formats(
     return formats
 
 
-def _format(source: WeightSource, quant: str | None, isa: str) -> str:
+def format_of(source: WeightSource, quant: str | None, isa: str) -> str:
     if not source.is_quantisable:
         return source.dtype
     # Decoding bf12 takes arithmetic, which only x86 has been measured to have to spare.
