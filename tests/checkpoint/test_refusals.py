@@ -85,7 +85,7 @@ def refusal_of(capsys, command, *flags):
     [
         ({"model_type": "rwkv"}, "architecture 'rwkv'"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
         ({"num_key_value_heads": 4}, "does not divide"),
     ],

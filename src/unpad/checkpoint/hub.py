@@ -94,7 +94,8 @@ def _find_cached(repo: str, tag: str | None, weights: bool) -> tuple[Path | None
     def require(names: Collection[str]) -> None:
         lacking.update(set(names) - present)
         # Other clients and earlier versions leave these files out.
-        if not lacking.issubset([*layout.MISTRAL_TOKENIZERS, *layout.encoder_files(lacking)]):
+        optional = *layout.MISTRAL_TOKENIZERS, *layout.QUANTISATION_FILES
+        if not lacking.issubset([*optional, *layout.encoder_files(lacking)]):
             raise CheckpointError(f"{repo} is not fully cached")
 
     try:
@@ -125,6 +126,7 @@ def _resolve(
     entry = layout.choose_safetensors(repo, files) if weights else None
     if "config.json" not in files and (weights or not side_files):
         raise CheckpointError(f"{repo} has no config.json")
+    ensure([name for name in layout.QUANTISATION_FILES if name in files])
     if entry and headers:
         headers.check_config(snapshot / "config.json")
     ensure(side_files)

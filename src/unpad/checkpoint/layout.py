@@ -22,6 +22,8 @@ _SIDE_FILES = (
 # Read where there is no other tokenizer; the first that is present counts.
 MISTRAL_TOKENIZERS = ("tekken.json", *(f"tokenizer.model.v{n}" for n in ("7m1", 7, 3, 2, 1)))
 LEGACY_VOCABULARIES = ("vocab.txt", "spiece.model")  # BERT's and T5's
+# Where GPTQ, AWQ and ModelOpt checkpoints describe themselves, if config.json does not.
+QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 # Marian's tokenizer, and sentence-transformers' description of a model.
 _ENCODER_FILE = re.compile(
     r"source\.spm|modules\.json|sentence_bert_config\.json|config_sentence_transformers\.json"
@@ -37,7 +39,7 @@ _MAYBE_SIDECAR = re.compile(
 _NATIVE_MODEL_TYPE = re.compile(
     r"llama.*|gpt2|gpt_.+|gptj|mistral.*|mixtral|ministral.*|qwen\d.*|phi\d?|phimoe|gemma.*"
     r"|mamba2?|falcon.*|bloom|mpt|granite.*|olmo.*|smollm\d|stablelm|starcoder2|deepseek_v\d"
-    r"|m?t5|bart|marian|whisper"
+    r"|nemotron_h|lfm2.*|glm4_moe_lite|muse_glimmer.*|m?t5|bart|marian|whisper"
 )
 
 

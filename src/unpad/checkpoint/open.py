@@ -74,6 +74,21 @@ def needs_download(source: object, *, weights: bool = True) -> bool:
         return False
 
 
+def read_config(path: Path) -> dict[str, Any]:
+    """A config.json, with the quantisation settings that are in a file beside it."""
+    config = read_json(path)
+    own = config.get("quantization_config") or {}
+    for name, method in zip(layout.QUANTISATION_FILES, ("gptq", "awq", "modelopt"), strict=True):
+        is_wanted = isinstance(own, dict) and own.get("quant_method", method) == method
+        if is_wanted and (beside := path.with_name(name)).is_file():
+            values = read_json(beside)
+            if isinstance(values.get("quantization"), dict):
+                values = values["quantization"]
+            if values.keys() & {"bits", "w_bit", "quant_algo"}:
+                return config | {"quantization_config": {"quant_method": method} | values | own}
+    return config
+
+
 def _split_tag(name: str) -> tuple[str, str | None]:
     if ":" not in name or os.path.exists(os.path.expanduser(name)):
         return name, None
@@ -155,7 +170,7 @@ def _open_folder(name: str, location: str, tag: str | None, weights: bool) -> Ch
 def _open_safetensors(name: str, folder: Path, weights: bool) -> Checkpoint:
     files = os.listdir(folder)
     config_path = folder / "config.json"
-    config = read_json(config_path) if "config.json" in files else {}
+    config = read_config(config_path) if "config.json" in files else {}
     if weights:
         layout.refuse_remote_code(name, config)
     tensors = _tensors(

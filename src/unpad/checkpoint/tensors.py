@@ -1,9 +1,10 @@
 """A tensor's location in a checkpoint file, and reading it from there."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -15,6 +16,12 @@ from unpad.errors import UnsupportedError
 MAX_DIMENSIONS = 8
 
 
+class ByteSource(Protocol):
+    """A file, or rows that are computed as they are read (see `repacking`)."""
+
+    def read_into(self, target: memoryview, offset: int, what: str) -> None: ...
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
@@ -23,7 +30,7 @@ class StoredTensor:
     path: Path
     offset: int
     nbytes: int
-    _file: OpenFile = field(repr=False, compare=False)
+    _file: ByteSource = field(repr=False, compare=False)
 
     def read(self, start: int = 0, stop: int | None = None) -> Bytes:
         """The slice `start:stop` of the first axis, as [rows, row bytes]. Thread-safe.
@@ -36,6 +43,10 @@ class StoredTensor:
         raw = np.empty(len(rows) * width, np.uint8)
         self._file.read_into(raw.data, self.offset + rows.start * width, f"tensor {self.name!r}")
         return raw.reshape(len(rows), width)
+
+    def as_matrix(self) -> "StoredTensor":
+        """With all axes but the last as one."""
+        return replace(self, shape=(prod(self.shape[:-1]), *self.shape[-1:]))
 
     def to_float32(self) -> Floats:
         if self.dtype not in DECODERS:

@@ -24,12 +24,16 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
     config = EngineConfig(**engine)
     with show_warnings(), previews(will_download=False) as preview:
         checkpoint = preview(model, weights=not config.random_weights)
-        _, planned = plan_checkpoint(checkpoint, config, opener=preview)
+        loaded, planned = plan_checkpoint(checkpoint, config, opener=preview)
     figures = _figures(planned)
     if json:
-        terminal.write_json(figures)
+        conversions = [asdict(it) for it in loaded.conversions]
+        terminal.write_json(figures | ({"conversions": conversions} if conversions else {}))
     else:
         _print_table(figures, planned.backend.description, planned.backend.footprint.on_device)
+        for conversion in loaded.conversions:
+            if not conversion.loss:  # the others have had their warning
+                terminal.note(f"The {conversion}.")
         if config.tensor_parallel > 1:
             terminal.note(f"The figures are those of each of the {config.tensor_parallel} ranks.")
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from unpad.checkpoint import Checkpoint, open_checkpoint
+from unpad.checkpoint.repacking import Conversion, repack
 from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight, ops
@@ -37,6 +38,7 @@ class Model:
     context: int
     pooling: PoolingHead | None = None  # if it embeds or reranks
     source_rows: int | None = None  # if every input of its encoder has the same length
+    conversions: tuple[Conversion, ...] = ()  # of weights that are not stored in our types
 
     @property
     def graph(self) -> Graph:
@@ -88,6 +90,7 @@ def load_model(
     `for_saving`, every weight is laid out as in transformers, even if that means dequantising it.
     """
     gguf = checkpoint.format == "gguf"
+    checkpoint, conversions = _repacked(checkpoint, random_weights, for_saving)
     architecture, values = _from_gguf(checkpoint) if gguf else _from_safetensors(checkpoint)
     # llama.cpp's converter and vLLM pick a model by class name, so a saved config must have it.
     values = {**architecture.defaults, **values, "architectures": [architecture.class_name]}
@@ -115,8 +118,11 @@ def load_model(
     else:
         sources = mapper.gguf(whole, config) if gguf else mapper.safetensors(whole)
     source_rows = architecture.source_rows(config) if architecture.source_rows else None
-    model = Model(config.values, graphs, sources, max_context, pooling, source_rows)
-    if mtp == "skip" or (mtp == "optional" and (random_weights or not has_mtp(checkpoint))):
+    model = Model(config.values, graphs, sources, max_context, pooling, source_rows, conversions)
+    if lossy := [str(it) for it in conversions if it.loss]:
+        logger.warning(f"{checkpoint.name}: {'; '.join(lossy)}.")
+    may_have_mtp = architecture.build_mtp and not random_weights and has_mtp(checkpoint)
+    if mtp == "skip" or (mtp == "optional" and not may_have_mtp):
         return model
 
     try:
@@ -151,6 +157,22 @@ def load_for_worker(source: str, config: EngineConfig, graphs: Collection[str]) 
         context=config.context,
         mtp="required" if "mtp" in graphs else "skip",
     ).for_inference()
+
+
+def _repacked(
+    checkpoint: Checkpoint, random_weights: bool, for_saving: bool
+) -> tuple[Checkpoint, tuple[Conversion, ...]]:
+    kind = str(checkpoint.config.get("general.architecture"))
+    own = [
+        name
+        for it in ARCHITECTURES.values()
+        if kind in it.gguf_types
+        for name in it.gguf_names.values()
+    ]
+    if random_weights and checkpoint.format != "gguf":  # only its settings are checked
+        return replace(repack(replace(checkpoint, tensors={}))[0], tensors=checkpoint.tensors), ()
+    plain, conversions = repack(checkpoint, exact=for_saving, own_scales=own)
+    return plain, () if random_weights else conversions
 
 
 def _build_mtp(
@@ -196,7 +218,6 @@ def _from_safetensors(checkpoint: Checkpoint) -> tuple[Architecture, Mapping[str
     config = Config(checkpoint.config)
     wrappers = {kind: item for item in ARCHITECTURES.values() for kind in item.multimodal_types}
     architecture = _find(checkpoint, config.get("model_type"), {**ARCHITECTURES, **wrappers})
-    _refuse_quantised(checkpoint, config)
     if config.get("model_type") in wrappers:
         # "mistral3", for one, may hold a Mistral or a Ministral 3.
         inner = Config(config.section("text_config")).get("model_type", architecture.model_type)
@@ -212,7 +233,6 @@ def _text_config(checkpoint: Checkpoint, whole: Config, architecture: Architectu
     if not whole.section("text_config"):  # some tools save a text model under this type
         return whole.changed(model_type=architecture.model_type)
     text = Config(whole.section("text_config"))
-    _refuse_quantised(checkpoint, text)
     logger.warning(f"{checkpoint.name} is multimodal. unpad loads its text model alone.")
     text = text.changed(model_type=architecture.model_type)
     # If this flag is wrong, `_has_own_head` unties the LM head again.
@@ -230,15 +250,6 @@ def _find(checkpoint: Checkpoint, name: object, known: Mapping[str, Architecture
             f"unpad runs {', '.join(sorted(known))}"
         )
     return known[name]
-
-
-def _refuse_quantised(checkpoint: Checkpoint, config: Config) -> None:
-    if config.get("quantization_config"):
-        method = config.section("quantization_config").get("quant_method", "an unknown method")
-        raise UnsupportedError(
-            f"{checkpoint.name} is quantised with {method}, which unpad does not read; "
-            "use the unquantised checkpoint with quant=, or a GGUF file"
-        )
 
 
 def _has_own_head(checkpoint: Checkpoint, graph: Graph) -> bool:

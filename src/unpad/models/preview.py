@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from unpad.checkpoint import Checkpoint, Opener, needs_download, open_checkpoint
-from unpad.checkpoint.files import read_json
 from unpad.checkpoint.headers import HeadersOnly, NoHeadersError
+from unpad.checkpoint.open import read_config
 from unpad.config import Source
 from unpad.models.loading import load_model
 
@@ -40,7 +40,7 @@ def previews(*, will_download: bool = True) -> Iterator[Opener]:
 
 
 def _check_config(name: str, path: Path) -> None:
-    checkpoint = Checkpoint(name, "safetensors", path.parent, read_json(path), {}, {})
+    checkpoint = Checkpoint(name, "safetensors", path.parent, read_config(path), {}, {})
     with muted_log():
         load_model(checkpoint, random_weights=True)
 
