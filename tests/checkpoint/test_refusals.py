@@ -60,6 +60,11 @@ def as_gguf(change=lambda data: data, **arguments):
     return replace
 
 
+def with_integer_embedding(data):
+    at = data.index(b"token_embd.weight") + 37  # past its name, and its two dimensions
+    return data[:at] + bytes([26]) + data[at + 1 :]
+
+
 def with_tensor(name, values):
     def replace(folder):
         tensors = load_file(folder / WEIGHTS) | {name: values}
@@ -101,9 +106,9 @@ def test_the_config_is_refused_before_any_other_file_is_requested(hub, repo, cha
     ("change", "arguments", "cause"),
     [
         (as_gguf(lambda data: data.replace(b"llama", b"rwkv7")), {}, "architecture 'rwkv7'"),
-        (as_gguf(quantise="mxfp4"), {}, "type MXFP4"),
+        (as_gguf(with_integer_embedding), {}, "type I32"),
         (as_gguf(lambda data: data[:-100]), {}, "cut off"),
-        (as_gguf(edit=lambda metadata, _: metadata.update(expert_count=8)), {}, "expert_count"),
+        (as_gguf(edit=lambda metadata, _: metadata.update(expert_count=8)), {}, "expert_used"),
         (with_tensor("model.norm.weight", None), {}, "lacks the tensor model.norm"),
         (with_tensor("model.norm.weight", np.ones(96, np.int8)), {}, "type I8"),
         (lambda folder: (folder / "tokenizer.json").write_text("{}"), {}, "not a valid tokenizer"),
