@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 from triton.backends.compiler import GPUTarget
@@ -19,6 +20,13 @@ from unpad.errors import NumericalError
 
 SHARED_BYTES = 99 << 10  # the least that a GPU of these generations gives a program
 GRAPHS = ("attention-128", "norms-and-gates-wide", "mamba-16", "delta-128", "experts-128")
+# Each of these takes other branches of some kernels, which are compiled again for it.
+VARIANTS = {
+    "latent-attention-20": ("attention._attend", "attention._write_cache"),
+    "attention-64-sinks": ("attention._attend",),
+    "experts-256-grouped": ("experts._route",),
+    "experts-32-clamped": ("experts._multiply_lists", "experts._multiply_pairs"),
+}
 
 
 class Target:
@@ -71,10 +79,11 @@ def run_encoder():
 def main(names):
     compiled = compile_in_place_of_launching(every_variant=bool(names))
     rank.choose_kernels = lambda device: kernels.TritonKernels(processors=132)
-    for name in names or GRAPHS:
+    for name in names or (*GRAPHS, *VARIANTS):
+        compiled -= {attrgetter(kernel)(kernels) for kernel in VARIANTS.get(name, ())}
         length = 70 if "attention" in name else 8
         run_steps(model_of(LARGE[name], 64), length, dtype="bfloat16", kv_dtype="float16")
-    compiled.remove(kernels.attention._attend)
+    compiled.discard(kernels.attention._attend)
     run_encoder()
 
     modules = (kernels.attention, kernels.experts, kernels.recurrent, kernels.rowwise)

@@ -84,7 +84,7 @@ def experts(g, x, *, count=5, active=2, hidden=24, function="silu", routing=None
 
 SIGMOID = dict(function="sigmoid", bias="router.correction", factor=2.5)
 UNGATED = dict(function="relu2", gated=False)
-CLAMPED = dict(interleaved=True, bias=True, clamp=(1.7, 0.8))
+CLAMPED = dict(interleaved=True, transposed=True, bias=True, clamp=(1.7, 0.8))
 
 # Awkward sizes, small enough for Triton's interpreter.
 SMALL = {

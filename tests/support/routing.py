@@ -52,12 +52,26 @@ class Routing:
         def follow(op, ctx, scores):
             ids = route(op, ctx, scores)[:, : op.active].long()
             ids = torch.stack([chosen.get(position, own) for position, own in enumerate(ids)])
-            gaps = scores.scatter(1, ids, -torch.inf).amax(1) - scores.gather(1, ids).amin(1)
-            gaps = gaps / scores.square().mean(1).sqrt()
+            gaps = _gaps(op, ctx, scores, ids) / scores.square().mean(1).sqrt()
             self.widest_gap = max(self.widest_gap, gaps.max().item())
-            gates = scores.softmax(1).gather(1, ids)
-            gates = gates / gates.sum(1, keepdim=True) if op.normalise else gates
+            sigmoid = op.function == "sigmoid"
+            gates = (scores.sigmoid() if sigmoid else scores.softmax(1)).gather(1, ids)
+            gates = op.factor * (gates / gates.sum(1, keepdim=True) if op.normalise else gates)
             gates = gates * ctx.weight(op.scale)[ids] if op.scale else gates
             return torch.cat([ids.float(), gates], 1)
 
         return follow
+
+
+def _gaps(op, ctx, scores, ids):
+    """For each row, how far the scores must move for these experts, and their groups, to win."""
+    if op.function == "sigmoid":  # whose slope is at most 1 / 4
+        scores = 4 * (scores.sigmoid() + (ctx.weight(op.bias) if op.bias else 0))
+    groups, used = scores.unflatten(1, (op.groups, -1)), ids // (scores.shape[1] // op.groups)
+    means = groups.topk(2).values.mean(2)
+    group_gaps = means.topk(op.active_groups).values[:, -1] - means.gather(1, used).amin(1)
+    unused = torch.ones_like(means).scatter(1, used, 0).bool()
+    rivals = (
+        groups.masked_fill(unused[..., None], -torch.inf).flatten(1).scatter(1, ids, -torch.inf)
+    )
+    return torch.maximum(rivals.amax(1) - scores.gather(1, ids).amin(1), group_gaps)

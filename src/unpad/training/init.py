@@ -36,6 +36,7 @@ def initial_weights(
         fills.update({weight: _constant(value) for weight, value in node.op.init().items()})
         fills.update(_recurrent(node, producers, config))
     fills.update(_residual(graph, config, std))
+    fills.update(dict.fromkeys(_random_vectors(graph, producers), _normal(std)))
 
     def draw(weight: Weight) -> Tensor:
         tensor = torch.empty(weight.shape)
@@ -43,6 +44,17 @@ def initial_weights(
         return tensor
 
     return draw
+
+
+def _random_vectors(graph: Graph, producers: Mapping[Value, Node]) -> Iterator[Weight]:
+    """Attention's sinks, and the biases of routers' projections."""
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Attend) and node.op.sinks:
+            yield node.op.sinks
+        elif isinstance(node.op, ops.Route):
+            router = producers[node.inputs[0]].op
+            if isinstance(router, ops.Linear) and router.bias:
+                yield router.bias
 
 
 def _recurrent(
@@ -57,7 +69,8 @@ def _recurrent(
             yield op.weight, _uniform(op.weight.shape[-1] ** -0.5)
         case ops.Mamba2Scan():
             yield from ((op.a_log, _log_ramp), (op.skip, _constant(1)))
-            yield op.dt_bias, _dt_bias(c) if mamba else _constant(1)
+            drawn = mamba or c.get("model_type") == "nemotron_h"
+            yield op.dt_bias, _dt_bias(c) if drawn else _constant(1)
         case ops.SelectiveScan():
             yield from ((op.a_log, _log_ramp), (op.skip, _constant(1)))
             projection = producers[node.inputs[1]].op

@@ -1,8 +1,10 @@
 """Every op against its reference: in plain torch, and in Triton on a GPU or its interpreter."""
 
 import os
+import random
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,12 @@ from tests.support.drafts import check_rollback
 from tests.support.encoder_zoo import ENCODER_DECODERS, source_ids
 from tests.support.op_graphs import LARGE, SMALL, model_of, run_steps
 from tests.support.zoo import variant
+from unpad.backends.torch.backend import TorchBackend
+from unpad.config import EngineConfig
+from unpad.graph import Builder, Value
+from unpad.nn.context import Context
+from unpad.nn.registry import find_kernel
+from unpad.ragged import PAGE_TOKENS
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -26,9 +34,41 @@ def test_paged_steps_match_whole_sequences(name):
 @pytest.mark.parametrize("name", SMALL)
 def test_triton_kernels_match_the_reference(name, triton_device):
     # Attention needs two tiles of queries, and enough keys to split. The interpreter is slow.
-    length = 150 if GPU else {"attention": 72, "window-alibi": 40, "sinks": 72}.get(name, 9)
+    length = 150 if GPU else {"attention": 72, "window-alibi": 40, "sinks": 40}.get(name, 9)
     found, expected = run_steps(model_of(SMALL[name]), length, **triton_device)
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_triton_latent_attention_at_a_published_size(triton_device):
+    """More heads than one program takes, and a key whose two blocks are both full."""
+    block = partial(LARGE["latent-attention-20"], heads=17, plain=8, value=8)
+    np.testing.assert_allclose(*run_steps(model_of(block), 7, **triton_device), atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_triton_routes_break_ties_as_the_reference_and_survive_nan(seed, triton_device):
+    pytest.importorskip("unpad.backends.torch.kernels")  # registers them
+    draw, place = random.Random(seed), "cuda" if GPU else "cpu"
+    groups, size = draw.choice([1, 3, 4]), draw.choice([2, 5, 8])
+    options = dict(groups=groups, active_groups=(kept := draw.randint(1, groups)), factor=1.5)
+    g, count = Builder(), groups * size
+    active, normalise = draw.randint(1, min(kept * size, 6)), draw.random() < 0.5
+    g.route(Value(count), active, normalise=normalise, function="sigmoid", bias="b", **options)
+    torch.manual_seed(seed)
+    # The sigmoids are exactly 0.5 or 1, so that many ranks tie.
+    scores = 200.0 * torch.randint(2, (5, count), device=place)
+    bias, op = torch.randint(-2, 2, (count,), device=place) / 2, g.nodes[0].op
+    scores[4] = torch.nan
+    ctx = Context(lambda weight: bias, scores, scores, scores, training=False)
+    found, expected = (find_kernel(op, *kind)(op, ctx, scores) for kind in (["triton"], []))
+    torch.testing.assert_close(found[:4], expected[:4])
+    assert len(set(found[4, :active].tolist()) & set(range(count))) == active
+
+
+def test_a_latent_cache_stores_its_keys_alone():
+    config = EngineConfig(dtype="float32", kv_dtype="float16")
+    backend = TorchBackend(model_of(LARGE["latent-attention-20"]), config, "", None)
+    assert backend.footprint.page_bytes == (576 * 2 * PAGE_TOKENS,)
 
 
 def test_triton_full_and_cross_attention_with_relative_biases(triton_device):

@@ -14,13 +14,13 @@ from tests.support.devices import backend_of, needs_gpu, on_torch
 from tests.support.drafts import check_rollback, eager
 from tests.support.mtp import NAMES, checking_drafts, headed
 from tests.support.op_graphs import SMALL, model_of, run_steps
-from tests.support.zoo import build, random_ids, tiny
+from tests.support.zoo import build, random_ids, tiny, variant
 from unpad.backends.torch.communicator import Communicator
 from unpad.backends.torch.device import Device
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import EngineClosedError, OptionError
-from unpad.graph import KVCache
-from unpad.graph.sharding import shard
+from unpad.graph import KVCache, ops
+from unpad.graph.sharding import AllReduce, shard
 from unpad.models import load_model
 
 
@@ -40,7 +40,11 @@ def test_every_rank_rolls_back_rejected_draft_tokens(ranks_as_threads):
 
 
 # Between them, every way of fusing, sharing and slicing that the zoo has.
-@pytest.mark.parametrize("name", ["gpt2", "bloom", "phi3", "qwen3_5_moe", "gemma4_moe", "granite"])
+KINDS = ["gpt2", "bloom", "phi3", "qwen3_5_moe", "gemma4_moe", "granite", "gpt_oss", "nemotron_h"]
+KINDS += ["lfm2_moe", "qwen3_next", "olmo3", "muse_glimmer"]
+
+
+@pytest.mark.parametrize("name", KINDS)
 def test_each_kind_of_architecture_gives_the_same_on_several_ranks(name, ranks_as_threads):
     ranks_as_threads(model := model_in(tiny(name).folder))
     try:
@@ -51,6 +55,17 @@ def test_each_kind_of_architecture_gives_the_same_on_several_ranks(name, ranks_a
     with on_torch(name, tensor_parallel=ranks) as llm, on_torch(name) as whole:
         np.testing.assert_allclose(llm.logits(prompt), tiny(name).logits(prompt), atol=5e-4)
         assert llm.plan.weights < 0.8 * whole.plan.weights
+
+
+@pytest.mark.parametrize("q_lora_rank", [None, 56])
+def test_latent_attention_is_split_by_head_with_one_all_reduce(q_lora_rank, ranks_as_threads):
+    heads = dict(num_attention_heads=4, num_key_value_heads=4, q_lora_rank=q_lora_rank)
+    small = variant("deepseek_v3", **heads)
+    ranks_as_threads(model := model_in(small.folder))
+    nodes = [n for n in shard(model.graph, 1, 2).graph.nodes if "layers.0.self_attn" in n.scope]
+    assert [n.op.heads for n in nodes if isinstance(n.op, ops.HeadLinear)] == [2, 2]
+    assert [n.scope.rpartition(".")[2] for n in nodes if n.op == AllReduce()] == ["o_proj"]
+    small.check(length=50, backend="torch", device="cpu", context=64, tensor_parallel=2)
 
 
 @pytest.mark.parametrize(("ranks", "kv_heads"), [(2, 8), (4, 8), (8, 8), (4, 2)])

@@ -78,7 +78,8 @@ def attend(op: ops.Attend, ctx: StepContext, q: Tensor, angles: Tensor | None = 
         keys = torch.arange(len(held) * PAGE_TOKENS, device=q.device) + first * PAGE_TOKENS
         distance, written = positions[:, None] - keys, length - first * PAGE_TOKENS
         masked = keys >= length if full else packed_reference.causal_mask(distance, window)
-        k, v = (_gather(pool, held, written, size) for pool in (pages.keys, pages.values))
+        k, v = (_gather(pool, held, written) for pool in (pages.keys, pages.values))
+        v = (block[..., : op.cache.value_size] for block in v)
         terms = distance, masked, op.scale, slopes
         y, scores = packed_reference.attend(q[tile], k, v, *terms, bias=bias)
         if sinks is not None:
@@ -99,9 +100,9 @@ def _pages_at(ctx: StepContext, group: int, positions: Tensor) -> Tensor:
     return table.pages[table.offsets[ctx.rows.sequences] + positions // PAGE_TOKENS]
 
 
-def _gather(pool: Tensor, pages: Tensor, written: int, key_size: int) -> Iterator[Tensor]:
+def _gather(pool: Tensor, pages: Tensor, written: int) -> Iterator[Tensor]:
     """Blocks of [heads, tokens, size], with zeros after the first `written` tokens."""
-    for part in pages.split(max(_BLOCK_FLOATS // (len(pool) * PAGE_TOKENS * key_size), 1)):
+    for part in pages.split(max(_BLOCK_FLOATS // (len(pool) * PAGE_TOKENS * pool.shape[3]), 1)):
         block = pool.index_select(1, part).flatten(1, 2).float()
         if written < block.shape[1]:
             block[:, max(written, 0) :] = 0  # unwritten memory may hold NaN

@@ -17,7 +17,7 @@ from unpad.ragged import PAGE_TOKENS
 class Pages:
     """One layer's keys and values, each [heads, pages, PAGE_TOKENS, head size].
 
-    A latent cache's values are a view of its keys.
+    For a latent cache they are the same memory, and a value is the start of a key.
     """
 
     keys: Tensor
@@ -69,10 +69,7 @@ class Pools:
                 )
                 self.blocks[-1].append(block)
                 for cache, both in zip(members, block.split(heads), strict=True):
-                    keys, values = (
-                        both[: cache.heads],
-                        both[-cache.heads :, ..., : cache.value_size],
-                    )
+                    keys, values = both[: cache.heads], both[-cache.heads :]
                     self.caches[cache] = Pages(keys, values, group)
         self.states = {
             state: torch.empty(slots, *state.shape, dtype=torch.float32, device=device)
