@@ -11,6 +11,9 @@ using namespace simd;
 
 namespace {
 
+// A task that merges partitions takes at least this many chunks of queries' outputs.
+constexpr int kMergeChunks = 64;
+
 template <bool kKeys>
 struct Q8Weights {
   static constexpr int kBlockBytes = kPageTokens * (kPanel + 4);
@@ -36,35 +39,32 @@ struct SoftmaxAccumulator {
   // While the output is still summed in int32, its scale.
   float& int_scale(int query) const { return chunk(chunks, 0)[4 * query + 2]; }
 
-  void clear() const {
-    std::fill_n(values, chunks * queries * kPanel, 0.0f);
+  void clear_values() const { std::fill_n(values, chunks * queries * kPanel, 0.0f); }
+  void clear_totals() const {
     for (int query = 0; query < queries; ++query)
       row_max(query) = -kInfinity, row_sum(query) = 0, int_scale(query) = 0;
   }
 
-  void dequantise() const {
-    for (int index = 0; index < chunks; ++index) {
-      for (int query = 0; query < queries; ++query) {
-        float* const sums = chunk(index, query);
-        const float scale = int_scale(query);
-        for (int i = 0; i < kPanel; i += kLanes)
-          store(sums + i, to_float(load<I32>(sums + i)) * scale);
-      }
-    }
-  }
-
-  void merge(const SoftmaxAccumulator& next) const {
-    for (int query = 0; query < queries; ++query) {
+  // Adds a partition's result for queries [first, end). Its output is int32 if `integers`.
+  void merge(const SoftmaxAccumulator& next, bool integers, int first, int end) const {
+    for (int query = first; query < end; ++query) {
       if (next.row_sum(query) == 0) continue;
       const F32 new_max = max(splat(row_max(query)), splat(next.row_max(query)));
       const F32 old_scale = exp(row_max(query) - new_max);
       const F32 next_scale = exp(next.row_max(query) - new_max);
+      const float int_scale = next.int_scale(query);
       row_max(query) = new_max[0];
       row_sum(query) = row_sum(query) * old_scale[0] + next.row_sum(query) * next_scale[0];
-      for (int index = 0; index < chunks; ++index) {
-        float *to = chunk(index, query), *from = next.chunk(index, query);
-        for (int i = 0; i < kPanel; i += kLanes)
-          store(to + i, fma(load(from + i), next_scale, load(to + i) * old_scale));
+      float *to = chunk(0, query), *from = next.chunk(0, query);
+      const int stride = queries * kPanel;
+      for (int left = chunks; left > 0; --left, to += stride, from += stride) {
+        // Another core may have written it, and the stride hides it from hardware prefetchers.
+        __builtin_prefetch(from + 2 * kPanel), __builtin_prefetch(from + 2 * kPanel + 16);
+        UNPAD_UNROLL
+        for (int i = 0; i < kPanel; i += kLanes) {
+          const F32 sum = integers ? to_float(load<I32>(from + i)) * int_scale : load(from + i);
+          store(to + i, fma(sum, next_scale, load(to + i) * old_scale));
+        }
       }
     }
   }
@@ -129,23 +129,29 @@ class QueryBlock {
     }
   }
 
-  // The result before any key. A sink is a score whose value is zero.
-  void start(const SoftmaxAccumulator& sum) const {
-    sum.clear();
-    for (int query = 0; op_.sinks && query < query_count_; ++query)
-      sum.row_max(query) = op_.sinks[head_of(query)], sum.row_sum(query) = 1;
+  // The result of queries [first, end) before any key. A sink is a score whose value is zero.
+  void start(const SoftmaxAccumulator& sum, int first, int end) const {
+    for (int index = 0; index < sum.chunks; ++index)
+      std::fill(sum.chunk(index, first), sum.chunk(index, end), 0.0f);
+    for (int query = first; query < end; ++query) {
+      sum.row_max(query) = op_.sinks ? op_.sinks[head_of(query)] : -kInfinity;
+      sum.row_sum(query) = op_.sinks ? 1 : 0;
+    }
   }
 
   // Computes one partition's partial result. `next_block` is the block that this thread will
   // probably run next; it is used only for prefetching.
   void attend_partition(int partition, const SoftmaxAccumulator& out,
                         const QueryBlock& next_block) const {
-    out.clear();
     const int begin = std::max(partition * kPartitionPages, first_key_ / kPageTokens);
     const int end = std::min((partition + 1) * kPartitionPages, last_key_ / kPageTokens + 1);
     QueryGroup groups[kPartitionPages * kBlockQueries];
     int count = 0;
     for (int page = begin; page < end; ++page) count += find_query_groups(page, groups + count);
+    // The first product overwrites the output if it has every query.
+    const bool overwrite = cache_.latent && count && groups->first_query == 0 && groups->end_query == query_count_;
+    out.clear_totals();
+    if (!overwrite) out.clear_values();
 
     // KV data in order of use: each group's K, each group's V, then the K of the following pages.
     const int stored = cache_.latent ? count : 2 * count;
@@ -186,15 +192,14 @@ class QueryBlock {
                : softmax<false>(partition, out, prefetch_tails);
     for (int index = 0; index < count;) {
       if (cache_.latent)
-        index += multiply_latents(groups + index, count - index, out);
+        index += multiply_latents(groups + index, count - index, out, index || !overwrite);
       else
         multiply_values(groups[index], streams_after(count + index), out), ++index;
     }
-    if (is_int16()) out.dequantise();
   }
 
-  void write_output(const SoftmaxAccumulator& accumulator) const {
-    for (int query = 0; query < query_count_; ++query) {
+  void write_output(const SoftmaxAccumulator& accumulator, int first, int end) const {
+    for (int query = first; query < end; ++query) {
       const int size = cache_.value_size();
       float* out = op_.out[first_row_ + query / gqa_ratio_] + head_of(query) * size;
       const float inverse = 1 / accumulator.row_sum(query);
@@ -295,7 +300,7 @@ class QueryBlock {
   // Takes the first group, and those of the following pages that have the same queries. Returns
   // their number.
   int multiply_latents(const QueryGroup* groups, int available,
-                       const SoftmaxAccumulator& out) const {
+                       const SoftmaxAccumulator& out, bool accumulate) const {
     const int first = groups->first_query, end = groups->end_query;
     const int page_bytes = kPageTokens * kPanel * (is_int16() ? 2 : 4);
     int pages = 1;
@@ -318,7 +323,7 @@ class QueryBlock {
                           .pairs = pages * kPageTokens / 2,
                           .panels = 1,
                           .acc = out.chunk(chunk, first),
-                          .accumulate = true,
+                          .accumulate = accumulate,
                           .prefetch = {values, values},
                           .block_pairs = kPageTokens / 2});
         continue;
@@ -329,8 +334,7 @@ class QueryBlock {
                              query_count_ * kPageTokens,
                              values,
                              depth,
-                             out.chunk(chunk, query),
-                             true};
+                             out.chunk(chunk, query), accumulate};
         float_microkernel<F32Weights>(std::min(kFloatTileRows, end - query), tile, {values});
       }
     }
@@ -459,6 +463,7 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
   const int rows = op.queries.count, heads = op.cache.heads, chunks = op.cache.value_chunks();
   if (rows == 0) return;
   const int gqa_ratio = op.queries.width / (heads * op.cache.head_size);
+  const bool integers = op.cache.type == KVCacheType::kInt16;
   float* const partials = (float*)op.shared;
   int32_t* const starts = (int32_t*)(partials + SoftmaxAccumulator::floats(kMaxPartials, chunks));
   const int blocks = split_into_blocks(op, block_rows(gqa_ratio), starts);
@@ -486,13 +491,13 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
       const SoftmaxAccumulator sum = block.scratch_accumulator(0);
       const SoftmaxAccumulator current = block.scratch_accumulator(1);
       block.load_queries();
-      block.start(sum);
+      block.start(sum, 0, sum.queries);
       for (int partition = block.first_partition(); partition < block.end_partition();
            ++partition) {
         block.attend_partition(partition, current, next_block);
-        sum.merge(current);
+        sum.merge(current, integers, 0, sum.queries);
       }
-      block.write_output(sum);
+      block.write_output(sum, 0, sum.queries);
     });
   }
 
@@ -502,23 +507,28 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
     const int before = (item / blocks * rows + starts[item % blocks]) * gqa_ratio;
     return partials + SoftmaxAccumulator::floats(slot * queries + before, chunks);
   };
+  int loaded[ThreadPool::kMaxThreads];  // the item whose queries are in each thread's scratch
+  std::fill_n(loaded, pool.threads(), -1);
+  const int merge_parts = std::min<int>(ceil_div(pool.threads(), work_items), ceil_div(gqa_ratio * chunks, kMergeChunks));
   for (int wave = first_partition; wave < end_partition; wave += partitions_per_wave) {
     const int partitions = std::min(partitions_per_wave, end_partition - wave);
     pool.run(work_items * partitions, [&](int task, int thread) {
       const int item = task / partitions, partition = task % partitions;
       const QueryBlock block = block_of(item, thread);
       const QueryBlock next_block = block_of((item + 1) % work_items, thread);
-      block.load_queries();
+      if (loaded[thread] != item) block.load_queries(), loaded[thread] = item;
       block.attend_partition(wave + partition, block.accumulator(partial(item, 1 + partition)),
                              next_block);
     });
-    pool.run(work_items, [&](int item, int thread) {
+    pool.run(work_items * merge_parts, [&](int task, int thread) {
+      const int item = task / merge_parts, part = task % merge_parts;
       const QueryBlock block = block_of(item, thread);
       const SoftmaxAccumulator sum = block.accumulator(partial(item, 0));
-      if (wave == first_partition) block.start(sum);
+      const int first = sum.queries * part / merge_parts, end = sum.queries * (part + 1) / merge_parts;
+      if (wave == first_partition) block.start(sum, first, end);
       for (int partition = 0; partition < partitions; ++partition)
-        sum.merge(block.accumulator(partial(item, 1 + partition)));
-      if (wave + partitions == end_partition) block.write_output(sum);
+        sum.merge(block.accumulator(partial(item, 1 + partition)), integers, first, end);
+      if (wave + partitions == end_partition) block.write_output(sum, first, end);
     });
   }
 }

@@ -81,9 +81,13 @@ void int16_matmul<kIsa>(const Int16Product& op) {
   // For every two pairs of weights, in each stream.
   const int steps = tiles * op.panels * op.pairs, step = (op.prefetch_bytes + steps - 1) / steps;
   int64_t ahead = 0;
-  for (int row = 0; row < op.rows; row += kFloatTileRows) {
-    with_constant<kFloatTileRows>(
-        op.rows - row, [&](auto rows) { ahead = multiply_tile<rows()>(op, row, ahead, step); });
+  for (int row = 0, left = tiles; left > 0; --left) {
+    // Many rows are bound by arithmetic, where a last tile of one or two is slow.
+    const int size = tiles > 3 ? ceil_div(op.rows - row, left) : op.rows - row;
+    with_constant<kFloatTileRows>(size, [&](auto rows) {
+      ahead = multiply_tile<rows()>(op, row, ahead, step);
+      row += rows();
+    });
   }
 }
 

@@ -10,7 +10,7 @@ ROWS = 620
 SHAPES = [
     dict(heads=5, rank=21, plain=7, rotary=6, value=9),
     dict(heads=20, rank=96, plain=32, rotary=34, value=4, split=True, interleaved=False),
-    dict(heads=50, rank=32, plain=2, rotary=2, value=1),
+    dict(heads=150, rank=32, plain=2, rotary=2, value=1),
 ]
 
 
