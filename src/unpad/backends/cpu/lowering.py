@@ -14,8 +14,7 @@ import numpy as np
 
 from unpad import _native
 from unpad.arrays import Floats
-from unpad.backends.cpu.matrices import Matrices, MergedWeight, choose_formats
-from unpad.backends.cpu.matrices import _format as format_of
+from unpad.backends.cpu.matrices import Matrices, MergedWeight, choose_formats, format_of
 from unpad.backends.cpu.stacks import Part, expert_parts, head_matrices
 from unpad.backends.cpu.state_layout import StateLayout, kv_cache_type, whole_groups
 from unpad.backends.encoders import EncoderLimits
@@ -87,8 +86,7 @@ class Lowering:
         # An encoder alone has small buffers, and is slowed most by traffic between cores.
         is_encoder_only = encoder is not None and len(graphs) == 1
         self.arena_bytes = (lay_out_by_size if is_encoder_only else lay_out)(self._buffers)
-        by_head = {node.op.weight for node in unfused.nodes if isinstance(node.op, ops.HeadLinear)}
-        vectors = model.weights.keys() - self._formats.keys() - by_head
+        vectors = (weight for weight in model.weights if weight not in self._formats)
         self.weight_bytes = self.matrices.size + sum(4 * math.prod(v.shape) for v in vectors)
 
     def emit(self, graph: str, program: Any) -> None:
