@@ -11,7 +11,7 @@ import argparse
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -91,15 +91,15 @@ def conversations() -> Iterator[list[Message]]:
     yield [system, said("developer", "Style"), user, *called(None, "A"), later]
 
 
-def byte_tokenizer(template: str) -> Tokenizer:
+def byte_tokenizer(template: str, special: Sequence[str] = (), eos: str = "</s>") -> Tokenizer:
     alphabet = ["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     backend = tokenizers.Tokenizer(
         tokenizers.models.BPE(dict(zip(alphabet, range(258), strict=True)), [])
     )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(alphabet[:2])
-    names = {"bos_token": "<s>", "eos_token": "</s>"}
+    backend.add_special_tokens([*alphabet[:2], *special])
+    names = {"bos_token": "<s>", "eos_token": eos}
     return Tokenizer(TokenizerSpec("this file", backend, names, {"default": template}))
 
 

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tests.support.chat_families import FAMILIES
 from tests.support.chat_models import THINKING_TEMPLATE, WEATHER
 from tests.support.chat_templates import TEMPLATES, UNPARSEABLE, WITHOUT_CALLS
 from tools.check_templates import byte_tokenizer, check
@@ -173,3 +174,19 @@ def test_the_name_of_the_answers_channel_is_not_part_of_the_answer():
     )
     _, reply = render(template + "{% endfor %}{{ 'assistant>' * add_generation_prompt }}", [ASK])
     assert ReplyParser(reply).push("all:Hello", last=True).text == "Hello"
+
+
+@pytest.mark.parametrize("name", ["nemotron-v2", "deepseek-v3.1"])
+def test_thinking_reaches_a_template_with_another_switch(name):
+    for messages in ([ASK], [{"role": "system", "content": "Rules"}, ASK]):
+        for thinking in (True, False):
+            prompt, reply = render(FAMILIES[name].template, messages, thinking=thinking)
+            assert (reply.reasoning.begun, reply.reasoning.off) == (thinking, not thinking)
+            assert all(it["content"] in prompt for it in messages)
+
+
+def test_olmos_tools_and_results_go_where_its_template_reads_them():
+    messages = [ASK, called("x"), result("x", "Wet")]
+    prompt, _ = render(FAMILIES["olmo3-think"].template, messages, tools=[WEATHER])
+    assert "No functions" not in prompt and "<|im_start|>environment\nWet<|im_end|>" in prompt
+    assert '<function_calls>f(a="<x>")</function_calls>' in prompt

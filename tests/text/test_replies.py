@@ -1,3 +1,4 @@
+import ast
 import json
 import random
 from itertools import combinations_with_replacement
@@ -171,6 +172,16 @@ def test_json_with_no_one_meaning_is_not_made_valid(written):
     [(_, arguments)] = parse_both_ways(f'<tool_call>{{"name": "f", "arguments": {written}}}')[2]
     with pytest.raises(json.JSONDecodeError):
         json.loads(arguments)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [r"'\x1b[0m \u017c'", '"""a "b", c\nd"""', "''''''", "''", r"'it\'s'", "[None, {'a': -1.5}]"],
+)
+def test_pythons_literals_are_read_as_python_reads_them(value):
+    call = f"<|tool_call_start|>[f(new={value}, flag=True)]<|tool_call_end|>"
+    expected = {"new": ast.literal_eval(value), "flag": True}
+    assert arguments_of(call, Tools(SCHEMAS, SYNTAXES["lfm2"])) == [expected]
 
 
 def test_a_reply_that_is_a_call_without_its_tags_is_the_call():

@@ -17,6 +17,7 @@ from unpad.decoding.policy import Constraint
 from unpad.decoding.results import FinishReason, Output
 from unpad.ragged import indices
 from unpad.text import Detokenizer, Tokenizer
+from unpad.text.detokenizer import ChannelDetokenizer
 from unpad.text.replies import ReplyFormat
 
 _EVEN_ODDS = math.log(0.5)
@@ -74,6 +75,7 @@ class OutputProcessor:
         self._end_ids = frozenset(options.end_ids)
         self._markers = reply.markers if reply else ()
         self._reasoning = reply.reasoning if reply else None
+        self._channels = reply.channels if reply else None
         self._seed = int.from_bytes(os.urandom(8)) if options.seed is None else _mix(options.seed)
         self._biases = FixedBiases(options)
         self.penalties = Penalties(prompt, options) if Penalties.needed_by(options) else None
@@ -92,10 +94,9 @@ class OutputProcessor:
             )
 
     def begin(self, *, with_text: bool) -> OutputState:
-        """Detokenizing token by token is slower, so only streams and stop strings do it."""
-        return OutputState(
-            self._new_detokenizer() if with_text or self.options.stop else None, self._constraint
-        )
+        """Detokenizing token by token is slower, so only streams and what can stop early do it."""
+        is_needed = with_text or self.options.stop or self._channels
+        return OutputState(self._new_detokenizer() if is_needed else None, self._constraint)
 
     def draw(self, sequence: int, position: int) -> float:
         """A uniform number in [0, 1) from a counter, so that batching cannot change it."""
@@ -190,9 +191,10 @@ class OutputProcessor:
     def _new_detokenizer(self) -> Detokenizer | None:
         if self._tokenizer is None:
             return None
-        return Detokenizer(
-            self._tokenizer, self._prompt, self.options.stop, self._markers, self._reasoning
-        )
+        given = self._tokenizer, self._prompt, self.options.stop, self._markers
+        if self._channels:
+            return ChannelDetokenizer(*given, self._channels, self.options.ignore_eos)
+        return Detokenizer(*given, self._reasoning)
 
 
 def _mix(value: int) -> int:

@@ -53,6 +53,7 @@ class AfterReasoning:
     stage: Literal["opening", "inside", "gap", "answer"]
     count: int = 0  # opening tokens generated so far; in the gap, newlines still allowed
     tail: bytes = b""  # the part of the closing tag generated so far
+    early: Constraint | None = None  # the answer, if it may have begun with the opening's tokens
 
     text = None  # the answer's `text` would omit the reasoning
 
@@ -65,7 +66,8 @@ class AfterReasoning:
         if self.stage == "inside":
             return tokens.allowed(self.tail)
         if self.stage == "opening" and self.count:
-            return indices([tokens.opening[self.count]])
+            rest = self.early.allowed() if self.early else indices([])
+            return None if rest is None else np.union1d(rest, indices([tokens.opening[self.count]]))
         answers = self.answer.allowed()
         if answers is None or self.stage == "answer":
             return answers
@@ -82,10 +84,7 @@ class AfterReasoning:
             is_gap = data.startswith(b"\n")
             return self._gap(self.count - len(data)) if is_gap else self._answering(token)
         if self.stage == "opening":
-            if not self.count and self._begins_answer(token):
-                return self._answering(token)
-            opened = self.count + 1 == len(tokens.opening)
-            return replace(self, stage="inside" if opened else "opening", count=self.count + 1)
+            return self._opening(token)
         written, closed, rest = (self.tail + data).partition(tokens.closing)
         if closed:
             return self._gap(GAP - len(rest))
@@ -93,9 +92,16 @@ class AfterReasoning:
         tail = next((end for end in ends if tokens.closing.startswith(end)), b"")
         return self if tail == self.tail else replace(self, tail=tail)
 
-    def _begins_answer(self, token: int) -> bool:
-        opening, answers = self.tokens.opening, self.answer.allowed()
-        return token != opening[0] or (len(opening) > 1 and (answers is None or token in answers))
+    def _opening(self, token: int) -> Constraint:
+        """An opening of several tokens may begin as the answer does, as `<think>` and a call do."""
+        opening, answer = self.tokens.opening, self.early if self.count else self.answer
+        if token != opening[self.count] and answer:
+            return AfterReasoning(self.tokens, answer.after(token), "answer")
+        if self.count + 1 == len(opening):
+            return replace(self, stage="inside", early=None)
+        fits = answer and ((allowed := answer.allowed()) is None or token in allowed)
+        early = answer.after(token) if answer and fits else None
+        return replace(self, count=self.count + 1, early=early)
 
     def _answering(self, token: int) -> Constraint:
         return AfterReasoning(self.tokens, self.answer.after(token), "answer")

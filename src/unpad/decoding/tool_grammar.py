@@ -68,8 +68,10 @@ class _CallRules:
         self._kept: list[Any] = []
         self._value_count = 0
 
-        head, _, rest = syntax.call.partition("$name")
-        self._named = "$name" + rest
+        head, name, rest = (
+            ("", "", syntax.call) if syntax.headers else syntax.call.partition("$name")
+        )
+        self._named = name + rest
         named = self._rule(" | ".join(self._call(*tool) for tool in tools.schemas.items()))
         several = syntax.several and tools.parallel and not self._has_end(syntax.separator + rest)
         more = f"({self._text(syntax.separator + head)} {named})*" if several else ""
@@ -116,7 +118,9 @@ class _CallRules:
                 arguments = f'"(" {self._arguments(schema, literal(", "))} ")"'
             case "tags":
                 arguments = self._arguments(schema, self._text(self._syntax.argument_separator))
-        return self._text(self._named, name=name, arguments=arguments)
+        headers = " | ".join(self._exactly(it, name=name) for it in self._syntax.headers)
+        call = self._text(self._named, name=name, arguments=arguments)
+        return f"({headers}) {call}" if headers else call
 
     def _arguments(self, schema: Schema, separator: str) -> str:
         write = self._tagged if self._syntax.notation == "tags" else self._keyword
@@ -232,10 +236,12 @@ class _CallRules:
         return forms
 
     def _text(self, pattern: str, arguments: str = "", **given: str | None) -> str:
+        is_json = self._syntax.notation == "json"
+        return self._exactly(_with_free_layout(pattern) if is_json else pattern, arguments, **given)
+
+    def _exactly(self, pattern: str, arguments: str = "", **given: str | None) -> str:
         """A pattern as an expression. It stops before an EOS token, which ends the output."""
         parts, text = [], ""
-        if self._syntax.notation == "json":
-            pattern = _with_free_layout(pattern)
         for index, part in enumerate(self._parts.split(pattern)):
             if part in self._ends:
                 break

@@ -2,9 +2,11 @@
 
 import json
 import threading
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Literal
 
+from unpad.decoding.channels import ChannelTokens
 from unpad.decoding.choice_trie import ChoiceTrie
 from unpad.decoding.closing import Closable
 from unpad.decoding.options import GenerationOptions
@@ -12,6 +14,7 @@ from unpad.decoding.policy import Constraint
 from unpad.decoding.reasoning import AfterReasoning, ReasoningTokens
 from unpad.errors import OptionError
 from unpad.frontend.prompts import InputProcessor
+from unpad.text.channels import ChannelProgress
 from unpad.text.replies import ReplyFormat
 from unpad.text.tool_choice import Tools
 
@@ -29,6 +32,7 @@ class Constraints:
         self._compiled = lru_cache(_CACHED)(self._compile)
         self.choice_trie = lru_cache(_CACHED // 2)(self._build_trie)
         self._reasoning_tokens = lru_cache(_CACHED)(ReasoningTokens)
+        self._channel_tokens = lru_cache(_CACHED // 4)(ChannelTokens)
 
     def grammar(self, options: GenerationOptions, tools: Tools | None = None) -> Constraint:
         # Equal dicts can be different schemas, as 1 == True, so their text is part of the key.
@@ -45,8 +49,11 @@ class Constraints:
         if tools := reply.tools:
             if tools.required and options.ignore_eos:
                 raise OptionError("a required tool call cannot go with ignore_eos")
-            if tools.required or ((answer or tools.enforced) and options.choices is None):
-                answer = self.grammar(options, tools)
+            if not (tools.required or ((answer or tools.enforced) and options.choices is None)):
+                tools = None
+        if reply.channels and (answer or tools):
+            return self._in_channels(reply.channels, options, answer, tools)
+        answer = self.grammar(options, tools) if tools else answer
         if answer is None or reply.reasoning is None or reply.reasoning.off:
             return answer
         tokenizer, vocab_size = self._inputs.need_tokenizer("chat"), self._inputs.vocab_size
@@ -56,6 +63,23 @@ class Constraints:
         if isinstance(answer, Closable):
             return Closable(delayed(answer.open), delayed(answer.closed))
         return delayed(answer)
+
+    def _in_channels(
+        self,
+        start: ChannelProgress,
+        options: GenerationOptions,
+        answer: Constraint | None,
+        tools: Tools | None,
+    ) -> Constraint | None:
+        tokenizer, vocab_size = self._inputs.need_tokenizer("chat"), self._inputs.vocab_size
+        tokens = self._channel_tokens(start.channels, tokenizer, vocab_size, options.end_ids)
+        calls = self.grammar(options, replace(tools, required=True)) if tools else None
+        whole = partial(tokens.reply, start.kind, required=bool(tools and tools.required))
+        if not any(isinstance(it, Closable) for it in (answer, calls)):
+            return whole(answer, calls)
+        opened = whole(*(it.open if isinstance(it, Closable) else it for it in (answer, calls)))
+        closed = whole(*(it.closed if isinstance(it, Closable) else it for it in (answer, calls)))
+        return opened and closed and Closable(opened, closed)
 
     def _build_trie(self, choices: tuple[str, ...], end_ids: tuple[int, ...]) -> ChoiceTrie:
         tokenizer = self._inputs.need_tokenizer("a list of choices")

@@ -151,6 +151,13 @@ class InputProcessor:
             reasoning = reasoning and reasoning.after(text)
             answer_opening = adapted.traits.answer_opening
         tools = tools and replace(tools, syntax=adapted.syntax())
+        channels = adapted.traits.channels
+        body = channels and tools and channels.body_syntax(tools.syntax)
+        if channels and (body or not tools):
+            if variables.get("enable_thinking") is False:
+                text = channels.without_reasoning(text, may_call=bool(tools))
+            tools = replace(tools, syntax=body) if tools and body else None
+            return text, adapted, ReplyFormat(None, tools, channels=channels.after(text))
         reply = ReplyFormat(reasoning, tools, answer_opening)
         return text, adapted, reply if reply.markers else None
 

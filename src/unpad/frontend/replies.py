@@ -10,7 +10,7 @@ from unpad.text.replies import ReplyFormat, ReplyParser
 
 def parsed_output(output: Output, reply: ReplyFormat) -> Output:
     cut_short = output.finish_reason == "length"
-    parsed = ReplyParser(reply).push(output.text, last=True, cut_short=cut_short)
+    parsed = reply.parser().push(output.text, last=True, cut_short=cut_short)
     for call in parsed.tool_calls:
         del call["index"]
     return replace(
@@ -24,7 +24,7 @@ def has_answer(reply: ReplyFormat, output: Output) -> bool:
 
 
 def parsing(on_piece: Callable[[Piece], None], reply: ReplyFormat) -> Callable[[Piece], None]:
-    parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(reply))
+    parsers: dict[int, ReplyParser] = defaultdict(reply.parser)
 
     def parse(piece: Piece) -> None:
         end = piece.finish_reason

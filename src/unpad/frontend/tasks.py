@@ -75,7 +75,7 @@ class Generate:
         pieces: deque[Piece] | None = None
         policy: BeamSearch | Sampling
         if options.num_beams > 1:
-            reasons = reply and reply.reasoning
+            reasons = reply and (reply.reasoning or reply.channels)
             policy = BeamSearch(
                 processor, partial(has_answer, reply) if reply and reasons else None
             )

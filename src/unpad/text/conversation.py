@@ -127,13 +127,15 @@ def _placements(
     if not traits.call_form and not traits.known_syntax:
         told = history.with_system_text(messages, tool_prompts.how_to_call(tools, syntax))
     if traits.tools_place == "variable":
-        for shaped in (tools, tool_prompts.completed(tools, described=True)):
+        for shaped in tool_prompts.shapes(tools):
             if traits.shows_tools(shaped):
                 yield told, shaped
                 break
-    elif traits.tools_place == "system":
+    elif traits.tools_place == "tools":
         functions = [tool["function"] for tool in tool_prompts.completed(tools)]
         yield history.with_system_text(told, tools=to_json(functions)), None
+    elif traits.tools_place == "functions":
+        yield history.with_system_text(told, functions=to_json(tool_prompts.completed(tools))), None
     if syntax is SYNTAXES["smollm2"] and tool_prompts.is_smollm2(traits.default_prompt):
         text = tool_prompts.smollm2_prompt(tools)
     else:
@@ -160,8 +162,8 @@ def _histories(messages: list[Message], traits: "TemplateTraits") -> Iterator[li
         if form.short_ids:
             messages = history.with_short_ids(messages)
     as_text = history.with_calls_as_text(history.with_text_results(messages), _syntax(traits))
-    if traits.knows_results:
-        yield as_text
+    if role := traits.result_role:
+        yield as_text if role == "tool" else history.with_results_from(role, as_text)
     yield history.with_results_from_user(as_text, tool_prompts.after_results(traits.default_prompt))
 
 
@@ -181,6 +183,8 @@ def _with_known_roles(messages: list[Message], traits: "TemplateTraits") -> list
 def _syntax(traits: "TemplateTraits") -> Syntax:
     if not traits.call_form and tool_prompts.is_smollm2(traits.default_prompt):
         return SYNTAXES["smollm2"]
+    if not traits.call_form and traits.tools_place == "functions":
+        return SYNTAXES["olmo3"]
     return (traits.written_syntax if traits.call_form else traits.known_syntax) or DEFAULT_SYNTAX
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from unpad.errors import OptionError
+from unpad.text.channels import ChannelProgress, tags_by_id
 from unpad.text.reasoning import Reasoning, ReasoningProgress
 from unpad.text.scanning import partial_match
 from unpad.text.tokenizer import Tokenizer
@@ -87,7 +88,7 @@ class Detokenizer:
         return "" if self.stopped else self._emit(self._decode(b"", final=True), final=True)
 
     def fork(self) -> "Detokenizer":
-        forked = object.__new__(Detokenizer)
+        forked = object.__new__(type(self))
         forked.__dict__.update(self.__dict__)  # shallow: no attribute is mutated in place
         return forked
 
@@ -145,6 +146,44 @@ class Detokenizer:
             if start >= shown_safe_end or position > safe_end
         )
         return stop_at, safe_end
+
+
+class ChannelDetokenizer(Detokenizer):
+    """For a reply in channels. Tags become marks, and stop strings apply only to the answer."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str],
+        markers: Sequence[str],
+        progress: ChannelProgress,
+        ignore_eos: bool = False,
+    ) -> None:
+        super().__init__(tokenizer, prompt_ids, stop, markers)
+        self._progress, self._ignore_eos = progress, ignore_eos
+        self._tags = tags_by_id(progress.channels, tokenizer._backend.token_to_id)
+
+    def push(self, token_id: int) -> str:
+        if self.stopped or (tag := self._tags.get(token_id)) is None:
+            return super().push(token_id)
+        text, before = self.finish(), self._progress
+        if self.stopped:
+            return text
+        mark = before.channels.marks[tag]
+        self._progress, self._history = before.after(mark), (mark, self._history)
+        is_over = before.ends_turn(tag) or self._progress.kind == "other"
+        self.stopped = is_over and not self._ignore_eos
+        return text + mark
+
+    def _emit(self, text: str, final: bool) -> str:
+        self._progress = self._progress.after(text) if text else self._progress
+        if self._progress.kind == "answer":
+            return super()._emit(text, final)
+        self._hidden = ()
+        if text:
+            self._history = (text, self._history)
+        return text
 
 
 def _find_stop(text: str, stops: Sequence[str]) -> tuple[int | None, int]:

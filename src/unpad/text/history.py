@@ -181,6 +181,10 @@ def with_calls_as_text(messages: list[Message], syntax: Syntax) -> list[Message]
     return list(map(written, messages))
 
 
+def with_results_from(role: str, messages: list[Message]) -> list[Message]:
+    return [{**it, "role": role} if it["role"] in RESULT_ROLES else it for it in messages]
+
+
 def with_results_from_user(messages: list[Message], request: str) -> list[Message]:
     """Each run of results becomes a user's message, which ends with `request`."""
     history = []

@@ -4,10 +4,12 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from unpad.text.channels import END, START, ChannelProgress, is_mark, marks_and_texts
 from unpad.text.reasoning import GAP, Reasoning
-from unpad.text.scanning import Parse, Scanner, WhitespaceBuffer
+from unpad.text.scanning import Emit, Parse, Scanner, WhitespaceBuffer
 from unpad.text.tool_calls import CallReader
 from unpad.text.tool_choice import Tools
+from unpad.text.tool_values import ValueReader
 
 ToolCall = dict[str, Any]  # in OpenAI's shape
 
@@ -21,13 +23,13 @@ class ReplyFormat:
     reasoning: Reasoning | None
     tools: Tools | None
     answer_opening: str = ""  # what the model writes before a plain answer, which is dropped
+    channels: ChannelProgress | None = None  # where the prompt ends, if replies are in channels
 
     @property
     def is_plain(self) -> bool:
         """Whether all of the reply is expected to be its text."""
-        return not (
-            self.tools or self.answer_opening or (self.reasoning and not self.reasoning.off)
-        )
+        reasons = self.reasoning and not self.reasoning.off
+        return not (self.tools or self.answer_opening or self.channels or reasons)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -38,6 +40,9 @@ class ReplyFormat:
         if reasoning := self.reasoning:
             markers += reasoning.opening, reasoning.closing
         return tuple(filter(None, [*markers, self.answer_opening]))
+
+    def parser(self) -> "ReplyParser":
+        return ChannelParser(self, self.channels) if self.channels else ReplyParser(self)
 
 
 @dataclass(slots=True)
@@ -61,6 +66,14 @@ class ReplyParser:
 
     def push(self, text: str, *, last: bool = False, cut_short: bool = False) -> ParsedReply:
         """What `text` adds to the reply. `cut_short` means that it ended at the token limit."""
+        self._feed(text, last, cut_short)
+        delta, self._delta = self._delta, ParsedReply()
+        return delta
+
+    def _feed(self, text: str, last: bool, cut_short: bool) -> None:
+        self._scan(text, last, cut_short)
+
+    def _scan(self, text: str, last: bool = False, cut_short: bool = False) -> None:
         scanner = self._scanner
         for start in range(0, len(text) or 1, _CHUNK):
             scanner.buffer += text[start : start + _CHUNK]
@@ -68,8 +81,6 @@ class ReplyParser:
                 scanner.at_end, scanner.truncated = last, cut_short
             next(self._parser, None)
             self._flush_arguments()
-        delta, self._delta = self._delta, ParsedReply()
-        return delta
 
     def _parse_reply(self) -> Parse[None]:
         scanner, tools = self._scanner, self._format.tools
@@ -152,3 +163,72 @@ class ReplyParser:
         if not calls:
             calls.append({"index": self._call_count - 1, "function": {"arguments": ""}})
         calls[-1]["function"]["arguments"] += text
+
+
+class ChannelParser(ReplyParser):
+    """For a reply in channels, from `ChannelDetokenizer`. Each message's body is scanned alone."""
+
+    def __init__(self, reply_format: ReplyFormat, progress: ChannelProgress) -> None:
+        super().__init__(reply_format)
+        self._progress = progress
+        self._written: set[str] = set()  # which of "reasoning" and "text" are not empty
+        self._parser = self._parse_body(progress, self._scanner)
+
+    def _feed(self, text: str, last: bool, cut_short: bool) -> None:
+        for piece in marks_and_texts(text):
+            self._take(piece)
+        if last and cut_short:
+            self._scan("", True, True)
+        elif last:
+            self._take(END)
+
+    def _take(self, piece: str) -> None:
+        if self._progress.kind == "header" and piece in (START, END):
+            pieces, self._progress = (
+                self._progress.unopened(),
+                ChannelProgress(self._progress.channels),
+            )
+            for it in pieces:
+                self._take(it)
+        before = self._progress
+        now = self._progress = before.after(piece)
+        if now.kind != before.kind:
+            self._scan("", last=True)
+            self._scanner = Scanner()
+            self._parser = self._parse_body(now, self._scanner)
+        if now.kind != "header" and not is_mark(piece):
+            self._scan(before.header + piece if before.kind == "header" else piece)
+
+    def _parse_body(self, message: ChannelProgress, scanner: Scanner) -> Parse[None]:
+        tools = self._format.tools
+        if message.kind == "call" and tools:
+            yield from self._parse_call(message.recipient(tools.schemas), tools, scanner)
+        elif message.kind in ("preamble", "answer"):
+            yield from self._parse_words("text", scanner, self._add_text)
+        elif message.kind in ("reasoning", "call"):  # with no tools, a call is only a thought
+            yield from scanner.skip()
+            yield from self._parse_words(
+                "reasoning", scanner, WhitespaceBuffer(self._add_reasoning)
+            )
+
+    def _parse_words(self, part: str, scanner: Scanner, emit: Emit) -> Parse[None]:
+        if (yield from scanner.peek()):
+            emit("\n\n" * (part in self._written))
+            self._written.add(part)
+            yield from scanner.until((), emit)
+
+    def _parse_call(self, name: str, tools: Tools, scanner: Scanner) -> Parse[None]:
+        emit = self._arguments.append
+        yield from scanner.skip()
+        if (first := (yield from scanner.peek())) == "<" and tools.syntax.marker:
+            yield from self._parse_text_and_calls(
+                CallReader(scanner, tools, self._begin_call, emit)
+            )
+            return
+        self._begin_call(name)
+        if first == "{":
+            yield from ValueReader(scanner, "json").read_object(emit)
+        elif first:  # such as code, for a built-in tool
+            yield from scanner.until((), emit)
+        elif not scanner.truncated:
+            emit("{}")

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from unpad.errors import TemplateError
 from unpad.text import history
+from unpad.text.channels import Channels
 from unpad.text.history import Message
 from unpad.text.reasoning import Reasoning
 from unpad.text.tool_choice import Tool, names_all
@@ -25,6 +26,7 @@ from unpad.text.tool_syntaxes import (
 
 # OpenAI's words for `reasoning_effort`, in order, after one template's word for "none".
 _EFFORTS = ("no_think", "none", "minimal", "low", "medium", "high", "xhigh", "max")
+_TOOL_KEYS: tuple[Literal["tools", "functions"], ...] = ("tools", "functions")
 _THOUGHT = "ProbeThought"
 _TOOLS = [
     {"type": "function", "function": {"name": it.name, "description": "A.", "parameters": SCHEMA}}
@@ -75,7 +77,10 @@ class TemplateTraits:
         self._run, self._source, self._token_id = run, source, token_id
         self._variables = dict(variables)
         self._assistant_keys: Message = {}
+        self.channels = Channels.find(source, token_id)
+        self._system_suffix = ""
         self._choose_effort()
+        self._choose_switch()
         if not self._shows([_USER]):  # FireFunction's fails without variables of its own
             self._reads_functions = True
             self._reads_functions = self._shows([_USER])
@@ -88,11 +93,17 @@ class TemplateTraits:
         self, messages: Sequence[Message], tools: list[Message] | None = None, **variables: Any
     ) -> str:
         given = [self._assistant_keys | it if it["role"] == "assistant" else it for it in messages]
+        if self._system_suffix:
+            given = history.with_system_text(given, self._system_suffix)
         context = {"add_generation_prompt": True, **self._variables, **variables}
         if self._reads_functions:
             today = f"{self._now():%b %d %Y}"
             context = {"functions": to_json(tools or []), "datetime": today, **context}
-        return self._run(context | {"messages": given, "tools": tools})
+
+        def run(messages: list[Message]) -> str:
+            return self._run(context | {"messages": messages, "tools": tools})
+
+        return self.channels.with_preambles(run, given) if self.channels else run(given)
 
     @cached_property
     def takes_system(self) -> bool:
@@ -133,12 +144,14 @@ class TemplateTraits:
         return opening if any(piece.isalpha() for piece in pieces(opening)) else ""
 
     @cached_property
-    def tools_place(self) -> Literal["variable", "system"] | None:
-        """Where the template reads tools: from `tools`, or from that key of the system message."""
+    def tools_place(self) -> Literal["variable", "tools", "functions"] | None:
+        """Where the template reads tools: from `tools`, or from a key of the system message."""
         if CALLS[0].name in self._try([_USER], _TOOLS):
             return "variable"
-        in_system = self._try([_SYSTEM | {"tools": to_json(_TOOLS)}, _USER])
-        return "system" if CALLS[0].name in in_system else None
+        for key in _TOOL_KEYS:
+            if CALLS[0].name in self._try([_SYSTEM | {key: to_json(_TOOLS)}, _USER]):
+                return key
+        return None
 
     def shows_tools(self, tools: list[Tool]) -> bool:
         return names_all(self._try([_USER], tools), tools)
@@ -173,10 +186,14 @@ class TemplateTraits:
         return _LATER["content"] in self._writes([*_exchange(CALLS[:1]), _LATER])
 
     @cached_property
-    def knows_results(self) -> bool:
-        """Whether the role `tool` means something to the template, which may print any role."""
-        turns = [self._try([_USER, _ANSWER, {**_LATER, "role": it}]) for it in ("tool", "quux")]
-        return self.tools_place == "variable" or turns[0] != turns[1].replace("quux", "tool")
+    def result_role(self) -> str | None:
+        """The role for results that means something to the template, which may print any role."""
+        if self.tools_place == "variable":
+            return "tool"
+        roles = "tool", "environment", "quux"
+        *turns, other = (self._try([_USER, _ANSWER, {**_LATER, "role": it}]) for it in roles)
+        pairs = zip(roles, turns, strict=False)
+        return next((role for role, turn in pairs if turn != other.replace("quux", role)), None)
 
     @cached_property
     def written_syntax(self) -> Syntax | None:
@@ -220,14 +237,37 @@ class TemplateTraits:
     def _choose_effort(self) -> None:
         """An effort that the template refuses becomes the nearest that it takes, or its default."""
         effort = self._variables.get("reasoning_effort")
-        if effort in _EFFORTS and not self._try([_USER]):
+        if (channels := self.channels) and channels.effort_variable in self._source:
+            # These templates print any word, but the models know only a few.
+            if effort is None and self._variables.get("enable_thinking") is False:
+                effort = "none"
+            if effort in _EFFORTS:
+                self._variables.pop("reasoning_effort", None)
+                word = next(it for it in _nearest_efforts(effort) if it in channels.efforts)
+                self._variables.setdefault(channels.effort_variable, word)
+        elif effort in _EFFORTS and not self._try([_USER]):
             del self._variables["reasoning_effort"]
-            wanted = _EFFORTS.index(effort)
-            order = _EFFORTS if effort == "none" else _EFFORTS[::-1]  # a tie goes to more effort
-            for word in sorted(order, key=lambda it: abs(_EFFORTS.index(it) - wanted)):
+            for word in _nearest_efforts(effort):
                 if self._try([_USER], reasoning_effort=word):
                     self._variables["reasoning_effort"] = word
                     return
+
+    def _choose_switch(self) -> None:
+        """A template that ignores `enable_thinking` may have another switch: the variable
+        `thinking` (DeepSeek-V3.1), or `/no_think` in the system message (Nemotron Nano v2)."""
+        if not isinstance(wanted := self._variables.get("enable_thinking"), bool):
+            return
+
+        def ending(system: str = "", **variables: bool) -> str:
+            messages = [{"role": "system", "content": system}] * bool(system) + [_USER]
+            return self._try(messages, None, **variables).rpartition(_USER["content"])[2]
+
+        if ending(enable_thinking=True) != ending(enable_thinking=False):
+            return
+        if ending(thinking=True) != ending(thinking=False):
+            self._variables.setdefault("thinking", wanted)
+        elif not wanted and "/no_think" in self._source and ending("/no_think") != ending("/think"):
+            self._system_suffix = "/no_think"
 
     def _shows(self, messages: list[Message]) -> bool:
         text = self._try(messages)
@@ -245,6 +285,11 @@ class TemplateTraits:
         with suppress(TemplateError):
             return self.render(messages, tools, **{"add_generation_prompt": True, **more})
         return ""
+
+
+def _nearest_efforts(effort: str) -> list[str]:
+    order = _EFFORTS if effort == "none" else _EFFORTS[::-1]  # a tie goes to more effort
+    return sorted(order, key=lambda it: abs(_EFFORTS.index(it) - _EFFORTS.index(effort)))
 
 
 def _exchange(calls: Sequence[Call]) -> list[Message]:

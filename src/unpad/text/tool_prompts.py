@@ -1,5 +1,6 @@
 """System prompts that tell a model of its tools, where its chat template does not."""
 
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -68,6 +69,28 @@ def _examples(tools: list[dict[str, Any]], syntax: Syntax) -> str:
         }
         examples.append(syntax.write([Call(function["name"], blanks, "a1b2c3d4e")]))
     return "\n".join(examples).replace('"..."', "...")
+
+
+def shapes(tools: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """The tools as given, and then in forms that more templates can write."""
+    yield tools
+    yield (whole := completed(tools, described=True))
+    yield [_with_text_defaults(tool) for tool in whole]
+
+
+def _with_text_defaults(tool: dict[str, Any]) -> dict[str, Any]:
+    """gpt-oss's template fails on a choice whose default is not a string."""
+
+    def written(schema: Any) -> Any:
+        is_choice = type(schema) is dict and schema.keys() & {"enum", "oneOf"}
+        if is_choice and not isinstance(schema.get("default", ""), str):
+            return {**schema, "default": to_json(schema["default"])}
+        return schema
+
+    parameters = tool["function"]["parameters"]
+    properties = {key: written(it) for key, it in parameters["properties"].items()}
+    function = {**tool["function"], "parameters": {**parameters, "properties": properties}}
+    return {**tool, "function": function}
 
 
 def completed(tools: list[dict[str, Any]], *, described: bool = False) -> list[dict[str, Any]]:

@@ -42,6 +42,7 @@ class Syntax:
     argument_separator: str = ""
     cdata: bool = False  # whether a value in tags may be in XML's <![CDATA[...]]>
     several: bool = True  # whether the model writes more than one call in a reply
+    headers: tuple[str, ...] = ()  # where a call is a message, one of these comes before `call`
 
     @cached_property
     def beginnings(self) -> tuple[tuple[str, str], ...]:
@@ -70,11 +71,12 @@ class Syntax:
     @property
     def patterns(self) -> tuple[str, ...]:
         quote = GEMMA_QUOTE * (self.notation == "gemma")
-        return self.opening, self.call, self.separator, self.closing, self.argument, quote
+        parts = self.opening, self.call, self.separator, self.closing, self.argument, quote
+        return *parts, *self.headers
 
     def write(self, calls: Sequence[Call]) -> str:
         written = (
-            Template(self.call).safe_substitute(
+            Template("".join([*self.headers[:1], self.call])).safe_substitute(
                 name=call.name, id=call.id, index=index, arguments=self._arguments(call.arguments)
             )
             for index, call in enumerate(calls)
@@ -154,6 +156,7 @@ SYNTAXES = {
     "granite3": Syntax(_OBJECT, "<|tool_call|>[", ", ", "]"),
     "phi4": Syntax(_OBJECT, "<|tool_call|>[", ", ", "]<|/tool_call|>"),
     "lfm2": Syntax("$name$arguments", "<|tool_call_start|>[", ", ", "]<|tool_call_end|>", "python"),
+    "olmo3": Syntax("$name$arguments", "<function_calls>", "\n", "</function_calls>", "python"),
     "kimi-k2": Syntax(
         "<|tool_call_begin|>functions.$name:$index"
         "<|tool_call_argument_begin|>$arguments<|tool_call_end|>",

@@ -11,6 +11,7 @@ from unpad.text.tool_syntaxes import GEMMA_QUOTE, to_json
 
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_LONG_QUOTES = ('"""', "'''")
 _HEX = "0123456789abcdefABCDEF"
 _CLOSERS = {"{": "}", "[": "]", "(": "]"}
 
@@ -21,7 +22,9 @@ class ValueReader:
 
     def __init__(self, scanner: Scanner, notation: str) -> None:
         self._scanner, self._notation = scanner, notation
-        self._quotes = (GEMMA_QUOTE, '"') if notation == "gemma" else ('"', "'")
+        self._quotes: tuple[str, ...] = (GEMMA_QUOTE, '"') if notation == "gemma" else ('"', "'")
+        if notation == "python":
+            self._quotes = (*_LONG_QUOTES, *self._quotes)
         self._brackets = "{[(" if notation == "python" else "{["
         self._ends = "}])" if notation == "python" else "}]"
 
@@ -121,7 +124,7 @@ class ValueReader:
         while end := (yield from scanner.until(ends, lambda text: emit(escaped(text)))):
             if end == "\\":
                 emit((yield from self._escape()))
-            elif raw or (yield from self._quote_closes()):
+            elif raw or quote in _LONG_QUOTES or (yield from self._quote_closes()):
                 emit('"')
                 return True
             else:
@@ -144,11 +147,11 @@ class ValueReader:
             return scanner.consume(1)
         if char and char in '"\\/bfnrt':
             return "\\" + scanner.consume(1)
-        if char == "u":
-            while len(scanner.buffer) < 5 and not scanner.at_end:
+        if count := {"u": 4, "x": 2 * (self._notation == "python")}.get(char):
+            while len(scanner.buffer) <= count and not scanner.at_end:
                 yield
-            if len(digits := scanner.buffer[1:5]) == 4 and not digits.strip(_HEX):
-                return "\\" + scanner.consume(5)
+            if len(digits := scanner.buffer[1 : count + 1]) == count and not digits.strip(_HEX):
+                return "\\u" + scanner.consume(count + 1)[1:].zfill(4)
         return "\\\\"
 
 

@@ -66,6 +66,9 @@ class Answers:
         if calls and traits.call_form and not traits.takes_text_with_calls:
             plain = {**plain, "content": ""}  # as a turn of its own, it would teach not to call
             answer = plain | {"reasoning_content": thought} if thought else plain
+        if traits.channels:  # an answer makes these templates rewrite the turn's earlier messages
+            before = self._adapt([QUESTION])
+            prompt = before.render()
         try:
             turn = self._turn(before, answer)
         except TemplateError:
@@ -83,6 +86,8 @@ class Answers:
             reply = self._rebuilt(before, prompt, plain, thought, markers)
         if markers and not markers.off and thought and markers.closing not in reply:
             reply = _written_thought(thought, markers) + reply  # the template only strips reasoning
+        if markers and markers.begun and reply.startswith(markers.closing):
+            reply = thought + reply  # the template writes every turn's reasoning as empty
         reply = self._ended(before, reply, [call["function"]["name"] for call in calls])
         if said.strip() and not reply.removesuffix(self._end or "").strip():
             raise PromptError("the chat template leaves out an answer")
