@@ -21,8 +21,9 @@ from unpad.decoding.grammar import Vocabulary, compile_grammar, lark_source
 from unpad.decoding.json_grammar import JsonRules
 from unpad.decoding.tool_grammar import reply_rules
 from unpad.errors import TemplateError
+from unpad.text.channels import ChannelProgress, Channels
 from unpad.text.conversation import adapt_chat
-from unpad.text.replies import ReplyFormat, ReplyParser
+from unpad.text.replies import ReplyFormat
 from unpad.text.tokenizer import Tokenizer, TokenizerSpec
 from unpad.text.tool_choice import Tools
 from unpad.text.tool_syntaxes import Call, pieces
@@ -105,7 +106,8 @@ def byte_tokenizer(template: str, special: Sequence[str] = (), eos: str = "</s>"
 
 def check(template: str) -> tuple[str, str]:
     """The verdict, and its cause."""
-    tokenizer = byte_tokenizer(template)
+    channels = Channels.find(template, lambda tag: 0)
+    tokenizer = byte_tokenizer(template, list(channels.marks) if channels else ())
     try:
         chat = adapt_chat(tokenizer, next(conversations()), TOOLS)
         chat.render()
@@ -124,15 +126,20 @@ def check(template: str) -> tuple[str, str]:
     except TemplateError as error:
         return "refused", str(error)
     traits, vocabulary = chat.traits, Vocabulary(tokenizer, tokenizer.vocab_size)
+    if channels and (body := channels.body_syntax(syntax)):
+        syntax = body
     write = traits.reply_with if traits.call_form else syntax.write
     several = traits.takes_several_calls if traits.call_form else syntax.several
     for calls in [*([call] for call in CALLS), *[CALLS] * several]:
-        reply = write(calls)
+        reply = channels.marked(write(calls)) if channels else write(calls)
         for chunks in ([reply], list(reply)):
-            if (found := parsed(chunks, Tools(SCHEMAS, syntax))) != [it[:2] for it in calls]:
+            if (found := parsed(chunks, Tools(SCHEMAS, syntax), channels)) != [
+                it[:2] for it in calls
+            ]:
                 return "FAILED", f"{reply!r} parses as {found}"
     calls = [CALLS[0], CALLS[3]] if syntax.several and several else CALLS[:1]
-    for tools in (Tools(SCHEMAS, syntax, True), Tools(SCHEMAS, syntax, strict=frozenset(SCHEMAS))):
+    strict = [] if channels else [Tools(SCHEMAS, syntax, strict=frozenset(SCHEMAS))]
+    for tools in (Tools(SCHEMAS, syntax, True), *strict):
         values = JsonRules()
         rules = reply_rules(tools, None, vocabulary.special, [1], values)
         state = compile_grammar(lark_source(rules, values), vocabulary, [1])
@@ -143,9 +150,10 @@ def check(template: str) -> tuple[str, str]:
     return PASSED[not traits.call_form], repr(syntax.write([Call("f", {"a": "b"}, "id")]))
 
 
-def parsed(chunks: list[str], tools: Tools) -> list[Any]:
+def parsed(chunks: list[str], tools: Tools, channels: Channels | None) -> list[Any]:
     """The calls' names and arguments, and any text that is left over."""
-    parser, names, arguments, text = ReplyParser(ReplyFormat(None, tools)), [], [], ""
+    parser = ReplyFormat(None, tools, channels=channels and ChannelProgress(channels)).parser()
+    names, arguments, text = [], [], ""
     for index, chunk in enumerate(chunks, 1):
         delta = parser.push(chunk, last=index == len(chunks))
         text += delta.text

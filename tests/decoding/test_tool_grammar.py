@@ -72,6 +72,14 @@ def test_too_many_arguments_are_refused(name):
         acceptor(Tools({"f": many}, SYNTAXES[name], required=True))
 
 
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("name", ["qwen-xml", "hermes"])
+def test_a_line_break_after_a_call_forces_no_further_call(name, special):
+    accepts = acceptor(Tools({"f": {}}, SYNTAXES[name], required=True), special)
+    call = SYNTAXES[name].write([Call("f", {})])
+    assert accepts(f"{call}\n") and accepts(f"{call}\n{call}\n") and not accepts(f"{call}\nHi")
+
+
 def test_a_call_in_json_may_have_any_layout():
     accepts = acceptor(Tools({"f": {}}, SYNTAXES["smollm2"], required=True))
     assert accepts('<tool_call>[\n{"name": "f", "arguments": {}},\n]</tool_call>')

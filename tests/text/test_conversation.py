@@ -176,6 +176,12 @@ def test_the_name_of_the_answers_channel_is_not_part_of_the_answer():
     assert ReplyParser(reply).push("all:Hello", last=True).text == "Hello"
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "muse", "lfm2.5", "deepseek-v3.1", "olmo3"])
+def test_a_familys_own_calls_parse_back(name):
+    verdict, cause = check(FAMILIES[name].template)
+    assert verdict == "own syntax", cause
+
+
 @pytest.mark.parametrize("name", ["nemotron-v2", "deepseek-v3.1"])
 def test_thinking_reaches_a_template_with_another_switch(name):
     for messages in ([ASK], [{"role": "system", "content": "Rules"}, ASK]):

@@ -78,6 +78,9 @@ class _CallRules:
         closing = "" if self._has_end(rest) else self._text(syntax.closing)
         # A model that ends a list with a comma must not be forced into one more call.
         comma = '","?' if syntax.is_list else ""
+        # Nor must one that ends every call with a line break, as Nemotron 3 does.
+        if not syntax.closing and syntax.separator.isspace() and not self._has_end(rest):
+            closing = f"({self._text(syntax.separator)})?"
         self._from_name = self._rule(f"{named} {more} {comma} {closing}")
 
     def calls(self, pattern: str) -> str:
