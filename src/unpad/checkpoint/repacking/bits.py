@@ -1,5 +1,7 @@
 """Unpacks bit fields and packs GGUF's blocks, with numpy operations on whole words for speed."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -62,7 +64,8 @@ def integer_blocks(dtype: str, scales: Halves, quants: Bytes) -> Bytes:
     return join_blocks(len(quants), scales.size, scales, *fields)
 
 
-def block_maxima(values: NDArray[np.uint8 | np.float32]) -> NDArray[np.uint8 | np.float32]:
+def block_maxima(magnitudes: NDArray[Any]) -> NDArray[Any]:
     """The largest of each block, as [rows, blocks]. Several times faster than `max(axis=-1)`."""
-    by_position = np.ascontiguousarray(values.reshape(-1, BLOCK).T)
-    return by_position.max(axis=0).reshape(len(values), -1)  # type: ignore[no-any-return]
+    ordered = magnitudes.reshape(-1).view(f"u{magnitudes.itemsize}")  # as floats without signs are
+    largest = np.maximum.reduceat(ordered, np.arange(0, len(ordered), BLOCK))
+    return largest.view(magnitudes.dtype).reshape(len(magnitudes), -1)

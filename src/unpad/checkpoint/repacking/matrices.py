@@ -144,7 +144,8 @@ class IntegerMatrix(Matrix):
             return self._scaled(centred.astype(np.float32), start, stop)
         groups = self.groups()
         weights: Floats = self.scales(start, stop).take(groups, axis=1)
-        weights *= values - zeros.take(groups, axis=1)
+        is_uniform = (zeros == zeros[:, :1]).all()
+        weights *= values - (zeros[:, :1] if is_uniform else zeros.take(groups, axis=1))
         return weights
 
     def blocks(self, start: int, stop: int) -> Bytes:
@@ -195,7 +196,7 @@ class Fp8Matrix(Matrix):
         scales = self._halves(steps.take(largest) * self._spread(self.scales(start, stop), BLOCK))
         entries = np.repeat(largest << 8, BLOCK, axis=1)
         entries |= codes
-        return bits.integer_blocks("q8_0", scales, quants.take(entries, mode="wrap"))
+        return bits.integer_blocks("q8_0", scales, quants.take(entries))
 
 
 @dataclass(frozen=True)
