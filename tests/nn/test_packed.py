@@ -88,7 +88,7 @@ def test_devices_without_a_kernel_get_the_same_results(kind, seed):
 
 @each_op
 def test_compiling_and_checkpointing_change_nothing(kind):
-    case = kind(1, [5, 9])
+    case = kind(1, [5, 9], sinks=True)
     compiled = torch.compile(case.packed, fullgraph=True, dynamic=True, backend="aot_eager")
     expected = with_gradients(case.run(), case.leaves)
     for outputs in (

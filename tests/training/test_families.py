@@ -9,13 +9,16 @@ from functools import partial
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.models.test_training import SEQUENCES, network_of, packed, summed_loss
 from tests.support import op_graphs
 from tests.support.batch_jobs import write_rows
+from tests.support.gguf_models import write_model
 from tests.support.packed import assert_near
+from tests.support.quantised_folders import write
 from tests.support.reference import run_reference
-from tests.support.zoo import ZOO, model_class, tiny, variant
+from tests.support.zoo import ZOO, Tiny, model_class, tiny, variant
 from tests.training.setups import id_rows, run, weights
 from unpad.checkpoint import open_checkpoint
 from unpad.graph import Weight
@@ -116,6 +119,30 @@ def test_bfloat16_gradients_stay_near_float32(name):
         return torch.cat([p.grad.flatten() for p in network.parameters() if p.requires_grad])
 
     assert 0.95 < torch.cosine_similarity(gradient(True), gradient(False), 0) < 1
+
+
+@pytest.mark.parametrize("name", ["smollm3", "gpt_oss", "lfm2_moe", "qwen3_next", "deepseek_v3"])
+def test_a_gguf_file_is_saved_in_the_layout_of_transformers(name, data, tmp_path):
+    run(write_model(tiny(name)), data, tmp_path / "out", steps=1, learning_rate=1e-12)
+    saved, ids = Tiny(tmp_path / "out", load_peer(name, tmp_path / "out")), SEQUENCES[1]
+    assert_close(saved.logits(ids), tiny(name).logits(ids), rtol=0, atol=2e-4)
+
+
+def test_mxfp4_experts_are_trained_and_saved_in_float32(data, tmp_path):
+    base = variant("gpt_oss", intermediate_size=96)  # square, so a transpose would pass unrefused
+    stored = weights(base.folder)
+    for key, x in base.model.named_parameters():
+        if key.endswith("_proj"):
+            shape = len(x), x.shape[2], x.shape[1] // 32
+            blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            scales = torch.randint(119, 123, shape, dtype=torch.uint8)
+            stored |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+            del stored[key]
+            x.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    folder = write(base.config | {"quantization_config": {"quant_method": "mxfp4"}}, stored)
+    base.check(folder, backend="torch", device="cpu", context=128)
+    run(folder, data, tmp_path / "out", steps=1, learning_rate=1e-12)
+    assert_close(load_peer("gpt_oss", tmp_path / "out").state_dict(), base.model.state_dict())
 
 
 WIDE = {  # so that each vector has enough elements to show its distribution

@@ -71,7 +71,8 @@ class InitialModel:
                 config |= {"bos_token_id": bos, "eos_token_id": self.eos, "pad_token_id": None}
                 generation["bos_token_id"] = bos
             generation["eos_token_id"] = self._eos_ids(self.tokenizer) or None
-        generation["pad_token_id"] = config.get("pad_token_id")
+        # Without the key, transformers takes its family's id, which a small vocabulary may lack.
+        generation["pad_token_id"] = config.setdefault("pad_token_id", None)
         files = {"config.json": _json(config), "generation_config.json": _json(generation)}
         return files | self._tokenizer_files()
 

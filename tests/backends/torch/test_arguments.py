@@ -4,18 +4,22 @@ import json
 import subprocess
 import sys
 import weakref
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from tests.support.devices import DEVICES, GPU, backend_of, needs_gpu, on_torch
-from tests.support.op_graphs import SMALL, model_of, run_steps
+from tests.support.graphs import gguf_values, random_blocks
 from tests.support.zoo import random_ids, tiny
+from unpad.backends.torch.device import Device
 from unpad.backends.torch.rank import Rank
 from unpad.backends.torch.weights import Weights
+from unpad.checkpoint.dtypes import QUANTISED
 from unpad.errors import MemoryBudgetError, OptionError, UnsupportedError
+from unpad.graph import Weight, ops
+from unpad.graph.sharding import WeightShard
+from unpad.models import WeightSource
 
 without_gpu = pytest.mark.skipif(GPU, reason="there is a GPU")
 
@@ -130,16 +134,21 @@ def test_the_plan_counts_the_matrices_and_pools_that_are_held(name, device, monk
         assert 0.85 < sum(tensor.nbytes for tensor in held.values()) / llm.plan.weights <= 1
 
 
-def test_quantised_weights_are_expanded_to_their_exact_values():
-    gguf = pytest.importorskip("gguf")
-    model = model_of(SMALL["attention"], width=64)
-    for weight, source in model.weights.items():
-        if weight.inputs == 64:
-            blocks = gguf.quantize(source.to_float32(), gguf.GGMLQuantizationType.Q4_0)
-            model.weights[weight] = replace(
-                source, dtype="q4_0", open=lambda rows=blocks: lambda start, stop: rows[start:stop]
-            )
-    np.testing.assert_allclose(*run_steps(model, 9), atol=1e-4)
+@pytest.mark.parametrize("dtype", QUANTISED)
+def test_quantised_weights_are_expanded_to_their_exact_values(dtype):
+    """Each rank takes its columns of the experts, which may end inside a block."""
+    down = Weight("down", (2, 256, 3), transposed=True, stacked=True)
+    blocks = random_blocks(dtype, 6, 256, np.random.default_rng(0))
+    source = WeightSource(down, dtype, lambda: lambda start, stop: blocks[start:stop])
+    expected = gguf_values(blocks, dtype).reshape(2, 3, 256)
+    np.testing.assert_array_equal(source.to_float32(), expected.swapaxes(1, 2))  # for training
+
+    part, columns = Weight("down", (2, 3, 100), stacked=True), np.arange(50, 150)
+    shards = {part: WeightShard(down, None, columns)}
+    weights = Weights({down: source}, shards, Device(None), torch.float32, random=False)
+    weights.load(ops.Experts(down, part, "relu2", gated=False))
+    np.testing.assert_array_equal(weights.tensors[down].mT, expected)
+    np.testing.assert_array_equal(weights.tensors[part], expected[..., columns])
 
 
 def test_70b_on_eight_gpus_can_be_planned_without_one(tmp_path, monkeypatch, capfd):
