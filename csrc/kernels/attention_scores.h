@@ -24,8 +24,8 @@ struct ScoreRow {
 
   UNPAD_INLINE void add_alibi(float slope, int query_position) const {
     map([&](F32 x, int page, int i) {
-      const I32 ahead = keys(page, i) - query_position;
-      return fma(splat(slope), to_float(ahead > 0 ? -ahead : ahead), x);
+      // In floats: GCC 12 drops an integer abs from vectors that it has to split.
+      return fma(splat(-slope), abs(to_float(keys(page, i) - query_position)), x);
     });
   }
 
