@@ -1,7 +1,8 @@
-// Tests of activations, norms and the sampler.
+// Tests of activations, norms, ops on each head, and the sampler.
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/head_linear.h"
 #include "kernels/sampler.h"
 #include "kernels/soft_cap.h"
 #include "weights.h"
@@ -38,6 +39,41 @@ struct Logits {
 };
 
 }  // namespace
+
+TEST(kBase, rope_turns_adjacent_pairs_at_the_end_of_each_head) {
+  Threads threads(2);
+  const Values x(3, 2 * 9, -1, 1), angles(3, 6, -1, 1), out(3, 2 * 9);
+  CALL(rotate_heads, {x, angles, out, 9, 3, true}, threads.pool);
+  for (int i = 0; i < x.width; ++i) {
+    const int column = i % 9 - 3, sign = column % 2 ? 1 : -1;
+    const double expected = column < 0 ? x[2][i]
+                                       : x[2][i] * angles[2][column / 2] +
+                                             sign * x[2][i - sign] * angles[2][3 + column / 2];
+    check_near(out[2][i], expected, 1e-6);
+  }
+}
+
+TEST(kAnySet, each_head_is_mapped_by_its_own_matrix) {
+  constexpr int kHeads = 3, kInputs = 64, kOutputs = 37, kCopied = 5, kRows = 100;
+  const FileRows file(Format::kF32, kHeads * 2 * kPanel, kInputs);
+  const Packed matrix(isa, file);
+  const Values x(kRows, kHeads * (kInputs + kCopied), -1, 1),
+      out(kRows, kHeads * (kOutputs + kCopied));
+  const HeadLinear op{matrix, kHeads, kOutputs, x, out};
+  const Threads threads(2, op.scratch_bytes(), linked_matmul_table(isa));
+  CALL(project_heads, op, threads.workspace);
+  const Decoded weights(file);
+  for (int row : {0, kRows - 1}) {
+    for (int column = 0; column < out.width; ++column) {
+      const int head = column / (kOutputs + kCopied), i = column % (kOutputs + kCopied);
+      const float* input = x[row] + head * (kInputs + kCopied);
+      check_near(
+          out[row][column],
+          i < kOutputs ? weights.dot(head * 2 * kPanel + i, input) : input[kInputs + i - kOutputs],
+          1e-4);
+    }
+  }
+}
 
 TEST(kBase, activations_match_the_c_library_and_propagate_nan) {
   Threads threads(2);
