@@ -8,13 +8,16 @@ import pytest
 
 import unpad
 from tests.support.encoder_zoo import ENCODER_DECODERS, ENCODERS, WHISPER
-from tests.support.zoo import GEMMA, ZOO, build, scratch_folder, tiny, variant
+from tests.support.gguf_models import write_model
+from tests.support.zoo import GEMMA, LLAMA, YARN, ZOO, Tiny, build, scratch_folder, tiny, variant
 from unpad.checkpoint import open_checkpoint
 from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
 from unpad.frontend.planning import plan_engine
 from unpad.models import load_model
 from unpad.models.families import ARCHITECTURES
+
+OLD_YARN = dict(type="yarn", factor=16.0, original_max_position_embeddings=64)
 
 
 def renaming(change):
@@ -55,6 +58,20 @@ def setting(*removed, **values):
         ("gemma3", dict(query_pre_attn_scalar=40, attention_bias=True, tie_word_embeddings=False)),
         ("gemma4", dict(attention_k_eq_v=True, global_head_dim=512, attention_bias=True)),
         ("granite", dict(mamba_proj_bias=True, mamba_conv_bias=False, time_step_limit=(0.3, 0.9))),
+        ("mixtral", dict(sliding_window=9, num_experts_per_tok=1)),
+        ("smollm3", dict(use_sliding_window=True, sliding_window=9, attention_bias=True)),
+        ("qwen3_next", dict(norm_topk_prob=False, linear_num_key_heads=6)),
+        ("muse_glimmer", dict(layer_rope_theta=[0, 1e4], post_norm_eps=0.1, attention_bias=True)),
+        ("muse_glimmer", dict(num_hidden_layers=5, layer_types=None, layer_rope_theta=None)),
+        ("gpt_oss", dict(swiglu_limit=0.8, swiglu_alpha=0.6, attention_bias=False)),
+        ("nemotron_h", dict(moe_latent_size=24, mlp_bias=True, norm_topk_prob=False)),
+        ("nemotron_h", dict(use_bias=True, use_conv_bias=False, time_step_limit=(0.3, 0.9))),
+        ("lfm2", dict(conv_bias=True, conv_L_cache=5, block_ffn_dim_multiplier=1.3)),
+        ("lfm2", dict(block_auto_adjust_ff_dim=False, tie_word_embeddings=False)),
+        ("lfm2_moe", dict(use_expert_bias=False, norm_topk_prob=False, routed_scaling_factor=1.4)),
+        ("deepseek_v3", dict(q_lora_rank=None, rope_interleave=False, attention_bias=True)),
+        ("deepseek_v3", dict(rope_parameters=dict(YARN, mscale=1.0, mscale_all_dim=0.4))),
+        ("glm4_moe_lite", dict(mlp_layer_types=["sparse", "dense"], attention_bias=True)),
     ],
 )
 def test_options_that_the_zoo_leaves_out(name, changes):
@@ -87,6 +104,62 @@ def test_options_that_the_zoo_leaves_out(name, changes):
         ("qwen2", setting("layer_types", sliding_window=9, max_window_layers=0)),
         ("phi3", setting(auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})),
         ("qwen3_5", setting(attn_output_gate=True, mlp_only_layers=[], mtp_num_hidden_layers=1)),
+        ("mixtral", setting("rope_parameters")),
+        ("smollm3", setting("rope_parameters", "no_rope_layers", "layer_types")),
+        ("olmo3", setting("rope_parameters", rope_scaling=OLD_YARN, rope_theta=500)),
+        ("olmo3", setting(rope_parameters=YARN)),
+        (
+            "gpt_oss",
+            setting(
+                "rope_parameters",
+                "swiglu_alpha",
+                "layer_types",
+                rope_scaling=dict(OLD_YARN, truncate=False),
+                rope_theta=500,
+            ),
+        ),
+        (
+            "nemotron_h",
+            setting(
+                "layers_block_type",
+                hybrid_override_pattern="ME*-",
+                auto_map={"AutoConfig": "configuration_nemotron_h.NemotronHConfig"},
+            ),
+        ),
+        (
+            "nemotron_h",
+            setting(
+                "ssm_state_size",
+                "n_groups",
+                layers_block_type=["mamba", "moe", "attention", "mlp"],
+                mamba_state_dim=6,
+                mamba_num_groups=2,
+            ),
+        ),
+        (
+            "lfm2",
+            setting(
+                "layer_types",
+                "intermediate_size",
+                "rope_parameters",
+                "tie_word_embeddings",
+                full_attn_idxs=[1],
+                block_ff_dim=168,
+                tie_embedding=True,
+            ),
+        ),
+        (
+            "deepseek_v3",
+            setting(
+                "rope_parameters",
+                "rope_interleave",
+                rope_scaling=dict(OLD_YARN, mscale=0.7, mscale_all_dim=0.7),
+                rope_theta=500,
+                topk_method="noaux_tc",
+                auto_map={"AutoConfig": "configuration_deepseek.DeepseekV3Config"},
+            ),
+        ),
+        ("glm4_moe_lite", setting("mlp_layer_types", first_k_dense_replace=1)),
     ],
 )
 def test_configs_as_they_are_published(name, respell):
@@ -121,7 +194,7 @@ def test_a_multimodal_checkpoint_loads_its_text_model_and_says_so(name, outer, r
     assert "multimodal" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "granite"])
+@pytest.mark.parametrize("name", ["qwen3_moe", "granite", "mixtral", "nemotron_h", "lfm2_moe"])
 @pytest.mark.parametrize("original", [True, False])
 def test_sharded_folders_with_experts_joined_or_apart(name, original):
     folder = scratch_folder()
@@ -137,6 +210,29 @@ def test_a_model_saved_without_its_head(name):
 
 def test_gemma_4_under_its_other_name():
     build("gemma4_unified_text", **GEMMA, global_head_dim=32, attention_k_eq_v=True).check()
+
+
+def test_olmo_2_from_a_folder_and_a_file():
+    model = build("olmo2", **LLAMA)
+    model.check()
+    model.check(write_model(model))
+
+
+def test_muse_glimmer_as_transformers_runs_and_saves_it_with_its_vision_tower():
+    import transformers
+
+    text, folder = tiny("muse_glimmer").model, scratch_folder()
+    vision = dict(num_hidden_layers=1, hidden_size=16, num_attention_heads=2, intermediate_size=8)
+    config = transformers.MuseGlimmerConfig(
+        text_config=text.config.to_dict(),
+        vision_config=vision,
+        out_hidden_size=64,
+        projector_hidden_size=8,
+    )
+    whole = transformers.MuseGlimmerForConditionalGeneration(config).eval()
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    whole.save_pretrained(folder)
+    Tiny(folder, whole).check()
 
 
 def test_a_tied_pair_may_be_stored_under_either_name():
@@ -183,11 +279,28 @@ def test_a_missing_or_misshapen_tensor_is_named(name, tensor):
         ("gemma4", "use_bidirectional_attention", "all", None),
         ("gemma4", "per_layer_config", {"1": {"sliding_window": 8}}, "sliding_window"),
         ("granite", "position_embedding_type", "alibi", None),
+        ("mixtral", "attention_bias", True, None),
+        ("qwen3_next", "decoder_sparse_step", 2, None),
+        ("muse_glimmer", "layer_rope_theta", [500.0, 0], None),
+        ("muse_glimmer", "output_soft_cap_temp", 20.0, None),
+        ("gpt_oss", "hidden_act", "gelu", None),
+        ("nemotron_h", "layers_block_type", ["mamba", "rwkv"], "rwkv"),
+        ("nemotron_h", "sliding_window", 8, None),
+        ("lfm2", "layer_types", ["conv", "sliding_attention", "conv"], "sliding_attention"),
+        ("deepseek_v3", "scoring_func", "softmax", None),
+        ("deepseek_v3", "topk_method", "greedy", None),
+        ("glm4_moe_lite", "num_key_value_heads", 1, None),
     ],
 )
 def test_unsupported_options_are_refused_by_name(name, key, value, named):
     with pytest.raises(UnsupportedError, match=named or key):
         unpad.LLM(tiny(name).edited(setting(**{key: value})).folder)
+
+
+@pytest.mark.parametrize(("groups", "active"), [(5, 1), (12, 3), (6, 1)])
+def test_groups_that_cannot_supply_the_experts_are_named(groups, active):
+    with pytest.raises(CheckpointError, match="n_group"):
+        tiny("deepseek_v3").edited(setting(n_group=groups, topk_group=active)).llm()
 
 
 @pytest.mark.parametrize("name", ZOO)

@@ -1,6 +1,7 @@
 """Every architecture from a GGUF file, in each of the layouts that converters have written."""
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 import pytest
@@ -66,6 +67,95 @@ def test_fused_tensors_are_split():
         tiny(name).check(write_model(tiny(name), edit=fuse_attention))
 
 
+def test_mixtral_with_a_tensor_for_each_expert():
+    def separate(metadata, tensors):
+        for name in [name for name in tensors if "_exps." in name]:
+            for expert, values in enumerate(tensors.pop(name)):
+                tensors[name.replace("_exps.", f".{expert}.")] = values
+
+    tiny("mixtral").check(write_model(tiny("mixtral"), edit=separate))
+
+
+def test_qwen3_next_with_its_projection_whole():
+    weights = tiny("qwen3_next").model.state_dict()
+
+    def keep_whole(metadata, tensors):
+        for n in (0, 2):
+            del tensors[f"blk.{n}.attn_qkv.weight"], tensors[f"blk.{n}.attn_gate.weight"]
+            whole = weights[f"model.layers.{n}.linear_attn.in_proj_qkvz.weight"]
+            tensors[f"blk.{n}.ssm_in.weight"] = whole.numpy()
+
+    tiny("qwen3_next").check(write_model(tiny("qwen3_next"), edit=keep_whole))
+
+
+@pytest.mark.parametrize("also_split", [False, True])
+def test_deepseek_with_kv_b_whole(also_split):
+    weights = tiny("deepseek_v3").model.state_dict()
+
+    def keep_whole(metadata, tensors):
+        for name in ("attention.key_length", "attention.value_length"):
+            metadata[name] = metadata.pop(f"{name}_mla")
+        for n in range(2):
+            whole = weights[f"model.layers.{n}.self_attn.kv_b_proj.weight"]
+            tensors[f"blk.{n}.attn_kv_b.weight"] = whole.numpy()
+            if not also_split:
+                del tensors[f"blk.{n}.attn_k_b.weight"], tensors[f"blk.{n}.attn_v_b.weight"]
+
+    tiny("deepseek_v3").check(write_model(tiny("deepseek_v3"), edit=keep_whole))
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "glm4_moe_lite", "qwen3_next"])
+def test_matrices_that_the_converter_cuts_up_stay_quantised(name):
+    path = write_model(tiny(name), quantise="q8_0")
+    checkpoint = open_checkpoint(path)
+    stored = sum(prod(it.shape) for it in checkpoint.tensors.values() if it.dtype == "q8_0")
+    sources = load_model(checkpoint).weights.values()
+    assert sum(prod(it.weight.shape) for it in sources if it.dtype == "q8_0") == stored > 0
+
+
+def test_deepseek_v2_is_refused():
+    def drop_biases(metadata, tensors):
+        del tensors["blk.1.exp_probs_b.bias"]
+
+    with pytest.raises(UnsupportedError, match="DeepSeek-V2"):
+        unpad.LLM(write_model(tiny("deepseek_v3"), edit=drop_biases))
+
+
+def test_muse_glimmer_with_trained_head_norms_runs_but_cannot_be_saved():
+    def change(metadata, tensors):
+        # The scores stay as they are, since the second layer has no RoPE.
+        factors = np.linspace(0.5, 2, 16, dtype=np.float32)
+        tensors["blk.1.attn_q_norm.weight"] *= factors
+        tensors["blk.1.attn_k_norm.weight"] /= factors
+
+    path = write_model(tiny("muse_glimmer"), edit=change)
+    tiny("muse_glimmer").check(path)
+    with pytest.raises(UnsupportedError, match="attn_q_norm"):
+        load_model(open_checkpoint(path), for_saving=True)
+
+
+@pytest.mark.parametrize(
+    "changes", [dict(moe_latent_size=24), dict(layers_block_type=["mlp", "linear_attention"])]
+)
+def test_nemotron_with_latent_experts_or_none(changes):
+    model = variant("nemotron_h", **changes)
+    model.check(write_model(model))
+
+
+@pytest.mark.parametrize("name", ["glm4_moe_lite", "nemotron_h"])
+def test_a_head_that_is_not_run_is_left_out_silently(name, caplog):
+    def add_mtp_head(metadata, tensors):
+        tensors[f"blk.{metadata['block_count']}.nextn.enorm.weight"] = np.ones(96, np.float32)
+        metadata["block_count"] += 1
+        metadata["nextn_predict_layers"] = 1
+        for value in metadata.values():
+            if isinstance(value, list):
+                value.append(2)
+
+    tiny(name).check(write_model(tiny(name), edit=add_mtp_head), length=40)
+    assert "MTP" not in caplog.text
+
+
 @pytest.mark.parametrize("stored", [True, False])
 def test_a_multi_token_prediction_head_is_left_out(stored):
     def add_mtp_head(metadata, tensors):
@@ -93,6 +183,7 @@ def test_layer_patterns_follow_from_the_type_where_the_file_has_none():
     for name, layers, key in (
         ("gemma3", 6, "attention.sliding_window_pattern"),
         ("qwen3_5", 4, "attention.recurrent_layers"),
+        ("olmo3", 4, "attention.sliding_window_pattern"),
     ):
         model = variant(name, num_hidden_layers=layers, layer_types=None)
         model.check(
@@ -133,6 +224,8 @@ def test_the_head_is_tied_only_if_the_file_has_none():
         ("qwen3_moe", "blk.1.ffn_up_exps.weight"),
         ("granite", "blk.0.ffn_gate_shexp.weight"),
         ("qwen3_5", "blk.2.ssm_a"),
+        ("gpt_oss", "blk.1.ffn_up_exps.bias"),
+        ("deepseek_v3", "blk.1.attn_v_b.weight"),
     ],
 )
 def test_a_missing_tensor_is_named(name, tensor):
@@ -156,6 +249,10 @@ def test_a_tensor_that_would_go_unused_is_named():
         ("qwen3_moe", "expert_gating_func", 2),
         ("gemma3", "attn_logit_softcapping", 50.0),
         ("mamba", "ssm.dt_b_c_rms", True),
+        ("mixtral", "expert_gating_func", 2),
+        ("deepseek_v3", "expert_gating_func", 1),
+        ("deepseek_v3", "attention.temperature_scale", 0.1),
+        ("lfm2", "attention.sliding_window", 8),
     ],
 )
 def test_unsupported_metadata_is_refused_by_name(name, key, value):

@@ -15,6 +15,7 @@ _HEAD_NORMS = ("attn_q_norm", "attn_k_norm")
 
 
 def build(c: Config) -> Graph:
+    c.require("output_soft_cap_temp", None)  # of an earlier config, with another qk_scale_factor
     heads, eps, post_eps = blocks.Heads.of(c), blocks.epsilon(c), c.number("post_norm_eps", 1e-8)
     function = blocks.activation_function(c, "hidden_activation")
     g, x = blocks.embedding(c)

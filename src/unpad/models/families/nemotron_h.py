@@ -98,7 +98,7 @@ def config_from_gguf(m: Config, tensors: Tensors) -> dict[str, Any]:
     eps = m.first_key("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
     config = {
         "hidden_size": m.size("embedding_length"),
-        "intermediate_size": max(widths) or None,
+        "intermediate_size": widths[kinds.index("mlp")] if "mlp" in kinds else None,
         "num_hidden_layers": len(kinds),
         "layers_block_type": kinds,
         "num_attention_heads": heads,
