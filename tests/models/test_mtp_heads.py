@@ -34,7 +34,7 @@ def as_published(tensors):
 
 
 @pytest.mark.parametrize("form", ["folder", "published", "gguf"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "qwen3_next"])
 def test_the_head_has_the_logits_of_transformers_layers(name, form):
     peer = headed(name)
     if form == "published":

@@ -44,7 +44,8 @@ class Head(nn.Module):
         before = torch.cat([torch.zeros_like(hidden[:1]), hidden[: len(ids) - 1]])
         embedded = self.pre_fc_norm_embedding(model.model.embed_tokens(torch.tensor(ids)))
         x = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(before)], 1))[None]
-        angles = model.model.rotary_emb(x, torch.arange(len(ids)).expand(3, 1, -1))
+        axes = () if model.config.model_type == "qwen3_next" else (3,)
+        angles = model.model.rotary_emb(x, torch.arange(len(ids)).expand(*axes, 1, -1))
         mask = torch.full((len(ids), len(ids)), -torch.inf).triu(1)[None, None]
         return self.norm(self.layers[0](x, position_embeddings=angles, attention_mask=mask))[0]
 
