@@ -60,8 +60,8 @@ class WeightMapper:
         if name is None and weight.stacked and not weight.transposed:
             return self._concatenate(weight, list(self._separate_experts(weight)))
         if taps := weight.taps:
-            shape = weight.outputs, weight.inputs // taps, taps
-            return weights.by_tap(weight, self._use(name or weight.name, shape))
+            kernel = weight.outputs, weight.inputs // taps, taps
+            return weights.by_tap(weight, self._use(name or weight.name, kernel))
         # A quantised type's blocks run along the inputs, so it is never stored transposed.
         transposed = weight.transposed and not (name and BLOCKS[self._tensors[name].dtype][0] > 1)
         shape = weight.shape if transposed else weights.by_output(weight)
