@@ -12,7 +12,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 import unpad.hf
 from tests.support.checkpoint_files import write_gguf
 from tests.support.decoding import END, assert_nothing_leaked, memory_for, speaking
-from tests.support.zoo import random_ids
+from tests.support.zoo import ZOO, random_ids, tiny
 from unpad import errors
 
 PROMPTS = [random_ids(length, vocab=900) for length in (3, 11, 7)]
@@ -347,3 +347,11 @@ def test_a_gguf_file_loads_with_a_config_and_its_defaults(theirs, tmp_path):
     assert (model.config.hidden_size, model.generation_config.eos_token_id) == (96, [END])
     options = dict(padded(), **BEAMS, max_new_tokens=5)
     assert_same(model.generate(**options), theirs.generate(**options))
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_every_family_loads_and_has_the_logits_of_transformers(name):
+    model, ids = unpad.hf.AutoModelForCausalLM.from_pretrained(tiny(name).folder), random_ids(9)
+    with model.llm:
+        found = model(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(found, torch.tensor(tiny(name).logits(ids)), rtol=0, atol=2e-4)

@@ -212,7 +212,7 @@ def _configs(source: str | os.PathLike[str]) -> tuple[PreTrainedConfig, Generati
     values = dict(load_model(checkpoint).config if gguf else checkpoint.config)
     saved = checkpoint.path / "generation_config.json"
     try:
-        config = AutoConfig.for_model(values.pop("model_type"), **values)
+        config = AutoConfig.for_model(values.pop("model_type"), **_with_infinities(values))
         if gguf:
             defaults = GenerationConfig.from_dict(dict(checkpoint.generation_defaults))
         elif saved.exists():
@@ -225,6 +225,17 @@ def _configs(source: str | os.PathLike[str]) -> tuple[PreTrainedConfig, Generati
         ) from error
     config.name_or_path = checkpoint.name
     return config, defaults
+
+
+def _with_infinities(value: Any) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}, as in Mamba-2's step limits."""
+    if isinstance(value, list):
+        return [_with_infinities(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    return {key: _with_infinities(item) for key, item in value.items()}
 
 
 def _check_positions(positions: Any, prompts: PaddedBatch) -> None:
