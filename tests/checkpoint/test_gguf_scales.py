@@ -84,7 +84,7 @@ def test_fp8_is_converted(tmp_path):
     path.write_bytes(path.read_bytes().replace(shape + bytes([24]), shape + bytes([43])))
     plain, (conversion,) = repack(open_checkpoint(path))
     expected = values.float().numpy() * SCALES[:, None, None]
-    assert str(conversion).startswith("FP8 weights are converted to Q8_0")
+    assert (conversion.stored, conversion.dtype) == ("FP8", "q8_0")
     np.testing.assert_allclose(plain.tensors["w.weight"].to_float32(), expected, atol=4)
 
 

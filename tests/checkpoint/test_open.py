@@ -37,9 +37,11 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_id(tmp_path, monkeypatch, source
 def test_a_tag_picks_one_of_a_folders_gguf_files(tmp_path):
     names = ["m-Q4_0.gguf", "m-Q4_0_4_4.gguf", "m.q8_0.gguf", "m-f16.gguf", "m-bf16.gguf"]
     names += ["mmproj-m-f16.gguf", "m-Q6_K.gguf", "m-UD-Q6_K.gguf", "a-Q2_K.gguf", "b-Q2_K.gguf"]
+    names += ["m-Q2_0.gguf", "m-TQ2_0.gguf", "m-UD-IQ2_XS.gguf", "m-IQ2_XXS.gguf", "m-mxfp4.gguf"]
     for name in names:
         write_gguf(tmp_path / name, add_sample_arrays)
     picks = {"q4_0": 0, "Q8_0": 2, "F16": 3, "m-bf16.gguf": 4, "Q6_K": 6, "UD-Q6_K": 7}
+    picks |= {"Q2_0": 10, "TQ2_0": 11, "IQ2_XS": 12, "IQ2_XXS": 13, "MXFP4": 14}
     for tag, index in picks.items():
         assert open_checkpoint(f"{tmp_path}:{tag}").path.name == names[index]
     for tag, message in {"": "several GGUF", ":Q5_0": r"It has .*m-Q4_0", ":Q2_K": "fits"}.items():

@@ -1,10 +1,10 @@
 """Quantised checkpoints are read as the weights that their own libraries take them for."""
 
-import gc
+import itertools
 import json
 import logging
 import shutil
-import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -20,7 +20,7 @@ from tests.support.checkpoint_files import write_json
 from tests.support.hub import REPO
 from tests.support.zoo import WEIGHTS, random_ids, variant
 from unpad.checkpoint import dequantize, open_checkpoint
-from unpad.checkpoint.repacking import bits, repack
+from unpad.checkpoint.repacking import bits, gptq, repack
 from unpad.checkpoint.repacking.matrices import byte_values
 from unpad.cli.app import run
 from unpad.models import load_model
@@ -146,7 +146,11 @@ CASES = {
     "gptq in 8 bits": (lambda: q.gptq(8, 64), "q8_0", False),
     "gptq in 8 bits with zero points": (lambda: q.gptq(8, sym=False), "q8_0", True),
     "gptq act-order": (lambda: q.gptq(desc_act=True), "q8_0", True),
-    "gptq with static groups": (lambda: case("gptq").edited(desc_act=True), "q4_0", False),
+    "gptq with static groups": (
+        lambda: case("gptq").edited(desc_act=True, static_groups=True),
+        "q4_0",
+        False,
+    ),
     "gptq act-order unsaid": (lambda: case("gptq act-order").edited(desc_act=False), "q8_0", True),
     "gptq zero points unsaid": (lambda: case("gptq v2").edited(sym=True), "q5_0", False),
     "gptq with overrides": (gptq_with_overrides, "q4_0 q8_0", False),
@@ -199,14 +203,47 @@ def test_any_range_of_rows_is_that_part_of_the_whole(name):
 )
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_logits_are_those_of_the_dequantised_model(name, backend):
+    assert_same_logits(case(name).folder, case(name).dequantised(), backend)
+
+
+def assert_same_logits(folder, dequantised, backend):
     ids, arguments = random_ids(40), dict(threads=1, kv_dtype="float32", dtype="float32")
-    with unpad.LLM(case(name).dequantised(), **arguments) as llm:
+    with unpad.LLM(dequantised, **arguments) as llm:
         expected = llm.logits(ids)
-    with unpad.LLM(case(name).folder, backend=backend, **arguments) as llm:
+    with unpad.LLM(folder, backend=backend, **arguments) as llm:
         errors = np.linalg.norm(llm.logits(ids) - expected, axis=1)
     # The native back end rounds activations to 8 bits, and a token may then go to another expert.
-    is_exact = backend == "torch" and not CASES[name][2]
-    assert np.median(errors / np.linalg.norm(expected, axis=1)) < (1e-5 if is_exact else 0.05)
+    assert np.median(errors / np.linalg.norm(expected, axis=1)) < (
+        1e-5 if backend == "torch" else 0.05
+    )
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_gpt_oss_runs_from_its_blocks_and_scales(backend):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tiny = variant("gpt_oss", hidden_size=64, intermediate_size=64)  # so that down_proj is square
+    plain, stored = load_file(tiny.folder / WEIGHTS), {}
+    for name in [name for name in plain if name.endswith("_proj")]:
+        experts, inputs, outputs = plain[name].shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 124, blocks.shape[:-1], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    stored |= {name: it for name, it in plain.items() if not name.endswith("_proj")}
+    folder = q.write(tiny.config | {"quantization_config": {"quant_method": "mxfp4"}}, stored)
+    sources = load_model(open_checkpoint(folder)).weights.values()
+    assert {it.dtype for it in sources if it.weight.stacked} == {"mxfp4"}
+    assert_same_logits(folder, q.write(tiny.config, plain), backend)
+
+
+def test_experts_have_one_type_even_if_one_is_in_order_by_chance():
+    def quantise(name, weight):
+        return q.gptq_parts(name, weight, desc_act=".experts.1." not in name)
+
+    settings = dict(quant_method="gptq", bits=4, group_size=32, desc_act=True)
+    folder = q.quantised(q.base("qwen3_moe"), settings, quantise)
+    assert_same_logits(folder.folder, folder.dequantised(), "native")
 
 
 def test_fp8_keeps_its_larger_weights_exactly_if_scales_are_powers_of_two():
@@ -276,20 +313,22 @@ def test_training_starts_from_the_exact_weights_and_saves_no_settings():
         np.testing.assert_array_equal(model.weights[weight].to_float32(), source.to_float32())
 
 
-def test_packed_layers_are_released_with_the_threads_that_read_them():
-    tensors = case("awq").repacked()[0].tensors
-    tracemalloc.start()
-    try:
-        with ThreadPoolExecutor(1) as pool:
-            for name in case("awq").weights:
-                pool.submit(tensors[name].read, 0, 8).result()
-            during = tracemalloc.get_traced_memory()[0]
-        gc.collect()
-        after = tracemalloc.get_traced_memory()[0]
-    finally:
-        tracemalloc.stop()
-    packed = sum(it.numel() for it in case("awq").weights.values()) // 2
-    assert after < during < packed / 2
+def test_a_packed_layer_is_read_once_and_released_with_its_reader(monkeypatch):
+    held, read_words = [], gptq._read_words
+
+    def watched(tensor):
+        held.append(weakref.ref(words := read_words(tensor)))
+        return words
+
+    monkeypatch.setattr(gptq, "_read_words", watched)
+    tensors, names = case("awq").repacked()[0].tensors, list(case("awq").weights)
+    with ThreadPoolExecutor(1) as pool:
+        for pair, start in itertools.product(zip(names[::2], names[1::2], strict=True), (0, 8)):
+            for name in pair:  # in turn, as a gate and an up projection are
+                pool.submit(tensors[name].read, start, start + 8).result()
+        assert len(held) == len(names)
+        assert sum(it() is not None for it in held) == 2
+    assert all(it() is None for it in held)
 
 
 @pytest.mark.parametrize(("name", "warnings"), [("fp8 by block", 1), ("gptq", 0)])
@@ -309,9 +348,9 @@ def planned(capsys, source, *flags):
 @pytest.mark.parametrize(
     ("name", "line"),
     [
-        ("awq", "asymmetric 4-bit weights are kept as Q5_0, without loss"),
+        ("awq", "asymmetric 4-bit weights are read as Q5_0, without loss"),
         ("gptq act-order", "act-order 4-bit weights are converted to Q8_0"),
-        ("two groups", "symmetric 8-bit weights are kept as Q8_0"),
+        ("two groups", "symmetric 8-bit weights are read as Q8_0"),
     ],
 )
 def test_the_plan_is_the_same_before_a_download(hub, capsys, name, line):

@@ -44,6 +44,9 @@ class StoredTensor:
         self._file.read_into(raw.data, self.offset + rows.start * width, f"tensor {self.name!r}")
         return raw.reshape(len(rows), width)
 
+    def read_into(self, target: memoryview) -> None:
+        self._file.read_into(target[: self.nbytes], self.offset, f"tensor {self.name!r}")
+
     def as_matrix(self) -> "StoredTensor":
         """With all axes but the last as one."""
         return replace(self, shape=(prod(self.shape[:-1]), *self.shape[-1:]))

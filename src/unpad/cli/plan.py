@@ -18,6 +18,7 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
 
     A model on the hub is not downloaded.
     """
+    from unpad.checkpoint.repacking import describe
     from unpad.frontend.planning import plan_checkpoint
     from unpad.models.preview import previews
 
@@ -31,9 +32,8 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
         terminal.write_json(figures | ({"conversions": conversions} if conversions else {}))
     else:
         _print_table(figures, planned.backend.description, planned.backend.footprint.on_device)
-        for conversion in loaded.conversions:
-            if not conversion.loss:  # the others have had their warning
-                terminal.note(f"The {conversion}.")
+        if exact := [it for it in loaded.conversions if not it.loss]:  # the rest had a warning
+            terminal.note(f"The {describe(exact)}.")
         if config.tensor_parallel > 1:
             terminal.note(f"The figures are those of each of the {config.tensor_parallel} ranks.")
 

@@ -17,7 +17,7 @@ def create_backend(
     model: Model, config: EngineConfig, source: str, parent: Backend | None = None
 ) -> Backend:
     """`source` names the checkpoint for other ranks. A draft model uses its `parent`'s threads."""
-    model, gpu = model.for_inference(), _choose_gpu(config)
+    model, gpu = model.for_inference(), _choose_gpu(config, report=True)
     if not _needs_torch(config, gpu):
         from unpad.backends.cpu.backend import NativeBackend
 
@@ -33,7 +33,11 @@ def create_backend(
     return TorchBackend(model, config, source, gpu)
 
 
-def _choose_gpu(config: EngineConfig) -> int | None:
+def runs_on_torch(config: EngineConfig) -> bool:
+    return _needs_torch(config, _choose_gpu(config, report=False))
+
+
+def _choose_gpu(config: EngineConfig, *, report: bool) -> int | None:
     """The first GPU to use, if any."""
     if config.device.startswith("cuda"):
         if config.backend == "native":
@@ -49,7 +53,8 @@ def _choose_gpu(config: EngineConfig) -> int | None:
 
         check_gpus(0, 1)
     except UnsupportedError as error:
-        logger.info(f"Running on the CPU, since {error}.")
+        if report:
+            logger.info(f"Running on the CPU, since {error}.")
         return None
     return 0
 

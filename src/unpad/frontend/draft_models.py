@@ -5,6 +5,7 @@ import os
 from unpad.checkpoint import Checkpoint, Opener, open_checkpoint
 from unpad.config import DRAFT_METHODS, EngineConfig
 from unpad.errors import CheckpointError, OptionError
+from unpad.frontend.devices import runs_on_torch
 from unpad.models import Model, load_model
 from unpad.models.loading import MtpUse
 from unpad.text import load_tokenizer
@@ -17,6 +18,7 @@ def load_with_mtp(config: EngineConfig, checkpoint: Checkpoint) -> Model:
         checkpoint,
         random_weights=config.random_weights,
         context=config.context,
+        as_floats=runs_on_torch(config),
         mtp=uses.get(config.draft, "skip"),
     )
 
@@ -34,7 +36,7 @@ def load_draft_model(
             f"draft is {os.fspath(config.draft)!r:.200}, which is not one of "
             f"{', '.join(DRAFT_METHODS)}, and not a model: {error}"
         ) from error
-    draft = load_model(own, random_weights=config.random_weights)
+    draft = load_model(own, random_weights=config.random_weights, as_floats=runs_on_torch(config))
     if "score" not in draft.calls:
         raise OptionError(f"the draft model {own.name} is not a decoder that generates")
     if difference := _vocabulary_difference(checkpoint, model, own, draft):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from unpad.checkpoint import Checkpoint, open_checkpoint
-from unpad.checkpoint.repacking import Conversion, repack
+from unpad.checkpoint.repacking import Conversion, describe, repack
 from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight, ops
@@ -82,15 +82,17 @@ def load_model(
     random_weights: bool = False,
     context: int | None = None,
     for_saving: bool = False,
+    as_floats: bool = False,
     mtp: MtpUse = "skip",
 ) -> Model:
     """Checks the checkpoint against its architecture. Weights are read later, by back ends.
 
     No sequence may be longer than `context`, which is the model's own unless it is given. With
     `for_saving`, every weight is laid out as in transformers, even if that means dequantising it.
+    With that or `as_floats`, the caller will hold floats, so no weight is rounded to a block type.
     """
     gguf = checkpoint.format == "gguf"
-    checkpoint, conversions = _repacked(checkpoint, random_weights, for_saving)
+    checkpoint, conversions = _repacked(checkpoint, random_weights, for_saving or as_floats)
     architecture, values = _from_gguf(checkpoint) if gguf else _from_safetensors(checkpoint)
     # llama.cpp's converter and vLLM pick a model by class name, so a saved config must have it.
     values = {**architecture.defaults, **values, "architectures": [architecture.class_name]}
@@ -119,8 +121,8 @@ def load_model(
         sources = mapper.gguf(whole, config) if gguf else mapper.safetensors(whole)
     source_rows = architecture.source_rows(config) if architecture.source_rows else None
     model = Model(config.values, graphs, sources, max_context, pooling, source_rows, conversions)
-    if lossy := [str(it) for it in conversions if it.loss]:
-        logger.warning(f"{checkpoint.name}: {'; '.join(lossy)}.")
+    if lossy := [it for it in conversions if it.loss]:
+        logger.warning(f"{checkpoint.name}: {describe(lossy)}.")
     may_have_mtp = architecture.build_mtp and not random_weights and has_mtp(checkpoint)
     if mtp == "skip" or (mtp == "optional" and not may_have_mtp):
         return model
@@ -155,12 +157,13 @@ def load_for_worker(source: str, config: EngineConfig, graphs: Collection[str]) 
         open_checkpoint(source, weights=not config.random_weights),
         random_weights=config.random_weights,
         context=config.context,
+        as_floats=True,
         mtp="required" if "mtp" in graphs else "skip",
     ).for_inference()
 
 
 def _repacked(
-    checkpoint: Checkpoint, random_weights: bool, for_saving: bool
+    checkpoint: Checkpoint, random_weights: bool, exact: bool
 ) -> tuple[Checkpoint, tuple[Conversion, ...]]:
     kind = str(checkpoint.config.get("general.architecture"))
     own = [
@@ -171,7 +174,7 @@ def _repacked(
     ]
     if random_weights and checkpoint.format != "gguf":  # only its settings are checked
         return replace(repack(replace(checkpoint, tensors={}))[0], tensors=checkpoint.tensors), ()
-    plain, conversions = repack(checkpoint, exact=for_saving, own_scales=own)
+    plain, conversions = repack(checkpoint, exact=exact, own_scales=own)
     return plain, () if random_weights else conversions
 
 

@@ -21,21 +21,26 @@ from unpad.errors import UnsupportedError
 _CHUNK_WEIGHTS = 1 << 20  # repacked at a time, which bounds the temporary arrays
 # What a quantised layer may hold besides. Activations and the KV cache are not quantised as the
 # checkpoint's own kernels would, so their scales are not needed.
-_HARMLESS = ("bias", "input_", "output_", "activation_scale", "k_scale", "v_scale", "kv_scale")
+_HARMLESS = ("bias", "input_", "output_", "activation_scale", "q_", "k_", "v_", "kv_")
 _PARTS = (".qweight", ".qzeros", ".scales", ".weight_packed", ".weight_scale_inv")
 
 
 @dataclass(frozen=True)
 class Conversion:
-    stored: str
+    stored: str  # such as "FP8"
     dtype: str
     loss: str | None
 
-    def __str__(self) -> str:
-        dtype = self.dtype.removesuffix("_scaled").upper()
-        if self.loss:
-            return f"{self.stored} weights are converted to {dtype}, {self.loss}"
-        return f"{self.stored} weights are kept as {dtype}, without loss"
+
+def describe(conversions: Collection[Conversion]) -> str:
+    types: dict[tuple[str, str | None], list[str]] = {}
+    for it in conversions:
+        types.setdefault((it.stored, it.loss), []).append(it.dtype.removesuffix("_scaled").upper())
+    return "; ".join(
+        f"{stored} weights are {'converted to' if loss else 'read as'} {' and '.join(dtypes)}, "
+        + (loss or "without loss")
+        for (stored, loss), dtypes in types.items()
+    )
 
 
 def repack(

@@ -85,4 +85,11 @@ def _matrix(tensor: StoredTensor, factors: Rows) -> Matrix:
         return dequantize(read(start, stop), dtype)
 
     form = _ScaledBlocks if dtype == "nvfp4" or dtype in _BLOCK_SCALES else Matrix
-    return form(tensor, shape, f"scaled {dtype.upper()}", values, factors, shape[-1])
+    return form(
+        tensor,
+        shape,
+        "NVFP4" if dtype == "nvfp4" else "separately scaled",
+        values,
+        factors,
+        shape[-1],
+    )

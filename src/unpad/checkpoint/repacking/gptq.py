@@ -3,6 +3,7 @@
 GPTQ packs a word with consecutive inputs, and AWQ with eight outputs.
 """
 
+import mmap
 import threading
 import weakref
 from collections.abc import Iterator
@@ -75,11 +76,18 @@ class _Layer:
         with self._lock:
             if not (contents := self._held and self._held()):
                 scales = scale_values(self._scales, self._scales.read())
-                contents = _Contents(self._weight.read().view("<u4"), self.read_zeros(), scales)
+                contents = _Contents(_read_words(self._weight), self.read_zeros(), scales)
                 self._held = weakref.ref(contents)
         others = [it for it in getattr(_recent, "contents", ()) if it is not contents]
         _recent.contents = [*others[-1:], contents]
         return contents
+
+
+def _read_words(tensor: StoredTensor) -> NDArray[np.uint32]:
+    # Not from malloc, which would keep tens of megabytes for each thread once they are freed.
+    memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
+    tensor.read_into(memoryview(memory))
+    return np.frombuffer(memory, "<u4").reshape(tensor.shape)
 
 
 def _transposed(words: NDArray[np.uint32], start: int, stop: int) -> NDArray[np.uint32]:

@@ -22,7 +22,7 @@ Rows = Callable[[int, int], NDArray[Any]]
 FP8_TYPES = ("f8_e4m3", "f8_e5m2")
 SCALE_TYPES = ("f32", "f16", "bf16", "u8", "f8_e8m0", *FP8_TYPES)
 
-_ROUNDED = "which rounds them again, by under 1% of their size"
+_ROUNDED = "which adds a rounding error of about 0.5%"
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 

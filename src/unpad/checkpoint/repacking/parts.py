@@ -1,12 +1,15 @@
 """Finds the tensors that make up one quantised weight, and checks their types and shapes."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unpad.checkpoint.repacking.matrices import damaged
 from unpad.checkpoint.tensors import StoredTensor
+
+Groups = NDArray[np.intp]
 
 
 class Parts:
@@ -43,22 +46,31 @@ def check(
 
 def read_groups(
     parts: Parts, tensor: StoredTensor, inputs: int, group: int, expected: bool
-) -> Callable[[], NDArray[np.intp]] | None:
+) -> Callable[[], Groups] | None:
     """A reader of each input's group from a `g_idx` tensor, or None if they are in order.
 
-    The values decide where there are any, since configs are wrong both ways.
+    If the config expects another order, it is believed: a layer's experts must get one type, and
+    some may be in order by chance. Otherwise the values decide, once they are downloaded.
     """
     check(tensor, ("i32", "i64"), (inputs,))
 
-    def read() -> NDArray[np.intp]:
+    def read() -> Groups:
         stored = tensor.read().view("<i4" if tensor.dtype == "i32" else "<i8")
-        groups: NDArray[np.intp] = stored[0].astype(np.intp)
+        groups: Groups = stored[0].astype(np.intp)
         if (groups == -1).all():  # compressed-tensors' mark for no order
             return np.arange(inputs) // group
         if groups.min() < 0 or groups.max() * group >= inputs:
             raise damaged(tensor, f"names a group that is not one of the {-(-inputs // group)}")
         return groups
 
-    if parts.has_values:
-        return None if np.array_equal(read(), np.arange(inputs) // group) else read
-    return read if expected and group < inputs else None
+    if expected:
+        return read if group < inputs else None
+    in_order = _in_order(inputs, group)
+    if not parts.has_values or tensor.read().tobytes() == in_order.tobytes():  # the quick check
+        return None
+    return None if np.array_equal(read(), in_order) else read
+
+
+@lru_cache(16)
+def _in_order(inputs: int, group: int) -> NDArray[np.int32]:
+    return np.arange(inputs, dtype=np.int32) // group

@@ -64,13 +64,13 @@ def _matrix(parts: Parts, settings: Settings, name: str, weight: StoredTensor) -
     suffixes = sorted(_SCALE_SUFFIXES, key=lambda it: it != settings.scale_suffix)
     scale = parts.need(weight, *(name + suffix for suffix in suffixes))
     check(scale, SCALE_TYPES)
+    parts.take_if_present(f"{name}_zero_point")  # always 0 for floats
     if weight.dtype == "u8" or (weight.dtype == "i8" and scale.dtype in ("u8", "f8_e8m0")):
         return _fp4(parts, name, weight, scale)
     check(weight, ("i32",) if weight.name != name else ("i8", *FP8_TYPES))
     scheme, shape, block = _fitting_scheme(settings.schemes_for(name), weight, scale)
     values, scales = weight.as_matrix().read, grid_floats(scale, shape, block)
     if weight.dtype in FP8_TYPES:
-        parts.take_if_present(f"{name}_zero_point")  # always 0
         return Fp8Matrix(weight, shape, "FP8", values, scales, block[1])
 
     bits, is_packed = scheme.bits, weight.dtype == "i32"
