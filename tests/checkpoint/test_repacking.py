@@ -19,10 +19,12 @@ from tests.support import quantised_folders as q
 from tests.support.checkpoint_files import write_json
 from tests.support.hub import REPO
 from tests.support.zoo import WEIGHTS, random_ids, variant
+from unpad.backends.torch.rank import Rank
 from unpad.checkpoint import dequantize, open_checkpoint
 from unpad.checkpoint.repacking import bits, gptq, repack
 from unpad.checkpoint.repacking.matrices import byte_values
 from unpad.cli.app import run
+from unpad.config import EngineConfig
 from unpad.models import load_model
 
 INT4 = dict(num_bits=4, strategy="group", group_size=32)
@@ -311,6 +313,11 @@ def test_training_starts_from_the_exact_weights_and_saves_no_settings():
     assert model.config == plain.config
     for weight, source in plain.weights.items():
         np.testing.assert_array_equal(model.weights[weight].to_float32(), source.to_float32())
+
+
+def test_exact_weights_do_not_make_a_gpu_compute_in_float32():
+    model = load_model(open_checkpoint(case("fp8 by block").folder), as_floats=True)
+    assert Rank(model, EngineConfig(), 0, on_gpu=True).dtype is torch.bfloat16
 
 
 def test_a_packed_layer_is_read_once_and_released_with_its_reader(monkeypatch):

@@ -39,7 +39,8 @@ class Rank:
     def __init__(self, model: Model, config: EngineConfig, rank: int, *, on_gpu: bool) -> None:
         self.model, self.config, self._on_gpu = model, config, on_gpu
         self._encoder = EncoderLimits.of(model, config)
-        default = stored_dtype(model.weights) if on_gpu else torch.float32
+        stored = torch.bfloat16 if model.conversions else stored_dtype(model.weights)
+        default = stored if on_gpu else torch.float32
         self.dtype = DTYPES.get(config.dtype, default)
         # A 16-bit KV cache has the model's own 16-bit type, which saves a conversion.
         half = torch.bfloat16 if self.dtype is torch.bfloat16 else torch.float16

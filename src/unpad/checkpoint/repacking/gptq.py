@@ -3,6 +3,7 @@
 GPTQ packs a word with consecutive inputs, and AWQ with eight outputs.
 """
 
+import contextlib
 import mmap
 import threading
 import weakref
@@ -86,6 +87,8 @@ class _Layer:
 def _read_words(tensor: StoredTensor) -> NDArray[np.uint32]:
     # Not from malloc, which would keep tens of megabytes for each thread once they are freed.
     memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
     tensor.read_into(memoryview(memory))
     return np.frombuffer(memory, "<u4").reshape(tensor.shape)
 

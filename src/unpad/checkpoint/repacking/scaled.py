@@ -140,7 +140,9 @@ def _grid_bytes(tensor: StoredTensor, shape: tuple[int, ...], block: tuple[int, 
     def read(start: int, stop: int) -> Bytes:
         experts, rows = np.divmod(np.arange(start, stop), shape[-2])
         wanted = (experts * height + rows // block[0]) % table.shape[0]  # experts may share one
-        return table.read(int(wanted[0]), int(wanted[-1]) + 1).take(wanted - wanted[0], axis=0)
+        first = int(wanted[0])
+        raw: Bytes = table.read(first, int(wanted[-1]) + 1)[wanted - first]
+        return raw
 
     return read
 

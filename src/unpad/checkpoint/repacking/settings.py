@@ -10,6 +10,13 @@ from unpad.errors import CheckpointError, UnsupportedError
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
 
+_JSON_TYPES = {
+    bool: "true or false",
+    int: "a whole number",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
 _READ = "FP8, MXFP4, ModelOpt, compressed-tensors, GPTQ, AWQ and AutoRound"
 _COMPRESSED_FORMATS = (
     "dense", "fakequant", "mixed-precision", "naive-quantized", "int-quantized", "float-quantized",
@@ -62,11 +69,11 @@ class _Section:
     source: str
     values: Mapping[str, Any]
 
-    def get(self, key: str, default: Any, kind: type | None = None) -> Any:
+    def get(self, key: str, default: Any) -> Any:
         if (value := self.values.get(key)) is None:
             return default
-        if type(value) is not (kind or type(default)):
-            raise self.invalid(key)
+        if type(value) is not type(default):
+            raise self.invalid(key, _JSON_TYPES[type(default)])
         return value
 
     def section(self, key: str) -> "_Section":
@@ -77,14 +84,14 @@ class _Section:
         return [outer.section(name) for name in outer.values]
 
     def number(self, key: str, default: int | None, least: int, most: int = 1 << 24) -> int:
-        value = self.get(key, default, int)
-        if value is None or not least <= value <= most:
-            raise self.invalid(key)
-        return int(value)
+        value = default if self.values.get(key) is None else self.values[key]
+        if type(value) is not int or not least <= value <= most:
+            raise self.invalid(key, f"a whole number from {least} to {most:,}")
+        return value
 
     def group_size(self, default: int | None) -> int:
         if not (size := self.number("group_size", default, -1)):
-            raise self.invalid("group_size")
+            raise self.invalid("group_size", "positive, or -1 for whole rows")
         return max(size, 0)
 
     def block(self, key: str, default: tuple[int, int] | None) -> tuple[int, int]:
@@ -92,11 +99,13 @@ class _Section:
         match value.split("x") if isinstance(value, str) else value:
             case [rows, columns] if re.fullmatch(r"([1-9]\d{0,7} ){2}", f"{rows} {columns} "):
                 return int(rows), int(columns)
-        raise self.invalid(key)
+        raise self.invalid(key, "two positive whole numbers")
 
-    def invalid(self, key: str) -> CheckpointError:
+    def invalid(self, key: str, expected: str) -> CheckpointError:
         found = "missing" if self.values.get(key) is None else f"{self.values[key]!r:.80}"
-        return CheckpointError(f"{self.source}: {key:.80} in its quantization_config is {found}")
+        return CheckpointError(
+            f"{self.source}: {key:.80} in its quantization_config is {found}; it must be {expected}"
+        )
 
     def unsupported(self, what: str) -> UnsupportedError:
         return UnsupportedError(
@@ -223,11 +232,11 @@ def _compressed_scheme(group: _Section) -> Scheme:
         case "block":
             block = weights.block("block_structure", None)
         case _:
-            raise weights.invalid("strategy")
+            raise weights.invalid("strategy", "tensor, channel, group, tensor_group or block")
     try:
         patterns = tuple(re.compile(it[3:]) for it in targets if it.startswith("re:"))
     except (re.error, RecursionError, OverflowError) as error:
-        raise group.invalid("targets") from error
+        raise group.invalid("targets", "names and valid regular expressions") from error
     return Scheme(
         weights.number("num_bits", 8, 1, 8),
         block,
