@@ -150,8 +150,8 @@ def test_a_download_that_cannot_fit_the_disk_does_not_start(hub, repo, monkeypat
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_refuses_from_the_header(hub, repo, capsys, command):
-    as_gguf(quantise="mxfp4")(repo)
-    assert "type MXFP4" in refusal_of(capsys, command)
+    as_gguf(with_integer_embedding)(repo)
+    assert "type I32" in refusal_of(capsys, command)
     assert_no_weights_came(hub)
 
 

@@ -299,6 +299,22 @@ def test_stacked_fp8_experts_have_scales_of_their_own(block):
     assert max(map(relative_error, found, expected.reshape(120, 64)[35:90].numpy())) < 0.01
 
 
+def test_e5m2_is_converted_too():
+    weight = torch.randn(8, 64, generator=torch.Generator().manual_seed(0)).to(torch.float8_e5m2)
+    stored = {"w.weight": weight, "w.weight_scale": torch.tensor(0.5)}
+    folder = q.write({"quantization_config": {"quant_method": "fp8"}}, stored)
+    (tensor,) = q.Quantised(folder, {}).repacked()[0].tensors.values()
+    assert relative_error(tensor.to_float32(), weight.float().numpy() / 2) < 0.007
+
+
+def test_nvfp4_rows_that_fill_no_block_of_64_are_converted():
+    folder = q.compressed(NVFP4, tiny=variant("llama", intermediate_size=48))
+    tensors = folder.repacked()[0].tensors
+    assert {tensors[name].dtype for name in folder.weights} == {"q8_0", "f32"}
+    for name, expected in folder.weights.items():
+        assert relative_error(tensors[name].to_float32(), expected.numpy()) < 0.007
+
+
 def test_rows_that_fill_no_whole_block_stay_exact():
     folder = q.fp8(tiny=variant("llama"))
     tensor = folder.repacked()[0].tensors[f"{DOWN}.weight"]
