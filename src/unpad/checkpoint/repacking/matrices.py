@@ -175,8 +175,8 @@ def _fp8_tables(dtype: str) -> tuple[Floats, Bytes]:
     above an eighth of the largest then fall on a step: for normal weights, a quarter less error.
     """
     values = byte_values(dtype)
-    steps = np.exp2(np.ceil(np.log2(np.maximum(values[:128], values[1]) / 127)))
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore"):  # some codes are not finite, and nor are their steps
+        steps = np.exp2(np.ceil(np.log2(np.maximum(values[:128], values[1]) / 127)))
         quants = np.nan_to_num(np.rint(values / steps[:, None])).clip(-127, 127)
     return steps, quants.astype(np.int8).view(np.uint8).ravel()
 
