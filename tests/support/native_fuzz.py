@@ -10,10 +10,10 @@ from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from unpad import _native as native
 from unpad.backends.base import SampleParams
+from unpad.checkpoint.dtypes import BLOCKS
 from unpad.ragged import PageTable, RaggedBatch, StateMap, indices
 
 ROWS, PAGES, SLOTS, ARENA = 40, 12, 3, 1 << 21
@@ -108,7 +108,7 @@ class Case:
         if kind == native.Format.f32:
             raw = self.floats(channels, inputs).view(np.uint8)
         else:
-            unit, unit_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind.name.upper()]]
+            unit, unit_bytes = BLOCKS[kind.name]
             raw = self.numpy.integers(256, size=(channels, inputs // unit * unit_bytes), dtype="u1")
         self.call(matrix.fill, self.cpu, raw, kind, 0, -1)
         return matrix
