@@ -12,6 +12,7 @@ from benchmarks.workspace import BenchmarkError, Workspace, note, run
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = "model.safetensors"
+F16_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,12 @@ class Model:
     config: dict[str, object] | None = None
     """With random weights, a whole config for transformers to initialise."""
     converter_flags: tuple[str, ...] = ()
+    added_tokens: tuple[str, ...] = ()
+    """That the converter looks for."""
+    layers: tuple[int, ...] = ()
+    """A quantised file has copies of these layers of the config's."""
+    random_blocks_in: str | None = None
+    """The GGUF file whose matrices are replaced, at any type."""
 
 
 _COMMON: dict[str, object] = {
@@ -89,14 +96,62 @@ MOE = _COMMON | {
     "moe_intermediate_size": 512,
     "norm_topk_prob": True,
 }
+# Published widths, with one layer of each kind: gpt-oss-20b, Nemotron 3 Nano and GLM-4.7-Flash.
+_SMOLLM2_IDS = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2}
+GPT_OSS: dict[str, object] = {
+    **_SMOLLM2_IDS,
+    "model_type": "gpt_oss",
+    "num_hidden_layers": 1,
+    "num_local_experts": 32,
+}
+NEMOTRON_H: dict[str, object] = {
+    **_SMOLLM2_IDS,
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "ME*",
+    "hidden_size": 2688,
+    "max_position_embeddings": 262144,
+    "num_key_value_heads": 2,
+    "mamba_num_heads": 64,
+    "intermediate_size": 1856,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "routed_scaling_factor": 2.5,
+}
+LATENT: dict[str, object] = {
+    **_SMOLLM2_IDS,
+    "model_type": "glm4_moe_lite",
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 1,
+    "vocab_size": 49184,
+}
+_SHAPE_1_7B = Shape(2048, 8192, 24, 32, 32)
 
 MODELS = {
     "135m": Model(SMOLLM2, "bf16", Shape(576, 1536, 30, 9, 3)),
-    "1.7b": Model("HuggingFaceTB/SmolLM2-1.7B-Instruct", "bf16", Shape(2048, 8192, 24, 32, 32)),
+    "1.7b": Model("HuggingFaceTB/SmolLM2-1.7B-Instruct", "bf16", _SHAPE_1_7B),
     "hybrid": Model(
         SMOLLM2, "bf16", random_weights=True, config=HYBRID, converter_flags=("--no-mtp",)
     ),
     "moe": Model(SMOLLM2, "bf16", random_weights=True, config=MOE),
+    "random1.7b": Model(SMOLLM2, "bf16", _SHAPE_1_7B, random_blocks_in="1.7b-q8_0"),
+    "gpt_oss": Model(SMOLLM2, "bf16", random_weights=True, config=GPT_OSS, layers=(0,) * 8),
+    "nemotron_h": Model(
+        SMOLLM2,
+        "bf16",
+        random_weights=True,
+        config=NEMOTRON_H,
+        layers=tuple(map("ME*".index, "MEMEM*EME")),
+    ),
+    "latent": Model(
+        SMOLLM2,
+        "bf16",
+        random_weights=True,
+        config=LATENT,
+        added_tokens=("[gMASK]", "<|user|>", "<|observation|>"),
+        layers=(0, *[1] * 7),
+    ),
     "gpt2": Model("openai-community/gpt2", "f32", unused_suffix=".attn.bias"),
     "mamba": Model(
         SMOLLM2,
@@ -116,16 +171,25 @@ def shape_of(gguf_name: str) -> Shape | None:
     return _model(gguf_name.rpartition("-")[0]).shape
 
 
-def decode_bytes(workspace: Workspace, gguf_name: str) -> float:
-    """Bytes read to decode a token: the whole file, less the experts that are not active."""
+def decode_bytes(workspace: Workspace, gguf_name: str, depth: float) -> float:
+    """Bytes read to decode a token: the weights that it uses, and the cache of `depth` tokens."""
     from unpad.checkpoint import open_checkpoint
 
-    path, config = gguf_file(workspace, gguf_name), _model(gguf_name.rpartition("-")[0]).config
-    if not config or "num_experts" not in config:
-        return path.stat().st_size
-    experts = sum(t.nbytes for t in open_checkpoint(path).tensors.values() if "_exps" in t.name)
-    unused: float = 1 - config["num_experts_per_tok"] / config["num_experts"]  # type: ignore[operator]
-    return path.stat().st_size - unused * experts
+    checkpoint = open_checkpoint(gguf_file(workspace, gguf_name))
+    sizes = {name: tensor.nbytes for name, tensor in checkpoint.tensors.items()}
+    prefix = f"{checkpoint.config['general.architecture']}."
+    config = {key.removeprefix(prefix): value for key, value in checkpoint.config.items()}
+    read: float = sum(sizes.values())
+    if "output.weight" in sizes:
+        read -= sizes["token_embd.weight"]
+    if count := config.get("expert_count"):
+        experts = sum(size for name, size in sizes.items() if "_exps" in name)
+        read -= (1 - config["expert_used_count"] / count) * experts
+    if shape := shape_of(gguf_name):
+        read += depth * 2 * shape.num_hidden_layers * shape.kv_width * F16_BYTES
+    elif rank := config.get("attention.kv_lora_rank"):
+        read += depth * config["block_count"] * (rank + config["rope.dimension_count"]) * F16_BYTES
+    return read
 
 
 def checkpoint_folder(workspace: Workspace, name: str) -> Path:
@@ -140,6 +204,7 @@ def checkpoint_folder(workspace: Workspace, name: str) -> Path:
             shutil.copytree(download(model.hub_id), partial, ignore=_weight_files)
             if model.config:
                 _write_initialised(model.config, partial)
+                _add_tokens(model.added_tokens, partial)
             elif model.unused_suffix:
                 source = download(model.hub_id, WEIGHTS) / WEIGHTS
                 _copy_without(model.unused_suffix, source, partial / WEIGHTS)
@@ -151,20 +216,32 @@ def gguf_file(workspace: Workspace, name: str) -> Path:
     if path.exists():
         return path
     model_name, _, dtype = name.rpartition("-")
-    stored_type = _model(model_name).stored_type
-    if dtype == stored_type:
+    model = _model(model_name)
+    if model.random_blocks_in:
+        from benchmarks.gguf_copies import with_random_matrices
+
+        source = gguf_file(workspace, model.random_blocks_in)
+        note(f"Making {path}")
+        with workspace.creating(path) as partial:
+            with_random_matrices(source, partial, dtype)
+    elif dtype == model.stored_type:
         converter = workspace.llama_cpp() / "convert_hf_to_gguf.py"
         folder = checkpoint_folder(workspace, model_name)
         note(f"Making {path}")
         with workspace.creating(path) as partial:
-            flags = "--outtype", dtype, "--outfile", partial, *_model(model_name).converter_flags
+            flags = "--outtype", dtype, "--outfile", partial, *model.converter_flags
             run(sys.executable, converter, folder, *flags)
     else:
         quantiser = workspace.llama_cpp_tool("llama-quantize")
-        source = gguf_file(workspace, f"{model_name}-{stored_type}")
+        source = gguf_file(workspace, f"{model_name}-{model.stored_type}")
         note(f"Making {path}")
         with workspace.creating(path) as partial:
             run(quantiser, source, partial, dtype)
+            if model.layers:
+                from benchmarks.gguf_copies import with_layers
+
+                with_layers(shallow := partial.rename(f"{partial}.shallow"), partial, model.layers)
+                shallow.unlink()
     return path
 
 
@@ -189,6 +266,14 @@ def _copy_without(suffix: str, source: Path, target: Path) -> None:
     from safetensors.numpy import load_file, save_file
 
     save_file({k: v for k, v in load_file(source).items() if not k.endswith(suffix)}, target)
+
+
+def _add_tokens(tokens: tuple[str, ...], folder: Path) -> None:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(path := str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(tokens))
+    tokenizer.save(path)
 
 
 def _write_initialised(config: dict[str, object], folder: Path) -> None:

@@ -9,8 +9,6 @@ from benchmarks.models import Shape, checkpoint_folder, decode_bytes, shape_of
 from benchmarks.workload import Demand, Setup
 from benchmarks.workspace import BenchmarkError, Workspace
 
-F16_BYTES = 2
-
 
 @dataclass(frozen=True)
 class Work:
@@ -42,22 +40,24 @@ class Decode:
             yield Work(prompts, self.tokens, self.tokens)
 
     def demand(self, workspace: Workspace) -> Demand:
-        read = decode_bytes(workspace, self.model)
-        if shape := shape_of(self.model):
-            cached_per_token = 2 * shape.num_hidden_layers * shape.kv_width * F16_BYTES
-            read += (self.depth + self.tokens / 2) * cached_per_token
-        return {"read": read}
+        return {"read": decode_bytes(workspace, self.model, self.depth + self.tokens / 2)}
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """One prompt of `tokens` is prefilled, up to the logits of its last."""
+    """One prompt of `tokens` is prefilled, up to the logits of its last.
+
+    It follows `depth` cached tokens, which are not timed.
+    """
 
     model: str
     tokens: int
+    depth: int = 0
 
     def rounds(self, setup: Setup) -> Iterator[Work]:
-        return (Work(prompts, 1, self.tokens) for prompts in _random_prompts(1, self.tokens))
+        earlier = random.Random(1).choices(range(100, 30000), k=self.depth)
+        for [prompt] in _random_prompts(1, self.tokens):
+            yield Work([earlier + prompt], 1, self.tokens)
 
     def demand(self, workspace: Workspace) -> Demand:
         return _operations(self.model, self.tokens, outputs=1, units=self.tokens)

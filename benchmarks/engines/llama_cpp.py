@@ -32,7 +32,7 @@ def prompt(task: Prompt, setup: Setup) -> AbstractContextManager[Sampler]:
     # llama-bench warms up by running the whole prompt before each test.
     work = gguf_file(setup.workspace, task.model).stat().st_size * task.tokens
     warm_up = ["--no-warmup"] if work > LONG_PROMPT else []
-    return _llama_bench(task, setup, [*warm_up, "-n", 0, "-p"], task.tokens)
+    return _llama_bench(task, setup, [*warm_up, "-n", 0, "-d", task.depth, "-p"], task.tokens)
 
 
 def batch(task: Batch, setup: Setup) -> AbstractContextManager[Sampler]:

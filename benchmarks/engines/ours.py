@@ -8,7 +8,7 @@ from typing import Any
 
 import unpad
 from benchmarks.models import gguf_file
-from benchmarks.tasks import Decode, Task
+from benchmarks.tasks import Decode, Prompt, Task
 from benchmarks.workload import Sampler, Setup
 from benchmarks.workspace import BenchmarkError
 
@@ -31,23 +31,25 @@ def random_prompts(llm: "unpad.LLM", count: int, tokens: int) -> list[list[int]]
 
 
 def seconds_to_generate(
-    llm: "unpad.LLM", prompts: list[list[int]], new_tokens: int, **options: Any
+    llm: "unpad.LLM", prompts: list[list[int]], new_tokens: int, cached: int = 0, **options: Any
 ) -> float:
     start = time.perf_counter()
     results = llm.generate(prompts, max_new_tokens=new_tokens, **GREEDY, **options)
     seconds = time.perf_counter() - start
-    if any(len(r.token_ids) != new_tokens or r.usage.cached_tokens for r in results):
+    if any(len(r.token_ids) != new_tokens or r.usage.cached_tokens != cached for r in results):
         raise BenchmarkError("unpad did less work than the workload asks for")
     return seconds
 
 
 @contextmanager
 def timed(task: Task, setup: Setup) -> Iterator[Sampler]:
-    deep = isinstance(task, Decode) and task.depth > 0
+    depth = task.depth if isinstance(task, Decode | Prompt) else 0
     # At depth the clock starts at the first token, so the prefix cache saves untimed work.
-    with warm_llm(task.model, setup, prefix_cache=deep) as llm:
+    with warm_llm(task.model, setup, prefix_cache=depth > 0) as llm:
         rounds = task.rounds(setup)
         first = next(task.rounds(setup))
+        if depth:
+            llm.generate(first.prompts[0][: depth + 1], max_new_tokens=1, **GREEDY)
 
         def at_depth() -> float:
             new_tokens = first.new_tokens + 1
@@ -59,7 +61,9 @@ def timed(task: Task, setup: Setup) -> Iterator[Sampler]:
 
         def whole() -> float:
             work = next(rounds)
-            seconds = seconds_to_generate(llm, work.prompts, work.new_tokens, num_beams=work.beams)
+            seconds = seconds_to_generate(
+                llm, work.prompts, work.new_tokens, depth, num_beams=work.beams
+            )
             return work.counted / seconds
 
-        yield Sampler(at_depth if deep else whole, llm.description)
+        yield Sampler(at_depth if depth and isinstance(task, Decode) else whole, llm.description)

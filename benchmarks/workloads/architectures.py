@@ -79,6 +79,18 @@ WORKLOADS = [
     race("prompt-hybrid-q4_k_m", Prompt("hybrid-q4_k_m", 512), Target("ratio", 2)),
     race("decode-moe-q4_k_m", Decode("moe-q4_k_m", 64), Target("ratio", 1.3)),
     race("prompt-moe-q4_k_m", Prompt("moe-q4_k_m", 512), Target("ratio", 2)),
+    *(
+        workload
+        for model, depth in (
+            ("gpt_oss-mxfp4_moe", 0),
+            ("nemotron_h-q4_k_m", 0),
+            ("latent-q4_k_m", 4096),
+        )
+        for workload in (
+            race(f"decode-{model}", Decode(model, 64, depth), Target("share", 0.75)),
+            race(f"prompt-{model}", Prompt(model, 512, depth), Target("ratio", 2)),
+        )
+    ),
     # With one global layer in six, the growth should be a sixth. Time is allowed its noise.
     *(
         Workload(

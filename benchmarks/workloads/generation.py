@@ -5,6 +5,7 @@ from benchmarks.tasks import Batch, Decode, Prompt, Questions
 from benchmarks.workload import Target
 
 TYPES = ("bf16", "q8_0", "q4_0", "q4_k_m")
+RANDOM_TYPES = ("iq3_s", "iq2_xs", "mxfp4")
 
 
 def _best(ratio: float) -> Target:
@@ -29,6 +30,14 @@ WORKLOADS = [
     *(
         race(f"prompt-1.7b-{t}", Prompt(f"1.7b-{t}", 512), _best(ratio))
         for t, ratio in zip(TYPES, (1.5, 1.7, 2.2, 2.2), strict=True)
+    ),
+    *(
+        workload
+        for model in (f"random1.7b-{t}" for t in RANDOM_TYPES)
+        for workload in (
+            race(f"decode-{model}", Decode(model, 32), _llama_cpp(1)),
+            race(f"prompt-{model}", Prompt(model, 512), _llama_cpp(2)),
+        )
     ),
     race("prompt-mamba-q8_0", Prompt("mamba-q8_0", 512), _llama_cpp(2)),
     race("prompt4096-135m-q8_0", Prompt("135m-q8_0", 4096), _best(1.4)),

@@ -44,7 +44,7 @@ def with_random_matrices(source: Path, target: Path, dtype: str) -> None:
     for tensor in reader.tensors:
         data, kind = tensor.data, tensor.tensor_type
         if len(tensor.shape) > 1:
-            kind = Type[dtype.upper()] if _BLOCK_TENSOR.match(tensor.name) else Type.Q6_K
+            kind = Type[dtype.upper() if _BLOCK_TENSOR.match(tensor.name) else "Q6_K"]
             blocks, count = _blocks(kind), tensor.n_elements // gguf.GGML_QUANT_SIZES[kind][0]
             data = blocks[generator.integers(len(blocks), size=count)].reshape(len(data), -1)
         writer.add_tensor(tensor.name, data, raw_dtype=kind)
