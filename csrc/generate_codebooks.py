@@ -15,7 +15,6 @@ GRIDS = {
     "Iq3Xxs": quants.IQ3_XXS,
     "Iq3S": quants.IQ3_S,
 }
-PADDING = [0] * 8  # gather() reads up to seven entries on either side
 
 
 def array(kind: str, name: str, values: Iterable[int]) -> str:
@@ -36,14 +35,11 @@ def grid(name: str) -> str:
     # In IQ1 the sign is that of an offset of an eighth.
     signed = (8 * levels + 1, 8 * levels - 1) if name == "Iq1" else (levels, -levels)
     values = np.resize(np.column_stack(signed), 16)
-    return array("int8_t", f"{name}Values", values) + array(
-        "uint32_t", f"{name}Grid", [*PADDING, *entries, *PADDING]
-    )
+    return array("int8_t", f"{name}Values", values) + array("uint32_t", f"{name}Grid", entries)
 
 
 Path(sys.argv[1]).write_text(
     "// Generated from the gguf package.\n#pragma once\n#include <cstdint>\nnamespace unpad {\n"
-    f"constexpr int kGridPadding = {len(PADDING)};\n"
     + array("int8_t", "Iq4Values", quants.IQ4_NL.kvalues)
     + array("int8_t", "Fp4Values", quants.MXFP4.kvalues)
     + "".join(map(grid, GRIDS))

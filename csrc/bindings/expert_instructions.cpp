@@ -1,4 +1,6 @@
 // Mixture-of-experts instructions: the router and the experts.
+#include <bitset>
+
 #include "bindings/instructions.h"
 #include "kernels/experts.h"
 #include "kernels/routing.h"
@@ -71,6 +73,26 @@ void add_experts(Program& program, const Matrix& gate_up, const Matrix& down, in
   });
 }
 
+// Calls `fetch` with the ids of the experts that the step's rows are routed to.
+void add_expert_fetch(Program& program, int count, nb::callable fetch, View routes) {
+  program.check_view(routes, routes.width);
+  require(count >= 1 && count <= kMaxExperts, "the number of experts is out of range");
+  program.add("fetch_experts", [=](const StepContext& ctx) {
+    const Experts op{.count = count, .routes = ctx.rows(routes)};
+    if (!op.routes.count) return;
+    std::bitset<kMaxExperts> used;
+    for (int row = 0; row < op.routes.count; ++row) {
+      for (int slot = 0; slot < routes.width / 2; ++slot) used[op.expert_of(row, slot)] = true;
+    }
+    const nb::gil_scoped_acquire locked;
+    nb::list ids;
+    for (int expert = 0; expert < count; ++expert) {
+      if (used[expert]) ids.append(expert);
+    }
+    fetch(ids);
+  });
+}
+
 }  // namespace
 
 void bind_expert_instructions(nb::module_& module, nb::class_<Program>& program) {
@@ -93,6 +115,7 @@ void bind_expert_instructions(nb::module_& module, nb::class_<Program>& program)
   });
 
   program.def("add_route", &add_route)
+      .def("add_expert_fetch", &add_expert_fetch)
       .def("add_experts", &add_experts, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
 }
 

@@ -18,7 +18,7 @@ void bind_runtime(nb::module_& module) {
       .def_prop_ro("threads", [](const CpuContext& self) { return self.pool.threads(); });
 
   nb::class_<Memory>(module, "Memory")
-      .def(nb::init<int64_t>(), "bytes"_a)
+      .def(nb::init<int64_t, bool>(), "bytes"_a, "huge_pages"_a = true)
       .def(
           "populate", [](Memory& self, CpuContext& cpu) { self.populate(cpu.pool); },
           nb::call_guard<nb::gil_scoped_release>());

@@ -22,17 +22,17 @@ constexpr Codebook codebook(Format format) {
       return {kFp4Values};
     case kIq1S:
     case kIq1M:
-      return {kIq1Values, kIq1Grid + kGridPadding};
+      return {kIq1Values, kIq1Grid};
     case kIq2Xxs:
-      return {kIq2XxsValues, kIq2XxsGrid + kGridPadding};
+      return {kIq2XxsValues, kIq2XxsGrid};
     case kIq2Xs:
-      return {kIq2XsValues, kIq2XsGrid + kGridPadding};
+      return {kIq2XsValues, kIq2XsGrid};
     case kIq2S:
-      return {kIq2SValues, kIq2SGrid + kGridPadding};
+      return {kIq2SValues, kIq2SGrid};
     case kIq3Xxs:
-      return {kIq3XxsValues, kIq3XxsGrid + kGridPadding};
+      return {kIq3XxsValues, kIq3XxsGrid};
     case kIq3S:
-      return {kIq3SValues, kIq3SGrid + kGridPadding};
+      return {kIq3SValues, kIq3SGrid};
     default:
       return {};
   }

@@ -56,18 +56,12 @@ class ExpertPass {
   }
 
  private:
-  // An invalid id, NaN included, becomes expert 0, so that indexing stays in bounds.
-  int expert_of(int row, int slot) const {
-    const float id = op_.routes[row][slot];
-    return id >= 0 && id < op_.count ? int(id) : 0;
-  }
-
   // A counting sort.
   void group_by_expert() {
     auto* ends = (int32_t*)(op_.shared + layout_.ends);
     std::fill_n(ends, op_.count, 0);
     for (int row = 0; row < op_.x.count; ++row) {
-      for (int slot = 0; slot < op_.top_k; ++slot) ++ends[expert_of(row, slot)];
+      for (int slot = 0; slot < op_.top_k; ++slot) ++ends[op_.expert_of(row, slot)];
     }
     for (int expert = 0, first = 0; expert < op_.count; ++expert) {
       int remaining = std::exchange(ends[expert], first);
@@ -79,7 +73,7 @@ class ExpertPass {
     }
     for (int row = 0; row < op_.x.count; ++row) {
       for (int slot = 0; slot < op_.top_k; ++slot)
-        assignments_[ends[expert_of(row, slot)]++] = {row, op_.routes[row][op_.top_k + slot]};
+        assignments_[ends[op_.expert_of(row, slot)]++] = {row, op_.routes[row][op_.top_k + slot]};
     }
   }
 

@@ -36,6 +36,11 @@ struct Experts {
 
   int width() const { return gate_up.inputs; }
   int hidden() const { return down.inputs; }
+  // An invalid id, NaN included, becomes expert 0, so that indexing stays in bounds.
+  int expert_of(int row, int slot) const {
+    const float id = routes[row][slot];
+    return id >= 0 && id < count ? int(id) : 0;
+  }
 };
 
 // Byte offsets in the buffer that threads share, for steps of up to `rows` rows.

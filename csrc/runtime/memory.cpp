@@ -1,6 +1,7 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #if __has_include(<sanitizer/asan_interface.h>)
 #include <sanitizer/asan_interface.h>
@@ -20,7 +21,7 @@ namespace {
 constexpr int64_t kHugePage = 2 << 20, kGuardBytes = 4096;
 }
 
-Memory::Memory(int64_t bytes) : size_(bytes) {
+Memory::Memory(int64_t bytes, [[maybe_unused]] bool huge_pages) : size_(bytes) {
   require(bytes >= 0 && bytes < int64_t{1} << 46, "memory size is out of range");
   mapped_ = bytes + kHugePage + kGuardBytes;
   mapping_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE,
@@ -30,7 +31,7 @@ Memory::Memory(int64_t bytes) : size_(bytes) {
   // AddressSanitizer does not track mmap, so poison the bytes past the end to catch overruns.
   ASAN_POISON_MEMORY_REGION(data_ + bytes, kGuardBytes);
 #ifdef MADV_HUGEPAGE
-  madvise(data_, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  madvise(data_, bytes / kHugePage * kHugePage, huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
 }
 
@@ -54,6 +55,17 @@ void Memory::populate([[maybe_unused]] ThreadPool& pool) {
             MADV_POPULATE_WRITE);
   });
 #endif
+}
+
+void release_pages(uint8_t* start, uint8_t* end) {
+#ifdef __APPLE__
+  constexpr int kAdvice = MADV_FREE;
+#else
+  constexpr int kAdvice = MADV_DONTNEED;
+#endif
+  const intptr_t page = sysconf(_SC_PAGESIZE);
+  const intptr_t first = round_up(intptr_t(start), page), last = intptr_t(end) / page * page;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, kAdvice);
 }
 
 }  // namespace unpad

@@ -10,7 +10,7 @@ class ThreadPool;
 // An anonymous mmap: zero-filled, committed on first touch, in huge pages where available.
 class Memory {
  public:
-  explicit Memory(int64_t bytes);
+  explicit Memory(int64_t bytes, bool huge_pages = true);
   ~Memory();
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
@@ -30,5 +30,8 @@ class Memory {
   uint8_t* data_;
   int64_t size_;
 };
+
+// Gives the whole pages within a part of a Memory back to the OS. Their contents become undefined.
+void release_pages(uint8_t* start, uint8_t* end);
 
 }  // namespace unpad

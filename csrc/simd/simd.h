@@ -13,7 +13,7 @@
 //   load_uint8_words        one unsigned byte per 16-bit lane
 //   store_int16             one int16 per lane
 //   lookup_bytes            table[byte] for each byte, which must be below 16 (pshufb)
-//   gather(table, indices)  table[indices[lane]]; may read seven entries on either side
+//   gather(table, indices)  table[indices[lane]]
 //   high_nibbles            each byte shifted right by four
 //   madd_bytes              quant x s8, adjacent pairs added; sums must fit int16 (pmaddubsw)
 //   madd_words              s16 x s16, adjacent pairs added into int32 (pmaddwd)

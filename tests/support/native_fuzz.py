@@ -242,6 +242,9 @@ def experts(case):
     up, down = case.matrix(kind, channels[0], width), case.matrix(kind, channels[1], hidden)
     values = shared, case.filled(width), routes, case.view(width)
     options = gated, *map(case.floats, channels), 1.7, gated * case.pick(0.0, 7.0)
+    case.call(program.add_expert_fetch, count, len, routes)
+    if case.pick(False, True):
+        case.call(down.release, 0, channels[1] // 32)
     case.call(program.add_experts, up, down, count, native.Function.silu, *values, *options)
 
 

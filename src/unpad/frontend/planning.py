@@ -15,6 +15,7 @@ from unpad.engine.speculative.speculator import REPLAY_ROWS, Speculator
 from unpad.errors import MemoryBudgetError, OptionError, UnsupportedError
 from unpad.frontend.devices import create_backend
 from unpad.frontend.draft_models import load_draft_model, load_with_mtp
+from unpad.frontend.expert_budget import fit_experts
 from unpad.graph import mtp, ops
 from unpad.models import Model, self_draft
 from unpad.models.weights import QUANTISABLE
@@ -124,6 +125,9 @@ def _plan(model: Model, config: EngineConfig, source: str, draft: Model | None) 
     replay_rows = REPLAY_ROWS if uses_ngrams or draft or len(model.graphs) > 1 else 0
     sizes = runtime, config.memory, context, min(model.context, MAX_CONTEXT), replay_rows
     if draft is None:
+        if len(model.graphs) == 1 and (budget := fit_experts(backend, sizer, *sizes)):
+            sizer = CacheSizer(backend.footprint, config.step_tokens)
+            return EnginePlan(backend, sizer, budget, uses_ngrams)
         plan = EnginePlan(backend, sizer, divide_budget(sizer, *sizes), uses_ngrams)
         if "mtp" in model.graphs:
             return replace(

@@ -83,6 +83,10 @@ class CacheSizer:
         return sum(count * size for count, size in zip(units, self.unit_bytes, strict=True))
 
 
+def memory_limit(footprint: Footprint, memory: int | None) -> int:
+    return int(footprint.available * _FREE_SHARE) if memory is None else memory
+
+
 def divide_budget(
     sizer: CacheSizer,
     runtime: int,
@@ -93,7 +97,7 @@ def divide_budget(
 ) -> Budget:
     footprint = sizer.footprint
     fixed = footprint.weights + footprint.compute + runtime
-    limit = int(footprint.available * _FREE_SHARE) if memory is None else memory
+    limit = memory_limit(footprint, memory)
     room = limit - fixed
 
     def cost(tokens: int) -> int:

@@ -1,6 +1,7 @@
 """The native CPU back end. A step is one C++ call, without the GIL."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -69,6 +70,12 @@ class NativeBackend:
             replay_row_bytes=lowering.state.replay_row_bytes,
         ).with_encoder(encoder)
 
+    def shrink_weights(self, by: int) -> None:
+        """Plans to keep about `by` bytes of experts out of memory, or as many as it can."""
+        assert self._lowering is not None, "the weights are loaded"
+        self._lowering.cache_experts(self.footprint.weights - by)
+        self.footprint = replace(self.footprint, weights=self._lowering.weight_bytes)
+
     def check_device(self) -> None:
         pass  # choosing the instruction set has checked the processor
 
@@ -92,7 +99,7 @@ class NativeBackend:
                 program.set_slot_pool(_native.Memory(size * slots), size, slots)
             if replay_rows and (size := footprint.replay_row_bytes):
                 program.set_replay_buffer(_native.Memory(size * replay_rows), size, replay_rows)
-            lowering.matrices.load(cpu)
+            lowering.load(cpu)
         except MemoryError:
             raise MemoryBudgetError(
                 "the system refused to reserve the planned memory; set a lower memory="

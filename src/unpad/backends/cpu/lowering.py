@@ -14,6 +14,7 @@ import numpy as np
 
 from unpad import _native
 from unpad.arrays import Floats
+from unpad.backends.cpu.expert_cache import ExpertCache, ExpertLayer
 from unpad.backends.cpu.matrices import Matrices, MergedWeight, choose_formats, format_of
 from unpad.backends.cpu.stacks import Part, expert_parts, head_matrices
 from unpad.backends.cpu.state_layout import StateLayout, kv_cache_type, whole_groups
@@ -76,6 +77,8 @@ class Lowering:
             model.graphs, lambda weight: (self._formats[weight], self._sources[weight].dtype)
         )
         self.matrices = Matrices(self._sources)
+        self._expert_layers: list[ExpertLayer] = []
+        self._expert_cache: ExpertCache | None = None
         self.state = StateLayout(graphs, config, isa)
         if (encoder := EncoderLimits.of(model, config)) and kv_cache_type(
             config, isa, one_step=True
@@ -88,6 +91,22 @@ class Lowering:
         self.arena_bytes = (lay_out_by_size if is_encoder_only else lay_out)(self._buffers)
         vectors = (weight for weight in model.weights if weight not in self._formats)
         self.weight_bytes = self.matrices.size + sum(4 * math.prod(v.shape) for v in vectors)
+
+    def cache_experts(self, weight_bytes: int) -> None:
+        """Leaves experts in the checkpoint, so that the weights take `weight_bytes` if they can."""
+        if not self._expert_layers:
+            return
+        experts = [merged for layer in self._expert_layers for merged in (layer.up, layer.down)]
+        rest = self.matrices.without(experts)
+        fixed = self.weight_bytes - self.matrices.size + rest.size
+        cache = ExpertCache(self._sources, self._expert_layers, weight_bytes - fixed)
+        if fixed + cache.size < self.weight_bytes:
+            self.matrices, self._expert_cache, self.weight_bytes = rest, cache, fixed + cache.size
+
+    def load(self, cpu: Any) -> None:
+        self.matrices.load(cpu)
+        if self._expert_cache:
+            self._expert_cache.load(cpu)
 
     def emit(self, graph: str, program: Any) -> None:
         for emit, locations in self._emits[graph]:
@@ -292,10 +311,16 @@ class Lowering:
         )
         self._need_scratch(scratch_bytes)
         shared = self._buffer(shared_bytes)
+        index = len(self._expert_layers)
+        most_used = min(op.count, active * self._rows)
+        self._expert_layers.append(ExpertLayer(up, down, op.count, most_used))
 
         def emit(program: Any, *views: Any) -> None:
+            if cache := self._expert_cache:
+                program.add_expert_fetch(op.count, partial(cache.fetch, index), views[1])
+            matrices = cache.matrices(index) if cache else (self.matrices[up], self.matrices[down])
             program.add_experts(
-                *(self.matrices[up], self.matrices[down], op.count, _function(op.function)),
+                *(*matrices, op.count, _function(op.function)),
                 *(shared.offset, *views, op.gated),
                 self._stack_bias(op.gate_up_bias, up_parts, up),
                 self._stack_bias(op.down_bias, down_parts, down),

@@ -1,6 +1,6 @@
 """Chooses each weight matrix's format, and packs it for the kernels (csrc/kernels/matrix.h)."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -81,6 +81,10 @@ class MergedWeight:
     def shape(self) -> tuple[Any, int, int]:
         return _native.Format[self.format], self.channels, self.weights[0].inputs
 
+    @property
+    def size(self) -> int:
+        return aligned(_native.matrix_sizes(*self.shape)[0])
+
     def rows_in(self, panels: range) -> Iterator[tuple[Weight, range, int, int]]:
         """Each weight's rows in these panels, the index of the first there, and its half or -1."""
         size = PANEL // 2 if self.gated else PANEL
@@ -106,51 +110,67 @@ class Matrices:
 
     def __init__(self, sources: Mapping[Weight, WeightSource]) -> None:
         self._sources = sources
-        self._offsets: dict[MergedWeight, int] = {}
+        self._sizes: dict[MergedWeight, int] = {}
         self._loaded: dict[MergedWeight, Any] = {}
-        self._bytes = self._bf12_bytes = 0
 
     @property
     def size(self) -> int:
-        return self._bytes + int(self._bf12_bytes * _EXCEPTION_SHARE)
+        return sum(self._sizes.values()) + int(self._bf12_bytes * _EXCEPTION_SHARE)
+
+    @property
+    def _bf12_bytes(self) -> int:
+        return sum(size for merged, size in self._sizes.items() if merged.format == "bf12")
 
     def add(self, merged: MergedWeight) -> None:
-        if merged not in self._offsets:
-            self._offsets[merged] = self._bytes
-            size = aligned(_native.matrix_sizes(*merged.shape)[0])
-            self._bytes += size
-            self._bf12_bytes += size * (merged.format == "bf12")
+        self._sizes[merged] = merged.size
+
+    def without(self, left_out: Container[MergedWeight]) -> "Matrices":
+        rest = Matrices(self._sources)
+        rest._sizes = {
+            merged: size for merged, size in self._sizes.items() if merged not in left_out
+        }
+        return rest
 
     def __getitem__(self, merged: MergedWeight) -> Any:
         return self._loaded[merged]
 
     def load(self, cpu: Any) -> None:
-        memory = _native.Memory(self._bytes)
-        exceptions = _native.Memory(self._bf12_bytes // 3 + 128)  # only what is written is resident
-        if self._bytes <= _EAGER_BYTES:
+        memory = self.reserve()
+        if self.size <= _EAGER_BYTES:
             memory.populate(cpu)  # needs no GIL, so it goes on while the tokenizer holds that
-        for merged, offset in self._offsets.items():
+        self.fill(cpu, [(merged, range(merged.panels)) for merged in self._loaded])
+
+    def reserve(self, *, huge_pages: bool = True) -> Any:
+        """Gives each matrix its addresses, and returns their memory, of which none is in use."""
+        memory, offset = _native.Memory(sum(self._sizes.values()), huge_pages), 0
+        exceptions = _native.Memory(self._bf12_bytes // 3 + 128)  # only what is written is resident
+        for merged, size in self._sizes.items():
             self._loaded[merged] = _native.Matrix(memory, offset, *merged.shape, exceptions)
+            offset += size
+        return memory
+
+    def fill(self, cpu: Any, parts: Iterable[tuple[MergedWeight, range]]) -> None:
+        """Reads and packs these panels."""
         pool = ThreadPoolExecutor(min(cpu.threads, 8), "unpad-load")
         try:
             tasks = [
-                pool.submit(self._pack, cpu, merged, panels)
-                for merged in self._loaded
-                for panels in self._tasks(merged)
+                pool.submit(self._pack, cpu, merged, task)
+                for merged, panels in parts
+                for task in self._tasks(merged, panels)
             ]
             for task in tasks:
                 task.result()
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _tasks(self, merged: MergedWeight) -> Iterator[range]:
+    def _tasks(self, merged: MergedWeight, panels: range) -> Iterator[range]:
         """Ranges of panels, whose step is the number to read at a time."""
         source = self._sources[merged.weights[0]]
         step = max(1, _READ_BYTES // row_bytes(source.dtype, source.columns) // PANEL)
         # A transposed weight is read whole by whoever opens it.
         span = merged.panels if source.weight.transposed else step * (_TASK_BYTES // _READ_BYTES)
-        for start in range(0, merged.panels, span):
-            yield range(start, min(start + span, merged.panels), step)
+        for start in panels[::span]:
+            yield range(start, min(start + span, panels.stop), step)
 
     def _pack(self, cpu: Any, merged: MergedWeight, panels: range) -> None:
         matrix, reader = self._loaded[merged], cache(lambda weight: self._sources[weight].open())
