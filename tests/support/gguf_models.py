@@ -67,7 +67,10 @@ def gguf_type(config):
 
 
 def write_model(tiny, *, edit=None, quantise=None):
-    """`edit(metadata, tensors)` may change both. `quantise` is a type for the matrices."""
+    """`edit(metadata, tensors)` may change both. `quantise` is a type for the matrices.
+
+    A tensor that `edit` sets to (raw blocks, type) is written as it is.
+    """
     config = tiny.config
     kind = gguf_type(config)
     metadata, tensors = _metadata(kind, config), _tensors(kind, config, tiny.model)
@@ -81,6 +84,10 @@ def write_model(tiny, *, edit=None, quantise=None):
     for key, value in metadata.items():
         writer.add_key_value(f"{kind}.{key}", value, gguf.GGUFValueType.get_type(value))
     for name, values in tensors.items():
+        if isinstance(values, tuple):
+            dtype = gguf.GGMLQuantizationType[values[1].upper()]
+            writer.add_tensor(name, values[0], raw_dtype=dtype)
+            continue
         dtype = gguf.GGMLQuantizationType.F32
         if quantise and values.ndim > 1 and values.shape[-1] % 32 == 0 and "gate_inp" not in name:
             dtype = gguf.GGMLQuantizationType[quantise.upper()]

@@ -73,7 +73,7 @@ class Bench:
         return WeightSource(weight, dtype, lambda: lambda start, stop: rows[start:stop])
 
 
-def random_blocks(dtype, rows, columns, generator):
+def random_blocks(dtype, rows, columns, generator, least=0.1, most=10):
     """Random bytes are valid blocks of any type, once those with wild scales are drawn again."""
     if dtype == "nvfp4_scaled":
         blocks = random_blocks("nvfp4", rows, columns, generator).reshape(rows, -1, 36)
@@ -85,7 +85,7 @@ def random_blocks(dtype, rows, columns, generator):
     while wild.any():
         blocks[wild] = generator.integers(256, size=(wild.sum(), size))
         largest = np.abs(gguf_values(blocks[wild], dtype)).max(1)
-        wild[wild] = ~((largest > 0.1) & (largest < 10))
+        wild[wild] = ~((largest > least) & (largest < most))
     return blocks.reshape(rows, -1)
 
 

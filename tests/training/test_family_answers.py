@@ -24,7 +24,8 @@ def test_the_targets_follow_chats_prompt_and_parse_back(name):
     chat = [ask, said | {"content": "Wait.", "tool_calls": [call]}, result, answer, ask, answer]
 
     parts, turns = SimpleNamespace(warnings=set(), unused_keys=set()), []
-    encoder = ChatEncoder(tokenizer, tokenizer.eos_token_id)
+    stops = [tokenizer.encode(it)[0] for it in family.ends]
+    encoder = ChatEncoder(tokenizer, tokenizer.eos_token_id, stops)
     for ids, mask in encoder.encode(Conversation(chat, [WEATHER], {}), parts):
         edges = [at for at, it in enumerate([*mask, False]) if at and it != mask[at - 1]]
         turns += [(ids[:a], ids[a:b]) for a, b in zip(edges[::2], edges[1::2], strict=True)]
@@ -32,7 +33,7 @@ def test_the_targets_follow_chats_prompt_and_parse_back(name):
     for at in (1, 3, 5):
         prompt = inputs.tokenize(Chat(chat[:at], ChatSettings(tools=[WEATHER], thinking=True)))
         [*targets, end], reply = next(b for a, b in turns if a == prompt.ids), prompt.reply
-        assert tokenizer.special[end] in (*family.ends, "<|call|>")
+        assert (family.call if at == 1 else family.answer).endswith(tokenizer.special[end])
         given = tokenizer, prompt.ids, (), reply.markers
         decoder = (
             ChannelDetokenizer(*given, reply.channels) if reply.channels else Detokenizer(*given)
@@ -41,3 +42,11 @@ def test_the_targets_follow_chats_prompt_and_parse_back(name):
         assert (parsed.reasoning, parsed.text) == (thought, chat[at]["content"])
         arguments = [json.loads(it["function"]["arguments"]) for it in parsed.tool_calls]
         assert arguments == [ARGUMENTS] * (at == 1)
+
+
+def test_the_next_speakers_tag_ends_an_answer_only_if_generation_stops_at_it():
+    tokenizer = FAMILIES["glm"].tokenizer()
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Rain."}]
+    parts, eos = SimpleNamespace(warnings=set(), unused_keys=set()), tokenizer.eos_token_id
+    [(ids, mask)] = ChatEncoder(tokenizer, eos, [eos]).encode(Conversation(chat, None, {}), parts)
+    assert (ids[-1], mask[-1]) == (eos, True)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from unpad.checkpoint import Checkpoint, open_checkpoint
-from unpad.checkpoint.repacking import Conversion, describe, repack
+from unpad.checkpoint.repacking import Conversion, describe, for_joining, repack
 from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight, ops
@@ -92,7 +92,8 @@ def load_model(
     With that or `as_floats`, the caller will hold floats, so no weight is rounded to a block type.
     """
     gguf = checkpoint.format == "gguf"
-    checkpoint, conversions = _repacked(checkpoint, random_weights, for_saving or as_floats)
+    exact = for_saving or as_floats
+    checkpoint, conversions = _repacked(checkpoint, random_weights, exact)
     architecture, values = _from_gguf(checkpoint) if gguf else _from_safetensors(checkpoint)
     # llama.cpp's converter and vLLM pick a model by class name, so a saved config must have it.
     values = {**architecture.defaults, **values, "architectures": [architecture.class_name]}
@@ -119,6 +120,8 @@ def load_model(
         sources = {weight: weights.random(weight) for weight in whole.find(Weight)}
     else:
         sources = mapper.gguf(whole, config) if gguf else mapper.safetensors(whole)
+    if mapper.mixed_types:
+        conversions += (for_joining(mapper.mixed_types, exact=exact),)
     source_rows = architecture.source_rows(config) if architecture.source_rows else None
     model = Model(config.values, graphs, sources, max_context, pooling, source_rows, conversions)
     if lossy := [it for it in conversions if it.loss]:

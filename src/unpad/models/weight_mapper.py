@@ -45,6 +45,7 @@ class WeightMapper:
         self._tensors = text_tensors(checkpoint)
         self._architecture = architecture
         self._used: set[str] = set()
+        self.mixed_types: set[str] = set()  # of tensors that became Q8_0, to be joined
 
     def safetensors(self, graph: Graph) -> dict[Weight, WeightSource]:
         head, sources = graph.nodes[-1], {}
@@ -190,13 +191,10 @@ class WeightMapper:
         return None
 
     def _concatenate(self, weight: Weight, tensors: list[StoredTensor]) -> WeightSource:
-        first = tensors[0]
-        if other := next((tensor for tensor in tensors if tensor.dtype != first.dtype), None):
-            raise UnsupportedError(
-                f"{self._name}: {first.name} has type {first.dtype.upper()} and {other.name} has "
-                f"{other.dtype.upper()}; unpad keeps them as one matrix, of one type"
-            )
-        return weights.concatenated(weight, tensors)
+        source = weights.concatenated(weight, tensors)
+        if source.quant:
+            self.mixed_types |= {tensor.dtype for tensor in tensors}
+        return source
 
     def _use(self, name: str, shape: tuple[int, ...], *, loose: bool = False) -> StoredTensor:
         if name not in self._tensors:

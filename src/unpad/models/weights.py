@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from unpad.arrays import Bytes, Floats
 from unpad.checkpoint import StoredTensor, dequantize, row_bytes
+from unpad.checkpoint.dtypes import QUANTISED
 from unpad.graph import Weight
 
 Order = NDArray[np.intp]
@@ -149,15 +150,25 @@ def by_tap(weight: Weight, tensor: StoredTensor) -> WeightSource:
 
 
 def concatenated(weight: Weight, tensors: Sequence[StoredTensor]) -> WeightSource:
-    """A matrix whose rows are those of several tensors of one type."""
+    """A matrix whose rows are those of several tensors.
+
+    If their types differ, it is read as float32, and kept in Q8_0 if any of them is quantised.
+    """
     edges = list(accumulate((tensor.shape[0] for tensor in tensors), initial=0))
+    dtypes = {tensor.dtype for tensor in tensors}
+
+    def rows(tensor: StoredTensor, start: int, stop: int) -> Bytes:
+        raw = tensor.read(start, stop)
+        return dequantize(raw, tensor.dtype).view(np.uint8) if len(dtypes) > 1 else raw
 
     def read(start: int, stop: int) -> Bytes:
         wanted = range(bisect_right(edges, start) - 1, bisect_right(edges, stop - 1))
-        parts = [tensors[n].read(max(start - edges[n], 0), stop - edges[n]) for n in wanted]
+        parts = [rows(tensors[n], max(start - edges[n], 0), stop - edges[n]) for n in wanted]
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
-    return WeightSource(weight, tensors[0].dtype, lambda: read)
+    if len(dtypes) == 1:
+        return WeightSource(weight, tensors[0].dtype, lambda: read)
+    return WeightSource(weight, "f32", lambda: read, "q8_0" if dtypes & QUANTISED.keys() else None)
 
 
 def rows_of(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:

@@ -39,13 +39,13 @@ class Answers:
             if not traits.takes_several_calls:
                 self._messages = history.with_one_call_per_turn(self._messages)
 
-    def __iter__(self) -> Iterator[tuple[str, str]]:
-        """Each prompt and reply."""
+    def __iter__(self) -> Iterator[tuple[str, str, bool]]:
+        """Each prompt, its reply, and whether that has calls."""
         for index, message in enumerate(self._messages):
             if is_trained(message):
                 before = self._adapt(self._messages[:index])
                 prompt = before.render()
-                yield prompt, self._reply(before, prompt, message)
+                yield prompt, self._reply(before, prompt, message), "tool_calls" in message
 
     def _adapt(self, messages: list[Message]) -> AdaptedChat:
         given = self._conversation

@@ -1,6 +1,6 @@
 """Turns a row of a data file into token ids and a loss mask."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,8 +24,14 @@ class Example:
 class ExampleTokenizer:
     """Raises PromptError or TemplateError for a row that cannot be trained on."""
 
-    def __init__(self, tokenizer: Tokenizer | None, eos: int | None, columns: Columns) -> None:
-        self._optional_tokenizer, self._optional_eos = tokenizer, eos
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        eos: int | None,
+        columns: Columns,
+        stops: Collection[int] = (),
+    ) -> None:
+        self._optional_tokenizer, self._optional_eos, self._stops = tokenizer, eos, stops
         self.columns = columns
 
     def parts(self, row: Row) -> Parts:
@@ -58,7 +64,7 @@ class ExampleTokenizer:
 
     @cached_property
     def chat(self) -> ChatEncoder:
-        return ChatEncoder(self._tokenizer, self._eos)
+        return ChatEncoder(self._tokenizer, self._eos, self._stops)
 
     @property
     def _tokenizer(self) -> Tokenizer:

@@ -55,7 +55,7 @@ class InitialModel:
     @property
     def eos(self) -> int | None:
         named = self.tokenizer.eos_token_id if self.tokenizer else None
-        return next(iter(self._listed_eos_ids()), None) if named is None else named
+        return next(iter(self.listed_eos_ids()), None) if named is None else named
 
     def config_files(self) -> dict[str, bytes]:
         """All files of the trained checkpoint except its weights, by name."""
@@ -76,12 +76,12 @@ class InitialModel:
         files = {"config.json": _json(config), "generation_config.json": _json(generation)}
         return files | self._tokenizer_files()
 
-    def _listed_eos_ids(self) -> list[int]:
+    def listed_eos_ids(self) -> list[int]:
         trusted = self.config_ids_valid or self.tokenizer_source.path != self.checkpoint.path
         return self.tokenizer_source.generation_defaults.get("eos_token_id", []) if trusted else []
 
     def _eos_ids(self, tokenizer: Tokenizer) -> list[int]:
-        ids = [self.eos, *self._listed_eos_ids()]
+        ids = [self.eos, *self.listed_eos_ids()]
         with suppress(TemplateError):  # no chat template, or a broken one
             ids.insert(0, end_of_turn(tokenizer, self.eos))
         return [id_ for id_ in dict.fromkeys(ids) if id_ is not None]

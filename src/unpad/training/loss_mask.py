@@ -1,15 +1,14 @@
 """The loss mask of a conversation: which of its tokens the assistant wrote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import partial
 
 from unpad.errors import TemplateError
 from unpad.text import Tokenizer
 from unpad.text.conversation import AdaptedChat, adapt_chat
 from unpad.training.answers import ANSWER, PROBE, QUESTION, Answers, common_prefix
 from unpad.training.columns import Parts
-from unpad.training.conversations import Conversation
+from unpad.training.conversations import Conversation, Message
 
 _USUAL_KEYS = {
     "role", "content", "weight", "tool_calls", "tool_call_id", "reasoning_content", "reasoning",
@@ -23,17 +22,27 @@ def end_of_turn(
     tokenizer: Tokenizer, eos: int | None, render: Callable[..., str] | None = None
 ) -> int | None:
     """EOS if the template writes it after every answer, or else the first special token there."""
-    write = partial(render or _probe_chat(tokenizer).render, add_generation_prompt=False)
-
-    def after_answer(*later: dict[str, str]) -> list[int]:
-        _, found, tail = write([QUESTION, ANSWER, *later]).rpartition(PROBE)
-        tail = tail.partition(QUESTION["content"])[0]
-        return tokenizer.encode(tail, add_special_tokens=False) if found else []
-
-    tail = after_answer()
-    if eos in tail and eos in after_answer(QUESTION):
+    render = render or _probe_chat(tokenizer).render
+    tail = _after_answer(tokenizer, render)
+    if eos in tail and eos in _after_answer(tokenizer, render, QUESTION):
         return eos
     return next((t for t in tail if tokenizer.decode([t], True) != tokenizer.decode([t])), None)
+
+
+def _after_answer(tokenizer: Tokenizer, render: Callable[..., str], *later: Message) -> list[int]:
+    """What the template writes after an answer, up to the next message's text."""
+    text = render([QUESTION, ANSWER, *later], add_generation_prompt=False)
+    _, found, tail = text.rpartition(PROBE)
+    tail = tail.partition(QUESTION["content"])[0]
+    return tokenizer.encode(tail, add_special_tokens=False) if found else []
+
+
+def _stop_before(role: str, tokenizer: Tokenizer, eos: int, stops: Collection[int]) -> str:
+    """The next speaker's tag if generation stops at it, as GLM's does, or else EOS."""
+    tail = []
+    with suppress(TemplateError):
+        tail = _after_answer(tokenizer, _probe_chat(tokenizer).render, QUESTION | {"role": role})
+    return tokenizer.decode([next((t for t in tail if t in stops), eos)]).strip()
 
 
 def _probe_chat(tokenizer: Tokenizer) -> AdaptedChat:
@@ -43,12 +52,16 @@ def _probe_chat(tokenizer: Tokenizer) -> AdaptedChat:
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, eos: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, eos: int, stops: Collection[int] = ()) -> None:
+        """`stops` are the checkpoint's EOS ids."""
         self._tokenizer = tokenizer
         eot = end_of_turn(tokenizer, eos)
         self._end = None if eot is None else tokenizer.decode([eot]).strip()
         # Where the template ends no turn, the model would otherwise never learn to stop.
-        self._added_end = tokenizer.decode([eos]).strip() if eot is None else ""
+        self._answer_end, self._call_end = (
+            _stop_before(role, tokenizer, eos, stops) if eot is None else ""
+            for role in ("user", "tool")
+        )
         self._is_rendered: dict[str, bool] = {}  # by an unusual key of messages
 
     def encode(
@@ -63,8 +76,8 @@ class ChatEncoder:
         full_text = answers.chat.render(add_generation_prompt=False)
         parts.unused_keys.update(self._unused_keys(answers.chat, full_text))
         spans: dict[str, list[tuple[int, int]]] = {}
-        for prompt, reply in reversed(list(answers)):
-            turn = prompt + reply + self._added_end
+        for prompt, reply, has_calls in reversed(list(answers)):
+            turn = prompt + reply + (self._call_end if has_calls else self._answer_end)
             text = next((text for text in (full_text, *spans) if text.startswith(turn)), turn)
             spans.setdefault(text, []).append((len(prompt), len(turn)))
         return [mask_spans(self._tokenizer, *item) for item in reversed(spans.items())]

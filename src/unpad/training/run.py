@@ -145,7 +145,7 @@ class _Run:
     def _read_data(self, initial: InitialModel, columns: Columns) -> _Corpora:
         """A run that release 0.1.0 began keeps that release's tokens, which fix its steps."""
         tokenizer, tell = (
-            ExampleTokenizer(initial.tokenizer, initial.eos, columns),
+            ExampleTokenizer(initial.tokenizer, initial.eos, columns, initial.listed_eos_ids()),
             self._callback.tell,
         )
         begun = self._config.resume and self._env.on_main(self._writer.legacy_run)

@@ -3,6 +3,6 @@
 Rows are repacked as they are read, so nothing above this package knows how they were stored.
 """
 
-from unpad.checkpoint.repacking.checkpoints import Conversion, describe, repack
+from unpad.checkpoint.repacking.checkpoints import Conversion, describe, for_joining, repack
 
-__all__ = ["Conversion", "describe", "repack"]
+__all__ = ["Conversion", "describe", "for_joining", "repack"]

@@ -11,7 +11,7 @@ from unpad.checkpoint.dtypes import row_bytes
 from unpad.checkpoint.open import Checkpoint
 from unpad.checkpoint.repacking.gguf_scales import gguf_matrices
 from unpad.checkpoint.repacking.gptq import gptq_matrices
-from unpad.checkpoint.repacking.matrices import Matrix, Rows, damaged
+from unpad.checkpoint.repacking.matrices import ROUNDED, Matrix, Rows, damaged
 from unpad.checkpoint.repacking.parts import Parts
 from unpad.checkpoint.repacking.scaled import scaled_matrices
 from unpad.checkpoint.repacking.settings import CONFIG_KEYS, read_settings
@@ -32,10 +32,22 @@ class Conversion:
     loss: str | None
 
 
+def for_joining(dtypes: Collection[str], *, exact: bool) -> Conversion:
+    """Of tensors that differ in type and make up one matrix, such as the experts' gate and up."""
+    stored = f"joined {' and '.join(sorted(map(_shown, dtypes)))}"
+    if exact:
+        return Conversion(stored, "f32", None)
+    return Conversion(stored, "q8_0", f"{ROUNDED} and takes 8.5 bits a weight")
+
+
+def _shown(dtype: str) -> str:
+    return dtype.removesuffix("_scaled").upper()
+
+
 def describe(conversions: Collection[Conversion]) -> str:
     types: dict[tuple[str, str | None], list[str]] = {}
     for it in conversions:
-        types.setdefault((it.stored, it.loss), []).append(it.dtype.removesuffix("_scaled").upper())
+        types.setdefault((it.stored, it.loss), []).append(_shown(it.dtype))
     return "; ".join(
         f"{stored} weights are {'converted to' if loss else 'read as'} {' and '.join(dtypes)}, "
         + (loss or "without loss")

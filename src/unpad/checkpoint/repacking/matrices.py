@@ -21,8 +21,8 @@ Rows = Callable[[int, int], NDArray[Any]]
 
 FP8_TYPES = ("f8_e4m3", "f8_e5m2")
 SCALE_TYPES = ("f32", "f16", "bf16", "u8", "f8_e8m0", *FP8_TYPES)
+ROUNDED = "which adds a rounding error of about 0.5%"
 
-_ROUNDED = "which adds a rounding error of about 0.5%"
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
@@ -72,7 +72,7 @@ class Matrix:
     @property
     def loss(self) -> str | None:
         """What repacking does to the weights, if it changes them."""
-        return None if self.dtype == "f32" else _ROUNDED
+        return None if self.dtype == "f32" else ROUNDED
 
     def floats(self, start: int, stop: int) -> Floats:
         return self._scaled(self.values(start, stop), start, stop)
@@ -215,7 +215,7 @@ class Fp4Matrix(Matrix):
 
     @property
     def loss(self) -> str | None:
-        return _ROUNDED if self.dtype == "q8_0" else None
+        return ROUNDED if self.dtype == "q8_0" else None
 
     def floats(self, start: int, stop: int) -> Floats:
         values = _E2M1.take(bits.unpack_fields(self.values(start, stop), 4))
