@@ -12,6 +12,7 @@ from tests.support.chat_families import ARGUMENTS, FAMILIES
 from tests.support.chat_models import CLOCK, WEATHER
 from unpad.decoding.options import resolve_options
 from unpad.decoding.output_processor import OutputProcessor
+from unpad.errors import OptionError
 from unpad.frontend.constraints import Constraints
 from unpad.frontend.prompts import Chat, ChatSettings
 from unpad.frontend.replies import parsed_output
@@ -188,6 +189,14 @@ def test_a_continued_answer_is_text_from_its_first_token():
     messages = [*HI, {"role": "assistant", "content": "Dear"}]
     request = Request(messages=messages, continue_final_message=True, regex=" to=Ann")
     assert request.accepts(" to=Ann") and request.parse(" to=Ann") == ("", " to=Ann", [])
+
+
+def test_a_call_cannot_be_required_after_a_continued_answer_that_ends_the_turn():
+    messages = [*HI, {"role": "assistant", "content": "Well"}]
+    given = dict(continue_final_message=True, tools=[WEATHER], tool_choice="required")
+    assert Request("muse", messages, **given).constraint
+    with pytest.raises(OptionError, match="nothing follows an answer"):
+        Request("gpt-oss", messages, **given)
 
 
 def test_thinking_is_turned_off_in_the_prompt():

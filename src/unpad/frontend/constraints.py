@@ -71,6 +71,11 @@ class Constraints:
         answer: Constraint | None,
         tools: Tools | None,
     ) -> Constraint | None:
+        if tools and tools.required and start.ends_turn(start.channels.end):
+            raise OptionError(
+                "a required tool call cannot go with continue_final_message: "
+                "in this model's format, nothing follows an answer"
+            )
         tokenizer, vocab_size = self._inputs.need_tokenizer("chat"), self._inputs.vocab_size
         tokens = self._channel_tokens(start.channels, tokenizer, vocab_size, options.end_ids)
         calls = self.grammar(options, replace(tools, required=True)) if tools else None

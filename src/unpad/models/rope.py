@@ -185,9 +185,8 @@ def _yarn(frequencies: Floats, rope: Config, theta: float) -> tuple[Floats, floa
 
     scale = mscale(factor, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        scale = mscale(factor, rope.number("mscale")) / mscale(
-            factor, rope.number("mscale_all_dim")
-        )
+        scale = mscale(factor, rope.number("mscale"))
+        scale /= mscale(factor, rope.number("mscale_all_dim"))
     return blended, rope.number("attention_factor", scale)
 
 
