@@ -531,3 +531,14 @@ def test_no_value_in_the_settings_escapes_as_another_error(name):
         except unpad.UnpadError:
             refused += 1
     assert refused > 20
+
+
+@pytest.mark.parametrize("desc_act", [False, True])
+def test_gptq_turns_gpt2s_matrices_round_whatever_type_they_are_read_as(desc_act):
+    def quantise(name, weight):
+        parts, meaning = q.gptq_parts(name, weight.T, desc_act=desc_act)
+        return parts, meaning.T
+
+    settings = dict(quant_method="gptq", bits=4, group_size=32, desc_act=desc_act)
+    folder = q.quantised(variant("gpt2"), settings, quantise)
+    assert_same_logits(folder.folder, folder.dequantised(), "torch")

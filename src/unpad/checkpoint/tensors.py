@@ -31,6 +31,7 @@ class StoredTensor:
     offset: int
     nbytes: int
     _file: ByteSource = field(repr=False, compare=False)
+    repacked: bool = False  # from a quantised weight, and so outputs by inputs, whatever its type
 
     def read(self, start: int = 0, stop: int | None = None) -> Bytes:
         """The slice `start:stop` of the first axis, as [rows, row bytes]. Thread-safe.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from math import prod
 
 from unpad.checkpoint import Checkpoint, StoredTensor
-from unpad.checkpoint.dtypes import BLOCKS, DECODERS
+from unpad.checkpoint.dtypes import DECODERS
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight, ops
 from unpad.models import weights
@@ -63,8 +63,7 @@ class WeightMapper:
         if taps := weight.taps:
             kernel = weight.outputs, weight.inputs // taps, taps
             return weights.by_tap(weight, self._use(name or weight.name, kernel))
-        # A quantised type's blocks run along the inputs, so it is never stored transposed.
-        transposed = weight.transposed and not (name and BLOCKS[self._tensors[name].dtype][0] > 1)
+        transposed = weight.transposed and not (name and self._tensors[name].repacked)
         shape = weight.shape if transposed else weights.by_output(weight)
         return weights.stored(weight, self._use(name or weight.name, shape), transposed=transposed)
 

@@ -111,7 +111,7 @@ def _tensor(name: str, matrix: Matrix, dtype: str, rows: Rows) -> StoredTensor:
     *outputs, inputs = matrix.shape
     contents = _RepackedRows(rows, row_bytes(dtype, inputs), max(1, _CHUNK_WEIGHTS // inputs))
     size = prod(outputs) * contents.row_bytes
-    return StoredTensor(name, dtype, matrix.shape, matrix.tensor.path, 0, size, contents)
+    return StoredTensor(name, dtype, matrix.shape, matrix.tensor.path, 0, size, contents, True)
 
 
 @dataclass(frozen=True)
