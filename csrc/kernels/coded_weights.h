@@ -26,8 +26,8 @@ class GridBlock : public PackedBase<kFormat> {
         UNPAD_UNROLL
         for (int i = 0; i < g.lookups; ++i) {
           const int shift = 8 - i * g.high_bits;
-          const U16 bits =
-              (shift < 0 ? high >> -shift : high << shift) & uint16_t(((1 << g.high_bits) - 1) << 8);
+          const U16 bits = (shift < 0 ? high >> -shift : high << shift) &
+                           uint16_t(((1 << g.high_bits) - 1) << 8);
           store(indices_[i] + first, load_uint8_words(block + i * kPanel + first) | bits);
         }
       }
@@ -127,8 +127,6 @@ class Base3Block : public PackedBase<kFormat> {
 
   const unsigned position_;  // in the superblock
 };
-
-constexpr bool only_unpacks(Format format) { return quant_layout(format).coding >= Coding::kBase3; }
 
 template <Format kFormat>
 using LoaderOf =

@@ -176,6 +176,11 @@ constexpr QuantLayout quant_layout(Format format) {
   return kQuantLayouts[int(stored_as(format)) - kFirstQuantised];
 }
 
+// Whether blocks take so long to decode that no microkernel does it (coded_weights.h).
+constexpr bool only_unpacks(Format format) {
+  return is_quantised(format) && quant_layout(format).coding >= Coding::kBase3;
+}
+
 // A superblock's inputs, and its size per channel in a file. For float types it is one block.
 constexpr int superblock_inputs(Format format) {
   return kBlock * (is_quantised(format) ? quant_layout(format).superblock_blocks : 1);

@@ -42,6 +42,26 @@ inline float channel_factor(Format format, const uint8_t* superblock) {
 template <int bits, int run>
 inline void read_plane(const uint8_t* __restrict from, int count, int first_bit,
                        uint8_t* __restrict quants) {
+  // Runs too short for vectors go a word at a time, as the packer reads them: loading a word from
+  // four byte stores would stall.
+  if constexpr (run < 32) {
+    constexpr uint32_t kMask = ((1u << bits) - 1) * 0x01010101u;
+    _Pragma("GCC unroll 8") for (int first = 0; first < count; first += 4) {
+      const int index = first / run, shift = index % (8 / bits) * bits;
+      const uint8_t* bytes = from + index / (8 / bits) * run + first % run;
+      uint32_t word = run > 1    ? read_word<uint32_t>(bytes)
+                      : bits < 4 ? bytes[0]
+                                 : read_word<uint16_t>(bytes);
+      word >>= shift;
+      if (run == 1) {
+        word = (word & ((1 << 2 * bits) - 1)) | (word >> 2 * bits & ((1 << 2 * bits) - 1)) << 16;
+        word |= word << (8 - bits);
+      }
+      word = (word & kMask) << first_bit | (first_bit ? read_word<uint32_t>(quants + first) : 0);
+      std::memcpy(quants + first, &word, sizeof word);
+    }
+    return;
+  }
   for (int index = 0; index < count / run; ++index) {
     const uint8_t* bytes = from + index / (8 / bits) * run;
     const int shift = index % (8 / bits) * bits;

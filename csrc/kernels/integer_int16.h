@@ -165,8 +165,8 @@ UNPAD_INLINE void accumulate_block(Block block, int first, const ActivationBlock
     // The empty asm statements hide values from the optimiser. Without this one, GCC spills the
     // broadcast activations to the stack to reuse them in the next pass.
     asm volatile("" : "+r"(x));
-    // Without this one, GCC spills accumulators to reuse them for the next block.
-    if constexpr (kLanes < 8) asm volatile("" : "+r"(acc));
+    // Without this one, GCC spills accumulators to reuse them for the next group or block.
+    if constexpr (kLanes < 8 || (kLanes == 8 && Block::kGroups == 2)) asm volatile("" : "+r"(acc));
     U16 dots[kRows][kVectors];
     UNPAD_UNROLL
     for (int step = 0; step < kSpanQuads; ++step) {

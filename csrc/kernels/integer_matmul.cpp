@@ -30,6 +30,10 @@ struct IntegerTile {
 using IntegerMicrokernel = void (*)(const IntegerTile&, Prefetch);
 
 constexpr int kChunkBlocks = 12;  // unpacked, they fill about half of L1
+constexpr int kCodedChunkBlocks = 16;
+constexpr int kUnpackedBytes = kCodedChunkBlocks * (kQuads + 4) * kQuadBytes;
+static_assert(kUnpackedBytes + kMaxCodedBlockRows * kPanel * 4 <=
+              kAccumulatorBytes + kMaxChunkBytes);
 
 // Up to this many rows, each tile decodes the packed weights in registers.
 constexpr int max_rows_without_unpacking(Format format) {
@@ -124,11 +128,12 @@ void integer_macrokernel(const MatmulTask& task) {
   const int tiles = task.end - task.first, first_row = tiling.start(task.first);
   const bool unpack = tiling.start(task.end) - first_row > max_rows_without_unpacking(format);
   const bool streaming = tiles == 1 && !unpack;
-  const int chunk = streaming                  ? blocks
-                    : q.superblock_blocks == 8 ? 8
-                                               : Tiling(blocks, kChunkBlocks).size(0);
-  float* const acc = (float*)task.scratch;
-  const Streams unpacked{task.scratch + kAccumulatorBytes, task.matrix.stream_stride};
+  const int chunk = streaming                           ? blocks
+                    : only_unpacks(format) && tiles > 1 ? kCodedChunkBlocks
+                    : q.superblock_blocks == 8          ? 8
+                                                        : Tiling(blocks, kChunkBlocks).size(0);
+  float* const acc = (float*)(task.scratch + kUnpackedBytes);
+  const Streams unpacked{task.scratch, task.matrix.stream_stride};
   const int max_tile_rows = tiling.size(task.first);
   const IntegerMicrokernel microkernels[] = {
       select_microkernel(format, unpack, max_tile_rows),

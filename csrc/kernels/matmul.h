@@ -15,6 +15,8 @@ namespace unpad {
 // Cache blocking. A task has up to kMaxBlockRows rows, and may unpack its panel a chunk at a time.
 constexpr int kMaxBlockRows = 192, kMaxChunkBytes = 80 << 10;
 constexpr int kAccumulatorBytes = kMaxBlockRows * kPanel * sizeof(float);
+// Where unpacking is slow, more rows share it. Their accumulators take what the chunk leaves.
+constexpr int kMaxCodedBlockRows = 528;
 
 // The room for one row of packed activations.
 inline int64_t packed_row_bytes(const Matrix& matrix) {

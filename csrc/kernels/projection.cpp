@@ -114,8 +114,11 @@ class ProjectionTasks {
  private:
   // With a whole number of blocks for each thread, a row stays on one core from op to op.
   Tiling split_into_blocks() const {
-    const int rows = std::clamp<int64_t>(kernel_.row_block_bytes / packed_row_bytes(op_.matrix),
-                                         kMinBlockRows, kMaxBlockRows);
+    const int rows =
+        only_unpacks(op_.matrix.format)
+            ? kMaxCodedBlockRows
+            : std::clamp<int64_t>(kernel_.row_block_bytes / packed_row_bytes(op_.matrix),
+                                  kMinBlockRows, kMaxBlockRows);
     const Tiling fewest(row_tiles.tiles, rows / std::max(row_tiles.size(0), 1));
     const int threads = workspace_.pool.threads();
     if (fewest.tiles < threads) return fewest;

@@ -37,6 +37,13 @@ UNPAD_INLINE void store(void* to, Vector x) {
   std::memcpy(to, &x, sizeof x);
 }
 
-UNPAD_INLINE U32 splat_u32(const void* from) { return U32{} + load<uint32_t>(from); }
+UNPAD_INLINE U32 splat_u32(const void* from) {
+#ifdef UNPAD_TARGET_AVX2
+  // On a Zen 3, integer matmuls are up to 1% faster with the float form.
+  return (U32)_mm256_broadcast_ss((const float*)from);
+#else
+  return U32{} + load<uint32_t>(from);
+#endif
+}
 
 }  // namespace unpad::UNPAD_SIMD
