@@ -149,7 +149,8 @@ class QueryBlock {
     int count = 0;
     for (int page = begin; page < end; ++page) count += find_query_groups(page, groups + count);
     // The first product overwrites the output if it has every query.
-    const bool overwrite = cache_.latent && count && groups->first_query == 0 && groups->end_query == query_count_;
+    const bool overwrite =
+        cache_.latent && count && groups->first_query == 0 && groups->end_query == query_count_;
     out.clear_totals();
     if (!overwrite) out.clear_values();
 
@@ -299,8 +300,8 @@ class QueryBlock {
 
   // Takes the first group, and those of the following pages that have the same queries. Returns
   // their number.
-  int multiply_latents(const QueryGroup* groups, int available,
-                       const SoftmaxAccumulator& out, bool accumulate) const {
+  int multiply_latents(const QueryGroup* groups, int available, const SoftmaxAccumulator& out,
+                       bool accumulate) const {
     const int first = groups->first_query, end = groups->end_query;
     const int page_bytes = kPageTokens * kPanel * (is_int16() ? 2 : 4);
     int pages = 1;
@@ -334,7 +335,8 @@ class QueryBlock {
                              query_count_ * kPageTokens,
                              values,
                              depth,
-                             out.chunk(chunk, query), accumulate};
+                             out.chunk(chunk, query),
+                             accumulate};
         float_microkernel<F32Weights>(std::min(kFloatTileRows, end - query), tile, {values});
       }
     }
@@ -509,7 +511,8 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
   };
   int loaded[ThreadPool::kMaxThreads];  // the item whose queries are in each thread's scratch
   std::fill_n(loaded, pool.threads(), -1);
-  const int merge_parts = std::min<int>(ceil_div(pool.threads(), work_items), ceil_div(gqa_ratio * chunks, kMergeChunks));
+  const int merge_parts = std::min<int>(ceil_div(pool.threads(), work_items),
+                                        ceil_div(gqa_ratio * chunks, kMergeChunks));
   for (int wave = first_partition; wave < end_partition; wave += partitions_per_wave) {
     const int partitions = std::min(partitions_per_wave, end_partition - wave);
     pool.run(work_items * partitions, [&](int task, int thread) {
@@ -524,7 +527,8 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
       const int item = task / merge_parts, part = task % merge_parts;
       const QueryBlock block = block_of(item, thread);
       const SoftmaxAccumulator sum = block.accumulator(partial(item, 0));
-      const int first = sum.queries * part / merge_parts, end = sum.queries * (part + 1) / merge_parts;
+      const int first = sum.queries * part / merge_parts,
+                end = sum.queries * (part + 1) / merge_parts;
       if (wave == first_partition) block.start(sum, first, end);
       for (int partition = 0; partition < partitions; ++partition)
         sum.merge(block.accumulator(partial(item, 1 + partition)), integers, first, end);

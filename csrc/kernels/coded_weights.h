@@ -49,25 +49,40 @@ class GridBlock : public PackedBase<kFormat> {
       folded ^= folded << 8;
       signs ^= (folded ^ folded << 4) & 0xf0000000;
     }
+    // The 4-bit codes of quads 2 * step and 2 * step + 1.
+    const auto codes = [&](int step) __attribute__((always_inline)) {
+      const int shared = kSignsAt + step * g.shared_signs / 4;
+      const U32 bits = g.shared_signs ? (U32)((I32)(fields << (31 - shared)) >> 31) : signs >> step;
+      return entries(step, vector) | (bits & 0x11111111);
+    };
+    const auto set_codes = [&](int step, U32 both) __attribute__((always_inline)) {
+      to.set_quads(step, vector, quants(index_nibbles(both)), quants(index_nibbles(both >> 4)));
+    };
     UNPAD_UNROLL
     for (int step = 0; step < kQuads / 2; ++step) {
-      if (g.lookups == 8) {
+      if constexpr (g.lookups == 8) {
         const U32 even = entries(2 * step, vector) | (signs >> step & 0x01010101);
         const U32 odd = entries(2 * step + 1, vector) | (signs >> (step + 4) & 0x01010101);
         to.set_quads(step, vector, quants(even), quants(odd));
-        continue;
+      } else if constexpr (!Unpacked::kLaneGroups) {
+        set_codes(step, codes(step));
+      } else if (step < 2) {
+        const U32 first = codes(step), second = codes(step + 2);
+        set_codes(2 * step, (first & 0xffff) | second << 16);
+        set_codes(2 * step + 1, first >> 16 | (second & 0xffff0000));
       }
-      const int shared = kSignsAt + step * g.shared_signs / 4;
-      const U32 bits = g.shared_signs ? (U32)((I32)(fields << (31 - shared)) >> 31) : signs >> step;
-      const U32 codes = entries(step, vector) | (bits & 0x11111111);
-      to.set_quads(step, vector, quants(index_nibbles(codes)), quants(index_nibbles(codes >> 4)));
     }
     const F32 unit = this->header_scales(0, vector) * g.unit;
-    UNPAD_UNROLL
-    for (int group = 0; group < Base::kGroups; ++group) {
-      const U32 sub_scale =
-          fields >> (kScalesAt + group * g.scale_bits) & ((1 << g.scale_bits) - 1);
-      to.set_scales(group, vector, fma(to_float((I32)sub_scale), unit + unit, unit));
+    const auto sub_scale = [&](int group) __attribute__((always_inline)) {
+      return fields >> (kScalesAt + group * g.scale_bits) & ((1 << g.scale_bits) - 1);
+    };
+    if constexpr (Unpacked::kLaneGroups) {
+      to.set_scales(0, vector, unit);
+      to.set_scales(1, vector, (F32)(sub_scale(0) << 1 | sub_scale(1) << 17 | 0x00010001));
+    } else {
+      UNPAD_UNROLL
+      for (int group = 0; group < Base::kGroups; ++group)
+        to.set_scales(group, vector, fma(to_float((I32)sub_scale(group)), unit + unit, unit));
     }
   }
 

@@ -14,6 +14,10 @@ struct ActivationBlock {
   float offsets[2];
 };
 
+// What a format's blocks are unpacked to.
+template <Format kFormat>
+using ChunkBlock = UnpackedOf<PackedBase<kFormat>>;
+
 // With a dot product instruction, the largest tile whose accumulators and operands fit the
 // registers.
 constexpr int kTileRows = !kHasDot ? 6 : kRegisters == 32 ? 8 : 5;

@@ -5,7 +5,8 @@
 // of 4 or 8 quads, and the activations are scaled so that no weights can overflow it.
 //
 // The widening multiply applies an integer sub-scale to each lane for free. So a row has a single
-// float scale, and every 8 or 16 activations have a sub-scale of their own.
+// float scale, and every 8 or 16 activations have a sub-scale of their own. Grid types with two
+// groups give each lane one of them, so that the same multiply applies the weights' sub-scales too.
 #pragma once
 
 #include "kernels/float_microkernel.h"
@@ -23,8 +24,33 @@ struct ActivationBlock {
   };
 };
 
-// Four lanes of at most 2^15 times this still fit int32.
-constexpr int kMaxSubScale = 1 << 14;
+constexpr bool has_lane_groups(Format format) {
+  return quant_layout(format).coding == Coding::kGrid && quant_layout(format).groups == 2;
+}
+
+// What a format's blocks are unpacked to.
+template <Format kFormat>
+using ChunkBlock =
+    std::conditional_t<has_lane_groups(kFormat), UnpackedBlock<1, false, false, 1, true>,
+                       UnpackedOf<PackedBase<kFormat>>>;
+
+// Four lanes of at most 2^15 times this still fit int32. With lane groups, its product with a
+// weight's sub-scale, at most 31, fits int16.
+constexpr int max_sub_scale(Format format) { return has_lane_groups(format) ? 1 << 10 : 1 << 14; }
+
+// A block's activations in the order of its unpacked weights.
+template <Format kFormat>
+UNPAD_INLINE const float* in_lane_order(const float* x, float (&reordered)[kBlock]) {
+  if constexpr (!has_lane_groups(kFormat)) return x;
+  UNPAD_UNROLL
+  for (int i = 0; i < kBlock; i += kLanes) {
+    F32 vector;
+    UNPAD_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) vector[lane] = x[lane_groups_input(i + lane)];
+    store(reordered + i, vector);
+  }
+  return reordered;
+}
 
 // The portable ISA uses small tiles because large ones take minutes to compile.
 constexpr int kTileRows = kIsa == Isa::kPortable ? 3 : 6;
@@ -58,7 +84,7 @@ UNPAD_INLINE Result reduce_by_lane(Vector x, Combine combine) {
 template <Format kFormat>
 UNPAD_INLINE Quad smallest_steps(const float* x) {
   constexpr QuantLayout q = quant_layout(kFormat);
-  constexpr int kInputs = kBlock / PackedBase<kFormat>::kSpans;
+  constexpr int kInputs = kBlock / ChunkBlock<kFormat>::kSpans;
   constexpr int kLargestWeight =
       q.has_mins() ? (1 << (q.low_bits + q.high_bits)) - 1 : q.zero_point;
   // The limit on a lane's sum of magnitudes. Rounding may add a half to each of them.
@@ -83,19 +109,22 @@ UNPAD_INLINE Quad smallest_steps(const float* x) {
 template <Format kFormat>
 float quantise_blocks(const float* x, int blocks, ActivationBlock* first, int stride) {
   constexpr QuantLayout q = quant_layout(kFormat);
-  constexpr int kSpans = PackedBase<kFormat>::kSpans, kInputs = kBlock / kSpans;
+  constexpr int kSpans = ChunkBlock<kFormat>::kSpans, kInputs = kBlock / kSpans;
   ActivationBlock* to = first;
   Quad largest{};
+  float reordered[kBlock];
   for (int index = 0; index < blocks; ++index, to += stride) {
+    const float* const block = in_lane_order<kFormat>(x + index * kBlock, reordered);
     UNPAD_UNROLL
     for (int span = 0; span < kSpans; ++span) {
-      const Quad steps = smallest_steps<kFormat>(x + index * kBlock + span * kInputs);
+      const Quad steps = smallest_steps<kFormat>(block + span * kInputs);
       store(to->quants + span * sizeof steps, steps);
       largest = larger(largest, steps);
     }
   }
   largest = larger(largest, __builtin_shufflevector(largest, largest, 2, 3, 0, 1));
-  const float scale = largest[0] * (1.0f / kMaxSubScale), inverse = scale > 1e-34f ? 1 / scale : 0;
+  const float scale = largest[0] * (1.0f / max_sub_scale(kFormat)),
+              inverse = scale > 1e-34f ? 1 / scale : 0;
   to = first;
   for (int index = 0; index < blocks; ++index, to += stride) {
     UNPAD_UNROLL
@@ -109,6 +138,7 @@ float quantise_blocks(const float* x, int blocks, ActivationBlock* first, int st
   }
   to = first;
   for (int index = 0; index < blocks; ++index, to += stride, x += kBlock) {
+    const float* const block = in_lane_order<kFormat>(x, reordered);
     F32 factors[kSpans];
     UNPAD_UNROLL
     for (int span = 0; span < kSpans; ++span)
@@ -118,7 +148,7 @@ float quantise_blocks(const float* x, int blocks, ActivationBlock* first, int st
       U32 total{};
       UNPAD_UNROLL
       for (int i = span * kInputs; i < (span + 1) * kInputs; i += kLanes) {
-        const I32 quants = round_to_int(load(x + i) * factors[span]);
+        const I32 quants = round_to_int(load(block + i) * factors[span]);
         store_int8(to->quants + i, quants);
         total += (U32)quants;
       }
@@ -207,7 +237,10 @@ UNPAD_INLINE void accumulate_block(Block block, int first, const ActivationBlock
       const F32 activations_sum = splat(Block::kHasMins ? x[r].sums[span] : 0);
       UNPAD_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        I32 dot = madd_words((U32)dots[r][v], sub_scales);
+        U32 factors = sub_scales;
+        if constexpr (Block::kLaneGroups)
+          factors = (U32)((U16)factors * block.lane_scales(first + v));
+        I32 dot = madd_words((U32)dots[r][v], factors);
         if (!ends_group) {
           first_span[r][v] = dot;
           // Spills it now, rather than an accumulator of the next span.

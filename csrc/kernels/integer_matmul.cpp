@@ -95,7 +95,7 @@ void unpack_blocks(const Matrix& matrix, int64_t first, int blocks, Streams chun
         for (int offset = 0; offset < packed.kPackedBytes; offset += 64)
           __builtin_prefetch(packed.block + kPrefetchDistance + offset);
       }
-      const UnpackedOf<LoaderOf<kFormat>> to(chunk, index);
+      const ChunkBlock<kFormat> to(chunk, index);
       for (int vector = 0; vector < kPanelVectors; ++vector) packed.unpack(vector, to);
     }
   });
@@ -107,7 +107,7 @@ IntegerMicrokernel select_microkernel(Format format, bool unpacked, int rows) {
     using Packed = LoaderOf<kFormat>;
     constexpr int kMaxPackedRows = std::min(max_rows_without_unpacking(kFormat), kTileRows);
     if (unpacked)
-      kernel = microkernel_for<UnpackedOf<Packed>, kTileRows>(rows);
+      kernel = microkernel_for<ChunkBlock<kFormat>, kTileRows>(rows);
     else if constexpr (kMaxPackedRows > 0)
       kernel = microkernel_for<Packed, kMaxPackedRows>(rows);
   });

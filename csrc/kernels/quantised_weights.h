@@ -41,7 +41,7 @@ template <Format kFormat>
 struct PackedBase {
   static constexpr QuantLayout q = quant_layout(kFormat);
   static constexpr int kGroups = q.groups, kPackedBytes = q.block_bytes();
-  static constexpr bool kHasMins = q.has_mins(), kSigned = stores_signed(q);
+  static constexpr bool kHasMins = q.has_mins(), kSigned = stores_signed(q), kLaneGroups = false;
   // How often a block's int16 sums are widened (integer_int16.h).
   static constexpr int kSpans = q.has_byte_quants() ? 2 : kGroups;
 
@@ -119,11 +119,15 @@ struct PackedBlock : PackedBase<kFormat> {
 };
 
 // A block unpacked to one byte per quant and F32 scales, so that many tiles share one unpacking.
-template <int Groups, bool HasMins, bool Signed, int Spans>
+//
+// With LaneGroups, a block of two groups is stored as one, in which the first two inputs of each
+// quad are of the first group, and the last two of the second (lane_groups_input has the order).
+// Their integer sub-scales follow the scale.
+template <int Groups, bool HasMins, bool Signed, int Spans, bool LaneGroups = false>
 struct UnpackedBlock {
   static constexpr int kGroups = Groups, kSpans = Spans, kPackedBytes = 0;
-  static constexpr bool kHasMins = HasMins, kSigned = Signed;
-  static constexpr int kRows = kQuads + Groups * (1 + HasMins);
+  static constexpr bool kHasMins = HasMins, kSigned = Signed, kLaneGroups = LaneGroups;
+  static constexpr int kRows = kQuads + Groups * (1 + HasMins) + LaneGroups;
 
   uint8_t* block;
 
@@ -138,6 +142,8 @@ struct UnpackedBlock {
   }
   UNPAD_INLINE F32 scales(int group, int vector) const { return load(at(kQuads + group, vector)); }
   UNPAD_INLINE F32 mins(int group, int vector) const { return scales(Groups + group, vector); }
+
+  UNPAD_INLINE U16 lane_scales(int vector) const { return (U16)scales(1, vector); }
 
   // Quads 2 * step and 2 * step + 1.
   UNPAD_INLINE void set_quads(int step, int vector, U32 even, U32 odd) const {
@@ -158,6 +164,10 @@ struct UnpackedBlock {
     return block + row * kQuadBytes + vector * sizeof(U32);
   }
 };
+
+constexpr int lane_groups_input(int i) {
+  return i / 2 % 2 * 16 + i / 16 * 8 + i / 4 % 2 * 4 + i / 8 % 2 * 2 + i % 2;
+}
 
 template <class Packed>
 using UnpackedOf =

@@ -50,7 +50,8 @@ UNPAD_INLINE U16 load_uint8_words(const void* from) {
 }
 template <class Index>
 UNPAD_INLINE U32 gather(const uint32_t* table, const Index* indices) {
-  return (U32)__builtin_shufflevector(gather_eight(table, indices), gather_eight(table, indices + 8), 0, 1, 2, 3, 4, 5, 6, 7);
+  return (U32)__builtin_shufflevector(gather_eight(table, indices),
+                                      gather_eight(table, indices + 8), 0, 1, 2, 3, 4, 5, 6, 7);
 }
 UNPAD_INLINE U32 lookup_bytes(const uint8_t* table, U32 indices) {
   const __m512i repeated = _mm512_maskz_broadcast_i32x4(-1, _mm_loadu_si128((const __m128i*)table));

@@ -57,7 +57,8 @@ struct FileRows {
       superblock[size - 1] = (superblock[size - 1] & 0x8f) | 0x10;
     } else {
       const int halves = quant_layout(format).has_mins() ? 2 : 1;
-      const bool last = format == kQ2K || format == kQ3K || format == kQ6K || format == kTq1_0 || format == kTq2_0;
+      const bool last = format == kQ2K || format == kQ3K || format == kQ6K || format == kTq1_0 ||
+                        format == kTq2_0;
       for (int half = 0; half < halves; ++half)
         superblock[(last ? size - 2 * halves : 0) + 2 * half + 1] = 0x18 | (random_bits() & 0x87);
     }
