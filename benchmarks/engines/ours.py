@@ -49,7 +49,7 @@ def timed(task: Task, setup: Setup) -> Iterator[Sampler]:
         rounds = task.rounds(setup)
         first = next(task.rounds(setup))
         if depth:
-            llm.generate(first.prompts[0][: depth + 1], max_new_tokens=1, **GREEDY)
+            llm.generate(first.prompts[0][:depth], max_new_tokens=1, **GREEDY)
 
         def at_depth() -> float:
             new_tokens = first.new_tokens + 1
