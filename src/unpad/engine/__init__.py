@@ -1,7 +1,7 @@
 """Continuous batching: requests, the scheduler, and the thread that runs steps."""
 
 from unpad.engine.loop import Engine, Stats
-from unpad.engine.request import EngineRequest, Outcome, Source
+from unpad.engine.request import EngineRequest, Outcome, PromptImage, Source
 from unpad.engine.scheduler import Scheduler
 
-__all__ = ["Engine", "EngineRequest", "Outcome", "Scheduler", "Source", "Stats"]
+__all__ = ["Engine", "EngineRequest", "Outcome", "PromptImage", "Scheduler", "Source", "Stats"]

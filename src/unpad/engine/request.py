@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from unpad.arrays import Floats
 from unpad.backends.base import SampleOutput
 from unpad.decoding.policy import Policy
 from unpad.decoding.pooler import Pooler
 from unpad.decoding.prompt_scorer import PromptScorer
+from unpad.ragged import Indices
 from unpad.state import PrefixKey, SequenceState
 
 
@@ -18,6 +19,15 @@ class Source:
 
     tokens: list[int]
     inputs: Mapping[str, Floats] = field(default_factory=dict)  # the graph's, a row for each token
+
+
+@dataclass(frozen=True, eq=False)
+class PromptImage:
+    """A picture in a prompt. It holds no pixels and no features."""
+
+    picture: Any  # has `digest` and `rgb()`
+    layout: Any  # from Vision.layout
+    rows: Indices  # the positions of its image rows in the prompt, ascending
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +42,7 @@ class EngineRequest:
     namespace: bytes = b""  # see PrefixKey
     source: Source | None = None  # for a model with an encoder
     pooler: Pooler | None = None  # receives the hidden states of the prompt, or else of the source
+    images: tuple[PromptImage, ...] = ()  # in the prompt's order
 
 
 @dataclass(frozen=True)
