@@ -11,6 +11,7 @@ from unpad.frontend.client import Client
 from unpad.frontend.request import Request
 from unpad.options import whole_number
 from unpad.protocols.errors import RequestError, error_response
+from unpad.protocols.store import Store
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -101,11 +102,15 @@ class Endpoint(ABC, Generic[T]):
     streams = False
     streams_large_events = False  # so large that formatting one would block the event loop
     ignored: Sequence[str] = ()  # the body's unknown fields
+    warnings: Sequence[str] = ()  # for the log, which shows each once
     response_bytes = 0  # an estimate of the memory that the response takes, besides new tokens
     may_be_large = False  # the response could take long to format
 
-    def __init__(self, client: Client, model: str, *, may_stream: bool = True) -> None:
+    def __init__(
+        self, client: Client, model: str, *, may_stream: bool = True, store: Store | None = None
+    ) -> None:
         self.client, self.model = client, model
+        self.store = store  # the server's, for all its models
         # A batch file's line neither streams, nor has other clients for limits to protect.
         self.on_server = may_stream
 
@@ -131,6 +136,14 @@ class Endpoint(ABC, Generic[T]):
     def ignored_fields(self) -> Json:
         """For a response, since the client cannot see the log."""
         return {"ignored_fields": [name[:64] for name in self.ignored[:16]]} if self.ignored else {}
+
+    def stream_start(self) -> list[ServerSentEvent]:
+        """The requests have been submitted, and may wait in the queue."""
+        return []
+
+    def stream_idle(self) -> list[ServerSentEvent]:
+        """Nothing has been sent for a while. With no event, the server sends a comment."""
+        return []
 
     def stream_piece(self, index: int, piece: Piece) -> list[ServerSentEvent]:
         """Request `index` has generated a piece."""

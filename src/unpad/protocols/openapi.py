@@ -6,7 +6,7 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from unpad.protocols.base import Body, Endpoint, Form, Json
-from unpad.protocols.openai.responses import Error
+from unpad.protocols.openai.schemas import Error
 
 
 def describe(document: Json, endpoints: Mapping[str, type[Endpoint[Any]]]) -> Json:

@@ -10,33 +10,26 @@ from typing import Any, cast
 from unpad.cancellation import raise_if_cancelled
 from unpad.decoding.options import OPTIONS
 from unpad.decoding.results import Piece, Result
-from unpad.errors import ContextLengthError, UnpadError
-from unpad.frontend.client import Client
-from unpad.frontend.prompts import Chat, ChatSettings
-from unpad.frontend.request import Request, Task
-from unpad.frontend.tasks import Generate
+from unpad.frontend.request import Request
 from unpad.protocols import limits
 from unpad.protocols.base import Endpoint, Json, ServerSentEvent
+from unpad.protocols.generation import FEW_VALUES, Generation
 from unpad.protocols.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from unpad.protocols.openai.choices import ChatChoice, TextChoice, TokenFormatter, TokenLogprob
 from unpad.protocols.openai.other_servers import with_own_fields
-from unpad.protocols.openai.responses import Completion
+from unpad.protocols.openai.schemas import Completion
 
-# A response within these is formatted in a moment.
-_FEW_SEQUENCES, _FEW_VALUES = 16, 1 << 14
 _LOGPROB_BYTES = 200  # as Python objects, and then as JSON
 # Fields that cannot change an answer, and so get no warning.
 _INERT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 _DONE = ServerSentEvent("[DONE]")
 
 
-class _Generation(Endpoint[Result]):
+class _Choices(Generation):
     response_type = Completion
-    call = "generate"
     _id_prefix: str
     _object: str
     _chunk_object: str
-    _prompt_field: str
 
     @abstractmethod
     def _new_choice(self, index: int) -> ChatChoice | TextChoice: ...
@@ -53,7 +46,7 @@ class _Generation(Endpoint[Result]):
         return self._chunks(replace(piece, index=index * self._n + piece.index) if index else piece)
 
     def stream_result(self, index: int, result: Result) -> list[ServerSentEvent]:
-        if self._requests[index].pieces is not None:
+        if self.requests[index].pieces is not None:
             return []
         return [it for pair in self._whole_outputs(index, result) for it in self._chunks(*pair)]
 
@@ -77,25 +70,11 @@ class _Generation(Endpoint[Result]):
         options = body.options(fields, defaults)
         if self.client.decoder_rules and body.token_limit() is None:
             options["max_new_tokens"] = None  # OpenAI's default of 16 would cut a summary short
-        sequences = len(prompts) * max(options["num_return_sequences"], options["num_beams"])
-        what = "sequences (prompts times n or num_beams)"
-        limits.require(sequences, limits.MAX_SEQUENCES, what, "prompt")
-        if self.on_server:
-            limits.check_options(options, sequences)
         self.ignored = body.unknown_fields(fields, *OPTIONS, *_INERT)
-        self.streams = body.stream and self.on_server
-        task = Generate.of(self.client, options, stream=self.streams, prompt_logprobs=echo)
-        context, top = self.client.plan.context, task.options.logprobs
-        if self.on_server:
-            most = limits.output_limit(options["max_new_tokens"], context, sequences, top)
-            task = replace(task, output_limit=most)
-        longest = min(task.options.max_new_tokens or context, context)
-        values = sequences * longest * (0 if top is None else top + 1)
-        self.may_be_large = sequences > _FEW_SEQUENCES or values > _FEW_VALUES
-        self.streams_large_events = echo or task.options.num_beams > 1
-        self._options, self._n = task.options, task.options.num_return_sequences
+        requests = self.generate(prompts, options, stream=body.stream, echo=echo)
+        self._n = self.options.num_return_sequences
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._tokens = TokenFormatter(self.client.inputs.tokenizer, task.options.end_ids)
+        self._tokens = TokenFormatter(self.client.inputs.tokenizer, self.options.end_ids)
         self._choices: dict[int, ChatChoice | TextChoice] = {}
         self._head: Json = {
             "id": self._id_prefix + secrets.token_hex(12),
@@ -104,13 +83,7 @@ class _Generation(Endpoint[Result]):
             "model": body.model or self.model,
             **self.ignored_fields(),
         }
-        try:
-            counted: Task[Result] = limits.Counted(task, context) if self.on_server else task
-            self._requests: list[Request[Result]] = self.client.prepare_all(prompts, counted)
-        except ContextLengthError as error:
-            longest = limits.max_input_tokens(self.client)
-            raise limits.too_long(error, longest, self._prompt_field) from None
-        return self._requests
+        return requests
 
     def _whole_outputs(self, index: int, result: Result) -> Iterator[tuple[Piece, Json]]:
         for number, output in enumerate(result.outputs, index * self._n):
@@ -127,21 +100,11 @@ class _Generation(Endpoint[Result]):
         return [ServerSentEvent({**self._head, "choices": [it], **usage}) for it in deltas if it]
 
 
-class ChatCompletions(_Generation):
+class ChatCompletions(_Choices):
     body_type = ChatBody
-    _id_prefix, _prompt_field = "chatcmpl-", "messages"
+    _id_prefix, prompt_field = "chatcmpl-", "messages"
     _object, _chunk_object = "chat.completion", "chat.completion.chunk"
-
-    @classmethod
-    def unavailable(cls, client: Client) -> str | None:
-        tokenizer = client.inputs.tokenizer
-        if (reason := super().unavailable(client)) or (tokenizer and tokenizer.chat_template):
-            return reason
-        try:
-            client.inputs.render(Chat([{"role": "user", "content": "Hi"}], ChatSettings()))
-        except UnpadError as error:  # it says why there is no template
-            return str(error)
-        return None
+    chats = True
 
     def parse(self, body: object) -> list[Request[Result]]:
         body = self._checked_fields(body)
@@ -149,14 +112,14 @@ class ChatCompletions(_Generation):
         return self._prepare(body, parsed, [parsed.chat()])
 
     def _new_choice(self, index: int) -> ChatChoice:
-        reply = self._requests[0].prompt.reply
-        clips = bool(self._options.stop) and (reply is None or reply.is_plain)
+        reply = self.requests[0].prompt.reply
+        clips = bool(self.options.stop) and (reply is None or reply.is_plain)
         return ChatChoice(index, self._tokens, clips=clips)
 
 
-class Completions(_Generation):
+class Completions(_Choices):
     body_type = CompletionBody
-    _id_prefix, _prompt_field = "cmpl-", "prompt"
+    _id_prefix, prompt_field = "cmpl-", "prompt"
     _object = _chunk_object = "text_completion"
 
     def parse(self, body: object) -> list[Request[Result]]:
@@ -171,7 +134,7 @@ class Completions(_Generation):
         if self._echoes is None:
             opens_text = self.client.decoder_rules is not None
             return TextChoice(index, self._tokens, None, opens_text=opens_text)
-        request = self._requests[index // self._n]
+        request = self.requests[index // self._n]
         scores = zip(request.prompt.ids, [(None, {}), *request.prompt_logprobs()], strict=False)
         scored = [TokenLogprob(token, *score) for token, score in scores]
         return TextChoice(index, self._tokens, (self._echoes[index // self._n], scored))
@@ -179,13 +142,13 @@ class Completions(_Generation):
     def _checked_echoes(self, prompts: list[Any]) -> list[str]:
         """Each prompt's text, which every one of its outputs repeats."""
         logprobs = 0
-        if self.on_server and (top := self._options.logprobs) is not None:
-            tokens = self._n * sum(len(it.prompt.ids) for it in self._requests)
+        if self.on_server and (top := self.options.logprobs) is not None:
+            tokens = self._n * sum(len(it.prompt.ids) for it in self.requests)
             what = f"tokens to echo (its prompts' times n) with logprobs and {top} alternatives"
             limits.require(tokens, limits.max_tokens(top, self.client.plan.context), what, "echo")
             logprobs = tokens * (top + 3)
         texts, characters = [], 0
-        for prompt, request in zip(prompts, self._requests, strict=True):
+        for prompt, request in zip(prompts, self.requests, strict=True):
             raise_if_cancelled()
             texts.append(prompt if isinstance(prompt, str) else self._text(request.prompt.ids))
             characters += self._n * len(texts[-1])
@@ -193,7 +156,7 @@ class Completions(_Generation):
             if self.on_server:
                 limits.require(characters, limits.MAX_ECHO_CHARACTERS, what, "echo")
         self.response_bytes = 4 * characters + _LOGPROB_BYTES * logprobs
-        self.may_be_large |= logprobs > _FEW_VALUES
+        self.may_be_large |= logprobs > FEW_VALUES
         return texts
 
     def _text(self, ids: list[int]) -> str:
