@@ -143,7 +143,7 @@ def test_null_content_is_never_printed(smol):
         ([{"content": "Hi"}], "needs a role"),
         ([{"role": "user", "text": "Hi"}], "has no content"),
         ([{"role": "user", "content": 7}], "must be a string"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "'image_url'; only text"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], "takes no audio"),
         ([{"role": "user", "content": [{"type": "text"}]}], "without a string"),
         ([{"role": "user", "content": "Hi", "file": object()}], "not JSON data"),
         ([{"role": "user", "content": "\ud83d"}], "lone surrogate"),

@@ -1,1 +1,1 @@
-"""Users' audio, as a model takes it."""
+"""Users' audio and pictures, as a model takes them."""

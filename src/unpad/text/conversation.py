@@ -11,7 +11,7 @@ from unpad.cancellation import raise_if_cancelled
 from unpad.errors import PromptError, TemplateError
 from unpad.text import history, tool_prompts
 from unpad.text.history import RESULT_ROLES, SYSTEM_ROLES, Message
-from unpad.text.messages import checked_tools
+from unpad.text.messages import checked_tools, has_pictures
 from unpad.text.tokenizer import Tokenizer
 from unpad.text.tool_choice import Tool, names_all
 from unpad.text.tool_probes import CALLS
@@ -73,6 +73,8 @@ def adapt_chat(
 ) -> AdaptedChat:
     """Changes the conversation as little as is needed for all of it to reach the prompt."""
     given, listed = history.normalized(messages), checked_tools(tools) or None
+    if any(map(has_pictures, given)):
+        raise PromptError("the conversation has a part of type 'image'; here only text is read")
     variables = {**tokenizer._spec.special_tokens_map, **(variables or {})}
     traits = tokenizer._chat.traits(listed is not None, variables, tokenizer._backend.token_to_id)
     if not listed and not any("tool_calls" in it or it["role"] in RESULT_ROLES for it in given):

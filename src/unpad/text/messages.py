@@ -1,7 +1,8 @@
 """Checks a conversation, and copies it into the plain data that a template may see."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 from unpad.errors import PromptError
@@ -10,6 +11,8 @@ from unpad.options import show
 _MAX_DEPTH = 100
 _MAX_INTEGER_BITS = 14_000  # Python refuses to write more than 4,300 digits
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "url", "path")
 
 
 def to_json_data(value: Any, label: str, depth: int = 0) -> Any:
@@ -35,6 +38,8 @@ def to_json_data(value: Any, label: str, depth: int = 0) -> Any:
 
 
 def checked_messages(messages: object) -> list[dict[str, Any]]:
+    """Content is a string, unless it has pictures. Then it is a list of text parts and of
+    `{"type": "image", "image": source}`, with each source as it was given, and not yet read."""
     if not isinstance(messages, list | tuple) or not messages:
         raise PromptError(f"a conversation is a non-empty list of messages, not {show(messages)}")
     return [_checked_message(message, f"message {index}") for index, message in enumerate(messages)]
@@ -49,8 +54,35 @@ def checked_tools(tools: object) -> list[dict[str, Any]] | None:
     return list(copy)
 
 
+def has_pictures(message: Mapping[str, Any]) -> bool:
+    content = message.get("content")
+    return _is_parts(content) and any(map(_is_image_part, message["content"]))
+
+
+def joined_content(contents: Sequence[Any], gap: str = "\n\n") -> str | list[dict[str, Any]]:
+    """The contents of several checked messages, as that of one."""
+    if all(isinstance(content, str) for content in contents):
+        return gap.join(contents)
+    parts: list[dict[str, Any]] = []
+    for content in contents:
+        parts += [text_part(gap)] if parts else []
+        parts += [text_part(content)] if isinstance(content, str) else content
+    return parts
+
+
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
 def _checked_message(raw: object, label: str) -> dict[str, Any]:
-    copy = to_json_data(raw, label)
+    if isinstance(raw, Mapping) and has_pictures(raw):  # their sources need not be JSON data
+        copy = to_json_data({**raw, "content": None}, label)
+        copy["content"] = [
+            _image_part(part) if _is_image_part(part) else to_json_data(part, label)
+            for part in raw["content"]
+        ]
+    else:
+        copy = to_json_data(raw, label)
     if not isinstance(copy, dict):
         raise PromptError(f"{label} must be a dict with a role and content, not {show(raw)}")
     # Drop nulls: templates test whether a key is present, and would print "None".
@@ -68,17 +100,40 @@ def _checked_message(raw: object, label: str) -> dict[str, Any]:
 
 
 def _checked_content(content: Any, role: str, label: str) -> Any:
-    is_list = isinstance(content, list | tuple)
-    has_parts = is_list and all(isinstance(part, dict) and "type" in part for part in content)
+    has_parts = _is_parts(content)
     if isinstance(content, str) or (role in ("tool", "ipython") and not has_parts):
         return content  # templates write a tool's result as JSON themselves
     if not has_parts:
         raise PromptError(
-            f"the content of {label} must be a string or a list of text parts, not {show(content)}"
+            f"the content of {label} must be a string or a list of text and image parts, "
+            f"not {show(content)}"
         )
-    for part in content:
-        if part["type"] != "text":
-            raise PromptError(f"{label} has a part of type {part['type']!r:.40}; only text is read")
+    for part in filterfalse(_is_image_part, content):
+        if (kind := part["type"]) != "text":
+            media = next((it for it in ("audio", "video") if it in str(kind)), None)
+            cause = f"chat takes no {media}, only" if media else "chat takes only"
+            raise PromptError(f"{label} has a part of type {kind!r:.40}; {cause} text and images")
         if not isinstance(part.get("text"), str):
             raise PromptError(f"{label} has a text part without a string under 'text'")
+    if any(map(_is_image_part, content)):
+        return [_image_part(part) if _is_image_part(part) else part for part in content]
     return "".join(part["text"] for part in content)
+
+
+def _is_parts(content: Any) -> bool:
+    is_list = isinstance(content, list | tuple)
+    return is_list and all(isinstance(it, Mapping) and "type" in it for it in content)
+
+
+def _is_image_part(part: Mapping[str, Any]) -> bool:
+    return part["type"] in _IMAGE_TYPES
+
+
+def _image_part(part: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenAI's and transformers' spellings as one. The source is None if the part has none."""
+    source = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+    if isinstance(source, Mapping):
+        source = source.get("url")
+    if source is None and isinstance(data := part.get("base64"), str):
+        source = data if data.startswith("data:") else f"data:;base64,{data}"
+    return {"type": "image", "image": source}

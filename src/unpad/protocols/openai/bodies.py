@@ -9,7 +9,7 @@ from unpad.decoding.options import OPTIONS
 from unpad.frontend.prompts import Chat, ChatSettings
 from unpad.protocols.base import Body, Json, whole
 from unpad.protocols.errors import RequestError
-from unpad.text.messages import checked_messages
+from unpad.text.messages import checked_messages, joined_content
 
 MAX_OUTPUTS = 128  # n, and num_beams
 MAX_TOP_LOGPROBS = 20
@@ -50,9 +50,18 @@ class TextPart(Body):
     text: str
 
 
+class ImageUrl(Body):
+    url: str = Field(description="A data URL. The server opens no path and fetches no URL.")
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[TextPart | ImagePart] | None = None
     reasoning_content: str | None = None
     tool_calls: list[Tool] | None = None
     tool_call_id: str | None = None
@@ -210,4 +219,4 @@ def _with_one_system_message(messages: list[Any]) -> list[Any]:
     checked = checked_messages(messages)  # first, so that errors count messages as they were sent
     system = [m["content"] for m in checked if m["role"] in ("system", "developer")]
     others = [{"content": None, **m} for m in checked if m["role"] not in ("system", "developer")]
-    return [{"role": "system", "content": "\n\n".join(system)}, *others] if system else others
+    return [{"role": "system", "content": joined_content(system)}, *others] if system else others
