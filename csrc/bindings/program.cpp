@@ -23,12 +23,33 @@ std::vector<T> copy_array(nb::handle array) {
   return {values.data(), values.data() + values.size()};
 }
 
+template <class T>
+using Table = nb::ndarray<const T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
 std::vector<float> copy_input(nb::handle batch, const NamedValue& input, size_t rows) {
-  nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu> values;
+  Table<float> values;
   require(nb::try_cast(batch.attr("inputs").attr("get")(input.name), values) &&
               values.shape(0) == rows && values.shape(1) == size_t(input.width),
           "a named input is missing, or has the wrong shape or type");
   return {values.data(), values.data() + values.size()};
+}
+
+void read_images(nb::handle batch, Step& step) {
+  if (const nb::object rotary = batch.attr("rotary"); !rotary.is_none()) {
+    Table<int32_t> values;
+    require(nb::try_cast(rotary, values) && values.shape(1) == 3,
+            "each row needs three rotary positions");
+    step.all.rotary.assign(values.data(), values.data() + values.size());
+  }
+  const nb::object images = batch.attr("images");
+  if (images.is_none()) return;
+  step.image_rows = copy_array(images.attr("rows"));
+  if (const nb::object visible = images.attr("visible"); !visible.is_none())
+    step.image_visible = copy_array(visible);
+  Table<float> features;
+  require(nb::try_cast(images.attr("features"), features), "the image features are not a matrix");
+  step.image_features.assign(features.data(), features.data() + features.size());
+  step.feature_width = features.shape(1);
 }
 
 Step read_step(const Program& program, nb::handle batch, nb::handle state) {
@@ -45,6 +66,7 @@ Step read_step(const Program& program, nb::handle batch, nb::handle state) {
   step.replay_rows = copy_array(state.attr("replay_rows"));
   for (const NamedValue& input : program.inputs)
     step.named_inputs.push_back(copy_input(batch, input, step.all.tokens.size()));
+  read_images(batch, step);
   return step;
 }
 

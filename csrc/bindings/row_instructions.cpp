@@ -1,6 +1,7 @@
 // Stateless instructions, in which each row is independent.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <cmath>
 #include <cstring>
@@ -72,6 +73,38 @@ void add_embed(Program& program, const Matrix& table, bool by_position, View out
   });
 }
 
+void add_image_features(Program& program, int slot, bool adds, View x, View out) {
+  program.check_view(out, out.width);
+  check_input(program, x, out.width, out);
+  require(slot >= 0, "a slot of image features is negative");
+  const int64_t column = int64_t{slot} * out.width;
+  program.limits.feature_width = std::max(program.limits.feature_width, column + out.width);
+  program.add("image features", [=](const StepContext& ctx) {
+    const Rows from = ctx.rows(x), to = ctx.rows(out);
+    const Indices& images = ctx.indices(out).images;
+    if (images.empty() && from.data == to.data) return;
+    for_each_row(ctx.workspace.pool, to.count, to.width, [&](int row, int) {
+      std::memmove(to[row], from[row], to.width * sizeof(float));
+      if (images.empty() || images[row] < 0) return;
+      const float* features = &ctx.step.image_features[images[row] * ctx.step.feature_width];
+      for (int i = 0; i < to.width; ++i)
+        to[row][i] = adds ? to[row][i] + features[column + i] : features[column + i];
+    });
+  });
+}
+
+void add_clamp(Program& program, float low, float high, View x, View out) {
+  program.check_view(out, out.width);
+  check_input(program, x, out.width, out);
+  program.add("clamp", [=](const StepContext& ctx) {
+    const Rows from = ctx.rows(x), to = ctx.rows(out);
+    for_each_row(ctx.workspace.pool, to.count, to.width, [&](int row, int) {
+      std::transform(from[row], from[row] + to.width, to[row],
+                     [=](float value) { return std::min(std::max(value, low), high); });
+    });
+  });
+}
+
 void add_norm(Program& program, const NormSpec& spec, View x, View out) {
   program.check_view(out, out.width);
   check_input(program, x, out.width, out);
@@ -126,18 +159,22 @@ void add_slice_heads(Program& program, int start, int size, int head_size, View 
 }
 
 void add_rotary_angles(Program& program, Floats frequency_array, float scale, View out, float beta,
-                       int period) {
+                       int period, const std::vector<int>& axes) {
   const int count = out.width / 2;
   program.check_view(out, 2 * count);
   require(period >= 1, "the period of the attention temperature must be positive");
+  require(axes.empty() || int(axes.size()) == count, "each frequency needs an axis");
+  for (int axis : axes) require(axis >= 0 && axis < 3, "a rotary axis is out of range");
   const float* frequencies = copy_weight(program, frequency_array, count);
   program.add("rotary angles", [=](const StepContext& ctx) {
     const Rows rows = ctx.rows(out);
+    const Indices& rotary = ctx.indices(out).rotary;
+    const bool by_axis = !axes.empty() && !rotary.empty();
     for_each_row(ctx.workspace.pool, rows.count, 16 * count, [&](int row, int) {
       const int position = ctx.indices(out).positions[row];
       const float factor = scale * (1 + beta * std::log(1.0f + position / period));
       for (int i = 0; i < count; ++i) {
-        const float angle = position * frequencies[i];
+        const float angle = (by_axis ? rotary[3 * row + axes[i]] : position) * frequencies[i];
         rows[row][i] = std::cos(angle) * factor;
         rows[row][count + i] = std::sin(angle) * factor;
       }
@@ -266,6 +303,8 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
       .def("add_output", &add_output)
       .def("add_embed", &add_embed, "table"_a, "by_position"_a, "out"_a, "offset"_a = 0,
            nb::keep_alive<1, 2>())
+      .def("add_image_features", &add_image_features)
+      .def("add_clamp", &add_clamp)
       .def("add_norm", &add_norm)
       .def("add_elementwise", &add_elementwise, "x"_a, "out"_a,
            "function"_a = Activation::kIdentity, "factor"_a = 1.0f, "times"_a = View{},
@@ -273,7 +312,7 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
       .def("add_select_rows", &add_select_rows)
       .def("add_slice_heads", &add_slice_heads)
       .def("add_rotary_angles", &add_rotary_angles, "frequencies"_a, "scale"_a, "out"_a,
-           "beta"_a = 0.0f, "period"_a = 1)
+           "beta"_a = 0.0f, "period"_a = 1, "axes"_a = std::vector<int>{})
       .def("add_rope", &add_rope)
       .def("add_head_linear", &add_head_linear, nb::keep_alive<1, 2>())
       .def("add_projection", &add_projection, "matrix"_a, "norm"_a.none(), "bias"_a, "function"_a,

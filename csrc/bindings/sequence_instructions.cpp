@@ -13,7 +13,7 @@ using namespace nb::literals;
 
 namespace {
 
-enum class AttentionKind { kCausal, kFull, kCross };
+enum class AttentionKind { kCausal, kWithinImages, kFull, kCross };
 
 struct KVCacheSpec {
   int group;
@@ -123,6 +123,7 @@ void add_attend(Program& program, KVCacheSpec spec, float scale, Floats slope_ar
   (cross ? pool.by_length : pool.by_position) = true;
   program.add("attend", [=](const StepContext& ctx) {
     const RowIndices& rows = ctx.indices(out);
+    const bool sees_ahead = kind == AttentionKind::kWithinImages && !rows.visible.empty();
     const Attention op{
         cache,
         row_pages(ctx, out, spec.group),
@@ -133,9 +134,10 @@ void add_attend(Program& program, KVCacheSpec spec, float scale, Floats slope_ar
         slopes,
         share_pages,
         shared,
-        full    ? rows.last_positions.data()
-        : cross ? rows.last_source_positions.data()
-                : nullptr,
+        full         ? rows.last_positions.data()
+        : cross      ? rows.last_source_positions.data()
+        : sees_ahead ? rows.visible.data()
+                     : nullptr,
         dispatch(ctx.isa,
                  []<Isa I>() -> Int16Matmul { return int16_matmul<isa_row(I).quantised>; }),
         bias,
@@ -328,6 +330,7 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
       .value("q8_0", KVCacheType::kQ8_0);
   nb::enum_<AttentionKind>(module, "AttentionKind")
       .value("causal", AttentionKind::kCausal)
+      .value("within_images", AttentionKind::kWithinImages)
       .value("full", AttentionKind::kFull)
       .value("cross", AttentionKind::kCross);
   nb::class_<KVCacheSpec>(module, "KVCache")

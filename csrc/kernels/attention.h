@@ -103,7 +103,7 @@ struct Attention {
   const float* slopes;  // optional; ALiBi slope per query head
   bool share_pages;     // adjacent sequences with a shared prefix read its pages once
   uint8_t* shared;      // shared by all threads; attention_shared_bytes long
-  // The last position of each row's sequence, or of its source. Null for causal attention.
+  // The last position of each row's sequence, source or picture. Null for causal attention.
   const int32_t* last_positions = nullptr;
   Int16Matmul int16_matmul = nullptr;  // for an int16 cache
   RelativeBias bias;                   // optional

@@ -17,6 +17,33 @@ bool valid_offsets(const Indices& offsets, size_t total) {
          std::is_sorted(offsets.begin(), offsets.end());
 }
 
+bool ascends(const Indices& values) {
+  return std::adjacent_find(values.begin(), values.end(), std::greater_equal<>()) == values.end();
+}
+
+void index_images(Step& step, const StepLimits& limits) {
+  RowIndices& all = step.all;
+  const size_t rows = all.tokens.size(), count = step.image_rows.size();
+  require(all.rotary.empty() || all.rotary.size() == 3 * rows,
+          "each row needs three rotary positions");
+  require(all_in_range(step.image_rows, 0, rows) && ascends(step.image_rows),
+          "image rows are outside the step, or do not ascend");
+  require(step.image_features.size() == count * step.feature_width &&
+              (!count || step.feature_width >= limits.feature_width),
+          "the image features have the wrong shape");
+  require(step.image_visible.empty() || step.image_visible.size() == count,
+          "each image row needs a last visible position");
+  if (count) all.images.assign(rows, -1);
+  for (size_t i = 0; i < count; ++i) all.images[step.image_rows[i]] = i;
+  if (!step.image_visible.empty()) all.visible = all.positions;
+  for (size_t i = 0; i < step.image_visible.size(); ++i) {
+    const int row = step.image_rows[i], visible = all.visible[row] = step.image_visible[i];
+    require(all.positions[row] <= visible &&
+                visible <= all.positions[step.offsets[all.sequences[row] + 1] - 1],
+            "full attention within a picture needs it whole in one step");
+  }
+}
+
 void check_page_table(const Step& step, const PageTable& table, const BlockPool& pool) {
   require(table.offsets.size() == step.offsets.size() &&
               valid_offsets(table.offsets, table.pages.size()),
@@ -68,15 +95,16 @@ void Step::check_and_index(const StepLimits& limits) {
   }
 
   require(all_in_range(output_rows, 0, rows), "an output row is outside the step");
-  require(std::adjacent_find(output_rows.begin(), output_rows.end(), std::greater_equal<>()) ==
-              output_rows.end(),
-          "output rows do not ascend");
-  for (auto field : {&RowIndices::tokens, &RowIndices::positions, &RowIndices::sequences}) {
+  require(ascends(output_rows), "output rows do not ascend");
+  index_images(*this, limits);
+  using R = RowIndices;
+  for (auto field : {&R::tokens, &R::positions, &R::sequences, &R::last_positions, &R::rotary,
+                     &R::images, &R::visible}) {
+    const size_t width = (all.*field).size() / rows;
     (outputs.*field).clear();
-    for (int row : output_rows) (outputs.*field).push_back((all.*field)[row]);
+    for (int row : output_rows)
+      std::copy_n((all.*field).data() + row * width, width, std::back_inserter(outputs.*field));
   }
-  if (limits.full_attention)
-    for (int row : output_rows) outputs.last_positions.push_back(all.last_positions[row]);
 
   require(tables.size() == limits.page_pools.size(), "each cache group needs one page table");
   for (size_t group = 0; group < tables.size(); ++group) {

@@ -28,6 +28,10 @@ struct RowIndices {
   Indices tokens, positions, sequences;
   Indices last_positions;         // of each row's sequence; filled in only for full attention
   Indices last_source_positions;  // likewise, for cross-attention
+  // These three are empty if the batch does not have them.
+  Indices rotary;   // three M-RoPE positions for each row
+  Indices images;   // each row's number among the image rows, or -1
+  Indices visible;  // the last position that each row sees, where pictures have full attention
 };
 
 // What a program requires of its steps.
@@ -36,6 +40,7 @@ struct StepLimits {
   int tokens = INT32_MAX;
   int positions = 1 << 30;
   int sequences = INT32_MAX;
+  int64_t feature_width = 0;  // the least that image rows have
   std::vector<BlockPool> page_pools;
   BlockPool slots, replay_buffer;
   bool recurrent = false;       // each sequence needs a source and a target slot
@@ -48,6 +53,9 @@ struct Step {
   std::vector<PageTable> tables;
   Indices source_slots, target_slots;
   Indices replay_rows;  // rows whose recurrent-op inputs are saved to the replay buffer, in order
+  Indices image_rows, image_visible;  // ragged.ImageRows describes them
+  std::vector<float> image_features;
+  int64_t feature_width = 0;
   // In the order of the program's named inputs and outputs; row-major, without padding.
   std::vector<std::vector<float>> named_inputs;  // a row per token
   std::vector<float*> named_outputs;             // a row per output row

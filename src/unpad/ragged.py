@@ -28,6 +28,17 @@ def indices(values: Iterable[int]) -> Indices:
 
 
 @dataclass(frozen=True, slots=True)
+class ImageRows:
+    """The rows of a batch that stand for pictures."""
+
+    rows: Indices  # ascending
+    features: NDArray[np.float32]  # for each of them, every slot of ops.ImageFeatures, side by side
+    # For each of them, the position of its picture's last row, which must be in the batch too.
+    # None if attention within pictures is causal.
+    visible: Indices | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class RaggedBatch:
     """Lengths 3 and 2 have offsets [0, 3, 5] and, from scratch, positions [0, 1, 2, 0, 1]."""
 
@@ -36,6 +47,8 @@ class RaggedBatch:
     offsets: Indices
     output_rows: Indices  # ascending; the rows that need logits or named outputs
     inputs: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # rows x width each
+    images: ImageRows | None = None
+    rotary: Indices | None = None  # M-RoPE's positions, [rows, 3]; None if all are `positions`
 
     @classmethod
     def of(

@@ -7,6 +7,7 @@ import json
 import random
 import sys
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from unpad import _native as native
 from unpad.backends.base import SampleParams
 from unpad.checkpoint.dtypes import BLOCKS
-from unpad.ragged import PageTable, RaggedBatch, StateMap, indices
+from unpad.ragged import ImageRows, PageTable, RaggedBatch, StateMap, indices
 
 ROWS, PAGES, SLOTS, ARENA = 40, 12, 3, 1 << 21
 WHOLE = [-(2**63), -(2**31), -64, -1, 0, 1, 2, 64, 2**16, 2**24, 2**31 - 1, 2**40, 2**63 - 1, 2**64]
@@ -134,6 +135,12 @@ class Case:
         long, start = self.size(ROWS - 3), 0 if self.full_attention else self.pick(0, 31, 250)
         inputs = {name: self.wild(self.floats(long + 3, n)) for name, n in self.inputs.items()}
         batch = RaggedBatch.of([range(long), [1, 2, 3]], [start, 0], [long - 1, long + 2], inputs)
+        rows = indices(range(self.size(long)))
+        images = ImageRows(rows, self.floats(len(rows), 160), rows * 0 + start + len(rows) - 1)
+        if self.pick(False, True):
+            batch = replace(
+                batch, images=self.record(images), rotary=batch.positions[:, None].repeat(3, 1)
+            )
         table = PageTable(indices(range(10)), indices([0, 9, 10]), indices([0, 11]))
         tables = tuple(self.record(table) for _ in range(self.tables))
         state = StateMap(tables, indices([0, -1]), indices([1, 2]), indices(self.replay_rows))
@@ -156,7 +163,9 @@ def row_ops(case):
     case.call(program.add_select_rows, x, case.view(heads * size, True))
     case.call(program.add_slice_heads, 1, size - 1, size, x, case.view(heads * (size - 1)))
     angles = case.floats(size), 1.0, case.view(2 * size)
-    case.call(program.add_rotary_angles, *angles, 0.1, case.size(4))
+    case.call(program.add_rotary_angles, *angles, 0.1, case.size(4), [case.wild(2)] * size)
+    case.call(program.add_clamp, -1.0, 1.0, x, out)
+    case.call(program.add_image_features, case.pick(0, 1), case.pick(False, True), x, out)
     rotary = case.size(size // 2) * 2
     case.call(
         program.add_rope, size, size - rotary, case.pick(False, True), x, case.filled(rotary), out

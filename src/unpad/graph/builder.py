@@ -106,6 +106,13 @@ class Builder:
         weight = Weight(self._child(name), (1,), fixed=True)
         return self.emit(ops.Scale(1.0, weight), x.width, x)
 
+    def clamp(self, low: str, high: str, x: Value) -> Value:
+        limits = (Weight(self._child(name), (1,), fixed=True) for name in (low, high))
+        return self.emit(ops.Clamp(*limits), x.width, x)
+
+    def image_features(self, x: Value, slot: int = 0, *, add: bool = False) -> Value:
+        return self.emit(ops.ImageFeatures(slot, add), x.width, x)
+
     def dropout(self, x: Value, rate: float) -> Value:
         return self.emit(ops.Dropout(rate), x.width, x) if rate else x
 
@@ -147,8 +154,9 @@ class Builder:
         frequencies: Sequence[float],
         scale: float = 1.0,
         temperature: tuple[float, int] | None = None,
+        axes: Sequence[int] = (),
     ) -> Value:
-        op = ops.RotaryAngles(tuple(frequencies), scale, temperature)
+        op = ops.RotaryAngles(tuple(frequencies), scale, temperature, tuple(axes))
         return self.emit(op, 2 * len(frequencies))
 
     def rope(
@@ -181,12 +189,14 @@ class Builder:
         kind: ops.AttentionKind = "causal",
         bias: ops.RelativeBias | None = None,
         sinks: str | None = None,
+        within_images: bool = False,
     ) -> Value:
         if kind == "full" and cache.window:
             raise ValueError("full attention has no sliding window")
         heads = queries.width // cache.head_size
         weight = self.weight(sinks, heads) if sinks else None
-        op = ops.Attend(cache, scale, tuple(alibi_slopes), dropout, kind, bias, weight)
+        slopes = tuple(alibi_slopes)
+        op = ops.Attend(cache, scale, slopes, dropout, kind, bias, weight, within_images)
         return self.emit(op, heads * cache.value_size, queries)
 
     def latent_attention(

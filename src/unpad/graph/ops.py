@@ -21,6 +21,17 @@ class Embed(Op):
 
 
 @dataclass(frozen=True)
+class ImageFeatures(Op):
+    """(x) -> x, with the batch's image rows replaced by their features, or added to if `add`.
+
+    The features have several slots as wide as x, if later layers take some too.
+    """
+
+    slot: int = 0
+    add: bool = False
+
+
+@dataclass(frozen=True)
 class Linear(Op):
     """(x) -> x W' + b."""
 
@@ -101,6 +112,14 @@ class Scale(Op):
 
 
 @dataclass(frozen=True)
+class Clamp(Op):
+    """(x) -> x, limited to the range between two scalar weights."""
+
+    low: Weight
+    high: Weight
+
+
+@dataclass(frozen=True)
 class Slice(Op):
     """(x) -> x[:, start:stop], without a copy."""
 
@@ -135,11 +154,14 @@ class RotaryAngles(Op):
 
     With a `temperature` of (beta, period), the scale is also multiplied by
     1 + beta log(1 + position // period), and so is whatever the angles rotate.
+
+    With `axes` (M-RoPE), each frequency takes that one of the row's three rotary positions.
     """
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
     temperature: tuple[float, int] | None = None
+    axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -186,7 +208,8 @@ class Attend(Op):
     "full" attention sees the whole sequence, so its prefill cannot be chunked. "cross" attention
     sees all of the sequence's source. Once fused, (queries, angles) rotates the queries first.
     Each head of the result has the cache's `value_size`. A head's sink is one more score in its
-    softmax, not multiplied by `scale`, whose value is zero.
+    softmax, not multiplied by `scale`, whose value is zero. With `within_images`, an image row of
+    causal attention also sees the later rows of its picture.
     """
 
     cache: KVCache
@@ -196,6 +219,7 @@ class Attend(Op):
     kind: AttentionKind = "causal"
     bias: RelativeBias | None = None
     sinks: Weight | None = None  # [query heads]
+    within_images: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ Index = NDArray[np.int64]  # ascending
 _SPLIT_BY_FIRST_INPUT = (
     *(ops.Norm, ops.Slice, ops.SliceHeads, ops.Rope, ops.Attend, ops.Scale, ops.Activation),
     *(ops.HeadLinear, ops.CausalConv, ops.SelectiveScan, ops.Mamba2Scan, ops.GatedDeltaRule),
+    ops.Clamp,
 )
 
 
@@ -208,7 +209,7 @@ class _Sharder:
             case ops.Concat() if wanted[0] < len(whole[0]) <= wanted[-1]:
                 edge = len(whole[0])
                 return op, wanted, [wanted[wanted < edge], wanted[wanted >= edge] - edge]
-            case ops.Activation() | ops.Gate() | ops.Add() | ops.Scale():
+            case ops.Activation() | ops.Gate() | ops.Add() | ops.Scale() | ops.Clamp():
                 return op, wanted, [wanted if len(all_) > 1 else all_ for all_ in whole]
             case ops.Slice():
                 return None, wanted, [wanted + op.start]

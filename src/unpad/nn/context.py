@@ -66,6 +66,14 @@ class Context:
         matrices = self.weight(weight).unbind()
         return [DenseMatrix(matrix.T if weight.transposed else matrix) for matrix in matrices]
 
+    def rotary_positions(self) -> Tensor | None:
+        """[rows, 3], unless all three are `positions`."""
+        return None
+
+    def image_rows(self) -> tuple[Tensor, Tensor] | None:
+        """The image rows among the op's, and their features, if the batch has pictures."""
+        return None
+
     def read_state(self, state: RecurrentState) -> Sequence[Tensor]:
         """Each sequence's state before its rows, read-only. Trailing padding rows have none."""
         return [torch.zeros(state.shape, device=self.tokens.device)] * (len(self.offsets) - 1)

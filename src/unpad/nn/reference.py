@@ -40,6 +40,15 @@ def embed(op: ops.Embed, ctx: Context) -> Tensor:
     return functional.embedding(index, ctx.weight(op.table))
 
 
+@kernel(ops.ImageFeatures, "reference")
+def image_features(op: ops.ImageFeatures, ctx: Context, x: Tensor) -> Tensor:
+    if (images := ctx.image_rows()) is None:
+        return x
+    rows, width = images[0].long(), x.shape[1]
+    features = images[1][:, op.slot * width : (op.slot + 1) * width].to(x.dtype)
+    return x.index_add(0, rows, features) if op.add else x.index_copy(0, rows, features)
+
+
 @kernel(ops.Linear, "reference")
 def linear(op: ops.Linear, ctx: Context, x: Tensor) -> Tensor:
     return projection(ops.Projection((op,)), ctx, x)
@@ -106,6 +115,11 @@ def scale(op: ops.Scale, ctx: Context, x: Tensor) -> Tensor:
     return x * (op.factor if weight is None else ctx.constant(op, lambda: op.factor * weight[0]))
 
 
+@kernel(ops.Clamp, "reference")
+def clamp(op: ops.Clamp, ctx: Context, x: Tensor) -> Tensor:
+    return x.clamp(ctx.weight(op.low).to(x.dtype), ctx.weight(op.high).to(x.dtype))
+
+
 @kernel(ops.SliceHeads, "reference")
 def slice_heads(op: ops.SliceHeads, ctx: Context, x: Tensor) -> Tensor:
     return torch.unflatten(x, -1, (-1, op.head_size))[..., op.start : op.stop].flatten(-2)
@@ -113,7 +127,11 @@ def slice_heads(op: ops.SliceHeads, ctx: Context, x: Tensor) -> Tensor:
 
 @kernel(ops.RotaryAngles, "reference")
 def rotary_angles(op: ops.RotaryAngles, ctx: Context) -> Tensor:
-    angles = ctx.positions[:, None] * ctx.constant(op, lambda: ctx.floats(op.frequencies))
+    frequencies, axes = ctx.constant(
+        op, lambda: (ctx.floats(op.frequencies), ctx.floats(op.axes).long())
+    )
+    rotary = ctx.rotary_positions() if op.axes else None
+    angles = (ctx.positions[:, None] if rotary is None else rotary[:, axes]) * frequencies
     both = torch.cat([angles.cos(), angles.sin()], 1)
     if op.temperature:
         beta, period = op.temperature

@@ -23,7 +23,9 @@ def test_a_damaged_step_runs_or_is_refused(name):
     generator = np.random.default_rng(0)
 
     def damaged(record):
-        field = generator.choice([f for f in record.__slots__ if f not in ("tables", "inputs")])
+        field = generator.choice(
+            [f for f in record.__slots__ if hasattr(getattr(record, f), "tolist")]
+        )
         values = getattr(record, field).tolist()
         at = generator.integers(len(values) + 1)
         values[at : at + generator.integers(2)] = generator.choice(WILD, generator.integers(2))

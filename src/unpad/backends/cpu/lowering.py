@@ -114,22 +114,24 @@ class Lowering:
 
     def _lower_graph(self, graph: Graph, rows: int) -> list[tuple[Emit, list[_Location]]]:
         emits, self._locations, self._rows = [], {}, rows
+        in_place = _in_place(graph)
         for node in graph.nodes:
-            self._allocate(node)
+            self._allocate(node, in_place=node in in_place)
             if not isinstance(node.op, ops.Slice):
                 values = (v for v in (*node.inputs, node.output) if v in self._locations)
                 emits.append((self._lower(node), [self._locations[value] for value in values]))
             self._now += 1
         return emits
 
-    def _allocate(self, node: Node) -> None:
+    def _allocate(self, node: Node, *, in_place: bool) -> None:
         for value in node.inputs:
             self._locations[value].buffer.last_use = self._now
         if node.output is None or isinstance(node.op, ops.LMHead):
             return
-        if isinstance(node.op, ops.Slice):
+        if in_place or isinstance(node.op, ops.Slice):
             whole = self._locations[node.inputs[0]]
-            buffer, column, stride = whole.buffer, whole.column + node.op.start, whole.stride
+            start = node.op.start if isinstance(node.op, ops.Slice) else 0
+            buffer, column, stride = whole.buffer, whole.column + start, whole.stride
         else:
             column, stride = 0, aligned(4 * node.output.width) // 4
             if stride % 512 == 0:
@@ -158,6 +160,8 @@ class Lowering:
                 table = self._merge(op.table)
                 by_position = op.index == "positions"
                 return lambda p, out: p.add_embed(self.matrices[table], by_position, out, op.offset)
+            case ops.ImageFeatures():
+                return lambda p, x, out: p.add_image_features(op.slot, op.add, x, out)
             case ops.Projection():
                 return self._projection(op, width)
             case ops.HeadLinear():
@@ -178,6 +182,10 @@ class Lowering:
                 return lambda p, x, out: p.add_elementwise(
                     x, out, factor=op.factor * self._floats(op.weight).prod()
                 )
+            case ops.Clamp():
+                return lambda p, x, out: p.add_clamp(
+                    self._floats(op.low)[0], self._floats(op.high)[0], x, out
+                )
             case ops.SliceHeads():
                 settings = op.start, op.stop - op.start, op.head_size
                 return lambda p, x, out: p.add_slice_heads(*settings, x, out)
@@ -196,7 +204,9 @@ class Lowering:
             case ops.RotaryAngles():
                 frequencies = np.array(op.frequencies, np.float32)
                 temperature = op.temperature or ()
-                return lambda p, out: p.add_rotary_angles(frequencies, op.scale, out, *temperature)
+                return lambda p, out: p.add_rotary_angles(
+                    frequencies, op.scale, out, *temperature, axes=op.axes
+                )
             case ops.Rope():
                 return lambda p, *views: p.add_rope(op.head_size, op.start, op.interleaved, *views)
             case ops.WriteCache():
@@ -340,7 +350,8 @@ class Lowering:
         def emit(program: Any, queries: Any, *views: Any) -> None:
             values = queries, views[0] if len(views) > 1 else _native.View(), views[-1]
             settings = op.scale, np.array(op.alibi_slopes, np.float32), self._share_pages
-            bias, kind = None, _native.AttentionKind[op.kind]
+            bias = None
+            kind = _native.AttentionKind["within_images" if op.within_images else op.kind]
             if op.bias:  # [head, distance]
                 bias = self._sources[op.bias.table].to_float32()[list(op.bias.buckets)].T.ravel()
             sinks = self._floats(op.sinks) if op.sinks else None
@@ -380,6 +391,17 @@ class Lowering:
 
     def _decay_rates(self, a_log: Weight) -> Floats:
         return -np.exp(self._floats(a_log))
+
+
+def _in_place(graph: Graph) -> set[Node]:
+    """The nodes that put image features into their input, so that text costs them no copy."""
+    producers, consumers = graph.producers(), graph.consumers()
+    return {
+        node
+        for node in graph.nodes
+        if isinstance(node.op, ops.ImageFeatures) and consumers[node.inputs[0]] == [node]
+        if not isinstance(producers[node.inputs[0]].op, ops.Slice)
+    }
 
 
 def _concat(out: _Location, left_width: int, program: Any, left: Any, right: Any, _: Any) -> None:

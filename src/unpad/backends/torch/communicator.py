@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from unpad.backends.torch.device import Device
 from unpad.graph.sharding import vocabulary_share
-from unpad.ragged import Indices, PageTable, RaggedBatch, StateMap, indices
+from unpad.ragged import ImageRows, Indices, PageTable, RaggedBatch, StateMap, indices
 
 STEP_TIMEOUT = timedelta(minutes=10)
 _IDLE_TIMEOUT = timedelta(days=36500)
@@ -148,11 +149,14 @@ class Communicator:
 
 
 def flatten_step(graph: int, batch: RaggedBatch, state: StateMap) -> list[Indices]:
-    """`graph` is the graph's index in the model. Named inputs travel as their bits."""
+    """`graph` is the graph's index in the model. Floats travel as their bits."""
+    images = batch.images
+    optional = images and (images.rows, images.features, images.visible)
     return [
         *(indices([graph]), batch.tokens, batch.positions, batch.offsets, batch.output_rows),
         *(state.source_slots, state.target_slots, state.replay_rows),
-        *(batch.inputs[name].ravel().view(np.int32) for name in sorted(batch.inputs)),
+        *(_as_bits(it) for it in (batch.rotary, *(optional or [None] * 3))),
+        *(_as_bits(batch.inputs[name]) for name in sorted(batch.inputs)),
         *(array for table in state.tables for array in (table.pages, table.offsets, table.copies)),
     ]
 
@@ -163,7 +167,17 @@ def unflatten_step(
     """`graphs` has each graph's name and its sorted input names."""
     (index,), tokens, positions, offsets, output_rows, sources, targets, replay_rows, *rest = arrays
     graph, names = graphs[index]
+    rotary, rows, features, visible, *rest = rest
+    images = None
+    if len(rows):
+        features_by_row = features.view(np.float32).reshape(len(rows), -1)
+        images = ImageRows(rows, features_by_row, visible if len(visible) else None)
     inputs = {name: rest.pop(0).view(np.float32).reshape(len(tokens), -1) for name in names}
     tables = tuple(map(PageTable, rest[::3], rest[1::3], rest[2::3]))
-    batch = RaggedBatch(tokens, positions, offsets, output_rows, inputs)
+    by_axis = rotary.reshape(-1, 3) if len(rotary) else None
+    batch = RaggedBatch(tokens, positions, offsets, output_rows, inputs, images, by_axis)
     return graph, batch, StateMap(tables, sources, targets, replay_rows)
+
+
+def _as_bits(array: NDArray[Any] | None) -> Indices:
+    return indices(()) if array is None else array.ravel().view(np.int32)

@@ -43,6 +43,12 @@ class StepContext(Context):
     def experts(self, weight: Weight) -> Sequence[Matrix]:
         return self.weights.experts[weight]
 
+    def rotary_positions(self) -> Tensor | None:
+        return self.rows.rotary
+
+    def image_rows(self) -> tuple[Tensor, Tensor] | None:
+        return self.rows.images
+
     def read_state(self, state: RecurrentState) -> Sequence[Tensor]:
         slots, sources = self.pools.states[state], self.step.sources[self.step.targets != NOWHERE]
         return [torch.zeros_like(slots[0]) if s == NOWHERE else slots[s] for s in sources.tolist()]

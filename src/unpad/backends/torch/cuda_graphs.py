@@ -42,6 +42,7 @@ class Buckets:
     context: int
     max_rows: int
     windows: tuple[int | None, ...]
+    rotary: bool = False  # the model has M-RoPE
 
     def of(self, rows: int, longest: int) -> Bucket:
         """`longest` is the length of the longest sequence, with its new token."""
@@ -55,9 +56,11 @@ class Buckets:
             yield from (self.of(rows, longest) for rows in counts)
 
     def spans(self, bucket: Bucket) -> list[slice]:
-        """In the index buffer: tokens, positions, source and target slots, and each page table."""
+        """In the index buffer: tokens, positions, rotary positions, source and target slots, and
+        each page table."""
         table = [bucket.rows + 1, bucket.rows * pages_for(bucket.context)]
-        return aligned_spans([bucket.rows] * 4 + table * len(self.windows))
+        by_row = [bucket.rows * width for width in (1, 1, 3 * self.rotary, 1, 1)]
+        return aligned_spans(by_row + table * len(self.windows))
 
 
 @contextmanager
@@ -102,7 +105,8 @@ class CudaGraphRunner:
 
     def can_run(self, batch: RaggedBatch) -> bool:
         rows = len(batch.tokens)
-        return len(batch.offsets) - 1 == len(batch.output_rows) == rows <= self.buckets.max_rows
+        decodes = len(batch.offsets) - 1 == len(batch.output_rows) == rows and not batch.images
+        return decodes and rows <= self.buckets.max_rows
 
     def run(self, batch: RaggedBatch, state: StateMap, tokens: Tensor | None) -> Tensor:
         """Returns the result's rows, with padding. `tokens`, if given, replace the batch's."""
@@ -153,13 +157,13 @@ class CudaGraphRunner:
 
     def _step(self, bucket: Bucket) -> Step:
         spans = self.buckets.spans(bucket)
-        tokens, positions, sources, targets, *tables = (self._buffer[span] for span in spans)
-        rows = self._arange[: bucket.rows]
+        tokens, positions, axes, sources, targets, *tables = (self._buffer[span] for span in spans)
+        rows, rotary = self._arange[: bucket.rows], axes.view(-1, 3) if len(axes) else None
         return Step(
             tokens,
             self._arange[: bucket.rows + 1],
             None,
-            dict.fromkeys(Rows, RowSet(positions, rows, rows, rows[:0])),
+            dict.fromkeys(Rows, RowSet(positions, rows, rows, rows[:0], rotary)),
             tuple(map(Table, tables[1::2], tables[::2])),
             sources,
             targets,
@@ -171,9 +175,12 @@ class CudaGraphRunner:
     def _upload(self, bucket: Bucket, batch: RaggedBatch, state: StateMap | None) -> None:
         rows, spans = len(batch.tokens), self.buckets.spans(bucket)
         packed = np.full(spans[-1].stop, NOWHERE, np.int32)
-        tokens, positions, sources, targets, *tables = (packed[span] for span in spans)
-        packed[: spans[1].stop] = 0
+        tokens, positions, axes, sources, targets, *tables = (packed[span] for span in spans)
+        packed[: spans[2].stop] = 0
         tokens[:rows], positions[:rows] = batch.tokens, batch.positions
+        if len(axes):
+            rotary = batch.positions[:, None] if batch.rotary is None else batch.rotary
+            axes.reshape(-1, 3)[:rows] = rotary
         for offsets in tables[::2]:
             offsets[:] = 0
         if state:

@@ -62,13 +62,15 @@ def attend(op: ops.Attend, ctx: StepContext, q: Tensor, angles: Tensor | None = 
     q = reference.rotate(q.float(), angles, size).unflatten(1, (heads, -1, size))
     slopes, full = reference.alibi_slopes(op, ctx), op.kind != "causal"
     lengths, bias = visible_lengths(op, ctx), reference.relative_bias(op, ctx)
+    visible = rows.visible if op.within_images else None
     for row, count in [(row, 1) for row in rows.singles.tolist()] + rows.tiles.view(-1, 2).tolist():
         tile = slice(row, row + count)
         positions, sequence = rows.positions[tile], rows.sequences[row]
         first, start = first_page_seen(int(positions[0]), window), int(table.offsets[sequence])
         if table.pages[start + first] == NOWHERE:  # padding
             continue
-        length = int(positions[-1]) + 1 if lengths is None else int(lengths[sequence])
+        last = positions if visible is None else visible[tile]
+        length = int(last[-1]) + 1 if lengths is None else int(lengths[sequence])
         held = table.pages[start + first : start + pages_for(length)]
         if step.unbucketed and not window:
             held = table.pages[start : start + pages_for(step.context)]
@@ -78,6 +80,8 @@ def attend(op: ops.Attend, ctx: StepContext, q: Tensor, angles: Tensor | None = 
         keys = torch.arange(len(held) * PAGE_TOKENS, device=q.device) + first * PAGE_TOKENS
         distance, written = positions[:, None] - keys, length - first * PAGE_TOKENS
         masked = keys >= length if full else packed_reference.causal_mask(distance, window)
+        if visible is not None:
+            masked &= (distance >= 0) | (keys > last[:, None])
         k, v = (_gather(pool, held, written) for pool in (pages.keys, pages.values))
         v = (block[..., : op.cache.value_size] for block in v)
         terms = distance, masked, op.scale, slopes

@@ -18,7 +18,7 @@ from unpad.backends.torch.steps import ragged_step, replay_step
 from unpad.backends.torch.weights import DTYPES, Weights, stored_dtype
 from unpad.config import EngineConfig
 from unpad.errors import UnsupportedError
-from unpad.graph import Graph, KVCache, passes
+from unpad.graph import Graph, KVCache, ops, passes
 from unpad.graph.ir import Lifetime
 from unpad.graph.sharding import shard
 from unpad.models import Model
@@ -110,10 +110,11 @@ class Rank:
             # CUDA graphs have no buffers for named values or sources; full attention never decodes.
             if not (main.inputs or main.outputs or self._encoder or has_full_attention(main)):
                 rows, width = self._max_captured_rows, main.nodes[-1].inputs[0].width
+                rotary = any(isinstance(n.op, ops.RotaryAngles) and n.op.axes for n in main.nodes)
                 cuda_graphs["main"] = CudaGraphRunner(
                     lambda step: programs["main"].run(step)[program.HEAD_INPUT],
                     torch.empty(rows, width, dtype=self.dtype, device=device.place),
-                    Buckets(config.bucket_size, context, rows, self._windows),
+                    Buckets(config.bucket_size, context, rows, self._windows, rotary),
                     state.counts,
                     config,
                     device,

@@ -1,7 +1,7 @@
 """A step's indices on the device. They are uploaded as one array, each part 16-byte aligned."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import numpy as np
@@ -23,6 +23,9 @@ class RowSet:
     sequences: Tensor
     singles: Tensor  # the rows that use the decode attention kernel
     tiles: Tensor  # first row, length, first row, length... of the prefill attention tiles
+    rotary: Tensor | None = None  # as in RaggedBatch
+    images: tuple[Tensor, Tensor] | None = None  # the image rows among these, and their features
+    visible: Tensor | None = None  # the last position that each row sees, within pictures
 
 
 @dataclass(frozen=True)
@@ -81,12 +84,16 @@ def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
     whole = device.upload(packed)
     parts = [whole[span] for span in spans]
     tokens, offsets, output_rows, sources, targets, *tables = parts[8:]
+    rows = {Rows.TOKENS: RowSet(*parts[:4]), Rows.OUTPUTS: RowSet(*parts[4:8])}
+    if batch.images or batch.rotary is not None:
+        chosen = {Rows.TOKENS: indices(range(len(batch.tokens))), Rows.OUTPUTS: outputs}
+        rows = {kind: _with_images(it, batch, chosen[kind], device) for kind, it in rows.items()}
     sources_seen = (int(table.lengths.max(initial=0)) for table in state.tables)
     return Step(
         tokens,
         offsets,
         None if len(outputs) == len(tokens) else output_rows,
-        {Rows.TOKENS: RowSet(*parts[:4]), Rows.OUTPUTS: RowSet(*parts[4:8])},
+        rows,
         tuple(map(Table, tables[::3], tables[1::3], tables[2::3])),
         sources,
         targets,
@@ -108,6 +115,22 @@ def replay_step(replays: Sequence[Replay], device: Device) -> Step:
         )
     )
     return Step(rows, offsets, None, {}, (), sources, targets, context=0)
+
+
+def _with_images(rows: RowSet, batch: RaggedBatch, chosen: Indices, device: Device) -> RowSet:
+    """`chosen` has the number in the batch of each of the rows."""
+    if batch.rotary is not None:
+        rows = replace(rows, rotary=device.upload(batch.rotary[chosen]))
+    if not (images := batch.images):
+        return rows
+    _, ours, theirs = np.intersect1d(chosen, images.rows, True, return_indices=True)
+    features = device.upload(images.features[theirs])
+    rows = replace(rows, images=(device.upload(indices(ours)), features))
+    if images.visible is None:
+        return rows
+    visible = batch.positions[chosen]
+    visible[ours] = images.visible[theirs]
+    return replace(rows, visible=device.upload(visible))
 
 
 def _row_set(positions: Indices, sequences: Indices) -> tuple[Indices, ...]:

@@ -119,6 +119,7 @@ def _attend(
     bias,
     sinks,
     lengths,
+    last_visible,
     key_pool,
     value_pool,
     head_stride,
@@ -166,6 +167,10 @@ def _attend(
     length = tl.load(positions + last_row) + 1
     if lengths is not None:
         length = tl.load(lengths + tl.load(sequences + first_row))
+    last_key = position
+    if last_visible is not None:
+        last_key = tl.load(last_visible + row)[:, None]
+        length = tl.load(last_visible + last_row) + 1
     begin = 0
     if WINDOW is not None:
         begin = tl.maximum(tl.load(positions + first_row) + 1 - WINDOW, 0) // PAGE * PAGE
@@ -219,7 +224,7 @@ def _attend(
             distance = tl.minimum(tl.maximum(relative, -REACH), REACH) + REACH
             terms = bias + head[:, None] * (2 * REACH + 1) + distance
             scores += tl.load(terms, real[:, None], 0) * LOG2_E
-        visible = relative <= 0 if lengths is None else relative < length - position
+        visible = key[None, :] <= last_key if lengths is None else relative < length - position
         if WINDOW is not None:
             visible &= relative > -WINDOW
         scores = tl.where(visible, scores, float("-inf"))
@@ -285,7 +290,8 @@ def attend(
     step, rows, pages = ctx.step, ctx.rows, ctx.pools.caches[op.cache]
     bias, reach = reference.relative_bias(op, ctx), len(op.bias.buckets) // 2 if op.bias else 0
     slopes, sinks = reference.alibi_slopes(op, ctx), ctx.optional(op.sinks)
-    tensors = slopes, bias, sinks, paged.visible_lengths(op, ctx), *_pools(op.cache, pages)
+    limits = paged.visible_lengths(op, ctx), rows.visible if op.within_images else None
+    tensors = slopes, bias, sinks, *limits, *_pools(op.cache, pages)
     (kv_heads, count, _, key_size), size = pages.keys.shape, op.cache.value_size
     heads, table, block = queries.shape[1] // key_size, step.tables[pages.group], padded(size, 16)
     head_bytes, out = block * pages.keys.itemsize, queries.new_empty(len(queries), heads * size)
