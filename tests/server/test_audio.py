@@ -143,7 +143,7 @@ def test_the_size_the_length_and_the_fields_have_limits(whisper, monkeypatch):
         "40 seconds": form(("file", LONG)),
         "64 fields": form(*[("a", "b")] * 65),
     }
-    with serving(whisper.llm, max_form_bytes=2_000_000) as live:
+    with serving(whisper.llm, max_body_bytes=2_000_000) as live:
         for limit, body in bodies.items():
             status, answer = live.json(PATH, body, **FORM)
             assert status == 413 and limit in answer["error"]["message"]

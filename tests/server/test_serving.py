@@ -136,13 +136,15 @@ def test_unknown_routes_answer_in_openais_shape(plain):
     for path, status in (("/v1/moderations", 404), (CHAT, 405)):
         code, answer = plain.json(path)
         assert code == status and path in answer["error"]["message"]
+        listed = answer["error"]["message"].partition("The routes are ")[2].split(", ")
+        assert {f"POST {CHAT}", "GET /v1/models/{name}", "GET /health", "GET /"} < set(listed)
 
 
-def test_the_key_guards_everything_but_health(plain):
+def test_the_key_guards_everything_but_health_and_the_pages_files(plain):
     password = "Basic " + base64.b64encode(b"anyone:sesame").decode()
     with serving(plain.llm, api_key="sesame") as live:
-        assert live.fetch("/health").status == 200
-        for path in ("/", "/chat.js", "/metrics", "/v1/models", "/openapi.json", "/health/"):
+        assert {live.fetch(path).status for path in ("/health", "/", "/chat.js")} == {200}
+        for path in ("/metrics", "/v1/models", "/openapi.json", "/health/"):
             assert live.fetch(path).status == 401
         for wrong in ("Bearer sesam", "Bearer é", "Basic !", "sesame", "Bearer"):
             status, answer = live.json(COMPLETIONS, SHORT, authorization=wrong)

@@ -43,8 +43,8 @@ def serve(
         int, _count("Most requests running and waiting; more get a 429.")
     ] = ServerSettings.max_requests,
     max_body_bytes: Annotated[
-        int | None, _count("Largest request; more gets a 413. Default: 16 MiB, or 32 with audio.")
-    ] = None,
+        int, _count("Largest request; more gets a 413.")
+    ] = ServerSettings.max_body_bytes,
     drain_seconds: Annotated[
         int, _count("How long requests may go on after SIGTERM.", least=0)
     ] = ServerSettings.drain_seconds,
@@ -59,8 +59,7 @@ def serve(
         os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model,
         api_key=key,
         allowed_origins=tuple(origin.rstrip("/") for origin in allow_origin or ()),
-        max_body_bytes=max_body_bytes or ServerSettings.max_body_bytes,
-        max_form_bytes=max_body_bytes or ServerSettings.max_form_bytes,
+        max_body_bytes=max_body_bytes,
         max_requests=max_requests,
         drain_seconds=drain_seconds,
     )

@@ -1,9 +1,10 @@
-"""/tokenize and /detokenize, with the field names of both vLLM and llama.cpp."""
+"""/tokenize, /detokenize and /tokenizer_info, with the field names of both vLLM and llama.cpp."""
 
 from typing import Annotated
 
 from pydantic import FailFast, NonNegativeInt, SkipValidation
 
+from unpad.frontend.client import Client
 from unpad.frontend.encoding import has_more_tokens, max_characters
 from unpad.frontend.request import Request
 from unpad.protocols import limits
@@ -91,3 +92,15 @@ class Detokenize(Endpoint[None]):
 
     def response(self, results: list[None]) -> Json:
         return {"prompt": self._text, "content": self._text}
+
+
+def tokenizer_info(client: Client) -> Json:
+    """Under the keys of transformers' tokenizer_config.json."""
+    tokenizer = client.inputs.need_tokenizer("/tokenizer_info")
+    return {
+        **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")),
+        **tokenizer._spec.special_tokens_map,
+        "chat_template": tokenizer.chat_template,
+        "vocab_size": tokenizer.vocab_size,
+        "model_max_length": limits.max_input_tokens(client),
+    }

@@ -1,27 +1,30 @@
 """The routes."""
 
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
 import unpad
+from unpad.errors import UnpadError
 from unpad.llm import LLM
-from unpad.protocols import limits, openapi, rerank, tokenize
+from unpad.protocols import openapi, rerank, tokenize
 from unpad.protocols.base import Endpoint
-from unpad.protocols.errors import RequestError, error_response
+from unpad.protocols.errors import RequestError
 from unpad.protocols.openai import audio, embeddings
 from unpad.protocols.openai import endpoints as openai
-from unpad.server import json_io, metrics
+from unpad.protocols.store import Store
+from unpad.server import json_io, metrics, page
 from unpad.server.auth import AuthMiddleware
 from unpad.server.handler import Handler
 from unpad.server.load import Load
+from unpad.server.models import Models
 from unpad.server.settings import ServerSettings
 
 POST_ROUTES: dict[str, type[Endpoint[Any]]] = {
@@ -34,45 +37,40 @@ POST_ROUTES: dict[str, type[Endpoint[Any]]] = {
     "/tokenize": tokenize.Tokenize,
     "/detokenize": tokenize.Detokenize,
 }
-_PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/chat.js": ("chat.js", "text/javascript"),
-    "/chat.css": ("chat.css", "text/css"),
-}
-_PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "x-content-type-options": "nosniff",
-}
 
 
-def build_app(llm: LLM, settings: ServerSettings, load: Load | None = None) -> ASGIApp:
+def build_app(
+    llms: LLM | Mapping[str, LLM], settings: ServerSettings, load: Load | None = None
+) -> ASGIApp:
+    """Serves one model under the name in `settings`, or several under their keys."""
     # FastAPI's own documentation pages load scripts from other sites.
     app = FastAPI(title="unpad", version=unpad.__version__, docs_url=None, redoc_url=None)
-    client, load = llm._client, load or Load(settings)
-    registry = metrics.Metrics(llm, load)
-    handler = Handler(client, settings, load, registry)
-    reasons = {path: endpoint.unavailable(client) for path, endpoint in POST_ROUTES.items()}
-    routes = [path for path, reason in reasons.items() if not reason]
-    model = {
-        "id": settings.model,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "unpad",
-        "max_model_len": limits.max_input_tokens(client),
-        "routes": routes,
-    }
+    named = llms if isinstance(llms, Mapping) else {settings.model: llms}
+    models = Models({name: llm._client for name, llm in named.items()}, POST_ROUTES)
+    load, store = load or Load(settings), Store()
+    registry = metrics.Metrics(named, load)
+    handler = Handler(models, settings, load, registry, store)
+
+    for path, endpoint in POST_ROUTES.items():
+        app.post(path, name=endpoint.__name__)(handler.route(path, endpoint))
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_io.response({"object": "list", "data": [model]})
+        return json_io.response(models.listing())
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
-        return json_io.response(model | {"id": name or settings.model})
+        if not name:  # /v1/models/
+            return await list_models()
+        return json_io.response(models.describe(models.named(name)) | {"id": name})
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info(model: str | None = None) -> Response:
+        return json_io.response(tokenize.tokenizer_info(models.pick("/tokenize", model).client))
 
     @app.get("/health")
     async def health() -> Response:
-        if failure := client.failure or client.repeated_error:
+        if failure := models.failure():
             return json_io.response({"status": "error", "error": failure}, 503)
         return json_io.response({"status": "ok"})
 
@@ -80,33 +78,36 @@ def build_app(llm: LLM, settings: ServerSettings, load: Load | None = None) -> A
     async def prometheus_metrics() -> Response:
         return Response(registry.render(), media_type=metrics.CONTENT_TYPE)
 
+    @app.exception_handler(UnpadError)
+    async def refused(request: Request, error: UnpadError) -> Response:
+        return refuse(request.scope, error)
+
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        refused = RequestError(message, status=error.status_code)
-        return json_io.error_response(*error_response(refused), error.headers)
+        asked = f"{request.method} {request.scope['path']:.200}"
+        message = f"{error.detail}: {asked}. The routes are {_route_list(app)}"
+        return refuse(request.scope, RequestError(message, status=error.status_code), error.headers)
 
-    for path, endpoint in POST_ROUTES.items():
-        refusal = reasons[path] and (
-            f"{settings.model} has no {path}: {reasons[path]}. Its routes are {', '.join(routes)}"
-        )
-        app.post(path, name=endpoint.__name__)(handler.route(endpoint, refusal))
     plain_document = app.openapi
     app.openapi = cache(lambda: openapi.describe(plain_document(), POST_ROUTES))  # type: ignore[method-assign]
-    for path, file in _PAGE_FILES.items():
-        app.add_route(path, _page_file(*file), include_in_schema=False)
+    app.router.routes.extend(page.ROUTES)
 
-    guarded = AuthMiddleware(app, settings)
+    guarded = AuthMiddleware(app, settings, refuse)
     if not settings.allowed_origins:
         return guarded
     # Outside the key check, since a browser's preflight request carries no key.
-    origins = settings.allowed_origins
-    return CORSMiddleware(guarded, origins, allow_methods=("GET", "POST"), allow_headers=("*",))
+    origins, methods = settings.allowed_origins, ("GET", "POST", "DELETE")
+    return CORSMiddleware(guarded, origins, allow_methods=methods, allow_headers=("*",))
 
 
-def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Response]]:
-    async def send(request: Request) -> Response:
-        content = (Path(__file__).with_name("page") / name).read_bytes()
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+def refuse(scope: Scope, error: Exception, headers: Mapping[str, str] | None = None) -> Response:
+    """An error in the shape of the API that the request belongs to."""
+    path = "/v1/messages" if "anthropic-version" in Headers(scope=scope) else scope["path"]
+    owners = (it for prefix, it in POST_ROUTES.items() if path.startswith(prefix))
+    return json_io.error_response(*next(owners, Endpoint).error(error), headers)
 
-    return send
+
+def _route_list(app: FastAPI) -> str:
+    routes = (it for it in app.routes if isinstance(it, APIRoute))
+    listed = [f"{method} {it.path_format}" for it in routes for method in sorted(it.methods or ())]
+    return ", ".join([*listed, "GET /openapi.json", "GET /"])

@@ -3,47 +3,52 @@
 import base64
 import hmac
 import ipaddress
+from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from unpad.protocols.errors import RequestError, error_response
-from unpad.server import json_io
+from unpad.protocols.errors import RequestError
+from unpad.server import page
 from unpad.server.settings import ServerSettings
 
 
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: ServerSettings, refuse: Callable[..., Response]
+    ) -> None:
         self._app = app
+        self._refuse = refuse  # words an error for the request's API
         self._key = settings.api_key and settings.api_key.encode(errors="surrogateescape")
         self._origins = settings.allowed_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, answer = Headers(scope=scope), self._app
+        if scope["path"] in page.PATHS:  # they hold no data, and the page asks for the key
+            return await answer(scope, receive, send)
         # Browsers send a simple POST without a preflight, so CORS headers alone do not stop it.
         if (origin := headers.get("origin")) and not self._allows(origin, headers.get("host")):
             message = f"pages of {origin!r:.100} may not use this server; see --allow-origin"
-            answer = json_io.error_response(*error_response(RequestError(message, status=403)))
+            answer = self._refuse(scope, RequestError(message, status=403))
         elif self._key and scope["path"] != "/health" and not _has_key(headers, self._key):
             error = RequestError(
                 "the API key is missing or wrong", status=401, code="invalid_api_key"
             )
-            # For the chat page, a browser then asks for the key as a password.
-            scheme = 'Basic realm="unpad", charset="UTF-8"' if scope["path"] == "/" else "Bearer"
-            answer = json_io.error_response(*error_response(error), {"www-authenticate": scheme})
+            answer = self._refuse(scope, error, {"www-authenticate": "Bearer"})
         await answer(scope, receive, send)
 
     def _allows(self, origin: str, host: str | None) -> bool:
         if "*" in self._origins or origin in self._origins:
             return True
         with suppress(ValueError):
-            page = urlsplit(origin)
+            site = urlsplit(origin)
             # Without a key, DNS rebinding could make any site same-origin, so require an address.
-            if not self._key and page.hostname != "localhost":
-                ipaddress.ip_address(page.hostname or "")
-            return page.netloc == host
+            if not self._key and site.hostname != "localhost":
+                ipaddress.ip_address(site.hostname or "")
+            return site.netloc == host
         return False
 
 

@@ -4,11 +4,11 @@ import asyncio
 import logging
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -20,10 +20,11 @@ from unpad.frontend.events import Delta, Event
 from unpad.frontend.handle import Handle
 from unpad.frontend.request import Request
 from unpad.protocols.base import Endpoint, Form, ServerSentEvent, TextResponse
-from unpad.protocols.errors import RequestError
+from unpad.protocols.store import Store
 from unpad.server import forms, json_io
 from unpad.server.load import Load, Ticket
 from unpad.server.metrics import Metrics
+from unpad.server.models import Models
 from unpad.server.settings import ServerSettings
 
 T = TypeVar("T")
@@ -47,12 +48,13 @@ Reply = tuple[int, Response | str | None]  # the status; and the response, or th
 
 
 @dataclass
-class _Exchange(Generic[T]):
-    endpoint: Endpoint[T]
+class _Exchange:
+    path: str
+    endpoint_type: type[Endpoint[Any]]
     ticket: Ticket
     send: Send
     keep_alive_seconds: float
-    refusal: str | None  # if the model lacks the route
+    endpoint: Endpoint[Any] | None = None  # once the body has named its model
     streaming: bool = False  # the headers of a stream have been sent
     sent_at: float = 0.0
 
@@ -62,8 +64,11 @@ class _Exchange(Generic[T]):
 
     async def write(self, text: str) -> None:
         """To the stream, if there is one. No text is a keep-alive, if one is due."""
-        if self.streaming and (text or time.monotonic() - self.sent_at >= self.keep_alive_seconds):
-            await self.send(_body(text or ": keep-alive\n\n"))
+        if not (self.streaming and self.endpoint):
+            return
+        if text or time.monotonic() - self.sent_at >= self.keep_alive_seconds:
+            text = text or _encode(self.endpoint.stream_idle()) or ": keep-alive\n\n"
+            await self.send(_body(text))
             self.sent_at = time.monotonic()
 
     async def keeping_alive(self, work: Awaitable[R]) -> R:
@@ -80,34 +85,27 @@ class Handler:
     """Runs on the event loop. Work that grows with a request's size runs on other threads."""
 
     def __init__(
-        self, client: Client, settings: ServerSettings, load: Load, metrics: Metrics
+        self, models: Models, settings: ServerSettings, load: Load, metrics: Metrics, store: Store
     ) -> None:
-        self._client = client
+        self._models = models
         self._settings = settings
         self._load = load
         self._metrics = metrics
+        self._store = store
         self._warned: set[str] = set()
-        self._logged_failure = False
+        self._failed: set[Client] = set()  # whose failure is in the log
 
-    def route(
-        self, endpoint: type[Endpoint[Any]], refusal: str | None
-    ) -> Callable[[], Awaitable[Response]]:
+    def route(self, path: str, endpoint: type[Endpoint[Any]]) -> Callable[[], Awaitable[Response]]:
         async def respond() -> Response:
-            return _Deferred(partial(self._serve, endpoint, refusal))
+            return _Deferred(partial(self._serve, path, endpoint))
 
         return respond
 
     async def _serve(
-        self,
-        endpoint: type[Endpoint[Any]],
-        refusal: str | None,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
+        self, path: str, endpoint: type[Endpoint[Any]], scope: Scope, receive: Receive, send: Send
     ) -> None:
-        model, seconds = self._settings.model, self._settings.keep_alive_seconds
         with Ticket(self._load) as ticket:
-            exchange = _Exchange(endpoint(self._client, model), ticket, send, seconds, refusal)
+            exchange = _Exchange(path, endpoint, ticket, send, self._settings.keep_alive_seconds)
             status, reply = await self._reply(exchange, scope, receive)
             del exchange  # a slow reader must hold no more than the reply
             self._metrics.requests.labels(status).inc()
@@ -117,46 +115,46 @@ class Handler:
             elif reply is not None:
                 await send(_body(reply) | {"more_body": False})
 
-    async def _reply(self, exchange: _Exchange[Any], scope: Scope, receive: Receive) -> Reply:
-        endpoint, ticket, settings = exchange.endpoint, exchange.ticket, self._settings
-        limit = settings.max_form_bytes if _takes_form(endpoint) else settings.max_body_bytes
+    async def _reply(self, exchange: _Exchange, scope: Scope, receive: Receive) -> Reply:
+        ticket, settings = exchange.ticket, self._settings
         try:
-            if exchange.refusal:
-                raise RequestError(exchange.refusal, "model", code="unsupported_route")
+            self._models.pick(exchange.path)  # if no model has the route, the body is not read
             async with ticket.answering():
                 body = await json_io.read_body(
-                    scope, receive, ticket, limit, settings.stall_seconds
+                    scope, receive, ticket, settings.max_body_bytes, settings.stall_seconds
                 )
                 ticket.count()
-                self._require_engine()
                 answer = self._answer(exchange, body, dict(scope["headers"]).get(b"content-type"))
                 return 200, await _unless_client_leaves(answer, receive)
         except json_io.ClientLeftError:
             return _CLIENT_LEFT, None
         except Exception as error:
-            status, described = endpoint.error(_logged(error))
-            if exchange.streaming:
-                return status, _encode(endpoint.stream_error(error))
+            status, described = exchange.endpoint_type.error(_logged(error))
+            if exchange.streaming and exchange.endpoint:
+                return status, _encode(exchange.endpoint.stream_error(error))
             return status, json_io.error_response(status, described)
 
     async def _answer(
-        self, exchange: _Exchange[T], body: bytearray, content_type: bytes | None
+        self, exchange: _Exchange, body: bytearray, content_type: bytes | None
     ) -> Response | str:
-        endpoint, arrived_at = exchange.endpoint, time.perf_counter()
+        arrived_at = time.perf_counter()
         with self._metrics.prepare.time():
-            requests = await self._prepare(endpoint, body, content_type)
+            endpoint, requests = await self._prepare(exchange, body, content_type)
+        exchange.endpoint = endpoint
         tokens = sum(len(request.prompt.ids) for request in requests)
-        decoded = len(body) if _takes_form(endpoint) else _DECODED_SIZE * len(body)
+        decoded = len(body) if _takes_form(type(endpoint)) else _DECODED_SIZE * len(body)
         held = decoded + _TOKEN_BYTES * tokens + endpoint.response_bytes
         exchange.ticket.hold(held, refusable=True)
         body.clear()
-        self._warn(islice(endpoint.ignored, _MAX_WARNINGS))
+        ignored = (ascii(name[:60]) for name in islice(endpoint.ignored, _MAX_WARNINGS))
+        self._warn(f"ignoring the unknown field {name} of requests" for name in ignored)
+        self._warn(islice(endpoint.warnings, _MAX_WARNINGS))
         results: list[Any] = [None] * len(requests)
         large = endpoint.may_be_large
         formatting = self._load.format_large if large else self._load.format_small
         encode = json_io.encode_large if large else json_io.encode
 
-        def format_events(events: list[Event[T]]) -> str:
+        def format_events(events: list[Event[Any]]) -> str:
             sent = []
             for event in events:
                 raise_if_cancelled()
@@ -169,9 +167,9 @@ class Handler:
                     sent.append(_encode(endpoint.stream_result(event.index, result)))
             return "".join(sent)
 
-        async def next_text(handle: Handle[T]) -> str:
+        async def next_text(handle: Handle[Any]) -> str:
             if not (events := await handle.aevents(self._settings.keep_alive_seconds)):
-                self._require_engine()
+                self._require_engine(endpoint.client)
                 return ""
             many = endpoint.streams_large_events or len(events) > _MAX_INLINE_EVENTS
             if handle.ends(events) or many:
@@ -183,43 +181,55 @@ class Handler:
                 return Response(response.text, media_type=response.media_type)
             return Response(encode(response), media_type="application/json")
 
-        with self._client.submit(requests) as handle:
+        with endpoint.client.submit(requests) as handle:
             if endpoint.streams:
                 await exchange.open_stream()
+                await exchange.write(_encode(endpoint.stream_start()))
             while handle.pending:
                 await exchange.write(await next_text(handle))
                 if endpoint.has_rounds and not handle.pending:
                     preparing = self._load.prepare_round.run(endpoint.next_round)
                     results += [None] * len(handle.add(await exchange.keeping_alive(preparing)))
         if endpoint.streams:
-            return _encode(endpoint.stream_end(results))
+            return await formatting.run(lambda: _encode(endpoint.stream_end(results)))
         return await formatting.run(format_response)
 
     async def _prepare(
-        self, endpoint: Endpoint[T], body: bytearray, content_type: bytes | None
-    ) -> list[Request[T]]:
+        self, exchange: _Exchange, body: bytearray, content_type: bytes | None
+    ) -> tuple[Endpoint[Any], list[Request[Any]]]:
         load = self._load
-        if _takes_form(endpoint):
-            decode = partial(forms.decode, body, content_type or b"")
-            return await load.prepare_form.run(lambda: endpoint.parse(decode()))
-        if len(body) > _SMALL_BODY_BYTES:
-            return await load.prepare_large.run(lambda: endpoint.parse(json_io.decode(body)))
-        fields = json_io.decode(body)
-        workers = load.prepare_slow if endpoint.may_be_slow(fields) else load.prepare_small
-        return await workers.run(partial(endpoint.parse, fields))
 
-    def _require_engine(self) -> None:
-        if failure := self._client.failure:
-            if not self._logged_failure:
-                self._logged_failure = True
-                logger.error(f"no request can run: {failure}")
+        def endpoint_for(fields: object) -> Endpoint[Any]:
+            name = fields.get("model") if isinstance(fields, Mapping) else None
+            model = self._models.pick(exchange.path, name)
+            self._require_engine(model.client)
+            return exchange.endpoint_type(model.client, model.name, store=self._store)
+
+        def parse(fields: object) -> tuple[Endpoint[Any], list[Request[Any]]]:
+            endpoint = endpoint_for(fields)
+            return endpoint, endpoint.parse(fields)
+
+        if _takes_form(exchange.endpoint_type):
+            decode = partial(forms.decode, body, content_type or b"")
+            return await load.prepare_form.run(lambda: parse(decode()))
+        if len(body) > _SMALL_BODY_BYTES:
+            return await load.prepare_large.run(lambda: parse(json_io.decode(body)))
+        endpoint = endpoint_for(fields := json_io.decode(body))
+        workers = load.prepare_slow if endpoint.may_be_slow(fields) else load.prepare_small
+        return endpoint, await workers.run(partial(endpoint.parse, fields))
+
+    def _require_engine(self, client: Client) -> None:
+        if failure := client.failure:
+            if client not in self._failed:
+                self._failed.add(client)
+                logger.error(f"no request can run: {self._models.failure()}")
             raise EngineClosedError(failure)
 
-    def _warn(self, names: Iterable[str]) -> None:
-        for name in (ascii(name[:60]) for name in names):
-            if name not in self._warned and len(self._warned) < _MAX_WARNINGS:
-                self._warned.add(name)
-                logger.warning(f"ignoring the unknown field {name} of requests")
+    def _warn(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            if warning not in self._warned and len(self._warned) < _MAX_WARNINGS:
+                self._warned.add(warning)
+                logger.warning(warning)
 
 
 async def _unless_client_leaves(work: Awaitable[T], receive: Receive) -> T:
@@ -258,7 +268,7 @@ class _Deferred(Response):
         await self._serve(scope, receive, send)
 
 
-def _takes_form(endpoint: Endpoint[Any]) -> bool:
+def _takes_form(endpoint: type[Endpoint[Any]]) -> bool:
     return issubclass(endpoint.body_type, Form)
 
 

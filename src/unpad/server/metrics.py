@@ -1,7 +1,7 @@
 """What /metrics reports, in Prometheus' format."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import prometheus_client as prometheus
@@ -32,11 +32,16 @@ _GAUGES = {
     "cache_live_bytes": ("live_bytes", "KV cache held by requests"),
     "cache_prefix_bytes": ("cached_bytes", "KV cache held by the prefix cache"),
 }
+# These come for each model too, as unpad_model_NAME{model="..."}.
+_BY_MODEL = ("steps", "computed_tokens", "cached_tokens", "requests_running", "requests_waiting")
 
 
 class Metrics(Collector):
-    def __init__(self, llm: LLM, load: Load | None = None) -> None:
-        self._llm, self._load = llm, load or Load(ServerSettings(""))
+    """The totals cover all the models."""
+
+    def __init__(self, llms: LLM | Mapping[str, LLM], load: Load | None = None) -> None:
+        self._llms = llms if isinstance(llms, Mapping) else {"": llms}
+        self._load = load or Load(ServerSettings(""))
         self._registry = registry = prometheus.CollectorRegistry()
         registry.register(self)
         prometheus.ProcessCollector(registry=registry)
@@ -56,13 +61,19 @@ class Metrics(Collector):
         self._per_token = seconds("time_per_token", "A request's mean, after its first token")
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._llm.stats
+        stats = {model: llm.stats for model, llm in self._llms.items()}
         for family, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
             for name, (field, text) in table.items():
-                yield family(f"unpad_{name}", text, getattr(stats, field))
-        yield GaugeMetricFamily(
-            "unpad_cache_capacity_bytes", "Size of the KV cache", self._llm.plan.cache
-        )
+                yield family(
+                    f"unpad_{name}", text, sum(getattr(it, field) for it in stats.values())
+                )
+                if name in _BY_MODEL:
+                    each = family(f"unpad_model_{name}", text, labels=["model"])
+                    for model, own in stats.items():
+                        each.add_metric([model], getattr(own, field))
+                    yield each
+        capacity = sum(llm.plan.cache for llm in self._llms.values())
+        yield GaugeMetricFamily("unpad_cache_capacity_bytes", "Size of the KV cache", capacity)
         load = self._load
         yield GaugeMetricFamily(
             "unpad_requests_preparing", "Requests being prepared, or queued for it", load.preparing

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import time
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -21,11 +22,11 @@ _LAST_WORDS_SECONDS = 1.0  # for clients to read why their requests ended
 _POLL_SECONDS = 0.05
 
 
-def build_server(llm: LLM, settings: ServerSettings) -> uvicorn.Server:
+def build_server(llms: LLM | Mapping[str, LLM], settings: ServerSettings) -> uvicorn.Server:
     load = Load(settings)
     protocol: Any = partial(Connection, load, settings.stall_seconds)
     config = uvicorn.Config(
-        build_app(llm, settings, load),
+        build_app(llms, settings, load),
         interface="asgi3",
         http=protocol,
         ws="none",

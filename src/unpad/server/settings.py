@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class ServerSettings:
-    model: str  # its name in /v1/models
+    model: str  # a lone model's name in /v1/models
     api_key: str | None = field(default=None, repr=False)
     allowed_origins: tuple[str, ...] = ()
-    max_body_bytes: int = 16 << 20
-    max_form_bytes: int = 32 << 20  # clients split audio to fit OpenAI's 25 MiB
+    # Clients split audio to fit OpenAI's 25 MiB, and pictures to fit Anthropic's 32 MB.
+    max_body_bytes: int = 32 << 20
     max_requests: int = 512  # running and waiting together
     max_held_bytes: int = 256 << 20  # of memory outside the engine, for all large requests
     keep_alive_seconds: float = 2.0
