@@ -148,6 +148,8 @@ class LLM:
         Args:
             prompts: A string or a list of token ids, or an iterable of those.
             max_new_tokens: The most tokens to generate (the rest of the context).
+            max_thinking_tokens: After this many tokens of reasoning, its closing marker is forced,
+                and the model answers. They count towards max_new_tokens (no limit).
             min_new_tokens: EOS is banned until then, unless a constraint leaves nothing else (0).
             do_sample: Whether to sample instead of taking the likeliest token (False).
             temperature: Above 0 turns sampling on, unless do_sample=False; 0 is greedy (1).

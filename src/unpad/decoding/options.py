@@ -191,6 +191,9 @@ class GenerationOptions:
     begin_suppress_tokens: tuple[int, ...] = option(
         (), _TOKEN_IDS, "Never begin the output with this token."
     )
+    max_thinking_tokens: int | None = option(
+        None, _COUNT, "End a model's reasoning after this many tokens, so that it answers."
+    )
 
     @property
     def width(self) -> int:
@@ -231,6 +234,7 @@ class GenerationKwargs(TypedDict, total=False):
     regex: str | None
     suppress_tokens: int | Iterable[int] | None
     begin_suppress_tokens: int | Iterable[int] | None
+    max_thinking_tokens: int | None
 
 
 OPTIONS = options_of(GenerationOptions)

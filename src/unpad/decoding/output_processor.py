@@ -15,6 +15,7 @@ from unpad.decoding.options import GenerationOptions
 from unpad.decoding.penalties import FixedBiases, Penalties, TokenCounts
 from unpad.decoding.policy import Constraint
 from unpad.decoding.results import FinishReason, Output
+from unpad.decoding.thinking_budget import ThinkingBudget, start_budget
 from unpad.ragged import indices
 from unpad.text import Detokenizer, Tokenizer
 from unpad.text.detokenizer import ChannelDetokenizer
@@ -36,6 +37,7 @@ class OutputState:
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     counts: TokenCounts | None = None  # only with penalties; updated when params are made
+    budget: ThinkingBudget | None = None  # None once it can have no more effect
 
     def fork(self) -> "OutputState":
         return OutputState(
@@ -46,12 +48,13 @@ class OutputState:
             self.top_logprobs.copy(),
             self.finish_reason,
             self.counts and self.counts.copy(),
+            self.budget,
         )
 
     def for_draft(self) -> "OutputState":
         """A copy of only what `OutputProcessor.params` reads."""
-        counts = self.counts and self.counts.copy()
-        return OutputState(None, self.constraint, self.token_ids.copy(), counts=counts)
+        tokens, counts = self.token_ids.copy(), self.counts and self.counts.copy()
+        return OutputState(None, self.constraint, tokens, counts=counts, budget=self.budget)
 
 
 class OutputProcessor:
@@ -79,6 +82,10 @@ class OutputProcessor:
         self._seed = int.from_bytes(os.urandom(8)) if options.seed is None else _mix(options.seed)
         self._biases = FixedBiases(options)
         self.penalties = Penalties(prompt, options) if Penalties.needed_by(options) else None
+        self._budget: ThinkingBudget | None = None
+        if tokenizer and options.max_thinking_tokens is not None and not rules:
+            limit, constrained = options.max_thinking_tokens, constraint is not None
+            self._budget = start_budget(limit, tokenizer, prompt, reply, constrained=constrained)
         self._forced: dict[int, int] = {}  # tokens, by their index in the output
         if rules and rules.first is not None:
             self._forced[0] = rules.first
@@ -96,7 +103,8 @@ class OutputProcessor:
     def begin(self, *, with_text: bool) -> OutputState:
         """Detokenizing token by token is slower, so only streams and what can stop early do it."""
         is_needed = with_text or self.options.stop or self._channels
-        return OutputState(self._new_detokenizer() if is_needed else None, self._constraint)
+        detokenizer = self._new_detokenizer() if is_needed else None
+        return OutputState(detokenizer, self._constraint, budget=self._budget)
 
     def draw(self, sequence: int, position: int) -> float:
         """A uniform number in [0, 1) from a counter, so that batching cannot change it."""
@@ -107,9 +115,8 @@ class OutputProcessor:
         if options.do_sample:
             extra["draw"] = self.draw(sequence, len(generated))
         extra["logprobs"] = options.logprobs
-        if (
-            forced := self._forced.get(len(generated))
-        ) is not None:  # it scores 0, in spite of bans
+        forced = self._forced.get(len(generated), _closing_token(output))
+        if forced is not None:  # it scores 0, in spite of bans
             extra |= {"allowed": indices([forced]), "renormalise": True}
             return SampleParams(**self._fixed_params | extra)
         allowed = output.constraint.allowed() if output.constraint else extra.get("allowed")
@@ -117,6 +124,8 @@ class OutputProcessor:
         if isinstance(output.constraint, Closable):  # which needs the likeliest token
             extra["logprobs"] = options.logprobs or 1
         biases = self._biases.at(len(generated), allowed)
+        if output.budget and allowed is None and (banned := output.budget.banned) is not None:
+            biases.append((indices([banned]), np.array([-np.inf])))
         if self.penalties:
             counts = output.counts = output.counts or TokenCounts()
             counts.update(generated)
@@ -151,6 +160,7 @@ class OutputProcessor:
             output.constraint = after or output.constraint.after(token)
             if closes and isinstance(output.constraint, Closable):
                 output.constraint = output.constraint.close()
+        output.budget = output.budget and output.budget.after(token)
         detokenizer, ended = output.detokenizer, token in self._end_ids
         text = detokenizer.push(token) if detokenizer and not ended else ""
         if (
@@ -166,6 +176,8 @@ class OutputProcessor:
     def closes(self, output: OutputState, logprob: float | None, top: TopK | None) -> bool:
         """Whether the next token, which has `logprob`, closes the output's constraint."""
         if not isinstance(output.constraint, Closable) or logprob is None or top is None:
+            return False
+        if _closing_token(output) is not None:
             return False
         if self.options.do_sample and self.options.top_k != 1:
             return logprob < _EVEN_ODDS
@@ -186,6 +198,7 @@ class OutputProcessor:
             score,
             output.logprobs if with_logprobs else None,
             output.top_logprobs if with_logprobs else None,
+            stop_string=output.detokenizer.stop_string if output.detokenizer else None,
         )
 
     def _new_detokenizer(self) -> Detokenizer | None:
@@ -195,6 +208,14 @@ class OutputProcessor:
         if self._channels:
             return ChannelDetokenizer(*given, self._channels, self.options.ignore_eos)
         return Detokenizer(*given, self._reasoning)
+
+
+def _closing_token(output: OutputState) -> int | None:
+    """The token that the thinking budget forces next, unless the constraint bans it."""
+    if not output.budget or (token := output.budget.forced) is None:
+        return None
+    allowed = output.constraint.allowed() if output.constraint else None
+    return token if allowed is None or token in allowed else None
 
 
 def _mix(value: int) -> int:

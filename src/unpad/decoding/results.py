@@ -35,6 +35,7 @@ class Output:
     # From a chat, and left out of `text`. Calls have OpenAI's shape, with JSON `arguments`.
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    stop_string: str | None = None  # the one of `stop` that ended it
 
     def as_piece(self, index: int) -> "Piece":
         """The whole output as one piece of a stream."""

@@ -31,9 +31,9 @@ class DraftOutput:
         extended = self._extended
         if token < 0 or not self.room or token in self._processor.options.end_ids:
             return False
+        if (allowed := self.params[-1].allowed) is not None and token not in allowed:
+            return False
         if constraint := extended.constraint:
-            if (allowed := self.params[-1].allowed) is not None and token not in allowed:
-                return False
             try:
                 constraint = constraint.after(token)
                 constraint.allowed()
@@ -42,6 +42,7 @@ class DraftOutput:
             if constraint.complete:
                 return False
         extended.constraint = constraint
+        extended.budget = extended.budget and extended.budget.after(token)
         extended.token_ids.append(token)
         self._constraints.append(constraint)
         self.tokens.append(token)
@@ -82,6 +83,7 @@ class Sampling:
         if (
             len(output.token_ids) + 1 >= self._processor.max_new_tokens
             or output.constraint
+            or (output.budget and output.budget.left < 2)
             or self._processor.penalties
         ):
             return None

@@ -12,6 +12,7 @@ from unpad.text.tokenizer import Tokenizer
 
 # A linked list of the emitted text, newest first, so that forks share their common prefix.
 _History: TypeAlias = "tuple[str, _History] | None"
+_Match: TypeAlias = tuple[int, str]  # where a stop string starts, and the string
 
 
 class Detokenizer:
@@ -34,6 +35,7 @@ class Detokenizer:
         if not all(isinstance(text, str) and text for text in self._stops):
             raise OptionError(f"stop must hold non-empty strings, not {stop!r:.60}")
         self.stopped = False
+        self.stop_string: str | None = None  # that stopped it
         self._thinking: ReasoningProgress | None = None
         if reasoning and not any(reasoning.closing in text for text in self._stops):
             self._thinking = ReasoningProgress.start(reasoning)
@@ -107,11 +109,11 @@ class Detokenizer:
             if self._thinking:
                 thought, text, self._thinking = self._thinking.split(text, final)
             pending = self._pending + text
-            stop_at, safe_end = _find_stop(pending, self._stops)
+            found, safe_end = _find_stop(pending, self._stops)
             if self._hidden:
-                stop_at, safe_end = self._find_stop_with_hidden(pending, stop_at, safe_end)
-            if stop_at is not None:
-                self.stopped, safe_end = True, stop_at
+                found, safe_end = self._find_stop_with_hidden(pending, found, safe_end)
+            if found:
+                self.stopped, (safe_end, self.stop_string) = True, found
             elif final:
                 self._hidden, safe_end = (), len(pending)
             text, self._pending = thought + pending[:safe_end], pending[safe_end:]
@@ -120,8 +122,8 @@ class Detokenizer:
         return text
 
     def _find_stop_with_hidden(
-        self, pending: str, stop_at: int | None, safe_end: int
-    ) -> tuple[int | None, int]:
+        self, pending: str, found: _Match | None, safe_end: int
+    ) -> tuple[_Match | None, int]:
         """Searches again with the hidden special tokens shown, and takes the earlier match."""
         shown, previous = "", 0
         spans = []
@@ -136,16 +138,17 @@ class Detokenizer:
             return index - sum(min(max(index - start, 0), size) for start, size in spans)
 
         stops = [stop for stop in self._stops if any(text in stop for _, text in self._hidden)]
-        shown_stop_at, shown_safe_end = _find_stop(shown, stops)
-        if shown_stop_at is not None:
-            stop_at = min(in_pending(shown_stop_at), len(pending) if stop_at is None else stop_at)
+        in_shown, shown_safe_end = _find_stop(shown, stops)
+        if in_shown:
+            match = in_pending(in_shown[0]), in_shown[1]
+            found = min(match, found or match)
         safe_end = min(safe_end, in_pending(shown_safe_end))
         self._hidden = tuple(
             (position - safe_end, special)
             for (position, special), (start, _) in zip(self._hidden, spans, strict=True)
             if start >= shown_safe_end or position > safe_end
         )
-        return stop_at, safe_end
+        return found, safe_end
 
 
 class ChannelDetokenizer(Detokenizer):
@@ -186,7 +189,7 @@ class ChannelDetokenizer(Detokenizer):
         return text
 
 
-def _find_stop(text: str, stops: Sequence[str]) -> tuple[int | None, int]:
-    """Where the first stop string starts, and the end of the text that cannot begin one."""
-    starts = [at for stop in stops if (at := text.find(stop)) >= 0]
-    return min(starts, default=None), partial_match(text, stops)
+def _find_stop(text: str, stops: Sequence[str]) -> tuple[_Match | None, int]:
+    """The first stop string, and the end of the text that cannot begin one."""
+    matches = [(at, stop) for stop in stops if (at := text.find(stop)) >= 0]
+    return min(matches, default=None), partial_match(text, stops)
