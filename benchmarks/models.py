@@ -152,6 +152,7 @@ MODELS = {
         added_tokens=("[gMASK]", "<|user|>", "<|observation|>"),
         layers=(0, *[1] * 7),
     ),
+    "smolvlm": Model("HuggingFaceTB/SmolVLM-256M-Instruct", "bf16"),
     "gpt2": Model("openai-community/gpt2", "f32", unused_suffix=".attn.bias"),
     "mamba": Model(
         SMOLLM2,
@@ -225,12 +226,7 @@ def gguf_file(workspace: Workspace, name: str) -> Path:
         with workspace.creating(path) as partial:
             with_random_matrices(source, partial, dtype)
     elif dtype == model.stored_type:
-        converter = workspace.llama_cpp() / "convert_hf_to_gguf.py"
-        folder = checkpoint_folder(workspace, model_name)
-        note(f"Making {path}")
-        with workspace.creating(path) as partial:
-            flags = "--outtype", dtype, "--outfile", partial, *model.converter_flags
-            run(sys.executable, converter, folder, *flags)
+        _convert(workspace, model_name, dtype, path, *model.converter_flags)
     else:
         quantiser = workspace.llama_cpp_tool("llama-quantize")
         source = gguf_file(workspace, f"{model_name}-{model.stored_type}")
@@ -243,6 +239,23 @@ def gguf_file(workspace: Workspace, name: str) -> Path:
                 with_layers(shallow := partial.rename(f"{partial}.shallow"), partial, model.layers)
                 shallow.unlink()
     return path
+
+
+def mmproj_file(workspace: Workspace, name: str) -> Path:
+    """The vision tower of the GGUF file of this name, in the same type."""
+    path = workspace.folder / f"mmproj-{name}.gguf"
+    if not path.exists():
+        model_name, _, dtype = name.rpartition("-")
+        _convert(workspace, model_name, dtype, path, "--mmproj")
+    return path
+
+
+def _convert(workspace: Workspace, name: str, dtype: str, path: Path, *flags: str) -> None:
+    converter = workspace.llama_cpp() / "convert_hf_to_gguf.py"
+    folder = checkpoint_folder(workspace, name)
+    note(f"Making {path}")
+    with workspace.creating(path) as partial:
+        run(sys.executable, converter, folder, "--outtype", dtype, "--outfile", partial, *flags)
 
 
 def _model(name: str) -> Model:

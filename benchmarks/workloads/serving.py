@@ -1,25 +1,22 @@
 """`unpad serve`: concurrent streams against llama-server, start-up, overload and a soak."""
 
-import http.client
 import json
 import random
-import resource
-import socket
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import count
 
 import unpad
+from benchmarks.engines import servers
 from benchmarks.models import gguf_file
 from benchmarks.tuning import best_settings
 from benchmarks.workload import Sampler, Setup, Target, Workload
 from benchmarks.workloads import overload
-from benchmarks.workspace import BenchmarkError, clean_environment, note
+from benchmarks.workspace import BenchmarkError, note
 
 MODEL, STREAMS, TOKENS, CLIENTS = "135m-q8_0", 16, 128, 200
 FIRST_TOKEN = f"serve-first-token-{MODEL}"
@@ -56,8 +53,6 @@ def _server(
     setup: Setup, peer_flags: str | None = None, drafts: bool = True, capped: bool = False
 ) -> Iterator[int]:
     """Yields the port of our server or, given its flags, of llama-server."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     model = gguf_file(setup.workspace, MODEL)
     command = [
         sys.executable,
@@ -71,47 +66,8 @@ def _server(
     if peer_flags is not None:
         command = [setup.workspace.llama_cpp_tool("llama-server"), "-m", model, "-np", STREAMS]
         command += ["-c", STREAMS * 768, "--cache-ram", 0, *peer_flags.split()]
-    words = map(str, [*command, "--threads", setup.threads, "--port", port])
-    with subprocess.Popen(
-        list(words), stderr=subprocess.DEVNULL, env=clean_environment()
-    ) as server:
-        try:
-            if capped:
-                resource.prlimit(server.pid, resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
-            while True:
-                try:
-                    _ask(port, [{"role": "user", "content": "Hi"}], max_tokens=1)
-                    break
-                except (ConnectionError, BenchmarkError) as error:
-                    loading = isinstance(error, ConnectionError) or "503" in str(error)
-                    if server.poll() is not None or not loading:
-                        raise BenchmarkError(f"{command[0]} did not start: {error}") from error
-                    time.sleep(0.01)
-            yield port
-        finally:
-            server.kill()
-
-
-def _ask(port: int, chat: list, leave_after: int = -1, **options: object) -> tuple[str, float, int]:
-    """Returns the answer, the time to its first token, and its token count."""
-    body = {"messages": chat, "stream": True, "stream_options": {"include_usage": True}, **options}
-    text, first, tokens, start = "", 0.0, 0, time.perf_counter()
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
-        connection.request("POST", "/v1/chat/completions", json.dumps(body))
-        with connection.getresponse() as response:
-            if response.status != 200:
-                raise BenchmarkError(f"status {response.status}: {response.read()!r}")
-            for number, line in enumerate(response):
-                if number == leave_after:
-                    break
-                chunk = json.loads(line[6:]) if line.startswith(b"data: {") else {}
-                if "error" in chunk:
-                    raise BenchmarkError(str(chunk))
-                for choice in chunk.get("choices", ()):
-                    text += choice["delta"].get("content") or ""
-                first = first or bool(text) * (time.perf_counter() - start)
-                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
-    return text, first, tokens
+    with servers.listening(command, setup.threads, ADDRESS_SPACE * capped) as port:
+        yield port
 
 
 @contextmanager
@@ -120,11 +76,12 @@ def streams(setup: Setup, peer_flags: str | None = None) -> Iterator[Sampler]:
     slowest_firsts: list[float] = []
     # With EOS ignored, greedy text repeats itself, which would flatter drafts.
     with _server(setup, peer_flags, drafts=False) as port, ThreadPoolExecutor(STREAMS) as clients:
-        ask = partial(_ask, port, max_tokens=TOKENS, ignore_eos=True, temperature=0)
+        ask = partial(servers.ask, port, max_tokens=TOKENS, ignore_eos=True, temperature=0)
 
         def sample() -> float:
             start = time.perf_counter()
-            _, firsts, tokens = zip(*clients.map(ask, next(rounds)), strict=True)
+            _, firsts, usages = zip(*clients.map(ask, next(rounds)), strict=True)
+            tokens = [usage["completion_tokens"] for usage in usages]
             rate = sum(tokens) / (time.perf_counter() - start)
             if set(tokens) != {TOKENS}:
                 raise BenchmarkError(f"streams of {TOKENS} tokens had {tokens}")
@@ -184,7 +141,7 @@ def beside(setup: Setup) -> Iterator[Sampler]:
 
     def small() -> None:
         chat = [{"role": "user", "content": f"Name {next(numbers)} rivers."}]
-        _ask(port, chat, max_tokens=16, ignore_eos=True)
+        servers.ask(port, chat, max_tokens=16, ignore_eos=True)
 
     def sample() -> float:
         slowest = 0.0
@@ -206,7 +163,9 @@ def soak(setup: Setup) -> Iterator[Sampler]:
     with _server(setup, capped=True) as port, ThreadPoolExecutor(CLIENTS + 1) as clients:
 
         def ask(seed: int, leave_after: int = -1) -> str:
-            return _ask(port, chats[seed], leave_after, seed=seed, temperature=1, max_tokens=16)[0]
+            return servers.ask(
+                port, chats[seed], leave_after, seed=seed, temperature=1, max_tokens=16
+            )[0]
 
         def client(number: int, end: float) -> int:
             rng, answered = random.Random(number), 0
