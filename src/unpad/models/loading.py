@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -12,68 +12,19 @@ from unpad.checkpoint.repacking import Conversion, describe, for_joining, repack
 from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight, ops
-from unpad.graph.mtp import for_inference
 from unpad.models import embedding, weights
 from unpad.models.architecture import Architecture
 from unpad.models.config import Config
 from unpad.models.families import ARCHITECTURES
-from unpad.models.pooling import PoolingHead
+from unpad.models.model import Model
+from unpad.models.vision.loading import ImageOptions, with_vision
 from unpad.models.weight_mapper import WeightMapper, has_mtp, text_tensors
-from unpad.models.weights import WeightSource
 
 # Whether to load a multi-token-prediction head. "optional" loads the checkpoint's if it is usable.
 # "trained" loads the checkpoint's, or else adds a new one, whose weights have no source.
 MtpUse = Literal["skip", "optional", "required", "trained"]
 
 logger = logging.getLogger("unpad")
-
-
-@dataclass(frozen=True)
-class Model:
-    config: Mapping[str, Any]  # as in a text model's config.json, for a GGUF file too
-    # Unfused, and with dropout. "main" gives the model's results; any others share its weights,
-    # KV cache and recurrent state by name.
-    graphs: Mapping[str, Graph]
-    weights: Mapping[Weight, WeightSource]
-    context: int
-    pooling: PoolingHead | None = None  # if it embeds or reranks
-    source_rows: int | None = None  # if every input of its encoder has the same length
-    conversions: tuple[Conversion, ...] = ()  # of weights that are not stored in our types
-
-    @property
-    def graph(self) -> Graph:
-        return self.graphs["main"]
-
-    @property
-    def vocab_size(self) -> int:
-        if isinstance(head := self.graph.nodes[-1].op, ops.LMHead):
-            return head.weight.outputs
-        embeds = (node.op for node in self.graph.nodes if isinstance(node.op, ops.Embed))
-        return next(op.table.outputs for op in embeds if op.index == "tokens")
-
-    @property
-    def encoder(self) -> str | None:
-        """The name of the graph that takes each input whole, if there is one."""
-        return next((name for name, it in self.graphs.items() if it.has_lifetime("step")), None)
-
-    @property
-    def calls(self) -> tuple[str, ...]:
-        """The methods of LLM that it supports, without their async twins."""
-        pooled = (self.pooling.call,) if self.pooling else ()
-        if self.source_rows:
-            return ("transcribe",)
-        if not isinstance(self.graph.nodes[-1].op, ops.LMHead):
-            return pooled
-        scoring = () if self.encoder else ("score", "logits")
-        return *pooled, "generate", "chat", "stream", "classify", *scoring
-
-    def main_only(self) -> "Model":
-        weights = {weight: self.weights[weight] for weight in self.graph.find(Weight)}
-        return replace(self, graphs={"main": self.graph}, weights=weights)
-
-    def for_inference(self) -> "Model":
-        """What a back end takes: graphs that can each be launched alone."""
-        return replace(self, graphs=for_inference(self.graphs))
 
 
 def load_model(
@@ -84,12 +35,14 @@ def load_model(
     for_saving: bool = False,
     as_floats: bool = False,
     mtp: MtpUse = "skip",
+    images: ImageOptions | None = ImageOptions(),  # noqa: B008
 ) -> Model:
     """Checks the checkpoint against its architecture. Weights are read later, by back ends.
 
     No sequence may be longer than `context`, which is the model's own unless it is given. With
     `for_saving`, every weight is laid out as in transformers, even if that means dequantising it.
     With that or `as_floats`, the caller will hold floats, so no weight is rounded to a block type.
+    The vision tower is left out with `for_saving`, or if `images` is None.
     """
     gguf = checkpoint.format == "gguf"
     exact = for_saving or as_floats
@@ -126,6 +79,10 @@ def load_model(
     model = Model(config.values, graphs, sources, max_context, pooling, source_rows, conversions)
     if lossy := [it for it in conversions if it.loss]:
         logger.warning(f"{checkpoint.name}: {describe(lossy)}.")
+    if images and not for_saving:
+        model = with_vision(model, checkpoint, images, random_weights=random_weights)
+    elif checkpoint.config.get("vision_config") is not None and for_saving:
+        logger.warning(f"{checkpoint.name} is multimodal. unpad trains its text model alone.")
     may_have_mtp = architecture.build_mtp and not random_weights and has_mtp(checkpoint)
     if mtp == "skip" or (mtp == "optional" and not may_have_mtp):
         return model
@@ -150,7 +107,7 @@ def load_model(
         logger.warning(f"The MTP head is left out: {error}")
         return model
     return replace(
-        model, config=config.values, graphs=graphs | {"mtp": head}, weights=own | sources
+        model, config=config.values, graphs={**model.graphs, "mtp": head}, weights=own | sources
     )
 
 
@@ -228,18 +185,17 @@ def _from_safetensors(checkpoint: Checkpoint) -> tuple[Architecture, Mapping[str
         # "mistral3", for one, may hold a Mistral or a Ministral 3.
         inner = Config(config.section("text_config")).get("model_type", architecture.model_type)
         architecture = _find(checkpoint, inner, ARCHITECTURES)
-        config = _text_config(checkpoint, config, architecture)
+        config = _text_config(config, architecture)
     config.require("is_causal", True)
     if not architecture.model_type.startswith("gemma4"):
         config.require("per_layer_config", {})
     return architecture, config.values
 
 
-def _text_config(checkpoint: Checkpoint, whole: Config, architecture: Architecture) -> Config:
+def _text_config(whole: Config, architecture: Architecture) -> Config:
     if not whole.section("text_config"):  # some tools save a text model under this type
         return whole.changed(model_type=architecture.model_type)
     text = Config(whole.section("text_config"))
-    logger.warning(f"{checkpoint.name} is multimodal. unpad loads its text model alone.")
     text = text.changed(model_type=architecture.model_type)
     # If this flag is wrong, `_has_own_head` unties the LM head again.
     if whole.flag("tie_word_embeddings", False):

@@ -8,7 +8,7 @@ from math import prod
 
 from unpad.graph import Graph, Weight, ops
 from unpad.graph.ir import Op
-from unpad.models.loading import Model
+from unpad.models.model import Model
 
 # A draft token reads 4.5 bits of each weight, and a step of the model 12 or more.
 RELATIVE_COST = 0.4

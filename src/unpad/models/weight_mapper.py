@@ -196,23 +196,30 @@ class WeightMapper:
         return source
 
     def _use(self, name: str, shape: tuple[int, ...], *, loose: bool = False) -> StoredTensor:
-        if name not in self._tensors:
-            raise CheckpointError(f"{self._name} lacks the tensor {name}")
-        tensor = self._tensors[name]
-        # llama.cpp's converter adds and drops axes of size 1, and folds a grouped norm's weight.
-        reshaped = _squeezed(tensor.shape) == _squeezed(shape) or (prod(tensor.shape),) == shape
-        if tensor.shape != shape and not (loose and reshaped):
-            raise CheckpointError(
-                f"{self._name}: the tensor {tensor.name} has shape {list(tensor.shape)}, "
-                f"but the config implies {list(shape)}"
-            )
-        if tensor.dtype not in DECODERS:
-            raise UnsupportedError(
-                f"{self._name}: the tensor {tensor.name} has type {tensor.dtype.upper()}; "
-                f"unpad reads {', '.join(DECODERS).upper()}"
-            )
+        tensor = checked_tensor(self._name, self._tensors, name, shape, loose=loose)
         self._used.add(name)
         return tensor
+
+
+def checked_tensor(
+    source: str, tensors: Tensors, name: str, shape: tuple[int, ...], *, loose: bool = False
+) -> StoredTensor:
+    if name not in tensors:
+        raise CheckpointError(f"{source} lacks the tensor {name}")
+    tensor = tensors[name]
+    # llama.cpp's converter adds and drops axes of size 1, and folds a grouped norm's weight.
+    reshaped = _squeezed(tensor.shape) == _squeezed(shape) or (prod(tensor.shape),) == shape
+    if tensor.shape != shape and not (loose and reshaped):
+        raise CheckpointError(
+            f"{source}: the tensor {tensor.name} has shape {list(tensor.shape)}, "
+            f"but the config implies {list(shape)}"
+        )
+    if tensor.dtype not in DECODERS:
+        raise UnsupportedError(
+            f"{source}: the tensor {tensor.name} has type {tensor.dtype.upper()}; "
+            f"unpad reads {', '.join(DECODERS).upper()}"
+        )
+    return tensor
 
 
 def _parts_of(name: str) -> list[str]:

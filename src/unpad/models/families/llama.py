@@ -112,6 +112,7 @@ ARCHITECTURE = Architecture(
     class_name="LlamaForCausalLM",
     build=build,
     context=lambda c: rope.scaled_context(c, 2048),
+    multimodal_types=("idefics3", "smolvlm"),
     gguf_types=("llama",),
     config_from_gguf=config_from_gguf,
     gguf_names=GGUF_NAMES,

@@ -1,0 +1,128 @@
+"""What the rest of unpad knows of a vision tower."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from unpad.arrays import Bytes, Floats
+from unpad.graph import Graph, Weight
+from unpad.models.model import Model
+from unpad.models.vision.pixels import Pixels
+from unpad.models.vision.stored import StoredTower
+from unpad.ragged import Indices, RaggedBatch, indices
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Runs one of the tower's graphs, and returns its named outputs.
+Run = Callable[[str, RaggedBatch], Mapping[str, Floats]]
+
+PROJECTOR = "projector"
+FEATURES = "features"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What an image of some size becomes.
+
+    It is cut into tiles, often just one. A tile is one sequence of the tower, and one run of image
+    rows in the prompt.
+    """
+
+    # What replaces the placeholder: text with special tokens, and each tile's number of image rows.
+    parts: tuple[str | int, ...]
+    patches: tuple[int, ...]  # of each tile: its rows in the tower
+    grid: tuple[int, int] | None = None  # with M-RoPE: the image rows, down and across
+
+    @property
+    def tile_rows(self) -> tuple[int, ...]:
+        return tuple(part for part in self.parts if isinstance(part, int))
+
+    def rotary_offsets(self) -> Indices | None:
+        """With M-RoPE, [image rows, 3]: each row's position, less the first one's.
+
+        The token after the image takes the largest of these positions, plus one.
+        """
+        if self.grid is None:
+            return None
+        return np.indices((1, *self.grid), np.int32).reshape(3, -1).T
+
+
+class Vision(ABC):
+    """One subclass for each family. Making one reads no weights, and does not import Pillow."""
+
+    placeholder: ClassVar[str]  # the special token that the chat template writes for an image
+    slots = 1  # an image row has this many features, each as wide as the language model
+    bidirectional = False  # a tile's image rows see each other, so a step must take all of them
+    row_id: int  # the token id to give an image row
+    max_rows: int  # the most image rows that one image takes
+    # Its graph "main" takes whole tiles, of at most `source_rows` patches. "projector" has no
+    # attention, and takes a row for each image row.
+    tower: Model
+
+    def __init__(self, stored: StoredTower, pixels: Pixels, merged: int) -> None:
+        self.stored, self.pixels = stored, pixels
+        self.merged = merged  # patches in an image row
+
+    @abstractmethod
+    def layout(self, width: int, height: int) -> Layout: ...
+
+    @abstractmethod
+    def tiles(self, image: "Image") -> list[Bytes]:
+        """Resizes and cuts an RGB image. Each tile is [height, width, 3]."""
+
+    def encode(self, tiles: Sequence[Bytes], run: Run, projector_rows: int) -> list[Floats]:
+        """Each tile's features, [image rows, slots * width]. The tiles are one ragged batch."""
+        sizes = [tile.shape[0] * tile.shape[1] // self.pixels.patch**2 for tile in tiles]
+        ids = np.concatenate([self._ids(tile, n) for tile, n in zip(tiles, sizes, strict=True)])
+        outputs = run("main", _batch(ids, sizes, _joined([self._inputs(it) for it in tiles])))
+        merged = {name: self._merge(rows) for name, rows in outputs.items()}
+        rows, features = len(ids) // self.merged, []
+        for start in range(0, rows, projector_rows):
+            count = min(projector_rows, rows - start)
+            inputs = {name: it[start : start + count] for name, it in merged.items()}
+            features.append(run(PROJECTOR, _batch(np.zeros(count), [count], inputs))[FEATURES])
+        edges = list(accumulate(size // self.merged for size in sizes))
+        # Copies, so that holding one tile's features does not hold the others'.
+        return [it.copy() for it in np.split(np.concatenate(features), edges[:-1])]
+
+    def fetch(self) -> None:
+        """Downloads the tower's file, if it has one of its own. Reading a weight would too."""
+        self.stored.fetch()
+
+    def rewrite(self, graph: Graph) -> Graph:
+        """The language model's graph, with the ops that read images."""
+        return graph
+
+    @abstractmethod
+    def _inputs(self, tile: Bytes) -> dict[str, Floats]:
+        """The tower's inputs. Patches that merge into one image row are consecutive."""
+
+    def _ids(self, tile: Bytes, patches: int) -> Indices:
+        return np.zeros(patches, np.int32)
+
+    def _merge(self, rows: Floats) -> Floats:
+        """From an output of the tower to the projector's input of the same name."""
+        return rows.reshape(-1, self.merged * rows.shape[1])
+
+    def _set_tower(self, main: Graph, projector: Graph, longest: int) -> None:
+        graphs = {"main": main, PROJECTOR: projector}
+        weights = Graph.union(graphs.values()).find(Weight)
+        sources = {weight: self.stored.source(weight) for weight in weights}
+        self.tower = Model(self.stored.vision.values, graphs, sources, longest, source_rows=longest)
+
+
+def _batch(ids: np.ndarray, sizes: Sequence[int], inputs: Mapping[str, Floats]) -> RaggedBatch:
+    positions = np.concatenate([np.arange(size, dtype=np.int32) for size in sizes])
+    offsets, rows = indices(accumulate(sizes, initial=0)), np.arange(len(ids), dtype=np.int32)
+    return RaggedBatch(ids.astype(np.int32), positions, offsets, rows, inputs)
+
+
+def _joined(parts: Sequence[dict[str, Floats]]) -> dict[str, Floats]:
+    if len(parts) == 1:
+        return parts[0]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -1,0 +1,108 @@
+"""SmolVLM and Idefics3: square tiles and a view of the whole image, each through SigLIP."""
+
+from math import ceil
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from unpad.arrays import Bytes, Floats
+from unpad.graph import Builder
+from unpad.models.config import Config, divide
+from unpad.models.vision import siglip
+from unpad.models.vision.base import FEATURES, Layout, Vision
+from unpad.models.vision.pixels import LANCZOS, Pixels
+from unpad.models.vision.stored import StoredTower
+from unpad.ragged import Indices
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+NAMES = {r"tower\.": "model.vision_model.|vision_model.", r"connector\.": r"model.\g<0>|\g<0>"}
+
+_DEFAULTS = {
+    "hidden_size": 1152,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "image_size": 224,
+    "patch_size": 32,
+}
+_AROUND = "<fake_token_around_image>"
+_LONGEST_EDGE = 4096  # transformers' own limit
+
+
+class Idefics3(Vision):
+    placeholder = "<image>"
+
+    def __init__(self, stored: StoredTower) -> None:
+        c, processor = Config({**_DEFAULTS, **stored.vision.values}), stored.processor
+        patch, self._merge_side = c.size("patch_size"), stored.whole.size("scale_factor", 2)
+        super().__init__(stored, Pixels.of(processor, patch, LANCZOS), self._merge_side**2)
+        self.row_id = stored.whole.size("image_token_id", 128257, least=0)
+        self._table_side = siglip.side(c)
+        self._tile = _longest_edge(processor, "max_image_size", c.size("image_size"))
+        self._side = divide(self._tile, patch, "patch_size and max_image_size")
+        self._rows = divide(self._side, self._merge_side, "scale_factor and a tile's patches") ** 2
+        self._split = processor.flag("do_image_splitting", True)
+        self._edge = min(_longest_edge(processor, "size", 4 * self._tile), _LONGEST_EDGE)
+        processor.require("do_resize", True)
+        if stored.image_tokens:
+            across = int(max(stored.image_tokens // self._rows - 1, 1) ** 0.5)
+            self._edge = min(across * self._tile, self._edge)
+        self.max_rows = sum(self.layout(1, 1).tile_rows)
+
+        g, projector = Builder("tower"), Builder("connector")
+        g.output(siglip.HIDDEN, siglip.build(g, c))
+        x = projector.input(siglip.HIDDEN, self.merged * c.size("hidden_size"))
+        projector.output(FEATURES, projector.linear("modality_projection.proj", x, stored.width))
+        self._set_tower(g.graph(), projector.graph(), self._side**2)
+
+    def layout(self, width: int, height: int) -> Layout:
+        across, down = self._grid(*self._scaled(width, height))
+        parts: list[str | int] = []
+        text = ""
+        for y in range(down if across * down > 1 else 0):
+            for x in range(across):
+                parts += f"{text}{_AROUND}<row_{y + 1}_col_{x + 1}>", self._rows
+                text = ""
+            text = "\n" if y + 1 < down else "\n\n"
+        parts += f"{text}{_AROUND}<global-img>", self._rows, _AROUND
+        return Layout(tuple(parts), (self._side**2,) * (len(parts) // 2))
+
+    def tiles(self, image: "Image") -> list[Bytes]:
+        image, size = self.pixels.resize(image, *self._scaled(*image.size)), self._tile
+        across, down = self._grid(*image.size)
+        image = self.pixels.resize(image, across * size, down * size)
+        whole = np.asarray(self.pixels.resize(image, size, size))
+        if across * down == 1:
+            return [whole]
+        corners = ((x * size, y * size) for y in range(down) for x in range(across))
+        return [*(np.asarray(image.crop((x, y, x + size, y + size))) for x, y in corners), whole]
+
+    def _scaled(self, width: int, height: int) -> tuple[int, int]:
+        """The longer side becomes the processor's size, and the other an even number."""
+        ratio = width / height
+        other = int(self._edge / ratio if width >= height else self._edge * ratio)
+        other = max(other + other % 2, 1)
+        return (self._edge, other) if width >= height else (other, self._edge)
+
+    def _grid(self, width: int, height: int) -> tuple[int, int]:
+        """Tiles across and down."""
+        if not self._split:
+            return 1, 1
+        ratio, count = width / height, ceil(max(width, height) / self._tile)
+        longer = count * self._tile
+        other = max(ceil(int(longer / ratio if width >= height else longer * ratio) / self._tile), 1)
+        return (count, other) if width >= height else (other, count)
+
+    def _inputs(self, tile: Bytes) -> dict[str, Floats]:
+        return {siglip.PATCHES: self.pixels.patches(tile, self._merge_side)}
+
+    def _ids(self, tile: Bytes, patches: int) -> Indices:
+        places = self.pixels.coordinates(tile, self._merge_side)
+        y, x = (it * self._table_side // self._side for it in places)
+        return y * self._table_side + x
+
+
+def _longest_edge(processor: Config, key: str, default: int) -> int:
+    return Config(processor.section(key)).size("longest_edge", default, most=1 << 14)

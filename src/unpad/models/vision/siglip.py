@@ -1,0 +1,39 @@
+"""SigLIP's vision transformer, which SmolVLM and Gemma 3 use."""
+
+from unpad.graph import Builder, Value
+from unpad.models import blocks
+from unpad.models.config import MAX_HEADS, Config, divide
+
+PATCHES = "patches"
+HIDDEN = "hidden"
+
+
+def side(c: Config) -> int:
+    """Patches along a side of the table of position embeddings."""
+    return c.size("image_size", least=c.size("patch_size"), most=1 << 13) // c.size("patch_size")
+
+
+def build(g: Builder, c: Config) -> Value:
+    """A patch's token id is its row in the table of position embeddings."""
+    c.require("num_channels", 3)
+    width, eps = c.size("hidden_size"), c.number("layer_norm_eps", 1e-6)
+    function = blocks.activation_function(c, default="gelu_pytorch_tanh")
+    x = g.embed("embeddings.position_embedding", side(c) ** 2, width)
+    patches = g.input(PATCHES, 3 * c.size("patch_size") ** 2)
+    x = g.add(x, g.linear("embeddings.patch_embedding", patches, width, bias=True))
+    for index in range(c.layers("num_hidden_layers")):
+        layer = g.scope(f"encoder.layers.{index}")
+        h = layer.layer_norm("layer_norm1", x, eps)
+        x = layer.add(x, _attention(layer.scope("self_attn"), c, h))
+        h = layer.layer_norm("layer_norm2", x, eps)
+        h = layer.linear("mlp.fc1", h, c.size("intermediate_size"), bias=True)
+        x = layer.add(x, layer.linear("mlp.fc2", layer.activation(function, h), width, bias=True))
+    return g.layer_norm("post_layernorm", x, eps)
+
+
+def _attention(g: Builder, c: Config, x: Value) -> Value:
+    heads = c.size("num_attention_heads", most=MAX_HEADS)
+    size = divide(x.width, heads, "num_attention_heads and hidden_size")
+    q, k, v = (g.linear(f"{name}_proj", x, x.width, bias=True) for name in "qkv")
+    mixed = g.attend(q, g.write_cache(k, v, size, lifetime="step"), size**-0.5, kind="full")
+    return g.linear("out_proj", mixed, x.width, bias=True)
