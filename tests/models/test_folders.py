@@ -12,6 +12,8 @@ from tests.support.gguf_models import write_model
 from tests.support.zoo import GEMMA, LLAMA, YARN, ZOO, Tiny, build, scratch_folder, tiny, variant
 from unpad.checkpoint import open_checkpoint
 from unpad.config import EngineConfig
+from unpad.checkpoint import open_checkpoint
+from unpad.models import load_model
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
 from unpad.frontend.planning import plan_engine
 from unpad.models import load_model
@@ -177,7 +179,7 @@ def test_configs_as_they_are_published(name, respell):
         ("ministral3", "mistral3", lambda n: f"language_model.{n}"),
     ],
 )
-def test_a_multimodal_checkpoint_loads_its_text_model_and_says_so(name, outer, rename, caplog):
+def test_a_multimodal_checkpoint_without_a_usable_tower_loads_its_text_model(name, outer, rename):
     def wrap(config):
         text = dict(config)
         config.clear()
@@ -189,9 +191,10 @@ def test_a_multimodal_checkpoint_loads_its_text_model_and_says_so(name, outer, r
         renaming(rename)(tensors)
         tensors["model.visual.norm.weight"] = tensors["mtp.norm.weight"] = np.ones(3, np.float32)
 
-    with caplog.at_level(logging.WARNING, "unpad"):
-        tiny(name).edited(wrap, add_other_parts).check(length=50)
-    assert "multimodal" in caplog.text
+    edited = tiny(name).edited(wrap, add_other_parts)
+    edited.check(length=50)
+    with pytest.raises(UnsupportedError, match="cannot take images"):
+        load_model(open_checkpoint(edited.folder)).require_vision()
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "granite", "mixtral", "nemotron_h", "lfm2_moe"])

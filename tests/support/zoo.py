@@ -284,12 +284,22 @@ def build(model_type, *, seed=0, **config):
     plain = dict(vocab_size=VOCAB, bos_token_id=None, eos_token_id=None, pad_token_id=None)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy({**plain, **config}))
     model = model_class(model_type).from_config(config).float().eval()
+    randomise(model, model_type)
+    folder = scratch_folder()
+    model.save_pretrained(folder)
+    return Tiny(folder, model)
+
+
+def randomise(model, model_type):
+    import torch
+
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
             else:
-                parameter.normal_(0, 1.2 * parameter.shape[-1] ** -0.5)
+                inputs = parameter[0].numel() if parameter.ndim > 3 else parameter.shape[-1]
+                parameter.normal_(0, 1.2 * inputs**-0.5)
         for name, tensor in model.state_dict().items():
             if name.endswith("layer_scalar"):
                 tensor.uniform_(0.6, 1.2)
@@ -303,9 +313,6 @@ def build(model_type, *, seed=0, **config):
                 tensor.normal_(1, 2)
             elif model_type == "gpt_oss" and name.endswith("_proj"):  # so that some are clamped
                 tensor.mul_(2.5 if "gate_up" in name else 0.1)
-    folder = scratch_folder()
-    model.save_pretrained(folder)
-    return Tiny(folder, model)
 
 
 def model_class(model_type):

@@ -33,14 +33,10 @@ class Layout:
     rows in the prompt.
     """
 
-    # What replaces the placeholder: text with special tokens, and each tile's number of image rows.
-    parts: tuple[str | int, ...]
+    text: str  # replaces the placeholder, and has the image token once for each image row
+    tile_rows: tuple[int, ...]  # of each tile: its image rows
     patches: tuple[int, ...]  # of each tile: its rows in the tower
     grid: tuple[int, int] | None = None  # with M-RoPE: the image rows, down and across
-
-    @property
-    def tile_rows(self) -> tuple[int, ...]:
-        return tuple(part for part in self.parts if isinstance(part, int))
 
     def rotary_offsets(self) -> Indices | None:
         """With M-RoPE, [image rows, 3]: each row's position, less the first one's.
@@ -58,7 +54,7 @@ class Vision(ABC):
     placeholder: ClassVar[str]  # the special token that the chat template writes for an image
     slots = 1  # an image row has this many features, each as wide as the language model
     bidirectional = False  # a tile's image rows see each other, so a step must take all of them
-    row_id: int  # the token id to give an image row
+    image_token_id: int  # marks the image rows, once a layout's text is tokenized
     max_rows: int  # the most image rows that one image takes
     # Its graph "main" takes whole tiles, of at most `source_rows` patches. "projector" has no
     # attention, and takes a row for each image row.
@@ -67,6 +63,11 @@ class Vision(ABC):
     def __init__(self, stored: StoredTower, pixels: Pixels, merged: int) -> None:
         self.stored, self.pixels = stored, pixels
         self.merged = merged  # patches in an image row
+
+    @property
+    def row_id(self) -> int:
+        """The token id that the language model is given at an image row."""
+        return self.image_token_id
 
     @abstractmethod
     def layout(self, width: int, height: int) -> Layout: ...

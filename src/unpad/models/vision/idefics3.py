@@ -38,7 +38,7 @@ class Idefics3(Vision):
         c, processor = Config({**_DEFAULTS, **stored.vision.values}), stored.processor
         patch, self._merge_side = c.size("patch_size"), stored.whole.size("scale_factor", 2)
         super().__init__(stored, Pixels.of(processor, patch, LANCZOS), self._merge_side**2)
-        self.row_id = stored.whole.size("image_token_id", 128257, least=0)
+        self.image_token_id = stored.whole.size("image_token_id", 128257, least=0)
         self._table_side = siglip.side(c)
         self._tile = _longest_edge(processor, "max_image_size", c.size("image_size"))
         self._side = divide(self._tile, patch, "patch_size and max_image_size")
@@ -59,15 +59,15 @@ class Idefics3(Vision):
 
     def layout(self, width: int, height: int) -> Layout:
         across, down = self._grid(*self._scaled(width, height))
-        parts: list[str | int] = []
-        text = ""
-        for y in range(down if across * down > 1 else 0):
-            for x in range(across):
-                parts += f"{text}{_AROUND}<row_{y + 1}_col_{x + 1}>", self._rows
-                text = ""
-            text = "\n" if y + 1 < down else "\n\n"
-        parts += f"{text}{_AROUND}<global-img>", self._rows, _AROUND
-        return Layout(tuple(parts), (self._side**2,) * (len(parts) // 2))
+        rows = self.placeholder * self._rows
+        text, tiles = f"{_AROUND}<global-img>{rows}{_AROUND}", 1
+        if across * down > 1:
+            lines = (
+                "".join(f"{_AROUND}<row_{y + 1}_col_{x + 1}>{rows}" for x in range(across))
+                for y in range(down)
+            )
+            text, tiles = "\n".join([*lines, "", text]), across * down + 1
+        return Layout(text, (self._rows,) * tiles, (self._side**2,) * tiles)
 
     def tiles(self, image: "Image") -> list[Bytes]:
         image, size = self.pixels.resize(image, *self._scaled(*image.size)), self._tile
