@@ -1,6 +1,5 @@
 """The ways in which published folders store a model, and spell its config."""
 
-import logging
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +11,6 @@ from tests.support.gguf_models import write_model
 from tests.support.zoo import GEMMA, LLAMA, YARN, ZOO, Tiny, build, scratch_folder, tiny, variant
 from unpad.checkpoint import open_checkpoint
 from unpad.config import EngineConfig
-from unpad.checkpoint import open_checkpoint
-from unpad.models import load_model
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
 from unpad.frontend.planning import plan_engine
 from unpad.models import load_model

@@ -28,10 +28,12 @@ _LAYER_TENSOR = re.compile(r"blk\.(\d{1,9})\.(.+)\.(\w+)")
 
 def text_tensors(checkpoint: Checkpoint) -> Tensors:
     """A folder's tensors, with those of a multimodal model's text part under their plain names."""
-    return {
-        name.replace("language_model.", "", 1).replace("model.mtp.", "mtp.", 1): tensor
-        for name, tensor in checkpoint.tensors.items()
-    }
+
+    def plain(name: str) -> str:
+        name = name.replace("language_model.", "", 1).replace("model.text_model.", "model.", 1)
+        return name.replace("model.mtp.", "mtp.", 1)
+
+    return {plain(name): tensor for name, tensor in checkpoint.tensors.items()}
 
 
 def has_mtp(checkpoint: Checkpoint) -> bool:

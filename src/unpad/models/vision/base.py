@@ -11,6 +11,7 @@ import numpy as np
 from unpad.arrays import Bytes, Floats
 from unpad.graph import Graph, Weight
 from unpad.models.model import Model
+from unpad.models.vision import language
 from unpad.models.vision.pixels import Pixels
 from unpad.models.vision.stored import StoredTower
 from unpad.ragged import Indices, RaggedBatch, indices
@@ -97,7 +98,7 @@ class Vision(ABC):
 
     def rewrite(self, graph: Graph) -> Graph:
         """The language model's graph, with the ops that read images."""
-        return graph
+        return language.with_features(graph, self.slots - 1)
 
     @abstractmethod
     def _inputs(self, tile: Bytes) -> dict[str, Floats]:

@@ -92,7 +92,9 @@ class Idefics3(Vision):
             return 1, 1
         ratio, count = width / height, ceil(max(width, height) / self._tile)
         longer = count * self._tile
-        other = max(ceil(int(longer / ratio if width >= height else longer * ratio) / self._tile), 1)
+        other = max(
+            ceil(int(longer / ratio if width >= height else longer * ratio) / self._tile), 1
+        )
         return (count, other) if width >= height else (other, count)
 
     def _inputs(self, tile: Bytes) -> dict[str, Floats]:
