@@ -20,6 +20,12 @@ void bind_runtime(nb::module_& module) {
   nb::class_<Memory>(module, "Memory")
       .def(nb::init<int64_t, bool>(), "bytes"_a, "huge_pages"_a = true)
       .def(
+          "view",
+          [](Memory& self, int64_t offset, int64_t bytes) {
+            return nb::ndarray<nb::numpy, uint8_t>(self.range(offset, bytes), {size_t(bytes)});
+          },
+          "offset"_a, "bytes"_a, nb::rv_policy::reference_internal)
+      .def(
           "populate", [](Memory& self, CpuContext& cpu) { self.populate(cpu.pool); },
           nb::call_guard<nb::gil_scoped_release>());
 }

@@ -40,6 +40,9 @@ class OpenFile:
     def __reduce__(self) -> NoReturn:
         raise TypeError("an open checkpoint cannot be copied or pickled; open it again")
 
+    def status(self) -> os.stat_result:
+        return os.fstat(self._descriptor)
+
     def read_into(self, target: memoryview, offset: int, what: str) -> None:
         while target.nbytes:
             try:
@@ -56,7 +59,7 @@ class OpenFile:
         return data
 
     def truncated(self, what: str) -> CheckpointError:
-        size = os.fstat(self._descriptor).st_size
+        size = self.status().st_size
         return CutOffError(
             f"{self.path} is cut off: {what} runs past its {size:,} bytes. "
             "Download or copy it again"

@@ -72,6 +72,11 @@ def make_tensor(
     return StoredTensor(name, dtype, shape, file.path, offset, prod(shape) // elements * size, file)
 
 
+def files_of(tensors: Iterable[StoredTensor]) -> list[OpenFile]:
+    """The files that hold these tensors, in order of first use."""
+    return list(dict.fromkeys(it._file for it in tensors if isinstance(it._file, OpenFile)))
+
+
 def index_tensors(file: OpenFile, tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
     """One file's tensors by name. Refuses duplicates, overlaps and data past the file's end."""
     by_name: dict[str, StoredTensor] = {}
