@@ -34,6 +34,8 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
         _print_table(figures, planned.backend.description, planned.backend.footprint.on_device)
         if exact := [it for it in loaded.conversions if not it.loss]:  # the rest had a warning
             terminal.note(f"The {describe(exact)}.")
+        if refusal := planned.vision_refusal:
+            terminal.note(f"With these flags it takes only text: {refusal}.")
         if config.tensor_parallel > 1:
             terminal.note(f"The figures are those of each of the {config.tensor_parallel} ranks.")
 
@@ -65,6 +67,7 @@ def _print_table(figures: dict[str, int], description: str, on_gpu: bool) -> Non
         **({"KV cache of the longest source": source} if source else {"Recurrent state": state}),
         "Compute buffer": figures["compute"],
         "CUDA and its graphs" if on_gpu else "Interpreter and tokenizer": figures["runtime"],
+        **({"Vision tower, at the first picture": figures["vision"]} if figures["vision"] else {}),
     }
     lines = []
     for name, size in parts.items():

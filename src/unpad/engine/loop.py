@@ -16,6 +16,7 @@ from unpad.engine.scheduler import ScheduledChunk, Scheduler
 from unpad.engine.speculative.speculator import Speculator
 from unpad.engine.speculative.verify import verify
 from unpad.engine.step import Wait, launch_step
+from unpad.engine.tower import Tower
 from unpad.errors import EngineClosedError, NumericalError, OptionError
 
 _MAX_FAILED_STEPS = 3
@@ -39,6 +40,7 @@ class Stats:
     waiting: int
     live_bytes: int  # of the KV cache, held by requests
     cached_bytes: int  # held by the prefix cache; a page can count in both
+    patches_computed: int = 0  # of pictures, by the vision tower; a total too
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,13 +64,22 @@ class Engine:
         scheduler: Scheduler,
         speculator: Speculator | None = None,
         encoder: EncoderQueue | None = None,
+        tower: Tower | None = None,
     ) -> None:
         self._backend = backend
         self._scheduler = scheduler
         self._speculator = speculator
         self._encoder = encoder
+        self._tower = tower
         self._process = os.getpid()
-        counted = "steps", "tokens_computed", "logit_rows", "drafted", "accepted"
+        counted = (
+            "steps",
+            "tokens_computed",
+            "logit_rows",
+            "drafted",
+            "accepted",
+            "patches_computed",
+        )
         self._totals = dict.fromkeys(counted, 0)  # fields of Stats
         self._wasted_rows = 0  # overlapped rows past a sequence's end
         self._in_flight: deque[PendingStep] = deque()
@@ -81,6 +92,7 @@ class Engine:
         self._cancelled: list[EngineRequest] = []
         self._launching: list[ScheduledChunk] = []
         self._encoding: list[Queued] = []
+        self._in_tower: list[EngineRequest] = []  # those that its step is for
         self._may_interrupt = False  # the step that is launching, for another caller
         self._failed_steps = 0  # in a row
         self._step_error = ""
@@ -134,6 +146,7 @@ class Engine:
         with self._lock:
             self._closed = "the LLM was closed"
             self._backend.interrupt()
+            self._interrupt_if_unwanted()
             if self._thread is threading.current_thread():  # a finaliser, in the middle of a step
                 self._thread_closes_backends = True
                 return
@@ -146,12 +159,13 @@ class Engine:
     def stats(self) -> Stats:
         scheduler, encoder = self._scheduler, self._encoder
         sources, source_bytes = (len(encoder.waiting), encoder.live_bytes) if encoder else (0, 0)
+        tower = self._tower.backend if self._tower else None
         return Stats(
             **self._totals,
             cached_tokens=scheduler.cached_tokens,
             preemptions=scheduler.preemptions,
             filler_rows=self._wasted_rows + self._backend.padding_rows,
-            backend_seconds=self._backend.seconds,
+            backend_seconds=self._backend.seconds + (tower.seconds if tower else 0),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals) + sources,
             live_bytes=scheduler.store.live_bytes + source_bytes,
@@ -174,6 +188,8 @@ class Engine:
         """Ends the step if its requests are cancelled, or if it would hold up another caller."""
         if self._encoding and not any(it.request in self._listeners for it in self._encoding):
             self._backend.interrupt()
+        if self._tower and (waiting := self._in_tower):
+            self._tower.interrupt(bool(self._closed) or self._listeners.keys().isdisjoint(waiting))
         if not (chunks := self._launching):
             return
         own = chunks[0].request.caller.listener
@@ -232,6 +248,8 @@ class Engine:
                 return True
             if self._speculator:
                 self._speculator.on_idle()
+            if self._tower:
+                self._tower.on_idle()
             self._thread = None
             return False
 
@@ -241,8 +259,12 @@ class Engine:
         if not self._in_flight:
             if encoder and (sources := encoder.schedule()):
                 return self._encode(encoder, sources)
-            chunks = scheduler.schedule()
-            assert chunks, "the oldest request always fits"
+            if self._tower and self._tower.is_due(scheduler.running) and self._run_tower():
+                return
+            if not (chunks := scheduler.schedule()):
+                ran = self._run_tower()
+                assert ran, "the oldest request always fits"
+                return
             if speculator:
                 speculator.add_drafts(chunks)
             self._launch(chunks)
@@ -267,6 +289,21 @@ class Engine:
             else:
                 self._report([request], None)
 
+    def _run_tower(self) -> bool:
+        """False if no request waits for it."""
+        if not ((tower := self._tower) and (tiles := tower.schedule(self._scheduler.running))):
+            return False
+        with self._lock:
+            self._in_tower = [request.spec for it in tiles for request in it.requests]
+            self._interrupt_if_unwanted()
+        patches, errors = tower.run(tiles)
+        self._in_tower = []
+        self._totals["steps"] += bool(patches)
+        self._totals["patches_computed"] += patches
+        for request, error in errors.items():
+            self._end(request, error)
+        return True
+
     def _release_sources(self, requests: list[EngineRequest]) -> None:
         if self._encoder:
             for request in requests:
@@ -280,7 +317,10 @@ class Engine:
             self._interrupt_if_unwanted()
         store, encoder = self._scheduler.store, self._encoder
         sources = encoder.table([it.request.spec for it in chunks]) if encoder else None
-        wait = launch_step(self._backend, store, chunks, overlapped=overlapped, sources=sources)
+        images = self._tower.features.image_rows(chunks) if self._tower else None
+        wait = launch_step(
+            self._backend, store, chunks, overlapped=overlapped, sources=sources, images=images
+        )
         self._launching = []
         self._in_flight.append(PendingStep(chunks, wait))
 
@@ -309,6 +349,8 @@ class Engine:
                     raise error
                 self._advance(request)
             except BaseException as raised:
+                if isinstance(raised, NumericalError):
+                    scheduler.cache.prefixes.clear()  # the request's snapshots may hold NaN
                 self._end(request, _as_exception(raised))
         if self._speculator:
             self._speculator.on_step_end()
@@ -336,16 +378,13 @@ class Engine:
         else:
             self._scheduler.finish([request], cache_prefix=error is None)
             self._release_sources([spec])
-        if isinstance(error, NumericalError):
-            self._scheduler.cache.prefixes.clear()  # the request's snapshots may hold NaN
         if listener := self._listeners.get(spec) if pauses else self._listeners.pop(spec, None):
-            listener.on_end(
-                spec, Outcome(error, request.cached_tokens or 0, request.first_token_at)
-            )
+            cached_tokens = spec.admission.cached_tokens or 0
+            listener.on_end(spec, Outcome(error, cached_tokens, request.first_token_at))
 
     def _fail_all(self, error: BaseException) -> None:
         scheduler = self._scheduler
-        self._launching, self._encoding = [], []
+        self._launching, self._encoding, self._in_tower = [], [], []
         self._in_flight.clear()
         scheduler.cache.prefixes.clear()
         scheduler.finish(failed := [*scheduler.running, *scheduler.waiting], cache_prefix=False)
@@ -372,6 +411,8 @@ class Engine:
         try:
             if self._speculator and self._speculator.proposer:
                 self._speculator.proposer.close()
+            if self._tower:
+                self._tower.close()
         finally:
             self._backend.close()
 

@@ -19,11 +19,15 @@ class PrefixPolicy:
         self._rewinds = cache.store.rewinds
 
     def on_arrival(self, request: RequestState, running: Sequence[RequestState]) -> None:
+        images = request.images
         if self._enabled and self._rewinds:
-            request.snapshots = [request.prompt_length]
+            # A prompt that shares only the text before a picture must not wait for the tower.
+            request.snapshots = [*(images.starts if images else ()), request.prompt_length]
         elif self._enabled:
             # The last token must run again for its logits, so a repeated prompt resumes before it.
-            for length in sorted({*request.spec.snapshot_hints, request.prompt_length - 1}):
+            lengths = {*request.spec.snapshot_hints, request.prompt_length - 1}
+            # Another question about the same pictures resumes after them.
+            for length in sorted(lengths | {images.stop} if images else lengths):
                 _plan_snapshot(request, length)
             # A long prefill fills every step, and would pass the shared prefix before this request
             # is considered for admission.
@@ -46,6 +50,8 @@ class PrefixPolicy:
         match = self._cache.prefixes.match(key)
         if match.length + MIN_SHARED_TOKENS <= match.shared <= request.prompt_length:
             _plan_snapshot(request, match.shared)  # two prompts diverge here, so a third may too
+        while request.images and (length := request.images.reusable(match.length)) < match.length:
+            match = self._cache.prefixes.match(key := key.prefix(length))
         return self._cache.lookup(key)
 
     def on_admission(self, request: RequestState, waiting: Iterable[RequestState]) -> None:

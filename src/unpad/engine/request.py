@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from unpad.arrays import Floats
 from unpad.backends.base import SampleOutput
 from unpad.decoding.policy import Policy
 from unpad.decoding.pooler import Pooler
 from unpad.decoding.prompt_scorer import PromptScorer
-from unpad.ragged import Indices
+from unpad.engine.images import PromptImage, PromptImages
 from unpad.state import PrefixKey, SequenceState
 
 
@@ -21,13 +21,11 @@ class Source:
     inputs: Mapping[str, Floats] = field(default_factory=dict)  # the graph's, a row for each token
 
 
-@dataclass(frozen=True, eq=False)
-class PromptImage:
-    """A picture in a prompt. It holds no pixels and no features."""
+@dataclass(eq=False)
+class Admission:
+    """What any thread may read of a request that has started."""
 
-    picture: Any  # has `digest` and `rgb()`
-    layout: Any  # from Vision.layout
-    rows: Indices  # the positions of its image rows in the prompt, ascending
+    cached_tokens: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +41,7 @@ class EngineRequest:
     source: Source | None = None  # for a model with an encoder
     pooler: Pooler | None = None  # receives the hidden states of the prompt, or else of the source
     images: tuple[PromptImage, ...] = ()  # in the prompt's order
+    admission: Admission = field(default_factory=Admission, init=False)
 
 
 @dataclass(frozen=True)
@@ -82,6 +81,7 @@ class Caller:
     # When it last had a turn beside other callers, by FairShare's count.
     decoded_at: int = 0
     prefilled_at: int = 0
+    encoded_at: int = 0  # its last turn in a step of the vision tower, by the Tower's count
     brief_steps: int = 0  # after an interruption: how many more steps must not be long
 
 
@@ -92,13 +92,13 @@ class RequestState:
     spec: EngineRequest
     key: PrefixKey  # of the prompt
     caller: Caller
+    images: PromptImages | None = None
     seqs: list[Seq] = field(default_factory=lambda: [Seq()])
     running: bool = False
     admitted_at: int = 0  # as Caller.queued_at
     rank: int = 0  # how many of its caller's running requests are older
     overtook: bool = False  # it was admitted past a request that was waiting for memory
     lent_at: int = 0  # `progress`, when it last gave way to another caller's request
-    cached_tokens: int | None = None  # known once it is admitted
     first_token_at: float | None = None
     may_draft: bool = True
     error: Exception | None = None  # of its policy, in the step that is being run

@@ -19,6 +19,8 @@ from unpad.decoding.policy import Extension
 from unpad.decoding.sampling import DraftOutput, Sampling
 from unpad.engine.admission import has_room, is_small, lends, prioritise, underserved, victim_for
 from unpad.engine.fair_share import LONG_STEP, FairShare, Queues, Share, by_caller
+from unpad.engine.feature_cache import FeatureCache
+from unpad.engine.images import PromptImages
 from unpad.engine.prefix_policy import PrefixPolicy
 from unpad.engine.request import Caller, EngineRequest, Listener, RequestState, Seq
 from unpad.engine.step import Chunk
@@ -62,12 +64,19 @@ class ScheduledChunk(Chunk):
 
 
 class Scheduler:
-    def __init__(self, cache: KVCacheManager, sizer: CacheSizer) -> None:
+    def __init__(
+        self,
+        cache: KVCacheManager,
+        sizer: CacheSizer,
+        step_tokens: int,
+        features: FeatureCache | None = None,
+    ) -> None:
+        """A step has more than `step_tokens`, up to the sizer's, only to keep a tile whole."""
         self.cache = cache
         self.store = cache.store
-        self.step_tokens = sizer.step_tokens
-        self.row_limit = sizer.step_tokens  # of the latest step, with its draft tokens
-        self.fair_share = FairShare(sizer.footprint, sizer.step_tokens)
+        self.step_tokens = step_tokens
+        self.row_limit = step_tokens  # of the latest step, with its draft tokens
+        self.fair_share = FairShare(sizer.footprint, step_tokens)
         self.requests: dict[EngineRequest, RequestState] = {}
         self.waiting: deque[RequestState] = deque()
         self.running: list[RequestState] = []  # in order of priority
@@ -75,6 +84,7 @@ class Scheduler:
         self.preemptions = 0
         self.cached_tokens = 0
         self._sizer = sizer
+        self._features = features
         self._prefixes = PrefixPolicy(cache)
         self._callers: dict[Listener, Caller] = {}
         self._clock = itertools.count()
@@ -97,6 +107,10 @@ class Scheduler:
                 caller = self._callers[listener] = Caller(listener, queued_at=next(self._clock))
             caller.requests += 1
             request = RequestState(spec, PrefixKey.of(spec.prompt, spec.namespace), caller)
+            if spec.images:
+                assert self._features
+                request.images = PromptImages(spec.images, self._features.vision)
+                request.key = request.images.keyed(request.key)
             self.requests[spec] = request
             self._prefixes.on_arrival(request, self.running)
         else:
@@ -108,7 +122,8 @@ class Scheduler:
             self.waiting.append(request)
 
     def schedule(self) -> list[ScheduledChunk]:
-        """One step: a token for each decoding sequence, and prefill chunks in what is left."""
+        """One step: a token for each decoding sequence, and prefill chunks in what is left.
+        It is empty if they all wait for the vision tower."""
         self._has_arrivals = False
         self.row_limit = self.step_tokens
         callers = by_caller(self.running, self.waiting) if len(self._callers) > 1 else {}
@@ -150,8 +165,9 @@ class Scheduler:
             policy = it.decode_policy if it.is_live else None
             if not (params := policy and policy.params_after_next(it.index)):
                 return []
+            whose = it.request, it.index, it.seq
             chunks.append(
-                ScheduledChunk(it.state, it.stop, [0], [params], it.request, it.index, it.seq)
+                ScheduledChunk(it.state, it.stop, [0], [params], *whose, images=it.images)
             )
         for chunk in in_flight:
             self.store.commit(chunk.state, 1)
@@ -271,7 +287,7 @@ class Scheduler:
         chunks: list[ScheduledChunk] = []
         budget, token_cost = self.step_tokens, self.fair_share.token_cost
         visited, preemptions = 0, self.preemptions
-        while budget:
+        while budget > 0:
             if visited == len(self.running) and (
                 prefill_budget <= 0 or self.preemptions > preemptions or not admit()
             ):
@@ -289,6 +305,8 @@ class Scheduler:
                 if share:
                     cost = token_cost(done)
                     count = min(count, -(-(share.prefill if prefill else share.decode) // cost))
+                if count > 0 and prefill and request.images:
+                    count = self._stop_among_images(request, done + count, budget) - done
                 if count <= 0:
                     continue
                 if not self._allocate(seq.state, count, protected=visited):
@@ -346,6 +364,25 @@ class Scheduler:
                 return request.prompt_length
         return request.length(seq)
 
+    def _stop_among_images(self, request: RequestState, stop: int, budget: int) -> int:
+        """A chunk ends before features that are missing, and never inside a bidirectional tile. If
+        it starts with such a tile, it takes all of it or none, whatever its share."""
+        assert self._features and request.images
+        if (ready := self._features.ready_until(request)) < request.prompt_length:
+            stop = min(stop, ready)
+        if not (tile := request.images.split_by(stop)):
+            return stop
+        room = budget + self._sizer.step_tokens - self.step_tokens
+        whole = tile.start == request.computed and tile.stop - tile.start <= room
+        return tile.stop if whole else tile.start
+
+    def _waits_for_tower(self, caller: Caller) -> bool:
+        """Whether a step's worth of its running prompts does. More would only hold memory."""
+        if not (features := self._features):
+            return False
+        own = (it for it in self.running if it.images and it.caller is caller)
+        return sum(it.prompt_length - features.ready_until(it) for it in own) >= self.step_tokens
+
     def _fork_after_prefill(self, request: RequestState, state: SequenceState) -> None:
         """After preemption, a request's sequences share one prefill again."""
         if state.length == request.prompt_length:
@@ -395,9 +432,11 @@ class Scheduler:
         self.preemptions += 1
 
     def _next_of(self, waiting: Iterable[RequestState]) -> RequestState | None:
-        """The oldest request that is not waiting for a shared prefix."""
+        """The oldest of a caller's requests that is not waiting for a shared prefix."""
         oldest = itertools.islice(waiting, self.step_tokens)
-        return next((it for it in oldest if not self._prefixes.should_wait(it, self.running)), None)
+        free = (it for it in oldest if not self._prefixes.should_wait(it, self.running))
+        request = next(free, None)
+        return None if request and self._waits_for_tower(request.caller) else request
 
     def _admit_for_each(self, callers: dict[Caller, Queues]) -> bool:
         """Starts a request of each caller that has too little running to use a share of the step.
@@ -436,8 +475,8 @@ class Scheduler:
         if self.running and not self._has_room(request, state):
             self.store.release(state)
             return False
-        if request.cached_tokens is None:
-            request.cached_tokens = state.length
+        if (admission := request.spec.admission).cached_tokens is None:
+            admission.cached_tokens = state.length
             self.cached_tokens += state.length
         request.seqs[0].state = state
         self._fork_after_prefill(request, state)
@@ -464,6 +503,5 @@ def _chunk(request: RequestState, index: int, state: SequenceState, count: int) 
             # The row has its pages, so it runs, and this request alone fails.
             request.error = error
             params.append(SampleParams())
-    return ScheduledChunk(
-        state, start, request.tokens(seq, start, stop), params, request, index, seq
-    )
+    tokens = request.tokens(seq, start, stop)
+    return ScheduledChunk(state, start, tokens, params, request, index, seq, images=request.images)

@@ -1,15 +1,16 @@
 """Runs chunks of sequences as one ragged batch. Every graph of every model steps here."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from unpad.backends.base import Backend, SampleOutput, SampleParams
 from unpad.decoding.prompt_scorer import NO_SAMPLE
+from unpad.engine.images import PromptImages
 from unpad.engine.request import EngineRequest
 from unpad.models.pooling import HIDDEN
-from unpad.ragged import PageTable, RaggedBatch, StateMap, indices
+from unpad.ragged import ImageRows, Indices, PageTable, RaggedBatch, StateMap, indices
 from unpad.state import SequenceState, StateStore
 
 # Waits for a step, and returns each chunk's samples; None if the step was interrupted.
@@ -24,6 +25,7 @@ class Chunk:
     start: int  # the position of the first token
     tokens: list[int]
     params: Sequence[SampleParams]  # for the last rows; the others get no logits
+    images: PromptImages | None = field(default=None, kw_only=True)  # of the prompt
 
     @property
     def stop(self) -> int:
@@ -48,6 +50,7 @@ def launch_step(
     *,
     overlapped: bool = False,
     sources: PageTable | None = None,
+    images: ImageRows | None = None,
 ) -> Wait:
     """`sources` has the encoder's keys and values for each chunk."""
     output_rows: list[int] = []
@@ -64,6 +67,8 @@ def launch_step(
         # The last row is never replayed: if it is accepted, the step's own state is right.
         replay_rows += range(stop - 1 - chunk.draft_tokens, stop - 1)
     batch = RaggedBatch.of([it.tokens for it in chunks], [it.start for it in chunks], output_rows)
+    if (rotary := _rotary(chunks, batch)) is not None or images:
+        batch = replace(batch, images=images, rotary=rotary)
     state = store.map([it.state for it in chunks], replay_rows)
     if sources:
         state = replace(state, tables=(*state.tables, sources))
@@ -83,6 +88,16 @@ def launch_step(
         return by_chunk
 
     return samples_by_chunk
+
+
+def _rotary(chunks: Sequence[Chunk], batch: RaggedBatch) -> Indices | None:
+    rotary = None
+    for index, chunk in enumerate(chunks):
+        if chunk.images and chunk.images.has_rotary:
+            rotary = np.repeat(batch.positions[:, None], 3, 1) if rotary is None else rotary
+            own = rotary[batch.offsets[index] : batch.offsets[index + 1]]
+            chunk.images.to_rotary(own, chunk.start)
+    return rotary
 
 
 def run_encoder_step(

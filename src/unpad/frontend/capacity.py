@@ -1,9 +1,11 @@
 """Whether a request fits the context and the KV cache."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unpad.errors import ContextLengthError, MemoryBudgetError
+from unpad.engine import PromptImage
+from unpad.errors import ContextLengthError, MemoryBudgetError, UnpadError
 from unpad.sizes import show_bytes
 from unpad.state.budget import Budget, CacheSizer
 
@@ -12,6 +14,11 @@ from unpad.state.budget import Budget, CacheSizer
 class Capacity:
     sizer: CacheSizer
     budget: Budget
+    vision_refusal: UnpadError | None = None
+
+    def require_images(self, images: Sequence[PromptImage]) -> None:
+        if images and (refusal := self.vision_refusal):
+            raise type(refusal)(str(refusal))
 
     def token_limit(self, prompt: int, width: int, *limits: int | None) -> int:
         """The most tokens to generate: the lowest of `limits` and what the context has left."""

@@ -79,7 +79,8 @@ class Client:
             closes_chats=footprint.encoder is not None,
         )
         self.constraints = Constraints(self.inputs)
-        self.capacity = Capacity(plan.sizer, plan.budget)
+        self.capacity = Capacity(plan.sizer, plan.budget, plan.vision_refusal)
+        self.vision = model.vision
         self.pooling = pooling = model.pooling
         # A longer context than the checkpoint's own maximum raises it.
         longest = config.context or (pooling and pooling.max_tokens) or self.plan.context
@@ -131,7 +132,10 @@ class Client:
 
     def prepare(self, prompt: Any, task: Task[T]) -> Request[T]:
         """Tokenizes and checks text, token ids or a Chat. A long prompt can take seconds."""
-        return task.request(self.inputs.tokenize(prompt))
+        request = task.request(self.inputs.tokenize(prompt))
+        if self.vision and request.spec and request.spec.images:
+            self.vision.fetch()  # here, since a download on the engine's thread would stop everyone
+        return request
 
     def prepare_all(self, prompts: Sequence[Any], task: Task[T]) -> list[Request[T]]:
         requests: list[Request[T]] = []

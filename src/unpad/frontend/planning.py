@@ -12,15 +12,16 @@ from unpad.engine.speculative.draft_graph import DraftGraphProposer
 from unpad.engine.speculative.draft_model import DraftLimits, DraftModelProposer
 from unpad.engine.speculative.proposer import Proposer
 from unpad.engine.speculative.speculator import REPLAY_ROWS, Speculator
-from unpad.errors import MemoryBudgetError, OptionError, UnsupportedError
+from unpad.errors import MemoryBudgetError, OptionError, UnpadError, UnsupportedError
 from unpad.frontend.devices import create_backend
 from unpad.frontend.draft_models import load_draft_model, load_with_mtp
 from unpad.frontend.expert_budget import fit_experts
+from unpad.frontend.vision_plan import VisionPlan, plan_vision, step_rows
 from unpad.graph import mtp, ops
 from unpad.models import Model, self_draft
 from unpad.models.weights import QUANTISABLE
 from unpad.state import KVCacheManager, StateStore
-from unpad.state.budget import Budget, CacheSizer, divide_budget
+from unpad.state.budget import Budget, CacheSizer, divide_budget, reserve_for_vision
 from unpad.state.pool import Pool
 
 # Resident memory of the interpreter with our imports, and of a tokenizer by the size of its
@@ -48,6 +49,9 @@ class EnginePlan:
     draft: DraftPlan | None = None
     draft_graph: str | None = None  # the model's own graph that proposes draft tokens
     draft_graph_cost: float = 0  # of one draft token, in steps of the model
+    step_tokens: int | None = None  # if the sizer's is higher, to keep a picture whole
+    vision: VisionPlan | None = None
+    vision_refusal: UnpadError | None = None  # why a model with a vision tower has no `vision`
 
     @property
     def joint_sizer(self) -> CacheSizer:
@@ -56,6 +60,27 @@ class EnginePlan:
             return self.sizer
         both = _joint(self.sizer.footprint, self.draft.backend.footprint)
         return CacheSizer(both, self.sizer.step_tokens)
+
+    @property
+    def joint_budget(self) -> Budget:
+        """With units in the order of `joint_sizer`'s."""
+        if self.draft is None:
+            return self.budget
+        ours, theirs = self.budget.units, self.draft.units
+        split, groups = len(self.sizer.footprint.windows), len(self.draft.backend.footprint.windows)
+        units = ours[:split] + theirs[:groups] + (ours[split:] or theirs[groups:])
+        return replace(self.budget, units=units)
+
+    def with_joint_budget(self, budget: Budget) -> "EnginePlan":
+        if self.draft is None:
+            return replace(self, budget=budget)
+        ours, theirs = self.sizer.footprint, self.draft.backend.footprint
+        split, groups = len(ours.windows), len(ours.windows) + len(theirs.windows)
+        slots = budget.units[groups:]
+        units = budget.units[:split] + slots * bool(ours.slot_bytes)
+        draft_units = budget.units[split:groups] + slots * bool(theirs.slot_bytes)
+        draft = replace(self.draft, units=draft_units)
+        return replace(self, budget=replace(budget, units=units), draft=draft)
 
 
 def plan_checkpoint(
@@ -69,7 +94,24 @@ def plan_checkpoint(
 def plan_engine(
     model: Model, config: EngineConfig, source: str = "", draft: Model | None = None
 ) -> EnginePlan:
-    """`source` names the checkpoint, for other ranks to open."""
+    """`source` names the checkpoint, for other ranks to open. A vision tower gets only what the
+    text model can spare, and what keeps it from running is an error only when a picture comes."""
+    plan = text = _plan_text(model, config, source, draft)
+    if model.vision is None:
+        return text
+    try:
+        context = text.budget.plan.context
+        if (rows := step_rows(model.vision, config.step_tokens)) > config.step_tokens:
+            wider = replace(config, step_tokens=rows, context=context)
+            plan = replace(_plan_text(model, wider, source, draft), step_tokens=config.step_tokens)
+        vision = plan_vision(model.vision, config, plan.backend, context)
+        budget = reserve_for_vision(plan.joint_budget, plan.joint_sizer, vision.size, config.memory)
+    except UnpadError as error:
+        return replace(text, vision_refusal=type(error)(str(error)))  # without its frames
+    return replace(plan.with_joint_budget(budget), vision=vision)
+
+
+def _plan_text(model: Model, config: EngineConfig, source: str, draft: Model | None) -> EnginePlan:
     if model.encoder or "generate" not in model.calls:
         if config.draft not in ("auto", None):
             raise UnsupportedError("only a decoder that generates can draft; leave draft out")
@@ -144,15 +186,11 @@ def _plan(model: Model, config: EngineConfig, source: str, draft: Model | None) 
     draft_backend = create_backend(draft, own, "", parent=backend)
     ours, theirs = backend.footprint, draft_backend.footprint
     budget = divide_budget(CacheSizer(_joint(ours, theirs), sizer.step_tokens), *sizes)
-    split, groups = len(ours.windows), len(ours.windows) + len(theirs.windows)
-    slots = budget.units[groups:]
-    units = budget.units[:split] + slots * bool(ours.slot_bytes)
-    draft_units = budget.units[split:groups] + slots * bool(theirs.slot_bytes)
     limits = DraftLimits(
         rows, min(budget.plan.context, draft.context), draft.vocab_size, model.vocab_size
     )
-    draft_plan = DraftPlan(draft_backend, draft_units, limits)
-    return EnginePlan(backend, sizer, replace(budget, units=units), draft=draft_plan)
+    plan = EnginePlan(backend, sizer, budget, draft=DraftPlan(draft_backend, (), limits))
+    return plan.with_joint_budget(budget)
 
 
 def start_engine(plan: EnginePlan, *, prefix_cache: bool) -> Engine:
@@ -161,7 +199,10 @@ def start_engine(plan: EnginePlan, *, prefix_cache: bool) -> Engine:
     # A decoder's keys depend on the source too, so no other request could use them.
     cache_bytes = budget.prefix_cache_bytes if prefix_cache and not backend.footprint.encoder else 0
     sizes = budget.plan.context, budget.replay_rows, cache_bytes, budget.source_pages
-    scheduler = Scheduler(cache := _load(backend, budget.units, *sizes), plan.sizer)
+    cache = _load(backend, budget.units, *sizes)
+    tower = plan.vision.tower() if plan.vision else None
+    step_tokens = plan.step_tokens or plan.sizer.step_tokens
+    scheduler = Scheduler(cache, plan.sizer, step_tokens, tower.features if tower else None)
     if backend.footprint.encoder:
         encoder = EncoderQueue(backend, budget.source_pages, plan.sizer.step_tokens)
         return Engine(backend, scheduler, encoder=encoder)
@@ -178,7 +219,7 @@ def start_engine(plan: EnginePlan, *, prefix_cache: bool) -> Engine:
         recurrent = graph == "self" and cache.store.slots is not None
         proposer = DraftGraphProposer(backend, cache, graph, plan.draft_graph_cost, recurrent)
     if not (plan.uses_ngrams or proposer):
-        return Engine(backend, scheduler)
+        return Engine(backend, scheduler, tower=tower)
     costs = DraftCostModel(GPU_KNEE if backend.footprint.on_device else CPU_KNEE)
     speculator = Speculator(
         scheduler,
@@ -187,7 +228,7 @@ def start_engine(plan: EnginePlan, *, prefix_cache: bool) -> Engine:
         proposer=proposer,
         replay_rows=budget.replay_rows,
     )
-    return Engine(backend, scheduler, speculator)
+    return Engine(backend, scheduler, speculator, tower=tower)
 
 
 def _load(

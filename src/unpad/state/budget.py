@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unpad.backends.base import Footprint
 from unpad.errors import MemoryBudgetError
@@ -35,6 +35,7 @@ class Plan:
     runtime: int  # an allowance for the interpreter and the tokenizer
     total: int
     context: int  # the longest sequence, in tokens
+    vision: int = 0  # the vision tower and its buffers, which are not taken before a picture comes
 
 
 @dataclass(frozen=True)
@@ -149,4 +150,41 @@ def divide_budget(
     kept = cache if memory or footprint.on_device else max(_IDLE_CACHE_BYTES, cost(longest))
     return Budget(
         plan, units, kept, max(longest, fitting(model_context)), replay_rows, source_pages
+    )
+
+
+def reserve_for_vision(budget: Budget, sizer: CacheSizer, size: int, memory: int | None) -> Budget:
+    """Finds `size` bytes, if need be in the cache, but never in what one full context takes."""
+    plan, footprint = budget.plan, sizer.footprint
+    least = sizer.of(plan.context)
+    spare = tuple(count - needed for count, needed in zip(budget.units, least, strict=True))
+    excess, spare_bytes = plan.total + size - memory_limit(footprint, memory), sizer.bytes(spare)
+    units = budget.units
+    if 0 < excess <= spare_bytes:
+        kept = (count * (spare_bytes - excess) // spare_bytes for count in spare)
+        units = tuple(needed + count for needed, count in zip(least, kept, strict=True))
+    elif excess > 0:
+        # With no budget to keep, a CPU's cache is only address space until it fills.
+        is_fixed = memory or footprint.on_device
+        if is_fixed or plan.total - plan.cache + size > footprint.available:
+            raise _no_room_for_vision(budget, sizer, size, excess - spare_bytes, memory)
+    cache = plan.cache - sizer.bytes(budget.units) + sizer.bytes(units)
+    plan = replace(plan, cache=cache, total=plan.total - plan.cache + cache + size, vision=size)
+    return replace(budget, plan=plan, units=units)
+
+
+def _no_room_for_vision(
+    budget: Budget, sizer: CacheSizer, size: int, missing: int, memory: int | None
+) -> MemoryBudgetError:
+    context, limit = budget.plan.context, memory_limit(sizer.footprint, memory)
+    # The replay buffer takes up to a quarter of what a shorter context frees.
+    freed = missing * 4 // 3 + 1 if sizer.footprint.replay_row_bytes else missing
+    room = sizer.bytes(sizer.of(context)) - freed
+    shorter = bisect_right(range(1, context), room, key=lambda it: sizer.bytes(sizer.of(it)))
+    return MemoryBudgetError(
+        f"pictures need {show_bytes(size)} for the vision tower, which does not fit beside a "
+        f"context of {context:,} tokens in the {show_bytes(limit)} that "
+        f"{'free memory' if memory is None else 'memory='} allows; load the model with "
+        + (f"context={shorter}, or " if shorter else "")
+        + f"context={context} and memory={-(-(limit + freed) // (1 << 20))}MiB"
     )

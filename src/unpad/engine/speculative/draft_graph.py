@@ -41,7 +41,8 @@ class DraftGraphProposer:
             if not self.cache.allocate(state, len(drafted) + 2, keep_slot=True):
                 return None
             state = replace(state, slot=state.next_slot) if drafted else state
-        return Chunk(state, chunk.start + len(drafted), drafted[-1:] or chunk.tokens, [params])
+        tokens = drafted[-1:] or chunk.tokens
+        return Chunk(state, chunk.start + len(drafted), tokens, [params], images=chunk.images)
 
     def release_finished(self) -> None:
         pass

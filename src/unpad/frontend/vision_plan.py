@@ -1,0 +1,77 @@
+"""The memory that pictures take, planned at load from the vision tower's shapes alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from unpad.backends.base import Backend
+from unpad.config import EngineConfig
+from unpad.engine.feature_cache import FeatureCache
+from unpad.engine.tower import Tower, TowerLimits
+from unpad.frontend.devices import create_backend
+from unpad.models.vision import Vision
+from unpad.models.vision.base import FEATURES, PROJECTOR
+
+# A tower step's patches, for each of `step_tokens`. On a CPU, more would be no faster, and would
+# hold up other callers for longer.
+_CPU_PATCHES, _GPU_PATCHES = 2, 8
+_MIN_PROJECTOR_ROWS = 64
+_FEATURE_CACHE_BYTES = 32 << 20  # or room for two of the largest pictures, if that is more
+_HELD_PICTURES = 3  # of the largest, as resized pixels
+_DECODING_BYTES = 112 << 20  # Pillow, and two copies of a photo of 12 megapixels
+# Other sequences' rows in the step that takes a whole bidirectional tile.
+_ROWS_BESIDE_TILE = 64
+
+
+@dataclass(frozen=True)
+class VisionPlan:
+    vision: Vision
+    create_backend: Callable[[], Backend]
+    limits: TowerLimits
+    feature_rows: int
+    size: int  # in bytes, of the memory that the back end runs in
+
+    def tower(self) -> Tower:
+        """It reads no weight before its first step."""
+        features = FeatureCache(self.vision, self.feature_rows)
+        return Tower(features, self.create_backend, self.limits)
+
+
+def step_rows(vision: Vision, step_tokens: int) -> int:
+    """The most rows in a step of the language model, which cannot split a bidirectional tile."""
+    tile = vision.tower.context // vision.merged if vision.bidirectional else 0
+    return max(step_tokens, tile + min(step_tokens, _ROWS_BESIDE_TILE))
+
+
+def plan_vision(vision: Vision, config: EngineConfig, parent: Backend, context: int) -> VisionPlan:
+    on_device = parent.footprint.on_device
+    step_patches = config.step_tokens * (_GPU_PATCHES if on_device else _CPU_PATCHES)
+    most_patches = max(step_patches, vision.tower.context)
+    own = replace(
+        config,
+        step_tokens=max(step_patches // vision.merged, _MIN_PROJECTOR_ROWS),
+        context=None,
+        tensor_parallel=1,
+        quant=config.quant and "q8_0",  # 4 bits would save little here, and lose much
+        backend="native" if parent.batch_invariant else "torch",
+    )
+    create = partial(
+        create_backend, replace(vision.tower, source_rows=most_patches), own, "", parent
+    )
+    footprint = create().footprint
+    assert footprint.encoder
+
+    picture_rows = min(vision.max_rows, context)
+    row_bytes = 4 * vision.tower.graphs[PROJECTOR].outputs[FEATURES].width
+    feature_rows = max(_FEATURE_CACHE_BYTES // row_bytes, 2 * picture_rows)
+    held_patches = max(_HELD_PICTURES * picture_rows * vision.merged, step_patches)
+    size = footprint.weights + footprint.compute
+    if not on_device:
+        graph = vision.tower.graph
+        widths = sum(it.width for it in (*graph.inputs.values(), *graph.outputs.values()))
+        size += 2 * 4 * widths * most_patches  # a step's inputs and outputs, and copies of them
+        passing_rows = 3 * most_patches // vision.merged + step_rows(vision, config.step_tokens)
+        size += (feature_rows + passing_rows) * row_bytes
+        size += held_patches * 3 * vision.pixels.patch**2 + _DECODING_BYTES
+    limits = TowerLimits(step_patches, footprint.encoder.step_pages, own.step_tokens, held_patches)
+    return VisionPlan(vision, create, limits, feature_rows, size)
