@@ -25,6 +25,7 @@ from unpad.frontend.transcription import (
     or_raise,
 )
 from unpad.media.audio import AudioInput, as_recordings
+from unpad.media.images import read_picture
 from unpad.options import options_of
 from unpad.state.budget import Plan
 from unpad.text import Tokenizer
@@ -205,7 +206,9 @@ class LLM:
 
         Args:
             conversations: A list of messages with `role` and `content`, or a string as the one
-                user message, or an iterable of those.
+                user message, or an iterable of those. `content` may be a list of parts:
+                `{"type": "text", "text": ...}`, OpenAI's `image_url` with a data URL, and
+                `{"type": "image", "image": ...}` with a path, a file's bytes or a PIL image.
             tools: Python functions, described by their type hints and docstrings, or tools in
                 OpenAI's shape. The calls are returned in `Result.tool_calls`, and not run.
             tool_choice: "auto", "none", "required", or OpenAI's dict for one function or several.
@@ -455,8 +458,8 @@ class LLM:
 
     def _chat(self, conversations: Any, options: dict[str, Any]) -> Call[Result]:
         def as_chat(given: Any) -> Chat:
-            text = isinstance(given, str)
-            return Chat([{"role": "user", "content": given}] if text else given, settings)
+            messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+            return Chat(messages, settings, read_picture)
 
         self._client.require("chat")
         settings = ChatSettings.take_from(options)

@@ -1,18 +1,27 @@
 """Prints one answer and its speed, for `generate` and `chat`."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from unpad.cli import terminal
 from unpad.cli.text_input import checked_text
 
 if TYPE_CHECKING:
     from unpad.llm import LLM
+    from unpad.media.images import Picture
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
+Images = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--image", metavar="FILE", help="Send a picture with the message. Repeat it for several."
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,18 @@ def system_messages(system: str | None) -> Messages:
     if system is None:
         return []
     return [{"role": "system", "content": checked_text(system, "--system")}]
+
+
+def user_message(text: str, pictures: "Sequence[Picture]" = ()) -> dict[str, Any]:
+    parts = [*({"type": "image", "image": it} for it in pictures), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts}
+
+
+def open_pictures(paths: Sequence[str] | None) -> "list[Picture]":
+    """Each file is read once, now: it may be a pipe, or be replaced during a chat."""
+    from unpad.media.images import read_picture
+
+    return [read_picture(path, keep=True) for path in paths or ()]
 
 
 def print_answer(

@@ -38,6 +38,12 @@ def batch(
         Path | None,
         typer.Option(metavar="FILE", help="Give each row one of these labels, listed one a line."),
     ] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN", help="A column of pictures' paths. Default: image, with no template."
+        ),
+    ] = None,
     limit: Limit = None,
     overwrite: Overwrite = False,
     encoding: Encoding = None,
@@ -59,6 +65,7 @@ def batch(
         chat,
         None if labels is None else _read_labels(labels, encoding),
         options,
+        tuple(image or ()),
     )
     if labels and options:
         terminal.warning(f"labels are scored, not generated; ignoring {', '.join(options)}")

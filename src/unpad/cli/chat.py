@@ -1,9 +1,18 @@
+import os
+import shlex
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from unpad.cli import terminal
-from unpad.cli.answer import Messages, print_answer, system_messages
+from unpad.cli.answer import (
+    Images,
+    Messages,
+    open_pictures,
+    print_answer,
+    system_messages,
+    user_message,
+)
 from unpad.cli.flags import EngineFlags, GenerationFlags, Json, Model, System
 from unpad.cli.loading import can_answer, loaded
 from unpad.cli.text_input import checked_text
@@ -19,32 +28,43 @@ def chat(
     model: Model,
     *,
     system: System = None,
+    image: Images = None,
     json: Json = False,
     options: GenerationFlags,
     engine: EngineFlags,
 ) -> None:
     """Talk to a model, one message to a line.
 
-    Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves.
+    Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves. For a model that
+    sees, /image FILE sends a picture with the next message.
     """
-    history = system_messages(system)
+    history, pictures = system_messages(system), open_pictures(image)
     interactive = sys.stdin.isatty()
-    trial = [*history, {"role": "user", "content": "Hi"}]
+    trial = [*history, user_message("Hi", pictures)]
     check = can_answer(trial, options)
     with loaded(model, engine, check) as llm:
         check(llm._client)  # before the user has typed a message
         if interactive:
             terminal.note(f"{model} ({llm.description})\n{KEYS}")
+            if llm._client.vision:
+                terminal.note("/image FILE sends a picture with the next message.")
         while True:
             try:
                 line = _read_line(interactive)
                 if line is None:
                     return
                 if line.strip() == "/clear":
-                    history = system_messages(system)
+                    history, pictures = system_messages(system), []
                     terminal.note("The conversation is forgotten.")
+                elif line.split()[:1] == ["/image"]:
+                    more = open_pictures(_paths(line.strip().removeprefix("/image").strip()))
+                    can_answer([user_message("Hi", pictures + more)], options)(llm._client)
+                    pictures += more
+                    terminal.note(f"Pictures for the next message: {len(pictures)}.")
                 elif line.strip():
-                    _take_turn(llm, history, checked_text(line, "the message"), options, json)
+                    message = user_message(checked_text(line, "the message"), pictures)
+                    pictures = []
+                    _take_turn(llm, history, message, options, json)
             except (KeyboardInterrupt, PromptError) as problem:
                 if not interactive:
                     raise  # a script's later messages assume that this one was answered
@@ -52,6 +72,17 @@ def chat(
                     terminal.error(str(problem))
                 else:
                     terminal.note("Stopped. Ctrl-D leaves.")
+
+
+def _paths(text: str) -> list[str]:
+    """One path as it is, or any number as a shell takes them: terminals quote a dropped file."""
+    if not text:
+        raise PromptError("/image needs a file, as in /image photo.jpg")
+    with suppress(ValueError):
+        paths = shlex.split(text)
+        if len(paths) == 1 or all(os.path.exists(os.path.expanduser(it)) for it in paths):
+            return [text] if os.path.exists(text) else paths
+    return [text]
 
 
 def _read_line(interactive: bool) -> str | None:
@@ -74,10 +105,9 @@ def _read_line(interactive: bool) -> str | None:
 
 
 def _take_turn(
-    llm: "LLM", history: Messages, text: str, options: dict[str, Any], as_json: bool
+    llm: "LLM", history: Messages, message: dict[str, Any], options: dict[str, Any], as_json: bool
 ) -> None:
     """The turn joins the history if any answer was shown, even one that Ctrl-C cut short."""
-    message = {"role": "user", "content": text}
     shown: list[str] = []
     try:
         summary = print_answer(llm, [*history, message], options, as_json, shown.append)

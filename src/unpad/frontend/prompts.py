@@ -4,18 +4,25 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
+from unpad.engine import PromptImage
 from unpad.errors import ContextLengthError, OptionError, PromptError, TemplateError
 from unpad.frontend.encoding import encode_prompt
+from unpad.frontend.pictures import ChatPictures, PictureReader, picture_tokens, read_pictures
 from unpad.frontend.tool_functions import describe_function
+from unpad.media.images import read_inline_picture, read_picture
 from unpad.options import show
 from unpad.state import PrefixKey
 from unpad.text import Tokenizer
 from unpad.text.conversation import AdaptedChat, adapt_chat
-from unpad.text.messages import to_json_data
+from unpad.text.messages import checked_messages, to_json_data
+from unpad.text.picture_marks import hide_typed, marked_pictures, with_marks
 from unpad.text.replies import ReplyFormat
 from unpad.text.tool_choice import read_tools
+
+if TYPE_CHECKING:
+    from unpad.models.vision import Vision
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -27,6 +34,7 @@ class TokenizedPrompt:
     # The ends of the last user message and of the last message. A later turn may diverge there.
     turn_ends: tuple[int, ...] = ()
     reply: ReplyFormat | None = None  # if the reply may hold reasoning or tool calls
+    images: tuple[PromptImage, ...] = ()
 
 
 class ChatKwargs(TypedDict, total=False):
@@ -57,10 +65,10 @@ class ChatSettings:
             given["tools"] = [describe_function(it) if callable(it) else it for it in tools]
         return cls(**given)
 
-    def apply_to(self, prompt: Any) -> Any:
-        """A Chat if the prompt is a conversation, or else the prompt itself."""
+    def apply_to(self, prompt: Any, read: PictureReader = read_picture) -> Any:
+        """A Chat that may open paths if the prompt is a conversation, or else the prompt itself."""
         if is_conversation(prompt):
-            return Chat(prompt, self)
+            return Chat(prompt, self, read)
         if any(value is not None for value in vars(self).values()):
             raise OptionError("tools, thinking and the other options of chat need a conversation")
         return prompt
@@ -82,6 +90,7 @@ class ChatSettings:
 class Chat:
     messages: Any
     settings: ChatSettings
+    read: PictureReader = read_inline_picture  # the default suits a server: it opens no path
 
 
 def as_list(prompts: Any) -> tuple[list[Any], bool]:
@@ -111,6 +120,8 @@ class InputProcessor:
     bos_token_id: int | None
     finds_turn_ends: bool
     closes_chats: bool = False  # a chat gets the tokenizer's special tokens, as an encoder expects
+    vision: "Vision | None" = None
+    vision_fault: str | None = None  # why a checkpoint's tower cannot be used
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -119,6 +130,13 @@ class InputProcessor:
                 "pass tokenizer=, or use token ids"
             )
         return self.tokenizer
+
+    def need_vision(self, cause: str) -> None:
+        if self.vision is None:
+            fault = (
+                self.vision_fault or "the model has no vision tower: it takes only text, not images"
+            )
+            raise PromptError(f"{cause}, but {fault}")
 
     def tokenize(self, prompt: Any) -> TokenizedPrompt:
         if isinstance(prompt, Chat):
@@ -135,13 +153,40 @@ class InputProcessor:
 
     def render(self, chat: Chat) -> tuple[str, AdaptedChat, ReplyFormat | None]:
         """The prompt, the conversation as the template saw it, and how to parse the reply."""
+        text, adapted, reply, pictures = self._render_with_pictures(chat)
+        return pictures.expand(text)[0] if pictures else text, adapted, reply
+
+    def _render_with_pictures(
+        self, chat: Chat
+    ) -> tuple[str, AdaptedChat, ReplyFormat | None, ChatPictures | None]:
+        """For a model that takes pictures, the text has yet to be expanded."""
+        tokenizer, vision = self.need_tokenizer("chat"), self.vision
+        messages, sources = with_marks(checked_messages(chat.messages))
+        if sources:
+            self.need_vision(f"message {sources[0][0]} has a picture")
+        if vision is None:
+            return *self._render(chat), None
+        given = read_pictures(sources, chat.read, vision, self.context)
+        tokens = picture_tokens(vision, tokenizer)
+        marked = replace(chat, messages=messages)
+        text, adapted, reply = self._render(marked, tokens, vision.placeholder if given else None)
+        in_order = [given[number] for number in marked_pictures(adapted.messages)]
+        pictures = ChatPictures(vision, tokens, in_order)
+        pictures.require_shown(text, adapted)
+        return text, adapted, reply, pictures
+
+    def _render(
+        self, chat: Chat, hidden: tuple[str, ...] = (), placeholder: str | None = None
+    ) -> tuple[str, AdaptedChat, ReplyFormat | None]:
         settings, variables = chat.settings, chat.settings.template_variables()
         opens_turn = bool(variables.pop("add_generation_prompt", True))
         continues = variables.pop("continue_final_message", False)
         shown, tools = read_tools(
             settings.tools, settings.tool_choice, settings.parallel_tool_calls
         )
-        adapted = adapt_chat(self.need_tokenizer("chat"), chat.messages, shown, variables)
+        given = chat.messages, shown, variables
+        messages, shown, variables = hide_typed(given, hidden) if hidden else given
+        adapted = adapt_chat(self.need_tokenizer("chat"), messages, shown, variables, placeholder)
         reasoning, answer_opening = adapted.traits.reasoning, ""
         if continues or settings.continue_final_message:
             text = adapted.render_continued()
@@ -162,19 +207,24 @@ class InputProcessor:
         return text, adapted, reply if reply.markers else None
 
     def _tokenize_chat(self, chat: Chat) -> TokenizedPrompt:
-        text, adapted, reply = self.render(chat)
-        ids = self._checked(self._encode(text, self.closes_chats))
+        def encode(rendered: str, special_tokens: bool = False) -> list[int]:
+            text, typed = pictures.expand(rendered) if pictures else (rendered, [])
+            ids = self._encode(text, special_tokens)  # first, for its checks
+            return self.need_tokenizer("chat")._encode_as_text(text, typed) if typed else ids
+
+        text, adapted, reply, pictures = self._render_with_pictures(chat)
+        ids = self._checked(encode(text, self.closes_chats))
+        images = pictures.place(ids) if pictures else ()
         if not self.finds_turn_ends:
-            return TokenizedPrompt(ids, reply=reply)
+            return TokenizedPrompt(ids, reply=reply, images=images)
         # Templates that drop reasoning rewrite a whole tool loop once the user speaks again.
         messages, ends = adapted.messages, []
         users = [count for count, message in enumerate(messages, 1) if message["role"] == "user"]
         for count in {*users[-1:], len(messages)}:
             with suppress(TemplateError, PromptError):  # a template may reject part of a chat
-                turns = adapted.render(messages[:count], add_generation_prompt=False)
-                history = self.need_tokenizer("chat").encode(turns, add_special_tokens=False)
+                history = encode(adapted.render(messages[:count], add_generation_prompt=False))
                 ends.append(PrefixKey.of(ids).common_length(PrefixKey.of(history)))
-        return TokenizedPrompt(ids, tuple(ends), reply)
+        return TokenizedPrompt(ids, tuple(ends), reply, images)
 
     def _encode(self, text: str, special_tokens: bool = False) -> list[int]:
         return encode_prompt(self.need_tokenizer("text"), text, self.context, special_tokens)

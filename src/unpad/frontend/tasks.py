@@ -93,6 +93,8 @@ class Generate:
             streamed = pieces is not None
             spec = EngineRequest(ids, policy, scorer, options.width, streamed, prompt.turn_ends)
             spec = replace(spec, source=Source(prompt.ids)) if rules else spec
+        if spec and prompt.images:
+            spec = _with_images(client, spec, prompt)
 
         def result(outcome: Outcome) -> Result:
             outputs = [parsed_output(out, reply) if reply else out for out in policy.outputs()]
@@ -141,6 +143,8 @@ class Classify:
         spec = EngineRequest(
             ids, policy, width=len(labels), snapshot_hints=prompt.turn_ends, source=source
         )
+        if prompt.images:
+            spec = _with_images(self._client, spec, prompt)
         return Request(prompt, spec, result)
 
 
@@ -168,3 +172,8 @@ class Logits:
             return rows
 
         return Request(prompt, EngineRequest(prompt.ids, None, scorer), result)
+
+
+def _with_images(client: Client, spec: EngineRequest, prompt: TokenizedPrompt) -> EngineRequest:
+    client.capacity.require_images(prompt.images)
+    return replace(spec, images=prompt.images)

@@ -1,7 +1,7 @@
 """A job's settings, and the prompt and options that they give each row."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
@@ -13,8 +13,9 @@ from unpad.datafiles.rows import plain_name
 from unpad.decoding import options as generation
 from unpad.errors import DataError, OptionError, PromptError
 from unpad.frontend.prompts import ChatSettings, is_conversation
+from unpad.jobs.pictures import row_pictures, with_pictures
 from unpad.jobs.template import Template
-from unpad.jobs.values import is_missing
+from unpad.jobs.values import is_absent
 
 OPTIONS = frozenset((*generation.OPTIONS, *(setting.name for setting in fields(ChatSettings))))
 PROMPT_FIELDS = ("prompt", "messages")
@@ -33,14 +34,15 @@ class JobConfig:
     chat: bool = False
     labels: tuple[str, ...] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)  # a row's own options override these
+    images: tuple[str, ...] = ()  # the columns that hold pictures
 
     @cached_property
     def parsed_template(self) -> Template | None:
-        return None if self.template is None else Template(self.template)
+        return None if self.template is None else Template(self.template, bool(self.images))
 
     @property
     def is_chat(self) -> bool:
-        return self.chat or self.system is not None
+        return self.chat or self.system is not None or bool(self.images)
 
     def is_openai(self, item: Row | BadRow, in_openai_file: bool = False) -> bool:
         """Whether the row is an OpenAI request. In an OpenAI file, any row without a prompt is."""
@@ -54,19 +56,23 @@ class JobConfig:
     def flags(self) -> dict[str, Any]:
         """For the job's fingerprint."""
         own = {"template": self.template, "system": self.system, "chat": self.is_chat}
-        return {**own, "labels": self.labels, **self.options}
+        return {**own, "labels": self.labels, "image": self.images or None, **self.options}
 
-    def prompt(self, row: Row, *, in_table: bool) -> Any:
-        """Text, token ids or a conversation. With `in_table`, every value is a CSV cell."""
+    def prompt(self, row: Row, *, in_table: bool, images: Sequence[str] = ()) -> Any:
+        """Text, token ids or a conversation. With `in_table`, every value is a CSV cell.
+        `images` names columns of pictures, if the job does not."""
         template = self.parsed_template
         prompt: Any = template.fill(row) if template else _row_prompt(row, in_table)
-        if is_conversation(prompt):
-            return self.with_system(prompt)
-        if not self.is_chat:
-            return prompt
-        if not isinstance(prompt, str):
-            raise PromptError(f"a prompt for a chat must be text, not {prompt!r:.60}")
-        return self.with_system([{"role": "user", "content": prompt}])
+        pictures = row_pictures(row, self.images or images)
+        if self.images and not pictures:  # or "Describe it" would get an answer about nothing
+            raise PromptError(f"the row has no picture under {' or '.join(map(repr, self.images))}")
+        if not is_conversation(prompt):
+            if not self.is_chat and not pictures:
+                return prompt
+            if not isinstance(prompt, str):
+                raise PromptError(f"a prompt for a chat must be text, not {prompt!r:.60}")
+            prompt = [{"role": "user", "content": prompt}]
+        return self.with_system(with_pictures(prompt, pictures) if pictures else prompt)
 
     def with_system(self, messages: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
         """A conversation's own system message wins."""
@@ -135,10 +141,6 @@ def _with_plain_role(message: Mapping[str, Any]) -> Mapping[str, Any]:
     """A chat template would take "User " for another role. Custom roles stay as they are."""
     role = str(message.get("role")).strip().lower()
     return {**message, "role": role} if role in _ROLES else message
-
-
-def is_absent(value: Any, in_table: bool) -> bool:
-    return is_missing(value) or (in_table and isinstance(value, str) and not value.strip())
 
 
 def _from_cell(name: str, cell: str) -> Any:

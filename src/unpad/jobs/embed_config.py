@@ -11,9 +11,9 @@ from unpad.datafiles.rows import plain_name
 from unpad.errors import DataError, OptionError, PromptError
 from unpad.frontend.client import Client
 from unpad.frontend.embeddings import Embed
-from unpad.jobs.config import JobConfig, is_absent
+from unpad.jobs.config import JobConfig
 from unpad.jobs.validate import Input, check_template, listed, scan_input
-from unpad.jobs.values import as_text
+from unpad.jobs.values import as_text, is_absent
 
 TEXT_FIELDS = ("text", "prompt")
 

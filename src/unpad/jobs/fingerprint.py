@@ -25,6 +25,7 @@ def fingerprint(
     own_flags: Mapping[str, Any],
     *,
     embeds: bool = False,
+    pictures: bool = False,
 ) -> dict[str, Any]:
     """Keyed by flag, so that a mismatch can be reported by name. None values are left out."""
     weights = not arguments.get("random_weights")
@@ -46,12 +47,26 @@ def fingerprint(
         "model": _checkpoint_digest(checkpoint, weights, encoder_files),
         **{f"--{name.replace('_', '-')}": v for name, v in flags.items() if v is not None},
     }
+    if pictures and (tower := _tower_digest(checkpoint, arguments, weights)):
+        parts["vision tower"] = tower
     return dict(json.loads(json.dumps(parts)))  # tuples become lists, as in the saved copy
 
 
 def _has_encoder(checkpoint: Checkpoint, weights: bool) -> bool:
     with muted_log():
         return bool(load_model(checkpoint, random_weights=not weights).encoder)
+
+
+def _tower_digest(
+    checkpoint: Checkpoint, arguments: Mapping[str, Any], weights: bool
+) -> str | None:
+    """Of what pictures depend on besides the model's own files. None if it takes no pictures."""
+    with muted_log():
+        vision = load_model(checkpoint, random_weights=not weights).vision
+    if vision is None:
+        return None
+    settings = json.dumps(vision.stored.processor.values, sort_keys=True, default=str)
+    return _digest([], settings.encode())
 
 
 def _checkpoint_digest(checkpoint: Checkpoint, weights: bool, encoder_files: bool) -> str:

@@ -33,6 +33,7 @@ def process(
     system: str | None = None,
     chat: bool = False,
     labels: Sequence[str] | None = None,
+    images: str | Sequence[str] = (),
     options: Mapping[str, Any] | None = None,
     workers: int = 1,
     threads: int = 1,
@@ -54,6 +55,7 @@ def process(
         system: A system message. It implies `chat`.
         chat: Whether to send prompts as user messages.
         labels: Classify each row as one of these, instead of generating.
+        images: The columns that hold pictures. Without a template, `image` and `images` do.
         options: Options of `LLM.generate` and `LLM.chat`. A row's own take precedence.
         workers: How many Ray actors load the model.
         threads: The CPUs that each worker reserves and uses.
@@ -64,7 +66,8 @@ def process(
     from ray.data import ActorPoolStrategy
 
     listed = None if labels is None else strings("labels", labels)
-    config = JobConfig(template, system, chat, listed, dict(options or {}))
+    columns = (images,) if isinstance(images, str) else strings("images", images)
+    config = JobConfig(template, system, chat, listed, dict(options or {}), columns)
     arguments["threads"] = threads
     # Validate on the driver, because Ray wraps a worker's errors in its own.
     _ = config.parsed_template

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from unpad.datafiles import BadRow, Row
@@ -13,6 +14,7 @@ from unpad.frontend.prompts import Chat, ChatSettings
 from unpad.frontend.request import Request
 from unpad.frontend.tasks import Classify, Generate
 from unpad.jobs.config import JobConfig, row_id
+from unpad.jobs.pictures import IMAGE_COLUMNS, read_beside
 from unpad.jobs.runner import RowTask, row_error
 from unpad.jobs.validate import Input
 
@@ -35,6 +37,11 @@ class RowProcessor:
         self._in_table = source is not None and source.data.format == "csv"
         self._openai = source is not None and source.is_openai
         self._ignored: set[str] = set()
+        self._read = partial(read_beside, source.data.path.parent if source else Path())
+        # Under a template every column is data, and so is `image` for a model that cannot see.
+        self._images = IMAGE_COLUMNS if client.inputs.vision and config.template is None else ()
+        if config.images:
+            client.inputs.need_vision("--image names a column of pictures")
         options = dict(config.options)
         settings = ChatSettings.take_from(options)
         self._task = Generate.of(client, options)
@@ -71,7 +78,8 @@ class RowProcessor:
         own = config.row_options(row, in_table=self._in_table)
         options = {**config.options, **own}
         settings = ChatSettings.take_from(options)
-        prompt = settings.apply_to(config.prompt(row, in_table=self._in_table))
+        given = config.prompt(row, in_table=self._in_table, images=self._images)
+        prompt = settings.apply_to(given, self._read)
         if self._labels:
             return [client.prepare(prompt, self._labels)], lambda results: self._labelled(*results)
         task = Generate.of(client, options) if own else self._task

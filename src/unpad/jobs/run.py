@@ -18,7 +18,7 @@ from unpad.jobs.formats import Format, choose_formats
 from unpad.jobs.output import OutputFile, Status
 from unpad.jobs.row_processor import Record, RowProcessor, record_head
 from unpad.jobs.runner import RowTask, row_error
-from unpad.jobs.validate import Input, validate_input
+from unpad.jobs.validate import Input, validate_input, warn_of_unread_pictures
 from unpad.options import whole_number
 
 
@@ -36,6 +36,7 @@ class BatchJob(FileJob[Format]):
         super().__init__(source, output, job, limit)
 
     def _task_maker(self, client: Client) -> MakeTask:
+        warn_of_unread_pictures(self._source, self._config, client.inputs.vision is not None)
         return partial(self._task, RowProcessor(client, self._model, self._config, self._source))
 
     def _task(self, processor: RowProcessor, item: Row | BadRow, number: int) -> RowTask[bytes]:
@@ -98,7 +99,6 @@ def open_job(
         output.earlier_job()  # its errors come before the download
         check = partial(RowProcessor, model=model, config=config, source=source)
         download_checked(model, EngineConfig(**arguments), check)
-        job = fingerprint(
-            model, arguments, source.data.path, {"encoding": encoding, **config.flags}
-        )
+        flags = {"encoding": encoding, **config.flags}
+        job = fingerprint(model, arguments, source.data.path, flags, pictures=source.has_pictures)
         yield BatchJob(source, config, output, model, job, limit)

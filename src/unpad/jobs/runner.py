@@ -4,6 +4,7 @@ A row is queued, then in flight, then held until the rows before it have ended. 
 bounded, so memory does not depend on the number of rows.
 """
 
+import math
 from bisect import bisect_left, insort
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
@@ -207,4 +208,7 @@ class OrderedRunner(Generic[S]):
 
 
 def _size(task: RowTask[S]) -> int:
-    return task.extra_bytes + _BYTES_PER_TOKEN * sum(len(r.prompt.ids) for r in task.requests)
+    prompts = [request.prompt for request in task.requests]
+    # A byte for each pixel bounds the files that rows hold, and the time spent decoding ahead.
+    pixels = sum(math.prod(image.picture.size) for it in prompts for image in it.images)
+    return task.extra_bytes + pixels + _BYTES_PER_TOKEN * sum(len(it.ids) for it in prompts)

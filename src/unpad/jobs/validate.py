@@ -14,6 +14,7 @@ from unpad.datafiles import BadRow, DataFile, Row, open_data
 from unpad.datafiles.rows import plain_name
 from unpad.errors import DataError, OptionError
 from unpad.jobs.config import OPTIONS, PROMPT_FIELDS, JobConfig, row_id
+from unpad.jobs.pictures import IMAGE_COLUMNS, may_have_pictures
 from unpad.jobs.template import Template
 from unpad.jobs.values import as_text
 
@@ -35,6 +36,7 @@ class Input:
     plain_lines: bool  # each line of a text file is a prompt
     stamp: tuple[int, ...]  # the file's size and modification time
     schemas: tuple[str, ...] = ()  # the distinct values of the rows' `json_schema`
+    has_pictures: bool = False  # for a model that takes them
 
     def with_prompt(self, item: Row | BadRow) -> Row | BadRow:
         if self.plain_lines and isinstance(item, Row):
@@ -54,7 +56,13 @@ class Input:
 
 def validate_input(path: os.PathLike[str], config: JobConfig, encoding: str | None) -> Input:
     wanted = config.parsed_template.columns if config.parsed_template else PROMPT_FIELDS
-    source = scan_input(path, config, encoding, wanted)
+    source = scan_input(path, config, encoding, (*wanted, *config.images))
+    for name in config.images:
+        if plain_name(name) not in map(plain_name, source.columns):
+            raise OptionError(
+                f"--image names the column {name!r}, but {source.data.path} has only "
+                f"{listed(source.columns)}"
+            )
     if source.is_openai and (config.system is not None or config.labels is not None):
         raise OptionError(
             f"{source.data.path} holds OpenAI requests, which take no --system or --labels"
@@ -62,7 +70,7 @@ def validate_input(path: os.PathLike[str], config: JobConfig, encoding: str | No
     if config.parsed_template:
         check_template(source, config.parsed_template)
     elif not source.plain_lines and not source.is_openai:
-        _check_columns(source.data, source.columns)
+        _check_columns(source.data, source.columns, config.images)
     return source
 
 
@@ -73,7 +81,7 @@ def scan_input(
     data = open_data(path, expect=wanted, encoding=encoding)
     stamp, rows, requests = _stamp(data), 0, 0
     columns = dict.fromkeys(data.columns or ())
-    first_bad = None
+    first_bad, has_pictures = None, bool(config.images)
     schemas: dict[str, None] = {}
     id_hashes = array("q")  # 8 bytes a row, however long the ids are
     for item in data.items():
@@ -83,6 +91,8 @@ def scan_input(
         elif data.columns is None and len(columns) <= MAX_COLUMNS:
             columns.update(dict.fromkeys(item.fields))
         requests += isinstance(item, Row) and config.is_openai(item)
+        if isinstance(item, Row) and config.template is None:
+            has_pictures = has_pictures or may_have_pictures(item)
         if (name := _id_of(item, config)) is not None:
             id_hashes.append(hash(name))
         if isinstance(item, Row) and config.template is None and len(schemas) < MAX_SCHEMAS:
@@ -97,7 +107,9 @@ def scan_input(
     if first_bad and not columns:
         raise first_bad.place.error(f"{first_bad.cause}. No other row can be read either")
     plain_lines = data.format == "text" and config.template is None
-    return Input(data, rows, tuple(columns), requests > 0, plain_lines, stamp, tuple(schemas))
+    return Input(
+        data, rows, tuple(columns), requests > 0, plain_lines, stamp, tuple(schemas), has_pictures
+    )
 
 
 def _id_of(item: Row | BadRow, config: JobConfig) -> str | None:
@@ -139,16 +151,29 @@ def check_template(source: Input, template: Template) -> None:
             raise OptionError(f"the template names {name!r}, but {path} does not; {hint}")
 
 
-def _check_columns(data: DataFile, columns: tuple[str, ...]) -> None:
+def _check_columns(data: DataFile, columns: tuple[str, ...], images: tuple[str, ...]) -> None:
     if set(map(plain_name, columns)).isdisjoint(PROMPT_FIELDS):
+        example = f"--template '{{{columns[-1]:.40}}}'"
+        if pictures := images or [it for it in columns if plain_name(it) in IMAGE_COLUMNS]:
+            example = f"--image {pictures[0]} --template 'Describe the picture.'"
         raise DataError(
             f"{data.path} has no prompt or messages, only {listed(columns)}; "
-            f"build prompts from those, as in --template '{{{columns[-1]:.40}}}'"
+            f"build prompts from those, as in {example}"
         )
     if data.format == "json":
-        known = {"id", *PROMPT_FIELDS, *OPTIONS}
+        known = {"id", *PROMPT_FIELDS, *OPTIONS, *IMAGE_COLUMNS, *map(plain_name, images)}
         if others := [column for column in columns if plain_name(column) not in known]:
             logger.warning(f"these fields are not options, and change nothing: {listed(others)}")
+
+
+def warn_of_unread_pictures(source: Input, config: JobConfig, model_sees: bool) -> None:
+    column = next((it for it in source.columns if plain_name(it) in IMAGE_COLUMNS), None)
+    if column is None or config.images:
+        return
+    if config.template is None and not model_sees:
+        logger.warning(f"the model takes no images, so the column {column!r} is not read")
+    elif config.template is not None and model_sees:
+        logger.warning(f"under --template, pictures are sent only with --image {column}")
 
 
 def listed(names: Iterable[str]) -> str:

@@ -16,6 +16,10 @@ def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def is_absent(value: Any, in_table: bool) -> bool:
+    return is_missing(value) or (in_table and isinstance(value, str) and not value.strip())
+
+
 def as_json(value: Any) -> str:
     """One line, in which a number that is not finite is null, and a date or the like is text."""
     try:

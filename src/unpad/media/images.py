@@ -69,14 +69,19 @@ class Picture:
             return self._decode()
 
 
-def read_picture(given: Any, name: str = "the picture", check: SizeCheck | None = None) -> Picture:
-    """Takes a path, a binary file, or what `read_inline_picture` takes."""
+def read_picture(
+    given: Any, name: str = "the picture", check: SizeCheck | None = None, *, keep: bool = False
+) -> Picture:
+    """Takes a path, a binary file, or what `read_inline_picture` takes. A path is read again for
+    its pixels, so that a long queue holds no files, unless `keep` is set."""
     if isinstance(given, str) and re.match(r"(?i)https?://", given):
         raise PromptError(
             f"{name} is a URL, which unpad does not fetch; download it, and give its path or bytes"
         )
     if isinstance(given, io.BufferedIOBase | io.RawIOBase):
         with _as_prompt_errors(name):
+            if given.seekable():  # an earlier turn may have read it
+                given.seek(0)
             given = given.read(MAX_FILE_BYTES + 1)
     if not isinstance(given, str | os.PathLike) or _is_data_url(given):
         return read_inline_picture(given, name, check)
@@ -86,7 +91,7 @@ def read_picture(given: Any, name: str = "the picture", check: SizeCheck | None 
     require_extra("media", "pictures", "PIL")
     with _as_prompt_errors(name):
         data = _file_bytes(path)
-        if not stat.S_ISREG(os.stat(path).st_mode):  # a pipe can be read only once
+        if keep or not stat.S_ISREG(os.stat(path).st_mode):  # a pipe can be read only once
             return _from_file(data, name, check)
         return _from_file(data, name, check, os.path.abspath(path))
 
@@ -96,6 +101,9 @@ def read_inline_picture(
 ) -> Picture:
     """Takes a data URL, a file's bytes, a PIL image or an array of pixels, and opens nothing.
     `check` gets the width and height in the header, and may raise before anything is decoded."""
+    if isinstance(given, Picture):
+        _check_size(given.size, given.name, check)
+        return given
     if isinstance(given, str | os.PathLike) and not _is_data_url(given):
         raise PromptError(
             f"{name} must be inside the request, as a URL such as data:image/jpeg;base64,...; "

@@ -16,6 +16,7 @@ from jinja2 import nodes
 
 from unpad.errors import TemplateError
 from unpad.text.messages import checked_messages, checked_tools, to_json_data
+from unpad.text.picture_marks import needs_parts, with_marks, with_parts
 from unpad.text.template_traits import TemplateTraits
 
 _CACHED_TRAITS = 32
@@ -33,10 +34,14 @@ class ChatTemplates:
         self._traits: dict[tuple[str, str], TemplateTraits] = {}
 
     def traits(
-        self, tools: bool, variables: Mapping[str, Any], token_id: Callable[[str], int | None]
+        self,
+        tools: bool,
+        variables: Mapping[str, Any],
+        token_id: Callable[[str], int | None],
+        pictures: bool = False,
     ) -> TemplateTraits:
         """The template with these variables, and what has been found out about it."""
-        name = "tool_use" if tools and "tool_use" in self._templates else "default"
+        name = self._variant(tools, pictures)
         template, source = self._template(name), self._templates[name]
         context = {"documents": None} | {k: to_json_data(v, k) for k, v in variables.items()}
         if (traits := self._traits.get(key := (source, repr(context)))) is None:
@@ -48,11 +53,11 @@ class ChatTemplates:
         return traits
 
     def render(self, messages: object, tools: object, variables: Mapping[str, Any]) -> str:
-        conversation = checked_messages(messages)
+        marked, sources = with_marks(checked_messages(messages))
         context = {"documents": None} | {k: to_json_data(v, k) for k, v in variables.items()}
         context["tools"] = checked_tools(tools)
-        uses_tools = tools is not None and "tool_use" in self._templates
-        template = self._template("tool_use" if uses_tools else "default")
+        template = self._template(self._variant(tools is not None, bool(sources)))
+        conversation = with_parts(marked, always=self._needs_parts(template, context))
         try:
             return self._run(template, context | {"messages": conversation})
         except TemplateError:
@@ -61,6 +66,13 @@ class ChatTemplates:
         # A message of tool calls alone has no content, which many templates need: retry with "".
         filled = [{**message, "content": message.get("content", "")} for message in conversation]
         return self._run(template, context | {"messages": filled})
+
+    def _needs_parts(self, template: jinja2.Template, context: Mapping[str, Any]) -> bool:
+        return needs_parts(lambda messages: self._run(template, {**context, "messages": messages}))
+
+    def _variant(self, tools: bool, pictures: bool) -> str:
+        wanted = ["pictures"] * pictures + ["tool_use"] * tools
+        return next((name for name in wanted if name in self._templates), "default")
 
     def _template(self, name: str) -> jinja2.Template:
         if name not in self._templates:

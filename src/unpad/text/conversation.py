@@ -12,6 +12,7 @@ from unpad.errors import PromptError, TemplateError
 from unpad.text import history, tool_prompts
 from unpad.text.history import RESULT_ROLES, SYSTEM_ROLES, Message
 from unpad.text.messages import checked_tools, has_pictures
+from unpad.text.picture_marks import marked_pictures, picture_mark
 from unpad.text.tokenizer import Tokenizer
 from unpad.text.tool_choice import Tool, names_all
 from unpad.text.tool_probes import CALLS
@@ -70,13 +71,16 @@ def adapt_chat(
     messages: object,
     tools: object = None,
     variables: Mapping[str, Any] | None = None,
+    placeholder: str | None = None,
 ) -> AdaptedChat:
-    """Changes the conversation as little as is needed for all of it to reach the prompt."""
+    """Changes the conversation as little as is needed for all of it to reach the prompt.
+    `placeholder` is what the template writes for a picture, if the messages have marks of any."""
     given, listed = history.normalized(messages), checked_tools(tools) or None
     if any(map(has_pictures, given)):
         raise PromptError("the conversation has a part of type 'image'; here only text is read")
     variables = {**tokenizer._spec.special_tokens_map, **(variables or {})}
-    traits = tokenizer._chat.traits(listed is not None, variables, tokenizer._backend.token_to_id)
+    token_id = tokenizer._backend.token_to_id
+    traits = tokenizer._chat.traits(listed is not None, variables, token_id, bool(placeholder))
     if not listed and not any("tool_calls" in it or it["role"] in RESULT_ROLES for it in given):
         return AdaptedChat(_with_known_roles(given, traits), None, traits)
 
@@ -92,6 +96,8 @@ def adapt_chat(
         except TemplateError:
             continue
         first = first or chat
+        if placeholder and text.count(placeholder) < len(marked_pictures(given)):
+            continue
         if labels <= set(_LABEL.findall(text)) and names_all(text, listed or []):
             return chat
     if first:
@@ -202,7 +208,7 @@ def _labelled(messages: list[Message]) -> list[Message]:
         copy = {key: "Hm" if isinstance(it, str) and it else it for key, it in message.items()}
         copy |= {key: message[key] for key in ("role", "tool_call_id") if key in message}
         if content := message.get("content"):
-            label = f"Probe{index}m"
+            label = f"Probe{index}m" + "".join(map(picture_mark, marked_pictures([message])))
             copy["content"] = label if isinstance(content, str) else {"value": label}
         if "tool_calls" in message:
             copy["tool_calls"] = list(map(labelled_call, message["tool_calls"]))

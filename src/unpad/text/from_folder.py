@@ -1,6 +1,7 @@
 """A tokenizer from a folder's files. `settings` is tokenizer_config.json."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from os.path import lexists  # so that a dangling link is reported, not skipped
 from pathlib import Path
 from typing import Any
@@ -219,7 +220,13 @@ def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
     if found := {name: read_text(path) for name, path in files.items() if lexists(path)}:
         return found
     saved = settings.get("chat_template")
-    saved = saved or _optional_json(folder / "chat_template.json").get("chat_template") or {}
+    processors = folder / "chat_template.json"
+    if saved and isinstance(saved, str):
+        # transformers' processor reads that file first, and its tokenizer never does.
+        with suppress(CheckpointError):
+            if isinstance(other := _optional_json(processors).get("chat_template"), str):
+                return {"default": saved, "pictures": other}
+    saved = saved or _optional_json(processors).get("chat_template") or {}
     if isinstance(saved, list) and all(isinstance(entry, dict) for entry in saved):
         saved = {str(entry.get("name")): entry.get("template") for entry in saved}
     templates = saved if isinstance(saved, dict) else {"default": saved}

@@ -11,6 +11,7 @@ from unpad.errors import TemplateError
 from unpad.text import history
 from unpad.text.channels import Channels
 from unpad.text.history import Message
+from unpad.text.picture_marks import needs_parts, with_parts
 from unpad.text.reasoning import Reasoning
 from unpad.text.tool_choice import Tool, names_all
 from unpad.text.tool_probes import CALLS, SCHEMA, find_syntax
@@ -79,6 +80,7 @@ class TemplateTraits:
         self._assistant_keys: Message = {}
         self.channels = Channels.find(source, token_id)
         self._system_suffix = ""
+        self._needs_parts = needs_parts(lambda it: run({**variables, "messages": it}))
         self._choose_effort()
         self._choose_switch()
         if not self._shows([_USER]):  # FireFunction's fails without variables of its own
@@ -101,7 +103,8 @@ class TemplateTraits:
             context = {"functions": to_json(tools or []), "datetime": today, **context}
 
         def run(messages: list[Message]) -> str:
-            return self._run(context | {"messages": messages, "tools": tools})
+            shown = with_parts(messages, always=self._needs_parts)
+            return self._run(context | {"messages": shown, "tools": tools})
 
         return self.channels.with_preambles(run, given) if self.channels else run(given)
 

@@ -27,7 +27,7 @@ class TokenizerSpec:
     source: str  # for messages
     backend: tokenizers.Tokenizer
     special_tokens_map: Mapping[str, str]  # "bos_token" and the like, which templates may use
-    templates: Mapping[str, str]  # Jinja source by name: "default", "tool_use"
+    templates: Mapping[str, str]  # Jinja source by name: "default", "tool_use", "pictures"
     template_error: str | None = None  # why the templates could not be read
     min_vocab_size: int = 0  # the highest id plus one, for a vocabulary that may have gaps
 
@@ -119,6 +119,20 @@ class Tokenizer:
             else:
                 ids += [encoding.ids for encoding in encodings]
         return ids
+
+    def _encode_as_text(self, text: str, starts: Sequence[int]) -> list[int]:
+        """As `encode` with nothing added, but added tokens at these indices are ordinary text."""
+        backend, typed = self._backend, set(starts)
+        added = backend.get_added_tokens_decoder()
+        plain = tokenizers.Tokenizer(backend.model)  # shares the vocabulary, and has no added token
+        plain.normalizer, plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        encoding = backend.encode(text, add_special_tokens=False)
+        ids, done = list[int](), 0
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in added and typed.isdisjoint(range(start, end)):
+                ids += [*plain.encode(text[done:start]).ids, token]
+                done = end
+        return [*ids, *plain.encode(text[done:]).ids]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Turns token ids into text. Bytes that are not a whole character become U+FFFD.
