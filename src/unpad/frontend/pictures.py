@@ -58,10 +58,13 @@ class ChatPictures:
             f"conversation's {len(self.pictures)} picture(s): {advice}"
         )
 
-    def place(self, ids: list[int]) -> tuple[PromptImage, ...]:
+    def place(self, ids: list[int]) -> tuple[list[int], tuple[PromptImage, ...]]:
+        """The ids as the model takes them, and where each picture is."""
         if not self.pictures:
-            return ()
-        rows = np.flatnonzero(np.array(ids) == self.vision.image_token_id).astype(np.int32)
+            return ids, ()
+        rows = np.flatnonzero((taken := np.array(ids)) == self.vision.image_token_id).astype(
+            np.int32
+        )
         ends = np.cumsum([sum(layout.tile_rows) for _, layout in self.pictures])
         if len(rows) != ends[-1]:
             raise PromptError(
@@ -69,7 +72,8 @@ class ChatPictures:
                 "it does not suit the model's vision tower"
             )
         each = zip(self.pictures, np.split(rows, ends[:-1]), strict=True)
-        return tuple(PromptImage(picture, layout, own) for (picture, layout), own in each)
+        taken[rows] = self.vision.row_id
+        return taken.tolist(), tuple(PromptImage(*picture, own) for picture, own in each)
 
 
 def read_pictures(

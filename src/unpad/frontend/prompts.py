@@ -134,7 +134,7 @@ class InputProcessor:
     def need_vision(self, cause: str) -> None:
         if self.vision is None:
             fault = (
-                self.vision_fault or "the model has no vision tower: it takes only text, not images"
+                self.vision_fault or "the model takes only text: it has no vision tower for images"
             )
             raise PromptError(f"{cause}, but {fault}")
 
@@ -213,8 +213,9 @@ class InputProcessor:
             return self.need_tokenizer("chat")._encode_as_text(text, typed) if typed else ids
 
         text, adapted, reply, pictures = self._render_with_pictures(chat)
-        ids = self._checked(encode(text, self.closes_chats))
-        images = pictures.place(ids) if pictures else ()
+        written = encode(text, self.closes_chats)
+        ids, images = pictures.place(written) if pictures else (written, ())
+        ids = self._checked(ids)
         if not self.finds_turn_ends:
             return TokenizedPrompt(ids, reply=reply, images=images)
         # Templates that drop reasoning rewrite a whole tool loop once the user speaks again.
@@ -223,7 +224,7 @@ class InputProcessor:
         for count in {*users[-1:], len(messages)}:
             with suppress(TemplateError, PromptError):  # a template may reject part of a chat
                 history = encode(adapted.render(messages[:count], add_generation_prompt=False))
-                ends.append(PrefixKey.of(ids).common_length(PrefixKey.of(history)))
+                ends.append(PrefixKey.of(written).common_length(PrefixKey.of(history)))
         return TokenizedPrompt(ids, tuple(ends), reply, images)
 
     def _encode(self, text: str, special_tokens: bool = False) -> list[int]:
