@@ -89,6 +89,8 @@ def read_picture(
     path = os.path.expanduser(unquote(path[7:]) if path.startswith("file://") else path)
     name = f"the picture {path!r:.300}"
     require_extra("media", "pictures", "PIL")
+    if "\0" in path:
+        raise PromptError(f"{name} cannot be read: a path holds no NUL character")
     with _as_prompt_errors(name):
         data = _file_bytes(path)
         if keep or not stat.S_ISREG(os.stat(path).st_mode):  # a pipe can be read only once

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import filterfalse
 from typing import Any
 
 from unpad.errors import PromptError
@@ -75,12 +74,9 @@ def text_part(text: str) -> dict[str, Any]:
 
 
 def _checked_message(raw: object, label: str) -> dict[str, Any]:
-    if isinstance(raw, Mapping) and has_pictures(raw):  # their sources need not be JSON data
+    if isinstance(raw, Mapping) and _is_parts(raw.get("content")):
         copy = to_json_data({**raw, "content": None}, label)
-        copy["content"] = [
-            _image_part(part) if _is_image_part(part) else to_json_data(part, label)
-            for part in raw["content"]
-        ]
+        copy["content"] = raw["content"]  # a picture need not be JSON data
     else:
         copy = to_json_data(raw, label)
     if not isinstance(copy, dict):
@@ -108,16 +104,20 @@ def _checked_content(content: Any, role: str, label: str) -> Any:
             f"the content of {label} must be a string or a list of text and image parts, "
             f"not {show(content)}"
         )
-    for part in filterfalse(_is_image_part, content):
-        if (kind := part["type"]) != "text":
-            media = next((it for it in ("audio", "video") if it in str(kind)), None)
-            cause = f"chat takes no {media}, only" if media else "chat takes only"
-            raise PromptError(f"{label} has a part of type {kind!r:.40}; {cause} text and images")
-        if not isinstance(part.get("text"), str):
-            raise PromptError(f"{label} has a text part without a string under 'text'")
-    if any(map(_is_image_part, content)):
-        return [_image_part(part) if _is_image_part(part) else part for part in content]
-    return "".join(part["text"] for part in content)
+    parts = [_checked_part(part, label) for part in content]
+    return parts if any(map(_is_image_part, parts)) else "".join(part["text"] for part in parts)
+
+
+def _checked_part(part: Mapping[str, Any], label: str) -> dict[str, Any]:
+    if _is_image_part(part):
+        return _image_part(part)
+    if (kind := part["type"]) != "text":
+        media = next((it for it in ("audio", "video") if it in str(kind)), None)
+        cause = f"chat takes no {media}, only" if media else "chat takes only"
+        raise PromptError(f"{label} has a part of type {kind!r:.40}; {cause} text and images")
+    if not isinstance(text := part.get("text"), str):
+        raise PromptError(f"{label} has a text part without a string under 'text'")
+    return text_part(to_json_data(text, label))
 
 
 def _is_parts(content: Any) -> bool:
