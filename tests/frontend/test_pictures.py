@@ -14,6 +14,7 @@ import unpad
 from tests.support.servers import serving
 from tests.support.vision_zoo import TEMPLATE, asking, picture, seeing
 from unpad.checkpoint import open_checkpoint
+from unpad.errors import ContextLengthError
 from unpad.frontend.prompts import ChatSettings
 from unpad.text import load_tokenizer
 
@@ -154,7 +155,7 @@ def test_refusals(llm, messages, template, words):
 
 
 def test_a_picture_that_cannot_fit_is_not_decoded():
-    with seeing().llm(context=32) as llm, pytest.raises(unpad.ContextLengthError, match="40 tok"):
+    with seeing().llm(context=32) as llm, pytest.raises(ContextLengthError, match="40 tok"):
         llm.chat(asking(png(picture(64, 64))[:100]))
 
 

@@ -46,7 +46,7 @@ def chat(
         check(llm._client)  # before the user has typed a message
         if interactive:
             terminal.note(f"{model} ({llm.description})\n{KEYS}")
-            if llm._client.vision:
+            if llm._client.inputs.vision:
                 terminal.note("/image FILE sends a picture with the next message.")
         while True:
             try:

@@ -77,6 +77,8 @@ class Client:
             # Only state that cannot rewind needs snapshots at the ends of turns.
             finds_turn_ends=config.prefix_cache and any((footprint.slot_bytes, *footprint.windows)),
             closes_chats=footprint.encoder is not None,
+            vision=model.vision,
+            vision_fault=model.vision_fault,
         )
         self.constraints = Constraints(self.inputs)
         self.capacity = Capacity(plan.sizer, plan.budget, plan.vision_refusal)

@@ -79,7 +79,10 @@ def hide_typed(data: Any, tokens: Sequence[str]) -> Any:
     """JSON data with marks for these tokens, to tell them from those that a template writes."""
     if isinstance(data, str):
         for number, token in enumerate(tokens):
-            data = data.replace(token, f"{_STEM}{number}Q")
+            mark = f"{_STEM}{number}Q"
+            data = data.replace(token, mark)
+            if _TEXT_END in data:  # the token may be split between two text parts
+                data = re.sub(f"(?:{_TEXT_END})*".join(map(re.escape, token)), mark, data)
         return data
     if isinstance(data, dict):
         return {hide_typed(key, tokens): hide_typed(it, tokens) for key, it in data.items()}
