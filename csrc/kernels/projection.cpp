@@ -58,6 +58,9 @@ void epilogue(const Projection& op, int panel, int first_row, int rows, const fl
     if (op.activation == Activation::kGelu && is_quantised(op.matrix.format) && !op.residual.data)
       return finish_whole_panel<false>(op, panel, first_row, rows, acc,
                                        [](F32 x) { return gelu_rough(x); });
+    if (op.activation == Activation::kGeluTanh && !op.residual.data)
+      return finish_whole_panel<false>(op, panel, first_row, rows, acc,
+                                       [](F32 x) { return gelu_tanh(x); });
   }
   // Copies, since every store would otherwise force them to be read again.
   const Rows out = op.out, residual = op.residual;

@@ -16,9 +16,9 @@ from tests.support.reference import reference_outputs
 from unpad.backends.base import SampleParams
 from unpad.config import EngineConfig
 from unpad.frontend.devices import create_backend
-from unpad.graph import Builder, Graph
+from unpad.graph import Builder, Graph, passes
 from unpad.models import Model
-from unpad.ragged import RaggedBatch
+from unpad.ragged import RaggedBatch, StateMap, indices
 from unpad.state import StateStore
 from unpad.state.pool import Pool
 
@@ -229,3 +229,27 @@ def test_the_builder_refuses_a_name_twice_and_full_attention_in_a_window():
         g.output("y", x)
     with pytest.raises(ValueError, match="no sliding window"):
         g.attend(x, g.write_cache(x, x, 8, window=4), 1.0, kind="full")
+
+
+def test_a_tower_with_rotary_angles_takes_the_fused_attention_beside_quantised_weights():
+    g = Builder()
+    x, angles = g.input("patches", 64), g.input("angles", 16)
+    q, k, v = (g.linear(name, x, 64) for name in "qkv")
+    cache = g.write_cache(g.rope(k, angles, 32), v, 32, lifetime="step")
+    g.output("features", g.attend(g.rope(q, angles, 32), cache, 32**-0.5, kind="full"))
+    model, generator = model_of(main=g.graph()), np.random.default_rng(0)
+    turns = generator.uniform(0, 6, (90, 8)).astype(np.float32)
+    inputs = {
+        "patches": generator.standard_normal((90, 64), np.float32),
+        "angles": np.hstack([np.cos(turns), np.sin(turns)]),
+    }
+    batch, results = RaggedBatch.of([[0] * 70, [0] * 20], inputs=inputs), []
+    for options in ({"dtype": "float32"}, {"quant": "q8_0"}):
+        config = EngineConfig(device="cpu", **options)
+        with closing(create_backend(model, config, "toy")) as backend:
+            backend.load([], 0, 512)
+            step = backend.launch("main", batch, StateMap((), indices(()), indices(())), ())
+            results.append(step().outputs["features"])
+    np.testing.assert_allclose(*results, atol=0.05)
+    fused = passes.fuse_full_attention(passes.optimise(model.graphs, id)["main"], 32)
+    assert not fused.has_lifetime("step")

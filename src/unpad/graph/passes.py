@@ -160,14 +160,25 @@ def fuse_full_attention(graph: Graph, max_head_size: int) -> Graph:
         if isinstance(op := node.op, ops.WriteCache):
             write = node
         elif isinstance(op, ops.Attend) and op.cache.lifetime == "step":
-            inputs, size = (*node.inputs, *write.inputs), op.cache.head_size
+            size = op.cache.head_size
             plain = not (op.bias or op.alibi_slopes or op.sinks) and size <= max_head_size
-            if plain and [it.width for it in inputs] == [op.cache.heads * size] * 3:
+            if plain and node.inputs[0].width == op.cache.heads * size:
+                ropes: list[Node] = []
+                queries = _rotated(node.inputs[0], node.inputs[1:], size, ropes)
+                keys = _rotated(write.inputs[0], write.inputs[2:], size, ropes)
+                fused = replace(node, op=ops.FullAttention(size, op.scale))
                 edit.replace(write)
-                edit.replace(
-                    node, replace(node, op=ops.FullAttention(size, op.scale), inputs=inputs)
-                )
+                edit.replace(node, *ropes, replace(fused, inputs=(queries, keys, write.inputs[1])))
     return edit.result()
+
+
+def _rotated(x: Value, angles: tuple[Value, ...], head_size: int, nodes: list[Node]) -> Value:
+    """Undoes `fuse_rope` for one input, if it has angles, by adding to `nodes`."""
+    if not angles:
+        return x
+    rotated = Value(x.width, x.rows)
+    nodes.append(Node(ops.Rope(head_size), (x, *angles), rotated, ""))
+    return rotated
 
 
 def _needed_by(graph: Graph, is_root: Callable[[Op], bool]) -> set[Node]:

@@ -6,7 +6,7 @@ node becomes a function that adds its instruction once the arena is laid out and
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from unpad.backends.cpu.matrices import Matrices, MergedWeight, choose_formats, 
 from unpad.backends.cpu.stacks import Part, expert_parts, head_matrices
 from unpad.backends.cpu.state_layout import StateLayout, kv_cache_type, whole_groups
 from unpad.backends.encoders import EncoderLimits
+from unpad.checkpoint.dtypes import QUANTISED
 from unpad.config import EngineConfig
 from unpad.errors import UnsupportedError
 from unpad.graph import Graph, Node, Rows, Value, Weight, ops, passes
@@ -79,6 +80,9 @@ class Lowering:
         self.matrices = Matrices(self._sources)
         self._expert_layers: list[ExpertLayer] = []
         self._expert_cache: ExpertCache | None = None
+        # An encoder's attention is rounded beside a file's quantised weights, as with quant=.
+        if any(source.dtype in QUANTISED for source in model.weights.values()):
+            config = replace(config, quant="q8_0")
         self.state = StateLayout(graphs, config, isa)
         if (encoder := EncoderLimits.of(model, config)) and kv_cache_type(
             config, isa, one_step=True
