@@ -1,3 +1,4 @@
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -14,7 +15,9 @@ void bind_runtime(nb::module_& module) {
   module.attr("MAX_THREADS") = ThreadPool::kMaxThreads;
 
   nb::class_<CpuContext>(module, "CpuContext")
-      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
+      .def(nb::init<const std::string&, int, std::function<void()>>(), "instruction_set"_a,
+           "threads"_a, "on_pause"_a.none() = nb::none())
+      .def("pause", [](CpuContext& self) { self.pause_wanted = true; })
       .def_prop_ro("threads", [](const CpuContext& self) { return self.pool.threads(); });
 
   nb::class_<Memory>(module, "Memory")

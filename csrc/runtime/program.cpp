@@ -24,6 +24,7 @@ Program::Program(const Program& parent, int rows)
       cpu_(parent.cpu_),
       arena_(parent.arena_),
       scratch_(parent.scratch_),
+      paused_(parent.paused_),
       scratch_bytes_per_thread_(parent.scratch_bytes_per_thread_) {
   require(rows >= 1 && rows <= 1 << 20, "the number of rows is out of range");
   for (BlockPool& pool : limits.page_pools) pool.by_position = pool.by_length = false;
@@ -47,19 +48,19 @@ const float* Program::copy_constant(std::span<const float> values) {
 }
 
 void Program::add(const char* name, Instruction instruction) {
-  const auto lock = cpu_.pool.lock();
+  const auto held = lock();
   instructions_.push_back({name, std::move(instruction)});
 }
 
 const PrefetchHint& Program::register_weights(const PrefetchHint& weights) {
-  const auto lock = cpu_.pool.lock();
+  const auto held = lock();
   prefetch_hints_.back() = weights;
   return prefetch_hints_.emplace_back(prefetch_hints_.front());
 }
 
 bool Program::run(Step& step, std::span<SampleParams> params) {
   using Clock = std::chrono::steady_clock;
-  const auto lock = cpu_.pool.lock();
+  auto held = lock();
   step.check_and_index(limits);
   const bool samples = vocabulary && (outputs.empty() || !params.empty());
   require(params.size() == (samples ? step.output_rows.size() : 0),
@@ -72,13 +73,14 @@ bool Program::run(Step& step, std::span<SampleParams> params) {
     const auto start = profiling_ ? Clock::now() : Clock::time_point{};
     entry.run(ctx);
     if (profiling_) entry.seconds += std::chrono::duration<double>(Clock::now() - start).count();
+    if (cpu_.pause_wanted.load(std::memory_order_relaxed)) pause(held);
     if (interrupted_.load(std::memory_order_relaxed)) return false;
   }
   return true;
 }
 
 void Program::replay(int first, int rows, int source, int target) {
-  const auto lock = cpu_.pool.lock();
+  const auto held = lock();
   require(first >= 0 && rows >= 1 && rows <= limits.replay_buffer.count - first,
           "the rows are outside the replay buffer");
   require(source >= -1 && source < limits.slots.count && target >= 0 && target < limits.slots.count,
@@ -88,6 +90,25 @@ void Program::replay(int first, int rows, int source, int target) {
   const Workspace workspace{cpu_.pool, nullptr, 0, nullptr};
   const StepContext ctx{cpu_.isa, step, {}, limits.replay_buffer.data, workspace, interrupted_};
   for (const Instruction& instruction : replays) instruction(ctx);
+}
+
+std::unique_lock<std::mutex> Program::lock() const {
+  auto held = cpu_.pool.lock();
+  require(!*paused_, "the program is in the middle of a paused step");
+  return held;
+}
+
+void Program::pause(std::unique_lock<std::mutex>& held) {
+  cpu_.pause_wanted = false;
+  if (!cpu_.on_pause) return;
+  struct Resume {  // even if on_pause throws
+    std::atomic<bool>& paused;
+    ~Resume() { paused = false; }
+  } resume{*paused_};
+  *paused_ = true;
+  held.unlock();
+  cpu_.on_pause();
+  held.lock();
 }
 
 // Each task copies the same byte range of every page, so dependent copies still happen in order.

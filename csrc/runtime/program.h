@@ -93,10 +93,14 @@ class Program {
     double seconds = 0;
   };
 
+  // Locks the pool. Throws if a paused step still needs this program or its arena.
+  std::unique_lock<std::mutex> lock() const;
+  void pause(std::unique_lock<std::mutex>& held);
   void copy_pages(const Step& step);
 
   CpuContext& cpu_;
   std::shared_ptr<Memory> arena_, scratch_;
+  std::shared_ptr<std::atomic<bool>> paused_ = std::make_shared<std::atomic<bool>>(false);
   const int64_t scratch_bytes_per_thread_;
   std::vector<Entry> instructions_;
   std::vector<std::vector<float>> constants_;

@@ -17,6 +17,7 @@ from unpad.engine.speculative.speculator import Speculator
 from unpad.engine.speculative.verify import verify
 from unpad.engine.step import Wait, launch_step
 from unpad.engine.tower import Tower
+from unpad.engine.turns import Turn, Turns
 from unpad.errors import EngineClosedError, NumericalError, OptionError
 
 _MAX_FAILED_STEPS = 3
@@ -71,6 +72,7 @@ class Engine:
         self._speculator = speculator
         self._encoder = encoder
         self._tower = tower
+        self._turn = Turn(Turns(), lambda: None)
         self._process = os.getpid()
         counted = (
             "steps",
@@ -115,6 +117,12 @@ class Engine:
             return None
         return f"the last {self._failed_steps} steps failed with {self._step_error}"
 
+    def take_turns(self, turn: Turn) -> None:
+        """Before the first request: shares the cores with other models' engines."""
+        self._turn = turn
+        if self._speculator:
+            self._speculator.clock = turn.clock
+
     def require_same_process(self) -> None:
         if self._process != os.getpid():
             raise EngineClosedError("an LLM does not survive a fork; make one in each process")
@@ -145,6 +153,7 @@ class Engine:
             return
         with self._lock:
             self._closed = "the LLM was closed"
+            self._turn.waive()
             self._backend.interrupt()
             self._interrupt_if_unwanted()
             if self._thread is threading.current_thread():  # a finaliser, in the middle of a step
@@ -165,7 +174,9 @@ class Engine:
             cached_tokens=scheduler.cached_tokens,
             preemptions=scheduler.preemptions,
             filler_rows=self._wasted_rows + self._backend.padding_rows,
-            backend_seconds=self._backend.seconds + (tower.seconds if tower else 0),
+            backend_seconds=self._backend.seconds
+            + (tower.seconds if tower else 0)
+            - self._turn.paused_seconds,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals) + sources,
             live_bytes=scheduler.store.live_bytes + source_bytes,
@@ -211,21 +222,26 @@ class Engine:
             if self._thread is not threading.current_thread():
                 return
         try:
-            while self._take_arrivals():
-                try:
-                    self._step()
-                    self._failed_steps = 0
-                except (SystemExit, KeyboardInterrupt):
-                    raise
-                except BaseException as error:  # callers would otherwise wait for ever
-                    self._step_error = type(error).__name__
-                    self._failed_steps += 1
-                    self._fail_all(_as_exception(error))
+            with self._turn:
+                self._run_steps()
         except BaseException as error:  # the scheduler's own state can no longer be trusted
             # Without the message, which could quote a prompt.
             self._closed = self._closed or f"the engine failed with {type(error).__name__}"
         if self._thread is threading.current_thread():
             self._shut_down()
+
+    def _run_steps(self) -> None:
+        while self._take_arrivals():
+            try:
+                self._step()
+                self._failed_steps = 0
+            except (SystemExit, KeyboardInterrupt):
+                raise
+            except BaseException as error:  # callers would otherwise wait for ever
+                self._step_error = type(error).__name__
+                self._failed_steps += 1
+                self._fail_all(_as_exception(error))
+            self._turn.give_way()
 
     def _take_arrivals(self) -> bool:
         """False if the engine is closed, or is idle and has given up its thread."""

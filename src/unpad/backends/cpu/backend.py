@@ -55,6 +55,7 @@ class NativeBackend:
         self._checkers = {name: batch_checker(graph) for name, graph in model.graphs.items()}
         self._threads = threads = config.threads or machine.usable_cores()
         self._parent = parent
+        self._on_pause: Callable[[], None] | None = None
         self._cpu: Any = None
         self.programs: dict[str, Any] = {}
         self.seconds = 0.0
@@ -76,6 +77,15 @@ class NativeBackend:
         self._lowering.cache_experts(self.footprint.weights - by)
         self.footprint = replace(self.footprint, weights=self._lowering.weight_bytes)
 
+    def share_threads(self, lender: "NativeBackend | None", on_pause: Callable[[], None]) -> None:
+        """Before `load`: takes the threads of another model, if one has loaded."""
+        self._parent, self._on_pause = lender, on_pause
+
+    def pause(self) -> None:
+        """From any thread: the step on these threads calls `on_pause` after this instruction."""
+        if cpu := self._cpu:
+            cpu.pause()
+
     def check_device(self) -> None:
         pass  # choosing the instruction set has checked the processor
 
@@ -86,7 +96,7 @@ class NativeBackend:
         pages = [*pages, footprint.encoder.step_pages] if footprint.encoder else pages
         try:
             shared = self._parent and self._parent._cpu
-            cpu = shared or _native.CpuContext(self._instruction_set, self._threads)
+            cpu = shared or _native.CpuContext(self._instruction_set, self._threads, self._on_pause)
         except RuntimeError as error:
             raise OptionError(f"cannot start {self._threads} threads: {error}") from None
         try:

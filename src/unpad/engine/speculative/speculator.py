@@ -64,6 +64,7 @@ class Speculator:
         replay_rows: int,
     ) -> None:
         self.costs = costs
+        self.clock = perf_counter
         self.proposer = proposer
         self.uses_ngrams = uses_ngrams
         self._cache = scheduler.cache
@@ -87,7 +88,7 @@ class Speculator:
         self._decode_only = load == len(chunks) and all(chunk.seq.tokens for chunk in chunks)
         self._proposals, self._drafted = [], 0
         self._credit += _CREDIT_PER_STEP
-        self._started = perf_counter()
+        self._started = self.clock()
         spare = min(max(self._scheduler.row_limit - load, 0), self._max_rows)
         if (slots := self._cache.store.slots) and not slots.obtainable:
             spare = 0
@@ -98,11 +99,11 @@ class Speculator:
         if spare and self.costs.may_draft(load, decode_only=self._decode_only):
             spent = self._draft(chunks, spare)
             if not (self._drafted or spent) and (plain := self.costs.plain_seconds(load)):
-                self._skip_after_search((perf_counter() - self._started) / plain)
+                self._skip_after_search((self.clock() - self._started) / plain)
 
     def on_step_end(self) -> None:
         """Updates the costs and the acceptance rates, from unverified proposals too."""
-        seconds = perf_counter() - self._started
+        seconds = self.clock() - self._started
         self.costs.record_step(self._load, self._drafted, seconds, decode_only=self._decode_only)
         for proposal in self._proposals:
             actual, rates = proposal.chunk.seq.tokens[proposal.generated :], proposal.acceptance
@@ -192,9 +193,9 @@ class Speculator:
             loss = speed_up(now, spent) - speed_up(after, spent + price)
             if (is_trial := loss >= 0) and (depth or not self._may_try(loss + prefill_cost)):
                 break
-            started, caught_up = perf_counter(), depth or backlog <= MAX_DRAFT_TOKENS * len(active)
+            started, caught_up = self.clock(), depth or backlog <= MAX_DRAFT_TOKENS * len(active)
             active = self._propose_token(active, best, first_bucket)
-            self._started += (seconds := perf_counter() - started)  # not part of the step's time
+            self._started += (seconds := self.clock() - started)  # not part of the step's time
             if active and caught_up and self._decode_only:
                 costs.record_proposer(load, seconds, proposer.cost)
             if is_trial and (active or caught_up):  # or else its prefill goes on in the next step
