@@ -85,6 +85,8 @@ class EngineConfig:
     )
     # Not an option. The baseline of `unpad bench`: torch decode attends over the whole context.
     unbucketed: bool = False
+    # Not an option. This model's part of the free memory, if it is loaded with others.
+    free_memory: int | None = None
 
     def __post_init__(self) -> None:
         check_options(self)

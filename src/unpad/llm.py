@@ -17,6 +17,7 @@ from unpad.frontend.preflight import download_checked
 from unpad.frontend.prompts import Chat, ChatKwargs, ChatSettings, Conversation, Prompt, as_list
 from unpad.frontend.request import Request, Task
 from unpad.frontend.tasks import Classify, Generate, Logits, Score
+from unpad.frontend.together import load_together
 from unpad.frontend.transcription import (
     Transcribe,
     TranscribeKwargs,
@@ -26,7 +27,7 @@ from unpad.frontend.transcription import (
 )
 from unpad.media.audio import AudioInput, as_recordings
 from unpad.media.images import read_picture
-from unpad.options import options_of
+from unpad.options import options_of, show
 from unpad.state.budget import Plan
 from unpad.text import Tokenizer
 
@@ -118,12 +119,38 @@ class LLM:
         config = EngineConfig(**{name: arguments[name] for name in options_of(EngineConfig)})
         del arguments  # it refers to self
         download_checked(model, config)
-        self._client = client = Client(model, config)
+        self._open(Client(model, config))
+
+    @classmethod
+    def together(cls, models: Iterable[Source], **arguments: Any) -> list[Self]:
+        """Loads several models, which share one memory budget and take turns on the cores.
+
+        >>> chat, embedder = unpad.LLM.together(
+        ...     ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"],
+        ...     memory="1GiB",
+        ... )
+
+        Args:
+            models: As for `LLM`. Each result is closed on its own.
+            **arguments: Those of `LLM`. `quant`, `context`, `image_tokens` and a q8_0 `kv_dtype`
+                are for the language models, and leave an embedder or Whisper alone. `draft`,
+                `tokenizer`, `chat_template`, `mmproj` and `tensor_parallel` are for the first one.
+        """
+        if unknown := arguments.keys() - options_of(EngineConfig):
+            raise OptionError(f"{min(unknown)} is not an argument of LLM")
+        if isinstance(models, str | bytes) or not isinstance(models, Iterable):
+            raise OptionError(f"models must be a list of models, not {show(models)}")
+        clients = load_together(list(models), EngineConfig(**arguments))
+        return [cls.__new__(cls)._open(client) for client in clients]
+
+    def _open(self, client: Client) -> Self:
+        self._client = client
         self.tokenizer: Tokenizer | None = client.inputs.tokenizer
         self.plan: Plan = client.plan
         self.context: int = client.plan.context
         self.vocab_size: int = client.inputs.vocab_size
         self.description: str = client.description
+        return self
 
     @property
     def stats(self) -> Stats:

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from unpad.cli import terminal
@@ -34,19 +34,35 @@ def show_warnings() -> Iterator[None]:
 def loaded(model: str, arguments: dict[str, Any], check: "Check | None" = None) -> Iterator["LLM"]:
     """`check` is called before a download, if there is one, to refuse the command's own input."""
     with show_warnings():
-        # Loading makes many objects and no garbage; collecting would add a tenth to its time.
-        gc.disable()
-        try:
+        with _without_collecting():
             from unpad.frontend.preflight import download_checked
             from unpad.llm import LLM
 
             download_checked(model, EngineConfig(**arguments), check)
             llm = LLM(model, **arguments)
-        finally:
-            gc.freeze()
-            gc.enable()
         with llm:
             yield llm
+
+
+@contextmanager
+def loaded_together(models: list[str], arguments: dict[str, Any]) -> Iterator[list["LLM"]]:
+    with show_warnings(), ExitStack() as stack:
+        with _without_collecting():
+            from unpad.llm import LLM
+
+            llms = LLM.together(models, **arguments)
+        yield list(map(stack.enter_context, llms))
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Loading makes many objects and no garbage; collecting would add a tenth to its time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def can_answer(prompt: object, options: dict[str, Any]) -> "Check":

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
@@ -6,15 +7,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from unpad.cli import terminal
-from unpad.cli.flags import EngineFlags, Model
-from unpad.cli.loading import loaded
+from unpad.cli.flags import EngineFlags
+from unpad.cli.loading import loaded_together
 from unpad.cli.log_filter import each_warning_once
 from unpad.errors import OptionError
 from unpad.extras import require_extra
-from unpad.server.settings import ServerSettings
+from unpad.server.settings import PICTURES_BODY_BYTES, ServerSettings
+from unpad.sizes import show_bytes
 
 if TYPE_CHECKING:
     import socket
+
+    from unpad.llm import LLM
 
 _KEY_VARIABLE = "UNPAD_API_KEY"
 _BACKLOG = 2048
@@ -25,7 +29,13 @@ def _count(help: str, metavar: str = "N", least: int = 1) -> object:
 
 
 def serve(
-    model: Model,
+    model: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL...",
+            help="Hub ids, folders or .gguf files. NAME=MODEL serves one under that name.",
+        ),
+    ],
     *,
     host: Annotated[str, typer.Option(metavar="NAME", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[
@@ -33,7 +43,7 @@ def serve(
     ] = 8000,
     api_key: Annotated[
         str | None,
-        typer.Option(metavar="KEY", help=f"Guards all but /health. Default: ${_KEY_VARIABLE}."),
+        typer.Option(metavar="KEY", help=f"Requests must have it. Default: ${_KEY_VARIABLE}."),
     ] = None,
     allow_origin: Annotated[
         list[str] | None,
@@ -43,34 +53,43 @@ def serve(
         int, _count("Most requests running and waiting; more get a 429.")
     ] = ServerSettings.max_requests,
     max_body_bytes: Annotated[
-        int, _count("Largest request; more gets a 413.")
-    ] = ServerSettings.max_body_bytes,
+        int | None,
+        _count("Largest request; more gets a 413. Default: 32 MiB, or 64 if a model takes images."),
+    ] = None,
     drain_seconds: Annotated[
         int, _count("How long requests may go on after SIGTERM.", least=0)
     ] = ServerSettings.drain_seconds,
     engine: EngineFlags,
 ) -> None:
-    """Serve the OpenAI API, and a chat page."""
+    """Serve the OpenAI and Anthropic APIs, and a chat page.
+
+    Several models share --memory and the cores. --quant and --context are for the language models,
+    and --draft, --tokenizer and --chat-template for the first of those.
+    """
     key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     if key is not None and (not key or key != key.strip()):
         # An unset variable in a script must not leave the server open.
         raise OptionError("the API key is empty, or begins or ends with white space")
-    settings = ServerSettings(
-        os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model,
-        api_key=key,
-        allowed_origins=tuple(origin.rstrip("/") for origin in allow_origin or ()),
-        max_body_bytes=max_body_bytes,
-        max_requests=max_requests,
-        drain_seconds=drain_seconds,
-    )
+    sources = _named(model)
     with _listen(host, port) as listener:  # first, so that a taken port is known at once
         _import_in_background()
-        with loaded(model, engine) as llm, each_warning_once():
+        with loaded_together([*sources.values()], engine) as llms, each_warning_once():
             from unpad.server.serve import build_server
 
-            if "transcribe" in llm._client.calls:  # now, or every request would be refused
+            if any("transcribe" in llm._client.calls for llm in llms):  # now, not at each request
                 require_extra("media", "serving a speech model", "av", "python_multipart")
-            server = build_server(llm, settings)
+            sees = any(getattr(llm._client, "vision", None) for llm in llms)
+            settings = ServerSettings(
+                next(iter(sources)),
+                api_key=key,
+                allowed_origins=tuple(origin.rstrip("/") for origin in allow_origin or ()),
+                max_body_bytes=max_body_bytes
+                or (PICTURES_BODY_BYTES if sees else ServerSettings.max_body_bytes),
+                max_requests=max_requests,
+                drain_seconds=drain_seconds,
+            )
+            named = dict(zip(sources, llms, strict=True))
+            server = build_server(named, settings)
             # uvicorn drains on SIGTERM, then passes it on to this handler.
             signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
             address, port = listener.getsockname()[:2]
@@ -79,8 +98,31 @@ def serve(
                     "anyone who can reach this machine may use the model; see --api-key"
                 )
             url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-            terminal.note(f"Serving {settings.model} at {url} ({llm.description})")
+            _announce(named, url)
             server.run([listener])
+
+
+def _named(arguments: list[str]) -> dict[str, str]:
+    """The models by the names that requests use."""
+    sources: dict[str, str] = {}
+    for name in arguments:
+        source = name
+        if os.path.exists(source):
+            name = os.path.basename(os.path.abspath(source))
+        elif given := re.fullmatch(r"([^=]+)=(.+)", source):
+            name, source = given.groups()
+        if name in sources:
+            raise OptionError(f"two models are named {name}; give one as NAME={source}")
+        sources[name] = source
+    return sources
+
+
+def _announce(llms: "dict[str, LLM]", url: str) -> None:
+    descriptions = "; ".join(dict.fromkeys(llm.description for llm in llms.values()))
+    terminal.note(f"Serving {', '.join(llms)} at {url} ({descriptions})")
+    for name, llm in llms.items() if len(llms) > 1 else ():
+        memory = f"{show_bytes(llm.plan.total)}, of which {show_bytes(llm.plan.cache)} is KV cache"
+        terminal.note(f"  {name}: {memory}; a context of {llm.context:,} tokens")
 
 
 def _listen(host: str, port: int) -> "socket.socket":

@@ -16,6 +16,7 @@ from unpad.engine import Stats
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
 from unpad.frontend.capacity import Capacity
 from unpad.frontend.constraints import Constraints
+from unpad.frontend.cores import SharedCores
 from unpad.frontend.events import FORK_CHECK_SECONDS
 from unpad.frontend.handle import Handle, for_prompt
 from unpad.frontend.planning import plan_checkpoint, start_engine
@@ -30,7 +31,13 @@ logger = logging.getLogger("unpad")
 class Client:
     """A loaded model. Any thread may use it."""
 
-    def __init__(self, source: Source, config: EngineConfig, preview: Opener | None = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        config: EngineConfig,
+        preview: Opener | None = None,
+        cores: SharedCores | None = None,
+    ) -> None:
         """With `preview` to open checkpoints, no weight is read: requests can only be prepared."""
         opener = preview or open_checkpoint
         checkpoint = opener(source, weights=not config.random_weights)
@@ -43,8 +50,11 @@ class Client:
             if preview:
                 plan.backend.check_device()
             else:
+                turn = cores and cores.join(plan.backend)
                 self._engine = start_engine(plan, prefix_cache=config.prefix_cache)
                 self.close: Callable[[], object] = weakref.finalize(self, self._engine.close)
+                if turn:
+                    self._engine.take_turns(turn)
             tokenizer = loading.result()
         if config.tokenizer is not None and tokenizer is None:
             raise CheckpointError(f"{text_source.name} has no tokenizer")

@@ -157,6 +157,8 @@ def _plan(model: Model, config: EngineConfig, source: str, draft: Model | None) 
             f"context is {context}, but the model has learned only {model.context} positions"
         )
     backend = create_backend(model, config, source)
+    if config.free_memory is not None:
+        backend.footprint = replace(backend.footprint, available=config.free_memory)
     sizer = CacheSizer(backend.footprint, config.step_tokens)
     runtime = backend.footprint.runtime
     if not backend.footprint.on_device:

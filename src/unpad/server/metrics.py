@@ -70,7 +70,10 @@ class Metrics(Collector):
                 if name in _BY_MODEL:
                     each = family(f"unpad_model_{name}", text, labels=["model"])
                     for model, own in stats.items():
-                        each.add_metric([model], getattr(own, field))
+                        label = model.encode(
+                            errors="replace"
+                        ).decode()  # a folder may have any name
+                        each.add_metric([label], getattr(own, field))
                     yield each
         capacity = sum(llm.plan.cache for llm in self._llms.values())
         yield GaugeMetricFamily("unpad_cache_capacity_bytes", "Size of the KV cache", capacity)
