@@ -78,7 +78,7 @@ def serve(
 
             if any("transcribe" in llm._client.calls for llm in llms):  # now, not at each request
                 require_extra("media", "serving a speech model", "av", "python_multipart")
-            sees = any(getattr(llm._client, "vision", None) for llm in llms)
+            sees = any(llm._client.vision for llm in llms)
             settings = ServerSettings(
                 next(iter(sources)),
                 api_key=key,

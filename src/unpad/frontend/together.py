@@ -34,7 +34,7 @@ class Need:
     """A model's memory, in bytes."""
 
     least: int  # to run at all
-    full: int  # for its whole context
+    full: int  # for its whole context, and for pictures if it takes them
     typical: int  # the cache of one long request, which weighs its part of the spare memory
 
 
@@ -156,13 +156,13 @@ def _give_shares(
 
 def _need(plan: EnginePlan, config: EngineConfig) -> Need:
     sizer, whole = plan.joint_sizer, plan.budget.plan
-    fixed, context = whole.total - whole.cache, whole.context
+    fixed, context = whole.total - whole.cache - whole.vision, whole.context
     if sizer.footprint.encoder:
         cache = sizer.source_bytes + _BEAMS * sizer.bytes(sizer.of(context))
         return Need(fixed + cache, fixed + cache, cache)
     lengths = config.context or min(context, PAGE_TOKENS), context, min(context, _TYPICAL_TOKENS)
     least, full, typical = (sizer.bytes(sizer.of(tokens)) for tokens in lengths)
-    return Need(fixed + least, fixed + full, typical)
+    return Need(fixed + least, fixed + full + whole.vision, typical)
 
 
 def _too_large(

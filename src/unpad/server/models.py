@@ -79,10 +79,12 @@ class Models:
     def describe(self, model: ServedModel) -> Json:
         client, longest = model.client, limits.max_input_tokens(model.client)
         inputs = ["audio"] if client.audio_window else ["text"]
+        if client.vision and not client.capacity.vision_refusal:
+            inputs.append("image")
         return {
             "id": model.name,
             "routes": self._routes_of(model),
-            "input_modalities": inputs + ["image"] * (getattr(client, "vision", None) is not None),
+            "input_modalities": inputs,
             # What OpenAI's and vLLM's clients read.
             "object": "model",
             "created": int(self._loaded_at.timestamp()),
