@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from unpad.errors import OptionError
+from unpad.errors import OptionError, UnsupportedError
 from unpad.options import BOOLEAN, check_options, choice, integer, one_of, option, show, text
 from unpad.sizes import parse_bytes
 
@@ -39,6 +39,22 @@ def _draft(name: str, value: Any) -> Any:
     return None if value == "none" else value
 
 
+def _size(name: str, value: Any) -> int:
+    return parse_bytes(value, name)
+
+
+def _path(name: str, value: Any) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path.strip() or "\0" in path:
+        raise OptionError(f"{name} must be a path, not {show(value)}")
+    return path
+
+
+def _folder(name: str, value: Any) -> str:
+    """Absolute, since the program may change its working folder."""
+    return os.path.abspath(os.path.expanduser(_path(name, value)))
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     quant: str | None = option(
@@ -58,11 +74,15 @@ class EngineConfig:
     context: int | None = option(
         None, integer(1, MAX_CONTEXT), "Longest sequence. Default: the model's, if memory allows."
     )
-    memory: int | None = option(
-        None, text("SIZE", lambda name, size: parse_bytes(size)), "Budget, in bytes or as 6GiB."
-    )
+    memory: int | None = option(None, text("SIZE", _size), "Budget, in bytes or as 6GiB.")
     step_tokens: int = option(512, integer(1, MAX_STEP_TOKENS), "Most tokens in one step.")
     prefix_cache: bool = option(True, BOOLEAN, "Reuse the KV cache of prompts that start alike.")
+    cache_dir: str | None = option(
+        None, text("DIR", _folder), "Keep the prefix cache in this folder, across restarts."
+    )
+    cache_dir_size: int = option(
+        "10GiB", text("SIZE", _size), "The most to keep in that folder. Default: 10GiB."
+    )
     draft: Source | None = option(
         "auto",
         text("NAME", _draft),
@@ -80,6 +100,12 @@ class EngineConfig:
     chat_template: str | None = option(
         None, text("TEMPLATE"), "Jinja source, or its file, in place of the model's chat template."
     )
+    mmproj: str | None = option(
+        None, text("FILE", _path), "A GGUF model's vision tower. Default: the one beside it."
+    )
+    image_tokens: int | None = option(
+        None, integer(1, MAX_CONTEXT), "Most tokens for one image; a larger one is scaled down."
+    )
     random_weights: bool = option(
         False, BOOLEAN, "Run the model's shape on random weights, for timing."
     )
@@ -90,3 +116,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.cache_dir and not self.prefix_cache:
+            raise OptionError("cache_dir keeps the prefix cache, so it needs prefix_cache=True")
+        if self.cache_dir and self.tensor_parallel > 1:
+            raise UnsupportedError("cache_dir does not support tensor_parallel; leave one out")

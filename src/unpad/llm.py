@@ -72,6 +72,8 @@ class LLM:
         memory: The budget for weights and KV cache, in bytes or as "6GiB".
         step_tokens: The most tokens in one step.
         prefix_cache: Whether prompts that start alike share their KV cache across calls.
+        cache_dir: A folder that keeps the prefix cache across restarts. None keeps it in memory.
+        cache_dir_size: The most to keep in that folder, in bytes or as "10GiB".
         draft: Speculative decoding: "auto", "ngram", "mtp", "self", a smaller model, or None.
         tensor_parallel: How many devices to split the model over.
         bucket_size: A CUDA graph's context is a multiple of this many tokens.
@@ -79,6 +81,10 @@ class LLM:
         warm_up: Whether to capture CUDA graphs at load, not when first needed.
         tokenizer: Another checkpoint to take the tokenizer from.
         chat_template: Jinja source, or its file, in place of the model's chat template.
+        mmproj: A GGUF model's vision tower: a path, or the end of a name in the model's repository.
+            The default is the one beside the model.
+        image_tokens: The most tokens for one image; a larger one is scaled down. The default is
+            the model's own limit, up to 4,096.
         random_weights: Whether to run the model's shape on random weights, for timing.
 
     Attributes:
@@ -103,6 +109,8 @@ class LLM:
         memory: int | str | None = None,
         step_tokens: int = 512,
         prefix_cache: bool = True,
+        cache_dir: Source | None = None,
+        cache_dir_size: int | str = "10GiB",
         draft: Source | None = "auto",
         tensor_parallel: int = 1,
         bucket_size: int = 128,
@@ -110,6 +118,8 @@ class LLM:
         warm_up: bool = False,
         tokenizer: Source | None = None,
         chat_template: str | None = None,
+        mmproj: Source | None = None,
+        image_tokens: int | None = None,
         random_weights: bool = False,
         **unknown: Never,
     ) -> None:
