@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 from PIL import Image
 
-from tests.support.zoo import LLAMA, Tiny, randomise, scratch_folder
+from tests.support.zoo import EXPERTS, LLAMA, ZOO, Tiny, randomise, scratch_folder
 
 VOCAB = 352
 SPECIAL = (
@@ -62,7 +62,87 @@ IDEFICS3 = Family(
     dict(HALVES, size={"longest_edge": 96}, max_image_size={"longest_edge": 32}),
     "<image>",
 )
-FAMILIES = {"idefics3": IDEFICS3}
+QWEN_TOWER = dict(
+    depth=3,
+    hidden_size=48,
+    intermediate_size=80,
+    num_heads=2,
+    patch_size=8,
+    out_hidden_size=LLAMA["hidden_size"],
+    num_position_embeddings=25,
+)
+GEMMA4_TOWER = dict(
+    hidden_size=64,
+    intermediate_size=96,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    num_key_value_heads=2,
+    head_dim=24,
+    patch_size=4,
+    position_embedding_size=256,
+)
+
+
+def _qwen(model_type, text, sections, **tower):
+    """An image row is 16 x 16 pixels, and an image has about 4 to 40."""
+    rope = dict(rope_type="default", rope_theta=500.0, mrope_section=sections)
+    if model_type.startswith("qwen3_5"):
+        rope["partial_rotary_factor"] = 0.5
+    config = dict(
+        model_type=model_type,
+        text_config=dict(text, rope_parameters=rope),
+        vision_config=QWEN_TOWER | tower,
+        image_token_id=SPECIAL.index("<|image_pad|>"),
+        video_token_id=SPECIAL.index("<|video_pad|>"),
+    )
+    processor = dict(HALVES, patch_size=8, size={"shortest_edge": 1024, "longest_edge": 10240})
+    written = "<|vision_start|><|image_pad|><|vision_end|>"
+    return Family(config, "Qwen2VLImageProcessorPil", processor, written)
+
+
+def _gemma4(text, **tower):
+    """An image has up to 70 image rows, more than the window."""
+    config = dict(
+        model_type="gemma4",
+        text_config=text,
+        vision_config=GEMMA4_TOWER | tower,
+        **{f"{it}_token_id": SPECIAL.index(f"<|{it}|>") for it in ("image", "audio", "video")},
+    )
+    processor = dict(patch_size=4, max_soft_tokens=70, image_mean=[0] * 3, image_std=[1] * 3)
+    return Family(config, "Gemma4ImageProcessorPil", processor, "<|image|>")
+
+
+FAMILIES = {
+    "idefics3": IDEFICS3,
+    "qwen3_vl": _qwen(
+        "qwen3_vl", dict(LLAMA, num_hidden_layers=3), [4, 2, 2], deepstack_visual_indexes=[0, 1]
+    ),
+    "qwen3_vl_moe": _qwen(
+        "qwen3_vl_moe", LLAMA | EXPERTS, [3, 3, 2], deepstack_visual_indexes=[1, 2]
+    ),
+    "qwen3_5": _qwen("qwen3_5", ZOO["qwen3_5"][1], [3, 3, 2]),
+    "qwen3_5_moe": _qwen("qwen3_5_moe", ZOO["qwen3_5_moe"][1], [3, 3, 2]),
+    # 16 image rows, which see each other.
+    "gemma3": Family(
+        dict(
+            model_type="gemma3",
+            text_config=dict(ZOO["gemma3"][1], final_logit_softcapping=None),
+            vision_config=dict(SIGLIP, image_size=64, vision_use_head=False),
+            mm_tokens_per_image=16,
+            image_token_index=SPECIAL.index("<image_soft_token>"),
+        ),
+        "Gemma3ImageProcessorPil",
+        dict(HALVES, size={"height": 64, "width": 64}, image_seq_length=16),
+        "<start_of_image>",
+    ),
+    # As the small published models, and as the large ones, whose image rows see each other.
+    "gemma4": _gemma4(
+        dict(ZOO["gemma4"][1], vocab_size_per_layer_input=VOCAB), use_clipped_linears=True
+    ),
+    "gemma4_moe": _gemma4(
+        dict(ZOO["gemma4_moe"][1], use_bidirectional_attention="vision"), standardize=True
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -82,9 +162,26 @@ class Seeing(Tiny):
     def process(self, text, images):
         import transformers
 
-        rows = 16 // self.model.config.scale_factor**2
-        processor = transformers.Idefics3Processor(self.image_processor, self.tokenizer, rows)
-        return processor(text=text, images=images or None, return_tensors="pt")
+        kind = self.model.config.model_type
+        if kind == "idefics3" or not images:
+            processor = transformers.Idefics3Processor(self.image_processor, self.tokenizer, 4)
+            return processor(text=text, images=images or None, return_tensors="pt")
+        # The other processors need torchvision, for videos. This is what they do to the text.
+        inputs = dict(self.image_processor(images=images, return_tensors="pt"))
+        if kind == "gemma3":
+            del inputs["num_crops"]
+            mark, rows = "<start_of_image>", "<image_soft_token>" * 16
+            texts = [f"\n\n{mark}{rows}<end_of_image>\n\n"] * len(images)
+        elif kind == "gemma4":
+            mark, counts = "<|image|>", inputs.pop("num_soft_tokens_per_image")
+            texts = [f"<|image>{mark * int(count)}<image|>" for count in counts]
+        else:
+            mark = "<|image_pad|>"
+            texts = [mark * int(grid.prod() // 4) for grid in inputs["image_grid_thw"]]
+        text = "".join(a + b for a, b in zip(text.split(mark), [*texts, ""], strict=True))
+        ids = self.tokenizer(text, return_tensors="pt")["input_ids"]
+        types = "token_type_ids" if kind == "gemma3" else "mm_token_type_ids"
+        return inputs | {"input_ids": ids, types: (ids == self.model.config.image_token_id).long()}
 
     def answer(self, messages, max_tokens=8):
         """transformers' greedy ids, and the logits that each was chosen from."""
@@ -135,6 +232,11 @@ def build(family):
     config = transformers.AutoConfig.for_model(values.pop("model_type"), **values)
     model = transformers.AutoModelForImageTextToText.from_config(config).float().eval()
     randomise(model, config.text_config.model_type)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("put_min", "put_max")):  # so that some values are clamped
+            tensor.uniform_(1.5, 2.5).mul_(1 if name.endswith("max") else -1)
+        elif name.endswith(("std_bias", "std_scale")):
+            tensor.normal_(1, 0.5)
     folder, tokenizer = scratch_folder(), _tokenizer(TEMPLATE.replace("IMAGE", family.written))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

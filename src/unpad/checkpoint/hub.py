@@ -14,9 +14,10 @@ import sys
 import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from unpad.checkpoint import layout
-from unpad.checkpoint.files import read_json
+from unpad.checkpoint import gguf, layout
+from unpad.checkpoint.files import OpenFile, read_json
 from unpad.checkpoint.gguf import split_names
 from unpad.checkpoint.headers import HeadersOnly, NoHeadersError, write_header
 from unpad.checkpoint.safetensors import shard_names
@@ -24,6 +25,9 @@ from unpad.errors import CheckpointError, UnpadError
 from unpad.sizes import show_bytes
 
 _LISTING_VERSION = 1
+_HEADERS_FOLDER = (
+    "headers-1"  # each file there is the start of a GGUF file, up to its tensors' data
+)
 _TIMEOUT_SECONDS = 30.0
 _TIMEOUT_WITH_CACHE_SECONDS = 3.0
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
@@ -76,9 +80,58 @@ def fetch(repo: str, tag: str | None, weights: bool, headers: HeadersOnly | None
         return path
     with contextlib.suppress(OSError):  # a read-only cache still works
         record = {"format_version": _LISTING_VERSION, "files": sorted(sizes)}
-        _write_atomically(repo_dir / "unpad" / f"{commit}.json", json.dumps(record))
-        _write_atomically(repo_dir / "refs" / "main", commit)
+        _write_atomically(repo_dir / "unpad" / f"{commit}.json", json.dumps(record).encode())
+        _write_atomically(repo_dir / "refs" / "main", commit.encode())
     return path
+
+
+def listing(repo: str, fetched: Path) -> tuple[str, Collection[str]]:
+    """The commit of a file that `fetch` returned, and all the files of that commit."""
+    snapshots = _repo_folder(repo) / "snapshots"
+    if not fetched.is_relative_to(snapshots):  # only its header was fetched
+        return _list(repo, _TIMEOUT_SECONDS)
+    commit = fetched.relative_to(snapshots).parts[0]
+    return commit, _cached_listing(snapshots.parent, commit) or _present(snapshots / commit)
+
+
+class LateFile:
+    """A GGUF file that is downloaded when it is first read. Until then its header is cached."""
+
+    def __init__(self, repo: str, commit: str, name: str) -> None:
+        self._source = repo, commit, name
+        self.path = _repo_folder(repo) / "snapshots" / commit / name
+        self._file: OpenFile | None = None
+        self._size = 0  # of its tensors
+        self._lock = threading.Lock()
+
+    def header(self) -> gguf.Header:
+        repo, commit, name = self._source
+        kept = _repo_folder(repo) / "unpad" / _HEADERS_FOLDER / commit / name
+        try:
+            header = gguf.read_header(kept)
+            tensors = gguf.list_tensors(header)
+        except UnpadError:
+            _list(repo, _TIMEOUT_WITH_CACHE_SECONDS)  # gives up soon if the hub is out of reach
+            with TemporaryDirectory(prefix="unpad-headers-") as folder:
+                _download_header(repo, commit, name, 0, Path(folder) / "header.gguf")
+                header = gguf.read_header(Path(folder) / "header.gguf")
+            tensors = list(gguf.read_tensor_table(header).values())
+            end = min((tensor.offset for tensor in tensors), default=0)
+            with contextlib.suppress(OSError):  # a read-only cache still works
+                _write_atomically(kept, bytes(header.file.read(0, end, "the header")))
+        self._size = sum(tensor.nbytes for tensor in tensors)
+        return header
+
+    def fetch(self) -> OpenFile:
+        with self._lock:
+            if not (self._file or self.path.is_file()):
+                _require_disk_space(self._source[0], self._size)
+                _download(*self._source, self._size)
+            self._file = self._file or OpenFile(self.path)
+            return self._file
+
+    def read_into(self, target: memoryview, offset: int, what: str) -> None:
+        self.fetch().read_into(target, offset, what)
 
 
 def _find_cached(repo: str, tag: str | None, weights: bool) -> tuple[Path | None, bool]:
@@ -88,13 +141,13 @@ def _find_cached(repo: str, tag: str | None, weights: bool) -> tuple[Path | None
         return None, False
     snapshot = repo_dir / "snapshots" / commit
     listing = _cached_listing(repo_dir, commit)
-    present = {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()}
+    present = _present(snapshot)
     lacking: set[str] = set()
 
     def require(names: Collection[str]) -> None:
         lacking.update(set(names) - present)
         # Other clients and earlier versions leave these files out.
-        optional = *layout.MISTRAL_TOKENIZERS, *layout.QUANTISATION_FILES
+        optional = *layout.MISTRAL_TOKENIZERS, *layout.QUANTISATION_FILES, *layout.PROCESSOR_FILES
         if not lacking.issubset([*optional, *layout.encoder_files(lacking)]):
             raise CheckpointError(f"{repo} is not fully cached")
 
@@ -103,6 +156,10 @@ def _find_cached(repo: str, tag: str | None, weights: bool) -> tuple[Path | None
     except UnpadError:  # it may be out of date, so the caller asks the hub before raising one
         return None, False
     return path, bool(listing) and not lacking
+
+
+def _present(snapshot: Path) -> set[str]:
+    return {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()}
 
 
 def _resolve(
@@ -130,6 +187,8 @@ def _resolve(
     if entry and headers:
         headers.check_config(snapshot / "config.json")
     ensure(side_files)
+    if entry and layout.has_vision(read_json(snapshot / "config.json")):
+        ensure([name for name in layout.PROCESSOR_FILES if name in files])
     if entry:
         ensure([entry])
         if entry.endswith(".json"):
@@ -186,11 +245,11 @@ def _cached_listing(repo_dir: Path, commit: str) -> set[str] | None:
     return None
 
 
-def _write_atomically(path: Path, text: str) -> None:
+def _write_atomically(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.parent.parent / f".{os.getpid()}-{threading.get_ident()}.draft"
     try:
-        temporary.write_text(text)
+        temporary.write_bytes(data)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -24,6 +24,8 @@ MISTRAL_TOKENIZERS = ("tekken.json", *(f"tokenizer.model.v{n}" for n in ("7m1", 
 LEGACY_VOCABULARIES = ("vocab.txt", "spiece.model")  # BERT's and T5's
 # Where GPTQ, AWQ and ModelOpt checkpoints describe themselves, if config.json does not.
 QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+# Read for a model that takes images.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # Marian's tokenizer, and sentence-transformers' description of a model.
 _ENCODER_FILE = re.compile(
     r"source\.spm|modules\.json|sentence_bert_config\.json|config_sentence_transformers\.json"
@@ -40,6 +42,7 @@ _NATIVE_MODEL_TYPE = re.compile(
     r"llama.*|gpt2|gpt_.+|gptj|mistral.*|mixtral|ministral.*|qwen\d.*|phi\d?|phimoe|gemma.*"
     r"|mamba2?|falcon.*|bloom|mpt|granite.*|olmo.*|smollm\d|stablelm|starcoder2|deepseek_v\d"
     r"|nemotron_h|lfm2.*|glm4_moe_lite|muse_glimmer.*|m?t5|bart|marian|whisper"
+    r"|idefics3|smolvlm"
 )
 
 
@@ -62,6 +65,21 @@ def encoder_files(files: Collection[str]) -> list[str]:
     """More files that are read, which only embedding models and encoder-decoders have."""
     legacy = () if "tokenizer.json" in files else LEGACY_VOCABULARIES
     return sorted(name for name in files if name in legacy or _ENCODER_FILE.fullmatch(name))
+
+
+def has_vision(config: Mapping[str, Any]) -> bool:
+    return config.get("vision_config") is not None
+
+
+def is_mmproj(name: str) -> bool:
+    base = name.rpartition("/")[2].lower()
+    return "mmproj" in base and base.endswith(".gguf") and not base.startswith(".")
+
+
+def gguf_models(files: Collection[str]) -> list[str]:
+    """The first part of each GGUF file that may be a whole model."""
+    models = {split_names(name)[0] for name in files if _is_gguf_model(name)}
+    return sorted(name for name in models if not _SIDECAR.search(_stem(name)))
 
 
 def _safetensors_candidates(files: Collection[str]) -> list[str]:

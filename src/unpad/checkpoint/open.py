@@ -28,6 +28,9 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor] = field(repr=False)
     generation_defaults: Mapping[str, Any]
     headers_only: bool = False  # not downloaded: the tensors have shapes and types, but no values
+    repo: str | None = None  # the hub id that it came from
+    # Downloads it now, if that was left until a tensor is read.
+    fetch: Callable[[], object] = field(default=lambda: None, repr=False, compare=False)
 
 
 Opener = Callable[..., Checkpoint]  # called as open_checkpoint is, with a source and `weights`
@@ -119,7 +122,8 @@ def _open(name: str, weights: bool, may_be_on_hub: bool, headers: HeadersOnly | 
             raise CheckpointError(_no_such_path(name)) from error
         raise CheckpointError(f"{name} is not a local file or folder, and {error}") from error
     checkpoint = (_open_safetensors if path.is_dir() else _open_gguf)(name, path, weights)
-    return replace(checkpoint, headers_only=bool(headers and path.is_relative_to(headers.folder)))
+    headers_only = bool(headers and path.is_relative_to(headers.folder))
+    return replace(checkpoint, headers_only=headers_only, repo=location)
 
 
 def _local_path(name: str) -> Path:

@@ -48,6 +48,10 @@ class StoredTensor:
     def read_into(self, target: memoryview) -> None:
         self._file.read_into(target[: self.nbytes], self.offset, f"tensor {self.name!r}")
 
+    def read_from(self, source: ByteSource, path: Path) -> "StoredTensor":
+        """The same tensor in another copy of its file."""
+        return replace(self, path=path, _file=source)
+
     def as_matrix(self) -> "StoredTensor":
         """With all axes but the last as one."""
         return replace(self, shape=(prod(self.shape[:-1]), *self.shape[-1:]))

@@ -209,7 +209,7 @@ def _llm_arguments(given: dict[str, Any]) -> dict[str, Any]:
 def _configs(source: str | os.PathLike[str]) -> tuple[PreTrainedConfig, GenerationConfig]:
     checkpoint = open_checkpoint(source, weights=False)
     gguf = checkpoint.format == "gguf"
-    values = dict(load_model(checkpoint).config if gguf else checkpoint.config)
+    values = dict(load_model(checkpoint, images=None).config if gguf else checkpoint.config)
     saved = checkpoint.path / "generation_config.json"
     try:
         config = AutoConfig.for_model(values.pop("model_type"), **_with_infinities(values))

@@ -40,6 +40,8 @@ class Architecture:
     # Parts of names that differ between transformers' modules and published checkpoints.
     # Alternatives are separated by "|".
     stored_as: Mapping[str, str] = field(default_factory=dict)
+    # Joined experts are stored either way round, and only their shapes tell which.
+    experts_may_be_transposed: bool = False
 
     gguf_types: tuple[str, ...] = ()
     # Translates GGUF metadata, without its "type." prefix, to config.json's keys.

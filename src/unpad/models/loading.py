@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from unpad.checkpoint import Checkpoint, open_checkpoint
+from unpad.checkpoint import Checkpoint, layout, open_checkpoint
 from unpad.checkpoint.repacking import Conversion, describe, for_joining, repack
 from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnsupportedError
@@ -81,7 +81,7 @@ def load_model(
         logger.warning(f"{checkpoint.name}: {describe(lossy)}.")
     if images and not for_saving:
         model = with_vision(model, checkpoint, images, random_weights=random_weights)
-    elif checkpoint.config.get("vision_config") is not None and for_saving:
+    elif for_saving and layout.has_vision(checkpoint.config):
         logger.warning(f"{checkpoint.name} is multimodal. unpad trains its text model alone.")
     may_have_mtp = architecture.build_mtp and not random_weights and has_mtp(checkpoint)
     if mtp == "skip" or (mtp == "optional" and not may_have_mtp):

@@ -65,6 +65,11 @@ class WeightMapper:
         if taps := weight.taps:
             kernel = weight.outputs, weight.inputs // taps, taps
             return weights.by_tap(weight, self._use(name or weight.name, kernel))
+        if name and weight.stacked and self._architecture.experts_may_be_transposed:
+            count, outputs, inputs = weight.shape
+            if outputs != inputs and self._tensors[name].shape == (count, inputs, outputs):
+                tensor = self._use(name, (count, inputs, outputs))
+                return weights.stored(weight, tensor, transposed=True)
         transposed = weight.transposed and not (name and self._tensors[name].repacked)
         shape = weight.shape if transposed else weights.by_output(weight)
         return weights.stored(weight, self._use(name or weight.name, shape), transposed=transposed)

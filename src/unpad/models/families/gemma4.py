@@ -24,7 +24,7 @@ _ROPE = {
 
 def build(c: Config) -> Graph:
     c.require("use_bidirectional_attention", "vision")  # text is still causal then
-    eps, kinds = blocks.epsilon(c), [*blocks.layer_types(c, SLIDING, 6)[:-1], FULL]
+    eps, kinds = blocks.epsilon(c), layer_types(c)
     g, x = blocks.embedding(c)
     x = g.scale(x, x.width**0.5)
     layer_inputs = _per_layer_inputs(g, c, x)
@@ -52,6 +52,10 @@ def build(c: Config) -> Graph:
             x = layer.add(x, layer.rms_norm("post_per_layer_input_norm", h, eps))
         x = layer.scale_by("layer_scalar", x)
     return blocks.head(g, c, x, cap=gemma3.logit_cap(c))
+
+
+def layer_types(c: Config) -> list[str]:
+    return [*blocks.layer_types(c, SLIDING, 6)[:-1], FULL]
 
 
 def _kv_layers(c: Config) -> int:

@@ -20,3 +20,13 @@ ARCHITECTURE = replace(
     defaults={**qwen2.DEFAULTS, "head_dim": 128},
     gguf_types=("qwen3",),
 )
+
+# Qwen3-VL's text model. For text its three position axes are equal, so it is saved as a Qwen3.
+VL = replace(
+    ARCHITECTURE,
+    model_type="qwen3_vl_text",
+    config_from_tensors=lambda c, tensors: {"model_type": "qwen3"},
+    defaults={**ARCHITECTURE.defaults, "rope_theta": 5e5, "max_position_embeddings": 128000},
+    multimodal_types=("qwen3_vl",),
+    gguf_types=("qwen3vl",),
+)

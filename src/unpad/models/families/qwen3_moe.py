@@ -64,3 +64,19 @@ ARCHITECTURE = replace(
     config_from_gguf=config_from_gguf,
     gguf_names={**llama.GGUF_NAMES, **EXPERT_GGUF_NAMES},
 )
+
+# As in qwen3.py. It always normalises its experts' shares.
+VL = replace(
+    ARCHITECTURE,
+    model_type="qwen3_vl_moe_text",
+    config_from_tensors=lambda c, tensors: {"model_type": "qwen3_moe", "norm_topk_prob": True},
+    defaults={
+        "num_key_value_heads": 16,
+        "rope_theta": 5e5,
+        "max_position_embeddings": 128000,
+        "tie_word_embeddings": True,
+    },
+    multimodal_types=("qwen3_vl_moe",),
+    experts_may_be_transposed=True,
+    gguf_types=("qwen3vlmoe",),
+)

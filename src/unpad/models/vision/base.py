@@ -2,18 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import TYPE_CHECKING, ClassVar
+from math import prod
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from unpad.arrays import Bytes, Floats
 from unpad.graph import Graph, Weight
+from unpad.models.architecture import Tensors
+from unpad.models.config import Config
 from unpad.models.model import Model
 from unpad.models.vision import language
 from unpad.models.vision.pixels import Pixels
-from unpad.models.vision.stored import StoredTower
+from unpad.models.vision.stored import Names, Sources, StoredTower
 from unpad.ragged import Indices, RaggedBatch, indices
 
 if TYPE_CHECKING:
@@ -22,8 +25,8 @@ if TYPE_CHECKING:
 # Runs one of the tower's graphs, and returns its named outputs.
 Run = Callable[[str, RaggedBatch], Mapping[str, Floats]]
 
-PROJECTOR = "projector"
-FEATURES = "features"
+PROJECTOR = "projector"  # a graph
+PATCHES, HIDDEN, FEATURES = "patches", "hidden", "features"  # inputs and outputs
 
 
 @dataclass(frozen=True)
@@ -61,9 +64,9 @@ class Vision(ABC):
     # attention, and takes a row for each image row.
     tower: Model
 
-    def __init__(self, stored: StoredTower, pixels: Pixels, merged: int) -> None:
+    def __init__(self, stored: StoredTower, pixels: Pixels) -> None:
         self.stored, self.pixels = stored, pixels
-        self.merged = merged  # patches in an image row
+        self.merged = pixels.merge**2  # patches in an image row
 
     @property
     def row_id(self) -> int:
@@ -79,8 +82,8 @@ class Vision(ABC):
 
     def encode(self, tiles: Sequence[Bytes], run: Run, projector_rows: int) -> list[Floats]:
         """Each tile's features, [image rows, slots * width]. The tiles are one ragged batch."""
-        sizes = [tile.shape[0] * tile.shape[1] // self.pixels.patch**2 for tile in tiles]
-        ids = np.concatenate([self._ids(tile, n) for tile, n in zip(tiles, sizes, strict=True)])
+        sizes = [prod(self.pixels.grid(tile)) for tile in tiles]
+        ids = np.concatenate([self._ids(tile) for tile in tiles])
         outputs = run("main", _batch(ids, sizes, _joined([self._inputs(it) for it in tiles])))
         merged = {name: self._merge(rows) for name, rows in outputs.items()}
         rows, features = len(ids) // self.merged, []
@@ -94,7 +97,7 @@ class Vision(ABC):
 
     def fetch(self) -> None:
         """Downloads the tower's file, if it has one of its own. Reading a weight would too."""
-        self.stored.fetch()
+        self.stored.checkpoint.fetch()
 
     def rewrite(self, graph: Graph) -> Graph:
         """The language model's graph, with the ops that read images."""
@@ -104,18 +107,45 @@ class Vision(ABC):
     def _inputs(self, tile: Bytes) -> dict[str, Floats]:
         """The tower's inputs. Patches that merge into one image row are consecutive."""
 
-    def _ids(self, tile: Bytes, patches: int) -> Indices:
-        return np.zeros(patches, np.int32)
+    def _ids(self, tile: Bytes) -> Indices:
+        return np.zeros(prod(self.pixels.grid(tile)), np.int32)
 
     def _merge(self, rows: Floats) -> Floats:
         """From an output of the tower to the projector's input of the same name."""
         return rows.reshape(-1, self.merged * rows.shape[1])
 
-    def _set_tower(self, main: Graph, projector: Graph, longest: int) -> None:
+    def _averages(self, rows: Floats) -> Floats:
+        return rows.reshape(-1, self.merged, rows.shape[1]).mean(1, dtype=np.float32)
+
+    def _set_tower(self, main: Graph, projector: Graph, longest: int, special: Sources) -> None:
         graphs = {"main": main, PROJECTOR: projector}
         weights = Graph.union(graphs.values()).find(Weight)
-        sources = {weight: self.stored.source(weight) for weight in weights}
-        self.tower = Model(self.stored.vision.values, graphs, sources, longest, source_rows=longest)
+        sources = {weight: self.stored.source(weight, special) for weight in weights}
+        self.tower = Model({}, graphs, sources, longest, source_rows=longest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What is particular to a family in an mmproj file, under transformers' keys."""
+
+    whole: Mapping[str, Any]
+    vision: Mapping[str, Any] = field(default_factory=dict)
+    text: Mapping[str, Any] = field(default_factory=dict)
+    processor: Mapping[str, Any] = field(default_factory=dict)
+    names: Names
+
+
+@dataclass(frozen=True)
+class Family:
+    vision: Callable[[StoredTower], Vision]
+    model_types: tuple[str, ...]  # as in config.json
+    names: Names  # in a folder
+    projector_type: str  # as in an mmproj file
+    gguf_types: tuple[str, ...]  # of the language models that go with it
+    marker: str  # a token that they all have
+    # Takes the file's "clip.vision." metadata and its tensors, the language model's metadata, and
+    # a function that gives a token's id, or -1.
+    from_gguf: Callable[[Config, Tensors, Config, Callable[[str], int]], Settings]
 
 
 def _batch(ids: np.ndarray, sizes: Sequence[int], inputs: Mapping[str, Floats]) -> RaggedBatch:

@@ -1,5 +1,6 @@
 """SmolVLM and Idefics3: square tiles and a view of the whole image, each through SigLIP."""
 
+from collections.abc import Callable
 from math import ceil
 from typing import TYPE_CHECKING
 
@@ -7,17 +8,16 @@ import numpy as np
 
 from unpad.arrays import Bytes, Floats
 from unpad.graph import Builder
+from unpad.models.architecture import Tensors
 from unpad.models.config import Config, divide
 from unpad.models.vision import siglip
-from unpad.models.vision.base import FEATURES, Layout, Vision
+from unpad.models.vision.base import FEATURES, HIDDEN, PATCHES, Family, Layout, Settings, Vision
 from unpad.models.vision.pixels import LANCZOS, Pixels
 from unpad.models.vision.stored import StoredTower
 from unpad.ragged import Indices
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-NAMES = {r"tower\.": "model.vision_model.|vision_model.", r"connector\.": r"model.\g<0>|\g<0>"}
 
 _DEFAULTS = {
     "hidden_size": 1152,
@@ -35,14 +35,14 @@ class Idefics3(Vision):
     placeholder = "<image>"
 
     def __init__(self, stored: StoredTower) -> None:
-        c, processor = Config({**_DEFAULTS, **stored.vision.values}), stored.processor
-        patch, self._merge_side = c.size("patch_size"), stored.whole.size("scale_factor", 2)
-        super().__init__(stored, Pixels.of(processor, patch, LANCZOS), self._merge_side**2)
+        c, processor = stored.vision(_DEFAULTS), stored.processor
+        patch, merge = c.size("patch_size"), stored.whole.size("scale_factor", 2)
+        super().__init__(stored, Pixels.of(processor, patch, merge, LANCZOS))
         self.image_token_id = stored.whole.size("image_token_id", 128257, least=0)
         self._table_side = siglip.side(c)
         self._tile = _longest_edge(processor, "max_image_size", c.size("image_size"))
         self._side = divide(self._tile, patch, "patch_size and max_image_size")
-        self._rows = divide(self._side, self._merge_side, "scale_factor and a tile's patches") ** 2
+        self._rows = divide(self._side, merge, "scale_factor and a tile's patches") ** 2
         self._split = processor.flag("do_image_splitting", True)
         self._edge = min(_longest_edge(processor, "size", 4 * self._tile), _LONGEST_EDGE)
         processor.require("do_resize", True)
@@ -52,10 +52,10 @@ class Idefics3(Vision):
         self.max_rows = sum(self.layout(1, 1).tile_rows)
 
         g, projector = Builder("tower"), Builder("connector")
-        g.output(siglip.HIDDEN, siglip.build(g, c))
-        x = projector.input(siglip.HIDDEN, self.merged * c.size("hidden_size"))
+        g.output(HIDDEN, siglip.build(g, c))
+        x = projector.input(HIDDEN, self.merged * c.size("hidden_size"))
         projector.output(FEATURES, projector.linear("modality_projection.proj", x, stored.width))
-        self._set_tower(g.graph(), projector.graph(), self._side**2)
+        self._set_tower(g.graph(), projector.graph(), self._side**2, siglip.sources(stored, c))
 
     def layout(self, width: int, height: int) -> Layout:
         across, down = self._grid(*self._scaled(width, height))
@@ -98,13 +98,35 @@ class Idefics3(Vision):
         return (count, other) if width >= height else (other, count)
 
     def _inputs(self, tile: Bytes) -> dict[str, Floats]:
-        return {siglip.PATCHES: self.pixels.patches(tile, self._merge_side)}
+        return {PATCHES: self.pixels.patches(tile)}
 
-    def _ids(self, tile: Bytes, patches: int) -> Indices:
-        places = self.pixels.coordinates(tile, self._merge_side)
+    def _ids(self, tile: Bytes) -> Indices:
+        places = self.pixels.coordinates(tile)
         y, x = (it * self._table_side // self._side for it in places)
         return y * self._table_side + x
 
 
 def _longest_edge(processor: Config, key: str, default: int) -> int:
     return Config(processor.section(key)).size("longest_edge", default, most=1 << 14)
+
+
+def _from_gguf(m: Config, tensors: Tensors, text: Config, token: Callable[[str], int]) -> Settings:
+    return Settings(
+        whole={"scale_factor": m.get("projector.scale_factor"), "image_token_id": token("<image>")},
+        processor={"size": {"longest_edge": m.get("preproc_image_size")}},
+        names={
+            r"connector\.modality_projection\.proj": "mm.model.fc",
+            **siglip.gguf_names(m, tensors),
+        },
+    )
+
+
+FAMILY = Family(
+    Idefics3,
+    model_types=("idefics3", "smolvlm"),
+    names={r"tower\.": "model.vision_model.", r"connector\.": "model.connector."},
+    projector_type="idefics3",
+    gguf_types=("llama",),
+    marker=_AROUND,
+    from_gguf=_from_gguf,
+)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from unpad.graph import Graph, KVCache, Node, Value, ops
+from unpad.graph import Graph, Node, Value, ops
 
 
 def with_features(graph: Graph, deep_layers: int = 0) -> Graph:
@@ -12,7 +12,8 @@ def with_features(graph: Graph, deep_layers: int = 0) -> Graph:
     last = {node.scope: node for node in graph.nodes}
     after = {embedding: ops.ImageFeatures()}
     for layer in range(deep_layers):
-        after[last[f"model.layers.{layer}"]] = ops.ImageFeatures(layer + 1, add=True)
+        if end := last.get(f"model.layers.{layer}"):
+            after[end] = ops.ImageFeatures(layer + 1, add=True)
     nodes = []
     for node in graph.nodes:
         if node in after and node.output:
@@ -34,11 +35,11 @@ def with_rotary_axes(graph: Graph, axis: Callable[[int], int]) -> Graph:
     return Graph(tuple(map(changed, graph.nodes)))
 
 
-def with_full_attention(graph: Graph, wanted: Callable[[KVCache], bool]) -> Graph:
-    """Lets an image's rows see each other, in the layers that read the `wanted` caches."""
+def with_full_attention(graph: Graph, wanted: Callable[[int], bool]) -> Graph:
+    """Lets an image's rows see each other, in the `wanted` layers."""
 
     def changed(node: Node) -> Node:
-        if isinstance(op := node.op, ops.Attend) and wanted(op.cache):
+        if isinstance(op := node.op, ops.Attend) and wanted(int(node.scope.split(".")[2])):
             return replace(node, op=replace(op, within_images=True))
         return node
 

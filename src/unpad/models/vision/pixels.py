@@ -1,5 +1,6 @@
 """The steps that image processors share: resizing, normalising, and cutting into patches."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,11 +19,12 @@ LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's numbers, as a processor's `resa
 @dataclass(frozen=True, eq=False)
 class Pixels:
     patch: int  # pixels along a patch's side
+    merge: int  # patches along the side of the square that becomes an image row
     resample: int
     levels: Floats  # [3, 256]: what each channel's bytes are normalised to
 
     @classmethod
-    def of(cls, processor: Config, patch: int, resample: int) -> "Pixels":
+    def of(cls, processor: Config, patch: int, merge: int, resample: int) -> "Pixels":
         levels = np.tile(np.arange(256.0), (3, 1))
         if processor.flag("do_rescale", True):
             levels *= processor.number("rescale_factor", 1 / 255)
@@ -30,14 +32,14 @@ class Pixels:
         if processor.flag("do_normalize", True):
             normalised -= _per_channel(processor, "image_mean", zero=True)
             normalised /= _per_channel(processor, "image_std", zero=False)
-        return cls(patch, processor.size("resample", resample, least=0, most=5), normalised)
+        return cls(patch, merge, processor.size("resample", resample, least=0, most=5), normalised)
 
     def resize(self, image: "Image", width: int, height: int) -> "Image":
         return image.resize((width, height), self.resample)
 
-    def patches(self, tile: Bytes, merge: int) -> Floats:
+    def patches(self, tile: Bytes) -> Floats:
         """A row for each patch, by channel, then line. The order is that of `coordinates`."""
-        size, (down, across) = self.patch, self.grid(tile)
+        size, merge, (down, across) = self.patch, self.merge, self.grid(tile)
         blocks = tile.reshape(down // merge, merge, size, across // merge, merge, size, 3)
         planes = blocks.transpose(6, 0, 3, 1, 4, 2, 5)
         rows = np.empty((down * across, 3, size * size), np.float32)
@@ -45,15 +47,22 @@ class Pixels:
             rows[:, channel] = self.levels[channel].take(plane.reshape(len(rows), -1))
         return rows.reshape(len(rows), -1)
 
-    def coordinates(self, tile: Bytes, merge: int) -> tuple[Indices, Indices]:
+    def coordinates(self, tile: Bytes) -> tuple[Indices, Indices]:
         """Each patch's y and x. Squares of `merge` by `merge` patches follow one another."""
-        down, across = self.grid(tile)
+        merge, (down, across) = self.merge, self.grid(tile)
         places = np.indices((down, across), np.int32)
         places = places.reshape(2, down // merge, merge, across // merge, merge).swapaxes(2, 3)
         return places[0].ravel(), places[1].ravel()
 
     def grid(self, tile: Bytes) -> tuple[int, int]:
         return tile.shape[0] // self.patch, tile.shape[1] // self.patch
+
+
+def axial_angles(axes: Sequence[Indices], count: int, theta: float) -> Floats:
+    """What `ops.Rope` takes, with `count` frequencies for each axis."""
+    frequencies = (theta ** -(np.arange(count) / count)).astype(np.float32)
+    angles = np.hstack([np.outer(axis.astype(np.float32), frequencies) for axis in axes])
+    return np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32)
 
 
 def _per_channel(processor: Config, key: str, *, zero: bool) -> Floats:

@@ -5,66 +5,118 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 
-from unpad.checkpoint import StoredTensor
+import numpy as np
+
+from unpad.arrays import Bytes, Floats
+from unpad.checkpoint import Checkpoint, StoredTensor, dequantize, row_bytes
+from unpad.errors import UnsupportedError
 from unpad.graph import Weight
 from unpad.models import weights
-from unpad.models.architecture import Tensors
 from unpad.models.config import Config
 from unpad.models.weight_mapper import checked_tensor
-from unpad.models.weights import WeightSource
+from unpad.models.weights import BLOCK, Reader, WeightSource
+
+# Patterns for the start of a weight's name, and what a checkpoint has in its place. Alternatives
+# are separated by "|".
+Names = Mapping[str, str]
+# For weights that are not stored as they are used, by the end of their names.
+Sources = Mapping[str, Callable[[Weight], WeightSource]]
 
 
 @dataclass(frozen=True)
 class StoredTower:
     """Settings are under transformers' keys, for an mmproj file too."""
 
-    name: str  # of the folder or file, for messages
+    checkpoint: Checkpoint  # the model's folder, or the mmproj file
     whole: Config  # config.json
     text: Config  # the language model's
     processor: Config  # the image processor's
-    tensors: Tensors | None  # None for random weights
-    # Patterns for the start of a weight's name, and what the checkpoint has in its place.
-    # Alternatives are separated by "|".
-    names: Mapping[str, str]
+    names: Names
     image_tokens: int | None = None  # the most that the user lets an image take
-    fetch: Callable[[], object] = lambda: None
-    # For weights that are not stored as they are used, by the end of their names.
-    readers: Mapping[str, Callable[["StoredTower", Weight], WeightSource]] = field(
-        default_factory=dict
-    )
-    used: set[str] = field(default_factory=set)
+    random_weights: bool = False
+    _used: set[str] = field(default_factory=set)
 
     @property
-    def vision(self) -> Config:
-        return Config(self.whole.section("vision_config"))
+    def is_gguf(self) -> bool:
+        return self.checkpoint.format == "gguf"
 
     @property
     def width(self) -> int:
         return self.text.size("hidden_size")
 
-    def source(self, weight: Weight) -> WeightSource:
-        if self.tensors is None:
-            return weights.random(weight)
-        read = next((it for end, it in self.readers.items() if weight.name.endswith(end)), None)
-        return read(self, weight) if read else self.plain(weight)
+    def vision(self, defaults: Mapping[str, object]) -> Config:
+        given = self.whole.section("vision_config").items()
+        return Config({**defaults, **{key: value for key, value in given if value is not None}})
 
-    def plain(self, weight: Weight) -> WeightSource:
-        tensor = self.tensor(weight.name, weight.shape)
-        return weights.stored(weight, tensor, transposed=weight.transposed)
+    def source(self, weight: Weight, special: Sources | None = None) -> WeightSource:
+        if self.random_weights:
+            return weights.random(weight)
+        for end, source in (special or {}).items():
+            if weight.name.endswith(end):
+                return source(weight)
+        return weights.stored(weight, self.tensor(weight.name, weight.shape), transposed=False)
+
+    def table(self, name: str, rows: int, width: int) -> Callable[[int, int], Floats]:
+        """A weight that no graph uses. The function reads some of its rows, and keeps none."""
+        source = self.source(Weight(name, (rows, width)))
+        return lambda start, stop: dequantize(source.open()(start, stop), source.dtype)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        """A convolution's kernel may be asked for as a matrix."""
-        assert self.tensors is not None
-        name = self.stored_name(name)
-        found = self.tensors.get(name)
+        """A tensor with more axes, such as a convolution's kernel, may be asked for as a matrix."""
+        name = self._stored_name(name)
+        self._used.add(name)
+        found = self.checkpoint.tensors.get(name)
         if found and len(shape) == 2 < len(found.shape):
-            found = replace(found, shape=(found.shape[0], prod(found.shape[1:])))
-        self.used.add(name)
-        return checked_tensor(self.name, {name: found} if found else {}, name, shape, loose=True)
+            by_first = found.shape[0], prod(found.shape[1:])
+            found = replace(found, shape=by_first) if by_first == shape else found.as_matrix()
+        tensors = {name: found} if found else {}
+        return checked_tensor(self.checkpoint.name, tensors, name, shape, loose=True)
 
-    def stored_name(self, name: str) -> str:
+    def widened_mlp(self, up: str, down: str, hidden: int) -> Sources:
+        """For an MLP that is built with `whole_blocks(hidden)` units. The added ones are zero."""
+
+        def widened(weight: Weight, shape: tuple[int, ...]) -> WeightSource:
+            return _with_zeros(self.source(replace(weight, shape=shape)), weight)
+
+        return {
+            f"{up}.weight": lambda weight: widened(weight, (hidden, weight.inputs)),
+            f"{up}.bias": lambda weight: widened(weight, (hidden,)),
+            f"{down}.weight": lambda weight: widened(weight, (weight.outputs, hidden)),
+        }
+
+    def require_all_used(self) -> None:
+        for name in sorted(self.checkpoint.tensors.keys() - self._used):
+            if not name.startswith(("a.", "mm.a.")):  # an audio encoder's
+                raise UnsupportedError(
+                    f"{self.checkpoint.name} has the tensor {name}, for which unpad's vision tower "
+                    "has no use; the output would be wrong without it"
+                )
+
+    def _stored_name(self, name: str) -> str:
         for pattern, stored in self.names.items():
             if match := re.match(pattern, name):
                 choices = [match.expand(it) + name[match.end() :] for it in stored.split("|")]
-                return next((it for it in choices if it in (self.tensors or ())), choices[0])
+                return next((it for it in choices if it in self.checkpoint.tensors), choices[0])
         return name
+
+
+def whole_blocks(size: int) -> int:
+    """Several towers' MLPs have 4,304 units, and a matrix of so many inputs is not quantised."""
+    return size + -size % BLOCK
+
+
+def _with_zeros(source: WeightSource, weight: Weight) -> WeightSource:
+    def open_widened() -> Reader:
+        read = source.open()
+
+        def read_widened(start: int, stop: int) -> Bytes:
+            rows = np.zeros((stop - start, row_bytes(source.dtype, widened.columns)), np.uint8)
+            if start < source.rows:
+                stored = read(start, min(stop, source.rows))
+                rows[: len(stored), : stored.shape[1]] = stored
+            return rows
+
+        return read_widened
+
+    widened = WeightSource(weight, source.dtype, open_widened)
+    return source if weight == source.weight else widened
