@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.vision_zoo import FAMILIES, asking, picture, seeing
+from tests.support.vision_zoo import picture, seeing
 from unpad.checkpoint import open_checkpoint
 from unpad.config import EngineConfig
 from unpad.frontend.devices import create_backend

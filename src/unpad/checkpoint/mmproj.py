@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -123,9 +123,11 @@ def _open(path: Path) -> Checkpoint:
 def _open_on_hub(repo: str, commit: str, name: str) -> Checkpoint:
     from unpad.checkpoint import hub
 
-    file = hub.LateFile(repo, commit, name)
+    file, origin = hub.LateFile(repo, commit, name), f"{commit}/{name}"
     if file.path.is_file():
-        return _open(file.path)
+        return replace(_open(file.path), origin=origin)
     header = file.header()
     tensors = {it.name: it.read_from(file, file.path) for it in gguf.list_tensors(header)}
-    return Checkpoint(name, "gguf", file.path, header.metadata, tensors, {}, fetch=file.fetch)
+    return Checkpoint(
+        name, "gguf", file.path, header.metadata, tensors, {}, origin=origin, fetch=file.fetch
+    )

@@ -29,6 +29,7 @@ class Checkpoint:
     generation_defaults: Mapping[str, Any]
     headers_only: bool = False  # not downloaded: the tensors have shapes and types, but no values
     repo: str | None = None  # the hub id that it came from
+    origin: str | None = None  # of an mmproj file on the hub: its commit and name
     # Downloads it now, if that was left until a tensor is read.
     fetch: Callable[[], object] = field(default=lambda: None, repr=False, compare=False)
 

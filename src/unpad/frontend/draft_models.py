@@ -36,7 +36,9 @@ def load_draft_model(
             f"draft is {os.fspath(config.draft)!r:.200}, which is not one of "
             f"{', '.join(DRAFT_METHODS)}, and not a model: {error}"
         ) from error
-    draft = load_model(own, random_weights=config.random_weights, as_floats=runs_on_torch(config))
+    draft = load_model(
+        own, random_weights=config.random_weights, as_floats=runs_on_torch(config), images=None
+    )
     if "score" not in draft.calls:
         raise OptionError(f"the draft model {own.name} is not a decoder that generates")
     if difference := _vocabulary_difference(checkpoint, model, own, draft):

@@ -73,6 +73,11 @@ class Vision(ABC):
         """The token id that the language model is given at an image row."""
         return self.image_token_id
 
+    @property
+    def fingerprint(self) -> bytes:
+        """Differs if an image's features might. It downloads nothing."""
+        return self.stored.fingerprint
+
     @abstractmethod
     def layout(self, width: int, height: int) -> Layout: ...
 

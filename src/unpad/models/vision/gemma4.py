@@ -1,4 +1,4 @@
-"""Gemma 4: the image keeps its shape, and is scaled to a budget of patches. Squares are averaged."""
+"""Gemma 4: an image keeps its shape, and is scaled to a budget of patches."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,8 +1,11 @@
 """A vision tower as a checkpoint holds it: its settings, and the tensor of each weight."""
 
+import hashlib
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -21,6 +24,8 @@ from unpad.models.weights import BLOCK, Reader, WeightSource
 Names = Mapping[str, str]
 # For weights that are not stored as they are used, by the end of their names.
 Sources = Mapping[str, Callable[[Weight], WeightSource]]
+
+_SAMPLED_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,18 @@ class StoredTower:
     @property
     def width(self) -> int:
         return self.text.size("hidden_size")
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Of the settings, and of the start of each tensor, which any training changes."""
+        settings = self.whole.values, self.processor.values, self.image_tokens, self.random_weights
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+        if origin := self.checkpoint.origin:  # perhaps not downloaded
+            digest.update(origin.encode())
+        elif not self.random_weights:
+            for tensor in (self.checkpoint.tensors[name] for name in sorted(self._used)):
+                digest.update(tensor.read(0, _SAMPLED_ROWS if len(tensor.shape) == 2 else 1))
+        return digest.digest()
 
     def vision(self, defaults: Mapping[str, object]) -> Config:
         given = self.whole.section("vision_config").items()
