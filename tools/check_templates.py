@@ -141,7 +141,7 @@ def check(template: str) -> tuple[str, str]:
     strict = [] if channels else [Tools(SCHEMAS, syntax, strict=frozenset(SCHEMAS))]
     for tools in (Tools(SCHEMAS, syntax, True), *strict):
         values = JsonRules()
-        rules = reply_rules(tools, None, vocabulary.special, [1], values)
+        rules = reply_rules(tools, None, vocabulary, [1], values)
         state = compile_grammar(lark_source(rules, values), vocabulary, [1])
         for token in [*tokenizer.encode(syntax.write(calls)), 1]:
             if token not in state.allowed():

@@ -35,7 +35,7 @@ def acceptor(tools, special=False):
         tokenizer._backend.add_special_tokens([*tags, '<|"|>'])
         tokenizer = type(tokenizer)(tokenizer._spec)
     vocabulary, values = Vocabulary(tokenizer, tokenizer.vocab_size), JsonRules()
-    rules = reply_rules(tools, None, vocabulary.special, [1], values)
+    rules = reply_rules(tools, None, vocabulary, [1], values)
     start = compile_grammar(lark_source(rules, values), vocabulary, [1])
 
     def accepts(text):

@@ -66,6 +66,13 @@ WEATHER = {
     },
 }
 CLOCK = {"type": "function", "function": {"name": "clock"}}
+# With the habits of a coding agent's: lines, a terminal that may be empty, an alias and an import.
+PATCH_GRAMMAR = r"""start: "*** Begin" LF file+ "*** End" LF?
+file: "*** File: " /(.+)/ LF added+
+added: "+" /(.*)/ LF -> line
+%import common.LF
+"""
+PATCH = '*** Begin\n*** File: é.py\n+print("a\\n", 1 < 2)\n+\n*** End'
 
 
 @cache

@@ -45,6 +45,8 @@ class Vocabulary:
         # Requests differ in their EOS tokens, so llguidance gets one past the model's own.
         self.tokens.append(_SPECIAL + b"<end>")
         self.eos_token_id, self.bos_token_id = size, None
+        self.tokens.append(_SPECIAL + b"<mark>")
+        self.mark = size + 1  # no model writes it: it marks a place in a grammar
         self._ids = {data: token for token, data in enumerate(self.tokens)}
         self._longest = max(map(len, self.tokens))
         self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), slices=_SLICES)
@@ -57,7 +59,10 @@ class Vocabulary:
                 return tokens
         except (UnpadError, UnicodeError, IndexError):
             pass
-        # The tokenizer adds a space, normalises, or sees a special token: take the longest matches.
+        return self.spell(data)  # the tokenizer adds a space, normalises, or sees a special token
+
+    def spell(self, data: bytes) -> list[int]:
+        """By the longest matches, up to a byte that no token has."""
         tokens = []
         while data:
             sizes = range(min(len(data), self._longest), 0, -1)
@@ -104,11 +109,22 @@ class Grammar:
         return self._allowed
 
     def after(self, token: int) -> "Grammar":
-        if token in self._end_ids:
+        return self if token in self._end_ids else self.after_all([token])
+
+    def after_all(self, tokens: list[int]) -> "Grammar":
+        if not tokens:
             return self
         matcher = self._matcher.deep_copy()
-        matcher.consume_token(token)
+        matcher.consume_tokens(tokens)
         return Grammar(matcher, self._size, self._end_ids)
+
+    def takes(self, tokens: list[int], *, to_end: bool = False) -> bool:
+        """Whether the tokens may come next; and with `to_end`, whether they may be the last."""
+        matcher = self._matcher
+        if not tokens:
+            return not to_end or matcher.is_accepting()
+        asked = [*tokens, self._size] if to_end else tokens
+        return not matcher.is_stopped() and matcher.validate_tokens(asked) == len(asked)
 
 
 def compile_grammar(source: str, vocabulary: Vocabulary, end_ids: Sequence[int]) -> Grammar:

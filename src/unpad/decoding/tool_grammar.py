@@ -6,8 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from unpad.cancellation import raise_if_cancelled
+from unpad.decoding.grammar import Vocabulary
 from unpad.decoding.json_grammar import JsonRules, literal
+from unpad.decoding.tool_inputs import Quoting, input_mark
 from unpad.errors import OptionError
+from unpad.text.custom_tools import KEY
 from unpad.text.tool_choice import Tools
 from unpad.text.tool_schemas import (
     Schema,
@@ -17,7 +20,7 @@ from unpad.text.tool_schemas import (
     required_of,
     types_of,
 )
-from unpad.text.tool_syntaxes import GEMMA_QUOTE, pieces
+from unpad.text.tool_syntaxes import GEMMA_QUOTE, Syntax, pieces
 
 _MAX_DEPTH = 32  # of a Gemma tool's schema, past which any value is allowed
 _MAX_IN_ANY_ORDER = 5  # arguments, since each subset of them needs a rule
@@ -36,13 +39,13 @@ _ANY_TEXT = "/(?s:.+)/"
 def reply_rules(
     tools: Tools,
     answer: str | None,
-    special: Mapping[str, int],
+    vocabulary: Vocabulary,
     end_ids: Collection[int],
     values: JsonRules,
 ) -> str:
     """Rules for a reply of calls. Unless those are required, it may be `answer`, a Lark
     expression; or without one, any text, up to a marker that begins a call."""
-    rules = _CallRules(tools, special, end_ids, values)
+    rules = _CallRules(tools, vocabulary, end_ids, values)
     syntax = tools.syntax
     starts = [rules.calls(syntax.opening + syntax.call)]
     if not tools.required:
@@ -50,13 +53,25 @@ def reply_rules(
     return "\n".join([f"start: {' | '.join(starts)}", *rules.lines])
 
 
+def input_quoting(syntax: Syntax) -> Quoting:
+    """How the syntax writes a string argument."""
+    if syntax.notation != "tags":
+        return Quoting(GEMMA_QUOTE.encode() * (syntax.notation == "gemma"))
+    after = syntax.argument.partition("$value")[2]
+    return Quoting(pieces(after.lstrip())[0].encode(), b"\n" * after.startswith("\n"))
+
+
 class _CallRules:
     def __init__(
-        self, tools: Tools, special: Mapping[str, int], end_ids: Collection[int], values: JsonRules
+        self, tools: Tools, vocabulary: Vocabulary, end_ids: Collection[int], values: JsonRules
     ) -> None:
         self._tools, self._syntax, self._values = tools, tools.syntax, values
         syntax, written = tools.syntax, " ".join(tools.syntax.patterns)
-        self._special = {text: token for text, token in special.items() if text in written}
+        self._special = {text: it for text, it in vocabulary.special.items() if text in written}
+        self._input_marks = {
+            name: input_mark(number, vocabulary.mark)
+            for number, (name, _) in enumerate(tools.grammars)
+        }
         self._ends = {text for text, token in self._special.items() if token in end_ids}
         longest_first = sorted(self._special, key=len, reverse=True)
         self._parts = re.compile(
@@ -113,6 +128,8 @@ class _CallRules:
             # A model left to invent arguments may never stop.
             schema = {"additionalProperties": bool(schema.keys() & {"allOf", "$ref"}), **schema}
         match self._syntax.notation:
+            case _ if name in self._input_marks:
+                arguments = self._input(self._input_marks[name])
             case "json":
                 arguments = self._values.rule(schema)
             case "gemma":
@@ -124,6 +141,23 @@ class _CallRules:
         headers = " | ".join(self._exactly(it, name=name) for it in self._syntax.headers)
         call = self._text(self._named, name=name, arguments=arguments)
         return f"({headers}) {call}" if headers else call
+
+    def _input(self, mark: str) -> str:
+        """The arguments of a custom tool that has a grammar."""
+        syntax = self._syntax
+        match syntax.notation:
+            case "json":
+                key, quote = literal(json.dumps(KEY)), literal('"')
+                return f"JSON_OBJECT {key} JSON_COLON {quote} {mark} JSON_OBJECT_END"
+            case "gemma":
+                return f'{self._text(f"{{{KEY}:{GEMMA_QUOTE}")} {mark} "}}"'
+            case "python":
+                opener = literal(f'({KEY}="')
+                return f'{opener} {mark} ")"'
+        before, _, after = syntax.argument.partition("$value")
+        opener = self._text(before, key=KEY, type="string", is_string="true")
+        rest = after.partition(input_quoting(syntax).tag.decode())[2]
+        return f"{opener} {mark} {self._text(rest)}"
 
     def _arguments(self, schema: Schema, separator: str) -> str:
         write = self._tagged if self._syntax.notation == "tags" else self._keyword

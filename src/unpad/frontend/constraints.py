@@ -20,6 +20,7 @@ from unpad.text.tool_choice import Tools
 
 if TYPE_CHECKING:  # llguidance is imported only when a request needs a grammar
     from unpad.decoding.grammar import Vocabulary
+    from unpad.decoding.tool_inputs import QuotedTokens, Quoting
 
 _CACHED = 16
 
@@ -33,6 +34,7 @@ class Constraints:
         self.choice_trie = lru_cache(_CACHED // 2)(self._build_trie)
         self._reasoning_tokens = lru_cache(_CACHED)(ReasoningTokens)
         self._channel_tokens = lru_cache(_CACHED // 4)(ChannelTokens)
+        self._quoted_tokens = lru_cache(_CACHED // 4)(self._scan_quoted)
 
     def grammar(self, options: GenerationOptions, tools: Tools | None = None) -> Constraint:
         # Equal dicts can be different schemas, as 1 == True, so their text is part of the key.
@@ -99,6 +101,11 @@ class Constraints:
                 self._vocabulary = Vocabulary(tokenizer, self._inputs.vocab_size)
             return self._vocabulary
 
+    def _scan_quoted(self, quoting: "Quoting", end_ids: tuple[int, ...]) -> "QuotedTokens":
+        from unpad.decoding.tool_inputs import QuotedTokens
+
+        return QuotedTokens(self._grammar_vocabulary(), quoting, end_ids)
+
     def _compile(
         self,
         json_schema: str | None,
@@ -110,9 +117,11 @@ class Constraints:
     ) -> Constraint:
         from unpad.decoding import grammar
         from unpad.decoding.json_grammar import JsonRules
-        from unpad.decoding.tool_grammar import reply_rules
+        from unpad.decoding.tool_grammar import input_quoting, reply_rules
+        from unpad.decoding.tool_inputs import WithInputs, compile_inputs
 
         vocabulary, forcing = self._grammar_vocabulary(), grammar.forces_tokens(regex, beams=beams)
+        inputs = compile_inputs(tools.grammars, vocabulary) if tools and tools.grammars else []
 
         def compiled(values: JsonRules) -> Constraint:
             answer = None
@@ -120,9 +129,13 @@ class Constraints:
                 answer = grammar.answer_rule(json_schema, regex, values)
             rules = f"start: {answer}"
             if tools:
-                rules = reply_rules(tools, answer, vocabulary.special, end_ids, values)
+                rules = reply_rules(tools, answer, vocabulary, end_ids, values)
             source = grammar.lark_source(rules, values, forcing=forcing)
-            return grammar.compile_grammar(source, vocabulary, end_ids)
+            start = grammar.compile_grammar(source, vocabulary, end_ids)
+            if not (tools and inputs):
+                return start
+            tokens = self._quoted_tokens(input_quoting(tools.syntax), end_ids)
+            return WithInputs(start, inputs, tokens)
 
         start = compiled(values := JsonRules())
         grammar.warn_of_unenforced(values)

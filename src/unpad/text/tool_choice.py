@@ -7,6 +7,7 @@ from typing import Any
 
 from unpad.errors import OptionError, PromptError
 from unpad.options import show
+from unpad.text.custom_tools import InputGrammar, as_function, grammar_of, is_custom
 from unpad.text.messages import checked_tools
 from unpad.text.tool_syntaxes import DEFAULT_SYNTAX, SYNTAXES, Syntax
 
@@ -23,6 +24,7 @@ class Tools:
     parallel: bool = True
     strict: frozenset[str] = frozenset()  # tools whose arguments must fit, even if not required
     restricted: bool = False  # the request has other tools, which must not be called
+    grammars: tuple[tuple[str, InputGrammar], ...] = ()  # of custom tools' inputs, by name
 
     @property
     def enforced(self) -> bool:
@@ -44,6 +46,8 @@ def read_tools(
 ) -> tuple[list[Tool] | None, Tools | None]:
     """The tools for the prompt, and the calls that the reply may have; None for none."""
     listed = checked_tools(tools) or []
+    custom = {tool["name"]: grammar_of(tool) for tool in listed if is_custom(tool)}
+    listed = [as_function(tool) if is_custom(tool) else tool for tool in listed]
     functions = [function_of(tool, index) for index, tool in enumerate(listed)]
     names = [function["name"] for function in functions]
     if not isinstance(parallel, bool | None):
@@ -56,7 +60,7 @@ def read_tools(
             return None, None
         case str("required"):
             required = True
-        case {"function": {"name": str(name)}} | {"type": str("function"), "name": str(name)}:
+        case {"function": {"name": str(name)}} | {"type": "function" | "custom", "name": str(name)}:
             chosen, required, parallel = [name], True, False
         case {"type": str("allowed_tools"), **rest}:
             chosen, required = _allowed_tools(rest.get("allowed_tools", rest))
@@ -78,8 +82,9 @@ def read_tools(
         {name: function.get("parameters") or {} for name, function in allowed.items()},
         required=required,
         parallel=parallel is not False,
-        strict=frozenset(name for name, it in allowed.items() if it.get("strict") is True),
+        strict=frozenset(name for name, it in allowed.items() if it.get("strict") is True or name in custom),
         restricted=len(allowed) < len(set(names)),
+        grammars=tuple((name, it) for name, it in custom.items() if it and name in allowed),
     )
 
 
