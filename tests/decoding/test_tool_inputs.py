@@ -57,7 +57,10 @@ class Caller:
         """With the tokenizer's own tokens, which start afresh at each input."""
         text = self.syntax.write([Call(name, {"input": f"@@@{it}"}, "a" * 9) for name, it in calls])
         state = self.start
-        for token in [*(t for it in text.split("@@@") for t in self.tokenizer.encode(it)), self.end]:
+        for token in [
+            *(t for it in text.split("@@@") for t in self.tokenizer.encode(it)),
+            self.end,
+        ]:
             if token not in state.allowed():
                 return False
             state = state.after(token)

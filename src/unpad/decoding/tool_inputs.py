@@ -109,7 +109,9 @@ def compile_inputs(
     return [_compile(name, grammar, vocabulary, patterns) for name, grammar in grammars]
 
 
-def _compile(name: str, grammar: InputGrammar, vocabulary: Vocabulary, patterns: Patterns) -> Grammar:
+def _compile(
+    name: str, grammar: InputGrammar, vocabulary: Vocabulary, patterns: Patterns
+) -> Grammar:
     raise_if_cancelled()
     source = grammar.definition
     try:

@@ -34,13 +34,13 @@ class Body(pydantic.BaseModel):
         return {k: v for k, v in given.items() if v is not None} if is_object else given
 
     @classmethod
-    def parse(cls, given: object) -> Self:
-        """Raises a RequestError that names the first field at fault."""
+    def parse(cls, given: object, within: str = "") -> Self:
+        """Raises a RequestError that names the first field at fault. A part's path is `within`."""
         try:
             return cls.model_validate(given)
         except pydantic.ValidationError as invalid:
             error = invalid.errors()[0]
-        path = ".".join(map(str, error["loc"]))
+        path = ".".join(map(str, [within, *error["loc"]] if within else error["loc"]))
         if error["type"] == "value_error":  # one of our own checks, which names the field
             raise RequestError(str(error["ctx"]["error"]), str(error["loc"][0]))
         rule = error["msg"].replace("Input should be", "must be").replace("a valid ", "a ")
@@ -133,9 +133,10 @@ class Endpoint(ABC, Generic[T]):
         """With `has_rounds`, once every request so far has ended: those that follow, if any."""
         return []
 
-    def ignored_fields(self) -> Json:
+    def ignored_fields(self, more: Sequence[str] = ()) -> Json:
         """For a response, since the client cannot see the log."""
-        return {"ignored_fields": [name[:64] for name in self.ignored[:16]]} if self.ignored else {}
+        names = [name[:64] for name in [*self.ignored[:16], *more[:16]]]
+        return {"ignored_fields": names} if names else {}
 
     def stream_start(self) -> list[ServerSentEvent]:
         """The requests have been submitted, and may wait in the queue."""

@@ -25,6 +25,7 @@ MAX_OUTPUT_TOKENS = 1 << 23
 MAX_SCORED_TOKENS = 1 << 18  # that come with log-probabilities
 MAX_LOGPROBS = 1 << 20  # of those tokens and their alternatives
 MAX_QUERY_CHARACTERS = 1 << 22  # of a query to rerank, times its documents
+MAX_SETTINGS_BYTES = 1 << 23  # of instructions, tools and the like, which /v1/responses repeats
 MAX_AUDIO_SECONDS = 4 * 3600
 # For /tokenize and /detokenize, unless the context holds more.
 MAX_TOKENIZED, MAX_TOKENIZED_CHARACTERS = 1 << 18, 1 << 21

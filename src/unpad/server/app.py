@@ -20,7 +20,7 @@ from unpad.protocols.errors import RequestError
 from unpad.protocols.openai import audio, embeddings
 from unpad.protocols.openai import endpoints as openai
 from unpad.protocols.store import Store
-from unpad.server import json_io, metrics, page
+from unpad.server import json_io, metrics, page, stored
 from unpad.server.auth import AuthMiddleware
 from unpad.server.handler import Handler
 from unpad.server.load import Load
@@ -53,6 +53,7 @@ def build_app(
 
     for path, endpoint in POST_ROUTES.items():
         app.post(path, name=endpoint.__name__)(handler.route(path, endpoint))
+    stored.add_routes(app, store)
 
     @app.get("/v1/models")
     async def list_models() -> Response:

@@ -82,7 +82,9 @@ def read_tools(
         {name: function.get("parameters") or {} for name, function in allowed.items()},
         required=required,
         parallel=parallel is not False,
-        strict=frozenset(name for name, it in allowed.items() if it.get("strict") is True or name in custom),
+        strict=frozenset(
+            name for name, it in allowed.items() if it.get("strict") is True or name in custom
+        ),
         restricted=len(allowed) < len(set(names)),
         grammars=tuple((name, it) for name, it in custom.items() if it and name in allowed),
     )

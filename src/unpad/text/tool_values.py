@@ -145,6 +145,8 @@ class ValueReader:
         scanner = self._scanner
         if (char := (yield from scanner.peek())) == "'":
             return scanner.consume(1)
+        if not char and scanner.truncated:  # the token limit came inside the escape
+            return ""
         if char and char in '"\\/bfnrt':
             return "\\" + scanner.consume(1)
         if count := {"u": 4, "x": 2 * (self._notation == "python")}.get(char):

@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from unpad.decoding.options import GenerationOptions
 from unpad.decoding.results import Piece
 from unpad.protocols.base import Json
 from unpad.text import Tokenizer
+from unpad.text.replies import ReplyFormat
 
 _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -44,11 +46,17 @@ class TokenFormatter:
 
 
 class ChatChoice:
-    def __init__(self, index: int, tokens: TokenFormatter, *, clips: bool) -> None:
-        """With `clips`, logprobs cover only the text that is sent, which a stop string may cut."""
+    def __init__(
+        self,
+        index: int,
+        tokens: TokenFormatter,
+        reply: ReplyFormat | None,
+        options: GenerationOptions,
+    ) -> None:
         self._index = index
         self._tokens = tokens
-        self._clips = clips
+        # Whether logprobs cover only the text that is sent, which a stop string may cut.
+        self._clips = bool(options.stop) and (reply is None or reply.is_plain)
         self._calls_tools = False
         self._unlisted: list[TokenLogprob] = []
         self._unlisted_bytes = 0  # of text that has been sent
@@ -84,7 +92,7 @@ class ChatChoice:
         called = self._calls_tools and piece.finish_reason == "stop"
         logprobs = None
         if piece.logprobs is not None:
-            logprobs = {"content": list(self._entries(piece)), "refusal": None}
+            logprobs = {"content": list(self.logprobs(piece)), "refusal": None}
         return {
             "index": self._index,
             key: message,
@@ -92,7 +100,7 @@ class ChatChoice:
             "finish_reason": "tool_calls" if called else piece.finish_reason,
         }
 
-    def _entries(self, piece: Piece) -> Iterator[Json]:
+    def logprobs(self, piece: Piece) -> Iterator[Json]:
         tokens = self._tokens
         waiting = self._unlisted + [s for s in _scored(piece) if not tokens.is_silent(s.token)]
         self._unlisted = []

@@ -16,12 +16,11 @@ from unpad.protocols.base import Endpoint, Json, ServerSentEvent
 from unpad.protocols.generation import FEW_VALUES, Generation
 from unpad.protocols.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from unpad.protocols.openai.choices import ChatChoice, TextChoice, TokenFormatter, TokenLogprob
-from unpad.protocols.openai.other_servers import with_own_fields
+from unpad.protocols.openai.other_servers import INERT, with_own_fields
+from unpad.protocols.openai.responses.endpoint import Responses
 from unpad.protocols.openai.schemas import Completion
 
 _LOGPROB_BYTES = 200  # as Python objects, and then as JSON
-# Fields that cannot change an answer, and so get no warning.
-_INERT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 _DONE = ServerSentEvent("[DONE]")
 
 
@@ -70,7 +69,7 @@ class _Choices(Generation):
         options = body.options(fields, defaults)
         if self.client.decoder_rules and body.token_limit() is None:
             options["max_new_tokens"] = None  # OpenAI's default of 16 would cut a summary short
-        self.ignored = body.unknown_fields(fields, *OPTIONS, *_INERT)
+        self.ignored = body.unknown_fields(fields, *OPTIONS, *INERT)
         requests = self.generate(prompts, options, stream=body.stream, echo=echo)
         self._n = self.options.num_return_sequences
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -112,9 +111,7 @@ class ChatCompletions(_Choices):
         return self._prepare(body, parsed, [parsed.chat()])
 
     def _new_choice(self, index: int) -> ChatChoice:
-        reply = self.requests[0].prompt.reply
-        clips = bool(self.options.stop) and (reply is None or reply.is_plain)
-        return ChatChoice(index, self._tokens, clips=clips)
+        return ChatChoice(index, self._tokens, self.requests[0].prompt.reply, self.options)
 
 
 class Completions(_Choices):
@@ -169,6 +166,7 @@ class Completions(_Choices):
 ENDPOINTS: dict[str, type[Endpoint[Any]]] = {
     "/v1/chat/completions": ChatCompletions,
     "/v1/completions": Completions,
+    "/v1/responses": Responses,
 }
 
 

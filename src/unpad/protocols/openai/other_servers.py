@@ -8,6 +8,8 @@ from typing import Any
 from unpad.options import show
 from unpad.protocols.errors import RequestError
 
+# Fields that cannot change an answer, and so get no warning.
+INERT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 _RENAMED = {
     "guided_choice": "choices",
     "guided_json": "json_schema",
@@ -22,11 +24,14 @@ _RENAMED = {
     "sampling_seed": "seed",
     "stop_sequences": "stop",
     "reasoning.effort": "reasoning_effort",
+    "reasoning.max_tokens": "max_thinking_tokens",
+    "thinking_token_budget": "max_thinking_tokens",
+    "thinking_budget_tokens": "max_thinking_tokens",
 }
 _KEEP_STOP = ("include_stop_str_in_output", "no_stop_trim")
 _GRAMMAR = "use response_format, json_schema, regex or choices"
 _SAMPLERS = "use temperature, top_k, top_p or min_p"
-_THINKING = "use reasoning_effort or chat_template_kwargs"
+_THINKING = "use reasoning_effort, max_thinking_tokens or chat_template_kwargs"
 # What to use instead, then the values that change nothing, beside null and empty ones.
 _REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("grammar", "guided_grammar", "ebnf", "structural_tag"), (_GRAMMAR,)),
@@ -45,7 +50,6 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "n_probs": ("use logprobs", 0),
     "chat_template": ("give the server --chat-template",),
     "documents": ("put them in chat_template_kwargs",),
-    **dict.fromkeys(("reasoning.max_tokens", "thinking_token_budget"), (_THINKING,)),
     "modalities": ("only text is generated", ["text"]),
     "audio": ("only text is generated",),
     **dict.fromkeys(("lora", "lora_path"), ("merge the adapter into the model",)),

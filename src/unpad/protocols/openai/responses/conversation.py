@@ -17,7 +17,13 @@ from unpad.text.custom_tools import KEY
 _PACKED = "unpad1."  # the format's version
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "encrypted_content")
 # The types of the items that tools on another server left in a conversation.
-_HOSTED_ENDINGS = ("_call", "_call_output", "_list_tools", "_approval_request", "_approval_response")
+_HOSTED_ENDINGS = (
+    "_call",
+    "_call_output",
+    "_list_tools",
+    "_approval_request",
+    "_approval_response",
+)
 
 
 def packed(reasoning: str) -> str:
@@ -98,10 +104,16 @@ class Conversation:
         elif isinstance(content, list):
             self._turn(speaks=True)["content"] += content
         else:
-            self._turn(speaks=True)["content"] += [{"type": "text", "text": content}] * bool(content)
+            self._turn(speaks=True)["content"] += [{"type": "text", "text": content}] * bool(
+                content
+            )
 
     def _add_call(self, call_id: str, name: str, arguments: Any) -> None:
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        call = {
+            "id": call_id,
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
         self._turn(speaks=False)["tool_calls"].append(call)
 
     def _add_result(self, call_id: str | None, content: str | list[Json]) -> None:
@@ -111,13 +123,15 @@ class Conversation:
         """The message that one of the assistant's items belongs to. A chat has a reply's reasoning,
         text and calls in one, and only an answer without calls is sure to have ended its reply."""
         last = self._messages[-1] if self._messages else {}
-        if last.get("role") != "assistant" or (speaks and last["content"] and not last["tool_calls"]):
+        if last.get("role") != "assistant" or (
+            speaks and last["content"] and not last["tool_calls"]
+        ):
             last = {"role": "assistant", "content": [], "reasoning": [], "tool_calls": []}
             self._messages.append(last)
         return last
 
     def _reasoning(self, item: bodies.ReasoningItem) -> str:
-        """Clients send back different parts of it. Another server's encrypted text is unreadable."""
+        """Clients send back different parts of it. Another server's encrypted text is lost."""
         if text := "".join(part.text or "" for part in item.content):
             return text
         if item.encrypted_content.startswith(_PACKED):

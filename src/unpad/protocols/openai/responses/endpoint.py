@@ -17,7 +17,7 @@ from unpad.protocols.openai.responses.bodies import ResponseObject, ResponsesBod
 from unpad.protocols.openai.responses.output import OutputItems
 from unpad.protocols.openai.responses.request import ResponsesRequest
 
-_DECODED_SIZE = 4  # of stored JSON, times its text
+_DECODED_SIZE = 4  # of JSON, times its text
 
 
 class Responses(Generation):
@@ -45,8 +45,10 @@ class Responses(Generation):
         requests = self.generate([chat.chat()], options, stream=given.stream)
 
         self.ignored = request.ignored()
-        self.warnings = [f"leaving out {it!r:.60}, as unpad has no such tool" for it in request.left_out]
-        self.response_bytes = _DECODED_SIZE * request.stored_bytes
+        self.warnings = [
+            f"leaving out {it!r:.60}: unpad has no such tool" for it in request.left_out
+        ]
+        self.response_bytes = _DECODED_SIZE * request.more_bytes
         self._items = request.encoded_items() if given.store and self.store else None
         self._numbers, token = itertools.count(), secrets.token_hex(16)
         packs = "reasoning.encrypted_content" in given.include
@@ -58,7 +60,7 @@ class Responses(Generation):
             "model": given.model or self.model,
             "status": "in_progress",
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
-            **request.settings(),
+            **request.settings,
             "temperature": self.options.temperature if self.options.do_sample else 0.0,
             "top_p": self.options.top_p,
             "store": self._items is not None,
@@ -94,9 +96,13 @@ class Responses(Generation):
         details = body["error"]
         code = "server_error" if status >= 500 else "invalid_prompt"  # of the few that are defined
         self._output.abandon()
-        failed = self._snapshot(status="failed", error={"code": code, "message": details["message"]})
+        failed = self._snapshot(
+            status="failed", error={"code": code, "message": details["message"]}
+        )
         # The documented event has the details as its own fields, but clients raise for `error`.
-        return self._events([details | body | {"type": "error"}, _about("failed", self._kept(failed))])
+        return self._events(
+            [details | body | {"type": "error"}, _about("failed", self._kept(failed))]
+        )
 
     def _choice(self) -> ChatChoice | None:
         if self.options.logprobs is None:

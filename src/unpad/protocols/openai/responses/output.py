@@ -56,7 +56,7 @@ class _Item(ABC):
     def _done_events(self) -> list[Json]:
         return []
 
-    def _event(self, name: str, **fields: Any) -> Json:
+    def _event(self, name: str, /, **fields: Any) -> Json:
         place = {"item_id": self.id, "output_index": self.block.index}
         return {"type": f"response.{name}", **place, **fields}
 
@@ -215,4 +215,6 @@ class OutputItems:
         callee = self._tools.callee(block.name)
         if callee.kind == "tool_search":
             return _SearchCall(block, self._token)
-        return (_CustomCall if callee.kind == "custom" else _FunctionCall)(block, self._token, callee)
+        return (_CustomCall if callee.kind == "custom" else _FunctionCall)(
+            block, self._token, callee
+        )

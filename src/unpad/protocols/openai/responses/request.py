@@ -13,7 +13,7 @@ from unpad.protocols.openai.other_servers import INERT, with_own_fields
 from unpad.protocols.openai.responses import stored
 from unpad.protocols.openai.responses.bodies import ResponsesBody
 from unpad.protocols.openai.responses.conversation import Conversation
-from unpad.protocols.openai.responses.tools import ToolList
+from unpad.protocols.openai.responses.tools import ToolList, is_client_tool
 from unpad.protocols.store import Store
 from unpad.text.messages import to_json_data
 
@@ -39,7 +39,6 @@ class ResponsesRequest:
                 raise RequestError(f"{name} is not supported: {advice}", name)
         self.tools, references = ToolList(), stored.StoredItems(store)
         self.tools.add(body.tools, "tools")
-        self._hosted = set(self.tools.left_out)
 
         previous, new = body.previous_response_id, _listed(body.input)
         self._earlier = stored.conversation(store, previous) if previous else []
@@ -48,10 +47,15 @@ class ResponsesRequest:
         self._conversation = Conversation(self.tools, references)
         self._conversation.add(list(map(json.loads, self._earlier)), "previous_response_id")
         self._conversation.add(new, "input")
-        self.stored_bytes = references.bytes + sum(map(len, self._earlier))  # that were read
 
         self.fields = self._chat_fields()
         self.chat = ChatBody.parse(self.fields)
+        self.settings = self._settings()
+        size = _size(to_json_data(self.settings, "the body"))
+        what = "bytes of instructions, tools and other settings"
+        limits.require(size, limits.MAX_SETTINGS_BYTES, what, "tools")
+        # Of JSON that the request holds besides its body.
+        self.more_bytes = size + references.bytes + sum(map(len, self._earlier))
 
     @property
     def left_out(self) -> list[str]:
@@ -66,21 +70,21 @@ class ResponsesRequest:
         """The whole conversation, for the store. Instructions are not part of it."""
         return self._earlier + stored.encoded(self._conversation.items[len(self._earlier) :])
 
-    def settings(self) -> Json:
+    def _settings(self) -> Json:
         body, given = self.body, self._given
         text = _present(given.get("text") or {})
         text["format"] = _present(text.get("format") or {"type": "text"})
         if text["format"]["type"] == "json_schema":
             text["format"].setdefault("name", "response")
         tools = cast(list[Json], body.tools)
-        settings = {
+        return {
             "instructions": body.instructions,
             "previous_response_id": body.previous_response_id,
             "max_output_tokens": body.max_output_tokens,
             "tools": [
                 {"description": "", "tools": []} | _present(it) if it["type"] == "namespace" else it
                 for it in tools
-                if it["type"] not in self._hosted
+                if is_client_tool(it)
             ],
             "tool_choice": body.tool_choice,
             "parallel_tool_calls": body.parallel_tool_calls,
@@ -90,16 +94,15 @@ class ResponsesRequest:
             "truncation": "disabled",
             "metadata": body.metadata,
         }
-        size = _size(to_json_data(settings, "the body"))
-        limits.require(size, limits.MAX_SETTINGS_BYTES, "bytes of settings to repeat", "tools")
-        return settings
 
     def _chat_fields(self) -> Json:
         body = self.body
         messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
         messages += self._conversation.messages()
         if not messages:
-            raise RequestError("input is required" if body.input is None else "input is empty", "input")
+            raise RequestError(
+                "input is required" if body.input is None else "input is empty", "input"
+            )
         own = with_own_fields(self._given)
         fields = {name: it for name, it in own.items() if name not in _TAKEN} | {
             "messages": messages,
@@ -112,7 +115,10 @@ class ResponsesRequest:
         if (shape := body.text and body.text.format) and shape.type != "text":
             if shape.type == "json_schema" and shape.definition is None:
                 raise RequestError("text.format.schema is required", "text.format.schema")
-            fields["response_format"] = {"type": shape.type, "json_schema": {"schema": shape.definition}}
+            fields["response_format"] = {
+                "type": shape.type,
+                "json_schema": {"schema": shape.definition},
+            }
         return fields
 
 
