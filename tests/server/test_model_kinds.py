@@ -17,7 +17,7 @@ SHORT = "translate English to German: Good morning."
 @pytest.mark.parametrize(
     ("server", "own", "length"),
     [
-        ("thinking", ["/v1/chat/completions", COMPLETIONS], 1024),
+        ("thinking", ["/v1/chat/completions", COMPLETIONS, "/v1/responses"], 1024),
         ("translator", [COMPLETIONS], None),
         ("embedder", ["/v1/embeddings"], 256),
         ("reranker", ["/v1/rerank", "/v2/rerank"], 512),

@@ -27,15 +27,15 @@ PATCHER = {
 
 @pytest.fixture
 def prompts(monkeypatch):
-    """The text of each chat that is rendered."""
-    texts, render = [], InputProcessor.render
+    """The text of each chat that is tokenized."""
+    texts, tokenize = [], InputProcessor.tokenize
 
-    def recorded(*arguments):
-        rendered = render(*arguments)
-        texts.append(rendered[0])
-        return rendered
+    def recorded(inputs, chat):
+        prompt = tokenize(inputs, chat)
+        texts.append(b"".join(map(inputs.tokenizer.token_bytes, prompt.ids)).decode())
+        return prompt
 
-    monkeypatch.setattr(InputProcessor, "render", recorded)
+    monkeypatch.setattr(InputProcessor, "tokenize", recorded)
     return texts
 
 
