@@ -1,187 +1,166 @@
-// Text reaches the page only as text nodes, so nothing that a model writes can become markup.
+// The chat page: which conversation is open, which are being answered, and what the buttons do.
 
-const $ = (id) => document.getElementById(id);
-const url = (path) => new URL(path, location.origin + location.pathname); // without credentials
-let messages = [];
-let running = null;
-let replies = 0;
+import { setUpComposer, showBusy } from "./chat/composer.js";
+import { addTurn, children, chosenAnswer, newConversation, switchTo } from "./chat/conversation.js";
+import { $ } from "./chat/dom.js";
+import { mayAttach } from "./chat/draft.js";
+import * as kept from "./chat/history.js";
+import { setUpKey } from "./chat/key.js";
+import { chooseModel, currentModel, loadModels, setUpModels } from "./chat/models.js";
+import { announce, clearNotice, showNotice, toast } from "./chat/notices.js";
+import { writeReply } from "./chat/reply.js";
+import { setFollowing, setUpScrolling } from "./chat/scrolling.js";
+import { readSettings, setUpSettings } from "./chat/settings.js";
+import { showConversations } from "./chat/sidebar.js";
+import { Transcript } from "./chat/transcript.js";
 
-const json = (body) => `-H 'Content-Type: application/json' \\\n  -d '${JSON.stringify(body)}'`;
-const EXAMPLES = {
-  "/v1/embeddings": json({ input: ["A cat sleeps.", "Prices fell."] }),
-  "/v1/rerank": json({ query: "Who sleeps?", documents: ["A cat sleeps.", "Prices fell."] }),
-  "/v1/audio/transcriptions": "-F file=@talk.mp3",
-};
+const SAVE_EVERY_MS = 1000;
+const running = new Map(); // conversation -> { turn, controller }; it goes on while another is open
+let current = newConversation();
 
-function add(parent, tag, className, text = "") {
-  return parent.appendChild(
-    Object.assign(document.createElement(tag), { className, textContent: text }),
-  );
+const transcript = new Transcript({
+  edit: (turn, question) => ask(() => addTurn(current, turn.parent, question)),
+  regenerate(turn) {
+    // An attempt that left nothing is not worth keeping as a version.
+    const empty = !turn.reply.answers.length && !children(current, turn.id).length;
+    ask(() => (empty ? turn : addTurn(current, turn.parent, turn.question)));
+  },
+  choose(reply, index) {
+    reply.chosen = index;
+    changed(current);
+  },
+  switchTo(turn) {
+    switchTo(current, turn);
+    changed(current);
+    setFollowing(false);
+  },
+});
+
+function show() {
+  transcript.show(current, running.get(current)?.turn);
+  showBusy(running.has(current));
 }
 
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let read; !(read = await reader.read()).done; ) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+function changed(conversation) {
+  kept.save(conversation);
+  if (conversation === current) show();
+}
+
+/** Answers the turn that `makeTurn` gives, if nothing is in the way. Says whether it began. */
+function ask(makeTurn) {
+  if (running.has(current)) return false;
+  const model = currentModel();
+  if (!model) {
+    loadModels(); // which says what is wrong
+    return false;
   }
-  throw new Error("The connection closed before the answer ended.");
+  const settings = readSettings();
+  if (settings) answer(current, makeTurn(), model, settings);
+  return Boolean(settings);
 }
 
-class Answer {
-  constructor(parent) {
-    this.element = add(parent, "div", "answer");
-    this.thoughts = add(this.element, "details", "");
-    this.thoughts.hidden = true;
-    add(this.thoughts, "summary", "", "Reasoning");
-    this.reasoning = add(this.thoughts, "div", "reasoning");
-    this.text = add(this.element, "div", "text");
-  }
+async function answer(conversation, turn, model, settings) {
+  const controller = new AbortController();
+  let savedAt = performance.now();
+  const onProgress = () => {
+    if (conversation === current) transcript.grow();
+    if (performance.now() - savedAt < SAVE_EVERY_MS) return;
+    savedAt = performance.now();
+    kept.save(conversation);
+  };
+  const { signal } = controller;
+  const writing = writeReply(conversation, turn, { model, settings, signal, onProgress });
+  running.set(conversation, { turn, controller });
+  conversation.updated = Date.now();
+  changed(conversation);
+  showAddress();
+  setFollowing(true);
+  announce("The model is answering.");
+  if (!$("form").contains(document.activeElement)) $("scroller").focus(); // the button has gone
 
-  extend(delta) {
-    if (delta.reasoning_content) {
-      this.thoughts.hidden = false;
-      this.reasoning.append(delta.reasoning_content);
-    }
-    if (delta.content) this.text.append(delta.content);
-  }
-
-  // The conversation goes on from whichever answer is chosen.
-  rank(index, score, choose) {
-    const label = add(this.element, "label", "score", `#${index + 1}, score ${score.toFixed(3)}`);
-    const radio = Object.assign(document.createElement("input"), {
-      type: "radio",
-      name: `reply-${replies}`,
-      checked: index === 0,
-      onchange: choose,
-    });
-    label.prepend(radio);
-    this.element.prepend(label);
-  }
+  await writing;
+  running.delete(conversation);
+  changed(conversation);
+  if (conversation !== current) return;
+  if (turn.reply.state === "failed") setFollowing(true);
+  else announce(turn.reply.state === "stopped" ? "Stopped." : chosenAnswer(turn.reply)?.text);
 }
 
-function options() {
-  const number = (id) => ($(id).value === "" ? null : Number($(id).value));
-  const best = number("best");
-  const decoding =
-    best > 1 ? { n: best, num_beams: best, temperature: 0 } : { temperature: number("temperature") };
-  return { ...decoding, max_tokens: number("tokens") };
-}
+const runningWithId = (id) => [...running.keys()].find((each) => each.id === id);
 
-function speed(usage, started, first, beams) {
-  const [now, count] = [performance.now(), usage.completion_tokens];
-  const seconds = (from, to) => (to - from) / 1000;
-  const timing =
-    beams || count < 2
-      ? `${count} tokens in ${seconds(started, now).toFixed(2)} s`
-      : `${count} tokens at ${((count - 1) / Math.max(seconds(first, now), 0.001)).toFixed(1)} ` +
-        `tokens/s, the first in ${seconds(started, first).toFixed(2)} s`;
-  const cached = usage.prompt_tokens_details.cached_tokens;
-  return `${timing} · prompt of ${usage.prompt_tokens}, ${cached} cached`;
-}
-
-async function ask(content) {
-  const [log, history, settings] = [$("log"), messages, options()];
-  const question = { role: "user", content };
-  const reply = { role: "assistant", content: "" };
-  add(log, "div", "user", content);
-  const block = add(log, "div", settings.num_beams ? "reply ranked" : "reply");
-  const list = add(block, "div", "");
-  const status = add(block, "div", "speed", settings.num_beams ? "Searching…" : "Reading…");
-  log.scrollTop = log.scrollHeight;
-  replies += 1;
-
-  const answers = [];
-  const started = performance.now();
-  let first = null;
-  let cutShort = false;
-  let beams = false;
+/** Opens the conversation that the address names, or a new one. */
+async function open() {
+  const { hash } = location;
+  const id = hash.slice(1);
+  let found;
+  clearNotice("opening");
   try {
-    // A model without a chat template gets each message alone, as a prompt.
-    const chats = (await model).routes.includes("/v1/chat/completions");
-    const response = await fetch(url(chats ? "v1/chat/completions" : "v1/completions"), {
-      method: "POST",
-      headers: { "content-type": "application/json" },
-      signal: running.signal,
-      body: JSON.stringify({
-        ...(chats ? { messages: [...history, question] } : { prompt: content }),
-        stream: true,
-        stream_options: { include_usage: true },
-        ...settings,
-      }),
-    });
-    if (!response.ok) throw new Error((await response.json()).error.message);
-    for await (const { choices, usage } of chunks(response)) {
-      const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-      first ??= performance.now();
-      for (const { index, delta, text, score, finish_reason } of choices) {
-        const answer = (answers[index] ??= new Answer(list));
-        answer.extend(delta ?? { content: text });
-        cutShort ||= finish_reason === "length";
-        beams ||= score !== undefined; // the checkpoint may search by default
-        if (score !== undefined) {
-          answer.rank(index, score, () => (reply.content = answer.text.textContent));
-        }
-      }
-      status.textContent = usage
-        ? speed(usage, started, first, beams) + (cutShort ? " · cut short" : "")
-        : "Writing…";
-      if (following) log.scrollTop = log.scrollHeight;
-    }
+    found = id && (runningWithId(id) ?? (await kept.load(id)));
+    if (id && !found) toast("That conversation is not in this browser.");
   } catch (error) {
-    const stopped = error.name === "AbortError";
-    status.textContent = stopped ? "Stopped" : error.message;
-    if (!stopped) status.className = "error";
-    if (!answers.length && history === messages) $("message").value ||= content;
+    showNotice("opening", `That conversation cannot be opened: ${error.message}`);
   }
-  if (answers.length) {
-    reply.content = answers[0].text.textContent;
-    history.push(question, reply);
-  }
+  if (hash !== location.hash) return;
+  current = found || newConversation();
+  if (found) chooseModel(found.turns[found.last].reply.model);
+  show();
+  setFollowing(true);
+  showList();
 }
 
-$("form").onsubmit = async (event) => {
-  event.preventDefault();
-  if (running) return running.abort();
-  const content = $("message").value;
-  if (!content.trim()) return;
-  $("message").value = "";
-  $("send").textContent = "Stop";
-  running = new AbortController();
-  await ask(content);
-  running = null;
-  $("send").textContent = "Send";
-};
+/** Takes another tab's change to the open conversation, unless this tab is changing it too. */
+async function refresh(id) {
+  const before = current;
+  if (id !== before.id) return;
+  const stored = await kept.load(id).catch(() => before);
+  if (current !== before || running.has(before)) return;
+  current = stored ?? newConversation();
+  show();
+}
 
-$("message").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!running) $("form").requestSubmit();
-};
+function remove(id) {
+  const held = id === current.id ? current : runningWithId(id);
+  running.get(held)?.controller.abort();
+  kept.remove(id, held);
+  if (held === current) startNew();
+}
 
-$("best").oninput = () => ($("temperature").disabled = $("best").value > 1);
-
-$("clear").onclick = () => {
-  running?.abort();
-  messages = [];
-  $("log").replaceChildren();
+function startNew() {
+  if (location.hash) history.pushState(null, "", location.pathname + location.search);
+  open();
   $("message").focus();
-};
-
-const model = fetch(url("v1/models")).then(async (response) => (await response.json()).data[0]);
-const { id, routes } = await model;
-$("model").textContent = id;
-if (!routes.includes("/v1/completions")) {
-  const route = routes.find((it) => it in EXAMPLES);
-  $("example").textContent = `curl ${url(`.${route}`)} ${EXAMPLES[route]}`;
-  $("routes").textContent = routes.join(", ");
-  $("usage").hidden = false;
-  $("form").hidden = $("log").hidden = $("clear").hidden = true;
 }
+
+let addressed = null;
+
+// Only when the id changes: a save must not undo a click on another conversation's link.
+function showAddress() {
+  const hash = current.turns.length ? `#${current.id}` : "";
+  if (hash !== addressed) history.replaceState(null, "", location.pathname + location.search + hash);
+  addressed = hash;
+  document.title = current.title ? `${current.title} · unpad` : "unpad";
+}
+
+async function showList() {
+  showAddress();
+  const entries = await kept.list();
+  showConversations(entries, current.id, remove);
+}
+
+setUpScrolling();
+setUpSettings();
+setUpKey(loadModels);
+setUpComposer({
+  send: (question) =>
+    (!question.pictures.length || mayAttach()) && ask(() => addTurn(current, current.last, question)),
+  stop: () => running.get(current)?.controller.abort(),
+});
+kept.watch(async (id) => {
+  await refresh(id);
+  showList();
+});
+$("clear").onclick = startNew;
+addEventListener("hashchange", open);
+addEventListener("visibilitychange", () => running.forEach((_, each) => kept.save(each)));
+open();
+setUpModels();

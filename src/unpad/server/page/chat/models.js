@@ -1,0 +1,72 @@
+// The choice of model, and what to show for one that cannot chat.
+
+import { KeyError, listModels, url } from "./api.js";
+import { codeBlock } from "./code.js";
+import { $, element, patch } from "./dom.js";
+import { askForKey } from "./key.js";
+import { clearNotice, showNotice } from "./notices.js";
+import { recall, remember } from "./preferences.js";
+
+const EXAMPLES = {
+  "/v1/embeddings": (model) => json({ model, input: ["A cat sleeps.", "Prices fell."] }),
+  "/v1/rerank": (model) =>
+    json({ model, query: "Who sleeps?", documents: ["A cat sleeps.", "Prices fell."] }),
+  "/v1/audio/transcriptions": (model) => `-F file=@talk.mp3 -F ${quoted(`model=${model}`)}`,
+};
+const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+const json = (body) => `-H 'Content-Type: application/json' \\\n  -d ${quoted(JSON.stringify(body))}`;
+
+let models = [];
+let wanted = recall("model");
+
+export const chats = (model) => model.routes.includes("/v1/chat/completions");
+export const takesPictures = (model) => model.input_modalities?.includes("image") ?? false;
+const generates = (model) => chats(model) || model.routes.includes("/v1/completions");
+
+/** Undefined until the server has answered. */
+export const currentModel = () =>
+  models.find(({ id }) => id === wanted) ?? models.find(chats) ?? models.find(generates) ?? models[0];
+
+export function chooseModel(id) {
+  wanted = id;
+  if (models.length) show();
+}
+
+export async function loadModels() {
+  try {
+    models = await listModels();
+  } catch (error) {
+    if (!(error instanceof KeyError)) {
+      return showNotice("server", error.message, { label: "Try again", run: loadModels });
+    }
+    showNotice("server", error.message, { label: "Enter the key", run: askForKey });
+    return askForKey();
+  }
+  clearNotice("server");
+  show();
+}
+
+export function setUpModels() {
+  $("models").onchange = () => {
+    chooseModel($("models").value);
+    remember("model", wanted);
+  };
+  return loadModels();
+}
+
+function show() {
+  const model = currentModel();
+  const label = (each) => (generates(each) ? each.id : `${each.id} (no chat)`);
+  const options = models.map((each) => element("option", { value: each.id }, label(each)));
+  patch($("models"), options);
+  $("models").value = $("model").textContent = model.id;
+  $("models").hidden = models.length < 2;
+  $("attach").ariaDisabled = !takesPictures(model);
+  $("form").hidden = !generates(model);
+  $("usage").hidden = generates(model);
+  if (generates(model)) return;
+  const route = model.routes.find((each) => each in EXAMPLES);
+  const command = route && `curl ${url(`.${route}`)} ${EXAMPLES[route](model.id)}`;
+  $("example").replaceChildren(command ? codeBlock(command, "sh") : "");
+  $("routes").textContent = model.routes.join(", ");
+}
