@@ -1,4 +1,4 @@
-"""The chat page, in Chromium: before real models, and before a server whose streams are scripted."""
+"""The chat page, in Chromium: with real models, and with a server whose streams are scripted."""
 
 import base64
 import hashlib
@@ -14,7 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.scripted_server import MODELS, scripted_server
-from tests.support.servers import serving
+from tests.support.servers import serving, until
 
 CHROMIUM = shutil.which("chromium")
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
@@ -133,6 +133,7 @@ class Tab:
     def reload(self):
         self.stored()  # waits for the writes
         self.page.reload()
+        self.page.wait_for_selector("#model:not(:empty), .notice")
 
 
 @pytest.fixture
@@ -258,7 +259,8 @@ def test_model_text_never_becomes_html_or_a_request(tab):
     stream.write(text, "reasoning_content")
     tab.see("summary").to_contain_text("Thinking")
     tab.finish(stream, text)
-    assert page.locator("body :is(img, b, script)").count() == 0 and len(requests) == 1
+    assert page.locator("body :is(img, b, script)").count() == 0
+    assert all("/v1/" in url for url in requests)
     links = page.locator(".text a").evaluate_all("(all) => all.map((it) => it.href)")
     assert links == ["http://far.test/a.png"]
     assert page.inner_text(".text").count(MARKUP) == 3 and page.title() == f"{MARKUP} · unpad"
@@ -304,8 +306,8 @@ def test_a_growing_answer_leaves_the_reader_in_peace_until_it_fails(tab):
     page, stream = tab.page, tab.ask("Hi")
     stream.write(PARAGRAPHS + "One.")
     tab.see(".text p:text-is('One.')").to_be_in_viewport()
-    page.evaluate("getSelection().setBaseAndExtent(...[0, 3].flatMap((offset) => "
-                  "[document.querySelector('.text p:last-child').firstChild, offset]))")  # fmt: skip
+    select = "({ firstChild: text }) => getSelection().setBaseAndExtent(text, 0, text, 3)"
+    page.locator(".text p").last.evaluate(select)
     page.evaluate("scroller.scrollTop = 200")
     tab.see("#latest").to_be_visible()
     stream.write(" More.\n\n" + PARAGRAPHS + "Two.\n\n")
@@ -386,10 +388,11 @@ def test_a_lost_server_is_named_and_the_question_can_be_asked_again(tab):
     assert tab.finish(tab.request(tab.button("Try again").click), "Whole") == ["Two"]
     error.to_be_hidden()
 
-    page.route("**/models", lambda route: route.abort("connectionrefused"), times=1)
+    page.route("**/models", lambda route: route.abort("connectionrefused"))
     tab.reload()
     tab.see(".notice").to_contain_text("Cannot reach the server")
     tab.see(".text").to_have_text("Whole")
+    page.unroute("**/models")
     page.click(".notice button:text('Try again')")
     tab.see("#model").to_have_text(MODELS[1]["id"])
 
@@ -449,6 +452,19 @@ def test_conversations_outlive_reloads_and_are_shared_by_tabs(tab, open_tab):
     other.see(".turn").to_have_count(0)
 
 
+def test_a_reload_keeps_an_answer_in_part_and_a_restarted_server_is_noticed(tab):
+    tab.ask("One").write("Half")
+    until(lambda: tab.stored()["turns"][0]["reply"]["answers"])
+    tab.reload()
+    tab.see(".note").to_contain_text("Unfinished")
+    assert tab.chat("Two") == ["One", "Half", "Two"]
+
+    restarted = dict(data=[MODELS[2]])
+    tab.page.route("**/models", lambda route: route.fulfill(json=restarted))
+    tab.page.evaluate("dispatchEvent(new Event('focus'))")
+    tab.see("#model").to_have_text("writer")
+
+
 def test_format_1_is_read_and_a_newer_one_is_left_alone(tab):
     reply = dict(model="writer", state="done", chosen=0, answers=[dict(text="A", reasoning="R")])
     turn = dict(id=0, parent=None, question=dict(text="One", pictures=[]), reply=reply)
@@ -486,7 +502,8 @@ def test_full_storage_is_reported_and_costs_nothing_once_there_is_room(context, 
 def test_the_page_chats_where_storage_is_blocked(context, open_tab):
     context.add_init_script("""
       for (const name of ["indexedDB", "localStorage", "sessionStorage"]) {
-        Object.defineProperty(window, name, { get() { throw new DOMException("", "SecurityError"); } });
+        const get = () => { throw new DOMException("", "SecurityError"); };
+        Object.defineProperty(window, name, { get });
       }""")
     tab = open_tab()
     tab.see(".notice").to_contain_text("storage is blocked")
@@ -540,8 +557,8 @@ def test_pictures_are_attached_in_three_ways_kept_and_sent_to_models_that_see(ta
 
 def test_beams_show_where_they_differ_from_the_best(tab):
     stream = tab.ask("Hi")
-    for index, text in enumerate(["", "The **Nile** is a long river.", "The **Amur** is a river."]):
-        text = text or "The **Nile** is a river."
+    texts = ["The **Nile** is a river.", "The **Nile** is a long river.", "The Amur is a river."]
+    for index, text in enumerate(texts):
         stream.write(text, index=index, score=-index / 4, finish_reason="stop")
     tab.finish(stream)
     tab.see(".score").to_have_text(["score 0.000", "score -0.250", "score -0.500"])

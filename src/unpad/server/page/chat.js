@@ -6,7 +6,13 @@ import { $ } from "./chat/dom.js";
 import { mayAttach } from "./chat/draft.js";
 import * as kept from "./chat/history.js";
 import { setUpKey } from "./chat/key.js";
-import { chooseModel, currentModel, loadModels, setUpModels } from "./chat/models.js";
+import {
+  chooseModel,
+  currentModel,
+  loadModels,
+  refreshModels,
+  setUpModels,
+} from "./chat/models.js";
 import { announce, clearNotice, showNotice, toast } from "./chat/notices.js";
 import { writeReply } from "./chat/reply.js";
 import { setFollowing, setUpScrolling } from "./chat/scrolling.js";
@@ -61,12 +67,13 @@ function ask(makeTurn) {
 
 async function answer(conversation, turn, model, settings) {
   const controller = new AbortController();
-  let savedAt = performance.now();
+  let saving = null;
   const onProgress = () => {
     if (conversation === current) transcript.grow();
-    if (performance.now() - savedAt < SAVE_EVERY_MS) return;
-    savedAt = performance.now();
-    kept.save(conversation);
+    saving ??= setTimeout(() => {
+      saving = null;
+      kept.save(conversation);
+    }, SAVE_EVERY_MS);
   };
   const { signal } = controller;
   const writing = writeReply(conversation, turn, { model, settings, signal, onProgress });
@@ -79,8 +86,10 @@ async function answer(conversation, turn, model, settings) {
   if (!$("form").contains(document.activeElement)) $("scroller").focus(); // the button has gone
 
   await writing;
+  clearTimeout(saving);
   running.delete(conversation);
   changed(conversation);
+  refreshModels();
   if (conversation !== current) return;
   if (turn.reply.state === "failed") setFollowing(true);
   else announce(turn.reply.state === "stopped" ? "Stopped." : chosenAnswer(turn.reply)?.text);
@@ -136,7 +145,8 @@ let addressed = null;
 // Only when the id changes: a save must not undo a click on another conversation's link.
 function showAddress() {
   const hash = current.turns.length ? `#${current.id}` : "";
-  if (hash !== addressed) history.replaceState(null, "", location.pathname + location.search + hash);
+  if (hash !== addressed)
+    history.replaceState(null, "", location.pathname + location.search + hash);
   addressed = hash;
   document.title = current.title ? `${current.title} · unpad` : "unpad";
 }
@@ -152,7 +162,8 @@ setUpSettings();
 setUpKey(loadModels);
 setUpComposer({
   send: (question) =>
-    (!question.pictures.length || mayAttach()) && ask(() => addTurn(current, current.last, question)),
+    (!question.pictures.length || mayAttach()) &&
+    ask(() => addTurn(current, current.last, question)),
   stop: () => running.get(current)?.controller.abort(),
 });
 kept.watch(async (id) => {
@@ -161,6 +172,5 @@ kept.watch(async (id) => {
 });
 $("clear").onclick = startNew;
 addEventListener("hashchange", open);
-addEventListener("visibilitychange", () => running.forEach((_, each) => kept.save(each)));
 open();
 setUpModels();

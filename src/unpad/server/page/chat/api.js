@@ -57,7 +57,7 @@ async function request(path, options = {}) {
 /** Ends when the connection does, for whatever cause. */
 async function* lines(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
+  for (let rest = ""; ;) {
     const timer = setTimeout(() => reader.cancel(), SILENCE_MS);
     const { done, value } = await reader.read().catch(() => ({ done: true }));
     clearTimeout(timer);

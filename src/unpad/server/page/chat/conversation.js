@@ -16,7 +16,15 @@ const TITLE_LENGTH = 80;
 export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 
 export function newConversation() {
-  return { version: VERSION, id: newId(), revision: 0, title: "", updated: 0, turns: [], last: null };
+  return {
+    version: VERSION,
+    id: newId(),
+    revision: 0,
+    title: "",
+    updated: 0,
+    turns: [],
+    last: null,
+  };
 }
 
 export function addTurn(conversation, parent, question) {

@@ -8,7 +8,9 @@ const words = (text) => Array.from(segmenter.segment(text), ({ segment }) => seg
 /** Marks the text of `root` that lies between the beginning and the end it shares with `best`. */
 export function markDifference(root, best) {
   const nodes = textNodes(root);
-  const [own, other] = [nodes, textNodes(best)].map((all) => words(all.map((n) => n.data).join("")));
+  const [own, other] = [nodes, textNodes(best)].map((all) =>
+    words(all.map((n) => n.data).join("")),
+  );
   const shorter = Math.min(own.length, other.length);
   let [head, tail] = [0, 0];
   while (head < shorter && own[head] === other[head]) head++;

@@ -15,6 +15,7 @@ export function iconButton(name, label, onclick) {
     document.createElementNS("http://www.w3.org/2000/svg", tag),
   );
   use.setAttribute("href", `#i-${name}`);
+  svg.ariaHidden = true;
   svg.append(use);
   return element("button", { type: "button", className: "icon", ariaLabel: label, onclick }, svg);
 }
@@ -50,5 +51,5 @@ function patchNode(old, node) {
   }
 }
 
-/** Enter and Escape also end an input method's composition. Safari reports that only as code 229. */
+/** Enter and Escape also end an input method's composition. Safari tells only by code 229. */
 export const isComposing = (event) => event.isComposing || event.keyCode === 229;

@@ -5,7 +5,7 @@ import { currentModel, takesPictures } from "./models.js";
 import { clearNotice, showNotice } from "./notices.js";
 import { readPicture, thumbnail } from "./pictures.js";
 
-const touchOnly = matchMedia("(hover: none)"); // whose keyboard has no Shift+Enter
+const touchOnly = matchMedia("(pointer: coarse)"); // whose keyboard has no Shift+Enter
 
 export class Draft {
   #pictures = [];
@@ -21,7 +21,8 @@ export class Draft {
       if (question.text.trim() || question.pictures.length) onSubmit(question);
     };
     this.text.onkeydown = (event) => {
-      if (event.key !== "Enter" || event.shiftKey || isComposing(event) || touchOnly.matches) return;
+      if (event.key !== "Enter" || event.shiftKey || isComposing(event) || touchOnly.matches)
+        return;
       event.preventDefault();
       form.requestSubmit();
     };

@@ -65,7 +65,10 @@ async function write(conversation) {
     tabs.postMessage(conversation.id);
   } catch (error) {
     unsaved.add(conversation);
-    showNotice("storage", `This conversation is not saved, and will go with the tab: ${cause(error)}`);
+    showNotice(
+      "storage",
+      `This conversation is not saved, and will go with the tab: ${cause(error)}`,
+    );
   }
   onChange();
 }

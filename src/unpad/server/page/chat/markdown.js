@@ -36,7 +36,9 @@ export class MarkdownView {
   }
 
   #settle(rest, tokens) {
-    const blocks = tokens.filter((token) => token.level === 0 && token.nesting >= 0 && !token.hidden);
+    const blocks = tokens.filter(
+      (token) => token.level === 0 && token.nesting >= 0 && !token.hidden,
+    );
     // The last block may yet join the one before, as "2" joins a list once it becomes "2.".
     const count = blocks.length - (blocks.at(-2)?.type === "fence" ? 1 : 2);
     if (count < 1) return;
@@ -53,7 +55,9 @@ function build(root, tokens, growingToken) {
       parents.pop();
     } else if (token.nesting > 0) {
       const opened = container(token);
-      parent.append(token.tag === "table" ? element("div", { className: "table" }, opened) : opened);
+      parent.append(
+        token.tag === "table" ? element("div", { className: "table" }, opened) : opened,
+      );
       parents.push(opened);
     } else if (token.type === "inline") {
       build(parent, token.children);

@@ -14,7 +14,8 @@ const EXAMPLES = {
   "/v1/audio/transcriptions": (model) => `-F file=@talk.mp3 -F ${quoted(`model=${model}`)}`,
 };
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-const json = (body) => `-H 'Content-Type: application/json' \\\n  -d ${quoted(JSON.stringify(body))}`;
+const json = (body) =>
+  `-H 'Content-Type: application/json' \\\n  -d ${quoted(JSON.stringify(body))}`;
 
 let models = [];
 let wanted = recall("model");
@@ -25,7 +26,10 @@ const generates = (model) => chats(model) || model.routes.includes("/v1/completi
 
 /** Undefined until the server has answered. */
 export const currentModel = () =>
-  models.find(({ id }) => id === wanted) ?? models.find(chats) ?? models.find(generates) ?? models[0];
+  models.find(({ id }) => id === wanted) ??
+  models.find(chats) ??
+  models.find(generates) ??
+  models[0];
 
 export function chooseModel(id) {
   wanted = id;
@@ -34,19 +38,24 @@ export function chooseModel(id) {
 
 export async function loadModels() {
   try {
-    models = await listModels();
+    takeModels(await listModels());
   } catch (error) {
     if (!(error instanceof KeyError)) {
       return showNotice("server", error.message, { label: "Try again", run: loadModels });
     }
     showNotice("server", error.message, { label: "Enter the key", run: askForKey });
-    return askForKey();
+    askForKey();
   }
-  clearNotice("server");
-  show();
+}
+
+/** The server may have been restarted with other models. A failure can wait for a question. */
+export async function refreshModels() {
+  const listed = await listModels().catch(() => null);
+  if (listed) takeModels(listed);
 }
 
 export function setUpModels() {
+  addEventListener("focus", refreshModels);
   $("models").onchange = () => {
     chooseModel($("models").value);
     remember("model", wanted);
@@ -54,12 +63,19 @@ export function setUpModels() {
   return loadModels();
 }
 
+function takeModels(listed) {
+  models = listed;
+  clearNotice("server");
+  show();
+}
+
 function show() {
   const model = currentModel();
   const label = (each) => (generates(each) ? each.id : `${each.id} (no chat)`);
   const options = models.map((each) => element("option", { value: each.id }, label(each)));
   patch($("models"), options);
-  $("models").value = $("model").textContent = model.id;
+  $("models").value = model.id;
+  $("model").replaceChildren(...model.id.split(/(?<=\/)/).flatMap((it) => [it, element("wbr")]));
   $("models").hidden = models.length < 2;
   $("attach").ariaDisabled = !takesPictures(model);
   $("form").hidden = !generates(model);
@@ -67,6 +83,6 @@ function show() {
   if (generates(model)) return;
   const route = model.routes.find((each) => each in EXAMPLES);
   const command = route && `curl ${url(`.${route}`)} ${EXAMPLES[route](model.id)}`;
-  $("example").replaceChildren(command ? codeBlock(command, "sh") : "");
+  patch($("example"), command ? [codeBlock(command, "sh")] : []);
   $("routes").textContent = model.routes.join(", ");
 }

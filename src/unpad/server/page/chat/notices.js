@@ -6,7 +6,7 @@ const TOAST_MS = 2500;
 const shown = new Map();
 let toastTimer;
 
-/** A problem that stays until it is mended or dismissed. A later one of the same kind replaces it. */
+/** A problem that stays until it is mended or dismissed. The next of its kind replaces it. */
 export function showNotice(kind, text, action) {
   if (shown.get(kind)?.firstChild.textContent === text) return;
   clearNotice(kind);

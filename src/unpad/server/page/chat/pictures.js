@@ -34,7 +34,9 @@ function dataUrl(file) {
 }
 
 function asJpeg(image, scale) {
-  const [width, height] = [image.width, image.height].map((n) => Math.max(1, Math.round(n * scale)));
+  const [width, height] = [image.width, image.height].map((n) =>
+    Math.max(1, Math.round(n * scale)),
+  );
   const canvas = element("canvas", { width, height });
   const context = Object.assign(canvas.getContext("2d"), {
     fillStyle: "white", // JPEG would make what is transparent black

@@ -13,7 +13,8 @@ export async function writeReply(conversation, turn, { model, settings, signal, 
     state: "writing",
     answers: [],
     chosen: 0,
-    picturesLeftOut: !takesPictures(model) && turns.some(({ question }) => question.pictures.length),
+    picturesLeftOut:
+      !takesPictures(model) && turns.some(({ question }) => question.pictures.length),
   });
   const system = settings.system ? [{ role: "system", content: settings.system }] : [];
   // A model without a chat template gets each question alone, as a prompt.

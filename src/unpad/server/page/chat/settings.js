@@ -27,8 +27,13 @@ export function readSettings() {
   }
   const best = number("best");
   const decoding =
-    best > 1 ? { n: best, num_beams: best, temperature: 0 } : { temperature: number("temperature") };
-  return { system: $("system").value.trim(), fields: { ...decoding, max_tokens: number("tokens") } };
+    best > 1
+      ? { n: best, num_beams: best, temperature: 0 }
+      : { temperature: number("temperature") };
+  return {
+    system: $("system").value.trim(),
+    fields: { ...decoding, max_tokens: number("tokens") },
+  };
 }
 
 function show() {

@@ -6,7 +6,7 @@ export function showConversations(entries, currentId, remove) {
   const items = entries.map(({ id, title }) => {
     const link = element("a", { href: `#${id}`, title, dir: "auto" }, title);
     if (id === currentId) link.ariaCurrent = "page";
-    link.onclick = () => $("sidebar").togglePopover(false);
+    link.addEventListener("click", () => $("sidebar").togglePopover(false));
     const button = iconButton("close", `Delete ${title}`, () => {
       if (confirm(`Delete “${title}”?`)) remove(id);
     });

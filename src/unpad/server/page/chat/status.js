@@ -3,17 +3,21 @@
 import { chosenAnswer } from "./conversation.js";
 
 export function note(reply, writing) {
-  const leftOut = reply.picturesLeftOut ? `${reply.model} does not take pictures, so it saw none.` : "";
+  const leftOut = reply.picturesLeftOut
+    ? `${reply.model} does not take pictures, so it saw none.`
+    : "";
   return `${writing ? "" : ending(reply)} ${leftOut}`.trim();
 }
 
 function ending(reply) {
   const answer = chosenAnswer(reply);
   if (reply.state === "failed") {
-    return answer?.text ? "" : "This question is left out of the conversation until it is answered.";
+    return answer?.text
+      ? ""
+      : "This question is left out of the conversation until it is answered.";
   }
   const how = {
-    writing: "Unfinished: the page was closed, or another tab is still writing.",
+    writing: "Unfinished: the page was left, or another tab is still writing.",
     stopped: answer?.text ? "Stopped." : "Stopped before the answer began.",
     done: answer?.text ? "" : "The model gave no answer.",
   }[reply.state];
