@@ -66,10 +66,10 @@ def gguf_type(config):
     return STORED_AS.get(name) or ARCHITECTURES[name].gguf_types[0]
 
 
-def write_model(tiny, *, edit=None, quantise=None):
+def write_model(tiny, *, edit=None, quantise=None, fill=None):
     """`edit(metadata, tensors)` may change both. `quantise` is a type for the matrices.
 
-    A tensor that `edit` sets to (raw blocks, type) is written as it is.
+    A tensor that `edit` sets to (raw blocks, type) is written as it is. `fill(writer)` adds more.
     """
     config = tiny.config
     kind = gguf_type(config)
@@ -83,6 +83,13 @@ def write_model(tiny, *, edit=None, quantise=None):
     writer = gguf.GGUFWriter(path, kind)
     for key, value in metadata.items():
         writer.add_key_value(f"{kind}.{key}", value, gguf.GGUFValueType.get_type(value))
+    if fill:
+        fill(writer)
+    return write_tensors(writer, tensors, quantise)
+
+
+def write_tensors(writer, tensors, quantise=None):
+    path = writer.path
     for name, values in tensors.items():
         if isinstance(values, tuple):
             dtype = gguf.GGMLQuantizationType[values[1].upper()]

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from unpad.checkpoint import gguf, layout
+from unpad.checkpoint.headers import NoHeadersError
 from unpad.checkpoint.open import Checkpoint
 from unpad.errors import CheckpointError, UnsupportedError
 
@@ -36,7 +37,9 @@ def find(model: Checkpoint, named: str | os.PathLike[str] | None) -> list[Candid
         from unpad.checkpoint import hub
 
         commit, files = hub.listing(model.repo, model.path)
-        opener: Callable[[str], Checkpoint] = partial(_open_on_hub, model.repo, commit)
+        opener: Callable[[str], Checkpoint] = partial(
+            _open_on_hub, model.repo, commit, is_named=named is not None
+        )
     else:
         files = _files_beside(model.path)
         opener = lambda name: _open(model.path.parent / name)  # noqa: E731
@@ -120,13 +123,18 @@ def _open(path: Path) -> Checkpoint:
     return Checkpoint(path.name, "gguf", path, header.metadata, gguf.read_tensor_table(header), {})
 
 
-def _open_on_hub(repo: str, commit: str, name: str) -> Checkpoint:
+def _open_on_hub(repo: str, commit: str, name: str, *, is_named: bool) -> Checkpoint:
     from unpad.checkpoint import hub
 
     file, origin = hub.LateFile(repo, commit, name), f"{commit}/{name}"
     if file.path.is_file():
         return replace(_open(file.path), origin=origin)
-    header = file.header()
+    try:
+        header = file.header()
+    except NoHeadersError as error:  # a mirror may refuse to send a part of a file
+        if not is_named:
+            raise CheckpointError(f"{error}. Naming it with mmproj= downloads all of it") from error
+        return replace(_open(file.fetch().path), origin=origin)
     tensors = {it.name: it.read_from(file, file.path) for it in gguf.list_tensors(header)}
     return Checkpoint(
         name, "gguf", file.path, header.metadata, tensors, {}, origin=origin, fetch=file.fetch

@@ -8,6 +8,7 @@ from unpad.errors import CheckpointError, OptionError
 from unpad.frontend.devices import runs_on_torch
 from unpad.models import Model, load_model
 from unpad.models.loading import MtpUse
+from unpad.models.vision.loading import ImageOptions
 from unpad.text import load_tokenizer
 
 
@@ -20,6 +21,7 @@ def load_with_mtp(config: EngineConfig, checkpoint: Checkpoint) -> Model:
         context=config.context,
         as_floats=runs_on_torch(config),
         mtp=uses.get(config.draft, "skip"),
+        images=ImageOptions(config.mmproj, config.image_tokens),
     )
 
 

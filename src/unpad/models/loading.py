@@ -119,6 +119,7 @@ def load_for_worker(source: str, config: EngineConfig, graphs: Collection[str]) 
         context=config.context,
         as_floats=True,
         mtp="required" if "mtp" in graphs else "skip",
+        images=ImageOptions(config.mmproj, config.image_tokens),
     ).for_inference()
 
 

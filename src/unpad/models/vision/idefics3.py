@@ -1,7 +1,7 @@
 """SmolVLM and Idefics3: square tiles and a view of the whole image, each through SigLIP."""
 
 from collections.abc import Callable
-from math import ceil
+from math import ceil, prod
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -49,7 +49,8 @@ class Idefics3(Vision):
         if stored.image_tokens:
             across = int(max(stored.image_tokens // self._rows - 1, 1) ** 0.5)
             self._edge = min(across * self._tile, self._edge)
-        self.max_rows = sum(self.layout(1, 1).tile_rows)
+        tiles = prod(self._grid(*self._scaled(1, 1)))
+        self.max_rows = (tiles + (tiles > 1)) * self._rows
 
         g, projector = Builder("tower"), Builder("connector")
         g.output(HIDDEN, siglip.build(g, c))

@@ -1,9 +1,8 @@
-"""Each vision tower against transformers, preprocessing included."""
+"""Runs a vision tower by itself, and compares it with transformers'."""
 
 from functools import cache
 
 import numpy as np
-import pytest
 import torch
 
 from tests.support.vision_zoo import picture, seeing
@@ -11,9 +10,9 @@ from unpad.checkpoint import open_checkpoint
 from unpad.config import EngineConfig
 from unpad.frontend.devices import create_backend
 from unpad.models import load_model
+from unpad.models.vision.loading import ImageOptions
 from unpad.ragged import StateMap, indices
 
-TOWERS = ("idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "gemma4_moe")
 SIZES = ((70, 40), (33, 150), (5, 5), (301, 200), (400, 9))
 
 
@@ -34,7 +33,7 @@ def encoder(vision, **options):
 
 
 def vision_of(source, **options):
-    return load_model(open_checkpoint(source), **options).require_vision()
+    return load_model(open_checkpoint(source), images=ImageOptions(**options)).require_vision()
 
 
 @cache
@@ -57,9 +56,3 @@ def check_tower(name, vision, atol=2e-4, **options):
         np.testing.assert_allclose(encode(picture(*size)), features, atol=atol)
         assert tokenizer.encode(vision.layout(*size).text) == ids
         assert sum(vision.layout(*size).tile_rows) == ids.count(vision.image_token_id)
-
-
-@pytest.mark.parametrize("backend", ["native", "torch"])
-@pytest.mark.parametrize("name", TOWERS)
-def test_features_match_transformers(name, backend):
-    check_tower(name, vision_of(seeing(name).folder), backend=backend)
