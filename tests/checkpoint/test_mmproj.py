@@ -160,7 +160,7 @@ def test_a_hub_models_file_is_downloaded_for_the_first_image(hub):
         before = llm._client.vision.fingerprint
         assert hub.requests == requests
         hub.refusals["mmproj-F16.gguf"] = ""
-        with pytest.raises(UnpadError, match="could not download mmproj-F16.gguf"):
+        with pytest.raises(UnpadError, match=r"could not download mmproj-F16.gguf"):
             llm.chat(QUESTION)
         hub.refusals.clear()
         assert llm.chat(QUESTION, max_new_tokens=3).token_ids == seeing().answer(QUESTION, 3)[0]

@@ -149,7 +149,7 @@ def test_a_damaged_tower_fails_only_a_call_with_an_image():
     shutil.copy(seeing().edited(tensors=drop).folder / "model.safetensors", folder)
     with unpad.LLM(folder, threads=1) as llm:
         assert len(llm.chat(asking("Hi"), max_new_tokens=2).token_ids) == 2
-        with pytest.raises(UnpadError, match="lacks the tensor model.connector"):
+        with pytest.raises(UnpadError, match=r"lacks the tensor model.connector"):
             llm.chat(TWO)
 
 
