@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 
 from benchmarks.workload import Workload
 from benchmarks.workloads import (
+    agents,
     architectures,
     batch_jobs,
     beams,
@@ -40,6 +41,7 @@ WORKLOADS = [
     *memory.WORKLOADS,
     *perplexity.WORKLOADS,
     *serving.WORKLOADS,
+    *agents.WORKLOADS,
     *whole_training.WORKLOADS,
     *training.WORKLOADS,
 ]

@@ -11,12 +11,12 @@ from tests.support.servers import HI
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
 @pytest.mark.parametrize(
-    "path", ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"]
+    "path", ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/tokenize", "/detokenize"]
 )
 def test_no_request_is_a_server_error(thinking, path, mode):
     operation = schemathesis.openapi.from_url(f"{thinking.url}/openapi.json")[path]["POST"]
     # Bodies with many random fields are refused at the first, so each field also goes alone.
-    valid = {"messages": HI, "prompt": "a", "tokens": [5]}
+    valid = {"messages": HI, "prompt": "a", "tokens": [5], "max_tokens": 2}
 
     @hypothesis.settings(
         max_examples=6,

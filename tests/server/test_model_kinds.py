@@ -7,6 +7,7 @@ import pytest
 from unpad.server.app import POST_ROUTES
 
 COMPLETIONS = "/v1/completions"
+MESSAGES = "/v1/messages", "/v1/messages/count_tokens"
 PROMPT = (
     "translate English to German: I hope that the weather stays fine for our long walk through "
     "the forest tomorrow, because it has rained all week."
@@ -17,7 +18,7 @@ SHORT = "translate English to German: Good morning."
 @pytest.mark.parametrize(
     ("server", "own", "length"),
     [
-        ("thinking", ["/v1/chat/completions", COMPLETIONS, "/v1/responses"], 1024),
+        ("thinking", ["/v1/chat/completions", COMPLETIONS, "/v1/responses", *MESSAGES], 1024),
         ("translator", [COMPLETIONS], None),
         ("embedder", ["/v1/embeddings"], 256),
         ("reranker", ["/v1/rerank", "/v2/rerank"], 512),

@@ -236,7 +236,8 @@ def test_an_agents_history_reaches_the_template(request, server, expected):
     live = request.getfixturevalue(server)
     _, counted = live.json("/tokenize", {"messages": AGENT_HISTORY, "tools": [WEATHER]})
     prompt = live.json("/detokenize", counted)[1]["prompt"]
-    assert all(part in prompt for part in (expected, "One.\n\nTwo.\n\nThree.", "Kraków", "Rain"))
+    assert all(part in prompt for part in (expected, "One.\n\nTwo.", "Kraków"))
+    assert prompt.index("Three.") > prompt.index("Rain")
     assert "None" not in prompt
     usage = live.chat(AGENT_HISTORY, tools=[WEATHER], max_tokens=1).usage
     assert usage.prompt_tokens == counted["count"]

@@ -141,6 +141,26 @@ def test_a_template_that_writes_the_time_does_not_stop_resuming(checkpoint, tmp_
     assert run(checkpoint("llama"), data, out, resume=True, **options).summary.finished
 
 
+def test_a_run_that_merged_later_system_messages_resumes_so(checkpoint, tmp_path):
+    rules = [{"role": "system", "content": it} for it in ("dog", "ran")]
+    chat = [rules[0], CHAT[0], rules[1], *CHAT[1:]]
+    data = write_rows(tmp_path / "chat.jsonl", [{"messages": chat}])
+    template = CHATML.replace("in messages", "in messages if m.role != 'developer'")
+    options = {"steps": 2, "chat_template": template}
+    assert template != CHATML
+
+    def trained(name, **more):
+        assert run(checkpoint("llama"), data, tmp_path / name, **options, **more).summary.finished
+        return {key: it.tolist() for key, it in weights(tmp_path / name).items()}
+
+    with pytest.MonkeyPatch.context() as patch:  # as the earlier release
+        patch.setattr(folders, "_DATA_VERSION", 2)
+        patch.setattr(folders.CheckpointWriter, "merges_system", lambda self: True)
+        run(checkpoint("llama"), data, tmp_path / "begun", stop_after=1, resume=True, **options)
+        merged = trained("merged", resume=True)
+    assert trained("begun", resume=True) == merged != trained("new", resume=True)
+
+
 def test_two_runs_cannot_share_a_folder(checkpoint, pairs, tmp_path):
     first = folders.CheckpointWriter(tmp_path / "out")
     first.start({}, {}, resume=False, overwrite=False)

@@ -94,6 +94,7 @@ class Endpoint(ABC, Generic[T]):
     body_type: ClassVar[type[Body]]  # JSON, unless it is a Form
     # For the OpenAPI document.
     response_type: ClassVar[type[Body]]
+    error_type: ClassVar[type[Body] | None] = None  # if it is not OpenAI's
     text_types: ClassVar[Sequence[str]] = ()  # the media types of its TextResponses
 
     call: ClassVar[str | None] = None  # the method of LLM that the model must support

@@ -15,6 +15,7 @@ import unpad
 from unpad.errors import UnpadError
 from unpad.llm import LLM
 from unpad.protocols import openapi, rerank, tokenize
+from unpad.protocols.anthropic import endpoints as anthropic
 from unpad.protocols.base import Endpoint
 from unpad.protocols.errors import RequestError
 from unpad.protocols.openai import audio, embeddings
@@ -29,6 +30,7 @@ from unpad.server.settings import ServerSettings
 
 POST_ROUTES: dict[str, type[Endpoint[Any]]] = {
     **openai.ENDPOINTS,
+    **anthropic.ENDPOINTS,
     "/v1/embeddings": embeddings.Embeddings,
     "/v1/rerank": rerank.Reranking,
     "/v2/rerank": rerank.Reranking,  # where Cohere's present client posts

@@ -3,13 +3,13 @@
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from unpad.cancellation import raise_if_cancelled
 from unpad.errors import PromptError, TemplateError
-from unpad.text import history, tool_prompts
+from unpad.text import history, system_messages, tool_prompts
 from unpad.text.history import RESULT_ROLES, SYSTEM_ROLES, Message
 from unpad.text.messages import checked_tools, has_pictures
 from unpad.text.picture_marks import marked_pictures, picture_mark
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from unpad.text.template_traits import TemplateTraits
 
 logger = logging.getLogger("unpad")
+
+# Fits the system messages to a template that does not take several, or the role `developer`.
+_Merge = Callable[[list[Message]], list[Message]]
 
 _END = "Probe7End"
 _LABEL = re.compile(r"Probe\d+[a-z]")
@@ -72,23 +75,36 @@ def adapt_chat(
     tools: object = None,
     variables: Mapping[str, Any] | None = None,
     placeholder: str | None = None,
+    *,
+    merges_system: bool = False,
 ) -> AdaptedChat:
     """Changes the conversation as little as is needed for all of it to reach the prompt.
-    `placeholder` is what the template writes for a picture, if the messages have marks of any."""
+    `placeholder` is what the template writes for a picture, if the messages have marks of any.
+
+    With `merges_system`, later system messages move to the front unless the template takes them
+    all. Training runs that began so resume so.
+    """
     given, listed = history.normalized(messages), checked_tools(tools) or None
     if any(map(has_pictures, given)):
         raise PromptError("the conversation has a part of type 'image'; here only text is read")
     variables = {**tokenizer._spec.special_tokens_map, **(variables or {})}
     token_id = tokenizer._backend.token_to_id
     traits = tokenizer._chat.traits(listed is not None, variables, token_id, bool(placeholder))
+    merge = (
+        history.with_one_system_message if merges_system else system_messages.with_leading_merged
+    )
+    if not merges_system and system_messages.has_later(given):
+        given = history.normalized(system_messages.after_results(given))  # pairs them again
+        if traits.is_chat and not traits.keeps_later_system:
+            given = system_messages.inside_user_turns(given)
     if not listed and not any("tool_calls" in it or it["role"] in RESULT_ROLES for it in given):
-        return AdaptedChat(_with_known_roles(given, traits), None, traits)
+        return AdaptedChat(_with_known_roles(given, traits, merge), None, traits)
 
     # Each way is tried on labels, since templates trim, escape and cut real text.
     labelled = _labelled(given)
     labels, first = set(_LABEL.findall(to_json(labelled))), None
     for trial, chat in zip(
-        _ways(labelled, listed, traits), _ways(given, listed, traits), strict=True
+        _ways(labelled, listed, traits, merge), _ways(given, listed, traits, merge), strict=True
     ):
         raise_if_cancelled()
         try:
@@ -106,23 +122,23 @@ def adapt_chat(
 
 
 def _ways(
-    messages: list[Message], tools: list[Tool] | None, traits: "TemplateTraits"
+    messages: list[Message], tools: list[Tool] | None, traits: "TemplateTraits", merge: _Merge
 ) -> Iterator[AdaptedChat]:
     """From the least changed to the most."""
     if tools is None and not any("tool_calls" in it for it in messages):
-        yield AdaptedChat(_with_known_roles(messages, traits), None, traits)
-    for told, variable in _placements(messages, tools, traits):
+        yield AdaptedChat(_with_known_roles(messages, traits, merge), None, traits)
+    for told, variable in _placements(messages, tools, traits, merge):
         for reshaped in _histories(told, traits):
-            fitted = _with_known_roles(reshaped, traits)
+            fitted = _with_known_roles(reshaped, traits, merge)
             yield AdaptedChat(fitted, variable, traits)
             # Mistral Nemo's template drops the system message unless the user spoke last.
             if any(it["role"] in SYSTEM_ROLES for it in fitted):
-                moved = history.with_system_from_user(history.with_one_system_message(fitted))
-                yield AdaptedChat(_with_known_roles(moved, traits), variable, traits)
+                moved = history.with_system_from_user(merge(fitted))
+                yield AdaptedChat(_with_known_roles(moved, traits, merge), variable, traits)
 
 
 def _placements(
-    messages: list[Message], tools: list[Tool] | None, traits: "TemplateTraits"
+    messages: list[Message], tools: list[Tool] | None, traits: "TemplateTraits", merge: _Merge
 ) -> Iterator[tuple[list[Message], list[Tool] | None]]:
     """The messages, with what the template does not say of the tools, and its `tools`."""
     if tools is None:
@@ -130,7 +146,7 @@ def _placements(
         return
     syntax = _syntax(traits)
     if not traits.takes_more_system:
-        messages = history.with_one_system_message(messages)
+        messages = merge(messages)
     told = messages
     if not traits.call_form and not traits.known_syntax:
         told = history.with_system_text(messages, tool_prompts.how_to_call(tools, syntax))
@@ -175,13 +191,15 @@ def _histories(messages: list[Message], traits: "TemplateTraits") -> Iterator[li
     yield history.with_results_from_user(as_text, tool_prompts.after_results(traits.default_prompt))
 
 
-def _with_known_roles(messages: list[Message], traits: "TemplateTraits") -> list[Message]:
+def _with_known_roles(
+    messages: list[Message], traits: "TemplateTraits", merge: _Merge
+) -> list[Message]:
     if not traits.is_chat:
         return messages
     roles = [it["role"] for it in messages]
     has_more = roles[0] == "developer" or not set(roles[1:]).isdisjoint(SYSTEM_ROLES)
     if has_more and not traits.takes_more_system:
-        messages = history.with_one_system_message(messages)
+        messages = merge(messages)
     if messages[0]["role"] == "system" and not traits.takes_system:
         messages = history.with_system_from_user(messages)
     merged = history.with_roles_alternating(messages)

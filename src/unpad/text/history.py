@@ -213,6 +213,10 @@ def with_system_text(messages: list[Message], text: str = "", **more: str) -> li
     return [{**first, **more, "content": _joined(first["content"], text)}, *messages[1:]]
 
 
+def with_text_after(message: Message, text: str) -> Message:
+    return {**message, "content": _joined(_text(message), text)}
+
+
 def with_system_from_user(messages: list[Message]) -> list[Message]:
     if messages[0]["role"] != "system":
         return messages

@@ -119,6 +119,25 @@ class TemplateTraits:
         return self._shows([_SYSTEM, *more])
 
     @cached_property
+    def keeps_later_system(self) -> bool:
+        """Whether a later system message is written where it is, and a reply can follow it."""
+        last = _said("system", 4)
+        turns = [_USER, _said("system", 2), _ANSWER, _said("system", 3), _LATER, last]
+        prompts = [(it, self._try(it)) for it in (turns, [_SYSTEM, *turns])]
+        if self.call_form:
+            looping = [*_exchange(CALLS[:1]), last]
+            prompts.append(([_USER, looping[-2], last], self._writes(looping)))
+        closed = self._try([_USER], add_generation_prompt=False)
+        opening = self.default_prompt.removeprefix(closed)
+        for messages, text in prompts:
+            places = [text.find(it["content"]) for it in messages]
+            if -1 in places or places != sorted(places) or not (opening and text.endswith(opening)):
+                return False
+        # Some templates write a default system prompt only if the chat has none anywhere.
+        head = self.default_prompt.partition(_USER["content"])[0]
+        return prompts[0][1].startswith(head)
+
+    @cached_property
     def takes_repeated_roles(self) -> bool:
         return self._shows([_USER, _LATER, _ANSWER, _said("assistant", 2), _said("user", 3)])
 

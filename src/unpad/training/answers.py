@@ -21,11 +21,16 @@ class Answers:
     """What the template cannot express goes into `warnings`, where each continues "3 rows ..."."""
 
     def __init__(
-        self, tokenizer: Tokenizer, conversation: Conversation, end: str | None, warnings: set[str]
+        self,
+        tokenizer: Tokenizer,
+        conversation: Conversation,
+        end: str | None,
+        warnings: set[str],
+        merges_system: bool,
     ) -> None:
         """`end` is the token with which the template ends a turn, if it has one."""
         self._tokenizer, self._conversation = tokenizer, conversation
-        self._end, self._warnings = end, warnings
+        self._end, self._warnings, self._merges_system = end, warnings, merges_system
         self.chat = self._adapt(conversation.messages)
         self._messages = history.normalized(conversation.messages)
         if self._needs_thinking():
@@ -48,8 +53,9 @@ class Answers:
                 yield prompt, self._reply(before, prompt, message), "tool_calls" in message
 
     def _adapt(self, messages: list[Message]) -> AdaptedChat:
-        given = self._conversation
-        return adapt_chat(self._tokenizer, messages, given.tools, given.variables)
+        tools, variables = self._conversation.tools, self._conversation.variables
+        merges = self._merges_system
+        return adapt_chat(self._tokenizer, messages, tools, variables, merges_system=merges)
 
     def _needs_thinking(self) -> bool:
         """Whether an answer has reasoning, and only the template's default turns thinking off."""

@@ -30,9 +30,11 @@ class ExampleTokenizer:
         eos: int | None,
         columns: Columns,
         stops: Collection[int] = (),
+        *,
+        merges_system: bool = False,
     ) -> None:
         self._optional_tokenizer, self._optional_eos, self._stops = tokenizer, eos, stops
-        self.columns = columns
+        self.columns, self._merges_system = columns, merges_system
 
     def parts(self, row: Row) -> Parts:
         return Parts(row, self.columns)
@@ -64,7 +66,8 @@ class ExampleTokenizer:
 
     @cached_property
     def chat(self) -> ChatEncoder:
-        return ChatEncoder(self._tokenizer, self._eos, self._stops)
+        merges = self._merges_system
+        return ChatEncoder(self._tokenizer, self._eos, self._stops, merges_system=merges)
 
     @property
     def _tokenizer(self) -> Tokenizer:

@@ -22,7 +22,7 @@ from unpad.checkpoint.files import read_json
 from unpad.errors import CheckpointError, OptionError
 
 FORMAT_VERSION = 1
-_DATA_VERSION = 2  # how rows become tokens; release 0.1.0 recorded none
+_DATA_VERSION = 3  # how rows become tokens; release 0.1.0 recorded none
 WEIGHTS, RECORD, METRICS, PLOT = "model.safetensors", "training.json", "metrics.jsonl", "loss.png"
 
 _PARTIAL = ".partial"  # a folder for files that are still being written
@@ -72,6 +72,11 @@ class CheckpointWriter:
         record = self._record()
         run = record.get("run")
         return run if isinstance(run, dict) and "data_version" not in record else None
+
+    def merges_system(self) -> bool:
+        """Whether the run in this folder began when later system messages moved to the front."""
+        record = self._record()
+        return bool(record) and record.get("data_version") in (None, 2)
 
     def start(
         self, run: Mapping[str, Any], files: Mapping[str, bytes], *, resume: bool, overwrite: bool

@@ -52,9 +52,16 @@ def _probe_chat(tokenizer: Tokenizer) -> AdaptedChat:
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, eos: int, stops: Collection[int] = ()) -> None:
-        """`stops` are the checkpoint's EOS ids."""
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        eos: int,
+        stops: Collection[int] = (),
+        *,
+        merges_system: bool = False,
+    ) -> None:
+        """`stops` are the checkpoint's EOS ids, and `merges_system` is for `adapt_chat`."""
+        self._tokenizer, self._merges_system = tokenizer, merges_system
         eot = end_of_turn(tokenizer, eos)
         self._end = None if eot is None else tokenizer.decode([eot]).strip()
         # Where the template ends no turn, the model would otherwise never learn to stop.
@@ -72,7 +79,9 @@ class ChatEncoder:
         Some templates rewrite earlier turns, for example to drop their reasoning. An answer that
         differs in the full conversation from how it was generated gets a sequence of its own.
         """
-        answers = Answers(self._tokenizer, conversation, self._end, parts.warnings)
+        answers = Answers(
+            self._tokenizer, conversation, self._end, parts.warnings, self._merges_system
+        )
         full_text = answers.chat.render(add_generation_prompt=False)
         parts.unused_keys.update(self._unused_keys(answers.chat, full_text))
         spans: dict[str, list[tuple[int, int]]] = {}

@@ -144,9 +144,10 @@ class _Run:
 
     def _read_data(self, initial: InitialModel, columns: Columns) -> _Corpora:
         """A run that release 0.1.0 began keeps that release's tokens, which fix its steps."""
-        tokenizer, tell = (
-            ExampleTokenizer(initial.tokenizer, initial.eos, columns, initial.listed_eos_ids()),
-            self._callback.tell,
+        stops, tell = initial.listed_eos_ids(), self._callback.tell
+        merges = self._config.resume and self._env.on_main(self._writer.merges_system)
+        tokenizer = ExampleTokenizer(
+            initial.tokenizer, initial.eos, columns, stops, merges_system=merges
         )
         begun = self._config.resume and self._env.on_main(self._writer.legacy_run)
         if not begun:

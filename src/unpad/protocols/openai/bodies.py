@@ -9,6 +9,7 @@ from unpad.decoding.options import OPTIONS
 from unpad.frontend.prompts import Chat, ChatSettings
 from unpad.protocols.base import Body, Json, whole
 from unpad.protocols.errors import RequestError
+from unpad.text import system_messages
 from unpad.text.messages import checked_messages, joined_content
 
 MAX_OUTPUTS = 128  # n, and num_beams
@@ -171,7 +172,7 @@ class ConversationBody(Body):
             thinking = None if "enable_thinking" in arguments else self.reasoning_effort != "none"
         tools: Any = self.tools or None
         choice: Any = self.tool_choice
-        messages, continues = _with_one_system_message(self.messages), self.continue_final_message
+        messages, continues = _with_one_system_prompt(self.messages), self.continue_final_message
         if continues is None:  # the APIs of Mistral and Moonshot mark the message itself
             continues = True in (messages[-1].get("prefix"), messages[-1].get("partial"))
         if continues and self.add_generation_prompt:
@@ -212,11 +213,17 @@ class CompletionBody(GenerationBody):
         return [self.prompt]
 
 
-def _with_one_system_message(messages: list[Any]) -> list[Any]:
-    """Many templates take one system message, first. Agents send several, some as `developer`."""
+def _with_one_system_prompt(messages: list[Any]) -> list[Any]:
+    """Many templates take one. Agents begin with several messages, some as `developer`."""
     if not messages:
         raise RequestError("messages is empty", "messages")
-    checked = checked_messages(messages)  # first, so that errors count messages as they were sent
-    system = [m["content"] for m in checked if m["role"] in ("system", "developer")]
-    others = [{"content": None, **m} for m in checked if m["role"] not in ("system", "developer")]
-    return [{"role": "system", "content": joined_content(system)}, *others] if system else others
+    first = system_messages.without_billing_line(messages[0])
+    checked = checked_messages([first, *messages[1:]])  # so that errors count messages as sent
+    if first is not messages[0] and not checked[0]["content"] and checked[1:]:
+        del checked[0]
+    prompt = [it["content"] for it in system_messages.leading(checked)]
+    rest = [
+        {"content": None, **it, "role": "system" if it["role"] == "developer" else it["role"]}
+        for it in checked[len(prompt) :]
+    ]
+    return [{"role": "system", "content": joined_content(prompt)}, *rest] if prompt else rest
