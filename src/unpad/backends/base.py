@@ -1,6 +1,6 @@
 """The interface between the engine, which holds no tensors, and a back end, which holds all."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -114,6 +114,25 @@ class Footprint:
         )
 
 
+Fill = Callable[[memoryview], None]
+
+
+class StateAccess(Protocol):
+    """Pages and slots as bytes. Pools are numbered as cache groups are, and slots come last.
+
+    Any thread may read a unit that no step writes, or write one that no step uses. It keeps the
+    pools' memory alive.
+    """
+
+    identity: str  # all about the back end and its graph that the bytes depend on
+
+    def read(self, pool: int, unit: int) -> Iterator[memoryview]:
+        """The unit's bytes, in pieces."""
+
+    def write(self, pool: int, unit: int, fill: Fill) -> None:
+        """Calls `fill` with a buffer for each of those pieces, in order."""
+
+
 class Backend(Protocol):
     """Created from a model without reading its weights. One thread at a time runs its steps."""
 
@@ -155,6 +174,9 @@ class Backend(Protocol):
 
     def replay(self, replays: Sequence[Replay]) -> None:
         """Recomputes the main graph's recurrent state without rejected draft tokens."""
+
+    def state_access(self) -> StateAccess:
+        """After `load`, for a model with no encoder, on one device."""
 
     def interrupt(self, wanted: bool = True) -> None:
         """From any thread: ends main and encoder steps early, until called with False."""

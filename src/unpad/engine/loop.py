@@ -19,9 +19,11 @@ from unpad.engine.step import Wait, launch_step
 from unpad.engine.tower import Tower
 from unpad.engine.turns import Turn, Turns
 from unpad.errors import EngineClosedError, NumericalError, OptionError
+from unpad.state.disk import DiskThread
 
 _MAX_FAILED_STEPS = 3
 _POLL_SECONDS = 0.1
+_CLOSED = "the LLM was closed"
 
 
 @dataclass(frozen=True)
@@ -152,11 +154,13 @@ class Engine:
         if self._process != os.getpid():
             return
         with self._lock:
-            self._closed = "the LLM was closed"
+            self._closed = _CLOSED
             self._turn.waive()
             self._backend.interrupt()
             self._interrupt_if_unwanted()
-            if self._thread is threading.current_thread():  # a finaliser, in the middle of a step
+            current = threading.current_thread()
+            if self._thread and (current is self._thread or isinstance(current, DiskThread)):
+                # A finaliser, in the middle of a step or of work that a step may be waiting for.
                 self._thread_closes_backends = True
                 return
             # A signal handler or finaliser may have interrupted a holder of the lock, which the
@@ -260,7 +264,10 @@ class Engine:
                 known = (scheduler.requests.get(request) for request in cancelled)
                 scheduler.finish([request for request in known if request])
                 self._release_sources(cancelled)
-            if scheduler.running or scheduler.waiting or (encoder and encoder.waiting):
+            busy = bool(scheduler.running or scheduler.waiting or (encoder and encoder.waiting))
+            if disk := scheduler.cache.disk:
+                disk.writer.set_busy(busy)
+            if busy:
                 return True
             if self._speculator:
                 self._speculator.on_idle()
@@ -278,7 +285,7 @@ class Engine:
             if self._tower and self._tower.is_due(scheduler.running) and self._run_tower():
                 return
             if not (chunks := scheduler.schedule()):
-                ran = self._run_tower()
+                ran = self._run_tower() or any(it.restore for it in scheduler.running)
                 assert ran, "the oldest request always fits"
                 return
             if speculator:
@@ -366,7 +373,7 @@ class Engine:
                 self._advance(request)
             except BaseException as raised:
                 if isinstance(raised, NumericalError):
-                    scheduler.cache.prefixes.clear()  # the request's snapshots may hold NaN
+                    scheduler.on_not_finite(request)
                 self._end(request, _as_exception(raised))
         if self._speculator:
             self._speculator.on_step_end()
@@ -410,6 +417,8 @@ class Engine:
     def _shut_down(self) -> None:
         error = EngineClosedError(self._closed)
         with suppress(BaseException):  # the scheduler may be what failed
+            if self._closed == _CLOSED and not self._in_flight:
+                self._scheduler.finish([*self._scheduler.running])  # for the prefix cache on disk
             self._fail_all(error)
         with self._lock:
             self._report(list(self._listeners), error)
@@ -425,6 +434,7 @@ class Engine:
 
     def _close_backends(self) -> None:
         try:
+            self._scheduler.cache.close()
             if self._speculator and self._speculator.proposer:
                 self._speculator.proposer.close()
             if self._tower:

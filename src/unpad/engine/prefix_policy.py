@@ -1,15 +1,20 @@
 """When to look up the prefix cache, where to take snapshots, and who waits for a shared prefix."""
 
+import time
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from unpad.engine.request import RequestState
 from unpad.state import KVCacheManager, PrefixKey, SequenceState
+from unpad.state.disk import Restore
 
 # A shorter shared prefix is cheaper to recompute than to wait for, or to split a step at.
 MIN_SHARED_TOKENS = 8
 _MAX_QUEUE_SCAN = 256
+# Between two steps, for reading from the disk.
+_MIN_READ_SECONDS, _MAX_READ_SECONDS = 0.03, 0.5
+_RETRIES = 3  # after damaged files
 
 
 class PrefixPolicy:
@@ -17,6 +22,7 @@ class PrefixPolicy:
         self._cache = cache
         self._enabled = cache.caches_prefixes
         self._rewinds = cache.store.rewinds
+        self._read_at = 0.0  # when the disk last had its turn
 
     def on_arrival(self, request: RequestState, running: Sequence[RequestState]) -> None:
         images = request.images
@@ -54,6 +60,52 @@ class PrefixPolicy:
             match = self._cache.prefixes.match(key := key.prefix(length))
         return self._cache.lookup(key)
 
+    def start_restore(self, request: RequestState) -> None:
+        """Sets `request.restore`, if the disk has more of an admitted request than its state."""
+        cache, seq = self._cache, request.seqs[0]
+        if not (cache.disk and seq.state) or sum(it.damaged for it in request.restored) > _RETRIES:
+            return
+        found = seq.state.length
+        usable = request.images.reusable if request.images else int
+        request.restore, shared = cache.start_restore(_reusable(request), seq.state, usable)
+        if request.restore:
+            found = request.restore.state.length
+        elif seq.state.length < found:  # it was released, to no avail
+            seq.state = self.lookup(request)
+        if not self._rewinds and found + MIN_SHARED_TOKENS <= shared <= request.prompt_length:
+            _plan_snapshot(request, shared)
+
+    def read_from_disk(self, running: Sequence[RequestState]) -> list[RequestState]:
+        """Between two steps: reads for a while, and returns the requests that can now prefill."""
+        if not ((disk := self._cache.disk) and (reading := [it for it in running if it.restore])):
+            self._read_at = time.monotonic()
+            return []
+        # As long as the last step took, so that neither holds the other up much.
+        now = time.monotonic()
+        deadline = now + min(max(now - self._read_at, _MIN_READ_SECONDS), _MAX_READ_SECONDS)
+        ready = []
+        for request in sorted(reading, key=lambda it: len(it.restore.unread) if it.restore else 0):
+            assert request.restore
+            disk.read(request.restore, deadline)
+            if not request.restore.unread and self._end_restore(request, request.restore):
+                ready.append(request)
+            if time.monotonic() >= deadline:
+                break
+        self._read_at = time.monotonic()
+        return ready
+
+    def cancel_restore(self, request: RequestState) -> None:
+        if request.restore:
+            self._cache.store.release(request.restore.state)
+            request.restore = None
+
+    def on_not_finite(self, request: RequestState) -> None:
+        """The request's snapshots may hold NaN, in pages that other prompts would share."""
+        self._cache.prefixes.clear()
+        if disk := self._cache.disk:
+            read = [entry for it in request.restored for entry in it.entries]
+            disk.discard(request.key.extended(request.seqs[0].tokens), read)
+
     def on_admission(self, request: RequestState, waiting: Iterable[RequestState]) -> None:
         # Keep the skipped snapshots fresh: a tool loop never resumes from the last user message,
         # but the turn after the loop does.
@@ -71,11 +123,25 @@ class PrefixPolicy:
     def on_prefill(self, request: RequestState) -> None:
         if _take_passed_snapshots(request):
             self._snapshot(request)
+        elif (disk := self._cache.disk) and request.prefilling and (state := request.seqs[0].state):
+            disk.save_progress(request.key, state)
 
     def on_unload(self, request: RequestState) -> None:
         # One of several outputs is unlikely to be continued, and recurrent state is large.
         if self._rewinds or len(request.seqs) == 1:
             self._snapshot(request)
+
+    def _end_restore(self, request: RequestState, restore: Restore) -> bool:
+        """False if a file was damaged, and another restore has begun without it."""
+        request.restored.append(restore)
+        if restore.damaged:
+            self.cancel_restore(request)
+            request.seqs[0].state = self.lookup(request)
+            self.start_restore(request)
+        else:
+            request.seqs[0].state, request.restore = restore.state, None
+            self._snapshot(request)
+        return request.restore is None
 
     def _snapshot(self, request: RequestState) -> None:
         if self._enabled and (seq := request.seqs[0]).state:

@@ -11,6 +11,7 @@ from unpad.decoding.pooler import Pooler
 from unpad.decoding.prompt_scorer import PromptScorer
 from unpad.engine.images import PromptImage, PromptImages
 from unpad.state import PrefixKey, SequenceState
+from unpad.state.disk import Restore
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ class RequestState:
     may_draft: bool = True
     error: Exception | None = None  # of its policy, in the step that is being run
     snapshots: list[int] = field(default_factory=list)  # planned lengths, ascending
+    restore: Restore | None = None  # from the disk; until it is read, the request's state is empty
+    restored: list[Restore] = field(default_factory=list)  # those that have ended
     # A running request that is prefilling a prefix of this one, and the length to wait for.
     leader: "tuple[RequestState, int] | None" = None
 

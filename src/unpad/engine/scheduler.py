@@ -123,7 +123,9 @@ class Scheduler:
 
     def schedule(self) -> list[ScheduledChunk]:
         """One step: a token for each decoding sequence, and prefill chunks in what is left.
-        It is empty if they all wait for the vision tower."""
+        It is empty if they all wait for the vision tower or the disk."""
+        for request in self._prefixes.read_from_disk(self.running):
+            self._on_prefix_found(request)
         self._has_arrivals = False
         self.row_limit = self.step_tokens
         callers = by_caller(self.running, self.waiting) if len(self._callers) > 1 else {}
@@ -210,6 +212,9 @@ class Scheduler:
             request.seqs.append(seq)
         self._release([seq for index, seq in enumerate(parents) if index not in last_child])
 
+    def on_not_finite(self, request: RequestState) -> None:
+        self._prefixes.on_not_finite(request)
+
     def pause(self, request: RequestState) -> None:
         self.running.remove(request)
         self.paused.append(request)
@@ -295,6 +300,9 @@ class Scheduler:
             request = self.running[visited]
             share = shares.get(request.caller)
             visited += 1
+            if request.restore:  # it counts towards the step, which limits how many start
+                prefill_budget -= max(request.prompt_length - request.restore.state.length, 1)
+                continue
             for index, seq in enumerate(request.seqs):
                 if seq.state is None or seq.sample is not None:
                     continue
@@ -337,6 +345,7 @@ class Scheduler:
         self.running.append(request)
 
     def _unload(self, request: RequestState, *, cache_prefix: bool) -> None:
+        self._prefixes.cancel_restore(request)
         if cache_prefix:
             self._prefixes.on_unload(request)
         self._release(request.seqs)
@@ -475,15 +484,23 @@ class Scheduler:
         if self.running and not self._has_room(request, state):
             self.store.release(state)
             return False
+        request.seqs[0].state = state
+        self.waiting.remove(request)
+        self._start(request)
+        self._prefixes.start_restore(request)
+        if not request.restore:
+            self._on_prefix_found(request)
+        return True
+
+    def _on_prefix_found(self, request: RequestState) -> None:
+        """The admitted request's state holds all that the prefix cache has of it."""
+        state = request.seqs[0].state
+        assert state
         if (admission := request.spec.admission).cached_tokens is None:
             admission.cached_tokens = state.length
             self.cached_tokens += state.length
-        request.seqs[0].state = state
         self._fork_after_prefill(request, state)
-        self.waiting.remove(request)
-        self._start(request)
         self._prefixes.on_admission(request, self.waiting)
-        return True
 
     def _has_room(self, request: RequestState, state: SequenceState) -> bool:
         others = self.running

@@ -139,7 +139,7 @@ class Tower:
         """Among the pictures that are needed soonest, as many as the feature cache holds at once.
         Their tiles become the most recent, so making room for one never evicts another."""
         pictures: dict[Caller, list[tuple[RequestState, list[Tile]]]] = {}
-        for request in running:
+        for request in (it for it in running if not it.restore):
             for tiles in request.images.after(request.computed) if request.images else ():
                 pictures.setdefault(request.caller, []).append((request, tiles))
         needed: dict[TileKey, MissingTile] = {}

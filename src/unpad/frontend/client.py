@@ -51,7 +51,7 @@ class Client:
                 plan.backend.check_device()
             else:
                 turn = cores and cores.join(plan.backend)
-                self._engine = start_engine(plan, prefix_cache=config.prefix_cache)
+                self._engine = start_engine(model, plan, config)
                 self.close: Callable[[], object] = weakref.finalize(self, self._engine.close)
                 if turn:
                     self._engine.take_turns(turn)

@@ -27,7 +27,7 @@ def load_with_mtp(config: EngineConfig, checkpoint: Checkpoint) -> Model:
 
 def load_draft_model(
     config: EngineConfig, checkpoint: Checkpoint, model: Model, opener: Opener = open_checkpoint
-) -> Model | None:
+) -> tuple[Model, Checkpoint] | None:
     """The draft model, if `draft=` names one. None of its weights is read yet."""
     if config.draft is None or config.draft in DRAFT_METHODS:
         return None
@@ -48,7 +48,7 @@ def load_draft_model(
             f"the draft model {own.name} has another vocabulary than {checkpoint.name}: "
             f'{difference}. Use a model of the same family, or draft="ngram"'
         )
-    return draft
+    return draft, own
 
 
 def _vocabulary_difference(

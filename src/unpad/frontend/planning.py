@@ -14,6 +14,7 @@ from unpad.engine.speculative.proposer import Proposer
 from unpad.engine.speculative.speculator import REPLAY_ROWS, Speculator
 from unpad.errors import MemoryBudgetError, OptionError, UnpadError, UnsupportedError
 from unpad.frontend.devices import create_backend
+from unpad.frontend.disk_cache import DiskCaches
 from unpad.frontend.draft_models import load_draft_model, load_with_mtp
 from unpad.frontend.expert_budget import fit_experts
 from unpad.frontend.vision_plan import VisionPlan, plan_vision, step_rows
@@ -50,6 +51,7 @@ class EnginePlan:
     draft_graph: str | None = None  # the model's own graph that proposes draft tokens
     draft_graph_cost: float = 0  # of one draft token, in steps of the model
     step_tokens: int | None = None  # if the sizer's is higher, to keep a picture whole
+    checkpoints: tuple[Checkpoint, ...] = ()  # the model's, then the draft model's
     vision: VisionPlan | None = None
     vision_refusal: UnpadError | None = None  # why a model with a vision tower has no `vision`
 
@@ -87,8 +89,9 @@ def plan_checkpoint(
     checkpoint: Checkpoint, config: EngineConfig, source: str = "", opener: Opener = open_checkpoint
 ) -> tuple[Model, EnginePlan]:
     model = load_with_mtp(config, checkpoint)
-    draft = load_draft_model(config, checkpoint, model, opener)
-    return model, plan_engine(model, config, source, draft)
+    draft, *others = load_draft_model(config, checkpoint, model, opener) or (None,)
+    plan = plan_engine(model, config, source, draft)
+    return model, replace(plan, checkpoints=(checkpoint, *others))
 
 
 def plan_engine(
@@ -195,11 +198,15 @@ def _plan(model: Model, config: EngineConfig, source: str, draft: Model | None) 
     return plan.with_joint_budget(budget)
 
 
-def start_engine(plan: EnginePlan, *, prefix_cache: bool) -> Engine:
+def start_engine(model: Model, plan: EnginePlan, config: EngineConfig) -> Engine:
     """Reads the weights, and allocates the KV cache."""
     backend, budget = plan.backend, plan.budget
     # A decoder's keys depend on the source too, so no other request could use them.
-    cache_bytes = budget.prefix_cache_bytes if prefix_cache and not backend.footprint.encoder else 0
+    caches = config.prefix_cache and not backend.footprint.encoder
+    cache_bytes = budget.prefix_cache_bytes if caches else 0
+    disk = (
+        DiskCaches(config, plan.checkpoints, model.vision) if caches and config.cache_dir else None
+    )
     sizes = budget.plan.context, budget.replay_rows, cache_bytes, budget.source_pages
     cache = _load(backend, budget.units, *sizes)
     tower = plan.vision.tower() if plan.vision else None
@@ -209,17 +216,21 @@ def start_engine(plan: EnginePlan, *, prefix_cache: bool) -> Engine:
         encoder = EncoderQueue(backend, budget.source_pages, plan.sizer.step_tokens)
         return Engine(backend, scheduler, encoder=encoder)
     proposer: Proposer | None = None
+    loaded = [(backend, cache)]
     if draft := plan.draft:
         try:
             draft_cache = _load(draft.backend, draft.units, draft.limits.context, 0, cache_bytes)
         except BaseException:
             backend.close()
             raise
+        loaded.append((draft.backend, draft_cache))
         cost = draft.backend.footprint.weights / backend.footprint.weights
         proposer = DraftModelProposer(draft.backend, draft_cache, draft.limits, cost)
     elif graph := plan.draft_graph:
         recurrent = graph == "self" and cache.store.slots is not None
         proposer = DraftGraphProposer(backend, cache, graph, plan.draft_graph_cost, recurrent)
+    if disk:
+        disk.attach(loaded)
     if not (plan.uses_ngrams or proposer):
         return Engine(backend, scheduler, tower=tower)
     costs = DraftCostModel(GPU_KNEE if backend.footprint.on_device else CPU_KNEE)

@@ -65,6 +65,11 @@ class PrefixCache:
         self._key_bytes = 0
         self._states: OrderedDict[PrefixKey, SequenceState] = OrderedDict()  # least recent first
 
+    @property
+    def oldest(self) -> PrefixKey | None:
+        """The key that `evict` takes next."""
+        return next(iter(self._states), None)
+
     def match(self, key: PrefixKey) -> Match:
         """The longest cached prefix of the key that is valid in every cache group."""
         index = bisect_left(self._keys, key)

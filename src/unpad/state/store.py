@@ -5,7 +5,7 @@ samples, the prefix cache and preemption use only these operations, so they suit
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,6 +78,33 @@ class StateStore:
         if self.slots:
             self.slots.hold((state.slot,), cached=cached)
         return SequenceState(length, tables, state.slot, cached=cached)
+
+    def fork_whole_pages(self, state: SequenceState, *, cached: bool = False) -> SequenceState:
+        """Shares only what any continuation keeps: the full pages of groups with no window."""
+        count = state.length // PAGE_TOKENS
+        tables = [
+            array("i", [NOWHERE]) * count if window else table[:count]
+            for table, window in zip(state.tables, self.windows, strict=True)
+        ]
+        return self.fork(SequenceState(count * PAGE_TOKENS, tables), cached=cached)
+
+    def fill_out(self, state: SequenceState, length: int, units: Iterable[tuple[int, int]]) -> None:
+        """Extends a fork of whole pages with a new unit for each (pool, place in its table), which
+        the caller will write."""
+        for table in state.tables:
+            table.extend([NOWHERE] * (pages_for(length) - len(table)))
+        for pool, index in units:
+            if pool < len(self.pages):
+                state.tables[pool][index] = self.pages[pool].take()
+            else:
+                state.slot = self.pools[pool].take()
+        state.length = length
+
+    def take_copies(self) -> Iterator[tuple[int, int, int]]:
+        """The group, source and target of each copy on write that no step has been told of."""
+        for group, copies in enumerate(self._copies):
+            while copies:
+                yield group, copies.pop(0), copies.pop(0)
 
     def release(self, state: SequenceState) -> None:
         for pool, table in zip(self.pages, state.tables, strict=True):

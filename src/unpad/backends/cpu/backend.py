@@ -10,11 +10,13 @@ from unpad.backends.base import (
     Footprint,
     SampleOutput,
     SampleParams,
+    StateAccess,
     StepOutput,
     TopK,
     batch_checker,
 )
 from unpad.backends.cpu.lowering import Lowering
+from unpad.backends.cpu.state_layout import NativeState
 from unpad.backends.encoders import EncoderLimits
 from unpad.config import EngineConfig
 from unpad.errors import MemoryBudgetError, OptionError
@@ -55,6 +57,8 @@ class NativeBackend:
         self._checkers = {name: batch_checker(graph) for name, graph in model.graphs.items()}
         self._threads = threads = config.threads or machine.usable_cores()
         self._parent = parent
+        self._pools: list[tuple[Any, int]] = []  # the memory, and the bytes of a unit
+        self._bits_depend_on = config.dtype, config.kv_dtype, config.quant, model.graph
         self._on_pause: Callable[[], None] | None = None
         self._cpu: Any = None
         self.programs: dict[str, Any] = {}
@@ -104,9 +108,9 @@ class NativeBackend:
             program = _native.Program(cpu, *sizes)
             groups = zip(lowering.state.page_bytes, pages, lowering.state.windows, strict=True)
             for size, count, window in groups:
-                program.add_page_pool(_native.Memory(size * count), size, count, window or 0)
+                program.add_page_pool(self._new_pool(size, count), size, count, window or 0)
             if size := footprint.slot_bytes:
-                program.set_slot_pool(_native.Memory(size * slots), size, slots)
+                program.set_slot_pool(self._new_pool(size, slots), size, slots)
             if replay_rows and (size := footprint.replay_row_bytes):
                 program.set_replay_buffer(_native.Memory(size * replay_rows), size, replay_rows)
             lowering.load(cpu)
@@ -148,10 +152,17 @@ class NativeBackend:
             self.programs["main"].replay(*replay)
         self.seconds += perf_counter() - start
 
+    def state_access(self) -> StateAccess:
+        return NativeState(repr((self._instruction_set, *self._bits_depend_on)), self._pools)
+
     def interrupt(self, wanted: bool = True) -> None:
         for graph in ("main", "encoder"):
             if program := self.programs.get(graph):
                 program.interrupt(wanted)
 
     def close(self) -> None:
-        self.programs, self._cpu = {}, None
+        self.programs, self._pools, self._cpu = {}, [], None
+
+    def _new_pool(self, size: int, count: int) -> Any:
+        self._pools.append((memory := _native.Memory(size * count), size))
+        return memory

@@ -1,9 +1,11 @@
 """The byte offset of each layer's KV cache in a page, and of its recurrent state in a slot."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from unpad import _native
+from unpad.backends.base import Fill
 from unpad.config import EngineConfig
 from unpad.errors import UnsupportedError
 from unpad.graph import Graph, KVCache, RecurrentState, ops
@@ -69,6 +71,21 @@ class StateLayout:
         inputs = sum(value.width for node in recurrent for value in node.inputs)
         output = max((node.output.width for node in recurrent if node.output), default=0)
         self.replay_row_bytes = aligned(4 * (inputs + output))
+
+
+@dataclass
+class NativeState:
+    """A StateAccess that copies nothing, since a page or a slot is one run of bytes."""
+
+    identity: str
+    pools: Sequence[tuple[Any, int]]  # the memory, and the bytes of a unit
+
+    def read(self, pool: int, unit: int) -> Iterator[memoryview]:
+        memory, size = self.pools[pool]
+        yield memory.view(unit * size, size).data
+
+    def write(self, pool: int, unit: int, fill: Fill) -> None:
+        fill(next(self.read(pool, unit)))
 
 
 def whole_groups(channels: int) -> int:

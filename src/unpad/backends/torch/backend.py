@@ -10,10 +10,11 @@ from dataclasses import replace
 import torch
 
 from unpad import machine
-from unpad.backends.base import SampleParams, StepOutput, batch_checker
+from unpad.backends.base import SampleParams, StateAccess, StepOutput, batch_checker
 from unpad.backends.torch import worker
 from unpad.backends.torch.communicator import Command, Communicator, flatten_step
 from unpad.backends.torch.device import Device, check_gpus
+from unpad.backends.torch.pools import TorchState
 from unpad.backends.torch.rank import LaunchedStep, ModelRunner, Rank
 from unpad.backends.torch.worker_group import TorchrunEnv, WorkerGroup
 from unpad.config import EngineConfig
@@ -116,6 +117,12 @@ class TorchBackend:
             if self.runner.comm:
                 self.runner.comm.send_command(Command.REPLAY, replays)
             self.runner.replay(replays)
+
+    def state_access(self) -> StateAccess:
+        assert self.runner and not self._workers
+        kernels = torch.__version__, torch.backends.cpu.get_cpu_capability(), self.description
+        identity = repr((*kernels, self._config.kv_dtype, self._rank.model.graph))
+        return TorchState(identity, self.runner.pools, self.runner.device)
 
     def interrupt(self, wanted: bool = True) -> None:
         """Does nothing: launched kernels cannot be cancelled."""

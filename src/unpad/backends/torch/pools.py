@@ -1,13 +1,15 @@
 """The KV pages and state slots. They start uninitialised: no kernel reads what none wrote."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
 import torch
 from torch import Tensor
 
+from unpad.backends.base import Fill
+from unpad.backends.torch.device import Device
 from unpad.graph import Graph, KVCache, RecurrentState
 from unpad.graph.ir import Lifetime
 from unpad.ragged import PAGE_TOKENS
@@ -75,3 +77,36 @@ class Pools:
             state: torch.empty(slots, *state.shape, dtype=torch.float32, device=device)
             for state in graph.find(RecurrentState)
         }
+
+
+@dataclass
+class TorchState:
+    """A StateAccess that copies through the host, one block or one layer's state at a time.
+
+    The copies run on the device's stream, and so after every step that has been launched.
+    """
+
+    identity: str
+    pools: Pools
+    device: Device
+
+    def read(self, pool: int, unit: int) -> Iterator[memoryview]:
+        for part in self._parts(pool, unit):
+            with self.device.active():
+                host = part.cpu().contiguous()
+            yield _bytes_of(host)
+
+    def write(self, pool: int, unit: int, fill: Fill) -> None:
+        for part in self._parts(pool, unit):
+            fill(_bytes_of(host := torch.empty(part.shape, dtype=part.dtype, device="cpu")))
+            with self.device.active():
+                part.copy_(host)
+
+    def _parts(self, pool: int, unit: int) -> list[Tensor]:
+        if pool < len(self.pools.blocks):
+            return [block[:, unit] for block in self.pools.blocks[pool]]
+        return [state[unit] for state in self.pools.states.values()]
+
+
+def _bytes_of(host: Tensor) -> memoryview:
+    return host.view(-1).view(torch.uint8).numpy().data

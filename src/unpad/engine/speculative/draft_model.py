@@ -86,6 +86,7 @@ class DraftModelProposer:
             self.store.release(sequence.state)
 
     def close(self) -> None:
+        self._cache.close()
         self._backend.close()
 
     def _sequence(self, proposal: Proposal) -> _DraftSequence:
@@ -93,7 +94,7 @@ class DraftModelProposer:
         request, seq, length = proposal.chunk.request, proposal.chunk.seq, proposal.chunk.start
         if (sequence := self._sequences.get(seq)) is None:
             self.release_finished()
-            state = self._cache.lookup(request.key.extended(seq.tokens).prefix(length))
+            state = self._cache.lookup_or_read(request.key.extended(seq.tokens).prefix(length))
             sequence = self._sequences[seq] = _DraftSequence(request, state)
         if fork := sequence.fork:
             agreed = start = sequence.state.length
