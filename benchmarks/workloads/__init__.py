@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from benchmarks.workload import Workload
 from benchmarks.workloads import (
     agents,
+    apis,
     architectures,
     batch_jobs,
     beams,
@@ -44,6 +45,7 @@ WORKLOADS = [
     *perplexity.WORKLOADS,
     *serving.WORKLOADS,
     *agents.WORKLOADS,
+    *apis.WORKLOADS,
     *whole_training.WORKLOADS,
     *training.WORKLOADS,
 ]
