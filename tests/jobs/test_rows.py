@@ -144,6 +144,16 @@ def test_openai_requests_get_openai_responses(batch, llm, tmp_path):
     assert "line 4" in d["error"]["message"] and "max_tokens" in many["error"]["message"]
 
 
+def test_a_request_may_be_for_a_response(batch, llm, tmp_path):
+    from openai.types.responses import Response
+
+    row = dict(custom_id="a", url="/v1/responses", body=dict(input=HI, max_output_tokens=6))
+    data, out = write_rows(tmp_path / "in.jsonl", [row]), tmp_path / "out.jsonl"
+    assert batch(data, out).status == 0
+    response = Response.model_validate(read_results(out)[0]["response"]["body"])
+    assert response.output_text == llm.chat(HI, max_new_tokens=6).text and not response.store
+
+
 @pytest.mark.parametrize(
     ("out", "flags", "cause"),
     [

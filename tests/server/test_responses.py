@@ -1,7 +1,10 @@
 """/v1/responses: the same answers and prompts as the equivalent chat, as items and events."""
 
+import base64
 import json
+import random
 import threading
+from collections import Counter
 from contextlib import contextmanager
 
 import openai
@@ -13,7 +16,11 @@ from tests.support.chat_families import ARGUMENTS, FAMILIES, scripted
 from tests.support.chat_models import CLOCK, PATCH, PATCH_GRAMMAR, WEATHER
 from tests.support.responses import create, events_of, streamed, summary
 from tests.support.servers import HI, metrics, serving, until
+from tests.support.vision_zoo import picture, seeing
 from unpad.frontend.prompts import Chat, ChatSettings, InputProcessor
+from unpad.protocols.openai.responses.endpoint import Responses
+from unpad.protocols.store import Store
+from unpad.server.json_io import encode
 
 TOOLS = [{"type": "function", **it["function"]} for it in (WEATHER, CLOCK)]
 RESULT = "It rains. " * 40  # long enough for the second prompt to end after the first reply
@@ -182,7 +189,9 @@ def test_a_model_that_would_not_is_held_to_the_grammar(plain):
         assert call.input[1:3].isdigit() and call.input[0] + call.input[3:] == '""\n\\'
 
 
-def test_what_a_coding_agent_sends(thinking, prompts, caplog):
+def agents_body():
+    """With every kind of item and tool that Codex sends."""
+
     def said(role, text, kind="input_text"):
         return {"type": "message", "role": role, "content": [{"type": kind, "text": text}]}
 
@@ -206,7 +215,14 @@ def test_what_a_coding_agent_sends(thinking, prompts, caplog):
     fields = dict(instructions="Code.", tools=[search, {"type": "web_search"}], tool_choice="auto")
     fields |= dict(parallel_tool_calls=False, reasoning=None, store=False, prompt_cache_key="k")
     fields |= dict(include=[], text={"verbosity": "low"}, client_metadata={"a": "b"})
-    response = streamed(thinking, items, **fields)
+    return {"input": items, **fields}
+
+
+AGENT = agents_body()
+
+
+def test_what_a_coding_agent_sends(thinking, prompts, caplog):
+    response, search = streamed(thinking, **AGENT), AGENT["tools"][0]
     assert summary(response) == [THOUGHT, YES] and [it.type for it in response.tools] == [
         "tool_search"
     ]
@@ -269,6 +285,55 @@ def test_stored_responses_need_the_key(plain):
         path = f"/v1/responses/{live.json('/v1/responses', body, **key)[1]['id']}"
         assert [live.json(path, method=it)[0] for it in ("GET", "DELETE")] == [401, 401]
         assert [live.json(path, method=it, **key)[0] for it in ("GET", "DELETE")] == [200, 200]
+
+
+def test_pictures_are_read_as_in_a_chat(tmp_path):
+    picture(40, 30).save(path := tmp_path / "a.png")
+    url = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
+    image, own = {"type": "image_url", "image_url": {"url": url}}, {"type": "input_image"}
+    call = {"name": "look", "arguments": "{}"}
+    called = {"role": "assistant", "tool_calls": [{"function": call}]}
+    messages = [{"role": "user", "content": [image]}, called, {"role": "tool", "content": [image]}]
+    later = [
+        {"type": "function_call", "call_id": "a", **call},
+        {"type": "function_call_output", "call_id": "a", "output": [own | {"image_url": url}]},
+    ]
+    with seeing().llm() as llm, serving(llm) as live:
+        first = create(live, **part(**own, image_url=url, detail="auto"), max_output_tokens=5)
+        chat = live.chat(messages[:1], max_tokens=5)
+        assert first.output_text == chat.choices[0].message.content
+        called["content"] = first.output_text
+        second = streamed(live, later, previous_response_id=first.id, max_output_tokens=5)
+        chat = live.chat(messages, max_tokens=5)
+        assert second.output_text == chat.choices[0].message.content
+        assert second.usage.input_tokens == chat.usage.prompt_tokens
+        for source in (str(path), f"{live.url}/health"):
+            with pytest.raises(openai.BadRequestError, match="opens no path"):
+                create(live, **part(**own, image_url=source))
+
+
+def test_any_damage_to_a_body_is_taken_or_refused(thinking):
+    def damaged(value):
+        if not isinstance(value, dict | list) or not value or rng.random() < 0.1:
+            return rng.choice([None, 1e999, -1, True, "", "\ud800", [], [[]], {}, {"type": []}])
+        copy, key = value.copy(), rng.choice([*value] if type(value) is dict else range(len(value)))
+        copy[key] = damaged(value[key])
+        return copy
+
+    rng, outcomes, store = random.Random(0), Counter(), Store()
+    named = [{"type": "namespace", "name": "mcp__sky__"}, {"type": "custom", "name": "exec"}]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": named}
+    shape = {"format": {"type": "json_schema", "name": "a", "schema": {"type": "null"}}}
+    for body in (AGENT, AGENT | {"tool_choice": choice, "text": shape, "store": True}):
+        for key in rng.choices([*body, *["input"] * 20, "tools", "tool_choice"], k=300):
+            endpoint = Responses(thinking.llm._client, "tiny", store=store)
+            try:
+                endpoint.parse(body | {key: damaged(body[key])})
+            except unpad.UnpadError:
+                outcomes["refused"] += 1
+            else:
+                outcomes["taken"] += bool(encode(endpoint.stream_start()))
+    assert min(outcomes["taken"], outcomes["refused"]) > 50
 
 
 def part(**fields):

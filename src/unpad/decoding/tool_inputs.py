@@ -57,6 +57,15 @@ class Quoting:
         return Split(data[:at], data[at:])
 
 
+class _Choices(NamedTuple):
+    """What tokens do after some held bytes."""
+
+    verbatim: np.ndarray  # a mask of those that may add the held bytes and their own to the text
+    others: Indices  # those that may do something else,
+    splits: list[Split]  # what each does,
+    leads: Indices  # and the first token of its text; the vocabulary's size for no text
+
+
 class QuotedTokens:
     """The tokens that do not simply add their bytes to a string. It scans the vocabulary."""
 
@@ -69,7 +78,7 @@ class QuotedTokens:
             self._text[token] = False
         for token in end_ids:
             self.data[token], self._text[token] = b"", False
-        self.first_bytes = np.array([data[0] if data else 256 for data in self.data])
+        self._first_bytes = np.array([data[0] if data else 256 for data in self.data])
         marks = re.compile(b"[%s]" % re.escape(quoting.gap + quoting.tag[:1] or b'"\\'))
         self._marked = np.array([bool(marks.search(it)) for it in self.data]) | ~self._text
         self.after = cache(self._after)
@@ -81,23 +90,21 @@ class QuotedTokens:
         is_whole = sum(len(known[it]) for it in tokens) == len(data)
         return tokens if is_whole else [self.vocabulary.mark] * 2
 
-    def _after(self, held: bytes) -> tuple[np.ndarray, Indices, list[Split], Indices]:
-        """A mask of the tokens that may add `held` and their own bytes to the text. Then the
-        tokens that may do something else, what each does, and the first byte of its text."""
+    def _after(self, held: bytes) -> _Choices:
         quoting = self.quoting
         if quoting.tag:
             ends = (quoting.gap + quoting.tag, quoting.tag)
             following = [end[len(held)] for end in ends if held and end.startswith(held)]
         else:
             following = list(_ESCAPES) if held else []
-        others = np.flatnonzero(self._marked | np.isin(self.first_bytes, following)).tolist()
+        others = np.flatnonzero(self._marked | np.isin(self._first_bytes, following)).tolist()
         splits = {at: quoting.split(held + self.data[at]) for at in others if self.data[at]}
         verbatim = self._text & bool(quoting.tag or not held)
         for token, split in splits.items():
             verbatim[token] &= bool(quoting.tag and split and split.rest is None)
         valid = {token: it for token, it in splits.items() if it}
-        firsts = indices(it.text[0] if it.text else 256 for it in valid.values())
-        return verbatim, indices(valid), list(valid.values()), firsts
+        leads = indices((self.spell(it.text) or [self.vocabulary.size])[0] for it in valid.values())
+        return _Choices(verbatim, indices(valid), list(valid.values()), leads)
 
 
 def compile_inputs(
@@ -156,13 +163,32 @@ class WithInputs:
         mark = self.tokens.vocabulary.mark
         for number, start in enumerate(self.inputs if calls.takes([mark]) else ()):
             if calls.takes(marks := [mark, *self.tokens.spell(b"%d" % number), mark]):
-                return _Input(WithInputs(calls.after_all(marks), self.inputs, self.tokens), start)
+                following = WithInputs(calls.after_all(marks), self.inputs, self.tokens)
+                return _Input(_Ending(following), start)
         return WithInputs(calls, self.inputs, self.tokens)
+
+
+class _Ending:
+    """What follows one input."""
+
+    def __init__(self, state: WithInputs) -> None:
+        self.state, self.tokens = state, state.tokens
+        self._fitting: dict[bytes, np.ndarray] = {}
+
+    def after(self, rest: bytes) -> Constraint:
+        return self.state.moved_to(self.state.calls.after_all(self.tokens.spell(rest)))
+
+    def fits(self, held: bytes) -> np.ndarray:
+        """For each of the choices' `others`, whether the call takes its part after the input."""
+        if held not in self._fitting:
+            rests = (self.tokens.spell(it.rest or b"") for it in self.tokens.after(held).splits)
+            self._fitting[held] = np.fromiter(map(self.state.calls.takes, rests), bool)
+        return self._fitting[held]
 
 
 @dataclass(frozen=True)
 class _Input:
-    following: WithInputs  # once the input has been closed
+    ending: _Ending
     grammar: Grammar
     held: bytes = b""
 
@@ -173,37 +199,36 @@ class _Input:
         return self._allowed
 
     def after(self, token: int) -> Constraint:
-        tokens, following = self.following.tokens, self.following
+        tokens = self.ending.tokens
         text, held, rest = tokens.quoting.split(self.held + tokens.data[token]) or Split(b"")
         if rest is not None:
-            return following.moved_to(following.calls.after_all(tokens.spell(rest)))
-        return _Input(following, self.grammar.after_all(tokens.spell(text)), held)
+            return self.ending.after(rest)
+        return _Input(self.ending, self.grammar.after_all(tokens.spell(text)), held)
 
     @cached_property
     def _allowed(self) -> Indices:
-        tokens, grammar = self.following.tokens, self.grammar
-        verbatim, others, splits, firsts = tokens.after(self.held)
-        mask, begins = np.zeros(len(verbatim), bool), np.zeros(257, bool)
-        begins[tokens.first_bytes[grammar.allowed()]] = begins[256] = True
-        if not self.held:
-            mask[grammar.allowed()] = True
-        elif tokens.quoting.tag and grammar.takes(held := tokens.spell(self.held)):
-            mask[grammar.after_all(held).allowed()] = True
-        mask &= verbatim
-        for at in np.flatnonzero(begins[firsts] & ~mask[others]).tolist():
+        tokens, grammar = self.ending.tokens, self.grammar
+        verbatim, others, splits, leads = tokens.after(self.held)
+        size = len(verbatim)
+        mask = np.zeros(len(tokens.vocabulary.tokens), bool)
+        mask[grammar.allowed()] = mask[size] = True
+        possible = mask[leads] & self.ending.fits(self.held)
+        if self.held:
+            mask[:] = False
+            if tokens.quoting.tag and grammar.takes(held := tokens.spell(self.held)):
+                mask[grammar.after_all(held).allowed()] = True
+        mask = mask[:size] & verbatim
+        for at in np.flatnonzero(possible & ~mask[others]).tolist():
             mask[others[at]] = self._takes(splits[at])
         if not mask.any():
             raise OptionError("a tool's grammar cannot be followed: no token can come next")
         return np.flatnonzero(mask).astype(others.dtype)
 
     def _takes(self, split: Split) -> bool:
-        tokens, takes = self.following.tokens, self.grammar.takes
+        tokens, takes = self.ending.tokens, self.grammar.takes
         text, held, rest = split
-        if rest is not None:
-            closes = self.following.calls.takes(tokens.spell(rest))
-            return closes and takes(tokens.spell(text), to_end=True)
         if not held:
-            return takes(tokens.spell(text))
+            return takes(tokens.spell(text), to_end=rest is not None)
         if tokens.quoting.tag:
             return takes(tokens.spell(text), to_end=True) or takes(tokens.spell(text + held))
         return any(takes(tokens.spell(text + it)) for it in _ESCAPES.values())
