@@ -4,6 +4,7 @@ The test takes the place of the engine's thread, so a seed gives the same walk e
 published family has a window, global attention and recurrent state at once, so one is made here.
 """
 
+import itertools
 import json
 import random
 import shutil
@@ -18,9 +19,12 @@ from tests.released.surface import MODEL
 from tests.support.decoding import assert_nothing_leaked
 from tests.support.drafts import eager
 from tests.support.engines import before_each_step, engine_of
+from tests.support.vision_zoo import picture, seeing
 from tests.support.zoo import Tiny
+from unpad.engine import PromptImage
 from unpad.frontend.prompts import TokenizedPrompt
 from unpad.frontend.tasks import Classify, Generate, Score
+from unpad.media.images import read_picture
 from unpad.models import blocks, rope
 from unpad.models.families import ARCHITECTURES, llama, mamba2
 
@@ -71,9 +75,11 @@ class Call:
     kind: str
     prompt: list
     new: int
+    images: tuple = ()
 
     def request(self, llm):
         client, prompt = llm._client, TokenizedPrompt(self.prompt, (len(self.prompt) // 2,))
+        prompt = replace(prompt, images=self.images)
         if self.kind == "score":
             return Score().request(prompt)
         if self.kind == "classify":
@@ -110,16 +116,21 @@ class Walk:
         for index in pools:
             scheduler.store.pools[index].capacity = least[index]
 
-    def submit(self):
+    def new_call(self):
         chance = self.chance
         stem = chance.choice(self.texts[-6:])
         stem = stem[: chance.choice([0, 0, 20, 31, 32, 33, 64, 128])]
         prompt = stem + chance.choices(range(4, 9), k=chance.choice([1, 2, 31]))
         call = Call(chance.choice(KINDS), [1, *prompt[1:], 4], chance.randint(1, MOST_NEW))
-        call = replace(call, prompt=call.prompt[:LONGEST_PROMPT])
-        request = call.request(self.llm)
+        return replace(call, prompt=call.prompt[:LONGEST_PROMPT])
+
+    def remember(self, call, output=()):
+        self.texts.append([*call.prompt, *output])
+
+    def submit(self):
+        request = (call := self.new_call()).request(self.llm)
         self.open[request.spec] = call, request
-        self.texts.append(call.prompt)
+        self.remember(call)
         self.engine._thread = threading.current_thread()
         self.engine.submit([request.spec], self.chance.choice(self.callers))
 
@@ -170,7 +181,7 @@ class Walk:
             assert comparable(result) == comparable(alone)
             self.seen[call.kind] += 1
             if call.kind in OPTIONS:
-                self.texts.append(call.prompt + result.token_ids)
+                self.remember(call, result.token_ids)
         # At worst the oldest computes one token a step, and once again after preemption.
         assert self.oldest_for <= 2 * (LONGEST_PROMPT + WIDEST * MOST_NEW), "a request starves"
         for pool in self.engine._scheduler.store.pools:
@@ -222,3 +233,78 @@ def test_every_result_equals_its_solo_run_and_nothing_leaks_or_starves(
     assert len(store.pools) == 3 and stats.preemptions and stats.cached_tokens
     assert walk.seen.keys() >= {"beams", "samples", "cancelled running", "interrupted"}
     assert draft is None or 0 < stats.accepted < stats.drafted
+
+
+class PictureWalk(Walk):
+    """Prompts have a few pictures, some of one size, and the tower has room for only one."""
+
+    SIZES = (20, 100), (20, 100), (70, 40), (70, 40), (64, 64), (100, 15)
+
+    def __init__(self, llm, *arguments, **named):
+        super().__init__(llm, *arguments, **named)
+        self.vision, self.tower = llm._client.vision, self.engine._tower
+        self.pictures = [read_picture(picture(*it, seed)) for seed, it in enumerate(self.SIZES)]
+        layouts = [self.vision.layout(*it.size) for it in self.pictures]
+        self.tower.features.capacity = max(sum(it.tile_rows) for it in layouts)
+        self.held = max(sum(it.patches) for it in layouts)
+        self.tower._limits = replace(self.tower._limits, held_patches=self.held)
+        self.tower.clock = itertools.count().__next__
+        self.texts = [([1], ())]
+
+    def new_call(self):
+        chance = self.chance
+        prompt, images = chance.choice(self.texts[-6:])
+        kept = chance.choice([1, 1, 20, 33, 64, 128])
+        while images and images[-1].rows[-1] >= kept:
+            kept, images = min(kept, images[-1].rows[0]), images[:-1]
+        prompt = prompt[:kept]
+        for found in chance.choices(self.pictures, k=chance.choice([0, 1, 1, 2])):
+            layout = self.vision.layout(*found.size)
+            ids = np.array(self.llm._client.inputs.tokenizer.encode(layout.text))
+            if len(prompt) + len(ids) <= LONGEST_PROMPT:
+                rows = np.flatnonzero(ids == self.vision.image_token_id).astype(np.int32)
+                ids[rows] = self.vision.row_id
+                images += (PromptImage(found, layout, len(prompt) + rows),)
+                prompt = prompt + ids.tolist()[: chance.choice([rows[-1] + 1, None])]
+        prompt = prompt + chance.choices(range(70, 75), k=chance.choice([0, 1, 2, 31]))
+        kind = chance.choice([*OPTIONS, "classify"])
+        return Call(kind, prompt[:LONGEST_PROMPT], chance.randint(1, MOST_NEW // 2), images)
+
+    def remember(self, call, output=()):
+        self.texts.append(([*call.prompt, *output], call.images))
+
+    def step(self):
+        super().step()
+        features = self.tower.features
+        assert sum(map(len, features._tiles.values())) == features.rows <= features.capacity
+        assert sum(self.tower._held[it] for it in self.tower._pixels) <= self.held
+
+
+@pytest.mark.parametrize(
+    ("name", "step_tokens", "draft", "callers"),
+    [
+        ("idefics3", 19, "ngram", 3),
+        ("qwen3_vl", 64, None, 1),
+        ("qwen3_5", 7, "ngram", 4),
+        ("gemma3", 3, None, 8),
+        ("gemma4", 33, "ngram", 2),
+    ],
+)
+def test_pictures_too(name, step_tokens, draft, callers):
+    with (
+        seeing(name).llm(context=CONTEXT, step_tokens=step_tokens, draft=draft) as llm,
+        seeing(name).llm(prefix_cache=False, draft=None) as solo,
+    ):
+        if draft:
+            eager(llm)
+        walk = PictureWalk(llm, solo, seed=step_tokens, callers=callers)
+        walk.engine._scheduler.fair_share.short_step = 4
+        walk.engine._scheduler.fair_share.host_cost = lambda seconds: 0
+        walk.shrink(range(len(walk.engine._scheduler.store.pools)))
+        try:
+            walk.run(500)
+        finally:
+            walk.engine._thread = None
+        stats = llm.stats
+        assert_nothing_leaked(llm)
+    assert stats.preemptions and stats.cached_tokens and stats.patches_computed
