@@ -3,6 +3,9 @@
 A request starts like any other, from what the prefix cache has, and its prefill waits at the first
 picture whose features are missing. A tower step takes whole tiles, from each caller in turn, as one
 ragged batch. Pictures are decoded only then, so requests that are queued hold no pixels.
+
+A tile can take seconds, so the tower shares time equally with streams and other callers: between
+its steps, and on the native back end between slices of a step too.
 """
 
 import itertools
@@ -24,6 +27,7 @@ from unpad.ragged import RaggedBatch, StateMap, indices, pages_for
 T = TypeVar("T")
 Errors = dict[RequestState, Exception]
 
+_SLICE_SECONDS = 0.04
 _NO_STATE = StateMap((), indices(()), indices(()))
 
 
@@ -57,22 +61,34 @@ class Tower:
         self._held: dict[bytes, int] = {}  # the patches of those, and of the next step's pictures
         self._interrupted = False
         self._turns = itertools.count(1)
-
-        # Of the latest step.
-        self._callers: set[Caller] = set()
+        self._callers: set[Caller] = set()  # of the latest step
         self._ran_last = False  # the language model has had no turn since
-        self._yields_until = 0.0
+        self._slice_started = self._yields_until = 0.0
+
+    @property
+    def slice_is_over(self) -> bool:
+        return self.clock() >= self._slice_started + _SLICE_SECONDS
+
+    def start_slice(self) -> None:
+        self._slice_started = self.clock()
+
+    def end_slice(self) -> None:
+        now = self.clock()
+        self._ran_last, self._yields_until = True, now + (now - self._slice_started)
 
     def is_due(self, running: Sequence[RequestState]) -> bool:
-        """Whether it goes before the language model, which has at least every other step. For
-        streams and for other callers, that has as much time as the tower's step took."""
+        """Whether it goes before the language model, which has at least one turn after a slice."""
         if self._ran_last:
             self._ran_last = False
             return False
-        return self.clock() >= self._yields_until or not any(
+        return self.clock() >= self._yields_until or not self.holds_up(running)
+
+    def holds_up(self, requests: Iterable[RequestState]) -> bool:
+        """Whether a stream or another caller has work for the language model."""
+        return any(
             (it.spec.streamed or it.caller not in self._callers)
             and (not it.prefilling or it.computed < self.features.ready_until(it))
-            for it in running
+            for it in requests
         )
 
     def schedule(self, running: Sequence[RequestState]) -> list[MissingTile]:
@@ -100,11 +116,16 @@ class Tower:
                 held[image.picture.digest] = whole
             batch.append(item)
             patches, pages = patches + size, pages + pages_for(size)
+        if batch:
+            self._callers = {request.caller for it in batch for request in it.requests}
+        for item in batch:
+            item.requests[0].caller.encoded_at = next(self._turns)
         return batch
 
     def run(self, batch: Sequence[MissingTile]) -> tuple[int, Errors]:
         """Returns the patches that it computed, and the requests that have failed."""
-        started, patches = self.clock(), 0
+        self.start_slice()
+        patches = 0
         errors: Errors = {}
         try:
             self._load()
@@ -115,11 +136,7 @@ class Tower:
             pass
         except Exception as error:
             errors = {request: error for it in batch for request in it.requests} | errors
-        self._callers = {request.caller for it in batch for request in it.requests}
-        for it in batch:
-            it.requests[0].caller.encoded_at = next(self._turns)
-        now = self.clock()
-        self._ran_last, self._yields_until = True, now + (now - started)
+        self.end_slice()
         return patches, errors
 
     def interrupt(self, wanted: bool = True) -> None:

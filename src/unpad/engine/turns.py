@@ -17,6 +17,7 @@ class Turn:
 
     def __init__(self, turns: "Turns", pause: Callable[[], None]) -> None:
         self.pause = pause  # from any thread: asks the running step to call Turns.on_pause
+        self.on_pause: Callable[[], None] | None = None  # then called, once it has the cores again
         self.used = 0.0  # seconds
         self.paused_seconds = 0.0  # that others have taken in the middle of its steps
         self.thread: int | None = None
@@ -84,6 +85,8 @@ class Turns:
             start = perf_counter()
             self.give_way(turn)
             turn.paused_seconds += perf_counter() - start
+            if turn.on_pause:
+                turn.on_pause()
 
     def _wait(self, turn: Turn) -> None:
         while self._holder is not turn and not turn.waived:

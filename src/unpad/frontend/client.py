@@ -50,6 +50,8 @@ class Client:
             if preview:
                 plan.backend.check_device()
             else:
+                if plan.vision:  # its tower gives way to the language model as other models do
+                    cores = cores or SharedCores()
                 turn = cores and cores.join(plan.backend)
                 self._engine = start_engine(model, plan, config)
                 self.close: Callable[[], object] = weakref.finalize(self, self._engine.close)
