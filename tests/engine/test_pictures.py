@@ -14,12 +14,12 @@ from tests.support.vision_zoo import FAMILIES, asking, picture, seeing
 from unpad import errors
 from unpad.engine import PromptImage
 from unpad.engine.images import PromptImages
+from unpad.frontend.prompts import Chat
 from unpad.frontend.tasks import Generate
 from unpad.media.images import read_picture
 from unpad.models.vision import Layout
 from unpad.ragged import indices
 from unpad.state import PrefixKey
-from unpad.text import Chat
 
 CAT, DOG, THIN = picture(120, 90), picture(120, 90, seed=1), picture(20, 100)
 OPTIONS = dict(max_new_tokens=6, logprobs=0)
