@@ -10,11 +10,11 @@ import pytest
 from tests.support.decoding import assert_nothing_leaked
 from tests.support.drafts import eager
 from tests.support.engines import before_each_step, engine_of
-from tests.support.vision_zoo import FAMILIES, asking, picture, seeing
+from tests.support.vision_zoo import asking, picture, seeing
 from unpad import errors
 from unpad.engine import PromptImage
 from unpad.engine.images import PromptImages
-from unpad.frontend.prompts import Chat
+from unpad.frontend.prompts import Chat, ChatSettings
 from unpad.frontend.tasks import Generate
 from unpad.media.images import read_picture
 from unpad.models.vision import Layout
@@ -29,7 +29,6 @@ CHATS = [
     asking("Compare ", THIN, " with ", DOG, " please"),
     asking(picture(33, 33), picture(64, 20)),
 ]
-KINDS = [it for it in ("idefics3", "qwen3_5", "gemma3") if it in FAMILIES]  # of state and attention
 
 
 def bits(results):
@@ -43,7 +42,7 @@ def alone(name, chats):
 
 def request_for(llm, chat, stream=False, **options):
     task = Generate.of(llm._client, OPTIONS | options, stream=stream)
-    return llm._client.prepare(Chat(chat), task)
+    return llm._client.prepare(Chat(chat, ChatSettings()), task)
 
 
 def patches(llm, *images):
@@ -70,7 +69,7 @@ def forget_features(llm):
     features.rows = 0
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_5", "gemma3"])
 def test_another_question_starts_after_the_picture_and_another_picture_never_hits(name):
     chats = [asking(CAT, "What is in this picture?"), asking(CAT, "Its colour?"), asking(DOG, "?")]
     with seeing(name).llm() as llm:
@@ -133,7 +132,7 @@ def test_a_hit_inside_a_picture_needs_all_the_bits_of_its_hash():
     assert keyed(CAT, 1)[1].namespace != keyed(DOG, 1)[1].namespace
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4_moe"])
 def test_the_same_bits_alone_in_a_batch_and_at_any_step_tokens(name):
     expected = alone(name, CHATS)
     for step_tokens in (1, 3, 512):
@@ -143,7 +142,16 @@ def test_the_same_bits_alone_in_a_batch_and_at_any_step_tokens(name):
             assert bits(llm.chat(CHATS, **OPTIONS)) == expected
             assert sum(len(it.tokens) for it in steps) == llm.stats.patches_computed
             assert_nothing_leaked(llm)
-    assert len(steps) == 1 and len(steps[0].offsets) > 5  # all five pictures, with no padding
+
+
+def test_a_tower_step_is_one_ragged_batch_of_several_pictures():
+    with seeing("qwen3_vl").llm() as llm:
+        before_each_tower_step(llm, (steps := []).append)
+        llm.chat(CHATS, **OPTIONS)
+        images = [it for chat in CHATS for it in request_for(llm, chat).spec.images]
+    [lengths] = (np.diff(it.offsets).tolist() for it in steps)
+    assert sorted(lengths) == sorted(it.layout.patches[0] for it in images)
+    assert len(set(lengths)) > 2
 
 
 @pytest.mark.parametrize("draft", ["ngram", "self", "model"])

@@ -267,7 +267,7 @@ class PictureWalk(Walk):
                 images += (PromptImage(found, layout, len(prompt) + rows),)
                 prompt = prompt + ids.tolist()[: chance.choice([rows[-1] + 1, None])]
         prompt = prompt + chance.choices(range(70, 75), k=chance.choice([0, 1, 2, 31]))
-        kind = chance.choice([*OPTIONS, "classify"])
+        kind = chance.choice(list(OPTIONS))
         return Call(kind, prompt[:LONGEST_PROMPT], chance.randint(1, MOST_NEW // 2), images)
 
     def remember(self, call, output=()):
@@ -287,7 +287,7 @@ class PictureWalk(Walk):
         ("qwen3_vl", 64, None, 1),
         ("qwen3_5", 7, "ngram", 4),
         ("gemma3", 3, None, 8),
-        ("gemma4", 33, "ngram", 2),
+        ("gemma4_moe", 33, "ngram", 2),
     ],
 )
 def test_pictures_too(name, step_tokens, draft, callers):

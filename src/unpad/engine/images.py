@@ -67,7 +67,9 @@ class PromptImages:
         """The key with each picture's hash in place of its image rows' ids."""
         namespace, words = key.namespace, np.frombuffer(key.tokens, np.int32).copy()
         for image in self._images:
-            hashed = hashlib.shake_256(image.picture.digest + repr(image.layout).encode())
+            # The tower counts too, since a prefix cache on disk outlives it.
+            content = image.picture.digest, self._vision.fingerprint, repr(image.layout).encode()
+            hashed = hashlib.shake_256(b"".join(content))
             words[image.rows] = np.frombuffer(hashed.digest(4 * len(image.rows)), "<i4") | _SIGN_BIT
             if len(image.rows) < _MIN_KEYED_ROWS:
                 namespace += hashed.digest(32)
