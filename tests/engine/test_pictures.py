@@ -1,5 +1,6 @@
 """Pictures in the engine: each is computed once, in ragged steps, and changes no other result."""
 
+import itertools
 import re
 import threading
 from dataclasses import replace
@@ -114,14 +115,11 @@ def assert_idle_but_cached(llm):
 
 
 def test_a_hit_inside_a_picture_needs_all_the_bits_of_its_hash():
-    with seeing().llm() as llm:
-        vision = llm._client.vision
-
     def keyed(image, rows):
         placed = PromptImage(
             read_picture(image), Layout("", (rows,), (1,)), indices(range(2, 2 + rows))
         )
-        images = PromptImages([placed], vision)
+        images = PromptImages([placed], bidirectional=False)
         return images, images.keyed(PrefixKey.of([7] * 20))
 
     (images, cat), (_, dog) = keyed(CAT, 12), keyed(DOG, 12)
@@ -312,6 +310,40 @@ def test_a_stream_and_a_small_picture_do_not_wait_for_a_job_of_pictures():
         assert between and min(map(len, between)) >= 10
         ticks.run()
         assert len(job.results()) == 6 and stream.results()
+
+
+def test_text_is_answered_in_the_middle_of_a_towers_step():
+    with seeing().llm() as llm:
+        tower_of(llm).clock = itertools.count().__next__  # every instruction fills a slice
+        text, seen = request_for(llm, CHATS[1]), []
+
+        def submit_text(batch):
+            seen.append(llm._client.submit([text]).__enter__())
+            before_each_step(engine_of(llm)._backend, lambda _: seen.append(llm.stats))
+
+        before_each_tower_step(llm, submit_text)
+        results = [llm.chat(CHATS[0], **OPTIONS), *seen[0].results()]
+        assert sum(not it.patches_computed for it in seen[1:]) >= 2
+        assert_nothing_leaked(llm)
+    assert bits(results) == alone("idefics3", CHATS[:2])
+
+
+def test_a_step_that_fails_in_the_middle_of_the_towers_leaves_the_engine_usable():
+    with seeing().llm() as llm:
+        engine, text = engine_of(llm), request_for(llm, CHATS[1])
+        tower_of(llm).clock = itertools.count().__next__
+
+        def submit_text(batch):
+            llm._client.submit([text]).__enter__()
+            before_each_step(engine._backend, lambda _: 1 / 0)
+
+        before_each_tower_step(llm, submit_text)
+        with pytest.raises(ZeroDivisionError):
+            llm.chat(CHATS[0], **OPTIONS)
+        assert_nothing_leaked(llm)
+        assert not llm.stats.patches_computed
+        del engine._backend.launch, tower_of(llm).backend.launch
+        assert bits(llm.chat(CHATS, **OPTIONS)) == alone("idefics3", CHATS)
 
 
 def test_a_queue_of_pictures_holds_few_pixels_and_features():

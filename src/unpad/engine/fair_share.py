@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from unpad.backends.base import Footprint
+from unpad.engine.feature_cache import FeatureCache
 from unpad.engine.request import Caller, RequestState
 from unpad.engine.step import Chunk
 from unpad.ragged import PAGE_TOKENS
@@ -63,8 +64,11 @@ def by_caller(
 
 
 class FairShare:
-    def __init__(self, footprint: Footprint, step_tokens: int) -> None:
+    def __init__(
+        self, footprint: Footprint, step_tokens: int, features: FeatureCache | None = None
+    ) -> None:
         self._step_tokens = step_tokens
+        self._features = features
         self._turn = 0
         # A GPU runs a full step in little more time than a short one.
         self.short_step = step_tokens
@@ -123,7 +127,8 @@ class FairShare:
         light = 0
         for caller, queues in callers.items():
             if queues.running:
-                cost = wanted[caller].total
+                if not (cost := wanted[caller].total):
+                    continue  # it waits for the vision tower
                 light += cost < self.short_step
                 tolerated = 0 if caller.steps < FIRST_STEPS else max(step // 4, 64)
                 level = min(level, max(cost, tolerated))
@@ -152,11 +157,18 @@ class FairShare:
     def _work(
         self, running: Sequence[RequestState], waiting: Sequence[RequestState]
     ) -> Iterator[tuple[bool, int]]:
+        features, backlog = self._features, 0
         for request in running:
+            if features and request.images and (blocked := features.backlog([request])):
+                backlog += blocked
+                done = request.computed
+                yield True, (request.prompt_length - blocked - done) * self.token_cost(done)
+                continue
             for seq in request.seqs:
                 if seq.state and seq.sample is None:
                     done = seq.state.length
                     cost = (request.length(seq) - done) * self.token_cost(done)
                     yield done < request.prompt_length, cost
-        for request in waiting if running else ():  # with none running, the first did not fit
-            yield True, request.prompt_length
+        if running and backlog < self._step_tokens:  # with none running, the first did not fit
+            for request in waiting:
+                yield True, request.prompt_length

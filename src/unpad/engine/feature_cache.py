@@ -1,7 +1,7 @@
 """The vision tower's results, kept by tile until they are the least recently needed."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -43,6 +43,10 @@ class FeatureCache:
             if any(tile.key not in self._tiles for tile in tiles):
                 return max(tiles[0].start, done)
         return request.prompt_length
+
+    def backlog(self, running: Iterable[RequestState]) -> int:
+        """The tokens of these prompts that wait for the tower."""
+        return sum(it.prompt_length - self.ready_until(it) for it in running if it.images)
 
     def image_rows(self, chunks: Sequence[Chunk]) -> ImageRows | None:
         """Of the batch that these chunks make."""

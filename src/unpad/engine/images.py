@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unpad.media.images import Picture
-from unpad.models.vision import Layout, Vision
+from unpad.models.vision import Layout
 from unpad.ragged import Indices
 from unpad.state import PrefixKey
 
@@ -49,12 +49,12 @@ class Tile(NamedTuple):
 
 
 class PromptImages:
-    def __init__(self, images: Sequence[PromptImage], vision: Vision) -> None:
-        self._images, self._vision = images, vision
+    def __init__(self, images: Sequence[PromptImage], *, bidirectional: bool) -> None:
+        self._images = images
         self._tiles = [_tiles(image) for image in images]
         self.starts = [tiles[0].start for tiles in self._tiles]
         self.stop = self._tiles[-1][-1].stop
-        self.bidirectional = vision.bidirectional
+        self.bidirectional = bidirectional
         # M-RoPE gives a picture fewer positions than rows. This is each rotary position less the
         # plain one, before the first picture and then after each.
         changes = (
@@ -67,9 +67,7 @@ class PromptImages:
         """The key with each picture's hash in place of its image rows' ids."""
         namespace, words = key.namespace, np.frombuffer(key.tokens, np.int32).copy()
         for image in self._images:
-            # The tower counts too, since a prefix cache on disk outlives it.
-            content = image.picture.digest, self._vision.fingerprint, repr(image.layout).encode()
-            hashed = hashlib.shake_256(b"".join(content))
+            hashed = hashlib.shake_256(image.picture.digest)
             words[image.rows] = np.frombuffer(hashed.digest(4 * len(image.rows)), "<i4") | _SIGN_BIT
             if len(image.rows) < _MIN_KEYED_ROWS:
                 namespace += hashed.digest(32)

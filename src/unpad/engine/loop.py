@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from unpad.backends.base import ALL_BANNED, NOT_FINITE, Backend, SampleOutput
@@ -76,15 +77,9 @@ class Engine:
         self._tower = tower
         self._turn = Turn(Turns(), lambda: None)
         self._process = os.getpid()
-        counted = (
-            "steps",
-            "tokens_computed",
-            "logit_rows",
-            "drafted",
-            "accepted",
-            "patches_computed",
-        )
-        self._totals = dict.fromkeys(counted, 0)  # fields of Stats
+        counted = "steps", "tokens_computed", "logit_rows", "drafted", "accepted"
+        self._totals = dict.fromkeys((*counted, "patches_computed"), 0)  # fields of Stats
+        self._seconds_in_tower = 0.0  # of the language model's steps, in the middle of the tower's
         self._wasted_rows = 0  # overlapped rows past a sequence's end
         self._in_flight: deque[PendingStep] = deque()
 
@@ -124,6 +119,8 @@ class Engine:
         self._turn = turn
         if self._speculator:
             self._speculator.clock = turn.clock
+        if self._tower:
+            self._tower.clock = turn.clock
 
     def require_same_process(self) -> None:
         if self._process != os.getpid():
@@ -172,15 +169,15 @@ class Engine:
     def stats(self) -> Stats:
         scheduler, encoder = self._scheduler, self._encoder
         sources, source_bytes = (len(encoder.waiting), encoder.live_bytes) if encoder else (0, 0)
-        tower = self._tower.backend if self._tower else None
+        seconds = self._backend.seconds - self._turn.paused_seconds
+        if self._tower and self._tower.backend:
+            seconds += self._tower.backend.seconds - self._seconds_in_tower
         return Stats(
             **self._totals,
             cached_tokens=scheduler.cached_tokens,
             preemptions=scheduler.preemptions,
             filler_rows=self._wasted_rows + self._backend.padding_rows,
-            backend_seconds=self._backend.seconds
-            + (tower.seconds if tower else 0)
-            - self._turn.paused_seconds,
+            backend_seconds=seconds,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals) + sources,
             live_bytes=scheduler.store.live_bytes + source_bytes,
@@ -205,6 +202,8 @@ class Engine:
             self._backend.interrupt()
         if self._tower and (waiting := self._in_tower):
             self._tower.interrupt(bool(self._closed) or self._listeners.keys().isdisjoint(waiting))
+            if self._arrivals:
+                self._turn.pause()
         if not (chunks := self._launching):
             return
         own = chunks[0].request.caller.listener
@@ -253,17 +252,7 @@ class Engine:
         with self._lock:
             if self._closed:
                 return False
-            arrivals, self._arrivals = self._arrivals, []
-            for arrival in arrivals:
-                if encoder and arrival.request.source:
-                    encoder.add(arrival.request, arrival.listener, arrival.request.source)
-                else:
-                    scheduler.add(*arrival)
-            while self._cancelled:
-                cancelled, self._cancelled = self._cancelled, []
-                known = (scheduler.requests.get(request) for request in cancelled)
-                scheduler.finish([request for request in known if request])
-                self._release_sources(cancelled)
+            self._update_queues()
             busy = bool(scheduler.running or scheduler.waiting or (encoder and encoder.waiting))
             if disk := scheduler.cache.disk:
                 disk.writer.set_busy(busy)
@@ -276,18 +265,38 @@ class Engine:
             self._thread = None
             return False
 
+    def _update_queues(self) -> None:
+        scheduler, encoder = self._scheduler, self._encoder
+        with self._lock:
+            arrivals, self._arrivals = self._arrivals, []
+            for arrival in arrivals:
+                if encoder and arrival.request.source:
+                    encoder.add(arrival.request, arrival.listener, arrival.request.source)
+                else:
+                    scheduler.add(*arrival)
+            while self._cancelled:
+                cancelled, self._cancelled = self._cancelled, []
+                known = (scheduler.requests.get(request) for request in cancelled)
+                scheduler.finish([request for request in known if request])
+                self._release_sources(cancelled)
+
     def _step(self) -> None:
-        """With overlap, two steps are in flight: the device runs one while the host commits one."""
-        scheduler, speculator, encoder = self._scheduler, self._speculator, self._encoder
+        scheduler, encoder = self._scheduler, self._encoder
         if not self._in_flight:
             if encoder and (sources := encoder.schedule()):
                 return self._encode(encoder, sources)
             if self._tower and self._tower.is_due(scheduler.running) and self._run_tower():
                 return
+        ran = self._run_decoder() or self._run_tower()
+        assert ran or any(it.restore for it in scheduler.running), "the oldest request always fits"
+
+    def _run_decoder(self) -> bool:
+        """False if no request can run. With overlap, two steps are in flight: the device runs one
+        while the host commits one."""
+        scheduler, speculator, encoder = self._scheduler, self._speculator, self._encoder
+        if not self._in_flight:
             if not (chunks := scheduler.schedule()):
-                ran = self._run_tower() or any(it.restore for it in scheduler.running)
-                assert ran, "the oldest request always fits"
-                return
+                return False
             if speculator:
                 speculator.add_drafts(chunks)
             self._launch(chunks)
@@ -296,6 +305,7 @@ class Engine:
         if overlaps and (chunks := scheduler.schedule_overlapped(self._in_flight[-1].chunks)):
             self._launch(chunks, overlapped=True)
         self._commit(self._in_flight.popleft())
+        return True
 
     def _encode(self, encoder: EncoderQueue, sources: list[Queued]) -> None:
         with self._lock:
@@ -314,18 +324,52 @@ class Engine:
 
     def _run_tower(self) -> bool:
         """False if no request waits for it."""
-        if not ((tower := self._tower) and (tiles := tower.schedule(self._scheduler.running))):
+        scheduler, tower = self._scheduler, self._tower
+        if not (tower and (tiles := tower.schedule(scheduler.running))):
             return False
         with self._lock:
             self._in_tower = [request.spec for it in tiles for request in it.requests]
             self._interrupt_if_unwanted()
-        patches, errors = tower.run(tiles)
-        self._in_tower = []
+        raised: list[BaseException] = []
+        self._let_tower_pause(tower, raised)
+        try:
+            patches, errors = tower.run(tiles)
+        finally:
+            self._in_tower, self._turn.on_pause = [], None
+        if raised:
+            raise raised[0]
         self._totals["steps"] += bool(patches)
         self._totals["patches_computed"] += patches
         for request, error in errors.items():
-            self._end(request, error)
+            if request.spec in scheduler.requests:
+                self._end(request, error)
         return True
+
+    def _let_tower_pause(self, tower: Tower, raised: list[BaseException]) -> None:
+        self._turn.on_pause = partial(self._on_tower_pause, tower, raised)
+        if self._arrivals or tower.holds_up(self._scheduler.requests.values()):
+            self._turn.pause()
+
+    def _on_tower_pause(self, tower: Tower, raised: list[BaseException]) -> None:
+        """Runs the decoder between two of the tower's instructions. The two share no memory."""
+        if not tower.slice_is_over:
+            return self._turn.pause()
+        self._turn.on_pause, scheduler = None, self._scheduler
+        started = tower.clock()
+        tower.end_slice()
+        try:
+            self._update_queues()
+            while (scheduler.running or scheduler.waiting) and not self._closed:
+                if tower.is_due(scheduler.running) or not self._run_decoder():
+                    break
+                self._update_queues()
+        except BaseException as error:  # which is not the tower's, and must not pass through it
+            self._in_tower = []
+            raised.append(error)
+            return tower.interrupt()
+        self._seconds_in_tower += tower.clock() - started
+        tower.start_slice()
+        self._let_tower_pause(tower, raised)
 
     def _release_sources(self, requests: list[EngineRequest]) -> None:
         if self._encoder:
@@ -407,7 +451,7 @@ class Engine:
 
     def _fail_all(self, error: BaseException) -> None:
         scheduler = self._scheduler
-        self._launching, self._encoding, self._in_tower = [], [], []
+        self._launching, self._encoding = [], []
         self._in_flight.clear()
         scheduler.cache.prefixes.clear()
         scheduler.finish(failed := [*scheduler.running, *scheduler.waiting], cache_prefix=False)

@@ -76,7 +76,7 @@ class Scheduler:
         self.store = cache.store
         self.step_tokens = step_tokens
         self.row_limit = step_tokens  # of the latest step, with its draft tokens
-        self.fair_share = FairShare(sizer.footprint, step_tokens)
+        self.fair_share = FairShare(sizer.footprint, step_tokens, features)
         self.requests: dict[EngineRequest, RequestState] = {}
         self.waiting: deque[RequestState] = deque()
         self.running: list[RequestState] = []  # in order of priority
@@ -109,7 +109,8 @@ class Scheduler:
             request = RequestState(spec, PrefixKey.of(spec.prompt, spec.namespace), caller)
             if spec.images:
                 assert self._features
-                request.images = PromptImages(spec.images, self._features.vision)
+                bidirectional = self._features.vision.bidirectional
+                request.images = PromptImages(spec.images, bidirectional=bidirectional)
                 request.key = request.images.keyed(request.key)
             self.requests[spec] = request
             self._prefixes.on_arrival(request, self.running)
@@ -387,10 +388,8 @@ class Scheduler:
 
     def _waits_for_tower(self, caller: Caller) -> bool:
         """Whether a step's worth of its running prompts does. More would only hold memory."""
-        if not (features := self._features):
-            return False
-        own = (it for it in self.running if it.images and it.caller is caller)
-        return sum(it.prompt_length - features.ready_until(it) for it in own) >= self.step_tokens
+        own = (it for it in self.running if it.caller is caller)
+        return self._features is not None and self._features.backlog(own) >= self.step_tokens
 
     def _fork_after_prefill(self, request: RequestState, state: SequenceState) -> None:
         """After preemption, a request's sequences share one prefill again."""

@@ -1,10 +1,11 @@
 """Runs chunks of sequences as one ragged batch. Every graph of every model steps here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from unpad.arrays import Floats
 from unpad.backends.base import Backend, SampleOutput, SampleParams
 from unpad.decoding.prompt_scorer import NO_SAMPLE
 from unpad.engine.images import PromptImages
@@ -98,6 +99,12 @@ def _rotary(chunks: Sequence[Chunk], batch: RaggedBatch) -> Indices | None:
             own = rotary[batch.offsets[index] : batch.offsets[index + 1]]
             chunk.images.to_rotary(own, chunk.start)
     return rotary
+
+
+def run_tower_step(backend: Backend, graph: str, batch: RaggedBatch) -> Mapping[str, Floats] | None:
+    """The outputs of a graph that keeps no state. None if the step was interrupted."""
+    output = backend.launch(graph, batch, StateMap((), indices(()), indices(())), ())()
+    return None if output.interrupted else output.outputs
 
 
 def run_encoder_step(

@@ -21,14 +21,14 @@ from unpad.backends.base import Backend
 from unpad.engine.feature_cache import FeatureCache
 from unpad.engine.images import Tile, TileKey
 from unpad.engine.request import Caller, RequestState
+from unpad.engine.step import run_tower_step
 from unpad.errors import NumericalError
-from unpad.ragged import RaggedBatch, StateMap, indices, pages_for
+from unpad.ragged import RaggedBatch, pages_for
 
 T = TypeVar("T")
 Errors = dict[RequestState, Exception]
 
 _SLICE_SECONDS = 0.04
-_NO_STATE = StateMap((), indices(()), indices(()))
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Tower:
     ) -> None:
         self.features = features
         self.backend: Backend | None = None  # until the first picture
-        self.clock = time.perf_counter
+        self.clock: Callable[[], float] = time.perf_counter
         self._create_backend = create_backend
         self._limits = limits
         self._pixels: dict[bytes, list[Bytes]] = {}  # each picture's tiles, by its digest
@@ -63,18 +63,21 @@ class Tower:
         self._turns = itertools.count(1)
         self._callers: set[Caller] = set()  # of the latest step
         self._ran_last = False  # the language model has had no turn since
-        self._slice_started = self._yields_until = 0.0
+        self._slice_ends = self._owed_until = self._yields_until = 0.0
 
     @property
     def slice_is_over(self) -> bool:
-        return self.clock() >= self._slice_started + _SLICE_SECONDS
+        return self.clock() >= self._slice_ends
 
     def start_slice(self) -> None:
-        self._slice_started = self.clock()
+        """It takes back the time by which the language model's last step overran its turn."""
+        now = self.clock()
+        self._owed_until = now + max(now - self._yields_until, 0)
+        self._slice_ends = max(self._owed_until, now + _SLICE_SECONDS)
 
     def end_slice(self) -> None:
         now = self.clock()
-        self._ran_last, self._yields_until = True, now + (now - self._slice_started)
+        self._ran_last, self._yields_until = True, now + (now - self._owed_until)
 
     def is_due(self, running: Sequence[RequestState]) -> bool:
         """Whether it goes before the language model, which has at least one turn after a slice."""
@@ -118,6 +121,8 @@ class Tower:
             patches, pages = patches + size, pages + pages_for(size)
         if batch:
             self._callers = {request.caller for it in batch for request in it.requests}
+        else:
+            self._yields_until = self.clock()  # it is owed no time for which it has had no work
         for item in batch:
             item.requests[0].caller.encoded_at = next(self._turns)
         return batch
@@ -201,11 +206,9 @@ class Tower:
 
     def _launch(self, graph: str, batch: RaggedBatch) -> Mapping[str, Floats]:
         assert self.backend
-        if self._interrupted:
+        if self._interrupted or (outputs := run_tower_step(self.backend, graph, batch)) is None:
             raise _Interrupted
-        if (output := self.backend.launch(graph, batch, _NO_STATE, ())()).interrupted:
-            raise _Interrupted
-        return output.outputs
+        return outputs
 
 
 def _in_turns(queues: Iterable[Iterable[T]]) -> Iterator[T]:

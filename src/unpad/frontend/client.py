@@ -148,9 +148,7 @@ class Client:
         """Tokenizes and checks text, token ids or a Chat. A long prompt can take seconds."""
         request = task.request(self.inputs.tokenize(prompt))
         if self.vision and request.spec and request.spec.images:
-            # Both read files, which on the engine's thread could hold up or fail other requests.
-            self.vision.fetch()
-            _ = self.vision.fingerprint
+            self.vision.fetch()  # here, since a download on the engine's thread would stop everyone
         return request
 
     def prepare_all(self, prompts: Sequence[Any], task: Task[T]) -> list[Request[T]]:
