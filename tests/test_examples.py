@@ -18,6 +18,7 @@ from tests.support.chat_models import thinker
 from tests.support.checkpoint_files import write_gguf
 from tests.support.gguf_tokenizer import add_tokenizer
 from tests.support.servers import serving
+from tests.support.vision_zoo import picture, seeing
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TOPICS = ["billing", "shipping", "password"]
@@ -94,3 +95,10 @@ def test_tune_packed_and_serve_the_result(example, tmp_path):
         "When do you open? At seven, sharp.",
         "Do you sell bicycles? Only tandems.",
     ]
+
+
+def test_later_questions_find_the_picture_in_the_cache(example, tmp_path):
+    picture(64, 64).save(path := tmp_path / "photo.jpg")
+    lines = example("ask_picture.py", path, seeing().folder)
+    first, *later = (int(line.split()[-3].lstrip("(")) for line in lines)
+    assert first == 0 and len(later) == 2 and min(later) > 40

@@ -38,7 +38,8 @@ _TURNS = {
 }
 # What a file that Pillow does not open is, by its first bytes.
 _OTHER_FILES = {
-    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftypavi|II\*\0|MM\0\*": "is damaged or cut short",
+    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftypavi": "is damaged or cut short",
+    rb"II\*\0|MM\0\*": "is a damaged TIFF file, or of a kind that Pillow cannot decode",
     rb"....ftyp(hei|hev|m[is]f1)": "is a HEIC file, which Pillow cannot decode; save it as JPEG",
     rb"%PDF": "is a PDF file; save its pages as PNG",
     rb"(\xef\xbb\xbf)?\s*(<\?xml.*)?<svg": "is an SVG drawing; save it as PNG",
