@@ -192,6 +192,15 @@ def test_pixels_never_differ_from_the_digest(tmp_path):
     assert read_picture(path).digest != waiting.digest
 
 
+def test_the_digest_covers_every_strip_of_a_large_picture():
+    image = Image.new("RGB", (2100, 2001))
+    digests = {read_picture(saved(image, "BMP")).digest}
+    for corner in ((0, 0), (2099, 2000)):
+        image.putpixel(corner, (0, 0, 1))
+        digests.add(read_picture(image).digest)
+    assert len(digests) == 3 and read_picture(saved(image, "BMP")).digest in digests
+
+
 def test_a_pipe_is_read_once():
     reading, writing = os.pipe()
     os.write(writing, saved(PHOTO))

@@ -74,10 +74,10 @@ class JobConfig:
             prompt = [{"role": "user", "content": prompt}]
         return self.with_system(with_pictures(prompt, pictures) if pictures else prompt)
 
-    def with_system(self, messages: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    def with_system(self, messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
         """A conversation's own system message wins."""
         if self.system is None or any(m.get("role") in ("system", "developer") for m in messages):
-            return messages
+            return list(messages)
         return [{"role": "system", "content": self.system}, *messages]
 
     def is_constrained(self, item: Row | BadRow) -> bool:

@@ -13,6 +13,7 @@ from unpad.config import EngineConfig
 from unpad.errors import DataError
 from unpad.models import load_model
 from unpad.models.preview import muted_log
+from unpad.models.vision.loading import ImageOptions
 
 # The engine options that change results. A resumed job may change the others.
 _SETTINGS = ("quant", "kv_dtype", "context", "random_weights")
@@ -48,7 +49,7 @@ def fingerprint(
         **{f"--{name.replace('_', '-')}": v for name, v in flags.items() if v is not None},
     }
     if pictures and (tower := _tower_digest(checkpoint, arguments, weights)):
-        parts["vision tower"] = tower
+        parts["vision tower or --image-tokens"] = tower
     return dict(json.loads(json.dumps(parts)))  # tuples become lists, as in the saved copy
 
 
@@ -61,12 +62,10 @@ def _tower_digest(
     checkpoint: Checkpoint, arguments: Mapping[str, Any], weights: bool
 ) -> str | None:
     """Of what pictures depend on besides the model's own files. None if it takes no pictures."""
+    images = ImageOptions(arguments.get("mmproj"), arguments.get("image_tokens"))
     with muted_log():
-        vision = load_model(checkpoint, random_weights=not weights).vision
-    if vision is None:
-        return None
-    settings = json.dumps(vision.stored.processor.values, sort_keys=True, default=str)
-    return _digest([], settings.encode())
+        vision = load_model(checkpoint, random_weights=not weights, images=images).vision
+    return vision.fingerprint.hex() if vision else None
 
 
 def _checkpoint_digest(checkpoint: Checkpoint, weights: bool, encoder_files: bool) -> str:

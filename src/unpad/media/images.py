@@ -6,8 +6,9 @@ import io
 import os
 import re
 import stat
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,8 @@ MAX_FILE_BYTES = 256 << 20
 FORMATS = ("JPEG", "PNG", "WebP", "GIF", "AVIF", "BMP", "TIFF")
 
 _REMEMBERED_FILES = 4096
+_LARGE_PIXELS = 1 << 22
+_STRIP_PIXELS = 1 << 18
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -53,6 +56,16 @@ SizeCheck = Callable[[int, int], object]
 
 # By a file's hash, so that a conversation's pictures are not decoded again on every turn.
 _decoded_files: dict[bytes, tuple[Size, bytes]] = {}
+# A small file can hold a gigabyte of pixels, so a server's threads decode large ones in turn.
+_large_decode = threading.Lock()
+
+
+def _renew_lock() -> None:
+    global _large_decode
+    _large_decode = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,9 +141,7 @@ def read_inline_picture(
                 )
             given = Image.fromarray(given)
         if not isinstance(given, Image.Image):
-            raise PromptError(
-                f"{name} must be a path, a file's bytes or a PIL image, not {type(given).__name__}"
-            )
+            raise PromptError(f"{name} must be an image file or pixels, not {type(given).__name__}")
         _check_size(given.size, name, check)
         image = _upright_rgb(given)
         image = image.copy() if image is given else image  # the caller may draw on it, or close it
@@ -144,10 +155,14 @@ def _from_file(data: bytes, name: str, check: SizeCheck | None, path: str | None
     if known := _decoded_files.get(key):
         _check_size(known[0], name, check)
     else:
-        image = _decode(data, name, check)
+        image = _open(data, name, check)
+        with _large_decode if image.width * image.height > _LARGE_PIXELS else nullcontext():
+            image = _upright_rgb(image)
+            known = image.size, _digest(image)
+            del image
         if len(_decoded_files) >= _REMEMBERED_FILES:
             _decoded_files.clear()
-        known = _decoded_files[key] = image.size, _digest(image)
+        _decoded_files[key] = known
     again = partial(_decode_path, path, key, name) if path else partial(_decode, data, name)
     return Picture(name, *known, again)
 
@@ -158,19 +173,24 @@ def _decode_path(path: str, key: bytes, name: str) -> "Image":
     return _decode(data, name)
 
 
-def _decode(data: bytes, name: str, check: SizeCheck | None = None) -> "Image":
-    from PIL import Image
+def _decode(data: bytes, name: str) -> "Image":
+    return _upright_rgb(_open(data, name))
+
+
+def _open(data: bytes, name: str, check: SizeCheck | None = None) -> "Image":
+    """Reads the header alone."""
+    from PIL import Image, UnidentifiedImageError
 
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         causes = (it for start, it in _OTHER_FILES.items() if re.match(start, data[:512], re.S))
         other = f"is not a {', '.join(FORMATS[:-1])} or {FORMATS[-1]} file"
         raise PromptError(f"{name} {next(causes, other)}") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise PromptError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels") from None
     _check_size(image.size, name, check)
-    return _upright_rgb(image)
+    return image
 
 
 def _check_size(size: Size, name: str, check: SizeCheck | None) -> None:
@@ -221,7 +241,10 @@ def _with_8_bits(image: "Image") -> "Image":
 
 def _digest(image: "Image") -> bytes:
     digest = hashlib.sha256(repr(image.size).encode())
-    digest.update(image.tobytes())
+    width, height = image.size
+    step = max(_STRIP_PIXELS // width, 1)  # the whole at once would be copied twice
+    for top in range(0, height, step):
+        digest.update(image.crop((0, top, width, min(top + step, height))).tobytes())
     return digest.digest()
 
 
