@@ -193,3 +193,12 @@ def test_the_server_takes_pictures_only_inside_the_request(llm, tmp_path):
                 with pytest.raises(openai.BadRequestError, match="opens no path"):
                     live.chat(with_part(part))
                 assert live.json("/tokenize", {"messages": with_part(part)})[0] == 400
+
+
+def test_a_file_that_changes_before_its_turn_fails_only_its_own_call(llm, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(png(picture(50, 50, seed=7)))
+    pieces = llm.stream(asking(path), max_new_tokens=2)
+    path.write_bytes(png(TALL))
+    with pytest.raises(unpad.UnpadError, match="changed"):
+        list(pieces)
+    assert llm.chat(asking(path), max_new_tokens=8).token_ids == seeing().answer(asking(TALL))[0]
