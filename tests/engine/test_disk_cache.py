@@ -17,7 +17,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support import mtp, vision_zoo
+from tests.support import mmproj_files, mtp, vision_zoo
 from tests.support.decoding import assert_nothing_leaked, speaking
 from tests.support.disk import stored_bytes, stored_files, wait_until_written
 from tests.support.drafts import eager
@@ -102,6 +102,16 @@ def test_prompts_share_their_start(name, hits, tmp_path):
     assert bits(results[-1]) == bits(run(tiny(name), None, prompts[-1]))
 
 
+def test_a_snapshot_that_memory_keeps_serving_stays_on_disk(tmp_path):
+    model, prompts = tiny("mamba"), [[*PROMPT[:75], it, *random_ids(20, it)] for it in range(9)]
+    run(model, tmp_path / "one")
+    limit = 5 * (stored_files(tmp_path / "one")[0].stat().st_size + 4095) // 4096 * 4096
+    with model.llm(cache_dir=tmp_path, cache_dir_size=limit) as llm:
+        for prompt in prompts[:-1]:
+            llm.generate(prompt, **OPTIONS)
+    assert cached(model, tmp_path, prompts[-1]) == 75
+
+
 @pytest.mark.parametrize("name", KINDS)
 def test_a_prompt_comes_back_after_an_eviction(name, tmp_path):
     arguments = dict(context=160, step_tokens=32, cache_dir=tmp_path)
@@ -174,6 +184,20 @@ def test_a_picture_comes_back_without_the_tower(name, tmp_path):
     assert (again.usage.cached_tokens, none) == (cold.usage.prompt_tokens - 1, 0)
     assert bits(again) == bits(cold) != bits(other)
     assert other_patches == patches > 0
+
+
+def test_another_mmproj_file_changes_the_files(tmp_path):
+    path = mmproj_files.gguf_pair("idefics3")
+    model = replace(vision_zoo.seeing("idefics3"), folder=path)
+    tower = shutil.copyfile(path.with_name("mmproj-F32.gguf"), tmp_path / "mmproj.gguf")
+    chat, patches = vision_zoo.asking(vision_zoo.picture(70, 40), "What is in this picture?"), []
+    for changed in (False, False, True):
+        if changed:
+            flip(tower, tower.stat().st_size // 8 * 4)
+        with model.llm(cache_dir=tmp_path, mmproj=tower) as llm:
+            llm.chat(chat, **OPTIONS)
+            patches.append(bool(llm.stats.patches_computed))
+    assert patches == [True, False, True]
 
 
 def test_what_changes_the_bits_changes_the_files(tmp_path, monkeypatch):

@@ -463,6 +463,8 @@ class Engine:
         with suppress(BaseException):  # the scheduler may be what failed
             if self._closed == _CLOSED and not self._in_flight:
                 self._scheduler.finish([*self._scheduler.running])  # for the prefix cache on disk
+                if self._speculator:
+                    self._speculator.on_idle()
             self._fail_all(error)
         with self._lock:
             self._report(list(self._listeners), error)

@@ -110,7 +110,8 @@ class PrefixPolicy:
         # Keep the skipped snapshots fresh: a tool loop never resumes from the last user message,
         # but the turn after the loop does.
         for length in _take_passed_snapshots(request):
-            self._cache.prefixes.touch(request.key.prefix(length))
+            self._cache.touch(request.key.prefix(length))
+        self._cache.touch(request.key.prefix(request.computed))
         # Recurrent state cannot rewind, so plan snapshots where queued prompts diverge.
         if self._enabled and not self._rewinds:
             for other in islice(waiting, _MAX_QUEUE_SCAN):

@@ -91,6 +91,12 @@ class KVCacheManager:
                 self.disk.save(key, state)
             self._evict_while(self.prefixes.is_over_limit)
 
+    def touch(self, key: PrefixKey) -> None:
+        """Marks the key's snapshot as recently used, if memory has one. Pages that rewind need no
+        mark on disk, where every longer snapshot marks them."""
+        if (state := self.prefixes.touch(key)) and self.disk and not self.store.rewinds:
+            self.disk.save(key, state)
+
     def close(self) -> None:
         """Finishes writing to the disk."""
         disk, self.disk = self.disk, None

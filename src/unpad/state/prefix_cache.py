@@ -89,14 +89,16 @@ class PrefixCache:
         self.touch(match.key)
         return self._store.fork(self._states[match.key], match.length)
 
-    def touch(self, key: PrefixKey) -> None:
+    def touch(self, key: PrefixKey) -> SequenceState | None:
         """Marks the key's snapshot, if there is one, as recently used."""
         if key in self._states:
             self._states.move_to_end(key)
+        return self._states.get(key)
 
     def insert(self, key: PrefixKey, state: SequenceState) -> None:
         if covering := self._covering(key):
-            return self.touch(covering)
+            self.touch(covering)
+            return
         index = bisect_left(self._keys, key)
         if self._store.rewinds and index and key.startswith(self._keys[index - 1]):
             self._store.release(self._pop(self._keys[index - 1]))

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -81,9 +82,11 @@ class DiskCache:
                     return
 
         wanted = sum(sizes[it.pool] for it in restore.unread) // _BYTES_PER_READER
-        others = [DiskThread(target=read_some) for _ in range(min(wanted, self._readers) - 1)]
-        for thread in others:
-            thread.start()
+        others: list[DiskThread] = []
+        with suppress(RuntimeError):  # no more threads can start
+            for _ in range(min(wanted, self._readers) - 1):
+                (thread := DiskThread(target=read_some, name="unpad-disk-reader")).start()
+                others.append(thread)
         read_some()
         for thread in others:
             thread.join()
