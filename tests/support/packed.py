@@ -1,6 +1,6 @@
 """Running an op or a module packed and one sequence at a time, and comparing what comes out."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -11,6 +11,27 @@ def offsets_of(lengths):
 
 def positions_of(lengths):
     return torch.cat([torch.arange(length) for length in lengths])[None]
+
+
+def random_parents(draw, count):
+    """A forest in depth-first order: mostly a chain, mostly one parent's children, or mixed."""
+    style, parents, path = draw.choice(["chain", "fan", "mixed"]), [], [-1]
+    for segment in range(count):
+        depth = {"chain": len(path), "fan": 2}.get(style) if draw.random() < 0.8 else None
+        del path[depth or draw.randint(1 + (segment == 1), len(path)) :]
+        parents.append(path[-1])
+        path.append(segment)
+    return parents
+
+
+def paths_of(offsets, parents):
+    """For each segment, the rows of its ancestors and itself, and the number of its own."""
+    paths = []
+    for (start, stop), parent in zip(pairwise(offsets.tolist()), parents.tolist(), strict=True):
+        paths.append(
+            ([*(paths[parent][0] if parent >= 0 else ()), *range(start, stop)], stop - start)
+        )
+    return paths
 
 
 def with_gradients(outputs, leaves):

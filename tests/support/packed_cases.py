@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch.nn import functional
 
-from tests.support.packed import offsets_of
+from tests.support.packed import offsets_of, paths_of
 from unpad.nn import packed
 
 # On and beside the edges of vectors, chunks and tiles.
@@ -37,6 +37,7 @@ class Case:
     """
 
     floor = 1e-7
+    parents = None
 
     def __init__(self, seed, lengths=None, **fixed):
         self.random, self.fixed = random.Random(seed), fixed
@@ -55,9 +56,30 @@ class Case:
         return x if self.pick("optional", False, True) else None
 
     def run(self, **changed):
-        return self.packed(offsets=self.offsets, **{**self.tensors, **changed})
+        return self.packed(offsets=self.offsets, parents=self.parents, **self.tensors | changed)
+
+    @classmethod
+    def forest(cls, seed, lengths, parents, **fixed):
+        case = cls(seed, lengths, **fixed | {"keep_state": False})
+        case.parents, case.starts = torch.tensor(parents), dict.fromkeys(case.starts)
+        case.tensors |= case.starts
+        case.leaves = [x for x in case.tensors.values() if x is not None]
+        return case
+
+    def run_paths(self):
+        """Each segment's rows, from a sequence of its ancestors and itself."""
+        results = []
+        for path, own in paths_of(self.offsets, self.parents):
+            cuts = (self.rows, path), (self.starts, None), (self.shared, ...)
+            tensors = {
+                n: x if x is None else x[at].double() for xs, at in cuts for n, x in xs.items()
+            }
+            results.append(self.alone(**tensors)[0][len(path) - own :])
+        return (torch.cat(results),)
 
     def run_alone(self):
+        if self.parents is not None:
+            return self.run_paths()
         results = []
         for sequence, (start, stop) in enumerate(pairwise(self.offsets.tolist())):
             cuts = (self.rows, slice(start, stop)), (self.starts, sequence), (self.shared, ...)
@@ -77,8 +99,11 @@ class Conv(Case):
             "bias": self.maybe(torch.randn(width)),
         }
 
-    def packed(self, x, weight, bias, history, offsets):
-        y = packed.causal_conv(x, weight, bias, offsets, silu=self.silu, history=history)
+    def packed(self, x, weight, bias, history, offsets, parents=None):
+        options = {"silu": self.silu, "history": history, "parents": parents}
+        y = packed.causal_conv(x, weight, bias, offsets, **options)
+        if parents is not None:
+            return (y,)
         return y, packed.last_inputs(x, offsets, weight.shape[1], history)
 
     def alone(self, x, weight, bias, history):
@@ -106,6 +131,8 @@ class SelectiveScan(Case):
         }
 
     def packed(self, **tensors):
+        if self.parents is not None:
+            return (packed.selective_scan(**tensors, softplus=self.softplus),)
         return packed.selective_scan(**tensors, softplus=self.softplus, return_state=True)
 
     def alone(self, x, dt, a, b, c, skip, gate, dt_bias, initial_state):
@@ -213,7 +240,7 @@ class GatedNorm(Case):
         self.rows = {"x": columns(self.tokens, width), "gate": columns(self.tokens, width)}
         self.shared = {"weight": torch.randn(width)}
 
-    def packed(self, offsets, **tensors):
+    def packed(self, offsets, parents=None, **tensors):
         return (packed.gated_norm(**tensors, group=self.group, eps=1e-3),)
 
     def alone(self, x, gate, weight):
@@ -255,3 +282,4 @@ class Attention(Case):
 
 
 CASES = [Conv, SelectiveScan, Mamba2Scan, GatedDeltaRule, GatedNorm, Attention]
+SEQUENCE_CASES = [kind for kind in CASES if kind is not GatedNorm]

@@ -1,7 +1,7 @@
 """What a kernel may read besides its inputs: weights, the batch's layout and recurrent state."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from unpad.graph import RecurrentState, Weight
 from unpad.graph.ir import Op
+from unpad.nn.packed_reference import checked_parents
 
 T = TypeVar("T")
 
@@ -45,6 +46,8 @@ class Context:
     positions: Tensor
     offsets: Tensor  # [sequences + 1]: where each sequence starts among the batch's tokens
     training: bool
+    # In a forest, `offsets` delimits segments, and each continues its parent. See packed.py.
+    parents: Tensor | None = field(default=None, kw_only=True)
 
     def optional(self, weight: Weight | None) -> Tensor | None:
         return self.weight(weight) if weight else None
@@ -74,8 +77,13 @@ class Context:
         """The image rows among the op's, and their features, if the batch has pictures."""
         return None
 
-    def read_state(self, state: RecurrentState) -> Sequence[Tensor]:
-        """Each sequence's state before its rows, read-only. Trailing padding rows have none."""
+    def read_state(self, state: RecurrentState) -> Sequence[Tensor | int]:
+        """Each sequence's state before its rows, read-only. Trailing padding rows have none.
+
+        A forest gives its parents, whose final states `each_sequence` hands on.
+        """
+        if self.parents is not None:
+            return checked_parents(self.parents, self.offsets)
         return [torch.zeros(state.shape, device=self.tokens.device)] * (len(self.offsets) - 1)
 
     def write_state(self, state: RecurrentState, finals: Sequence[Tensor]) -> None:

@@ -12,6 +12,8 @@ and `cuda.py` do. `packed.py` documents and checks the shapes. Every kernel foll
   for each floating-point argument that is not None, in order and in that argument's dtype.
   Attention's also takes the forward's results, and returns gradients for q, k and v alone. It
   must use those results and not recompute them, since sinks change them.
+- A sequence op's last argument, `parents`, reaches a kernel only when the batch is a forest. A scan
+  then has neither `initial` nor `keep_state`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -24,26 +26,33 @@ from torch._library.custom_ops import CustomOpDef
 
 from unpad.nn import packed_reference
 
+_PARENTS = "Tensor? parents=None"
 _SCAN = "Tensor x, Tensor dt, Tensor a, Tensor b, Tensor c, Tensor? skip, Tensor? dt_bias"
 SIGNATURES = {
-    "causal_conv": "Tensor x, Tensor weight, Tensor? bias, Tensor offsets, bool silu",
+    "causal_conv": f"Tensor x, Tensor weight, Tensor? bias, Tensor offsets, bool silu, {_PARENTS}",
     "selective_scan": f"{_SCAN}, Tensor? gate, Tensor? initial, Tensor offsets, bool softplus, "
-    "bool keep_state",
+    f"bool keep_state, {_PARENTS}",
     "mamba2_scan": f"{_SCAN}, Tensor? initial, Tensor offsets, int groups, float dt_min, "
-    "float dt_max, bool softplus, bool keep_state",
+    f"float dt_max, bool softplus, bool keep_state, {_PARENTS}",
     "gated_delta_rule": "Tensor v, Tensor q, Tensor k, Tensor dt, Tensor a, Tensor beta, "
     "Tensor? dt_bias, Tensor? initial, Tensor offsets, SymInt key_size, bool tiled, "
-    "bool keep_state",
+    f"bool keep_state, {_PARENTS}",
     "gated_norm": "Tensor x, Tensor gate, Tensor weight, SymInt group, float eps",
     # A window of 0 is none. `seed` is an int64 scalar for `dropout_draws`, or None.
     "attention": "Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? slopes, Tensor? seed, "
-    "SymInt head_size, float scale, SymInt window, float dropout",
+    f"SymInt head_size, float scale, SymInt window, float dropout, {_PARENTS}",
 }
 
 
+def complete(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """The arguments with `parents`, which torch leaves out when it is None."""
+    omitted = SIGNATURES[op].endswith(_PARENTS) and not isinstance(arguments[-1], Tensor | None)
+    return (*arguments, None) if omitted else tuple(arguments)
+
+
 def by_name(op: str, arguments: Sequence[Any]) -> dict[str, Any]:
-    names = (parameter.split()[1] for parameter in SIGNATURES[op].split(","))
-    return dict(zip(names, arguments, strict=True))
+    names = (part.split()[1].removesuffix("=None") for part in SIGNATURES[op].split(","))
+    return dict(zip(names, complete(op, arguments), strict=True))
 
 
 def differentiable(named: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -75,8 +84,12 @@ def _define(name: str, extra: str = "") -> tuple[CustomOpDef, CustomOpDef]:
     def reference(*arguments: Any) -> Any:
         if not is_scan:
             return function(*arguments)
-        y, finals = function(*arguments[:-1])
-        return y, torch.stack(finals) if arguments[-1] else y.new_empty(0)
+        named = by_name(name, arguments)
+        keep_state, parents = named.pop("keep_state"), named.pop("parents")
+        if parents is not None:
+            named["initial"] = packed_reference.checked_parents(parents, named["offsets"])
+        y, finals = function(*named.values())
+        return y, torch.stack(finals) if keep_state else y.new_empty(0)
 
     def forward(*arguments: Any) -> Any:
         result = packed_reference.in_float32(reference, *arguments)
@@ -112,7 +125,7 @@ def _define(name: str, extra: str = "") -> tuple[CustomOpDef, CustomOpDef]:
         saved = [constant if x is None else x for x, constant in pairs]
         given = [torch.zeros_like(saved[0]) if dy is None else dy, *saved]
         if is_scan:
-            given.insert(1, dfinal if saved[-1] else None)
+            given.insert(1, dfinal if by_name(name, saved)["keep_state"] else None)
         named = by_name(name, given[leading:])
         found = dict(zip(differentiable(named), backward_op(*given), strict=True))
         return tuple(map(found.get, named))
@@ -147,14 +160,15 @@ class AttentionWithSinks(torch.autograd.Function):
     def forward(ctx: Any, sinks: Tensor, *arguments: Any) -> Tensor:
         plain, log_sums = attention(*arguments)
         y = packed_reference.add_sinks(plain, log_sums, sinks).to(plain.dtype)
-        ctx.save_for_backward(sinks, y, torch.logaddexp(log_sums, sinks), *arguments[:6])
-        ctx.options = arguments[6:]
+        *tensors, parents = *arguments[:6], arguments[-1]
+        ctx.save_for_backward(sinks, y, torch.logaddexp(log_sums, sinks), *tensors, parents)
+        ctx.options = arguments[6:-1]
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        sinks, y, log_sums, *tensors = ctx.saved_tensors
-        dq, dk, dv = attention_backward(dy, y, log_sums, *tensors, *ctx.options)
+        sinks, y, log_sums, *tensors, parents = ctx.saved_tensors
+        dq, dk, dv = attention_backward(dy, y, log_sums, *tensors, *ctx.options, parents)
         deltas = torch.unflatten(dy.float() * y, 1, (sinks.shape[0], -1)).sum(2)
         dsinks = -((sinks - log_sums).exp() * deltas).sum(0)
-        return dsinks, dq, dk, dv, *[None] * 7
+        return dsinks, dq, dk, dv, *[None] * 8

@@ -4,6 +4,12 @@
 or gradient crosses a boundary. Arguments may have any float dtype and may be column
 slices of a wider tensor. Sums run in f32, and a result has the dtype of x, or of v in
 `gated_delta_rule` and of q in `attention`.
+
+With `parents`, an integer tensor [segments], the batch is a forest of shared prefixes. `offsets`
+then delimits segments, and segment s continues segment `parents[s]`, or starts a sequence if that
+is -1. Each row gets the result that it would get in a sequence of its ancestors and itself, and the
+sum of its gradients in all the sequences through it. Segments are in depth-first order: a parent is
+the segment before or one of its ancestors. A forest takes and returns no states.
 """
 
 import math
@@ -26,6 +32,7 @@ def causal_conv(
     *,
     silu: bool = True,
     history: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> Tensor:
     """Depthwise convolution of x [T, D] by weight [D, taps]; the last tap is the current token's.
 
@@ -36,8 +43,9 @@ def causal_conv(
     _expect("bias", bias, x, width)
     offsets = _offsets(offsets, x)
     _require(taps > 0, "weight needs at least one tap")
+    parents = _parents(parents, offsets, history is not None)
     if history is None or taps == 1:
-        return ops.causal_conv(x, weight, bias, offsets, silu)  # type: ignore[no-any-return]
+        return ops.causal_conv(x, weight, bias, offsets, silu, parents)  # type: ignore[no-any-return]
 
     sequences, lead = offsets.shape[0] - 1, taps - 1
     known = _expect("history", history, x, sequences, width, None)[2]
@@ -77,6 +85,7 @@ def selective_scan(
     x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, offsets: Tensor, *,
     dt_bias: Tensor | None = ..., gate: Tensor | None = ..., softplus: bool = ...,
     initial_state: Tensor | None = ..., return_state: Literal[False] = ...,
+    parents: Tensor | None = ...,
 ) -> Tensor: ...
 @overload
 def selective_scan(
@@ -99,6 +108,7 @@ def selective_scan(
     softplus: bool = True,
     initial_state: Tensor | None = None,
     return_state: bool = False,
+    parents: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Mamba's scan. With step = softplus(dt + dt_bias), for each token:
 
@@ -118,9 +128,10 @@ def selective_scan(
     _expect("skip", skip, x, width)
     _expect("dt_bias", dt_bias, x, width)
     _expect("initial_state", initial_state, x, offsets.shape[0] - 1, width, size)
+    parents = _parents(parents, offsets, return_state or initial_state is not None)
     y: Tensor
     y, state = ops.selective_scan(
-        x, dt, a, b, c, skip, dt_bias, gate, initial_state, offsets, softplus, return_state
+        x, dt, a, b, c, skip, dt_bias, gate, initial_state, offsets, softplus, return_state, parents
     )
     return (y, state) if return_state else y
 
@@ -131,6 +142,7 @@ def mamba2_scan(
     x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, offsets: Tensor, *,
     groups: int = ..., dt_bias: Tensor | None = ..., dt_limits: Sequence[float] = ...,
     softplus: bool = ..., initial_state: Tensor | None = ..., return_state: Literal[False] = ...,
+    parents: Tensor | None = ...,
 ) -> Tensor: ...
 @overload
 def mamba2_scan(
@@ -154,6 +166,7 @@ def mamba2_scan(
     softplus: bool = True,
     initial_state: Tensor | None = None,
     return_state: bool = False,
+    parents: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Mamba-2's scan: `selective_scan` with one step, clamped to `dt_limits`, and decay per head.
 
@@ -175,7 +188,8 @@ def mamba2_scan(
     _expect("skip", skip, x, heads)
     _expect("dt_bias", dt_bias, x, heads)
     _expect("initial_state", initial_state, x, offsets.shape[0] - 1, width, columns // groups)
-    options = groups, float(dt_limits[0]), float(dt_limits[1]), softplus, return_state
+    parents = _parents(parents, offsets, return_state or initial_state is not None)
+    options = groups, float(dt_limits[0]), float(dt_limits[1]), softplus, return_state, parents
     y: Tensor
     y, state = ops.mamba2_scan(x, dt, a, b, c, skip, dt_bias, initial_state, offsets, *options)
     return (y, state) if return_state else y
@@ -187,6 +201,7 @@ def gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, dt: Tensor, a: Tensor, beta: Tensor, offsets: Tensor, *,
     key_size: int, dt_bias: Tensor | None = ..., tiled: bool = ...,
     initial_state: Tensor | None = ..., return_state: Literal[False] = ...,
+    parents: Tensor | None = ...,
 ) -> Tensor: ...
 @overload
 def gated_delta_rule(
@@ -209,6 +224,7 @@ def gated_delta_rule(
     tiled: bool = False,
     initial_state: Tensor | None = None,
     return_state: bool = False,
+    parents: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Gated DeltaNet's scan. With each head of q and k scaled to length 1, for each token:
 
@@ -235,10 +251,10 @@ def gated_delta_rule(
     _expect("dt_bias", dt_bias, v, heads)
     state_shape = offsets.shape[0] - 1, heads * key_size, width // heads
     _expect("initial_state", initial_state, v, *state_shape)
+    parents = _parents(parents, offsets, return_state or initial_state is not None)
+    options = key_size, tiled, return_state, parents
     y: Tensor
-    y, state = ops.gated_delta_rule(
-        v, q, k, dt, a, beta, dt_bias, initial_state, offsets, key_size, tiled, return_state
-    )
+    y, state = ops.gated_delta_rule(v, q, k, dt, a, beta, dt_bias, initial_state, offsets, *options)
     return (y, state) if return_state else y
 
 
@@ -269,6 +285,7 @@ def attention(
     alibi_slopes: Tensor | Sequence[float] | None = None,
     dropout: float = 0.0,
     sinks: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> Tensor:
     """Causal attention within each sequence, in memory linear in the tokens.
 
@@ -292,7 +309,8 @@ def attention(
         _expect("alibi_slopes", slopes, q, width // head_size)
     seed = torch.randint(1 << 31, (), device=q.device) if dropout else None
     options = head_size, float(scale), window or 0, float(dropout)
-    arguments = q, k, v, _offsets(offsets, q), slopes, seed, *options
+    offsets = _offsets(offsets, q)
+    arguments = q, k, v, offsets, slopes, seed, *options, _parents(parents, offsets)
     if sinks is None:
         return ops.attention(*arguments)[0]  # type: ignore[no-any-return]
     _expect("sinks", sinks, q, width // head_size)
@@ -323,6 +341,21 @@ def _offsets(offsets: Tensor, x: Tensor) -> Tensor:
         "offsets must be an int32 or int64 tensor [sequences + 1] on the device of the others",
     )
     return offsets if offsets.dtype == torch.int32 else offsets.clamp(-1, 2**31 - 1).int()
+
+
+def _parents(parents: Tensor | None, offsets: Tensor, has_states: bool = False) -> Tensor | None:
+    """As with the offsets, the kernels check or clamp the values."""
+    if parents is None:
+        return None
+    _require(
+        isinstance(parents, Tensor)
+        and parents.dtype in (torch.int32, torch.int64)
+        and parents.shape == (offsets.shape[0] - 1,)
+        and parents.device == offsets.device,
+        "parents must be an int32 or int64 tensor [segments] on the device of the others",
+    )
+    _require(not has_states, "parents cannot be combined with a history or with states")
+    return parents if parents.dtype == torch.int32 else parents.clamp(-2, 2**31 - 1).int()
 
 
 def _require(condition: bool, message: str) -> None:

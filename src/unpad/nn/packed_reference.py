@@ -17,7 +17,10 @@ from unpad.errors import OptionError
 
 _QUERY_TILE = 128
 
-States = Tensor | Sequence[Tensor] | None  # one for each sequence; None starts all from zeros
+# One for each sequence; None starts all from zeros. In a forest they are the parents: a number
+# stands for that segment's final state, and -1 for zeros.
+States = Tensor | Sequence[Tensor | int] | None
+Rows = slice | Tensor
 Step = Callable[..., tuple[Tensor, Tensor]]  # (state, *inputs) -> (y, the next state)
 
 
@@ -45,9 +48,14 @@ def gradients(
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, silu: bool
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    offsets: Tensor,
+    silu: bool,
+    parents: Tensor | None = None,
 ) -> Tensor:
-    y = convolve(x, weight, bias, None, offsets)[0]
+    y = convolve(x, weight, bias, checked_parents(parents, offsets), offsets)[0]
     return functional.silu(y) if silu else y
 
 
@@ -152,13 +160,46 @@ def each_sequence(
 
     Sequences after the last initial state are padding, and their output is zero.
     """
-    spans, outputs, finals, stop = _spans(offsets, inputs[0]), [], [], 0
-    states = [inputs[0].new_zeros(shape)] * len(spans) if initial is None else initial
+    spans, zeros, outputs, stop = _spans(offsets, inputs[0]), inputs[0].new_zeros(shape), [], 0
+    states = [zeros] * len(spans) if initial is None else initial
+    finals: list[Tensor] = []
     for state, (start, stop) in zip(states, spans, strict=False):
+        if isinstance(state, int):
+            state = finals[state] if state >= 0 else zeros
         y, final = step(state.reshape(shape), *(x[start:stop] for x in inputs))
         outputs.append(y)
         finals.append(final)
     return torch.cat([*outputs, torch.zeros_like(inputs[0][stop:]).flatten(1)]), finals
+
+
+def checked_parents(parents: Tensor | None, offsets: Tensor) -> list[int]:
+    """Each segment's parent, or -1. Without `parents`, every segment is a root."""
+    if parents is None:
+        return [-1] * (len(offsets) - 1)
+    if parents.shape != (len(offsets) - 1,):
+        raise OptionError(f"parents must have one entry for each of {len(offsets) - 1} segments")
+    found, path = parents.tolist(), [-1]
+    for segment, parent in enumerate(found):
+        while path and path[-1] != parent:
+            path.pop()
+        if not path:
+            raise OptionError(
+                f"parents[{segment}] is {parent}: segments must be in depth-first order, so each "
+                "parent is -1, the segment before, or one of its ancestors"
+            )
+        path.append(segment)
+    return found
+
+
+def previous_rows(offsets: Tensor, parents: Tensor, tokens: int) -> Tensor:
+    """The row before each row in its sequences, or 0 where there is none."""
+
+    def shift(last: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        joined = torch.cat([last, rows])
+        return joined[:-1], joined[-1:]
+
+    rows, initial = torch.arange(tokens)[:, None], checked_parents(parents, offsets)
+    return each_sequence(shift, (1, 1), initial, offsets, rows)[0][:, 0].to(offsets.device)
 
 
 def by_token(step: Step) -> Step:
@@ -179,12 +220,18 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float) 
     return (gated * torch.rsqrt(gated.square().mean(-1, keepdim=True) + eps)).flatten(1) * weight
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *options: Any) -> list[Tensor]:
-    """The result, and the log-sum-exp of each head's scores. The options are `_attend_tile`'s."""
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *options: Any, causal: bool = True
+) -> list[Tensor]:
+    """The result, and the log-sum-exp of each head's scores.
+
+    The options are `_attend_tile`'s up to `dropout`, and then, for a forest, its parents.
+    """
     y = q.new_empty(len(q), q.shape[1] // k.shape[1] * v.shape[1])
     log_sums = q.new_empty(len(q), q.shape[1] // options[2])
-    for rows, seen in _tiles(offsets, q, options[4], *options[6:]):
-        y[rows], log_sums[rows] = _attend_tile(q[rows], k[seen], v[seen], rows, seen, *options)
+    for rows, seen in _tiles(offsets, q, options[4], *options[6:], causal=causal):
+        tile = q[rows], k[seen], v[seen], rows, seen
+        y[rows], log_sums[rows] = _attend_tile(*tile, *options[:6], causal=causal)
     return [y, log_sums]
 
 
@@ -193,13 +240,13 @@ def attention_backward(dy: Tensor, y: Tensor, log_sums: Tensor, *arguments: Any)
     q, k, v, offsets, *options = arguments
     deltas = torch.unflatten(dy * y, 1, (log_sums.shape[1], -1)).sum(2)
 
-    def tile(q: Tensor, k: Tensor, v: Tensor, rows: slice, seen: slice) -> tuple[Tensor, Tensor]:
-        part, own_sums = _attend_tile(q, k, v, rows, seen, *options)
+    def tile(q: Tensor, k: Tensor, v: Tensor, rows: slice, seen: Rows) -> tuple[Tensor, Tensor]:
+        part, own_sums = _attend_tile(q, k, v, rows, seen, *options[:6])
         totals = (own_sums - log_sums[rows]).exp()
         return scale_heads(part, totals), totals
 
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
-    for rows, seen in _tiles(offsets, q, options[4]):
+    for rows, seen in _tiles(offsets, q, options[4], *options[6:]):
         parts = gradients(tile, (dy[rows], -deltas[rows]), q[rows], k[seen], v[seen], rows, seen)
         dq[rows] = parts[0]
         dk[seen] += parts[1]
@@ -268,7 +315,7 @@ def _attend_tile(
     k: Tensor,
     v: Tensor,
     rows: slice,
-    seen: slice,
+    seen: Rows,
     slopes: Tensor | None,
     seed: Tensor | None,
     head_size: int,
@@ -277,8 +324,11 @@ def _attend_tile(
     dropout: float,
     causal: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    queries, keys = (torch.arange(x.start, x.stop, device=q.device) for x in (rows, seen))
+    queries, keys = (_numbers(x, q.device) for x in (rows, seen))
     distance, kept = queries[:, None] - keys, None
+    if isinstance(seen, Tensor):  # a path through a forest, which ends with the queries
+        path = torch.arange(len(keys), device=q.device)
+        distance = path[-len(queries) :, None] - path
     if seed is not None:
         heads = torch.arange(q.shape[1] // head_size, device=q.device)[:, None, None]
         kept = (dropout_draws(seed, heads, queries[:, None], keys) >= dropout) / (1 - dropout)
@@ -291,14 +341,27 @@ def _attend_tile(
 
 
 def _tiles(
-    offsets: Tensor, x: Tensor, window: int, causal: bool = True
-) -> Iterator[tuple[slice, slice]]:
+    offsets: Tensor, x: Tensor, window: int, parents: Tensor | None = None, *, causal: bool = True
+) -> Iterator[tuple[slice, Rows]]:
     """A few queries at a time, with the keys that they see."""
-    for start, stop in _spans(offsets, x):
+    spans, parent_of = _spans(offsets, x), checked_parents(parents, offsets)
+    for (start, stop), ancestor in zip(spans, parent_of, strict=True):
+        earlier: list[Tensor] = []
+        while ancestor >= 0:
+            earlier.insert(0, torch.arange(*spans[ancestor], device=x.device))
+            ancestor = parent_of[ancestor]
         for first in range(start, stop, _QUERY_TILE):
             last = min(first + _QUERY_TILE, stop)
             seen = slice(max(start, first + 1 - window) if window else start, last)
-            yield slice(first, last), seen if causal else slice(start, stop)
+            if earlier:
+                path = torch.cat([*earlier, torch.arange(start, last, device=x.device)])
+                yield slice(first, last), path[first + 1 - window - last :] if window else path
+            else:
+                yield slice(first, last), seen if causal else slice(start, stop)
+
+
+def _numbers(rows: Rows, device: torch.device) -> Tensor:
+    return rows if isinstance(rows, Tensor) else torch.arange(rows.start, rows.stop, device=device)
 
 
 def _time_step(dt: Tensor, bias: Tensor | None, softplus: bool = True) -> Tensor:

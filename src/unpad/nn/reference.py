@@ -167,8 +167,12 @@ def attend(op: ops.Attend, ctx: Context, q: Tensor, k: Tensor, v: Tensor) -> Ten
         raise UnsupportedError("relative biases and cross-attention run only over a paged KV cache")
     seed = torch.randint(1 << 31, (), device=q.device) if op.dropout and ctx.training else None
     slopes, causal = alibi_slopes(op, ctx), op.kind == "causal"
-    options = slopes, seed, op.cache.head_size, op.scale, op.cache.window or 0, op.dropout, causal
-    y, log_sums = packed_reference.attention(q, k, v, ctx.offsets, *options)
+    if ctx.parents is not None and not causal:
+        raise UnsupportedError("only causal attention can share a prefix")
+    options = slopes, seed, op.cache.head_size, op.scale, op.cache.window or 0, op.dropout
+    y, log_sums = packed_reference.attention(
+        q, k, v, ctx.offsets, *options, ctx.parents, causal=causal
+    )
     return packed_reference.add_sinks(y, log_sums, ctx.weight(op.sinks)) if op.sinks else y
 
 
@@ -186,7 +190,12 @@ def relative_bias(op: ops.Attend, ctx: Context) -> Tensor | None:
 @kernel(ops.LoadHidden, "reference")
 def load_hidden(op: ops.LoadHidden, ctx: Context, stored: Tensor) -> Tensor:
     """As for Attend, the caller passes the rows that StoreHidden was given."""
-    return stored.roll(1, 0).masked_fill((ctx.positions == 0)[:, None], 0)
+    if ctx.parents is None:
+        previous = stored.roll(1, 0)
+    else:  # unlike indexing's, an embedding's backward adds repeated rows in a fixed order
+        rows = packed_reference.previous_rows(ctx.offsets, ctx.parents, len(stored))
+        previous = functional.embedding(rows, stored)
+    return previous.masked_fill((ctx.positions == 0)[:, None], 0)
 
 
 @kernel(ops.CausalConv, "reference")

@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     offsets: Tensor
     output_rows: Tensor  # the rows that predict a target
     targets: Tensor  # one for each output row
+    parents: Tensor | None = None  # with shared prefixes, the segment that each one continues
 
     @classmethod
     def of(cls, corpus: Corpus, indices: Sequence[int], device: torch.device) -> "Batch":

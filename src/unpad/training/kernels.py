@@ -72,6 +72,7 @@ def _attend(op: ops.Attend, ctx: Context, q: Tensor, k: Tensor, v: Tensor) -> Te
         alibi_slopes=op.alibi_slopes or None,
         dropout=op.dropout if ctx.training else 0.0,
         sinks=ctx.optional(op.sinks),
+        parents=ctx.parents,
     )
 
 
@@ -87,14 +88,18 @@ def _expanded_attention(op: ExpandedAttention, ctx: Context, *inputs: Tensor) ->
         for x in (q, k, v)
     )
     dropout = op.dropout if ctx.training else 0.0
-    y = packed.attention(q, k, v, ctx.offsets, head_size=size, scale=op.scale, dropout=dropout)
+    y = packed.attention(
+        q, k, v, ctx.offsets, head_size=size, scale=op.scale, dropout=dropout, parents=ctx.parents
+    )
     return torch.unflatten(y, 1, (op.heads, size))[..., : op.value_size].flatten(1)
 
 
 @kernel(ops.CausalConv, "train")
 def _causal_conv(op: ops.CausalConv, ctx: Context, x: Tensor) -> Tensor:
     weight, bias = ctx.weight(op.weight).squeeze(1), ctx.optional(op.bias)
-    return packed.causal_conv(x, weight, bias, ctx.offsets, silu=op.function == "silu")
+    return packed.causal_conv(
+        x, weight, bias, ctx.offsets, silu=op.function == "silu", parents=ctx.parents
+    )
 
 
 @kernel(ops.SelectiveScan, "train")
@@ -102,7 +107,7 @@ def _selective_scan(op: ops.SelectiveScan, ctx: Context, *inputs: Tensor) -> Ten
     x, dt, b, c, *fused = inputs  # passes.lower may append the gate that follows the scan
     a, skip = reference.decay_rates(op, ctx), ctx.weight(op.skip)
     return packed.selective_scan(
-        x, dt, a, b, c, skip, ctx.offsets, gate=fused[0] if fused else None
+        x, dt, a, b, c, skip, ctx.offsets, gate=fused[0] if fused else None, parents=ctx.parents
     )
 
 
@@ -111,7 +116,11 @@ def _mamba2_scan(op: ops.Mamba2Scan, ctx: Context, *inputs: Tensor) -> Tensor:
     (x, dt, b, c), a = inputs, reference.decay_rates(op, ctx)
     skip, dt_bias = ctx.weight(op.skip), ctx.weight(op.dt_bias)
     return packed.mamba2_scan(
-        x, dt, a, b, c, skip, ctx.offsets, groups=op.groups, dt_bias=dt_bias, dt_limits=op.dt_limits
+        *(x, dt, a, b, c, skip, ctx.offsets),
+        groups=op.groups,
+        dt_bias=dt_bias,
+        dt_limits=op.dt_limits,
+        parents=ctx.parents,
     )
 
 
@@ -120,7 +129,11 @@ def _gated_delta_rule(op: ops.GatedDeltaRule, ctx: Context, *inputs: Tensor) -> 
     (q, k, v, dt, beta), a = inputs, reference.decay_rates(op, ctx)
     key_size, dt_bias = op.state.shape[1], ctx.weight(op.dt_bias)
     return packed.gated_delta_rule(
-        q, k, v, dt, a, beta, ctx.offsets, key_size=key_size, dt_bias=dt_bias, tiled=op.tiled
+        *(q, k, v, dt, a, beta, ctx.offsets),
+        key_size=key_size,
+        dt_bias=dt_bias,
+        tiled=op.tiled,
+        parents=ctx.parents,
     )
 
 

@@ -71,7 +71,9 @@ class Scope(nn.Module):
         values = dict(zip(group.inputs, inputs, strict=True))
         losses: list[Tensor] = []
         layout = batch.tokens, batch.positions, batch.offsets
-        ctx = TrainContext(self.tensor, *layout, self.training, batch, self.adapter)
+        ctx = TrainContext(
+            self.tensor, *layout, self.training, batch, self.adapter, parents=batch.parents
+        )
         for step, dead in zip(group.steps, group.dead, strict=True):
             arguments = [values[key] for key in step.inputs]
             if isinstance(step, Call):
