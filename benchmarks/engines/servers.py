@@ -13,8 +13,10 @@ from benchmarks.workspace import BenchmarkError, clean_environment
 
 
 @contextmanager
-def listening(command: Sequence[object], threads: int, address_space: int = 0) -> Iterator[int]:
-    """Yields the server's port, once it has answered a chat."""
+def listening(
+    command: Sequence[object], threads: int, address_space: int = 0, *, chats: bool = True
+) -> Iterator[int]:
+    """Yields the server's port, once it has answered a chat, or without `chats` a health check."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     words = [*map(str, [*command, "--threads", threads, "--port", port])]
@@ -24,7 +26,12 @@ def listening(command: Sequence[object], threads: int, address_space: int = 0) -
                 resource.prlimit(server.pid, resource.RLIMIT_AS, (address_space, address_space))
             while True:
                 try:
-                    ask(port, [{"role": "user", "content": "Hi"}], max_tokens=1)
+                    if chats:
+                        ask(port, [{"role": "user", "content": "Hi"}], max_tokens=1)
+                    else:
+                        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+                            connection.request("GET", "/health")
+                            connection.getresponse().read()
                     break
                 except (ConnectionError, BenchmarkError) as error:
                     loading = isinstance(error, ConnectionError) or "503" in str(error)

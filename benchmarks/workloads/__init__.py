@@ -19,6 +19,7 @@ from benchmarks.workloads import (
     perplexity,
     pictures,
     serving,
+    several_models,
     summarising,
     threads,
     training,
@@ -46,6 +47,7 @@ WORKLOADS = [
     *serving.WORKLOADS,
     *agents.WORKLOADS,
     *apis.WORKLOADS,
+    *several_models.WORKLOADS,
     *whole_training.WORKLOADS,
     *training.WORKLOADS,
 ]

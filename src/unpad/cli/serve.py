@@ -118,11 +118,15 @@ def _named(arguments: list[str]) -> dict[str, str]:
 
 
 def _announce(llms: "dict[str, LLM]", url: str) -> None:
+    from unpad.protocols.limits import max_input_tokens
+
     descriptions = "; ".join(dict.fromkeys(llm.description for llm in llms.values()))
     terminal.note(f"Serving {', '.join(llms)} at {url} ({descriptions})")
     for name, llm in llms.items() if len(llms) > 1 else ():
-        memory = f"{show_bytes(llm.plan.total)}, of which {show_bytes(llm.plan.cache)} is KV cache"
-        terminal.note(f"  {name}: {memory}; a context of {llm.context:,} tokens")
+        plan = llm.plan
+        cache = f" and up to {show_bytes(plan.cache)} of KV cache" if plan.cache else ""
+        length = f"{max_input_tokens(llm._client):,} tokens"
+        terminal.note(f"  {name}: {show_bytes(plan.total - plan.cache)}{cache}, for {length}")
 
 
 def _listen(host: str, port: int) -> "socket.socket":
