@@ -187,7 +187,7 @@ def _naming(source: Source) -> Iterator[None]:
     name, thread, logger = os.fspath(source), threading.get_ident(), logging.getLogger("unpad")
 
     def named(record: logging.LogRecord) -> bool:
-        if threading.get_ident() == thread:
+        if threading.get_ident() == thread and name not in record.getMessage():
             record.msg, record.args = f"{name}: {record.getMessage()}", None
         return True
 
