@@ -158,7 +158,8 @@ def _need(plan: EnginePlan, config: EngineConfig) -> Need:
     sizer, whole = plan.joint_sizer, plan.budget.plan
     fixed, context = whole.total - whole.cache - whole.vision, whole.context
     if sizer.footprint.encoder:
-        cache = sizer.source_bytes + _BEAMS * sizer.bytes(sizer.of(context))
+        # Up to half of what exceeds one sequence goes to further sources.
+        cache = sizer.source_bytes + (2 * _BEAMS - 1) * sizer.bytes(sizer.of(context))
         return Need(fixed + cache, fixed + cache, cache)
     lengths = config.context or min(context, PAGE_TOKENS), context, min(context, _TYPICAL_TOKENS)
     least, full, typical = (sizer.bytes(sizer.of(tokens)) for tokens in lengths)
