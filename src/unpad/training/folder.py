@@ -23,6 +23,7 @@ from unpad.errors import CheckpointError, OptionError
 
 FORMAT_VERSION = 1
 _DATA_VERSION = 3  # how rows become tokens; release 0.1.0 recorded none
+_ARITHMETIC_VERSION = 2  # how a step is computed, to the bit; runs of version 1 recorded none
 WEIGHTS, RECORD, METRICS, PLOT = "model.safetensors", "training.json", "metrics.jsonl", "loss.png"
 
 _PARTIAL = ".partial"  # a folder for files that are still being written
@@ -78,6 +79,11 @@ class CheckpointWriter:
         record = self._record()
         return bool(record) and record.get("data_version") in (None, 2)
 
+    def legacy_arithmetic(self) -> bool:
+        """Whether the run in this folder began without prefix trees and fused kernels."""
+        record = self._record()
+        return bool(record) and "arithmetic_version" not in record
+
     def start(
         self, run: Mapping[str, Any], files: Mapping[str, bytes], *, resume: bool, overwrite: bool
     ) -> int:
@@ -96,6 +102,7 @@ class CheckpointWriter:
                 record = {
                     "format_version": FORMAT_VERSION,
                     "data_version": _DATA_VERSION,
+                    "arithmetic_version": _ARITHMETIC_VERSION,
                     "started": self._created.isoformat(),
                     "run": run,
                 }

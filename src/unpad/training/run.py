@@ -96,6 +96,7 @@ class _Run:
         self._config, self._callback, self._env, self._writer = config, callback, env, writer
         mode = {"resume": config.resume, "overwrite": config.overwrite}
         env.on_main(lambda: writer.check(**mode))
+        self._legacy_arithmetic = config.resume and env.on_main(writer.legacy_arithmetic)
         columns = Columns(config.columns)
         with previews() as preview:  # whatever is refused, is refused before the weights' download
             initial = InitialModel.open(config, preview)
@@ -118,7 +119,7 @@ class _Run:
             lengths, budget, config.seed, epochs=config.epochs, steps=config.steps
         )
         # Every check of the input comes before the output folder is changed.
-        self._trainer = Trainer(initial.model, config, env)
+        self._trainer = Trainer(initial.model, config, env, legacy=self._legacy_arithmetic)
         model, data = _model_digest(initial, config), self._corpus.digest
         run = {"the model": model, _DATA: data} | config.hyperparameters()
         self._saved_step = env.on_main(lambda: writer.start(run, initial.config_files(), **mode))

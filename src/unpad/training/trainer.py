@@ -22,10 +22,15 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Trainer:
-    """Every process must make the same calls in the same order."""
+    """Every process must make the same calls in the same order.
 
-    def __init__(self, model: Model, config: TrainConfig, env: DistributedEnv) -> None:
-        self._config, self._env = config, env
+    `legacy` keeps the arithmetic of earlier releases, so that their runs resume to the same bits.
+    """
+
+    def __init__(
+        self, model: Model, config: TrainConfig, env: DistributedEnv, *, legacy: bool = False
+    ) -> None:
+        self._config, self._env, self._legacy = config, env, legacy
         graph = mtp.for_training(model.graphs)
         self._weights = graph.find(Weight)
         self._loss_weights = {"loss": 1.0}  # by name, in the order that the network returns them
