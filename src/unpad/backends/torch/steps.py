@@ -84,7 +84,10 @@ def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
     whole = device.upload(packed)
     parts = [whole[span] for span in spans]
     tokens, offsets, output_rows, sources, targets, *tables = parts[8:]
-    rows = {Rows.TOKENS: RowSet(*parts[:4]), Rows.OUTPUTS: RowSet(*parts[4:8])}
+    rows = {
+        kind: RowSet(parts[at], parts[at + 1], parts[at + 2], parts[at + 3])
+        for kind, at in ((Rows.TOKENS, 0), (Rows.OUTPUTS, 4))
+    }
     if batch.images or batch.rotary is not None:
         chosen = {Rows.TOKENS: indices(range(len(batch.tokens))), Rows.OUTPUTS: outputs}
         rows = {kind: _with_images(it, batch, chosen[kind], device) for kind, it in rows.items()}
