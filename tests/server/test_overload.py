@@ -1,5 +1,6 @@
 """No request exhausts memory or holds up others, and the server says when it cannot go on."""
 
+import gc
 import json
 import logging
 import random
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from contextlib import ExitStack, closing, suppress
 
 import pytest
@@ -191,6 +193,18 @@ def test_large_requests_share_a_memory_budget_that_never_shuts_out_small_ones(pl
             assert live.json(COMPLETIONS, SHORT)[0] == 200
         until(lambda: not metrics(live)[("unpad_requests_held_bytes",)])
         assert live.json(COMPLETIONS, LARGE)[0] == 200
+
+
+def test_a_refused_body_is_freed_without_a_collection_of_cycles(plain):
+    body = json.dumps({"prompt": "word " * 1_000_000}).encode()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert plain.json(COMPLETIONS, body)[0] == 400
+        until(lambda: tracemalloc.get_traced_memory()[0] < len(body) // 2, seconds=5)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_clients_that_stall_are_dropped_and_take_no_place(plain):

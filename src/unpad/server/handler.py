@@ -130,6 +130,8 @@ class Handler:
             return _CLIENT_LEFT, None
         except Exception as error:
             status, described = exchange.endpoint_type.error(_logged(error))
+            # Tasks and their frames form a cycle, which would keep the body until a collection.
+            traceback.clear_frames(error.__traceback__)
             if exchange.streaming and exchange.endpoint:
                 return status, _encode(exchange.endpoint.stream_error(error))
             return status, json_io.error_response(status, described)

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -43,11 +42,11 @@ class Workers:
         try:
             value = job()
         except BaseException as caught:  # a library in Rust panics with one
-            # The frames would keep the request's data until the next collection of cycles.
-            traceback.clear_frames(caught.__traceback__)
             error = caught if isinstance(caught, Exception) else RuntimeError(type(caught).__name__)
         with suppress(RuntimeError):  # the event loop has closed
             result.get_loop().call_soon_threadsafe(self._finish, result, value, error)
+        # The error's traceback has this frame, and the cycle would keep the request's data.
+        del result, error
 
     def _finish(self, result: "asyncio.Future[Any]", value: Any, error: Exception | None) -> None:
         self.jobs -= 1
