@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 import threading
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ import pytest
 from tests.support.decoding import assert_nothing_leaked
 from tests.support.drafts import eager
 from tests.support.engines import before_each_step, engine_of
+from tests.support.mtp import headed
 from tests.support.vision_zoo import asking, picture, seeing
 from unpad import errors
 from unpad.engine import PromptImage
@@ -97,7 +99,7 @@ def test_features_serve_a_batch_and_another_system_prompt():
 def test_the_tower_skips_the_tiles_that_the_prefix_cache_has():
     with seeing().llm() as llm:
         first = llm.chat(chat := asking(CAT, "Hi"), **OPTIONS)
-        assert_idle_but_cached(llm)
+        wait_until_idle(llm)
         rows, prefixes = request_for(llm, chat).spec.images[0].rows, engine_of(llm)._scheduler.cache
         while max(key.length for key in prefixes.prefixes._keys) > rows[-1] - 8:
             prefixes.prefixes.evict()
@@ -109,7 +111,7 @@ def test_the_tower_skips_the_tiles_that_the_prefix_cache_has():
     assert bits([again]) == bits([first])
 
 
-def assert_idle_but_cached(llm):
+def wait_until_idle(llm):
     if thread := engine_of(llm)._thread:
         thread.join()
 
@@ -152,9 +154,25 @@ def test_a_tower_step_is_one_ragged_batch_of_several_pictures():
     assert len(set(lengths)) > 2
 
 
-@pytest.mark.parametrize("draft", ["ngram", "self", "model"])
+def edited(name, config, tensors=None):
+    """With the tokenizer and the processor's settings, which Tiny.edited leaves behind."""
+    model = seeing(name).edited(config, tensors)
+    for file in seeing(name).folder.iterdir():
+        if not (model.folder / file.name).exists():
+            shutil.copy(file, model.folder)
+    return model
+
+
+@pytest.mark.parametrize("draft", ["ngram", "self", "mtp", "model"])
 def test_drafts_go_on_from_a_pictures_rotary_positions(draft):
     model, options = seeing("qwen3_5"), dict(max_new_tokens=24, logprobs=0, logit_bias={70: 2.0})
+    if draft == "mtp":
+        head = {f"mtp.{key}": it.numpy() for key, it in headed("qwen3_5").head.state_dict().items()}
+        model = edited(
+            "qwen3_5",
+            lambda config: config["text_config"].update(mtp_num_hidden_layers=1),
+            lambda tensors: tensors.update(head),
+        )
     with model.llm(draft=None) as plain:
         expected = plain.chat(CHATS, **options)
     with eager(model.llm(draft=model.folder if draft == "model" else draft)) as llm:
@@ -187,12 +205,7 @@ def test_the_plan_shows_the_tower_and_text_does_not_load_it():
 
 @pytest.mark.parametrize(("name", "draft"), [("idefics3", True), ("qwen3_5", False)])
 def test_text_keeps_its_context_where_the_tower_does_not_fit(name, draft):
-    model = seeing(name).edited(
-        lambda it: it["text_config"].update(max_position_embeddings=1 << 24)
-    )
-    for file in seeing(name).folder.iterdir():
-        if not (model.folder / file.name).exists():
-            (model.folder / file.name).write_bytes(file.read_bytes())
+    model = edited(name, lambda it: it["text_config"].update(max_position_embeddings=1 << 24))
     blind = model.edited(lambda it: it.pop("vision_config"))
     settings = dict(memory="400MiB", draft=model.folder if draft else "auto")
     with (

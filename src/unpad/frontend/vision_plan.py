@@ -18,7 +18,8 @@ _CPU_PATCHES, _GPU_PATCHES = 2, 8
 _MIN_PROJECTOR_ROWS = 64
 _FEATURE_CACHE_BYTES = 32 << 20  # or room for two of the largest pictures, if that is more
 _HELD_PICTURES = 3  # of the largest, as resized pixels
-_DECODING_BYTES = 112 << 20  # Pillow, and two copies of a photo of 12 megapixels
+# Pillow, and three copies of a photo of 12 megapixels: callers decode while the engine does.
+_DECODING_BYTES = 160 << 20
 # Other sequences' rows in the step that takes a whole bidirectional tile.
 _ROWS_BESIDE_TILE = 64
 
