@@ -178,6 +178,10 @@ def test_drafts_go_on_from_a_pictures_rotary_positions(draft):
     with eager(model.llm(draft=model.folder if draft == "model" else draft)) as llm:
         assert bits(llm.chat(CHATS, **options)) == bits(expected)
         assert llm.stats.accepted
+        before_each_step(engine_of(llm)._backend, (steps := []).append)
+        llm.chat(CHATS[0], **options)
+    # Wrong positions in a draft graph's steps would show in no result.
+    assert len({int(x) for it in steps[2:] for x in (it.rotary.T - it.positions).ravel()}) == 1
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("qwen3_5", 1), ("gemma3", 1), ("qwen3_vl", 2)])

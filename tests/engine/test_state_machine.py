@@ -302,9 +302,11 @@ def test_pictures_too(name, step_tokens, draft, callers):
         walk.engine._scheduler.fair_share.host_cost = lambda seconds: 0
         walk.shrink(range(len(walk.engine._scheduler.store.pools)))
         try:
-            walk.run(500)
+            with walk.engine._turn:  # so that the model's steps run in the middle of the tower's
+                walk.run(500)
         finally:
             walk.engine._thread = None
         stats = llm.stats
         assert_nothing_leaked(llm)
     assert stats.preemptions and stats.cached_tokens and stats.patches_computed
+    assert callers == 1 or walk.engine._seconds_in_tower

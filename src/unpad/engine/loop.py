@@ -79,6 +79,7 @@ class Engine:
         self._process = os.getpid()
         counted = "steps", "tokens_computed", "logit_rows", "drafted", "accepted"
         self._totals = dict.fromkeys((*counted, "patches_computed"), 0)  # fields of Stats
+        self._tower_seconds = 0.0  # of its finished steps, less the following
         self._seconds_in_tower = 0.0  # of the language model's steps, in the middle of the tower's
         self._wasted_rows = 0  # overlapped rows past a sequence's end
         self._in_flight: deque[PendingStep] = deque()
@@ -169,15 +170,12 @@ class Engine:
     def stats(self) -> Stats:
         scheduler, encoder = self._scheduler, self._encoder
         sources, source_bytes = (len(encoder.waiting), encoder.live_bytes) if encoder else (0, 0)
-        seconds = self._backend.seconds - self._turn.paused_seconds
-        if self._tower and self._tower.backend:
-            seconds += self._tower.backend.seconds - self._seconds_in_tower
         return Stats(
             **self._totals,
             cached_tokens=scheduler.cached_tokens,
             preemptions=scheduler.preemptions,
             filler_rows=self._wasted_rows + self._backend.padding_rows,
-            backend_seconds=seconds,
+            backend_seconds=self._backend.seconds + self._tower_seconds - self._turn.paused_seconds,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals) + sources,
             live_bytes=scheduler.store.live_bytes + source_bytes,
@@ -336,6 +334,8 @@ class Engine:
             patches, errors = tower.run(tiles)
         finally:
             self._in_tower, self._turn.on_pause = [], None
+        if tower.backend:
+            self._tower_seconds = tower.backend.seconds - self._seconds_in_tower
         if raised:
             raise raised[0]
         self._totals["steps"] += bool(patches)
