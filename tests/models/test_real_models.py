@@ -1,4 +1,4 @@
-"""SmolLM2 and GPT-2, as downloaded, against transformers in float32."""
+"""SmolLM2, GPT-2 and SmolVLM, as downloaded, against transformers in float32."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ import transformers
 
 import unpad
 from tests.support.texts import PROSE
+from tests.support.vision_zoo import asking, picture
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 TEXT = (
@@ -86,3 +87,20 @@ def test_a_chat_ends_at_the_end_of_its_turn():
     assert "Paris" in result.text and "<|" not in result.text
     assert (result.finish_reason, result.token_ids[-1]) == ("stop", tokenizer.eos_token_id)
     assert result.usage.prompt_tokens == len(prompt)
+
+
+def test_smolvlm_gives_transformers_ids_on_two_images():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    messages = asking(picture(640, 200), picture(30, 90), "How do these differ?")
+    one_tile = transformers.Idefics3ImageProcessorPil.from_pretrained(
+        name, size={"longest_edge": 512}
+    )
+    processor = transformers.Idefics3Processor.from_pretrained(name, image_processor=one_tile)
+    inputs = processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    ids = model.generate(**inputs, max_new_tokens=12, do_sample=False)[0].tolist()
+    with unpad.LLM(name, kv_dtype="float32", image_tokens=64) as llm:
+        result = llm.chat(messages, max_new_tokens=12)
+    assert result.token_ids == ids[result.usage.prompt_tokens :]

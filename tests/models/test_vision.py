@@ -12,17 +12,17 @@ from PIL import Image
 import unpad
 from tests.support.mmproj_files import gguf_pair
 from tests.support.towers import check_tower, encoder, vision_of
-from tests.support.vision_zoo import FAMILIES, asking, picture, seeing
+from tests.support.vision_zoo import FAMILIES, SIGLIP, asking, build, picture, seeing
 from tests.support.zoo import random_ids, scratch_folder
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import UnpadError, UnsupportedError
 from unpad.models import load_model
 from unpad.models.vision.loading import ImageOptions, with_vision
 
-TOWERS = ("idefics3", "qwen3_vl", "gemma3", "gemma4", "gemma4_moe")
+TOWERS = ("idefics3", "qwen3_vl", "gemma3", "gemma4", "gemma4_unified", "gemma4_moe")
 TWO = asking("Is ", picture(70, 40), " like ", picture(33, 90), "?")
 # An mmproj file does not record Gemma 4's budget.
-AS_IN_THE_FOLDER = {"gemma4": {"image_tokens": 70}, "gemma4_moe": {"image_tokens": 70}}
+AS_IN_THE_FOLDER = {name: {"image_tokens": 70} for name in FAMILIES if "gemma4" in name}
 
 
 @cache
@@ -30,8 +30,7 @@ def answer(name):
     return seeing(name).answer(TWO, 4)
 
 
-def check_answer(name, llm):
-    ids, logits = answer(name)
+def check_answer(llm, ids, logits):
     result = llm.chat(TWO, max_new_tokens=4, logprobs=True)
     assert result.token_ids == ids
     expected = logits.max(1) - np.logaddexp.reduce(logits, 1)
@@ -56,7 +55,7 @@ def test_features_match_transformers(name, backend):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_answers_match_transformers(name, backend):
     with seeing(name).llm(backend=backend, step_tokens=23) as llm:
-        check_answer(name, llm)
+        check_answer(llm, *answer(name))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -64,7 +63,7 @@ def test_gguf_files_match_transformers(name):
     options = AS_IN_THE_FOLDER.get(name, {})
     check_tower(name, vision_of(gguf_pair(name), **options))
     with unpad.LLM(gguf_pair(name), kv_dtype="float32", threads=1, **options) as llm:
-        check_answer(name, llm)
+        check_answer(llm, *answer(name))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -129,6 +128,15 @@ def test_the_processors_settings_are_read_from_either_file():
 def test_smolvlm_is_idefics3_under_another_name():
     config = seeing().config | {"model_type": "smolvlm"}
     check_tower("idefics3", vision_of(with_files("idefics3", config=config)))
+
+
+def test_tiles_need_not_hold_whole_patches():
+    """As the larger SmolVLMs, whose 384 pixels hold 27 patches of 14."""
+    plain, sizes = FAMILIES["idefics3"], {"max_image_size": {"longest_edge": 37}}
+    config = plain.config | {"vision_config": SIGLIP | {"image_size": 37}}
+    tiny = build(replace(plain, config=config, processor=plain.processor | sizes))
+    with tiny.llm() as llm:
+        check_answer(llm, *tiny.answer(TWO, 4))
 
 
 def test_qwen3_vl_experts_load_either_way_round():

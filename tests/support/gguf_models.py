@@ -55,7 +55,12 @@ KEYS = {
 }
 # Families that are stored under another's GGUF type.
 STORED_AS = dict(
-    mistral="llama", mixtral="llama", granite="granite", olmo2="olmo2", glm4_moe_lite="deepseek2"
+    mistral="llama",
+    mixtral="llama",
+    granite="granite",
+    olmo2="olmo2",
+    glm4_moe_lite="deepseek2",
+    gemma4_unified_text="gemma4",
 )
 
 

@@ -13,7 +13,7 @@ from tests.support.gguf_models import write_model, write_tensors
 from tests.support.gguf_tokenizer import add_tokenizer
 from tests.support.vision_zoo import FAMILIES, seeing
 
-PROJECTORS = dict(idefics3="idefics3", gemma3="gemma3", gemma4="gemma4v")
+PROJECTORS = dict(idefics3="idefics3", gemma3="gemma3", gemma4="gemma4v", gemma4_unified="gemma4uv")
 SUFFIXES = (".weight", ".bias", ".input_min", ".input_max", ".output_min", ".output_max")
 
 
@@ -69,10 +69,10 @@ def _metadata(config, processor):
         "projection_dim": config["text_config"]["hidden_size"],
         "image_size": c.get("image_size", 224),
         "patch_size": c["patch_size"],
-        "embedding_length": c["hidden_size"],
-        "feed_forward_length": c["intermediate_size"],
-        "block_count": c.get("depth") or c["num_hidden_layers"],
-        "attention.head_count": c.get("num_heads") or c["num_attention_heads"],
+        "embedding_length": c.get("mm_embed_dim") or c["hidden_size"],
+        "feed_forward_length": c.get("intermediate_size", 0),
+        "block_count": c.get("depth") or c.get("num_hidden_layers", 0),
+        "attention.head_count": c.get("num_heads") or c.get("num_attention_heads", 0),
         "attention.layer_norm_epsilon": 1e-6,
         "image_mean": [float(it) for it in processor["image_mean"]],
         "image_std": [float(it) for it in processor["image_std"]],
@@ -102,6 +102,12 @@ def _tensors(tiny):
         if name.endswith("input_proj.weight"):
             size = c["patch_size"]
             values = values.reshape(-1, size, size, 3).transpose(0, 3, 1, 2)
+        if re.search(r"patch_dense\.weight|patch_ln1", name):
+            values = (
+                values.reshape(*values.shape[:-1], -1, 3).swapaxes(-1, -2).reshape(values.shape)
+            )
+        if name.endswith("pos_embedding"):
+            values = values.swapaxes(0, 1)
         if "soft_emb_norm" in name:
             values = values + 1
         if deep := re.search(r"deepstack_merger_list\.(\d+)\.(?:linear_)?(.+)", name):
@@ -128,6 +134,11 @@ def _respelled(kind, name):
         changes[r"^model\."] = ""
     if kind == "gemma4":
         changes[r"^model\.vision_tower\.encoder"] = "vision_model.model"
+    if kind == "gemma4_unified":
+        changes[r".*\.patch_dense"], changes[r".*\.patch_ln"] = "v.patch_embd", "v.patch_norm."
+        changes[r".*\.pos_norm"] = "v.patch_norm.3"
+        changes[r".*\.pos_embedding"] = "v.position_embd.weight"
+        changes[r"multimodal_embedder\."] = ""
     for pattern, new in changes.items():
         name = re.sub(pattern, new, name)
     return name

@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 from PIL import Image
 
-from tests.support.zoo import EXPERTS, LLAMA, ZOO, Tiny, randomise, scratch_folder
+from tests.support.zoo import EXPERTS, GEMMA, LLAMA, ZOO, Tiny, randomise, scratch_folder
 
 VOCAB = 352
 SPECIAL = (
@@ -100,12 +100,12 @@ def _qwen(model_type, text, sections, **tower):
     return Family(config, "Qwen2VLImageProcessorPil", processor, written)
 
 
-def _gemma4(text, **tower):
+def _gemma4(text, model_type="gemma4", tower=GEMMA4_TOWER, **changes):
     """An image has up to 70 image rows, more than the window."""
     config = dict(
-        model_type="gemma4",
+        model_type=model_type,
         text_config=text,
-        vision_config=GEMMA4_TOWER | tower,
+        vision_config=tower | changes,
         **{f"{it}_token_id": SPECIAL.index(f"<|{it}|>") for it in ("image", "audio", "video")},
     )
     processor = dict(patch_size=4, max_soft_tokens=70, image_mean=[0] * 3, image_std=[1] * 3)
@@ -142,6 +142,11 @@ FAMILIES = {
     "gemma4_moe": _gemma4(
         dict(ZOO["gemma4_moe"][1], use_bidirectional_attention="vision"), standardize=True
     ),
+    "gemma4_unified": _gemma4(
+        dict(GEMMA, global_head_dim=32),
+        "gemma4_unified",
+        dict(patch_size=4, mm_embed_dim=64, output_proj_dims=64, mm_posemb_size=80),
+    ),
 }
 
 
@@ -172,7 +177,9 @@ class Seeing(Tiny):
             del inputs["num_crops"]
             mark, rows = "<start_of_image>", "<image_soft_token>" * 16
             texts = [f"\n\n{mark}{rows}<end_of_image>\n\n"] * len(images)
-        elif kind == "gemma4":
+        elif kind.startswith("gemma4"):
+            if kind == "gemma4_unified":
+                inputs |= _merged_patches(inputs["pixel_values"], inputs["image_position_ids"])
             mark, counts = "<|image|>", inputs.pop("num_soft_tokens_per_image")
             texts = [f"<|image>{mark * int(count)}<image|>" for count in counts]
         else:
@@ -195,6 +202,18 @@ class Seeing(Tiny):
         )
         ids = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
         return ids, np.concatenate([row.numpy() for row in output.logits])
+
+
+def _merged_patches(patches, places):
+    """The unified processor needs torchvision. It is Gemma 4's, with 3 x 3 patches as one."""
+    pixels = patches.new_zeros(len(patches), 70, 3, 4, 3, 4, 3)
+    merged = places.new_full((len(patches), 70, 2), -1)
+    for image, (own, at) in enumerate(zip(patches, places, strict=True)):
+        own, (x, y) = own[at[:, 0] >= 0], at[at[:, 0] >= 0].T
+        row = y // 3 * (x.max() // 3 + 1) + x // 3
+        pixels[image, row, y % 3, :, x % 3] = own.reshape(-1, 4, 4, 3)
+        merged[image, row, 0], merged[image, row, 1] = x // 3, y // 3
+    return {"pixel_values": pixels.flatten(2), "image_position_ids": merged}
 
 
 def picture(width, height, seed=0):

@@ -48,9 +48,11 @@ def plan_vision(vision: Vision, config: EngineConfig, parent: Backend, context: 
     on_device = parent.footprint.on_device
     step_patches = config.step_tokens * (_GPU_PATCHES if on_device else _CPU_PATCHES)
     most_patches = max(step_patches, vision.tower.context)
+    # A tower without attention is no encoder, so only `step_tokens` sizes its steps.
+    rows = step_patches // vision.merged if vision.tower.encoder else most_patches
     own = replace(
         config,
-        step_tokens=max(step_patches // vision.merged, _MIN_PROJECTOR_ROWS),
+        step_tokens=max(rows, _MIN_PROJECTOR_ROWS),
         context=None,
         tensor_parallel=1,
         quant=config.quant and "q8_0",  # 4 bits would save little here, and lose much
@@ -60,7 +62,7 @@ def plan_vision(vision: Vision, config: EngineConfig, parent: Backend, context: 
         create_backend, replace(vision.tower, source_rows=most_patches), own, "", parent
     )
     footprint = create().footprint
-    assert footprint.encoder
+    step_pages = footprint.encoder.step_pages if footprint.encoder else most_patches
 
     picture_rows = min(vision.max_rows, context)
     row_bytes = 4 * vision.tower.graphs[PROJECTOR].outputs[FEATURES].width
@@ -74,5 +76,5 @@ def plan_vision(vision: Vision, config: EngineConfig, parent: Backend, context: 
         passing_rows = 3 * most_patches // vision.merged + step_rows(vision, config.step_tokens)
         size += (feature_rows + passing_rows) * row_bytes
         size += held_patches * 3 * vision.pixels.patch**2 + _DECODING_BYTES
-    limits = TowerLimits(step_patches, footprint.encoder.step_pages, own.step_tokens, held_patches)
+    limits = TowerLimits(step_patches, step_pages, own.step_tokens, held_patches)
     return VisionPlan(vision, create, limits, feature_rows, size)

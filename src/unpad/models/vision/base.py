@@ -60,7 +60,7 @@ class Vision(ABC):
     bidirectional = False  # a tile's image rows see each other, so a step must take all of them
     image_token_id: int  # marks the image rows, once a layout's text is tokenized
     max_rows: int  # the most image rows that one image takes
-    # Its graph "main" takes whole tiles, of at most `source_rows` patches. "projector" has no
+    # Its graph "main" takes whole tiles, of at most `context` patches. "projector" has no
     # attention, and takes a row for each image row.
     tower: Model
 
@@ -120,7 +120,8 @@ class Vision(ABC):
         return rows.reshape(-1, self.merged * rows.shape[1])
 
     def _averages(self, rows: Floats) -> Floats:
-        return rows.reshape(-1, self.merged, rows.shape[1]).mean(1, dtype=np.float32)
+        averages: Floats = rows.reshape(-1, self.merged, rows.shape[1]).mean(1)
+        return averages
 
     def _set_tower(self, main: Graph, projector: Graph, longest: int, special: Sources) -> None:
         graphs = {"main": main, PROJECTOR: projector}

@@ -64,8 +64,7 @@ class Gemma3(Vision):
         return Layout(f"\n\n{_START}{rows}<end_of_image>\n\n", (self.max_rows,), (self._side**2,))
 
     def tiles(self, image: "Image") -> list[Bytes]:
-        covered = self._side * self.pixels.patch
-        return [np.asarray(self.pixels.resize(image, self._size, self._size))[:covered, :covered]]
+        return [np.asarray(self.pixels.resize(image, self._size, self._size))]
 
     def rewrite(self, graph: Graph) -> Graph:
         return language.with_full_attention(super().rewrite(graph), lambda layer: True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from unpad.arrays import Bytes, Floats
 from unpad.graph import Builder, Graph, Value, Weight
-from unpad.models import blocks, rope, weights
+from unpad.models import blocks, rope
 from unpad.models.architecture import Tensors
 from unpad.models.config import Config, divide
 from unpad.models.families import gemma3, gemma4
@@ -17,7 +17,6 @@ from unpad.models.vision import language
 from unpad.models.vision.base import FEATURES, HIDDEN, PATCHES, Family, Layout, Settings, Vision
 from unpad.models.vision.pixels import BICUBIC, Pixels, axial_angles
 from unpad.models.vision.stored import StoredTower
-from unpad.models.weights import WeightSource
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -37,37 +36,21 @@ _LARGEST_BUDGET = 1120  # of image rows, that the model was trained with
 _IMAGE_TOKEN = "<|image|>"
 
 
-class Gemma4(Vision):
+class Budgeted(Vision):
+    """What both kinds of Gemma 4 share."""
+
     placeholder = _IMAGE_TOKEN
 
-    def __init__(self, stored: StoredTower) -> None:
-        c = self._c = stored.vision(_DEFAULTS)
+    def __init__(self, stored: StoredTower, patch: int, merge: int, entries: int) -> None:
+        """The position embeddings have `entries` for each side."""
         processor = Config({"do_normalize": False, **stored.processor.values})
         processor.require("do_resize", True)
-        patch, merge = c.size("patch_size", most=256), c.size("pooling_kernel_size", most=16)
-        pixels = Pixels.of(processor, patch, merge, BICUBIC)
-        super().__init__(stored, replace(pixels, levels=2 * (pixels.levels - 0.5)))
+        super().__init__(stored, Pixels.of(processor, patch, merge, BICUBIC))
         self.image_token_id = stored.whole.size("image_token_id", 258880, least=0)
         self._pad_id = stored.text.count("pad_token_id", most=stored.text.size("vocab_size") - 1)
-        self.bidirectional = stored.text.get("use_bidirectional_attention") == "vision"
+        self._entries = entries
         budget = stored.image_tokens or processor.size("max_soft_tokens", 280)
         self.max_rows = min(budget, _LARGEST_BUDGET)
-
-        self._heads, width = blocks.Heads.of(c), c.size("hidden_size")
-        divide(self._heads.size, 4, "RoPE along two sides and head_dim")
-        self._theta = rope.parameters(c).number("rope_theta", 100.0)
-        self._entries = c.size("position_embedding_size", least=merge)
-        self._table = stored.table(
-            "patch_embedder.position_embedding_table", 2 * self._entries, width
-        )
-        names = ("std_bias", "std_scale") if c.flag("standardize", False) else ()
-        self._standard = [stored.source(Weight(name, (width,))) for name in names]
-
-        projector = Builder()
-        x = projector.head_norm(None, projector.input(HIDDEN, width), blocks.epsilon(c), width)
-        projector.output(FEATURES, projector.linear("embedding_projection", x, stored.width))
-        special = {} if stored.is_gguf else {"input_proj.weight": self._patch_kernel}
-        self._set_tower(self._build(c), projector.graph(), self.max_rows * self.merged, special)
 
     @property
     def row_id(self) -> int:
@@ -84,10 +67,13 @@ class Gemma4(Vision):
         return [np.asarray(self.pixels.resize(image, across * unit, down * unit))]
 
     def rewrite(self, graph: Graph) -> Graph:
-        graph, kinds = super().rewrite(graph), gemma4.layer_types(self.stored.text)
-        if not self.bidirectional:
-            return graph
-        return language.with_full_attention(graph, lambda layer: kinds[layer] == blocks.SLIDING)
+        graph = super().rewrite(graph)
+        return (
+            language.with_full_attention(graph, self._sees_ahead) if self.bidirectional else graph
+        )
+
+    def _sees_ahead(self, layer: int) -> bool:
+        return True
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         """Image rows down and across."""
@@ -99,16 +85,51 @@ class Gemma4(Vision):
         longest = min(self.max_rows, self._entries // self.pixels.merge)
         return min(down, longest), min(across, longest)
 
+    def _patches(self, tile: Bytes) -> Floats:
+        """A folder's weights take each pixel's channels together, unlike an mmproj file's."""
+        rows = self.pixels.patches(tile)
+        if self.stored.is_gguf:
+            return rows
+        return rows.reshape(len(rows), 3, -1).swapaxes(1, 2).reshape(rows.shape)
+
+    def _projector(self, c: Config, width: int) -> Graph:
+        g = Builder()
+        x = g.head_norm(None, g.input(HIDDEN, width), blocks.epsilon(c), width)
+        g.output(FEATURES, g.linear("embedding_projection", x, self.stored.width))
+        return g.graph()
+
+
+class Gemma4(Budgeted):
+    def __init__(self, stored: StoredTower) -> None:
+        c = self._c = stored.vision(_DEFAULTS)
+        patch, merge = c.size("patch_size", most=256), c.size("pooling_kernel_size", most=16)
+        super().__init__(stored, patch, merge, c.size("position_embedding_size", least=merge))
+        self.pixels = replace(self.pixels, levels=2 * (self.pixels.levels - 0.5))
+        self.bidirectional = stored.text.get("use_bidirectional_attention") == "vision"
+        self._heads, width = blocks.Heads.of(c), c.size("hidden_size")
+        divide(self._heads.size, 4, "RoPE along two sides and head_dim")
+        self._theta = rope.parameters(c).number("rope_theta", 100.0)
+        self._table = stored.table(
+            "patch_embedder.position_embedding_table", 2 * self._entries, width
+        )
+        names = ("std_bias", "std_scale") if c.flag("standardize", False) else ()
+        self._standard = [stored.source(Weight(name, (width,))) for name in names]
+
+        self._set_tower(self._build(c), self._projector(c, width), self.max_rows * self.merged, {})
+
     def _inputs(self, tile: Bytes) -> dict[str, Floats]:
         (y, x), (down, across) = self.pixels.coordinates(tile), self.pixels.grid(tile)
         positions = self._table(0, across)[x] + self._table(self._entries, self._entries + down)[y]
         count = self._heads.size // 4
         return {
-            PATCHES: self.pixels.patches(tile),
+            PATCHES: self._patches(tile),
             "positions": positions,
             "x angles": axial_angles([x], count, self._theta),
             "y angles": axial_angles([y], count, self._theta),
         }
+
+    def _sees_ahead(self, layer: int) -> bool:
+        return gemma4.layer_types(self.stored.text)[layer] == blocks.SLIDING
 
     def _merge(self, rows: Floats) -> Floats:
         pooled = self._averages(rows) * np.float32(rows.shape[1] ** 0.5)
@@ -119,7 +140,7 @@ class Gemma4(Vision):
 
     def _build(self, c: Config) -> Graph:
         g, width, eps = Builder(), c.size("hidden_size"), blocks.epsilon(c)
-        angles = [g.input(f"{axis} angles", self._heads.size // 2) for axis in "xy"]
+        angles = [g.input(f"{side} angles", self._heads.size // 2) for side in "xy"]
         x, patches = g.input("positions", width), g.input(PATCHES, 3 * self.pixels.patch**2)
         x = g.add(x, g.linear("patch_embedder.input_proj", patches, width))
         for index in range(c.layers("num_hidden_layers")):
@@ -156,29 +177,20 @@ class Gemma4(Vision):
         x = g.linear("linear", g.clamp("input_min", "input_max", x), width)
         return g.clamp("output_min", "output_max", x)
 
-    def _patch_kernel(self, weight: Weight) -> WeightSource:
-        """A folder has each pixel's channels together."""
-        tensor = self.stored.tensor(weight.name, weight.shape)
 
-        def by_channel() -> Floats:
-            by_pixel = tensor.to_float32().reshape(weight.outputs, -1, 3)
-            return by_pixel.swapaxes(1, 2).reshape(weight.shape)
-
-        return weights.computed(weight, by_channel)
+def axis(tensors: Tensors, name: str, index: int) -> int:
+    """The length of a tensor's last axis (-1) or the one before, or 0 if it has none."""
+    return (0, 0, *tensors[name].shape)[index] if name in tensors else 0
 
 
 def _from_gguf(m: Config, tensors: Tensors, text: Config, token: Callable[[str], int]) -> Settings:
-    def shape(name: str) -> tuple[int | None, ...]:
-        return (None, None, *tensors[name].shape) if name in tensors else (None, None)
-
-    size = shape("v.blk.0.attn_q_norm.weight")[-1]
-    keys = shape("v.blk.0.attn_k.weight")[-2]
+    size = axis(tensors, "v.blk.0.attn_q_norm.weight", -1)
     vision = {
         "head_dim": size,
-        "num_key_value_heads": keys // size if keys and size else None,
+        "num_key_value_heads": axis(tensors, "v.blk.0.attn_k.weight", -2) // max(size, 1),
         "rms_norm_eps": m.get("attention.layer_norm_epsilon"),
         "pooling_kernel_size": m.get("projector.scale_factor"),
-        "position_embedding_size": shape("v.position_embd.weight")[-2],
+        "position_embedding_size": axis(tensors, "v.position_embd.weight", -2),
         "use_clipped_linears": "v.blk.0.attn_q.input_min" in tensors,
         "standardize": "v.std_bias" in tensors,
     }

@@ -40,11 +40,11 @@ class Idefics3(Vision):
         super().__init__(stored, Pixels.of(processor, patch, merge, LANCZOS))
         self.image_token_id = stored.whole.size("image_token_id", 128257, least=0)
         self._table_side = siglip.side(c)
-        self._tile = _longest_edge(processor, "max_image_size", c.size("image_size"))
-        self._side = divide(self._tile, patch, "patch_size and max_image_size")
+        self._tile = _longest_edge(processor, "max_image_size", c.size("image_size"), patch)
+        self._side = self._tile // patch
         self._rows = divide(self._side, merge, "scale_factor and a tile's patches") ** 2
         self._split = processor.flag("do_image_splitting", True)
-        self._edge = min(_longest_edge(processor, "size", 4 * self._tile), _LONGEST_EDGE)
+        self._edge = min(_longest_edge(processor, "size", 4 * self._tile, 1), _LONGEST_EDGE)
         processor.require("do_resize", True)
         if stored.image_tokens:
             across = int(max(stored.image_tokens // self._rows - 1, 1) ** 0.5)
@@ -107,8 +107,8 @@ class Idefics3(Vision):
         return y * self._table_side + x
 
 
-def _longest_edge(processor: Config, key: str, default: int) -> int:
-    return Config(processor.section(key)).size("longest_edge", default, most=1 << 14)
+def _longest_edge(processor: Config, key: str, default: int, least: int) -> int:
+    return Config(processor.section(key)).size("longest_edge", default, least=least, most=1 << 14)
 
 
 def _from_gguf(m: Config, tensors: Tensors, text: Config, token: Callable[[str], int]) -> Settings:

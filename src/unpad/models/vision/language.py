@@ -14,7 +14,7 @@ def with_features(graph: Graph, deep_layers: int = 0) -> Graph:
     for layer in range(deep_layers):
         if end := last.get(f"model.layers.{layer}"):
             after[end] = ops.ImageFeatures(layer + 1, add=True)
-    nodes = []
+    nodes: list[Node] = []
     for node in graph.nodes:
         if node in after and node.output:
             plain = Value(node.output.width)

@@ -11,11 +11,11 @@ from unpad.errors import CheckpointError, OptionError, UnpadError, UnsupportedEr
 from unpad.graph import ops
 from unpad.models.config import Config
 from unpad.models.model import Model
-from unpad.models.vision import gemma3, gemma4, idefics3, qwen3_vl
+from unpad.models.vision import gemma3, gemma4, gemma4_unified, idefics3, qwen3_vl
 from unpad.models.vision.base import Family, Vision
 from unpad.models.vision.stored import StoredTower
 
-FAMILIES = (idefics3.FAMILY, qwen3_vl.FAMILY, gemma3.FAMILY, gemma4.FAMILY)
+FAMILIES = (idefics3.FAMILY, qwen3_vl.FAMILY, gemma3.FAMILY, gemma4.FAMILY, gemma4_unified.FAMILY)
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,9 @@ def _from_gguf(
     model: Model, checkpoint: Checkpoint, options: ImageOptions, random_weights: bool
 ) -> Vision | None:
     kind = checkpoint.config["general.architecture"]
-    family = next((it for it in FAMILIES if kind in it.gguf_types), None)
+    families = [it for it in FAMILIES if kind in it.gguf_types]
     # SmolLM2 is a "llama" as wide as SmolVLM. Only its vocabulary shows that it takes no images.
-    if not family or _token_id(checkpoint, family.marker) < 0:
+    if not families or _token_id(checkpoint, families[0].marker) < 0:
         if options.mmproj is not None:
             raise OptionError(
                 f"mmproj is given, but unpad has no vision tower for {checkpoint.name}"
@@ -84,7 +84,9 @@ def _from_gguf(
     faults = []
     for file in mmproj.find(checkpoint, options.mmproj):
         try:
-            stored = _stored(family, model, checkpoint, file.open())
+            opened = file.open()
+            family = _family(families, opened)
+            stored = _stored(family, model, checkpoint, opened)
             stored = replace(stored, image_tokens=options.image_tokens)
             vision = family.vision(stored)
             stored.require_all_used()
@@ -94,20 +96,27 @@ def _from_gguf(
     raise CheckpointError(f"no usable vision tower in {'; '.join(faults[:3])}")
 
 
+def _family(families: list[Family], file: Checkpoint) -> Family:
+    kind = str(
+        file.config.get("clip.vision.projector_type", file.config.get("clip.projector_type"))
+    )
+    by_type = {it.projector_type: it for it in families}
+    if kind not in by_type:
+        raise UnsupportedError(f"its projector is {kind!r:.80}, not {' or '.join(by_type)}")
+    return by_type[kind]
+
+
 def _stored(family: Family, model: Model, checkpoint: Checkpoint, file: Checkpoint) -> StoredTower:
     m = Config(file.config, "clip.vision.")
-    kind = m.get("projector_type", file.config.get("clip.projector_type"))
-    if kind != family.projector_type:
-        raise UnsupportedError(f"its projector is {kind!r:.80}, not {family.projector_type!r}")
     if (width := m.size("projection_dim")) != (wanted := model.config["hidden_size"]):
         raise CheckpointError(f"it is for a model of width {width}, not {wanted}")
     text = Config(checkpoint.config, f"{checkpoint.config['general.architecture']}.")
     own = family.from_gguf(m, file.tensors, text, lambda token: _token_id(checkpoint, token))
     vision = {
         "hidden_size": m.size("embedding_length"),
-        "intermediate_size": m.size("feed_forward_length"),
-        "num_hidden_layers": m.layers("block_count"),
-        "num_attention_heads": m.size("attention.head_count"),
+        "intermediate_size": m.count("feed_forward_length"),
+        "num_hidden_layers": m.count("block_count"),
+        "num_attention_heads": m.count("attention.head_count"),
         "image_size": m.get("image_size"),
         "patch_size": m.size("patch_size"),
         "layer_norm_eps": m.get("attention.layer_norm_epsilon"),

@@ -40,7 +40,8 @@ class Pixels:
     def patches(self, tile: Bytes) -> Floats:
         """A row for each patch, by channel, then line. The order is that of `coordinates`."""
         size, merge, (down, across) = self.patch, self.merge, self.grid(tile)
-        blocks = tile.reshape(down // merge, merge, size, across // merge, merge, size, 3)
+        covered = tile[: down * size, : across * size]  # 384 pixels hold 27 patches of 14
+        blocks = covered.reshape(down // merge, merge, size, across // merge, merge, size, 3)
         planes = blocks.transpose(6, 0, 3, 1, 4, 2, 5)
         rows = np.empty((down * across, 3, size * size), np.float32)
         for channel, plane in enumerate(planes):

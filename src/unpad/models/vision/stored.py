@@ -58,7 +58,7 @@ class StoredTower:
             digest.update(origin.encode())
         elif not self.random_weights:
             for tensor in (self.checkpoint.tensors[name] for name in sorted(self._used)):
-                digest.update(tensor.read(0, _SAMPLED_ROWS if len(tensor.shape) == 2 else 1))
+                digest.update(tensor.read(0, _SAMPLED_ROWS if len(tensor.shape) == 2 else 1).data)
         return digest.digest()
 
     def vision(self, defaults: Mapping[str, object]) -> Config:
