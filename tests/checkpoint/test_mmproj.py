@@ -15,6 +15,7 @@ from unpad.checkpoint import open_checkpoint
 from unpad.errors import CheckpointError, OptionError, UnpadError, UnsupportedError
 from unpad.models import load_model
 from unpad.models.preview import previews
+from unpad.models.vision.loading import ImageOptions, with_vision
 
 QUESTION = asking(picture(70, 40), "What?")
 
@@ -54,7 +55,8 @@ def test_the_file_is_chosen_by_name_and_type(tmp_path, model, wanted, others):
 @pytest.mark.parametrize(
     "names",
     [
-        "gem-4b-Q4_0 mmproj-med-4b-f16",
+        "gem-4b-Q4_0 mmproj-medgem-4b-f16",
+        "gem-4b-Q4_0 mmproj-gem-4b-med-f16",
         "gem-4b-Q4_0 med-4b-Q4_0 mmproj-F16",
         "gem-4b-Q4_0 gem-4b-med-Q4_0 mmproj-gem-4b-med-f16",
         "model mmproj-a-f16 mmproj-b-f16",
@@ -100,6 +102,19 @@ def test_a_cut_off_file_gives_way_to_a_whole_one(tmp_path):
     assert chosen(path) == "mmproj-F32.gguf"
     (tmp_path / "mmproj-F32.gguf").unlink()
     assert "cut off" in load_model(open_checkpoint(path)).vision_fault
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma3", "gemma4", "gemma4_unified"])
+def test_a_damaged_header_never_stops_the_text_model(name, tmp_path):
+    checkpoint = open_checkpoint(lay_out(tmp_path, "m.gguf", "mmproj.gguf", family=name))
+    text, file = load_model(checkpoint, images=None), tmp_path / "mmproj.gguf"
+    sound, generator, faults = file.read_bytes(), np.random.default_rng(0), 0
+    for at in generator.integers(1200, size=40):
+        file.write_bytes(sound[:at] + generator.choice([b"\1", b"\6", b"\xff"]) + sound[at + 1 :])
+        model = with_vision(text, checkpoint, ImageOptions(), random_weights=False)
+        assert (model.vision is None) != (model.vision_fault is None)
+        faults += model.vision is None
+    assert faults
 
 
 def test_a_model_without_image_tokens_takes_no_tower(tmp_path):
@@ -167,6 +182,11 @@ def test_a_hub_models_file_is_downloaded_for_the_first_image(hub):
     assert hub.sent == ["m-Q8_0.gguf", "mmproj-F16.gguf"]
     assert vision_of(REPO).fingerprint == before
     assert chosen(REPO, mmproj="f32") == "mmproj-F32.gguf"
+
+
+def test_the_models_of_a_repository_share_a_plain_file(hub):
+    lay_out(hub.folder, "m-Q8_0.gguf", "m-1M-Q4_0.gguf", "mmproj-F16.gguf", "mmproj-n-Q8_0.gguf")
+    assert chosen(f"{REPO}:Q4_0") == "mmproj-F16.gguf"
 
 
 def test_a_cached_model_loads_while_the_hub_is_down(hub):

@@ -71,6 +71,8 @@ QWEN_TOWER = dict(
     out_hidden_size=LLAMA["hidden_size"],
     num_position_embeddings=25,
 )
+# What image rows attend to in the last layer changes no answer, so a global one comes earlier too.
+DEEPER = dict(num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2)
 GEMMA4_TOWER = dict(
     hidden_size=64,
     intermediate_size=96,
@@ -126,7 +128,7 @@ FAMILIES = {
     "gemma3": Family(
         dict(
             model_type="gemma3",
-            text_config=dict(ZOO["gemma3"][1], final_logit_softcapping=None),
+            text_config=dict(ZOO["gemma3"][1], **DEEPER, final_logit_softcapping=None),
             vision_config=dict(SIGLIP, image_size=64, vision_use_head=False),
             mm_tokens_per_image=16,
             image_token_index=SPECIAL.index("<image_soft_token>"),
@@ -140,10 +142,10 @@ FAMILIES = {
         dict(ZOO["gemma4"][1], vocab_size_per_layer_input=VOCAB), use_clipped_linears=True
     ),
     "gemma4_moe": _gemma4(
-        dict(ZOO["gemma4_moe"][1], use_bidirectional_attention="vision"), standardize=True
+        dict(ZOO["gemma4_moe"][1], **DEEPER, use_bidirectional_attention="vision"), standardize=True
     ),
     "gemma4_unified": _gemma4(
-        dict(GEMMA, global_head_dim=32),
+        dict(GEMMA, **DEEPER, global_head_dim=32, sliding_window=75),
         "gemma4_unified",
         dict(patch_size=4, mm_embed_dim=64, output_proj_dims=64, mm_posemb_size=80),
     ),

@@ -31,8 +31,8 @@ def find(model: Checkpoint, named: str | os.PathLike[str] | None) -> list[Candid
 
     `named` is a path, or the end of a file's name.
     """
-    if named is not None and (path := Path(named).expanduser()).is_file():
-        return [Candidate(os.fspath(named), partial(_open, path))]
+    if named is not None and os.path.isfile(path := os.path.expanduser(named)):
+        return [Candidate(os.fspath(named), partial(_open, Path(path).absolute()))]
     if model.repo:
         from unpad.checkpoint import hub
 
@@ -66,9 +66,11 @@ def _own(
     label = _label(model.path.name)
     if label and (same := [name for name in towers if _label(name) == label]):
         return same
-    found = []
-    if {_label(name) for name in layout.gguf_models(files)} <= {label}:  # the only model there
-        found = [n for n in towers if model.repo or _label(n) in label or label in _label(n)]
+    # A folder may have gathered files from anywhere. What a repository holds belongs together.
+    is_alone = {_label(name) for name in layout.gguf_models(files)} <= {label}
+    found = [name for name in towers if (is_alone or model.repo) and label.startswith(_label(name))]
+    if is_alone and not found and (model.repo or not label):
+        found = towers
     if not model.repo and (title := model.config.get("general.name")):
         found = [name for name in towers if _title(opener, name) == str(title)] or found
     if len({_label(name) for name in found} - {""}) > 1 or not found:
