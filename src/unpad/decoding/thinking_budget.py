@@ -90,7 +90,8 @@ def start_budget(
         header = [token for token in reasoning if marks.get(token) != BODY]
         return ThinkingBudget(_Markers(tokenizer, closing, marks, header), start, limit)
     if reply and (pair := reply.reasoning) and not (pair.off and constrained):
-        [closing] = tokenizer.encode_plain([pair.closing])
+        # As the template will write it in the next turn, which then comes from the cache.
+        [closing] = tokenizer.encode_plain(["\n" * pair.ends_line + pair.closing])
         markers = _Markers(tokenizer, closing, _special_tokens(pair, tokenizer))
         return ThinkingBudget(markers, ReasoningProgress.start(pair), limit)
     return None

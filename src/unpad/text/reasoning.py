@@ -1,7 +1,7 @@
 """The markers around a model's reasoning, and where in a reply the reasoning ends."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from unpad.text.scanning import partial_match
@@ -15,10 +15,16 @@ class Reasoning:
     closing: str
     begun: bool = False  # the prompt has opened the reasoning; otherwise the model may open it
     off: bool = False  # the prompt has closed it, but some models still write an empty one
+    ends_line: bool = field(default=False, compare=False)  # a line break comes before `closing`
 
     @classmethod
     def find(cls, rendered: str, thought: str, source: str) -> "Reasoning | None":
         """The markers in a template's output, which may hold the reasoning `thought`."""
+        markers = cls._markers(rendered, thought, source)
+        return markers and replace(markers, ends_line=f"{thought}\n{markers.closing}" in rendered)
+
+    @classmethod
+    def _markers(cls, rendered: str, thought: str, source: str) -> "Reasoning | None":
         for markers in _CHANNELS:
             if markers.opening in rendered:
                 return markers
