@@ -62,6 +62,13 @@ def test_a_required_call_follows_the_budget(name):
         assert [it["function"]["name"] for it in output.tool_calls] == ["weather"]
 
 
+@pytest.mark.parametrize(("name", "ending"), [("smollm3", "Le\n</think>"), ("glm", "Le</think>")])
+def test_the_marker_has_a_line_of_its_own_unless_the_template_has_none(name, ending):
+    with reasoner(name) as llm:
+        result = llm.chat(HI, thinking=True, max_thinking_tokens=2, max_new_tokens=30)
+        assert ending in llm.tokenizer.decode(result.token_ids)
+
+
 def test_a_second_message_of_reasoning_cannot_begin():
     family, settings = FAMILIES["gpt-oss"], ChatSettings(tools=[WEATHER])
     thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"

@@ -6,6 +6,7 @@ import json
 import logging
 import random
 import re
+from contextlib import suppress
 
 import anthropic
 import pydantic
@@ -256,6 +257,35 @@ def test_what_claude_code_sends_is_the_equivalent_chat(thinking, caplog):
     assert "web_search_20250305" in caplog.text
 
 
+def test_clients_that_expect_threads_send_the_whole_conversation(plain):
+    @anthropic.beta_tool
+    def clock() -> str:
+        """The time."""
+        return "Noon."
+
+    fields = {"model": "any", "max_tokens": 200, "messages": HI}
+    fields["tool_choice"] = {"type": "tool", "name": "clock"}
+    with client_of(plain) as client:
+        runner = client.beta.messages.tool_runner(tools=[clock], max_iterations=4, **fields)
+        prompts = [summary(message)[3] for message in runner]
+        assert len(prompts) == 4 and prompts == sorted(set(prompts))
+        thread = client.beta.messages.thread(model="any", max_tokens=2)
+        first, second, third = (summary(thread.send(*HI))[3] for _ in range(3))
+        assert first < second < third
+
+
+def test_system_messages_add_and_remove_tools(thinking):
+    clock = {"name": "clock", "input_schema": {}}
+    changes = [
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": clock}},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "weather"}},
+    ]
+    changed = prompt_of(
+        thinking, messages=[*HI, {"role": "system", "content": changes}], tools=TOOLS
+    )
+    assert changed == prompt_of(thinking, messages=HI, tools=[clock])
+
+
 def test_documents_and_search_results_are_text(plain):
     source = {"type": "text", "media_type": "text/plain", "data": "Body"}
     blocks = [
@@ -311,6 +341,7 @@ def test_pictures_are_read_in_messages_and_results():
         ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens"),
         ({"stop_sequences": "a"}, "stop_sequences must be a list"),
         ({"stop_sequences": ["a" * 20_000]}, "characters in stop_sequences"),
+        ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
         ({"temperature": -1}, "temperature must be"),
         ({"system": " a" * 2000}, r"prompt is too long: 20\d\d tokens > 1024 maximum"),
         ({"messages": HI * 2000}, "prompt is too long"),
@@ -324,6 +355,43 @@ def test_a_bad_request_is_refused_in_anthropics_shape(thinking, fields, cause, s
     error = anthropic.types.ErrorResponse.model_validate(answer).error
     assert (status, error.type) == (400, "invalid_request_error")
     assert re.search(cause, error.message)
+
+
+def test_a_damaged_request_is_taken_or_refused(thinking):
+    thought = {"type": "thinking", "thinking": "", "signature": "unpad1/+SG0u"}
+    nested = {"type": "document", "source": {"type": "content", "content": [text("A")]}}
+    found = {"type": "search_result", "title": "T", "source": "S", "content": [text("C")]}
+    added = {"type": "tool_addition", "tool": {"definition": TOOLS[0]}}
+    body = {
+        "system": [text("x-anthropic-billing-header: a"), text("B")],
+        "messages": [
+            user(nested, found),
+            {"role": "assistant", "content": [thought, text("So."), use(1)]},
+            user(result(1, [text("A"), image()], is_error=True)),
+            {"role": "system", "content": [text("C"), added]},
+        ],
+        "tools": TOOLS,
+        "tool_choice": {"type": "auto"},
+        "thinking": THINKS,
+        "thread": {"type": "create"},
+        "output_config": {"effort": "low"},
+        "stop_sequences": ["a"],
+        "max_tokens": 1,
+    }
+    values = [None, True, -1, 1.5, "", "\ud800", "text", "system", [], [[]], [None], {}, text("")]
+    rng, taken = random.Random(0), 0
+    for _ in range(600):
+        damaged = child = json.loads(json.dumps(body))
+        while child is damaged or (
+            child and isinstance(child, dict | list) and rng.random() < 0.85
+        ):
+            keys = list(child) if isinstance(child, dict) else range(len(child))
+            parent, key = child, rng.choice([*keys, *["messages"] * 9 * (child is damaged)])
+            child = parent[key]
+        parent[key] = rng.choice(values)
+        with suppress(unpad.UnpadError):
+            taken += len(Messages(thinking.llm._client, "tiny").parse(damaged))
+    assert 50 < taken < 550
 
 
 def test_a_prompt_past_the_context_is_counted(thinking):

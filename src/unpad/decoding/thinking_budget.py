@@ -8,7 +8,7 @@ from unpad.errors import TemplateError
 from unpad.text import Tokenizer
 from unpad.text.channels import BODY, ChannelProgress, tags_by_id
 from unpad.text.conversation import adapt_chat
-from unpad.text.reasoning import Reasoning, ReasoningProgress
+from unpad.text.reasoning import THINK, Reasoning, ReasoningProgress
 from unpad.text.replies import ReplyFormat
 
 
@@ -90,7 +90,7 @@ def start_budget(
         header = [token for token in reasoning if marks.get(token) != BODY]
         return ThinkingBudget(_Markers(tokenizer, closing, marks, header), start, limit)
     if reply and (pair := reply.reasoning) and not (pair.off and constrained):
-        # As the template will write it in the next turn, which then comes from the cache.
+        # Without its usual line break, SmolLM3 takes no notice of the marker and reasons on.
         [closing] = tokenizer.encode_plain(["\n" * pair.ends_line + pair.closing])
         markers = _Markers(tokenizer, closing, _special_tokens(pair, tokenizer))
         return ThinkingBudget(markers, ReasoningProgress.start(pair), limit)
@@ -99,7 +99,7 @@ def start_budget(
 
 def _format_after(prompt: Sequence[int], tokenizer: Tokenizer) -> ReplyFormat | None:
     """For a prompt that is no chat, or one that the caller rendered."""
-    reasoning: Reasoning | None = Reasoning("<think>", "</think>")
+    reasoning: Reasoning | None = THINK
     if tokenizer.chat_template:
         with suppress(TemplateError):
             traits = adapt_chat(tokenizer, [{"role": "user", "content": "Hi"}]).traits

@@ -21,7 +21,9 @@ class Reasoning:
     def find(cls, rendered: str, thought: str, source: str) -> "Reasoning | None":
         """The markers in a template's output, which may hold the reasoning `thought`."""
         markers = cls._markers(rendered, thought, source)
-        return markers and replace(markers, ends_line=f"{thought}\n{markers.closing}" in rendered)
+        if markers and (end := re.search(f"{thought}(\n?){re.escape(markers.closing)}", rendered)):
+            return replace(markers, ends_line=bool(end[1]))
+        return markers
 
     @classmethod
     def _markers(cls, rendered: str, thought: str, source: str) -> "Reasoning | None":
@@ -45,8 +47,9 @@ class Reasoning:
         return replace(self, begun=True) if is_open else None
 
 
+THINK = Reasoning("<think>", "</think>", ends_line=True)
 _TAGS = (
-    Reasoning("<think>", "</think>"),
+    THINK,
     Reasoning("[THINK]", "[/THINK]"),
     Reasoning("<|channel>thought", "<channel|>"),
     Reasoning("<|START_THINKING|>", "<|END_THINKING|>"),

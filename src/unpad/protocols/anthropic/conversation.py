@@ -16,7 +16,7 @@ B = TypeVar("B", bound=Body)
 # What only Anthropic's servers write or read. A conversation that began there may hold them.
 _SERVER_BLOCKS = (
     *("redacted_thinking", "server_tool_use", "mcp_tool_use", "container_upload"),
-    *("tool_addition", "tool_removal", "browser_state"),
+    *("mcp_tool_listing", "fallback", "browser_state"),
 )
 
 
@@ -36,6 +36,8 @@ class ChatFields:
     def __init__(self, body: schemas.CountTokensBody, *, takes_pictures: bool) -> None:
         self._takes_pictures = takes_pictures
         self.warnings: dict[str, None] = {}  # an ordered set
+        self._definitions = list(body.tools or ())  # system messages may add to them,
+        self._removed: set[str | None] = set()  # and name some that no longer apply
         self.fields: Json = {**self._conversation(body), **self._tools(body), **_thinking(body)}
         config = body.output_config or schemas.OutputConfig()
         if output_format := config.format or body.output_format:
@@ -89,10 +91,18 @@ class ChatFields:
     def _system(self, blocks: list[_Block]) -> Iterator[Json]:
         """A message for each block: the chat route joins them, and drops a billing header."""
         for block in blocks:
-            if block.type != "text":
+            if block.type in ("tool_addition", "tool_removal"):
+                self._change_tools(block)
+            elif block.type != "text":
                 raise block.refusal(f"has the type {block.type!r:.60}, but must be text")
-            if text := block.read(schemas.TextBlock).text:
+            elif text := block.read(schemas.TextBlock).text:
                 yield {"role": "system", "content": text}
+
+    def _change_tools(self, block: _Block) -> None:
+        tool = block.read(schemas.ToolChangeBlock).tool
+        name = tool.definition.name if tool.definition else tool.name
+        self._definitions += [tool.definition] if tool.definition else []
+        (self._removed.add if block.type == "tool_removal" else self._removed.discard)(name)
 
     def _assistant(self, blocks: list[_Block]) -> Json:
         texts, thoughts, calls = [], [], []
@@ -187,8 +197,8 @@ class ChatFields:
         return [text_part(f"[Left out: {what}, which you cannot read.]")]
 
     def _tools(self, body: schemas.CountTokensBody) -> Json:
-        choice, tools = body.tool_choice or schemas.ToolChoice(), []
-        for index, tool in enumerate(body.tools or ()):
+        choice, tools = body.tool_choice or schemas.ToolChoice(), {}
+        for index, tool in enumerate(self._definitions):
             if tool.type != "custom":
                 lacking = f"the tool {tool.type!r:.60}, which only Anthropic's servers define"
                 if choice.type == "tool" and choice.name == tool.name:
@@ -197,18 +207,18 @@ class ChatFields:
             elif tool.name is None or tool.input_schema is None:
                 path = f"tools.{index}.{'name' if tool.name is None else 'input_schema'}"
                 raise RequestError(f"{path} is required", path)
-            else:
+            elif tool.name not in self._removed:
                 given: Json = {"name": tool.name, "description": tool.description}
                 given |= {"parameters": tool.input_schema, "strict": tool.strict}
                 function = {key: it for key, it in given.items() if it is not None}
-                tools.append({"type": "function", "function": function})
+                tools[tool.name] = {"type": "function", "function": function}
         if choice.type == "tool" and choice.name is None:
             raise RequestError("tool_choice.name is required", "tool_choice.name")
         if choice.type == "any" and not tools:
             raise RequestError('tool_choice is "any", but there are no tools', "tool_choice")
         named = {"type": "function", "function": {"name": choice.name}}
         return {
-            "tools": tools,
+            "tools": list(tools.values()),
             "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
         }

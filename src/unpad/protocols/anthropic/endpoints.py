@@ -16,7 +16,7 @@ from unpad.protocols.anthropic.content import block_events, event, whole_block
 from unpad.protocols.anthropic.conversation import ChatFields
 from unpad.protocols.base import Endpoint, Json, ServerSentEvent
 from unpad.protocols.blocks import Blocks
-from unpad.protocols.errors import error_response
+from unpad.protocols.errors import RequestError, error_response
 from unpad.protocols.generation import Generation
 from unpad.protocols.openai.bodies import ChatBody
 
@@ -24,8 +24,9 @@ _OPTIONS = OPTIONS.keys() - {"max_new_tokens", "num_return_sequences", "logprobs
 # Fields that cannot change an answer, and so get no warning.
 _INERT = (
     *("metadata", "service_tier", "cache_control", "context_management", "speed"),
-    *("inference_geo", "diagnostics", "betas", "anthropic_version", "anthropic_beta"),
+    *("inference_geo", "diagnostics", "betas", "anthropic_version", "anthropic_beta", "thread"),
 )
+_NO_THREAD = "thread_not_found"  # on this code, clients send the whole conversation
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -45,11 +46,24 @@ class _Anthropic(Generation):
     @staticmethod
     def error(error: BaseException) -> tuple[int, Json]:
         status, body = error_response(error)
-        message = body["error"]["message"]
-        if body["error"]["code"] == "context_length_exceeded":
-            message = _too_long(message)
-        kind = _ERROR_TYPES.get(status, "invalid_request_error")
-        return status, {"type": "error", "error": {"type": kind, "message": message}}
+        message, code = body["error"]["message"], body["error"]["code"]
+        described: Json = {
+            "type": _ERROR_TYPES.get(status, "invalid_request_error"),
+            "message": _too_long(message) if code == "context_length_exceeded" else message,
+        }
+        if code == _NO_THREAD:
+            described["details"] = {"error_code": code}
+        return status, {"type": "error", "error": described}
+
+    def _check(self, body: object) -> None:
+        """Refuses what is too large, and fields that cannot be ignored."""
+        limits.check_fields(body, self.client.plan.context)
+        match body:
+            case {"thread": {"type": kind}} if kind != "create":
+                message = "unpad keeps no threads: send the whole conversation, which is cached"
+                raise RequestError(message, "thread", status=404, code=_NO_THREAD)
+            case {"compaction": dict()}:
+                raise RequestError("compaction is not supported: ask for a summary", "compaction")
 
     def _chat_fields(self, given: object, body: schemas.CountTokensBody) -> Json:
         chat = ChatFields(body, takes_pictures=self.client.vision is not None)
@@ -70,7 +84,7 @@ class Messages(_Anthropic):
         return bool(has_format or body.get("output_format")) or super().may_be_slow(body)
 
     def parse(self, body: object) -> list[Request[Result]]:
-        limits.check_fields(body, self.client.plan.context)
+        self._check(body)
         given = self._body = schemas.MessagesBody.parse(body)
         stops = given.stop_sequences or []
         characters, what = sum(map(len, stops)), "characters in stop_sequences"
@@ -163,7 +177,7 @@ class CountTokens(_Anthropic):
     body_type, response_type = schemas.CountTokensBody, schemas.InputTokens
 
     def parse(self, body: object) -> list[Request[Result]]:
-        limits.check_fields(body, self.client.plan.context)
+        self._check(body)
         chat = ChatBody.parse(self._chat_fields(body, schemas.CountTokensBody.parse(body))).chat()
         self.ignored = [it for it in self.ignored if it not in schemas.MessagesBody.model_fields]
         most = max(limits.MAX_TOKENIZED, self.client.inputs.context)

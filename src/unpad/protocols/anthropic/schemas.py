@@ -71,6 +71,15 @@ class ToolDefinition(Body):
     strict: bool | None = None
 
 
+class ChangedTool(Body):
+    name: str | None = None
+    definition: ToolDefinition | None = None
+
+
+class ToolChangeBlock(Body):
+    tool: ChangedTool
+
+
 class ToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
@@ -141,6 +150,7 @@ class InputTokens(Body):
 class MessagesErrorDetail(Body):
     type: str
     message: str
+    details: Json | None = None
 
 
 class MessagesError(Body):
