@@ -15,9 +15,10 @@ from unpad.text.replies import ReplyFormat
 @dataclass(frozen=True)
 class _Markers:
     tokenizer: Tokenizer
-    closing: Sequence[int]
+    closing: list[int]
     shown: Mapping[int, str] = field(default_factory=dict)  # special tokens that the parser sees
     reopening: Sequence[int] = ()  # the header of a further message of reasoning
+    ends_line: bool = False  # `closing` begins with a line break
 
     def text(self, token: int) -> str:
         if token in self.shown or token in self.tokenizer.special:
@@ -53,7 +54,10 @@ class ThinkingBudget:
         text, reopened = markers.text(token), None
         written = 0
         if was_reasoning or token == self.forced:
-            written = _matched(markers.closing, self.written, token) % len(markers.closing)
+            written = _matched(markers.closing, self.written, token)
+            if not written and markers.closing[1:2] == [token] and markers.ends_line:
+                written = 2  # the model began the marker without the line break
+            written %= len(markers.closing)
         if isinstance(progress, ChannelProgress):
             progress = progress.after(text) if text else progress
             if progress.kind == "header" and (was_reasoning or self.reopened is not None):
@@ -92,7 +96,8 @@ def start_budget(
     if reply and (pair := reply.reasoning) and not (pair.off and constrained):
         # Without its usual line break, SmolLM3 takes no notice of the marker and reasons on.
         [closing] = tokenizer.encode_plain(["\n" * pair.ends_line + pair.closing])
-        markers = _Markers(tokenizer, closing, _special_tokens(pair, tokenizer))
+        shown = _special_tokens(pair, tokenizer)
+        markers = _Markers(tokenizer, closing, shown, ends_line=pair.ends_line)
         return ThinkingBudget(markers, ReasoningProgress.start(pair), limit)
     return None
 

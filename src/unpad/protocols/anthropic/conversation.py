@@ -21,12 +21,12 @@ _SERVER_BLOCKS = (
 
 
 class _Block(NamedTuple):
-    type: str
+    kind: str
     fields: Json
     path: str  # in the body, for errors
 
-    def read(self, kind: type[B]) -> B:
-        return kind.parse(self.fields, self.path)
+    def read(self, schema: type[B]) -> B:
+        return schema.parse(self.fields, self.path)
 
     def refusal(self, cause: str) -> RequestError:
         return RequestError(f"{self.path} {cause}", self.path)
@@ -91,10 +91,10 @@ class ChatFields:
     def _system(self, blocks: list[_Block]) -> Iterator[Json]:
         """A message for each block: the chat route joins them, and drops a billing header."""
         for block in blocks:
-            if block.type in ("tool_addition", "tool_removal"):
+            if block.kind in ("tool_addition", "tool_removal"):
                 self._change_tools(block)
-            elif block.type != "text":
-                raise block.refusal(f"has the type {block.type!r:.60}, but must be text")
+            elif block.kind != "text":
+                raise block.refusal(f"has the type {block.kind!r:.60}, but must be text")
             elif text := block.read(schemas.TextBlock).text:
                 yield {"role": "system", "content": text}
 
@@ -102,22 +102,22 @@ class ChatFields:
         tool = block.read(schemas.ToolChangeBlock).tool
         name = tool.definition.name if tool.definition else tool.name
         self._definitions += [tool.definition] if tool.definition else []
-        (self._removed.add if block.type == "tool_removal" else self._removed.discard)(name)
+        (self._removed.add if block.kind == "tool_removal" else self._removed.discard)(name)
 
     def _assistant(self, blocks: list[_Block]) -> Json:
         texts, thoughts, calls = [], [], []
         for block in blocks:
-            if block.type == "text":
+            if block.kind == "text":
                 texts.append(block.read(schemas.TextBlock).text)
-            elif block.type == "thinking":
+            elif block.kind == "thinking":
                 thought = block.read(schemas.ThinkingBlock)
                 thoughts.append(thought.thinking or signatures.hidden_reasoning(thought.signature))
-            elif block.type == "tool_use":
+            elif block.kind == "tool_use":
                 call = block.read(schemas.ToolUseBlock)
                 function = {"name": call.name, "arguments": call.input}
                 calls.append({"id": call.id, "type": "function", "function": function})
             else:
-                raise block.refusal(f"has the type {block.type!r:.60}, which no assistant writes")
+                raise block.refusal(f"has the type {block.kind!r:.60}, which no assistant writes")
         message: Json = {"role": "assistant", "content": "".join(texts)}
         if calls:
             message |= {"content": message["content"] or None, "tool_calls": calls}
@@ -129,8 +129,8 @@ class ChatFields:
         """Results come first, since they must follow their calls."""
         results, said = [], []
         for blocks in contents:
-            results += [self._result(it) for it in blocks if it.type == "tool_result"]
-            others = [it for it in blocks if it.type != "tool_result"]
+            results += [self._result(it) for it in blocks if it.kind == "tool_result"]
+            others = [it for it in blocks if it.kind != "tool_result"]
             if others or not blocks:
                 parts = [part for it in others for part in self._parts(it, in_result=False)]
                 said.append({"role": "user", "content": parts})
@@ -146,7 +146,7 @@ class ChatFields:
         """Nested blocks, with a line break between texts."""
         parts: list[Json] = []
         for block in self._blocks(content, path):
-            if block.type == "document" and path.endswith("source.content"):
+            if block.kind == "document" and path.endswith("source.content"):
                 raise block.refusal("is a document inside a document")
             following = self._parts(block, in_result=in_result)
             if parts and parts[-1]["type"] == following[0]["type"] == "text":
@@ -156,12 +156,12 @@ class ChatFields:
 
     def _parts(self, block: _Block, *, in_result: bool) -> list[Json]:
         """At least one part."""
-        if block.type == "text":
+        if block.kind == "text":
             return [text_part(block.read(schemas.TextBlock).text)]
-        if block.type == "tool_reference":
+        if block.kind == "tool_reference":
             name = block.read(schemas.ToolReferenceBlock).tool_name
             return [text_part(f"The tool {name} is available.")]
-        if block.type == "image":
+        if block.kind == "image":
             source = block.read(schemas.ImageBlock).source
             if in_result and not self._takes_pictures:
                 return self._unreadable(block, "an image", in_result)
@@ -170,14 +170,14 @@ class ChatFields:
             # The frontend refuses any URL but a data URL, and finds the format from the bytes.
             url = source.url if source.type == "url" else f"data:image/*;base64,{source.data}"
             return [{"type": "image_url", "image_url": {"url": url}}]
-        if block.type == "search_result":
+        if block.kind == "search_result":
             found = block.read(schemas.SearchResultBlock)
             texts = self._system(self._blocks(found.content, f"{block.path}.content"))
             lines = found.title, found.source, *(it["content"] for it in texts)
             return [text_part("\n".join(lines) + "\n\n")]
-        if block.type == "document":
+        if block.kind == "document":
             return self._document(block, in_result)
-        raise block.refusal(f"has the type {block.type!r:.60}, which unpad cannot read there")
+        raise block.refusal(f"has the type {block.kind!r:.60}, which unpad cannot read there")
 
     def _document(self, block: _Block, in_result: bool) -> list[Json]:
         document = block.read(schemas.DocumentBlock)
