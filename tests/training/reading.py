@@ -53,7 +53,7 @@ class Reader:
         path.write_text(content) if isinstance(content, str) else save(path, content)
         return read_corpus(
             [path],
-            ExampleTokenizer(self.tokenizer, 1, Columns(columns)),
+            ExampleTokenizer(self.tokenizer, 1, Columns(columns, options.get("objective"))),
             TrainConfig("model", (path,), self.folder, **options),
             max_length=max_length,
             vocab_size=VOCAB_SIZE,

@@ -83,6 +83,13 @@ def pair_rows(count):
     return [{"prompt": next(texts), "completion": f" {next(texts)}"} for _ in range(count)]
 
 
+def preference_rows(count):
+    return [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": " dog" * (2 + at % 3)}
+        for at, row in enumerate(pair_rows(count))
+    ]
+
+
 class Listener:
     def __init__(self, stop_after=None):
         self.messages, self.entries, self._stop_after = [], [], stop_after

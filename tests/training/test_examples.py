@@ -16,6 +16,7 @@ from unpad.training import examples
 from unpad.training.batches import Batch, BatchSchedule, advice_on_few_steps, split_between_ranks
 from unpad.training.columns import Columns
 from unpad.training.config import TrainConfig
+from unpad.training.corpus import Corpus
 
 
 def test_no_target_crosses_a_boundary(read):
@@ -183,11 +184,19 @@ def test_held_out_sequences_are_not_trained_on(read):
     assert corpus.split(0, 0)[1] is None
 
 
+def corpus_of(lengths):
+    """Of sequences with nothing in common."""
+    lengths, each = np.array(lengths), np.arange(len(lengths))
+    records = np.rec.fromarrays([each.repeat(lengths)], names="token")
+    starts = lengths.cumsum() - lengths
+    return Corpus(records, starts, lengths, lengths - 1, "", each * 0 + 1, each, each, each * 0.0)
+
+
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 64), min_size=1, max_size=80), st.integers(1, 5), st.integers(1, 64))
 def test_every_sequence_is_used_whole_once_an_epoch(lengths, processes, micro_batch_tokens):
-    lengths = np.array(lengths)
-    schedule = BatchSchedule(lengths, 64, 0, epochs=2, steps=None)
+    lengths, corpus = np.array(lengths), corpus_of(lengths)
+    schedule = BatchSchedule(corpus, 64, 0, epochs=2, steps=None)
     steps = list(schedule.remaining(0))
     assert list(schedule.remaining(1)) == steps[1:]
     for epoch in (1, 2):
@@ -195,7 +204,7 @@ def test_every_sequence_is_used_whole_once_an_epoch(lengths, processes, micro_ba
         assert sorted(used) == list(range(len(lengths)))
     for _, batch in steps:
         assert lengths[batch].sum() <= 64
-        shares = split_between_ranks(lengths, batch, processes, micro_batch_tokens)
+        shares = split_between_ranks(corpus, batch, processes, micro_batch_tokens)
         micro_batches = [part for share in shares for part in share]
         assert {len(share) for share in shares} == {len(micro_batches) // processes}
         assert sorted(index for part in micro_batches for index in part) == sorted(batch)
@@ -206,9 +215,8 @@ def test_every_sequence_is_used_whole_once_an_epoch(lengths, processes, micro_ba
 
 def test_batches_fill_their_budget():
     lengths = np.random.RandomState(0).lognormal(4.3, 0.9, 3000).clip(2, 1400).astype(int)
-    assert (
-        lengths.sum() / (2048 * BatchSchedule(lengths, 2048, 0, epochs=1, steps=None).steps) > 0.98
-    )
+    steps = BatchSchedule(corpus_of(lengths), 2048, 0, epochs=1, steps=None).steps
+    assert lengths.sum() / (2048 * steps) > 0.98
 
 
 @pytest.mark.parametrize("given", [{}, {"steps": 2}, {"epochs": 3, "max_length": 1000}])
@@ -220,8 +228,8 @@ def test_the_advice_on_a_run_of_few_steps_gives_enough_and_cuts_nothing(lengths,
         config = TrainConfig("model", (), "out", **options)
         assert config.batch_tokens >= lengths.max()
         limits = {"epochs": config.epochs, "steps": config.steps}
-        steps = BatchSchedule(lengths, config.batch_tokens, 0, **limits).steps
-        return advice_on_few_steps(steps, lengths, config), steps
+        steps = BatchSchedule(corpus_of(lengths), config.batch_tokens, 0, **limits).steps
+        return advice_on_few_steps(steps, corpus_of(lengths), config), steps
 
     flags = re.findall(r"--(\S+) (\d+)", advice(given)[0])
     warning, steps = advice(given | {name.replace("-", "_"): int(value) for name, value in flags})

@@ -162,7 +162,7 @@ def test_a_label_that_is_no_verdict_leaves_nothing_out(read):
         (PAIR | {"tools": [{"name": "f"}]}, "'tools' is ignored"),
         (PAIR | {"weight": 0.5}, "'weight' is neither 0 nor 1"),
         (PAIR | {"sample_weight": 0}, "1 row left out: 'sample_weight' is 0"),
-        ({"messages": CHAT, "chosen": CHAT, "rejected": CHAT}, "no preference training"),
+        ({"messages": CHAT, "chosen": CHAT, "rejected": CHAT}, "--objective dpo trains on"),
         ({"messages": CHAT, "reasoning": "hmm"}, "'reasoning' is ignored"),
         ({"messages": [QUESTION, ANSWER | {"weight": 2}]}, "weight is neither 0 nor 1"),
         ({"messages": [QUESTION | {"weight": 1}, ANSWER]}, "weight on a user message"),
@@ -187,8 +187,6 @@ def test_other_fields_are_listed_and_a_misspelt_column_is_reported(read):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "no preference.*assistant=chosen"),
-        ({"conversations": CHAT[:4], "chosen": ANSWER, "rejected": ANSWER}, "no preference"),
         ({"input_ids": [5, 6], "attention_mask": [1]}, "'attention_mask' has 1 items"),
         ({"input_ids": [5, 6], "completion_mask": [0, 2]}, "only 0 and 1"),
         ({"input_ids": [5, 6], "loss_mask": [0, 0.5]}, "whole numbers"),

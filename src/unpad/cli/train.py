@@ -15,6 +15,7 @@ from unpad.cli.flags import FlagGroup, Json
 from unpad.extras import require_extra
 from unpad.options import options_of
 from unpad.training.config import TrainConfig
+from unpad.training.totals import Totals
 
 if TYPE_CHECKING:
     from unpad.training.run import Summary
@@ -54,11 +55,12 @@ def train(
 
 def _report(summary: "Summary", json: bool) -> None:
     if rate := summary.tokens_per_second:
-        held_out = summary.held_out_loss
+        held_out, accuracy = summary.held_out_loss, summary.held_out_reward_accuracy
         terminal.note(
             f"step {summary.steps:,}: loss {summary.loss:.4f}, "
             + ("" if held_out is None else f"held out {held_out:.4f}, ")
-            + f"{rate:,.0f} tokens/s, {summary.padding_saved:.0%} padding saved"
+            + ("" if accuracy is None else f"held-out reward accuracy {accuracy:.0%}, ")
+            + _speed(rate, summary.padding_saved, summary.sharing_saved)
         )
     if not summary.finished:
         terminal.warning("stopped early; the same command with --resume goes on from here")
@@ -66,6 +68,11 @@ def _report(summary: "Summary", json: bool) -> None:
         terminal.write_json(summary)
     elif summary.finished:
         terminal.write(f"{summary.out}\n")
+
+
+def _speed(rate: float, padding_saved: float, sharing_saved: float) -> str:
+    sharing = f", {sharing_saved:.0%} saved by shared prefixes" if sharing_saved >= 0.005 else ""
+    return f"{rate:,.0f} tokens/s, {padding_saved:.0%} padding saved{sharing}"
 
 
 class _ProgressDisplay:
@@ -99,18 +106,14 @@ class _ProgressDisplay:
             self._held_out = f" (held out {entry['held_out_loss']:.2f})"
         elif self._enabled:
             self._recent.append(entry)
-            tokens, padded, seconds = (
-                sum(past[name] for past in self._recent)
-                for name in ("tokens", "padded_tokens", "seconds")
-            )
-            left = timedelta(seconds=round((steps - entry["step"]) * seconds / len(self._recent)))
-            self._show(
-                entry["step"],
-                steps,
-                f"{entry['step']}/{steps}, {left} left",
-                f"loss {entry['loss']:.3f}{self._held_out}, {tokens / seconds:,.0f} tokens/s, "
-                f"{1 - tokens / padded:.0%} padding saved",
-            )
+            recent, count = Totals(self._recent), len(self._recent)
+            left = timedelta(seconds=round((steps - entry["step"]) * recent.seconds / count))
+            status = f"loss {entry['loss']:.3f}{self._held_out}, "
+            if "reward_accuracy" in entry:  # a step has few pairs
+                accuracy = sum(past["reward_accuracy"] for past in self._recent) / count
+                status += f"reward accuracy {accuracy:.0%}, "
+            status += _speed(recent.rate or 0.0, recent.padding_saved, recent.sharing_saved)
+            self._show(entry["step"], steps, f"{entry['step']}/{steps}, {left} left", status)
 
     def _show(self, step: int, steps: int, position: str, status: str) -> None:
         if not sys.stderr.isatty():

@@ -37,7 +37,15 @@ TEXT = Kind("text", ("text",), ("weight",))
 TOKEN_IDS = Kind("token ids", ("input_ids",), _OF_IDS)
 SHAREGPT = Kind("ShareGPT conversations", ("conversations",), _OF_CHATS)
 ALPACA = Kind("instruction and output", ("instruction", "output"), ("input", "history", *_OF_CHATS))
-KINDS = (MESSAGES, COMPLETION, TURN, TEXT, TOKEN_IDS, SHAREGPT, ALPACA)  # the first that fits wins
+# The first of these that a pair has is its prompt. With none, the answers start with the prompt.
+PAIR_PROMPTS = ("prompt", "user", "instruction", "messages", "conversations")
+PAIR = Kind(
+    "preference pairs",
+    ("chosen", "rejected"),
+    (*PAIR_PROMPTS, "input", "history", *(part for part in _OF_CHATS if part != "label")),
+)
+# The first that fits wins.
+KINDS = (MESSAGES, COMPLETION, TURN, TEXT, TOKEN_IDS, SHAREGPT, ALPACA, PAIR)
 
 OTHER_NAMES = {
     "conversations": ("conversation",),
@@ -49,16 +57,20 @@ OTHER_NAMES = {
     "weight": ("sample_weight", "loss_weight"),
 }
 
+_ASKERS = {"user", "human", "tool", "observation", "function", "ipython", "function_response"}
+
 _cached_plain_name = lru_cache(1024)(plain_name)
 
 
 class Columns:
     """The mapping that `--columns prompt=instruction+input,completion=output` gives.
 
-    `label=` gives that part no field.
+    `label=` gives that part no field. The `objective` "dpo" reads every row as a pair, and "sft"
+    reads only the chosen answer of one.
     """
 
-    def __init__(self, flag: str | None) -> None:
+    def __init__(self, flag: str | None, objective: str | None = None) -> None:
+        self.objective = objective
         self.sources: dict[str, str] = {}
         for entry in flag.split(",") if flag else ():
             part, equals, source = (word.strip() for word in entry.partition("="))
@@ -77,6 +89,10 @@ class Columns:
                 f"--columns {flag}: the parts must all be of one kind of row ({known}), "
                 "or optional parts of that kind, such as system"
             )
+        if objective == "dpo":
+            if PAIR not in self.kinds:
+                raise OptionError(f"--columns {flag}: DPO's parts are prompt, chosen and rejected")
+            self.kinds = [PAIR]
         self._taken = {
             plain_name(name)
             for source in self.sources.values()
@@ -112,6 +128,11 @@ class Parts:
         self._names = set(map(_cached_plain_name, row.fields))
         self._read: set[str] = set()
         self.kind = self._find_kind()
+
+    @property
+    def is_pair(self) -> bool:
+        """Whether it gives two sequences, for DPO."""
+        return self.kind is PAIR and self.columns.objective != "sft"
 
     def has(self, part: str) -> bool:
         return any(not is_empty(self.row.fields[key]) for key in self._keys(part))
@@ -155,33 +176,37 @@ class Parts:
         fields = self.row.fields
         return [key for key in fields if key not in self._read and not is_empty(fields[key])]
 
-    def is_preference(self) -> bool:
-        return {"chosen", "rejected"} <= set(map(_cached_plain_name, self.unread()))
-
-    def preference_error(self) -> PromptError:
-        has_text = all(isinstance(self.row.get(name), str) for name in ("prompt", "chosen"))
-        flag = "user=prompt,assistant=chosen" if has_text else "completion=chosen"
-        return PromptError(
-            "the row has 'chosen' and 'rejected' answers, and there is no preference training. "
-            f"To train on the chosen answers alone, name them with --columns, as in {flag}"
-        )
-
     def _find_kind(self) -> Kind:
         kinds = self.columns.kinds
         present = [kind for kind in kinds if all(map(self._keys, kind.needed))]
+        if PAIR in present and all(map(self.has, PAIR.needed)):
+            present = [kind for kind in present if not self._is_unanswered(kind)]
         for kind in present:  # a table that mixes kinds leaves the others' cells empty
             if any(map(self.has, kind.needed)):
                 return kind
         if present:
             return present[0]
-        if self.is_preference() and not self.columns.sources:
-            raise self.preference_error()
         wanted = (" and ".join(self.columns.candidates(p)[0] for p in k.needed) for k in kinds)
+        example = "user=question,assistant=answer"
+        if kinds == [PAIR]:
+            example = "prompt=question,chosen=better,rejected=worse"
         raise PromptError(
             f"the row has {', '.join(map(repr, self.row.fields)) or 'no fields':.200}, but "
             f"training needs {', or '.join(wanted)}. Name other fields with --columns, as in "
-            "--columns user=question,assistant=answer"
+            f"--columns {example}"
         )
+
+    def _is_unanswered(self, kind: Kind) -> bool:
+        """Whether its fields only hold the prompt of a pair."""
+        if kind not in (MESSAGES, SHAREGPT):
+            return kind is not PAIR and not self.has(kind.needed[-1])
+        try:
+            fields, keys = self.row.fields, self._keys(kind.needed[0])
+            last = as_data(fields[keys[0]], list, "")[-1]
+            said = {str(key).lower(): str(value).strip().lower() for key, value in last.items()}
+        except (PromptError, TypeError, LookupError, AttributeError):
+            return False  # reported when the messages are read
+        return bool({said.get("role"), said.get("from")} & _ASKERS)
 
     def _keys(self, part: str) -> list[str]:
         """The part's field, or the fields to join. Of several names, the first with a value."""

@@ -1,7 +1,7 @@
 """The options of a training run. Each is a flag of `unpad train`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +38,17 @@ class Hyperparameters:
     The data options do too, but are compared through the tokens that they give.
     """
 
+    objective: str | None = option(
+        None, choice("sft", "dpo"), "sft or dpo. Default: dpo for rows with chosen and rejected."
+    )
+    beta: float | None = option(
+        None, _POSITIVE, "DPO's: higher stays nearer to the initial model. Default: 0.1."
+    )
     batch_tokens: int = option(4096, _TOKENS, "Tokens per step, in all processes. Default: 4096.")
     epochs: int | None = option(None, _COUNT, "Passes over the data. Default: 1.")
     steps: int | None = option(None, _COUNT, "Optimiser steps, in place of --epochs.")
     learning_rate: float | None = option(
-        None, _POSITIVE, "Default: 2e-5; 2e-4 with LoRA; 1e-3 from scratch."
+        None, _POSITIVE, "Default: 2e-5; LoRA 2e-4; from scratch 1e-3; DPO 2e-6, with LoRA 2e-5."
     )
     warmup_steps: int | None = option(None, _INDEX, "Default: 5% of the steps.")
     schedule: str = option("cosine", _SCHEDULE, "cosine (the default), linear or constant.")
@@ -108,6 +114,12 @@ class TrainConfig(Hyperparameters):
             raise OptionError("--lora-alpha needs --lora-rank")
         if self.lora_rank and self.from_scratch:
             raise OptionError("--lora-rank adapts a trained checkpoint, but MODEL is a config")
+        if self.beta and self.objective == "sft":
+            raise OptionError("--beta is for --objective dpo")
+        if self.objective == "dpo" and self.from_scratch:
+            raise OptionError("DPO tunes a trained checkpoint, but MODEL is a config")
+        if self.objective == "dpo" and self.mtp_weight:
+            raise OptionError("DPO trains no MTP head: leave out --mtp-weight")
         if (self.max_length or 0) > self.batch_tokens:
             raise OptionError(
                 f"--max-length {self.max_length} does not fit --batch-tokens {self.batch_tokens}"
@@ -117,13 +129,24 @@ class TrainConfig(Hyperparameters):
     def from_scratch(self) -> bool:
         return self.model.lower().endswith(".json")
 
+    @property
+    def asked_objective(self) -> str | None:
+        """None leaves it to the rows."""
+        return "dpo" if self.beta else self.objective
+
+    def for_data(self, *, paired: bool) -> "TrainConfig":
+        """With the objective as it is recorded, so that a resumed run may leave the flag out."""
+        if paired:
+            return replace(self, objective="dpo", beta=self.beta or 0.1)
+        return replace(self, objective=None)
+
     def hyperparameters(self) -> dict[str, Any]:
         return {flag(name): getattr(self, name) for name in options_of(Hyperparameters)}
 
     def learning_rate_at(self, step: int, steps: int) -> float:
         """The learning rate of update `step`, counted from 0, in a run of `steps`."""
         default = 1e-3 if self.from_scratch else 2e-4 if self.lora_rank else 2e-5
-        peak = self.learning_rate or default
+        peak = self.learning_rate or (default / 10 if self.objective == "dpo" else default)
         warmup = steps // 20 if self.warmup_steps is None else self.warmup_steps
         if step < warmup:
             return peak * (step + 1) / warmup

@@ -10,6 +10,8 @@ from unpad.training.columns import (
     ALPACA,
     COMPLETION,
     MESSAGES,
+    PAIR,
+    PAIR_PROMPTS,
     SHAREGPT,
     TURN,
     Parts,
@@ -52,6 +54,14 @@ def is_conversation(parts: Parts) -> bool:
         # A completion that only looks like messages may be the JSON that its prompt asks for.
         prompt, completion = parts.value("prompt"), parts.value("completion")
         return _holds_messages(prompt) or isinstance(completion, list | Mapping)
+    if parts.kind is PAIR:
+        if (prompt := _prompt_part(parts)) == "prompt":
+            answers = (parts.value(side) for side in PAIR.needed)
+            listed = any(isinstance(answer, list | Mapping) for answer in answers)
+            # In a table they are text, and then they usually repeat the prompt.
+            whole = all(_holds_messages(parts.value(side)) for side in PAIR.needed)
+            return listed or whole or _holds_messages(parts.value("prompt"))
+        return bool(prompt) or any(_holds_messages(parts.value(side)) for side in PAIR.needed)
     return parts.kind in (MESSAGES, SHAREGPT, TURN, ALPACA)
 
 
@@ -60,10 +70,86 @@ def read_conversation(parts: Parts) -> Conversation:
         messages = _prompt_and_completion(parts)
     elif parts.kind in (MESSAGES, SHAREGPT):
         messages = _messages(parts, parts.kind.needed[0])
-        if parts.is_preference() and messages[-1]["role"] != "assistant":
-            raise parts.preference_error()
     else:
         messages = _turns(parts)
+    return _conversation(messages, parts)
+
+
+def read_pair(parts: Parts) -> list[Conversation]:
+    """The prompt with the chosen answer, and with the rejected one."""
+    answers = [_answer(parts, side) for side in PAIR.needed]
+    prompt = _pair_prompt(parts)
+    if not prompt or all(answer[0]["role"] != "assistant" for answer in answers):
+        # Each answer is a whole chat, and the prompt is what they have in common.
+        length = 0
+        while length + 1 < min(map(len, answers)) and answers[0][length] == answers[1][length]:
+            length += 1
+        if not length and not prompt:
+            raise no_prompt_error(parts)
+        common, answers = answers[0][:length], [answer[length:] for answer in answers]
+        prompt = _joined(prompt, common, parts)
+    conversations = []
+    for side, answer in zip(PAIR.needed, answers, strict=True):
+        if answer[0]["role"] != "assistant":
+            raise PromptError(
+                f"after the prompt that both share, {parts.name(side)} goes on with a message by "
+                f"the {answer[0]['role']}, and not with an answer"
+            )
+        if len(answer) > 1 and parts.is_pair:
+            parts.warnings.add("with several messages in an answer: all of them are scored")
+        try:
+            conversations.append(_conversation([*_untrained(prompt), *answer], parts))
+        except PromptError as error:
+            raise PromptError(f"with {parts.name(side)}: {error}") from None
+    return conversations
+
+
+def no_prompt_error(parts: Parts) -> PromptError:
+    return PromptError(
+        f"the row has no prompt, and {parts.name('chosen')} and {parts.name('rejected')} do not "
+        "start with the same one. Name its field with --columns user=FIELD for a chat, or "
+        "prompt=FIELD for plain text"
+    )
+
+
+def _answer(parts: Parts, side: str) -> list[Message]:
+    """LLaMA-Factory gives one message and no list, which a table's cell holds as text."""
+    if isinstance(text := parts.value(side), str) and _holds_messages(f"[{text}]"):
+        return _read_messages([as_data(text, Mapping, parts.name(side))], parts)
+    return _text_or_messages(parts, side, "assistant")
+
+
+def _prompt_part(parts: Parts) -> str | None:
+    named = [part for part in PAIR_PROMPTS if parts.columns.sources.get(part)]
+    return next(iter(named), None) or next(filter(parts.has, PAIR_PROMPTS), None)
+
+
+def _pair_prompt(parts: Parts) -> list[Message]:
+    match part := _prompt_part(parts):
+        case None:
+            return []
+        case "messages" | "conversations":
+            messages = _messages(parts, part)
+            return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        case "prompt":
+            return _text_or_messages(parts, "prompt", "user")
+    return _asked(parts, part)
+
+
+def _joined(prompt: list[Message], common: list[Message], parts: Parts) -> list[Message]:
+    """A prompt beside whole chats repeats a part of them, unless it is their earlier turns."""
+    if not (prompt and common) or (prompt[-1]["role"] != "user" and prompt[0] != common[0]):
+        return prompt + common
+    if not any(_words(prompt[-1]) == _words(message) for message in common):
+        parts.warnings.add("whose prompt is ignored: both answers start with another one")
+    return common
+
+
+def _words(message: Message) -> list[str]:
+    return str(message.get("content")).split()
+
+
+def _conversation(messages: list[Message], parts: Parts) -> Conversation:
     if parts.has("system"):
         with parts.ignored_unless("system", "text"):
             messages = _with_system(messages, parts)
@@ -103,28 +189,37 @@ def _role(given: object) -> str | None:
     return _ROLES.get(str(given).strip().lower().replace("-", "_"))
 
 
+def _text_or_messages(parts: Parts, part: str, role: str) -> list[Message]:
+    if _holds_messages(parts.value(part)):
+        return _messages(parts, part)
+    return [{"role": role, "content": parts.text(part)}]
+
+
 def _prompt_and_completion(parts: Parts) -> list[Message]:
-    prompt, completion = (
-        _messages(parts, part)
-        if _holds_messages(parts.value(part))
-        else [{"role": role, "content": parts.text(part)}]
-        for part, role in (("prompt", "user"), ("completion", "assistant"))
-    )
+    prompt = _text_or_messages(parts, "prompt", "user")
+    completion = _text_or_messages(parts, "completion", "assistant")
     start = int(completion[0]["role"] == "system" != prompt[0]["role"])
     if completion[start : start + len(prompt)] == prompt:  # some data sets repeat the prompt
         prompt, completion = completion[: start + len(prompt)], completion[start + len(prompt) :]
-    return [*(m | {"weight": 0} if is_trained(m) else m for m in prompt), *completion]
+    return [*_untrained(prompt), *completion]
+
+
+def _untrained(messages: list[Message]) -> list[Message]:
+    return [message | {"weight": 0} if is_trained(message) else message for message in messages]
 
 
 def _turns(parts: Parts) -> list[Message]:
-    """The question and its answer, after those of the row's `history`."""
+    question, answer = parts.kind.needed
+    return [*_asked(parts, question), {"role": "assistant", "content": parts.text(answer)}]
+
+
+def _asked(parts: Parts, part: str) -> list[Message]:
+    """The question, `user` or `instruction`, after the turns of the row's `history`."""
     history: list[Message] = []
     with parts.ignored_unless("history", "a list of messages, or of [question, answer] pairs"):
         history = _history(parts)
-    if parts.kind is TURN:
-        return history + _turn(parts.text("user"), parts.text("assistant"))
-    given = [part for part in ("instruction", "input") if parts.has(part)] or ["instruction"]
-    return history + _turn("\n\n".join(map(parts.text, given)), parts.text("output"))
+    given = [it for it in ("instruction", "input") if part == "instruction" and parts.has(it)]
+    return [*history, {"role": "user", "content": "\n\n".join(map(parts.text, given or [part]))}]
 
 
 def _history(parts: Parts) -> list[Message]:
@@ -168,9 +263,14 @@ def _plain_text(value: Any, name: str) -> str:
 
 def _messages(parts: Parts, part: str) -> list[Message]:
     value = parts.value(part)
-    given = [value] if isinstance(value, Mapping) and part == "completion" else parts.items(part)
+    is_one = isinstance(value, Mapping) and part in ("completion", *PAIR.needed)
+    given = [value] if is_one else parts.items(part)
     if not given:
         raise PromptError(f"{parts.name(part)} must be a non-empty list of messages")
+    return _read_messages(given, parts)
+
+
+def _read_messages(given: list[Any], parts: Parts) -> list[Message]:
     messages: list[Message] = []
     for index, raw in enumerate(given):
         message = _message(raw, f"message {index}", parts.warnings)

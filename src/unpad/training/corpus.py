@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from unpad.datafiles import BadRow, DataFile, Row, open_data
 from unpad.datafiles.rows import Location
 from unpad.errors import DataError, OptionError, PromptError, TemplateError
+from unpad.training.columns import Parts
 from unpad.training.config import TrainConfig
 from unpad.training.conversations import is_conversation
 from unpad.training.data_report import DataReport
@@ -25,6 +26,7 @@ Counts = NDArray[np.int64]
 _RECORD = np.dtype([("token", "<i4"), ("target", "?")])
 _BAD_ROWS_SHOWN = 20
 _DEFAULT_HOLDOUT, _MIN_SEQUENCES_FOR_HOLDOUT, _MAX_HELD_OUT = 0.05, 100, 256
+_SMALL_HOLDOUT = 16  # sequences that may be held out to keep a group whole, however few were asked
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,12 @@ class Corpus:
     lengths: Counts
     targets: Counts
     digest: str
+    prompts: Counts  # tokens before the first target
+    rows: Counts  # the same for the sequences of one chat, or of one pair
+    groups: Counts  # the same for those, and for other rows with the same prompt
+    reference: NDArray[np.float64]  # DPO's log-probability of each answer; NaN until it is known
+    paired: bool = False  # each chosen answer is followed by its rejected one
+    shares: bool = True  # whether a batch holds a common prefix once
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -41,23 +49,58 @@ class Corpus:
     def sequence(self, index: int) -> NDArray[Any]:
         return self.records[self.starts[index] : self.starts[index] + self.lengths[index]]
 
+    def tokens(self, index: int) -> NDArray[np.int32]:
+        tokens: NDArray[np.int32] = self.sequence(index)["token"]
+        return tokens
+
+    @property
+    def sides(self) -> int:
+        """The sequences of an example."""
+        return 2 if self.paired else 1
+
+    def describe(self) -> str:
+        return f"{len(self) // self.sides:,} {'pairs' if self.paired else 'sequences'}"
+
     def split(self, share: float | None, seed: int) -> tuple["Corpus", "Corpus | None"]:
-        """The sequences to train on, and those held out."""
+        """The sequences to train on, and those held out.
+
+        A prompt is on one side with all its answers, unless every prompt has too many for that.
+        """
+        examples = len(self) // self.sides
         if share is None:
-            default = min(round(_DEFAULT_HOLDOUT * len(self)), _MAX_HELD_OUT)
-            count = default if len(self) >= _MIN_SEQUENCES_FOR_HOLDOUT else 0
+            default = min(round(_DEFAULT_HOLDOUT * examples), _MAX_HELD_OUT)
+            count = default if examples >= _MIN_SEQUENCES_FOR_HOLDOUT else 0
         else:
-            count = max(1, round(share * len(self))) if share else 0
+            count = max(1, round(share * examples)) if share else 0
         if not count:
             return self, None
-        if count >= len(self):
-            raise DataError(f"--holdout {share} leaves none of {len(self)} sequences to train on")
-        order = np.random.RandomState(seed).permutation(len(self))
-        return self._subset(np.sort(order[count:])), self._subset(np.sort(order[:count]))
+        if count >= examples:
+            raise DataError(f"--holdout {share} leaves none of {self.describe()} to train on")
+        choices = [self.groups, self.rows] * self.shares + [np.arange(len(self)) // self.sides]
+        drawn = (_draw(labels, count * self.sides, seed) for labels in choices)
+        held = next(mask for mask in drawn if mask.any())
+        return self._subset(~held), self._subset(held)
 
-    def _subset(self, at: Counts) -> "Corpus":
-        starts, lengths, targets = self.starts[at], self.lengths[at], self.targets[at]
-        return replace(self, starts=starts, lengths=lengths, targets=targets)
+    def _subset(self, at: NDArray[np.bool_]) -> "Corpus":
+        names = "starts", "lengths", "targets", "prompts", "rows", "groups", "reference"
+        return replace(self, **{name: getattr(self, name)[at] for name in names})
+
+
+def _draw(labels: Counts, count: int, seed: int) -> NDArray[np.bool_]:
+    """Marks about `count` places, or none: all of a label's, and never all labels."""
+    names, sizes = np.unique(labels, return_counts=True)
+    most, total, taken = min(max(2 * count, _SMALL_HOLDOUT), len(labels) - 1), 0, []
+    for at in np.random.RandomState(seed).permutation(len(names)):
+        if total + sizes[at] <= most:
+            taken.append(names[at])
+            total += sizes[at]
+        if total >= count:
+            break
+    return np.isin(labels, taken)
+
+
+def _hash(tokens: NDArray[Any]) -> int:
+    return int.from_bytes(hashlib.blake2b(tokens.tobytes(), digest_size=8).digest()) >> 1
 
 
 def read_corpus(
@@ -97,6 +140,8 @@ class _Writer:
         self._file, self._tokenizer, self._log = file, tokenizer, tell
         self._max_length, self._vocab_size, self._skip_bad = max_length, vocab_size, skip_bad_rows
         self._lengths, self._targets = array("q"), array("q")
+        self._prompts, self._rows, self._groups = array("q"), array("q"), array("q")
+        self._paired: bool | None = None  # as the first row is
         self._digest = hashlib.sha256()
         self._report = DataReport(tokenizer.columns, tell)
 
@@ -126,7 +171,14 @@ class _Writer:
         lengths, targets = np.array(self._lengths), np.array(self._targets)
         self._digest.update(lengths.tobytes())
         starts = np.cumsum(lengths) - lengths
-        return Corpus(records, starts, lengths, targets, self._digest.hexdigest())
+        prompts, rows = np.array(self._prompts), np.array(self._rows)
+        _, firsts, ids = np.unique(self._groups, return_index=True, return_inverse=True)
+        return Corpus(
+            *(records, starts, lengths, targets, self._digest.hexdigest()),
+            *(prompts, rows, firsts[ids][rows]),
+            reference=np.full(len(lengths), np.nan),
+            paired=bool(self._paired),
+        )
 
     def _valid_rows(self, items: Iterable[Row | BadRow]) -> Iterator[Row]:
         for item in items:
@@ -147,6 +199,9 @@ class _Writer:
                 f"{file.path} is read as plain text, which has no --columns; "
                 "a table's name must end in .csv or .tsv"
             )
+        if self._paired:
+            raise DataError(f"{file.path} is plain text, but the rows before it are pairs for DPO")
+        self._paired = False
         rest: list[int] = []
         for block in self._tokenizer.encode_document(lines):
             self._report.kinds["text"] = 1
@@ -164,13 +219,18 @@ class _Writer:
         except PromptError as error:
             return self._reject(row.place, str(error))
         try:
+            self._check_objective(parts)
             examples = self._tokenizer.encode(parts)
         except (PromptError, TemplateError) as error:
             return self._reject(row.place, str(error))
         self._report.add(parts, trained=True)
+        self._paired = parts.is_pair
 
         limit = f"{self._max_length:,} tokens (see --max-length)"
-        events, written = set(), 0
+        if parts.is_pair and (cause := self._why_useless(examples[0], examples[1], limit)):
+            self._report.count(f"skipped: {cause}", row.place, warning=True)
+            return None
+        events, written, first = set(), 0, len(self._lengths)
         for example in examples:
             self._check_ids(example.tokens, str(row.place))
             written += self._add_example(example)
@@ -184,6 +244,26 @@ class _Writer:
             events = {f"skipped: {cause}"}
         for event in sorted(events):
             self._report.count(event, row.place)
+        if parts.is_pair or is_conversation(parts):
+            self._rows[first:] = array("q", [first] * written)
+
+    def _check_objective(self, parts: Parts) -> None:
+        if self._paired not in (None, parts.is_pair):
+            raise PromptError(
+                f"this is a row of {parts.kind.name}, but the rows before it are "
+                f"{'' if self._paired else 'not '}pairs for DPO, and a run has one objective. "
+                "--objective sft trains on the chosen answers together with other rows"
+            )
+
+    def _why_useless(self, chosen: Example, rejected: Example, limit: str) -> str | None:
+        """A pair teaches through the tokens in which its answers differ."""
+        if chosen.tokens == rejected.tokens:
+            return "the chosen and the rejected answer are the same"
+        kept = slice(self._max_length)
+        answered = all(any((it.targets or [])[1 : kept.stop]) for it in (chosen, rejected))
+        if not answered or chosen.tokens[kept] == rejected.tokens[kept]:
+            return f"the answers do not differ within {limit}"
+        return None
 
     def _add_example(self, example: Example) -> bool:
         if example.targets is not None:
@@ -207,6 +287,11 @@ class _Writer:
         if count:
             self._file.write(records.tobytes())
             self._digest.update(records.tobytes())
+            prompt, index = int(records["target"].argmax()), len(self._lengths)
+            # One token, such as BOS, is no prompt.
+            self._groups.append(_hash(records["token"][:prompt]) if prompt > 1 else -1 - index)
+            self._prompts.append(prompt)
+            self._rows.append(index)
             self._lengths.append(len(tokens))
             self._targets.append(count)
         return count > 0

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from unpad.datafiles.rows import Location, plain_name
-from unpad.training.columns import COMPLETION, KINDS, OTHER_NAMES, Columns, Parts
+from unpad.training.columns import COMPLETION, KINDS, OTHER_NAMES, PAIR, Columns, Parts
+from unpad.training.conversations import is_conversation
 
 WARNING = "warning: "  # starts a message about something that may spoil the result
 
@@ -14,7 +15,7 @@ _MAX_LISTED = 12
 _MEANINGFUL = {
     *(part for kind in KINDS for part in kind.parts if part != "prompt"),
     *(name for names in OTHER_NAMES.values() for name in names),
-    *("chosen", "rejected", "rejected_response", "reward", "weights", "mask", "tool_calls"),
+    *("rejected_response", "reward", "weights", "mask", "tool_calls"),
     *("tool_choice", "reasoning", "reasoning_content", "reasoning_effort", "thinking"),
     *("documents", "image", "images", "audio", "audios", "video", "videos"),
 }
@@ -51,7 +52,8 @@ class DataReport:
         for key in parts.unread() if trained else ():
             if (name := plain_name(key)) == "id" or self._columns.sources.get(name) == "":
                 continue
-            if name in _MEANINGFUL:
+            # Beside a pair, `messages` usually repeats its chosen chat.
+            if name in _MEANINGFUL and not (parts.kind is PAIR and name == "messages"):
                 self._advice.setdefault(name, _advice(key, parts))
             elif len(self._unused) <= _MAX_LISTED:
                 self._unused[f"{key!r:.40}"] = None
@@ -79,8 +81,14 @@ def _advice(key: str, parts: Parts) -> str:
     name, kind = plain_name(key), parts.kind
     said = f"{parts.row.place}: {key!r} is ignored in rows of {kind.name}"
     part = next((part for part, names in OTHER_NAMES.items() if name in names), name)
-    if name in ("chosen", "rejected"):
-        return f"{said}: there is no preference training"
+    if name in PAIR.needed:
+        is_pair = all(map(parts.has, PAIR.needed))
+        return said + "; --objective dpo trains on the pair" * is_pair
+    if kind is PAIR and part in kind.optional and not is_conversation(parts):
+        flag = f"user={parts.field('prompt')}"
+        return f"{said} as plain text, with no chat template; --columns {flag} makes chats of them"
+    if kind is PAIR:
+        return said
     if kind is COMPLETION and part in kind.optional and parts.field(part) == key:
         flag = f"user={parts.field('prompt')},assistant={parts.field('completion')}"
         return f"{said}, which get no chat template; --columns {flag} makes chats of them"

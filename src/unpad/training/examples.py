@@ -1,5 +1,6 @@
 """Turns a row of a data file into token ids and a loss mask."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,8 +8,14 @@ from functools import cached_property
 from unpad.datafiles import Row
 from unpad.errors import OptionError
 from unpad.text import Tokenizer
-from unpad.training.columns import TEXT, TOKEN_IDS, Columns, Parts, as_text
-from unpad.training.conversations import is_conversation, read_conversation
+from unpad.training.answers import common_prefix
+from unpad.training.columns import PAIR, TEXT, TOKEN_IDS, Columns, Parts, as_text
+from unpad.training.conversations import (
+    is_conversation,
+    no_prompt_error,
+    read_conversation,
+    read_pair,
+)
 from unpad.training.loss_mask import ChatEncoder
 from unpad.training.token_rows import read_token_ids
 
@@ -40,7 +47,12 @@ class ExampleTokenizer:
         return Parts(row, self.columns)
 
     def encode(self, parts: Parts) -> list[Example]:
-        """An empty text gives no example, and a conversation or a packed row may give several."""
+        """An empty text gives no example, and a conversation or a packed row may give several.
+
+        A pair gives two: with the chosen answer, and with the rejected one.
+        """
+        if parts.kind is PAIR:
+            return self._encode_preference(parts) if parts.is_pair else self._encode_chosen(parts)
         if parts.kind is TOKEN_IDS:
             return [Example(*sequence) for sequence in read_token_ids(parts)]
         if parts.kind is TEXT:
@@ -87,6 +99,25 @@ class ExampleTokenizer:
         answer = self._with_eos(self._encode_after(prompt[-1], completion))
         return Example(prefix + answer, [False] * len(prefix) + [True] * len(answer))
 
+    def _encode_preference(self, parts: Parts) -> list[Example]:
+        """Plain text is tokenized together with its prompt, as in TRL."""
+        if is_conversation(parts):
+            sides = [self.chat.encode_answer(chat, parts) for chat in read_pair(parts)]
+        else:
+            prompt, *answers = _texts_of_pair(parts)
+            before = self._encode_start(prompt)
+            texts = (self._with_eos(self._encode_start(prompt + answer)) for answer in answers)
+            sides = [(tokens, common_prefix(before, tokens)) for tokens in texts]
+        start = min(common_prefix(sides[0][0], sides[1][0]), *(start for _, start in sides))
+        return [Example(ids, [at >= start for at in range(len(ids))]) for ids, _ in sides]
+
+    def _encode_chosen(self, parts: Parts) -> list[Example]:
+        parts.warnings.add(f"trained on {parts.name('chosen')} alone, as the objective is sft")
+        if is_conversation(parts):
+            return [Example(*it) for it in self.chat.encode(read_pair(parts)[0], parts)]
+        prompt, chosen, _ = _texts_of_pair(parts)
+        return [self._encode_pair(prompt, chosen)]
+
     def _encode_start(self, text: str) -> list[int]:
         tokens = self._tokenizer.encode(text)
         return tokens[:-1] if self._appends_eos else tokens
@@ -114,3 +145,14 @@ class ExampleTokenizer:
     def _prepends_space(self) -> bool:
         tokens = self._tokenizer.encode("a", add_special_tokens=False)
         return self._tokenizer.decode(tokens * 2).endswith(" a")
+
+
+def _texts_of_pair(parts: Parts) -> tuple[str, str, str]:
+    """The prompt and both answers. With no prompt, it is the words that both start with."""
+    chosen, rejected = map(parts.text, PAIR.needed)
+    if parts.has("prompt") or parts.field("prompt") in parts.row.fields:
+        return parts.text("prompt"), chosen, rejected
+    common = chosen[: min(common_prefix(chosen, rejected), len(chosen) - 1, len(rejected) - 1)]
+    if not (prompt := re.sub(r"(?<!\s)\s+\S*\Z", "", common)).strip():
+        raise no_prompt_error(parts)
+    return prompt, chosen[len(prompt) :], rejected[len(prompt) :]

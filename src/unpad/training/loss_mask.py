@@ -79,17 +79,39 @@ class ChatEncoder:
         Some templates rewrite earlier turns, for example to drop their reasoning. An answer that
         differs in the full conversation from how it was generated gets a sequence of its own.
         """
-        answers = Answers(
-            self._tokenizer, conversation, self._end, parts.warnings, self._merges_system
-        )
-        full_text = answers.chat.render(add_generation_prompt=False)
-        parts.unused_keys.update(self._unused_keys(answers.chat, full_text))
+        answers, full_text = self._answers(conversation, parts)
         spans: dict[str, list[tuple[int, int]]] = {}
-        for prompt, reply, has_calls in reversed(list(answers)):
-            turn = prompt + reply + (self._call_end if has_calls else self._answer_end)
+        for prompt, turn in reversed(self._turns(answers)):
             text = next((text for text in (full_text, *spans) if text.startswith(turn)), turn)
             spans.setdefault(text, []).append((len(prompt), len(turn)))
         return [mask_spans(self._tokenizer, *item) for item in reversed(spans.items())]
+
+    def encode_answer(self, conversation: Conversation, parts: Parts) -> tuple[list[int], int]:
+        """Token ids, and where the first answer starts. All from there on counts, as in TRL."""
+        answers, text = self._answers(conversation, parts)
+        (prompt, turn), *later = self._turns(answers)
+        if not later and not text.startswith(turn):
+            text = turn
+        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        return tokens, common_prefix(
+            self._tokenizer.encode(prompt, add_special_tokens=False), tokens
+        )
+
+    def _answers(self, conversation: Conversation, parts: Parts) -> tuple[Answers, str]:
+        """With the text of the whole conversation."""
+        answers = Answers(
+            self._tokenizer, conversation, self._end, parts.warnings, self._merges_system
+        )
+        text = answers.chat.render(add_generation_prompt=False)
+        parts.unused_keys.update(self._unused_keys(answers.chat, text))
+        return answers, text
+
+    def _turns(self, answers: Answers) -> list[tuple[str, str]]:
+        """Each answer's prompt, alone and with the answer."""
+        return [
+            (prompt, prompt + reply + (self._call_end if has_calls else self._answer_end))
+            for prompt, reply, has_calls in answers
+        ]
 
     def _unused_keys(self, chat: AdaptedChat, text: str) -> list[str]:
         """Those that make no difference to the first conversation that has them."""

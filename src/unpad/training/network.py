@@ -93,7 +93,8 @@ class Scope(nn.Module):
 class Network(Scope):
     """Returns the loss summed over the batch's targets.
 
-    A graph that ends with an MTP head returns two: the model's, and the head's.
+    A graph that ends with an MTP head returns two: the model's, and the head's. A scored batch
+    gives each sequence's log-probability, and then the routers' loss.
     """
 
     def __init__(
@@ -119,7 +120,11 @@ class Network(Scope):
             block._recompute = recompute
 
     def forward(self, batch: Batch) -> Tensor:  # type: ignore[override]
-        losses = torch.stack(self._run(0, batch))
+        outputs = self._run(0, batch)
+        if batch.scored:
+            *balance, scores = outputs
+            return torch.cat([scores, sum(balance, scores.new_zeros(1))])
+        losses = torch.stack(outputs)
         return torch.stack([losses[:-1].sum(), losses[-1]]) if self._has_mtp else losses.sum()
 
     def _build(self, scope: Scope, group: _ScopeCalls, load: Callable[[Weight], Tensor]) -> None:

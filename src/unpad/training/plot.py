@@ -14,7 +14,10 @@ def loss_plot(history: Iterable[Mapping[str, Any]]) -> bytes:
     from matplotlib.ticker import MaxNLocator
 
     curves: dict[str, list[tuple[int, float]]] = {"loss": [], "held_out_loss": []}
+    unit = "token"
     for entry in history:
+        if "reward_accuracy" in entry:
+            unit = "pair"
         for name in curves.keys() & entry.keys():
             curves[name].append((entry["step"], entry[name]))
 
@@ -30,7 +33,7 @@ def loss_plot(history: Iterable[Mapping[str, Any]]) -> bytes:
     if held_out := curves["held_out_loss"]:
         label = f"held out, last {held_out[-1][1]:.3f}"
         axes.plot(*zip(*held_out, strict=True), "o-", color=_HELD_OUT, markersize=4, label=label)
-    axes.set(xlabel="step", ylabel="loss (nats per token)")
+    axes.set(xlabel="step", ylabel=f"loss (nats per {unit})")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

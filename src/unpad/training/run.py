@@ -6,17 +6,18 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
-from unpad.errors import MemoryBudgetError, NumericalError, OptionError, UnpadError
+from unpad.errors import DataError, MemoryBudgetError, NumericalError, OptionError, UnpadError
 from unpad.models.preview import muted_log, previews
 from unpad.models.weight_mapper import has_mtp
 from unpad.text.chat import template_time
 from unpad.training.batches import BatchSchedule, advice_on_few_steps
+from unpad.training.bundles import shared_tokens
 from unpad.training.columns import Columns
 from unpad.training.config import TrainConfig
 from unpad.training.corpus import Corpus, read_corpus
@@ -27,6 +28,8 @@ from unpad.training.folder import PLOT, CheckpointWriter
 from unpad.training.initial_model import InitialModel
 from unpad.training.legacy_examples import LegacyTokenizer
 from unpad.training.plot import loss_plot
+from unpad.training.reference import Reference
+from unpad.training.totals import Totals
 from unpad.training.trainer import Trainer, check_memory
 
 _SAVE_SECONDS = 300
@@ -57,18 +60,22 @@ class Summary:
     tokens: int
     tokens_per_second: float | None
     padding_saved: float  # the share of padded batches that would have been padding
+    sharing_saved: float = 0.0  # the share of the sequences' tokens that repeated a prefix
+    held_out_reward_accuracy: float | None = None  # of DPO
 
     @classmethod
     def of(cls, writer: CheckpointWriter, finished: bool) -> "Summary":
         last: dict[str, Any] = {}
-        totals = dict.fromkeys(("tokens", "padded_tokens", "seconds"), 0)
+        totals = Totals()
         for entry in writer.history():
             last |= entry
-            totals = {name: total + entry.get(name, 0) for name, total in totals.items()}
-        tokens, padded, seconds = totals.values()
-        losses = last.get("loss"), last.get("held_out_loss")
-        rate, saved = tokens / seconds if seconds else None, 1 - tokens / padded if padded else 0.0
-        return cls(str(writer.path), finished, last.get("step", 0), *losses, tokens, rate, saved)
+            totals.add(entry)
+        return cls(
+            *(str(writer.path), finished, last.get("step", 0)),
+            *(last.get("loss"), last.get("held_out_loss")),
+            *(totals.tokens, totals.rate, totals.padding_saved, totals.sharing_saved),
+            last.get("held_out_reward_accuracy"),
+        )
 
 
 def train(config: TrainConfig, callback: Callback) -> Summary:
@@ -97,7 +104,7 @@ class _Run:
         mode = {"resume": config.resume, "overwrite": config.overwrite}
         env.on_main(lambda: writer.check(**mode))
         self._legacy_arithmetic = config.resume and env.on_main(writer.legacy_arithmetic)
-        columns = Columns(config.columns)
+        columns = Columns(config.columns, config.asked_objective)
         with previews() as preview:  # whatever is refused, is refused before the weights' download
             initial = InitialModel.open(config, preview)
             _refuse_overwriting_input(writer.path, initial)
@@ -110,14 +117,15 @@ class _Run:
             started = env.on_main(lambda: writer.start_time(resume=config.resume))
             context.run(template_time.set, started)
             self._corpus, self._held_out = context.run(self._read_data, initial, columns)
+            self._config = config = config.for_data(paired=self._corpus.paired)
             check_memory(initial.model, config, env)
         if initial.checkpoint.headers_only or initial.tokenizer_source.headers_only:
             with muted_log():
                 initial = InitialModel.open(config)
-        lengths, budget = self._corpus.lengths, config.batch_tokens
         self._schedule = BatchSchedule(
-            lengths, budget, config.seed, epochs=config.epochs, steps=config.steps
+            self._corpus, config.batch_tokens, config.seed, epochs=config.epochs, steps=config.steps
         )
+        self._reference = Reference(self._corpus, self._held_out, self._schedule)
         # Every check of the input comes before the output folder is changed.
         self._trainer = Trainer(initial.model, config, env, legacy=self._legacy_arithmetic)
         model, data = _model_digest(initial, config), self._corpus.digest
@@ -132,9 +140,12 @@ class _Run:
             return self._env.on_main(lambda: Summary.of(writer, True))
         if done:
             with writer.saved_tensors(done) as read:
+                self._reference.restore(read)
+                self._reference.compute(self._trainer, self._callback.tell)
                 self._trainer.restore(read, done)
         self._env.on_main(lambda: writer.rewind(done))
         self._log_setup()
+        self._reference.compute(self._trainer, self._callback.tell)
         try:
             finished = self._loop()
         except NumericalError as error:
@@ -185,7 +196,7 @@ class _Run:
             raise OptionError(f"--max-length {config.max_length} is past the context of {context}")
 
         def read(paths: Sequence[Path]) -> Corpus:
-            return read_corpus(
+            corpus = read_corpus(
                 paths,
                 tokenizer,
                 config,
@@ -193,16 +204,24 @@ class _Run:
                 vocab_size=initial.model.vocab_size,
                 tell=tell,
             )
+            return replace(corpus, shares=not self._legacy_arithmetic)
 
-        if config.eval_data:
-            return read(config.data), read([config.eval_data])
-        return read(config.data).split(config.holdout, config.seed)
+        corpus = read(config.data)
+        if not config.eval_data:
+            return corpus.split(config.holdout, config.seed)
+        held_out = read([config.eval_data])
+        if held_out.paired != corpus.paired:
+            raise DataError(
+                f"{config.eval_data} has {held_out.describe()}, but the training data has "
+                f"{corpus.describe()}; --objective reads both in one way"
+            )
+        return corpus, held_out
 
     def _log_setup(self) -> None:
         corpus, env, tell = self._corpus, self._env, self._callback.tell
-        held_out = f"{len(self._held_out):,} more" if self._held_out else "none"
+        held_out = f"{len(self._held_out) // corpus.sides:,} more" if self._held_out else "none"
         tell(
-            f"{len(corpus):,} sequences with {corpus.lengths.sum():,} tokens and "
+            f"{corpus.describe()} with {corpus.lengths.sum():,} tokens and "
             f"{corpus.targets.sum():,} targets; {held_out} held out"
         )
         count = sum(parameter.numel() for parameter in self._trainer.trained.values())
@@ -214,7 +233,7 @@ class _Run:
             + ("for 1 step" if steps == 1 else f"for {steps:,} steps")
             + (f", from step {self._saved_step:,}" if self._saved_step else "")
         )
-        if advice := advice_on_few_steps(steps, corpus.lengths, self._config):
+        if advice := advice_on_few_steps(steps, corpus, self._config):
             tell(WARNING + advice)
 
     def _loop(self) -> bool:
@@ -240,16 +259,13 @@ class _Run:
             started = time.perf_counter()
             learning_rate = config.learning_rate_at(done, steps)
             trainer.update(learning_rate)
-            lengths = corpus.lengths[indices]
             self._log(
                 step=done + 1,
                 epoch=epoch,
                 **losses,
                 learning_rate=learning_rate,
                 gradient_norm=norm,
-                tokens=int(lengths.sum()),
-                targets=int(corpus.targets[indices].sum()),
-                padded_tokens=int(lengths.max()) * len(lengths),
+                **_sizes(corpus, indices),
                 seconds=seconds + time.perf_counter() - started,
             )
         if self._held_out:
@@ -278,6 +294,8 @@ class _Run:
     def _save(self, done: int) -> None:
         weights = self._trainer.merged_weights()
         state = self._trainer.state() if done < self._schedule.steps else {}
+        if state:
+            state |= self._reference.state()
         self._env.on_main(lambda: self._writer.save(done, weights, state))
         self._env.on_main(self._plot)
         self._saved_step, self._saved_at = done, time.monotonic()
@@ -287,6 +305,16 @@ class _Run:
             self._writer.write(PLOT, loss_plot(self._writer.history()))
         except ImportError:
             self._callback.tell(f"no {PLOT}: matplotlib is not installed")
+
+
+def _sizes(corpus: Corpus, indices: list[int]) -> dict[str, int]:
+    lengths, shared = corpus.lengths[indices], shared_tokens(corpus, indices)
+    return {
+        "tokens": int(lengths.sum()) - shared,
+        **({"shared_tokens": shared} if corpus.shares else {}),
+        "targets": int(corpus.targets[indices].sum()),
+        "padded_tokens": int(lengths.max()) * len(lengths),
+    }
 
 
 def _require_finite(value: float, what: str) -> None:

@@ -17,6 +17,7 @@ from unpad.training.corpus import Corpus
 from unpad.training.distributed import DistributedEnv
 from unpad.training.init import generator_for, initial_weights
 from unpad.training.network import Lora, Network, adapter_names
+from unpad.training.objectives import CrossEntropy, Objective, Preference, without_dropout
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -33,9 +34,12 @@ class Trainer:
         self._config, self._env, self._legacy = config, env, legacy
         graph = mtp.for_training(model.graphs)
         self._weights = graph.find(Weight)
-        self._loss_weights = {"loss": 1.0}  # by name, in the order that the network returns them
-        if "mtp" in model.graphs:
-            self._loss_weights["mtp_loss"] = config.mtp_weight or 0.0
+        self._objective: Objective
+        if config.beta:
+            self._objective, graph = Preference(config.beta), without_dropout(graph)
+        else:
+            has_mtp = "mtp" in model.graphs
+            self._objective = CrossEntropy((config.mtp_weight or 0.0) if has_mtp else None)
         self._sharded = env.size > 1 and config.parallel == "fsdp"
         self.dtype = _compute_dtype(config.dtype, env.device)
         rank, new = config.lora_rank, frozenset(self._weights).difference(model.weights)
@@ -61,11 +65,11 @@ class Trainer:
     def find_gradients(
         self, corpus: Corpus, indices: list[int], step: int
     ) -> tuple[dict[str, float], float]:
-        """The mean losses over all processes' targets, and the gradient's norm before clipping."""
-        env = self._env
-        targets = int(corpus.targets[indices].sum())
+        """The mean losses over all processes, and the gradient's norm before clipping."""
+        env, objective = self._env, self._objective
+        count = objective.count(corpus, indices)
         micro_batches = self._micro_batches(corpus, indices)
-        loss_weights = torch.tensor(list(self._loss_weights.values()), device=env.device)
+        loss_weights = torch.tensor(list(objective.weights.values()), device=env.device)
         total = torch.zeros_like(loss_weights)
         self._network.train()
         for number, part in enumerate(micro_batches, 1):
@@ -74,15 +78,16 @@ class Trainer:
             torch.manual_seed(generator_for(self._config.seed, name).initial_seed())
             with self._gradient_sync(number == len(micro_batches)):
                 with self._autocast():
-                    loss = self._forward(Batch.of(corpus, part, env.device))
+                    output = self._forward(Batch.of(corpus, part, env.device))
+                loss = objective.sums(output, corpus, part, indices)
                 # Gradients are averaged over ranks, so scale them to weigh every target alike.
-                ((loss * loss_weights).sum() * (env.size / targets)).backward()
+                ((loss * loss_weights).sum() * (env.size / count)).backward()
             total += loss.detach()
         gradients = [p.grad for p in self.trained.values() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
         if limit := self._config.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self.trained.values(), limit, norm)
-        return self._means(total, targets), self._gathered(norm).item()
+        return self._means(total, count), self._gathered(norm).item()
 
     def update(self, learning_rate: float) -> None:
         for group in self._optimiser.param_groups:
@@ -91,13 +96,18 @@ class Trainer:
         self._optimiser.zero_grad()
 
     def evaluate(self, corpus: Corpus, indices: Iterable[int]) -> dict[str, float]:
-        indices = list(indices)
-        total = torch.zeros(len(self._loss_weights), dtype=torch.float64)
-        self._network.eval()
-        with torch.no_grad(), self._autocast():
-            for part in self._micro_batches(corpus, indices):
-                total += self._network(Batch.of(corpus, part, self._env.device)).cpu()
-        return self._means(total, int(corpus.targets[indices].sum()))
+        indices, objective = list(indices), self._objective
+        total = torch.zeros(len(objective.weights), dtype=torch.float64)
+        for part, output in self._outputs(corpus, indices):
+            total += objective.sums(output, corpus, part, indices)
+        return self._means(total, objective.count(corpus, indices))
+
+    def log_probabilities(self, corpus: Corpus, indices: list[int]) -> list[float]:
+        """Of each answer of some pairs."""
+        found = dict.fromkeys(indices, 0.0)
+        for part, output in self._outputs(corpus, indices):
+            found.update(zip(part, output[:-1].tolist(), strict=True))
+        return self._env.sum(list(found.values()))
 
     def merged_weights(self) -> dict[str, Tensor]:
         """In float32 under transformers' names, for the first process; the others get nothing."""
@@ -140,9 +150,16 @@ class Trainer:
                 state["step"] = torch.tensor(float(step), device=self._env.device)
                 self._optimiser.state[parameter] = state
 
-    def _means(self, total: Tensor, targets: int) -> dict[str, float]:
-        sums = self._env.sum(total.tolist())
-        return {name: value / targets for name, value in zip(self._loss_weights, sums, strict=True)}
+    def _outputs(self, corpus: Corpus, indices: list[int]) -> list[tuple[list[int], Tensor]]:
+        """This process's passes, and the network's output for each, with no gradients."""
+        parts, device = self._micro_batches(corpus, indices), self._env.device
+        self._network.eval()
+        with torch.no_grad(), self._autocast():
+            return [(part, self._network(Batch.of(corpus, part, device)).cpu()) for part in parts]
+
+    def _means(self, total: Tensor, count: int) -> dict[str, float]:
+        sums = zip(self._objective.weights, self._env.sum(total.tolist()), strict=True)
+        return {name: value / count for name, value in sums}
 
     def _loader(self, model: Model, graph: Graph) -> Callable[[Weight], Tensor]:
         if self._config.from_scratch:
@@ -176,7 +193,7 @@ class Trainer:
 
     def _micro_batches(self, corpus: Corpus, indices: list[int]) -> list[list[int]]:
         limit = self._config.micro_batch_tokens or self._config.batch_tokens
-        return split_between_ranks(corpus.lengths, indices, self._env.size, limit)[self._env.rank]
+        return split_between_ranks(corpus, indices, self._env.size, limit)[self._env.rank]
 
     def _gradient_sync(self, last: bool) -> AbstractContextManager[Any]:
         """DDP exchanges gradients once a step. FSDP2 does in each pass, to keep them sharded."""
