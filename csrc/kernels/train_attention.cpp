@@ -1,7 +1,12 @@
 // Flash attention, causal within each packed sequence. Score tiles are [key][query] with queries in
 // lanes, so the softmax needs no horizontal reduction. Forward saves each query's logsumexp, from
 // which backward recomputes the probabilities. A task is one query head of one sequence group.
+//
+// In a forest, the packed keys and values are those of the path to the current segment, by
+// position. An ancestor's are packed once, and its gradients are written out after its last
+// descendant.
 #include <cmath>
+#include <numeric>
 
 #include "kernels/train_common.h"
 
@@ -27,21 +32,24 @@ class AttentionWorker {
       : shape_(shape), size_(shape.head_size), window_(shape.window ? shape.window : longest) {
     for (Matrix* m : {&k_, &v_}) *m = allocator.allocate(longest, size_);
     for (Matrix* m : {&dk_, &dv_}) *m = allocator.allocate(backward ? longest : 0, size_);
+    key_rows_ = (uint32_t*)allocator.allocate(1, longest).data;
     for (Matrix* m : {&q_, &dy_}) *m = allocator.allocate(kQueryTile, size_);
     for (Matrix* m : {&qt_, &dyt_, &acc_}) *m = allocator.allocate(size_, kQueryTile);
     for (Matrix* m : {&probs_, &dprobs_}) *m = allocator.allocate(kKeyTile, kQueryTile);
   }
 
-  void select(const AttentionTensors& in, int64_t head, int64_t start, int64_t length) {
+  void select(const AttentionTensors& in, int64_t head, const Segment& segment) {
     const int64_t kv_column = head / (shape_.heads / shape_.kv_heads) * size_;
-    head_ = head, start_ = start, length_ = length;
+    head_ = head, first_ = segment.position, length_ = first_ + segment.length();
+    start_ = segment.start - first_;
     slope_ = in.slopes ? in.slopes[0][head] : 0;
-    pack(k_, in.k.at(start, kv_column), length, size_);
-    pack(v_, in.v.at(start, kv_column), length, size_);
+    pack(k_.at(first_, 0), in.k.at(segment.start, kv_column), segment.length(), size_);
+    pack(v_.at(first_, 0), in.v.at(segment.start, kv_column), segment.length(), size_);
+    std::iota(key_rows_ + first_, key_rows_ + length_, segment.start);
   }
 
   void forward(const AttentionTensors& in) {
-    for (query_ = 0; query_ < length_; query_ += kQueryTile) {
+    for (query_ = first_; query_ < length_; query_ += kQueryTile) {
       load_queries(in);
       F32 row_maxes[kQueryTile / kLanes], row_sums[kQueryTile / kLanes] = {};
       for (F32& row_max : row_maxes) row_max = splat(kInitialMax);
@@ -59,10 +67,9 @@ class AttentionWorker {
     }
   }
 
-  // grads.k and grads.v have one head per query head; the caller sums them for GQA.
   void backward(const AttentionTensors& in, const AttentionTensors& grads) {
-    for (Matrix m : {dk_, dv_}) std::fill_n(m[0], length_ * m.stride, 0.0f);
-    for (query_ = 0; query_ < length_; query_ += kQueryTile) {
+    for (Matrix m : {dk_, dv_}) std::fill(m[first_], m[length_], 0.0f);
+    for (query_ = first_; query_ < length_; query_ += kQueryTile) {
       load_queries(in);
       pack(dy_, query_tile(grads.y), count_, size_);
       transpose(dyt_, dy_, count_, size_);
@@ -84,8 +91,13 @@ class AttentionWorker {
       });
       transpose(query_tile(grads.q), acc_, size_, count_, false);
     }
-    unpack(grads.k.at(start_, head_ * size_), dk_, length_, size_);
-    unpack(grads.v.at(start_, head_ * size_), dv_, length_, size_);
+  }
+
+  // grads.k and grads.v have one head per query head; the caller sums them for GQA.
+  void write_key_gradients(const AttentionTensors& grads, const Segment& segment) const {
+    const int64_t column = head_ * size_, length = segment.length();
+    unpack(grads.k.at(segment.start, column), dk_.at(segment.position, 0), length, size_);
+    unpack(grads.v.at(segment.start, column), dv_.at(segment.position, 0), length, size_);
   }
 
  private:
@@ -118,7 +130,7 @@ class AttentionWorker {
 
   // 0 for a dropped probability, and 1 / (1 - dropout) for the others.
   UNPAD_INLINE F32 dropout_scale(U32 queries, int64_t key) const {
-    const U32 bits = hash(queries ^ uint32_t(start_ + key) * 0x9E3779B1u);
+    const U32 bits = hash(queries ^ key_rows_[key] * 0x9E3779B1u);
     const F32 draw = to_float((I32)(bits >> 8)) * 0x1p-24f;
     return draw >= shape_.dropout ? splat(1 / (1 - shape_.dropout)) : F32{};
   }
@@ -171,18 +183,19 @@ class AttentionWorker {
   Matrix k_, v_, dk_, dv_, q_, dy_;  // [token, channel]
   Matrix qt_, dyt_, acc_;            // [channel, query]
   Matrix probs_, dprobs_;            // [key, query]
-  int64_t head_ = 0, start_ = 0, length_ = 0, query_ = 0, count_ = 0;
+  uint32_t* key_rows_;               // each position's row in the batch
+  // The segment has positions [first_, length_), and its row at position p is start_ + p.
+  int64_t head_ = 0, start_ = 0, first_ = 0, length_ = 0, query_ = 0, count_ = 0;
   float slope_ = 0;
 };
 
 }  // namespace
 
 template <>
-void attention<kIsa>(const AttentionShape& shape, const Offsets& offsets,
-                     const AttentionTensors& in, const AttentionTensors* grads,
-                     const OmpPool& pool) {
-  const std::vector<SequenceGroup> sequence_groups = group_sequences(offsets);
-  const int64_t tokens = offsets.back(), size = shape.head_size, width = shape.heads * size;
+void attention<kIsa>(const AttentionShape& shape, const Forest& forest, const AttentionTensors& in,
+                     const AttentionTensors* grads, const OmpPool& pool) {
+  const std::vector<SequenceGroup> sequence_groups = group_sequences(forest);
+  const int64_t tokens = forest.tokens, size = shape.head_size, width = shape.heads * size;
   const int64_t gqa_ratio = shape.heads / shape.kv_heads;
   const bool grouped = grads && gqa_ratio > 1;
   const Scratch per_head_scratch(grouped ? 2 : 0, tokens * width);
@@ -193,14 +206,17 @@ void attention<kIsa>(const AttentionShape& shape, const Offsets& offsets,
   }
 
   const auto task = [&](AttentionWorker& worker, int64_t index) {
-    const SequenceGroup sequences = sequence_groups[index / shape.heads];
-    for (int64_t s = sequences.first; s < sequences.end; ++s) {
-      worker.select(in, index % shape.heads, offsets[s], offsets[s + 1] - offsets[s]);
+    const auto enter = [&](const Segment& segment) {
+      worker.select(in, index % shape.heads, segment);
       grads ? worker.backward(in, per_head_grads) : worker.forward(in);
-    }
+    };
+    const auto leave = [&](const Segment& segment) {
+      if (grads) worker.write_key_gradients(per_head_grads, segment);
+    };
+    walk(forest, sequence_groups[index / shape.heads], enter, leave);
   };
   run_workers<AttentionWorker>(pool, sequence_groups.size() * shape.heads, task, shape,
-                               longest_sequence(offsets), grads != nullptr);
+                               longest_path(forest, 1), grads != nullptr);
   if (!grouped) return;
 
   pool.run(ceil_div(tokens, kQueryTile), [&](int64_t row_block, int) {

@@ -55,11 +55,12 @@ UNPAD_INLINE void microkernel(Matrix to, LhsView lhs, Matrix rhs, int64_t depth,
 
 }  // namespace
 
-std::vector<SequenceGroup> group_sequences(const Offsets& offsets) {
+std::vector<SequenceGroup> group_sequences(const Forest& forest) {
+  const std::vector<Segment>& segments = forest.segments;
   std::vector<SequenceGroup> groups;
-  for (int64_t end = 1, first = 0, last = offsets.size() - 1; end <= last; ++end) {
-    const int64_t tokens = offsets[end] - offsets[first];
-    if (tokens < kMinGroupTokens && end < last) continue;
+  for (int64_t end = 1, first = 0, last = segments.size(); end <= last; ++end) {
+    const int64_t tokens = segments[end - 1].end - segments[first].start;
+    if (end < last && (tokens < kMinGroupTokens || segments[end].parent >= 0)) continue;
     groups.push_back({first, end, tokens});
     first = end;
   }
@@ -69,11 +70,24 @@ std::vector<SequenceGroup> group_sequences(const Offsets& offsets) {
   return groups;
 }
 
-int64_t longest_sequence(const Offsets& offsets) {
-  int64_t longest = 0;
-  for (size_t end = 1; end < offsets.size(); ++end)
-    longest = std::max(longest, offsets[end] - offsets[end - 1]);
-  return longest;
+int64_t longest_path(const Forest& forest, int64_t chunk) {
+  std::vector<int64_t> chunks;
+  for (const Segment& segment : forest.segments)
+    chunks.push_back(ceil_div(segment.length(), chunk) +
+                     (segment.parent >= 0 ? chunks[segment.parent] : 0));
+  return *std::max_element(chunks.begin(), chunks.end());
+}
+
+int64_t deepest_path(const Forest& forest) {
+  int64_t depth = 0;
+  for (const Segment& segment : forest.segments) depth = std::max(depth, segment.depth);
+  return depth + 1;
+}
+
+void pass_to_parent(const Segment& child, float* to, const float* from, int64_t count) {
+  const bool first = child.index == child.parent + 1;
+  for (int64_t at = 0; at < count; at += kLanes)
+    store(to + at, first ? load(from + at) : load(to + at) + load(from + at));
 }
 
 void sum_partials(float* to, Matrix parts, int64_t count, int64_t width) {

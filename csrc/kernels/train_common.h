@@ -14,8 +14,9 @@
 
 namespace unpad::UNPAD_SIMD::training {
 
+using train::Forest;
 using train::Matrix;
-using train::Offsets;
+using train::Segment;
 
 constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 
@@ -129,13 +130,44 @@ void run_workers(const OmpPool& pool, int64_t tasks, const Body& body,
   });
 }
 
-// Consecutive sequences [first, end), with enough tokens to amortise a task's partial sums.
+// Whole trees, the segments [first, end), with enough tokens to amortise a task's partial sums.
 // group_sequences returns the longest group first, for load balance.
 struct SequenceGroup {
   int64_t first, end, tokens;
 };
-std::vector<SequenceGroup> group_sequences(const Offsets& offsets);
-int64_t longest_sequence(const Offsets& offsets);
+std::vector<SequenceGroup> group_sequences(const Forest&);
+
+// The most chunks, and the most segments, on a path from a root. No chunk spans two segments.
+int64_t longest_path(const Forest&, int64_t chunk);
+int64_t deepest_path(const Forest&);
+
+// Calls enter(segment) before a segment's descendants and leave(segment) after them. A worker thus
+// keeps what it holds for the current path in a stack, and uses no more memory than one sequence.
+template <class Enter, class Leave>
+void walk(const Forest& forest, SequenceGroup group, const Enter& enter, const Leave& leave) {
+  for (int64_t s = group.first; s < group.end; ++s) {
+    enter(forest.segments[s]);
+    const int64_t next_parent = s + 1 < group.end ? forest.segments[s + 1].parent : -1;
+    for (int64_t done = s; done != next_parent; done = forest.segments[done].parent)
+      leave(forest.segments[done]);
+  }
+}
+
+// Runs a scan's worker on a group. Given `sums` for the partial gradients, it runs backward.
+template <class Worker, class Sums>
+void scan_group(Worker& worker, const Forest& forest, SequenceGroup group, const Sums* sums) {
+  if (!sums) {
+    for (int64_t s = group.first; s < group.end; ++s) worker.forward(forest.segments[s]);
+    return;
+  }
+  walk(
+      forest, group, [&](const Segment& segment) { worker.save_states(segment); },
+      [&](const Segment& segment) { worker.backward(segment, *sums); });
+}
+
+// Adds the gradient of a child's first state to that of its parent's last, which the first child
+// overwrites. `count` is a whole number of vectors.
+void pass_to_parent(const Segment& child, float* to, const float* from, int64_t count);
 
 // to[i] = the sum of parts[p][i] over `count` parts, in order.
 void sum_partials(float* to, Matrix parts, int64_t count, int64_t width);

@@ -48,12 +48,13 @@ struct Gates {
 
 class DeltaRuleWorker {
  public:
-  DeltaRuleWorker(ScratchAllocator& allocator, const GatedDeltaRuleShape& shape,
+  DeltaRuleWorker(ScratchAllocator& allocator, const GatedDeltaRuleShape& shape, int64_t depths,
                   int64_t saved_chunks)
       : shape_(shape),
         key_size_(shape.key_size),
         value_size_(shape.value_size),
         value_heads_(shape.heads / shape.key_heads),
+        depths_(depths),
         q_scale_(1 / std::sqrt(float(key_size_))) {
     for (Matrix* m : {&q_, &k_, &dq_, &dk_, &key_part_}) *m = allocator.allocate(kChunk, key_size_);
     for (Matrix* m : {&error_, &u_, &dy_, &du_, &dv_, &result_})
@@ -64,7 +65,7 @@ class DeltaRuleWorker {
     kt_ = allocator.allocate(key_size_, kChunk);
     ut_ = allocator.allocate(value_size_, kChunk);
     transposed_state_ = allocator.allocate(value_size_, key_size_);
-    slots_ = allocator.allocate((1 + saved_chunks) * value_heads_ * key_size_, value_size_);
+    slots_ = allocator.allocate((depths + saved_chunks) * value_heads_ * key_size_, value_size_);
   }
 
   void select(const GatedDeltaRuleTensors& in, const GatedDeltaRuleTensors* grads,
@@ -74,51 +75,74 @@ class DeltaRuleWorker {
     key_head_ = key_head;
   }
 
-  void forward(int64_t sequence, int64_t first, int64_t end) {
-    read_states(0, in_.initial, sequence, first == end);
-    for (row_ = first; row_ < end; row_ += kChunk) {
-      load_chunk(end);
+  void forward(const Segment& segment) {
+    depth_ = segment.depth;
+    read_states(depth_, in_.initial, segment.index, !segment.length());
+    for (row_ = segment.start; row_ < segment.end; row_ += kChunk) {
+      load_chunk(segment.end);
       for (int64_t i = 0; i < value_heads_; ++i) {
-        const Matrix before = row_ > first || in_.initial ? slot(0, i) : Matrix{};
+        const Matrix before = running(segment, i);
         solve(head(i), before);
         write_outputs(head(i), before);
-        if (row_ + kChunk < end || in_.final) update_state(slot(0, i), before);
+        if (row_ + kChunk < segment.end || segment.has_children || in_.final)
+          update_state(slot(depth_, i), before);
       }
     }
-    write_states(in_.final, sequence);
+    write_states(in_.final, segment.index);
   }
 
-  // Slot 0 holds the state's gradient, and slot 1 + i the state before chunk i. `sums` has a row of
-  // (da, ddt_bias) per head.
-  void backward(int64_t sequence, int64_t first, int64_t end, Matrix sums) {
-    const int64_t chunks = ceil_div(end - first, kChunk);
-    const auto before = [&](int64_t chunk, int64_t i) {
-      return chunk || in_.initial ? slot(1 + chunk, i) : Matrix{};
-    };
-    if (chunks) read_states(1, in_.initial, sequence, false);
-    for (int64_t chunk = 0; chunk + 1 < chunks; ++chunk) {
-      row_ = first + chunk * kChunk;
-      load_chunk(end);
+  // A parent also saves its final state, where each child finds it as the state before chunk 0.
+  void save_states(const Segment& segment) {
+    const int64_t chunks = ceil_div(segment.length(), kChunk);
+    if (chunks) read_states(saved_slot(0), in_.initial, segment.index, false);
+    for (int64_t chunk = 0; chunk + !segment.has_children < chunks; ++chunk) {
+      row_ = segment.start + chunk * kChunk;
+      load_chunk(segment.end);
       for (int64_t i = 0; i < value_heads_; ++i) {
-        solve(head(i), before(chunk, i));
-        update_state(slot(2 + chunk, i), before(chunk, i));
+        solve(head(i), saved(segment, chunk, i));
+        update_state(slot(saved_slot(chunk + 1), i), saved(segment, chunk, i));
       }
     }
-    read_states(0, grads_.final, sequence, first == end);
+    saved_chunks_ += chunks;
+  }
+
+  // `sums` has a row of (da, ddt_bias) per head.
+  void backward(const Segment& segment, Matrix sums) {
+    const int64_t chunks = ceil_div(segment.length(), kChunk);
+    depth_ = segment.depth, saved_chunks_ -= chunks;
+    read_states(depth_, grads_.final, segment.index, !chunks);
     for (int64_t chunk = chunks - 1; chunk >= 0; --chunk) {
-      row_ = first + chunk * kChunk;
-      load_chunk(end);
+      row_ = segment.start + chunk * kChunk;
+      load_chunk(segment.end);
       for (Matrix m : {dqk_, dkk_, dq_, dk_}) std::fill_n(m[0], count_ * m.stride, 0.0f);
+      const bool has_dstate = chunk + 1 < chunks || segment.has_children || grads_.final;
       for (int64_t i = 0; i < value_heads_; ++i) {
-        solve(head(i), before(chunk, i));
-        backward_chunk(i, before(chunk, i), chunk + 1 < chunks || grads_.final, sums[head(i)]);
+        solve(head(i), saved(segment, chunk, i));
+        backward_chunk(i, saved(segment, chunk, i), has_dstate, sums[head(i)]);
       }
       write_key_gradients();
     }
-    write_states(grads_.initial, sequence);
+    write_states(grads_.initial, segment.index);
+    if (segment.parent >= 0)
+      pass_to_parent(segment, slot(depth_ - 1, 0)[0], slot(depth_, 0)[0],
+                     value_heads_ * key_size_ * slots_.stride);
   }
 
  private:
+  // Slot d holds the running state of the path's segment at depth d, or in backward that state's
+  // gradient. The later slots hold the states before the path's chunks.
+  int64_t saved_slot(int64_t chunk) const { return depths_ + saved_chunks_ + chunk; }
+
+  Matrix saved(const Segment& segment, int64_t chunk, int64_t i) const {
+    return chunk || segment.parent >= 0 || in_.initial ? slot(saved_slot(chunk), i) : Matrix{};
+  }
+
+  // The state before the current chunk, in forward.
+  Matrix running(const Segment& segment, int64_t i) const {
+    if (row_ > segment.start || in_.initial) return slot(segment.depth, i);
+    return segment.parent >= 0 ? slot(segment.depth - 1, i) : Matrix{};
+  }
+
   int64_t head(int64_t i) const {
     return shape_.tiled ? key_head_ + i * shape_.key_heads : key_head_ * value_heads_ + i;
   }
@@ -143,7 +167,7 @@ class DeltaRuleWorker {
 
   void write_states(Matrix states, int64_t sequence) const {
     for (int64_t i = 0; states && i < value_heads_; ++i)
-      unpack(state_of(states, sequence, i), slot(0, i), key_size_, value_size_);
+      unpack(state_of(states, sequence, i), slot(depth_, i), key_size_, value_size_);
   }
 
   void l2_norm(Matrix to, Matrix from, float* factors, float scale) const {
@@ -243,7 +267,7 @@ class DeltaRuleWorker {
   // Backpropagates one head through a chunk, and moves its state's gradient to the chunk's start.
   void backward_chunk(int64_t i, Matrix before, bool has_dstate, float* sums) {
     const int64_t column = head(i) * value_size_;
-    const Matrix dstate = slot(0, i);
+    const Matrix dstate = slot(depth_, i);
     pack(dy_, grads_.y.at(row_, column), count_, value_size_);
     if (has_dstate) {
       matmul(du_, k_, dstate, {count_, value_size_, key_size_});
@@ -328,10 +352,10 @@ class DeltaRuleWorker {
   }
 
   const GatedDeltaRuleShape& shape_;
-  const int64_t key_size_, value_size_, value_heads_;
+  const int64_t key_size_, value_size_, value_heads_, depths_;
   const float q_scale_;
   GatedDeltaRuleTensors in_, grads_;
-  int64_t key_head_ = 0, row_ = 0, count_ = 0;
+  int64_t key_head_ = 0, row_ = 0, count_ = 0, depth_ = 0, saved_chunks_ = 0;
   Gates gates_ = {};
   float q_factors_[kChunk], k_factors_[kChunk];
   Matrix q_, k_, dq_, dk_, key_part_, kt_, ut_, transposed_state_, slots_;
@@ -343,24 +367,20 @@ class DeltaRuleWorker {
 }  // namespace
 
 template <>
-void gated_delta_rule<kIsa>(const GatedDeltaRuleShape& shape, const Offsets& offsets,
+void gated_delta_rule<kIsa>(const GatedDeltaRuleShape& shape, const Forest& forest,
                             const GatedDeltaRuleTensors& in, const GatedDeltaRuleTensors* grads,
                             const OmpPool& pool) {
-  const std::vector<SequenceGroup> sequence_groups = group_sequences(offsets);
+  const std::vector<SequenceGroup> sequence_groups = group_sequences(forest);
   const Scratch sums(grads ? sequence_groups.size() : 0, 2 * shape.heads);
   const auto task = [&](DeltaRuleWorker& worker, int64_t index) {
     worker.select(in, grads, index % shape.key_heads);
     const int64_t group = index / shape.key_heads;
-    for (int64_t s = sequence_groups[group].first; s < sequence_groups[group].end; ++s) {
-      if (grads)
-        worker.backward(s, offsets[s], offsets[s + 1], {sums[group], 2});
-      else
-        worker.forward(s, offsets[s], offsets[s + 1]);
-    }
+    const Matrix own_sums = grads ? Matrix{sums[group], 2} : Matrix{};
+    scan_group(worker, forest, sequence_groups[group], grads ? &own_sums : nullptr);
   };
-  const int64_t saved_chunks = grads ? ceil_div(longest_sequence(offsets), kChunk) : 0;
+  const int64_t saved_chunks = grads ? longest_path(forest, kChunk) : 0;
   run_workers<DeltaRuleWorker>(pool, sequence_groups.size() * shape.key_heads, task, shape,
-                               saved_chunks);
+                               deepest_path(forest), saved_chunks);
   if (!grads) return;
 
   const Matrix total{sums[0], 2};

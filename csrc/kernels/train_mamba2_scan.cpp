@@ -43,11 +43,12 @@ struct PartialGrads {
 class Mamba2Worker {
  public:
   Mamba2Worker(ScratchAllocator& allocator, const Mamba2ScanShape& shape, int64_t max_heads,
-               int64_t saved_chunks)
+               int64_t depths, int64_t saved_chunks)
       : shape_(shape),
         head_size_(shape.head_size),
         state_size_(shape.state),
-        max_heads_(max_heads) {
+        max_heads_(max_heads),
+        depths_(depths) {
     for (Matrix* m : {&b_, &c_, &db_, &dc_}) *m = allocator.allocate(kChunk, state_size_);
     for (Matrix* m : {&bt_, &ct_, &dbt_, &dct_, &head_part_})
       *m = allocator.allocate(state_size_, kChunk);
@@ -55,7 +56,7 @@ class Mamba2Worker {
     for (Matrix* m : {&x_, &u_, &dy_, &result_, &scaled_})
       *m = allocator.allocate(kChunk, head_size_);
     transposed_ = allocator.allocate(head_size_, kChunk);
-    slots_ = allocator.allocate((1 + saved_chunks) * max_heads * state_size_, head_size_);
+    slots_ = allocator.allocate((depths + saved_chunks) * max_heads * state_size_, head_size_);
   }
 
   void select(const ScanTensors& in, const ScanTensors* grads, int64_t first, int64_t end) {
@@ -66,54 +67,76 @@ class Mamba2Worker {
     in_.b = in.b.at(0, column), in_.c = in.c.at(0, column);
   }
 
-  void forward(int64_t sequence, int64_t first, int64_t end) {
-    read_states(0, in_.initial, sequence, first == end);
-    for (row_ = first; row_ < end; row_ += kChunk) {
-      load_chunk(end, true);
+  void forward(const Segment& segment) {
+    depth_ = segment.depth;
+    read_states(depth_, in_.initial, segment.index, !segment.length());
+    for (row_ = segment.start; row_ < segment.end; row_ += kChunk) {
+      load_chunk(segment.end, true);
       for (int64_t head = first_head_; head < end_head_; ++head) {
-        const Matrix before = row_ > first || in_.initial ? slot(0, head) : Matrix{};
+        const Matrix before = running(segment, head);
         load_head(head);
         write_outputs(head, before);
-        if (row_ + kChunk < end || in_.final) update_state(slot(0, head), before);
+        if (row_ + kChunk < segment.end || segment.has_children || in_.final)
+          update_state(slot(depth_, head), before);
       }
     }
-    write_states(in_.final, sequence);
+    write_states(in_.final, segment.index);
   }
 
-  // Slot 0 holds the state's gradient, and slot 1 + i the state before chunk i.
-  void backward(int64_t sequence, int64_t first, int64_t end, PartialGrads sums) {
-    const int64_t chunks = ceil_div(end - first, kChunk);
-    const auto before = [&](int64_t chunk, int64_t head) {
-      return chunk || in_.initial ? slot(1 + chunk, head) : Matrix{};
-    };
-    if (chunks) read_states(1, in_.initial, sequence, false);
-    for (int64_t chunk = 0; chunk + 1 < chunks; ++chunk) {
-      row_ = first + chunk * kChunk;
-      load_chunk(end, false);
+  // A parent also saves its final state, where each child finds it as the state before chunk 0.
+  void save_states(const Segment& segment) {
+    const int64_t chunks = ceil_div(segment.length(), kChunk);
+    if (chunks) read_states(saved_slot(0), in_.initial, segment.index, false);
+    for (int64_t chunk = 0; chunk + !segment.has_children < chunks; ++chunk) {
+      row_ = segment.start + chunk * kChunk;
+      load_chunk(segment.end, false);
       for (int64_t head = first_head_; head < end_head_; ++head) {
         load_head(head);
-        update_state(slot(2 + chunk, head), before(chunk, head));
+        update_state(slot(saved_slot(chunk + 1), head), saved(segment, chunk, head));
       }
     }
-    read_states(0, grads_.final, sequence, first == end);
+    saved_chunks_ += chunks;
+  }
+
+  void backward(const Segment& segment, PartialGrads sums) {
+    const int64_t chunks = ceil_div(segment.length(), kChunk);
+    depth_ = segment.depth, saved_chunks_ -= chunks;
+    read_states(depth_, grads_.final, segment.index, !chunks);
     for (int64_t chunk = chunks - 1; chunk >= 0; --chunk) {
-      row_ = first + chunk * kChunk;
-      load_chunk(end, true);
+      row_ = segment.start + chunk * kChunk;
+      load_chunk(segment.end, true);
       std::fill_n(dcb_[0], count_ * kChunk, 0.0f);
       for (Matrix m : {dbt_, dct_}) std::fill_n(m[0], state_size_ * kChunk, 0.0f);
+      const bool has_dstate = chunk + 1 < chunks || segment.has_children || grads_.final;
       for (int64_t head = first_head_; head < end_head_; ++head) {
         load_head(head);
-        const bool has_dstate = chunk + 1 < chunks || grads_.final;
-        backward_chunk(head, before(chunk, head), has_dstate ? slot(0, head) : Matrix{},
-                       sums.heads[head]);
+        backward_chunk(head, saved(segment, chunk, head),
+                       has_dstate ? slot(depth_, head) : Matrix{}, sums.heads[head]);
       }
       write_bc_gradient(sums.c, dc_, dct_, dcb_, b_, Triangle::kLowerLhs);
       write_bc_gradient(sums.b, db_, dbt_, transposed(dcb_), c_, Triangle::kUpperLhs);
     }
-    write_states(grads_.initial, sequence);
+    write_states(grads_.initial, segment.index);
+    if (segment.parent >= 0)
+      pass_to_parent(segment, slot(depth_ - 1, first_head_)[0], slot(depth_, first_head_)[0],
+                     (end_head_ - first_head_) * state_size_ * slots_.stride);
   }
 
  private:
+  // Slot d holds the running state of the path's segment at depth d, or in backward that state's
+  // gradient. The later slots hold the states before the path's chunks.
+  int64_t saved_slot(int64_t chunk) const { return depths_ + saved_chunks_ + chunk; }
+
+  Matrix saved(const Segment& segment, int64_t chunk, int64_t head) const {
+    return chunk || segment.parent >= 0 || in_.initial ? slot(saved_slot(chunk), head) : Matrix{};
+  }
+
+  // The state before the current chunk, in forward.
+  Matrix running(const Segment& segment, int64_t head) const {
+    if (row_ > segment.start || in_.initial) return slot(segment.depth, head);
+    return segment.parent >= 0 ? slot(segment.depth - 1, head) : Matrix{};
+  }
+
   Matrix slot(int64_t index, int64_t head) const {
     return slots_.at((index * max_heads_ + head - first_head_) * state_size_, 0);
   }
@@ -134,7 +157,8 @@ class Mamba2Worker {
 
   void write_states(Matrix states, int64_t sequence) const {
     for (int64_t head = first_head_; states && head < end_head_; ++head)
-      transpose(state_of(states, sequence, head), slot(0, head), state_size_, head_size_, false);
+      transpose(state_of(states, sequence, head), slot(depth_, head), state_size_, head_size_,
+                false);
   }
 
   void load_chunk(int64_t end, bool outputs) {
@@ -264,7 +288,7 @@ class Mamba2Worker {
   }
 
   // `before` is the state before the chunk, and `dafter` the gradient of the state after it; either
-  // may be absent. Writes the gradient of `before` to slot 0.
+  // may be absent. Writes the gradient of `before` to the segment's slot.
   void backward_chunk(int64_t head, Matrix before, Matrix dafter, float* sums) const {
     const Decays& d = decays_;
     F32 by_lane[kChunk] = {};
@@ -290,7 +314,8 @@ class Mamba2Worker {
       state_backward(dct_, dfrom_start, before, ct_, d.from_start);
       if (dafter) dchunk_decay = d.chunk_decay * dot(before, dafter);
       scale_rows(scaled_, dy_, d.from_start);
-      matmul(slot(0, head), ct_, scaled_, {state_size_, head_size_, count_}, dafter, d.chunk_decay);
+      matmul(slot(depth_, head), ct_, scaled_, {state_size_, head_size_, count_}, dafter,
+             d.chunk_decay);
     }
 
     const F32 skip = splat(in_.skip ? in_.skip[0][head] : 0);
@@ -340,7 +365,7 @@ class Mamba2Worker {
   }
 
   const Mamba2ScanShape shape_;
-  const int64_t head_size_, state_size_, max_heads_;
+  const int64_t head_size_, state_size_, max_heads_, depths_;
   Matrix b_, c_, db_, dc_;                  // [token, state]
   Matrix bt_, ct_, dbt_, dct_, head_part_;  // [state, token]
   Matrix cb_, dcb_, scores_, dscores_;      // [token, earlier token]: c b^T and M
@@ -349,16 +374,16 @@ class Mamba2Worker {
   Matrix slots_;                            // [slot, head, state, channel]
   Decays decays_;
   ScanTensors in_, grads_;
-  int64_t first_head_ = 0, end_head_ = 0, row_ = 0, count_ = 0;
+  int64_t first_head_ = 0, end_head_ = 0, row_ = 0, count_ = 0, depth_ = 0, saved_chunks_ = 0;
 };
 
 }  // namespace
 
 template <>
-void mamba2_scan<kIsa>(const Mamba2ScanShape& shape, const Offsets& offsets, const ScanTensors& in,
+void mamba2_scan<kIsa>(const Mamba2ScanShape& shape, const Forest& forest, const ScanTensors& in,
                        const ScanTensors* grads, const OmpPool& pool) {
-  const std::vector<SequenceGroup> sequence_groups = group_sequences(offsets);
-  const int64_t tokens = offsets.back(), group_heads = shape.heads / shape.groups;
+  const std::vector<SequenceGroup> sequence_groups = group_sequences(forest);
+  const int64_t tokens = forest.tokens, group_heads = shape.heads / shape.groups;
   // A group is cut only as finely as the threads need: each piece repeats the work on b and c.
   const int64_t wanted =
       ceil_div(kTargetTasks * sequence_groups[0].tokens + 1, tokens * shape.groups + 1);
@@ -372,20 +397,16 @@ void mamba2_scan<kIsa>(const Mamba2ScanShape& shape, const Offsets& offsets, con
     const int64_t group = index % blocks / pieces, piece = index % pieces;
     const int64_t first = group * group_heads + piece * max_heads;
     worker.select(in, grads, first, std::min(first + max_heads, (group + 1) * group_heads));
-    const SequenceGroup sequences = sequence_groups[index / blocks];
-    for (int64_t s = sequences.first; s < sequences.end; ++s) {
-      if (grads) {
-        const Matrix b{dbc[piece] + group * shape.state, 2 * columns};
-        const PartialGrads sums{{head_sums[index / blocks], 3}, b, b.at(0, columns)};
-        worker.backward(s, offsets[s], offsets[s + 1], sums);
-      } else {
-        worker.forward(s, offsets[s], offsets[s + 1]);
-      }
+    PartialGrads sums;
+    if (grads) {
+      const Matrix b{dbc[piece] + group * shape.state, 2 * columns};
+      sums = {{head_sums[index / blocks], 3}, b, b.at(0, columns)};
     }
+    scan_group(worker, forest, sequence_groups[index / blocks], grads ? &sums : nullptr);
   };
-  const int64_t saved_chunks = grads ? ceil_div(longest_sequence(offsets), kChunk) : 0;
+  const int64_t saved_chunks = grads ? longest_path(forest, kChunk) : 0;
   run_workers<Mamba2Worker>(pool, sequence_groups.size() * blocks, task, shape, max_heads,
-                            saved_chunks);
+                            deepest_path(forest), saved_chunks);
   if (!grads) return;
 
   pool.run(ceil_div(tokens, kChunk), [&](int64_t row_block, int) {

@@ -1,13 +1,13 @@
 // Training kernels: forward and backward passes over packed sequences, which are [token][channel]
 // matrices with no padding. unpad/nn/packed.py defines the ops.
 //
-// The split into tasks depends only on shapes and offsets, and the tasks' partial sums are added in
-// order, so results are bitwise reproducible for any number of threads.
+// The split into tasks depends only on shapes and the forest, and the tasks' partial sums are added
+// in order, so results are bitwise reproducible for any number of threads.
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
+#include "kernels/train_forest.h"
 #include "runtime/isa.h"
 #include "runtime/omp_pool.h"
 
@@ -24,9 +24,6 @@ struct Matrix {
   }
   explicit operator bool() const { return data; }
 };
-
-// Where each sequence starts, then the total number of tokens (cu_seqlens).
-using Offsets = std::vector<int64_t>;
 
 // An op's tensors. The backward pass takes a second such struct for the gradients: it reads the
 // outputs' gradients and writes the inputs'.
@@ -78,23 +75,24 @@ struct AttentionShape {
   uint32_t seed;
 };
 
-// Each kernel runs forward when `grads` is null, and backward otherwise.
+// Each kernel runs forward when `grads` is null, and backward otherwise. Scans take `initial` and
+// `final` only where every segment is a root.
 template <Isa>
-void causal_conv(const ConvShape&, const Offsets&, const ConvTensors&, const ConvTensors* grads,
+void causal_conv(const ConvShape&, const Forest&, const ConvTensors&, const ConvTensors* grads,
                  const OmpPool&);
 template <Isa>
-void selective_scan(const SelectiveScanShape&, const Offsets&, const ScanTensors&,
+void selective_scan(const SelectiveScanShape&, const Forest&, const ScanTensors&,
                     const ScanTensors* grads, const OmpPool&);
 template <Isa>
-void mamba2_scan(const Mamba2ScanShape&, const Offsets&, const ScanTensors&,
+void mamba2_scan(const Mamba2ScanShape&, const Forest&, const ScanTensors&,
                  const ScanTensors* grads, const OmpPool&);
 template <Isa>
-void gated_delta_rule(const GatedDeltaRuleShape&, const Offsets&, const GatedDeltaRuleTensors&,
+void gated_delta_rule(const GatedDeltaRuleShape&, const Forest&, const GatedDeltaRuleTensors&,
                       const GatedDeltaRuleTensors* grads, const OmpPool&);
 template <Isa>
 void gated_norm(const NormShape&, const NormTensors&, const NormTensors* grads, const OmpPool&);
 template <Isa>
-void attention(const AttentionShape&, const Offsets&, const AttentionTensors&,
+void attention(const AttentionShape&, const Forest&, const AttentionTensors&,
                const AttentionTensors* grads, const OmpPool&);
 
 }  // namespace unpad::train

@@ -31,13 +31,14 @@ struct PartialGrads {
 
 class ScanWorker {
  public:
-  ScanWorker(ScratchAllocator& allocator, const SelectiveScanShape& shape, int64_t saved_chunks)
+  ScanWorker(ScratchAllocator& allocator, const SelectiveScanShape& shape, int64_t depths,
+             int64_t saved_chunks)
       : state_size_(shape.state),
         padded_state_size_(round_up(state_size_, kStates)),
         softplus_(shape.softplus),
         values_((ChunkValues*)allocator.allocate(kWidth / kLanes, sizeof(ChunkValues) / 4).data),
         decay_rates_(allocator.allocate(padded_state_size_, kWidth)),
-        state_(allocator.allocate(padded_state_size_, kWidth)),
+        path_states_(allocator.allocate(depths * padded_state_size_, kWidth)),
         b_(allocator.allocate(kChunk, padded_state_size_)),
         c_(allocator.allocate(kChunk, padded_state_size_)),
         chunk_states_(allocator.allocate(saved_chunks * padded_state_size_, kWidth)) {}
@@ -58,40 +59,61 @@ class ScanWorker {
         store(decay_rates_[n] + at, load(decay_rates_[n] + at) * kLog2E);
   }
 
-  void forward(int64_t sequence, int64_t first, int64_t end) {
-    read_state(state_, in_.initial, sequence);
-    for (int64_t row = first; row < end; row += kChunk) {
-      const int64_t count = std::min(kChunk, end - row);
+  void forward(const Segment& segment) {
+    state_ = at_depth(segment.depth);
+    if (segment.parent < 0) read_state(state_, in_.initial, segment.index);
+    for (int64_t row = segment.start; row < segment.end; row += kChunk) {
+      const int64_t count = std::min(kChunk, segment.end - row);
+      const bool from_parent = row == segment.start && segment.parent >= 0;
       prepare(row, count);
-      forward_chunk<true>(state_, state_, row, count);
+      forward_chunk<true>(state_, at_depth(segment.depth - from_parent), row, count);
       write_outputs(row, count);
     }
-    write_state(in_.final, sequence);
+    write_state(in_.final, segment.index);
   }
 
-  void backward(int64_t sequence, int64_t first, int64_t end, PartialGrads sums) {
-    const int64_t chunks = ceil_div(end - first, kChunk);
-    const auto start = [&](int64_t chunk) {
-      return chunk_states_.at(chunk * padded_state_size_, 0);
-    };
-    if (chunks) read_state(start(0), in_.initial, sequence);
-    for (int64_t chunk = 0; chunk + 1 < chunks; ++chunk) {
-      prepare(first + chunk * kChunk, kChunk);
-      forward_chunk<false>(start(chunk + 1), start(chunk), first + chunk * kChunk, kChunk);
+  // A parent also saves its final state, where each child finds it as the state before chunk 0.
+  void save_states(const Segment& segment) {
+    const int64_t chunks = ceil_div(segment.length(), kChunk);
+    if (chunks && segment.parent < 0) read_state(saved(0), in_.initial, segment.index);
+    for (int64_t chunk = 0; chunk + !segment.has_children < chunks; ++chunk) {
+      const int64_t row = segment.start + chunk * kChunk;
+      const int64_t count = std::min(kChunk, segment.end - row);
+      prepare(row, count);
+      forward_chunk<false>(saved(chunk + 1), saved(chunk), row, count);
     }
-    read_state(state_, grads_.final, sequence);  // from here on, state_ holds the gradient
+    saved_chunks_ += chunks;
+  }
+
+  void backward(const Segment& segment, PartialGrads sums) {
+    const int64_t chunks = ceil_div(segment.length(), kChunk);
+    saved_chunks_ -= chunks;
+    state_ = at_depth(segment.depth);
+    if (!segment.has_children) read_state(state_, grads_.final, segment.index);
     for (int64_t chunk = chunks - 1; chunk >= 0; --chunk) {
-      const int64_t row = first + chunk * kChunk, count = std::min(kChunk, end - row);
+      const int64_t row = segment.start + chunk * kChunk;
+      const int64_t count = std::min(kChunk, segment.end - row);
       prepare(row, count);
       prepare_gradients(row, count);
       for (int64_t n = 0; n < padded_state_size_; n += kStates)
-        backward_chunk(start(chunk), n, row, count, sums);
+        backward_chunk(saved(chunk), n, row, count, sums);
       write_gradients(row, count, sums.parameters);
     }
-    write_state(grads_.initial, sequence);
+    write_state(grads_.initial, segment.index);
+    if (segment.parent >= 0)
+      pass_to_parent(segment, at_depth(segment.depth - 1)[0], state_[0],
+                     padded_state_size_ * kWidth);
   }
 
  private:
+  // A segment's running state, or in backward that state's gradient.
+  Matrix at_depth(int64_t depth) const { return path_states_.at(depth * padded_state_size_, 0); }
+
+  // The state before a chunk of the segment that follows the saved ones.
+  Matrix saved(int64_t chunk) const {
+    return chunk_states_.at((saved_chunks_ + chunk) * padded_state_size_, 0);
+  }
+
   void read_state(Matrix to, Matrix states, int64_t sequence) const {
     std::fill_n(to[0], padded_state_size_ * kWidth, 0.0f);
     if (states) transpose(to, {states[sequence], state_size_}, width_, state_size_);
@@ -273,19 +295,20 @@ class ScanWorker {
   const int64_t state_size_, padded_state_size_;  // the padding states stay zero
   const bool softplus_;
   ChunkValues* const values_;
-  const Matrix decay_rates_, state_, b_, c_, chunk_states_;  // decay_rates_ = A / ln 2
+  const Matrix decay_rates_, path_states_, b_, c_, chunk_states_;  // decay_rates_ = A / ln 2
+  Matrix state_;
   ScanTensors in_, grads_;
-  int64_t width_ = 0;
+  int64_t width_ = 0, saved_chunks_ = 0;
 };
 
 }  // namespace
 
 template <>
-void selective_scan<kIsa>(const SelectiveScanShape& shape, const Offsets& offsets,
+void selective_scan<kIsa>(const SelectiveScanShape& shape, const Forest& forest,
                           const ScanTensors& in, const ScanTensors* grads, const OmpPool& pool) {
-  const std::vector<SequenceGroup> sequence_groups = group_sequences(offsets);
+  const std::vector<SequenceGroup> sequence_groups = group_sequences(forest);
   const int64_t blocks = ceil_div(shape.channels, kWidth), tasks = sequence_groups.size() * blocks;
-  const int64_t tokens = offsets.back(), padded = round_up(shape.state, kStates);
+  const int64_t tokens = forest.tokens, padded = round_up(shape.state, kStates);
   const int64_t passes = padded / kStates;
   const Scratch parameters(grads ? tasks : 0, (padded + 2) * kWidth);
   const Scratch dbc(grads ? blocks * passes : 0, tokens * kBcGrads);
@@ -294,18 +317,13 @@ void selective_scan<kIsa>(const SelectiveScanShape& shape, const Offsets& offset
   };
 
   const auto task = [&](ScanWorker& worker, int64_t index) {
-    const SequenceGroup sequences = sequence_groups[index / blocks];
     worker.select(in, grads, index % blocks * kWidth, width(index % blocks));
-    for (int64_t s = sequences.first; s < sequences.end; ++s) {
-      if (grads)
-        worker.backward(s, offsets[s], offsets[s + 1],
-                        {{parameters[index], kWidth}, dbc.parts().at(index % blocks * passes, 0)});
-      else
-        worker.forward(s, offsets[s], offsets[s + 1]);
-    }
+    PartialGrads sums;
+    if (grads) sums = {{parameters[index], kWidth}, dbc.parts().at(index % blocks * passes, 0)};
+    scan_group(worker, forest, sequence_groups[index / blocks], grads ? &sums : nullptr);
   };
-  const int64_t saved_chunks = grads ? ceil_div(longest_sequence(offsets), kChunk) : 0;
-  run_workers<ScanWorker>(pool, tasks, task, shape, saved_chunks);
+  const int64_t saved_chunks = grads ? longest_path(forest, kChunk) : 0;
+  run_workers<ScanWorker>(pool, tasks, task, shape, deepest_path(forest), saved_chunks);
   if (!grads) return;
 
   pool.run(blocks, [&](int64_t block, int) {

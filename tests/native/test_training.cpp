@@ -8,13 +8,17 @@
 namespace unpad::test {
 namespace {
 
-const train::Offsets kOffsets{0, 1, 1, 104, 121};
 constexpr int kTokens = 121, kSequences = 4;
+const train::Forest kPacked = train::packed_sequences({0, 1, 1, 104, kTokens}, kTokens);
+const train::Forest kTrees =
+    train::with_parents(train::packed_sequences({0, 2, 3, 70, 70, 104, 110, kTokens}, kTokens),
+                        {-1, 0, 1, 1, 3, 0, -1});
 
 // The matrices of one forward and backward pass.
 class TrainPass {
  public:
-  TrainPass(Isa isa, int threads) : isa_(isa), pool_(threads) {}
+  TrainPass(Isa isa, int threads, bool trees)
+      : forest(trees ? kTrees : kPacked), isa_(isa), pool_(threads) {}
 
   // Random values, identical in every pass.
   train::Matrix given(int rows, int columns, double low = -1, double high = 1) {
@@ -42,6 +46,13 @@ class TrainPass {
     value = result(rows, columns), grad = given(rows, columns);
   }
 
+  template <class Tensors>
+  void states(Tensors& in, Tensors& grads, int size) {
+    if (&forest == &kTrees) return;
+    input(in.initial, grads.initial, kSequences, size);
+    output(in.final, grads.final, kSequences, size);
+  }
+
   // Calls op.operator()<I>(gradients or null, pool), forward and then backward.
   template <class Tensors, class Op>
   void run(const Tensors& grads, const Op& op) {
@@ -51,6 +62,7 @@ class TrainPass {
     });
   }
 
+  const train::Forest& forest;
   std::deque<Values> results;
 
  private:
@@ -65,8 +77,9 @@ class TrainPass {
     train::kernel<I>(__VA_ARGS__, wanted, pool);                  \
   })
 
-void check_op(Isa isa, void (*op)(TrainPass&)) {
-  TrainPass reference(Isa::kPortable, 1), one_thread(isa, 1), three_threads(isa, 3);
+void check_layout(Isa isa, void (*op)(TrainPass&), bool trees) {
+  TrainPass reference(Isa::kPortable, 1, trees), one_thread(isa, 1, trees),
+      three_threads(isa, 3, trees);
   op(reference), op(one_thread), op(three_threads);
   for (size_t index = 0; index < reference.results.size(); ++index) {
     note("result %zu", index);
@@ -83,6 +96,10 @@ void check_op(Isa isa, void (*op)(TrainPass&)) {
   }
 }
 
+void check_op(Isa isa, void (*op)(TrainPass&)) {
+  for (bool trees : {false, true}) check_layout(isa, op, trees);
+}
+
 void add_scan_tensors(TrainPass& pass, train::ScanTensors& in, train::ScanTensors& grads,
                       int channels, int steps, int groups, int state) {
   pass.input(in.x, grads.x, kTokens, channels);
@@ -91,9 +108,8 @@ void add_scan_tensors(TrainPass& pass, train::ScanTensors& in, train::ScanTensor
   pass.input(in.c, grads.c, kTokens, groups * state);
   pass.input(in.skip, grads.skip, 1, steps);
   pass.input(in.dt_bias, grads.dt_bias, 1, steps);
-  pass.input(in.initial, grads.initial, kSequences, channels * state);
   pass.output(in.y, grads.y, kTokens, channels);
-  pass.output(in.final, grads.final, kSequences, channels * state);
+  pass.states(in, grads, channels * state);
 }
 
 }  // namespace
@@ -105,7 +121,7 @@ TEST(kTraining, training_a_convolution) {
     pass.input(in.weight, grads.weight, 21, 4);
     pass.input(in.bias, grads.bias, 1, 21);
     pass.output(in.y, grads.y, kTokens, 21);
-    RUN(pass, causal_conv, grads, {21, 4, true}, kOffsets, in);
+    RUN(pass, causal_conv, grads, {21, 4, true}, pass.forest, in);
   });
 }
 
@@ -115,7 +131,7 @@ TEST(kTraining, training_a_selective_scan) {
     add_scan_tensors(pass, in, grads, 21, 21, 1, 5);
     pass.input(in.a, grads.a, 21, 5, -2, -0.1);
     pass.input(in.gate, grads.gate, kTokens, 21);
-    RUN(pass, selective_scan, grads, {21, 5, true}, kOffsets, in);
+    RUN(pass, selective_scan, grads, {21, 5, true}, pass.forest, in);
   });
 }
 
@@ -124,7 +140,7 @@ TEST(kTraining, training_a_mamba2_scan) {
     train::ScanTensors in, grads;
     add_scan_tensors(pass, in, grads, 2 * 19, 2, 1, 5);
     pass.input(in.a, grads.a, 1, 2, -2, -0.1);
-    RUN(pass, mamba2_scan, grads, {2, 19, 1, 5, true, 0, INFINITY}, kOffsets, in);
+    RUN(pass, mamba2_scan, grads, {2, 19, 1, 5, true, 0, INFINITY}, pass.forest, in);
   });
 }
 
@@ -138,10 +154,9 @@ TEST(kTraining, training_a_gated_delta_rule) {
     pass.input(in.a, grads.a, 1, 2, -2, -0.1);
     pass.input(in.beta, grads.beta, kTokens, 2);
     pass.input(in.dt_bias, grads.dt_bias, 1, 2);
-    pass.input(in.initial, grads.initial, kSequences, 2 * 6 * 19);
     pass.output(in.y, grads.y, kTokens, 2 * 19);
-    pass.output(in.final, grads.final, kSequences, 2 * 6 * 19);
-    RUN(pass, gated_delta_rule, grads, {2, 1, 6, 19, false}, kOffsets, in);
+    pass.states(in, grads, 2 * 6 * 19);
+    RUN(pass, gated_delta_rule, grads, {2, 1, 6, 19, false}, pass.forest, in);
   });
 }
 
@@ -164,7 +179,7 @@ TEST(kTraining, training_attention) {
     pass.input(in.v, grads.v, kTokens, 9);
     pass.output(in.y, grads.y, kTokens, 2 * 9);
     in.logsumexps = pass.result(kTokens, 2), in.slopes = pass.given(1, 2, 0, 0.1);
-    RUN(pass, attention, grads, {2, 1, 9, 70, 0.5f, 0.1f, 7}, kOffsets, in);
+    RUN(pass, attention, grads, {2, 1, 9, 70, 0.5f, 0.1f, 7}, pass.forest, in);
   });
 }
 

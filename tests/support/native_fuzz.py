@@ -361,6 +361,9 @@ def training(case):
             (offsets, t, h, 1, size, case.pick(0, 9), 0.3, case.pick(0.0, 0.2), 7),
         ),
     )
+    if name != "gated_norm" and case.pick(False, True):
+        arguments += (indices([-1, *case.pick((0, 0), (0, 1), (-1, 1), (0, -1))]),)
+        shapes = {key: shape for key, shape in shapes.items() if key not in ("initial", "final")}
     kernel = getattr(native.training.Kernels(case.instruction_set, case.pick(1, 3)), name)
     values, grads = (
         {key: case.wild(case.floats(*shape)) for key, shape in shapes.items()} for _ in range(2)

@@ -29,8 +29,6 @@ def empty(*shape: int) -> Tensor:
 
 def _forward(op: str, *arguments: Any) -> Any:
     named = ops.by_name(op, arguments)
-    if named.get("parents") is not None:
-        return getattr(ops, op)._init_fn(*arguments)
     outputs = {name: empty(*shape) for name, shape in ops.output_shapes(named).items()}
     _run(op, named | {name: x for name, x in outputs.items() if x.dim() > 1}, None)
     y, *second = outputs.values()
@@ -41,8 +39,6 @@ def _forward(op: str, *arguments: Any) -> Any:
 def _backward(op: str, dy: Tensor, *rest: Any) -> list[Tensor]:
     extra = len(ops.complete(op, rest)) - len(ops.SIGNATURES[op].split(","))
     named = ops.by_name(op, rest[extra:])
-    if named.get("parents") is not None:
-        return getattr(ops, f"{op}_backward")._init_fn(dy, *rest)
     inputs = ops.differentiable(named)
     grads = {name: empty(*x.shape) for name, x in inputs.items()}
     results = {"y": rest[0], "log_sums": rest[1]} if op == "attention" else {}
@@ -57,6 +53,8 @@ def _run(op: str, named: Mapping[str, Any], grads: Mapping[str, Any] | None) -> 
     kernel = getattr(_native.training.Kernels(machine.instruction_set(), threads), op)
     offsets = [_array(named["offsets"].contiguous())] if "offsets" in named else []
     options = _sizes_and_options(op, SimpleNamespace(**named))
+    if named.get("parents") is not None:
+        options += (_array(named["parents"].contiguous()),)
     try:
         kernel(_matrices(named), grads and _matrices(grads), *offsets, *options)
     except ValueError as error:
