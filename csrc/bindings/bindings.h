@@ -14,6 +14,7 @@ using Array = nb::ndarray<Element, nb::ndim<Dimensions>, nb::c_contig, nb::devic
 
 void bind_runtime(nb::module_& module);
 void bind_training(nb::module_& module);
+void bind_training_dense(nb::module_& module);
 void bind_roofline(nb::module_& module);
 void bind_matrix(nb::module_& module);
 void bind_program(nb::module_& module);

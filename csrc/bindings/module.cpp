@@ -5,6 +5,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   unpad::bind_runtime(module);
   unpad::bind_training(module);
+  unpad::bind_training_dense(module);
   unpad::bind_roofline(module);
   unpad::bind_matrix(module);
   unpad::bind_program(module);
