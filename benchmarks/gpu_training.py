@@ -12,7 +12,7 @@ from torch import nn
 
 from benchmarks.workloads.training import BATCH, LENGTHS
 from unpad.nn import Mamba
-from unpad.training.loss import cross_entropy_sum
+from unpad.training.head import cross_entropy_sum
 
 WIDTH, LAYERS, VOCABULARY = 2048, 48, 50280
 PASS_TOKENS = 12288  # a padded batch is larger than the device can hold, so it takes several passes

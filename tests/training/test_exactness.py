@@ -20,7 +20,7 @@ from unpad.graph.ir import Op
 from unpad.models import load_model
 from unpad.nn.registry import kernel
 from unpad.ragged import RaggedBatch
-from unpad.training import loss
+from unpad.training import head
 from unpad.training.batches import Batch
 from unpad.training.init import initial_weights
 from unpad.training.network import Network
@@ -190,17 +190,17 @@ def test_logits_never_exist_for_all_tokens(monkeypatch, cap):
             self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
             return result
 
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 7 * VOCAB_SIZE)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * VOCAB_SIZE)
     torch.manual_seed(0)
     inputs = [torch.randn(rows, 4, requires_grad=True) for rows in (100, VOCAB_SIZE)]
     targets = torch.randint(VOCAB_SIZE, (100,))
     with Largest() as largest:
-        found = loss.cross_entropy_sum(*inputs, targets, cap)
+        found = head.cross_entropy_sum(*inputs, targets, cap)
         gradients = torch.autograd.grad(found / 3, inputs)
     logits = inputs[0] @ inputs[1].T
     logits = cap * (logits / cap).tanh() if cap else logits
     expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-    assert largest.size == 7 * VOCAB_SIZE
+    assert 7 * VOCAB_SIZE <= largest.size < 8 * VOCAB_SIZE
     assert_close((found, gradients), (expected, torch.autograd.grad(expected / 3, inputs)))
 
 

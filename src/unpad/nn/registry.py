@@ -6,6 +6,7 @@ runs on the torch back end and trains. The other kinds are optional, and replace
 - "torch": the torch back end on any device, for ops that use its KV cache pages or its ranks.
 - "triton": the torch back end on a GPU.
 - "train": training. It may return a tuple: the outputs, then auxiliary losses.
+- "fused": as "train", and preferred to it, except in a run that release 0.1.0 began.
 
 A reference that reads tensor values on the host cannot be captured in a CUDA graph. On a GPU, such
 an op needs a "triton" kernel or `max_graphs=0`.
@@ -17,7 +18,7 @@ from typing import Any, Literal, TypeVar
 from unpad.errors import UnsupportedError
 from unpad.graph.ir import Op
 
-Kind = Literal["reference", "torch", "triton", "train"]
+Kind = Literal["reference", "torch", "triton", "train", "fused"]
 Kernel = Callable[..., Any]
 K = TypeVar("K", bound=Kernel)
 

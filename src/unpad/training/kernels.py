@@ -15,7 +15,9 @@ from unpad.nn import packed, reference
 from unpad.nn.context import Context
 from unpad.nn.registry import kernel
 from unpad.training.batches import Batch
-from unpad.training.loss import cross_entropy_sum, load_balancing_loss, log_probabilities
+from unpad.training.legacy_head import cross_entropy_sum
+from unpad.training.loss import load_balancing_loss
+from unpad.training.matmul import FrozenMatrix
 from unpad.training.passes import ExpandedAttention, GatedNorm, Split
 
 
@@ -23,6 +25,7 @@ from unpad.training.passes import ExpandedAttention, GatedNorm, Split
 class TrainContext(Context):
     batch: Batch
     adapter: Callable[[Weight], tuple[Tensor, Tensor, float] | None]  # LoRA's down, up and scale
+    frozen: Callable[[Weight], FrozenMatrix | None] = lambda weight: None  # in place of `weight`
 
 
 # passes.lower hands these outputs to Attend and LoadHidden as inputs.
@@ -150,6 +153,4 @@ def _route(op: ops.Route, ctx: TrainContext, scores: Tensor) -> tuple[Tensor, ..
 @kernel(ops.LMHead, "train")
 def _lm_head(op: ops.LMHead, ctx: TrainContext, x: Tensor) -> Tensor:
     rows = x.index_select(0, ctx.batch.output_rows)
-    if ctx.batch.scored:
-        return log_probabilities(rows, ctx.weight(op.weight), ctx.batch, op.cap)
     return cross_entropy_sum(rows, ctx.weight(op.weight), ctx.batch.targets, op.cap)

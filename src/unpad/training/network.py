@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from unpad.graph import Graph, Weight, ops
-from unpad.nn.registry import find_kernel
+from unpad.nn.registry import Kind, find_kernel
+from unpad.training import fused  # noqa: F401 (registers kernels)
 from unpad.training.batches import Batch
 from unpad.training.init import generator_for
 from unpad.training.kernels import TrainContext
@@ -44,8 +45,9 @@ class _ScopeCalls:
 
 
 class Scope(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, kinds: tuple[Kind, ...]) -> None:
         super().__init__()
+        self._kinds = kinds  # of kernels, the preferred first
         self._groups: list[_ScopeCalls] = []
         self._recompute = False
         self._lora_scale = 0.0
@@ -77,7 +79,7 @@ class Scope(nn.Module):
         for step, dead in zip(group.steps, group.dead, strict=True):
             arguments = [values[key] for key in step.inputs]
             if isinstance(step, Call):
-                results = find_kernel(step.op, "train")(step.op, ctx, *arguments)
+                results = find_kernel(step.op, *self._kinds)(step.op, ctx, *arguments)
                 results = results if isinstance(results, tuple) else (results,)
             else:
                 child = getattr(self, step.name)
@@ -104,11 +106,12 @@ class Network(Scope):
         *,
         lora: Lora | None = None,
         recompute: bool = False,
+        legacy: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(("train",) if legacy else ("fused", "train"))
         calls = lower(graph)
         for call in calls:
-            find_kernel(call.op, "train")  # raises before any weight is read
+            find_kernel(call.op, *self._kinds)  # raises before any weight is read
         self._lora = lora
         self._has_mtp = any(isinstance(call.op, ops.StoreHidden) for call in calls)
         self.blocks: list[Scope] = []
@@ -134,7 +137,7 @@ class Network(Scope):
         for step in group.steps:
             if isinstance(step, _ScopeCalls):
                 if step.name not in scope._modules:
-                    scope.add_module(step.name, Scope())
+                    scope.add_module(step.name, Scope(self._kinds))
                 self._build(getattr(scope, step.name), step, load)
                 continue
             for weight in step.op.find(Weight):

@@ -46,7 +46,9 @@ class Trainer:
         self._lora = Lora(rank, config.lora_alpha or 2 * rank, config.seed, new) if rank else None
 
         load = self._loader(model, graph)
-        self._network = Network(graph, load, lora=self._lora, recompute=config.recompute)
+        self._network = Network(
+            graph, load, lora=self._lora, recompute=config.recompute, legacy=legacy
+        )
         self._forward = self._distribute(self._network)
         self._parameters = dict(self._network.named_parameters())
         self.trained = {name: p for name, p in self._parameters.items() if p.requires_grad}

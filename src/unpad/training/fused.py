@@ -1,0 +1,69 @@
+"""The "fused" kernels, which take the place of "train" kernels except in runs of release 0.1.0.
+
+They round differently, so those runs would not resume to the same bits with them.
+"""
+
+import torch
+from torch import Tensor
+
+from unpad.graph import Weight, ops
+from unpad.nn.context import Context
+from unpad.nn.registry import find_kernel, kernel
+from unpad.training import head, matmul, native, rowwise
+from unpad.training.kernels import TrainContext
+
+
+@kernel(ops.Linear, "fused")
+def _linear(op: ops.Linear, ctx: TrainContext, x: Tensor) -> Tensor:
+    return matmul.linear(x, _matrix(op.weight, ctx), ctx.optional(op.bias), ctx.adapter(op.weight))
+
+
+@kernel(ops.Norm, "fused")
+def _norm(op: ops.Norm, ctx: Context, x: Tensor) -> Tensor:
+    if op.centred or op.bias or not native.takes(x):
+        return _unfused(op, ctx, x)
+    weight = ctx.weight(op.weight).float().flatten() if op.weight else torch.ones(op.group)
+    if op.weight and op.offset:
+        weight = weight + op.offset
+    if len(weight) < x.shape[1]:
+        weight = weight.repeat(x.shape[1] // op.group)
+    return rowwise.rms_norm(x, weight, op.group, op.eps)
+
+
+@kernel(ops.Gate, "fused")
+def _gate(op: ops.Gate, ctx: Context, gate: Tensor, x: Tensor) -> Tensor:
+    if op.function not in rowwise.GATES or gate.shape != x.shape or not native.takes(gate, x):
+        return _unfused(op, ctx, gate, x)
+    return rowwise.gate(gate, x, op.function)
+
+
+@kernel(ops.Rope, "fused")
+def _rope(op: ops.Rope, ctx: Context, x: Tensor, angles: Tensor) -> Tensor:
+    if op.interleaved or not native.takes(x):
+        return _unfused(op, ctx, x, angles)
+    return rowwise.rope(x, angles, op.head_size, op.start)
+
+
+@kernel(ops.LMHead, "fused")
+def _lm_head(op: ops.LMHead, ctx: TrainContext, x: Tensor) -> Tensor:
+    """The summed loss, or for a scored batch each sequence's log-probability, in float64."""
+    batch = ctx.batch
+    arguments = x.index_select(0, batch.output_rows), _matrix(op.weight, ctx), batch.targets, op.cap
+    if not batch.scored:
+        return head.cross_entropy_sum(*arguments)
+    assert batch.counts is not None
+    each = -head.cross_entropy_rows(*arguments).double()
+    owners = torch.repeat_interleave(batch.counts, output_size=len(each))
+    return each.new_zeros(len(batch.counts)).index_add(0, owners, each)
+
+
+def _matrix(weight: Weight, ctx: TrainContext) -> Tensor | matmul.FrozenMatrix:
+    """[outputs, inputs]."""
+    if (frozen := ctx.frozen(weight)) is not None:
+        return frozen
+    return ctx.weight(weight).T if weight.transposed else ctx.weight(weight)
+
+
+def _unfused(op: ops.Norm | ops.Gate | ops.Rope, ctx: Context, *inputs: Tensor) -> Tensor:
+    y: Tensor = find_kernel(op, "train")(op, ctx, *inputs)
+    return y
