@@ -1,7 +1,8 @@
 """Whole-model training against transformers: one optimiser step on the same weights and rows.
 
-Each model is a sixth of a well-known one, in layers and in vocabulary, so that the head keeps its
-share of the work and the slowest peer finishes.
+`train-gsm8k-*` tunes SmolLM2-135M on GSM8K's answers. In `train-model-*`, each model is a sixth of
+a well-known one, in layers and in vocabulary, so that the head keeps its share of the work and the
+slowest peer finishes.
 """
 
 import json
@@ -10,12 +11,15 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workload import Sampler, Setup, Workload
+from benchmarks.models import checkpoint_folder
+from benchmarks.workload import Sampler, Setup, Target, Workload
 from benchmarks.workspace import BenchmarkError
 
 # The mean length of each eighth of Self-Instruct's seed tasks, in SmolLM2's tokens.
@@ -38,39 +42,74 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "mamba2": _MAMBA | {"num_heads": 24, "n_groups": 1, "chunk_size": 64},
 }
 
-Rows = list[list[int]]
+GSM8K_STEPS, GSM8K_ROWS = 8, 8  # transformers' default batch: about 1,300 tokens
+LORA_RANK = 16
+
+Rows = list[dict[str, list[int]]]  # with input_ids and labels
+Passes = list[dict[str, list[list[int]]]]
 
 
-def _rows() -> Rows:
-    draw = random.Random(0)
-    return [draw.choices(range(VOCAB_SIZE), k=length) for length in LENGTHS]
+@dataclass(frozen=True)
+class _Job:
+    folder: Path
+    steps: list[Rows]  # every contender takes them in turn
+    lora_rank: int | None = None
 
 
-def _new_model(kind: str, setup: Setup) -> Any:
+_Jobs = Callable[[Setup, Path], _Job]  # given a scratch folder
+
+
+def _small_job(kind: str, setup: Setup, scratch: Path) -> _Job:
     import torch
     import transformers
 
-    torch.set_num_threads(setup.threads)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
-        kind, vocab_size=VOCAB_SIZE, initializer_range=0.02, use_cache=False, **CONFIGS[kind]
+        kind, vocab_size=VOCAB_SIZE, initializer_range=0.02, **CONFIGS[kind]
     )
-    return transformers.AutoModelForCausalLM.from_config(config).train()
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(scratch)
+    draw = random.Random(0)
+    rows = [draw.choices(range(VOCAB_SIZE), k=length) for length in LENGTHS]
+    return _Job(scratch, [[{"input_ids": row, "labels": [-100, *row[1:]]} for row in rows]])
 
 
-def _sampler(step: Callable[[], float]) -> Sampler:
+def _gsm8k_job(lora_rank: int | None, setup: Setup, scratch: Path) -> _Job:
+    import transformers
+
+    assert setup.questions
+    folder, count = checkpoint_folder(setup.workspace, "135m"), GSM8K_STEPS * GSM8K_ROWS
+    try:
+        lines = setup.questions.read_text(encoding="utf-8").splitlines()[:count]
+        pairs = [(row["question"], row["answer"]) for row in map(json.loads, lines)]
+    except (ValueError, KeyError, TypeError) as error:
+        raise BenchmarkError('--questions: each line needs a "question" and an "answer"') from error
+    if len(pairs) < count:
+        raise BenchmarkError(f"--questions: {setup.questions} has fewer than {count} lines")
+    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(folder), []
+    for question, answer in pairs:
+        prompt = tokenizer.encode(f"{question}\n")
+        targets = [*tokenizer.encode(answer), tokenizer.eos_token_id]
+        rows.append({"input_ids": prompt + targets, "labels": [-100] * len(prompt) + targets})
+    return _Job(
+        folder, [rows[at : at + GSM8K_ROWS] for at in range(0, count, GSM8K_ROWS)], lora_rank
+    )
+
+
+def _sampler(job: _Job, step: Callable[[int], float]) -> Sampler:
     """The first step warms up, and its loss shows that all contenders do the same work."""
+    numbers = cycle(range(len(job.steps)))
 
     def sample() -> float:
-        started = time.perf_counter()
-        step()
-        return sum(LENGTHS) / (time.perf_counter() - started)
+        number, started = next(numbers), time.perf_counter()
+        step(number)
+        seconds = time.perf_counter() - started
+        return sum(len(row["input_ids"]) for row in job.steps[number]) / seconds
 
-    return Sampler(sample, f"first loss {step():.4f}")
+    return Sampler(sample, f"first loss {step(next(numbers)):.4f}")
 
 
 @contextmanager
-def _ours(kind: str, setup: Setup) -> Iterator[Sampler]:
+def _ours(jobs: _Jobs, setup: Setup) -> Iterator[Sampler]:
     import torch
 
     from unpad.training.config import TrainConfig
@@ -80,80 +119,92 @@ def _ours(kind: str, setup: Setup) -> Iterator[Sampler]:
     from unpad.training.initial_model import InitialModel
     from unpad.training.trainer import Trainer
 
+    torch.set_num_threads(setup.threads)
     with tempfile.TemporaryDirectory() as scratch:
-        _new_model(kind, setup).save_pretrained(scratch)
-        data = Path(scratch, "rows.jsonl")
-        data.write_text("\n".join(json.dumps({"input_ids": row}) for row in _rows()))
-        options = TrainConfig(scratch, (data,), Path(scratch, "unused"))
-        trainer = Trainer(
-            InitialModel.open(options).model, options, DistributedEnv(torch.device("cpu"))
+        job, data = jobs(setup, Path(scratch)), Path(scratch, "rows.jsonl")
+        data.write_text("\n".join(json.dumps(row) for rows in job.steps for row in rows))
+        options = TrainConfig(
+            str(job.folder), (data,), Path(scratch, "unused"), lora_rank=job.lora_rank
         )
+        model = InitialModel.open(options).model
+        trainer = Trainer(model, options, DistributedEnv(torch.device("cpu")))
         corpus = read_corpus(
             options.data,
             ExampleTokenizer(None, None, Columns(None)),
             options,
-            max_length=max(LENGTHS),
-            vocab_size=VOCAB_SIZE,
+            max_length=options.batch_tokens,
+            vocab_size=model.vocab_size,
             tell=lambda message: None,
         )
 
-    def step() -> float:
-        losses, _ = trainer.find_gradients(corpus, list(range(len(corpus))), 0)
+    def step(number: int) -> float:
+        size = len(job.steps[0])
+        indices = list(range(number * size, (number + 1) * size))
+        losses, _ = trainer.find_gradients(corpus, indices, number)
         trainer.update(LEARNING_RATE)
         return losses["loss"]
 
-    yield _sampler(step)
+    yield _sampler(job, step)
 
 
-def _one_at_a_time(rows: Rows) -> list[dict[str, Any]]:
-    return [{"input_ids": [row], "labels": [row]} for row in rows]
+def _one_at_a_time(rows: Rows) -> Passes:
+    return [{name: [values] for name, values in row.items()} for row in rows]
 
 
-def _padded(rows: Rows) -> list[dict[str, Any]]:
+def _padded(rows: Rows) -> Passes:
     # Padding on the right needs no mask in a causal model, and attention is faster without one.
-    def filled(value: int) -> Rows:
-        return [row + [value] * (max(LENGTHS) - len(row)) for row in rows]
+    def filled(name: str, value: int) -> list[list[int]]:
+        longest = max(len(row[name]) for row in rows)
+        return [row[name] + [value] * (longest - len(row[name])) for row in rows]
 
-    return [{"input_ids": filled(0), "labels": filled(-100)}]
+    return [{"input_ids": filled("input_ids", 0), "labels": filled("labels", -100)}]
 
 
-def _flattened(rows: Rows) -> list[dict[str, Any]]:
+def _flattened(rows: Rows) -> Passes:
     """As DataCollatorWithFlattening packs. Only attention honours it: a scan would leak."""
-    return [
-        {
-            "input_ids": [[token for row in rows for token in row]],
-            "labels": [[label for row in rows for label in (-100, *row[1:])]],
-            "position_ids": [[position for row in rows for position in range(len(row))]],
-        }
-    ]
+    joined = {name: [[value for row in rows for value in row[name]]] for name in rows[0]}
+    return [joined | {"position_ids": [[at for row in rows for at in range(len(row["labels"]))]]}]
 
 
 @contextmanager
 def _transformers(
-    kind: str, collate: Callable[[Rows], list[dict[str, Any]]], setup: Setup
+    jobs: _Jobs, collate: Callable[[Rows], Passes], setup: Setup
 ) -> Iterator[Sampler]:
     import torch
+    import transformers
 
-    if kind == "mamba" and not find_spec("mambapy"):
+    torch.set_num_threads(setup.threads)
+    with tempfile.TemporaryDirectory() as scratch:
+        job = jobs(setup, Path(scratch))
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            job.folder, dtype=torch.float32, use_cache=False
+        ).train()
+    if model.config.model_type == "mamba" and not find_spec("mambapy"):
         raise BenchmarkError("transformers' fastest Mamba needs mambapy: pip install mambapy")
-    model = _new_model(kind, setup)
-    optimiser = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
-    passes = [{name: torch.tensor(x) for name, x in part.items()} for part in collate(_rows())]
-    targets = sum(LENGTHS) - len(LENGTHS)
+    if job.lora_rank:
+        import peft
 
-    def step() -> float:
-        total = 0.0
-        for part in passes:
-            share = (part["labels"][:, 1:] >= 0).sum() / targets
-            loss = model(**part).loss * share
+        lora = peft.LoraConfig(
+            r=job.lora_rank, lora_alpha=2 * job.lora_rank, target_modules="all-linear"
+        )
+        model = peft.get_peft_model(model, lora)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimiser = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=0, fused=True)
+
+    def step(number: int) -> float:
+        total, rows = 0.0, job.steps[number]
+        targets = sum(label >= 0 for row in rows for label in row["labels"])
+        for part in collate(rows):
+            tensors = {name: torch.tensor(values) for name, values in part.items()}
+            loss = model(**tensors).loss * ((tensors["labels"] >= 0).sum() / targets)
             loss.backward()
             total += loss.item()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
         optimiser.zero_grad()
         return total
 
-    yield _sampler(step)
+    yield _sampler(job, step)
 
 
 _BATCHINGS = {"one row at a time": _one_at_a_time, "padded": _padded, "flattened": _flattened}
@@ -164,11 +215,22 @@ WORKLOADS = [
     Workload(
         f"train-model-{kind}",
         "tokens/s",
-        partial(_ours, kind),
+        partial(_ours, partial(_small_job, kind)),
         {
-            f"transformers, {name}": partial(_transformers, kind, collate)
+            f"transformers, {name}": partial(_transformers, partial(_small_job, kind), collate)
             for name, collate in list(_BATCHINGS.items())[:count]
         },
     )
     for kind, count in _PEERS.items()
+]
+WORKLOADS += [
+    Workload(
+        f"train-gsm8k-{name}",
+        "tokens/s",
+        partial(_ours, partial(_gsm8k_job, rank)),
+        {"transformers, flattened": partial(_transformers, partial(_gsm8k_job, rank), _flattened)},
+        (Target("ratio", 1.8),),
+        needs="questions",
+    )
+    for name, rank in (("full", None), ("lora", LORA_RANK))
 ]
