@@ -58,6 +58,8 @@ Step read_step(const Program& program, nb::handle batch, nb::handle state) {
   step.all.positions = copy_array(batch.attr("positions"));
   step.offsets = copy_array(batch.attr("offsets"));
   step.output_rows = copy_array(batch.attr("output_rows"));
+  if (const nb::object adapters = batch.attr("adapters"); !adapters.is_none())
+    step.adapters = copy_array(adapters);
   for (nb::handle table : state.attr("tables"))
     step.tables.push_back({copy_array(table.attr("pages")), copy_array(table.attr("offsets")),
                            copy_array(table.attr("copies")), copy_array(table.attr("lengths"))});

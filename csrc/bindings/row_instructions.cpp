@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "bindings/instructions.h"
+#include "bindings/lora.h"
 #include "kernels/head_linear.h"
 #include "kernels/projection.h"
 #include "kernels/soft_cap.h"
@@ -196,7 +197,8 @@ void add_rope(Program& program, int head_size, int start, bool interleaved, View
   });
 }
 
-void add_head_linear(Program& program, const Matrix& matrix, int heads, View x, View out) {
+void add_head_linear(Program& program, const Matrix& matrix, int heads, View x, View out,
+                     const std::vector<std::vector<const PackedLora*>>& adapters) {
   program.check_view(out, out.width);
   check_input(program, x, x.width, out);
   require(heads >= 1 && x.width % heads == 0 && out.width % heads == 0,
@@ -205,18 +207,23 @@ void add_head_linear(Program& program, const Matrix& matrix, int heads, View x, 
   require(copied >= 0 && out.width / heads > copied &&
               matrix.channels == heads * round_up(out.width / heads - copied, kPanel),
           "the heads' matrices have the wrong shape");
-  const HeadLinear prototype{matrix, heads, out.width / heads - copied};
+  HeadLinear prototype{matrix, heads, out.width / heads - copied};
+  const auto loras = std::make_shared<const HeadLoras>(adapters, matrix, heads);
+  if ((prototype.max_rank = loras->max_rank))
+    program.limits.adapters = std::min<int64_t>(program.limits.adapters, adapters.size());
   program.require_scratch(prototype.scratch_bytes());
   program.add("head linear", [=](const StepContext& ctx) {
     HeadLinear op = prototype;
     op.x = ctx.rows(x), op.out = ctx.rows(out);
+    if (op.max_rank) op.adapted = ctx.indices(out).by_adapter, op.loras = loras->by_head.data();
     UNPAD_DISPATCH(ctx.isa, project_heads, op, ctx.workspace);
   });
 }
 
 void add_projection(Program& program, const Matrix& matrix, const NormSpec* norm, Floats bias,
                     Activation activation, bool gated, View x, View residual, View out,
-                    int64_t packed_x) {
+                    int64_t packed_x, const std::vector<const PackedLora*>& adapters,
+                    int64_t lora_hidden) {
   require(
       gated ? round_up(out.width, kPanel / 2) * 2 == matrix.channels : out.width == matrix.channels,
       "a projection's output has the wrong width");
@@ -231,9 +238,17 @@ void add_projection(Program& program, const Matrix& matrix, const NormSpec* norm
       .activation = activation,
       .gated = gated,
       .packed_x = program.arena_range(packed_x, packed_row_bytes(matrix) * program.limits.rows)};
+  const auto loras = std::make_shared<const ProjectionLoras>(adapters, matrix);
+  Rows hidden{.width = loras->max_rank, .stride = loras->max_rank};
+  if (hidden.width) {
+    program.require_scratch(lora_scratch_bytes(matrix.inputs));
+    hidden.data = (float*)program.arena_range(lora_hidden, hidden.stride * program.limits.rows * 4);
+    program.limits.adapters = std::min<int64_t>(program.limits.adapters, adapters.size());
+  }
   const PrefetchHint* next = &program.register_weights(prefetch_hint_for(matrix));
   program.add("projection", [=](const StepContext& ctx) {
     Projection op = prototype;
+    if (hidden.width) op.lora = {ctx.indices(out).by_adapter, loras->by_adapter.data(), hidden};
     op.next = *next;
     op.x = ctx.rows(x), op.residual = ctx.rows(residual), op.out = ctx.rows(out);
     UNPAD_DISPATCH(ctx.isa, project, op, ctx.workspace);
@@ -288,16 +303,24 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
       .value("sigmoid", Activation::kSigmoid);
   nb::class_<NormSpec>(module, "Norm").def(nb::init<int, float, bool, Floats, Floats>());
 
+  nb::class_<PackedLora>(module, "Lora")
+      .def(nb::init<int, bool, Array<const uint8_t>, Floats, Array<const int32_t, 2>>(), "inputs"_a,
+           "half"_a, "weights"_a.noconvert(), "scales"_a, "ranges"_a);
+  module.def("lora_scratch_bytes", &lora_scratch_bytes);
+
   // Returns (bytes of one row of logits, bytes of scratch per thread).
   module.def("sampler_sizes", [](int vocabulary) {
     return nb::make_tuple(logits_row_floats(vocabulary) * 4, sampler_scratch_bytes(vocabulary));
   });
 
-  module.def("head_linear_scratch_bytes", [](Format format, int inputs) {
-    require(inputs >= 1 && inputs <= 1 << 24, "the heads' shape is out of range");
-    const Matrix matrix{format, 0, inputs};
-    return HeadLinear{matrix}.scratch_bytes();
-  });
+  module.def(
+      "head_linear_scratch_bytes",
+      [](Format format, int inputs, int max_rank) {
+        require(inputs >= 1 && inputs <= 1 << 24, "the heads' shape is out of range");
+        const Matrix matrix{format, 0, inputs};
+        return HeadLinear{.matrix = matrix, .max_rank = max_rank}.scratch_bytes();
+      },
+      "format"_a, "inputs"_a, "max_rank"_a = 0);
 
   program.def("add_input", &add_input)
       .def("add_output", &add_output)
@@ -314,9 +337,12 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
       .def("add_rotary_angles", &add_rotary_angles, "frequencies"_a, "scale"_a, "out"_a,
            "beta"_a = 0.0f, "period"_a = 1, "axes"_a = std::vector<int>{})
       .def("add_rope", &add_rope)
-      .def("add_head_linear", &add_head_linear, nb::keep_alive<1, 2>())
+      .def("add_head_linear", &add_head_linear, "matrix"_a, "heads"_a, "x"_a, "out"_a,
+           "adapters"_a = std::vector<std::vector<const PackedLora*>>{}, nb::keep_alive<1, 2>())
       .def("add_projection", &add_projection, "matrix"_a, "norm"_a.none(), "bias"_a, "function"_a,
-           "gated"_a, "x"_a, "residual"_a, "out"_a, "packed_x"_a, nb::keep_alive<1, 2>())
+           "gated"_a, "x"_a, "residual"_a, "out"_a, "packed_x"_a,
+           "adapters"_a = std::vector<const PackedLora*>{}, "lora_hidden"_a = 0,
+           nb::keep_alive<1, 2>())
       .def("add_lm_head", &add_lm_head, "matrix"_a, "x"_a, "tile_rows"_a, "logits"_a, "packed_x"_a,
            "cap"_a = 0.0f, "bias"_a = nb::none(), nb::keep_alive<1, 2>());
 }

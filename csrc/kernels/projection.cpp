@@ -87,6 +87,18 @@ void epilogue(const Projection& op, int panel, int first_row, int rows, const fl
   }
 }
 
+// What a task with adapters hands the matmul kernel, whose sums it keeps until all have come.
+struct DeferredEpilogue : Projection {
+  float* sums;
+  int first_row;
+
+  static void keep(const Projection& op, int, int first_row, int rows, const float* acc) {
+    const auto& self = static_cast<const DeferredEpilogue&>(op);
+    float* to = self.sums + (first_row - self.first_row) * kPanel;
+    for (int i = 0; i < rows * kPanel; i += kLanes) store(to + i, load(acc + i));
+  }
+};
+
 // How a projection's rows are split, and the two kinds of task that it has.
 class ProjectionTasks {
  public:
@@ -114,6 +126,23 @@ class ProjectionTasks {
                       epilogue});
   }
 
+  // An adapter's rows may lie in any tiles, and are multiplied together to read B once.
+  void multiply_adapted(int row_block, int panel, int thread) const {
+    uint8_t* const scratch = workspace_.scratch<uint8_t>(thread);
+    const int first = row_blocks.start(row_block), end = row_blocks.start(row_block + 1);
+    const DeferredEpilogue deferred{op_, (float*)(scratch + kLoraSumsOffset),
+                                    row_tiles.start(first)};
+    prefetch_panel(op_.lora, panel, 0, 1);
+    kernel_.multiply({op_.matrix, panel, op_.packed_x, row_tiles, first, end, scratch, deferred,
+                      DeferredEpilogue::keep});
+    expand_rows<kIsa>(op_.lora, panel, deferred.first_row, row_tiles.start(end), deferred.sums);
+    for (int tile = first; tile < end; ++tile) {
+      const int row = row_tiles.start(tile);
+      epilogue(op_, panel, row, row_tiles.size(tile),
+               deferred.sums + (row - deferred.first_row) * kPanel);
+    }
+  }
+
  private:
   // With a whole number of blocks for each thread, a row stays on one core from op to op.
   Tiling split_into_blocks() const {
@@ -137,12 +166,29 @@ class ProjectionTasks {
   const Tiling row_tiles, row_blocks;  // of rows, and of those tiles
 };
 
+void project_adapted(const Projection& op, const ProjectionTasks& tasks,
+                     const Workspace& workspace) {
+  // The two kinds alternate, so that each thread starts with its share of both.
+  const int64_t shrinks = op.lora.tasks(), total = shrinks + tasks.row_tiles.tiles;
+  workspace.pool.run(total, [&](int task, int thread) {
+    const int before = task * shrinks / total;
+    if ((task + 1) * shrinks / total == before) return tasks.pack(task - before, thread);
+    shrink_rows<kIsa>(op.lora, before, op.norm, op.x, workspace.scratch<float>(thread));
+  });
+  const int panels = op.matrix.panels(), row_blocks = tasks.row_blocks.tiles;
+  workspace.pool.set_prefetch_hint(row_blocks == 1 ? op.next : PrefetchHint{});
+  workspace.pool.run(row_blocks * panels, [&](int task, int thread) {
+    tasks.multiply_adapted(task / panels, task % panels, thread);
+  });
+}
+
 }  // namespace
 
 template <>
 void project<kIsa>(const Projection& op, const Workspace& workspace) {
   if (op.x.count == 0) return;
   const ProjectionTasks tasks(op, workspace);
+  if (op.lora.tasks()) return project_adapted(op, tasks, workspace);
   workspace.pool.run(tasks.row_tiles.tiles,
                      [&](int tile, int thread) { tasks.pack(tile, thread); });
   const int panels = op.matrix.panels(), row_blocks = tasks.row_blocks.tiles;
@@ -156,13 +202,17 @@ template <>
 void pack_activations<kIsa>(const Projection& op, const Workspace& workspace, int thread) {
   const ProjectionTasks tasks(op, workspace);
   for (int tile = 0; tile < tasks.row_tiles.tiles; ++tile) tasks.pack(tile, thread);
+  for (int task = 0, count = op.lora.tasks(); task < count; ++task)
+    shrink_rows<kIsa>(op.lora, task, op.norm, op.x, workspace.scratch<float>(thread));
 }
 
 template <>
 void multiply_panel<kIsa>(const Projection& op, int panel, const Workspace& workspace, int thread) {
   const ProjectionTasks tasks(op, workspace);
-  for (int row_block = 0; row_block < tasks.row_blocks.tiles; ++row_block)
-    tasks.multiply(row_block, panel, thread);
+  for (int row_block = 0; row_block < tasks.row_blocks.tiles; ++row_block) {
+    op.lora.tasks() ? tasks.multiply_adapted(row_block, panel, thread)
+                    : tasks.multiply(row_block, panel, thread);
+  }
 }
 
 }  // namespace unpad

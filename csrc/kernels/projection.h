@@ -3,10 +3,14 @@
 // The first job normalises the rows and packs them into `packed_x`, tile by tile, as the weights'
 // matmul kernel (matmul.h) wants them. In the second job, each task multiplies a block of rows that
 // fits the cache by one weight panel (matrix.h).
+//
+// Adapters (lora.h) add no job: A is applied by more tasks of the first, and B by each task of the
+// second, before its epilogue.
 #pragma once
 
 #include <algorithm>
 
+#include "kernels/lora.h"
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
 
@@ -27,12 +31,20 @@ struct Projection {
   uint8_t* packed_x;
   PrefetchHint next;  // optional: the next matmul's weights
   ClampedGate clamp;  // in place of `activation`
+  LoraBatch lora;
 };
 
 // Scratch holds a normalised row, or an unpacked chunk and a row block's accumulators.
 inline int64_t projection_scratch_bytes(const Matrix& matrix) {
   return std::max<int64_t>(int64_t{matrix.blocks()} * kBlock * 4,
                            kAccumulatorBytes + kMaxChunkBytes);
+}
+
+// With adapters, it holds several normalised rows, or a second copy of the accumulators too.
+constexpr int kLoraSumsOffset = kAccumulatorBytes + kMaxChunkBytes;
+inline int64_t lora_scratch_bytes(int inputs) {
+  return std::max<int64_t>(kLoraTileRows * round_up(inputs, kBlock) * 4,
+                           kLoraSumsOffset + kMaxCodedBlockRows * kPanel * 4);
 }
 
 inline PrefetchHint prefetch_hint_for(const Matrix& matrix) {

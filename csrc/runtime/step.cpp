@@ -44,6 +44,19 @@ void index_images(Step& step, const StepLimits& limits) {
   }
 }
 
+void group_by_adapter(const Indices& adapters, RowIndices& indices) {
+  std::vector<AdapterRows>& groups = indices.by_adapter;
+  groups.clear();
+  for (size_t row = 0; !adapters.empty() && row < indices.sequences.size(); ++row) {
+    const int adapter = adapters[indices.sequences[row]];
+    if (adapter < 0) continue;
+    const auto group = std::find_if(groups.begin(), groups.end(),
+                                    [&](const AdapterRows& it) { return it.adapter == adapter; });
+    (group == groups.end() ? groups.emplace_back(AdapterRows{adapter}) : *group)
+        .rows.push_back(row);
+  }
+}
+
 void check_page_table(const Step& step, const PageTable& table, const BlockPool& pool) {
   require(table.offsets.size() == step.offsets.size() &&
               valid_offsets(table.offsets, table.pages.size()),
@@ -105,6 +118,11 @@ void Step::check_and_index(const StepLimits& limits) {
     for (int row : output_rows)
       std::copy_n((all.*field).data() + row * width, width, std::back_inserter(outputs.*field));
   }
+
+  require((adapters.empty() || int(adapters.size()) == sequences()) &&
+              all_in_range(adapters, -1, limits.adapters),
+          "each sequence needs one of the program's adapters, or -1");
+  for (RowIndices* indices : {&all, &outputs}) group_by_adapter(adapters, *indices);
 
   require(tables.size() == limits.page_pools.size(), "each cache group needs one page table");
   for (size_t group = 0; group < tables.size(); ++group) {

@@ -23,6 +23,11 @@ struct PageTable {
   Indices pages, offsets, copies, lengths;  // ragged.py describes them
 };
 
+struct AdapterRows {
+  int adapter;
+  Indices rows;  // ascending, and never empty
+};
+
 // One entry per token row, or per output row.
 struct RowIndices {
   Indices tokens, positions, sequences;
@@ -32,6 +37,7 @@ struct RowIndices {
   Indices rotary;   // three M-RoPE positions for each row
   Indices images;   // each row's number among the image rows, or -1
   Indices visible;  // the last position that each row sees, where pictures have full attention
+  std::vector<AdapterRows> by_adapter;  // the rows that have one
 };
 
 // What a program requires of its steps.
@@ -40,6 +46,7 @@ struct StepLimits {
   int tokens = INT32_MAX;
   int positions = 1 << 30;
   int sequences = INT32_MAX;
+  int adapters = INT32_MAX;
   int64_t feature_width = 0;  // the least that image rows have
   std::vector<BlockPool> page_pools;
   BlockPool slots, replay_buffer;
@@ -50,6 +57,7 @@ struct StepLimits {
 struct Step {
   RowIndices all, outputs;
   Indices offsets, output_rows;
+  Indices adapters;  // each sequence's, or -1; empty if none has one
   std::vector<PageTable> tables;
   Indices source_slots, target_slots;
   Indices replay_rows;  // rows whose recurrent-op inputs are saved to the replay buffer, in order

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -12,6 +13,7 @@ from unpad.sizes import parse_bytes
 MAX_THREADS = 1024
 MAX_STEP_TOKENS = 65536
 MAX_GRAPHS = 4096
+MAX_ADAPTERS = 256
 MAX_CONTEXT = 1 << 24  # past this, float32 cannot tell positions apart
 DRAFT_METHODS = ("auto", "ngram", "mtp", "self", "none")  # any other `draft` names a draft model
 
@@ -20,6 +22,11 @@ Quant = Literal["q8_0", "q4_0", "Q8_0", "Q4_0"]
 KVDtype = Literal["float16", "float32", "q8_0"]
 BackendName = Literal["auto", "native", "torch"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+def model_name(source: str) -> str:
+    """What requests call a model: its hub id, or the last part of its path."""
+    return os.path.basename(os.path.abspath(source)) if os.path.exists(source) else source
 
 
 def _quant(name: str, value: Any) -> str:
@@ -55,6 +62,14 @@ def _folder(name: str, value: Any) -> str:
     return os.path.abspath(os.path.expanduser(_path(name, value)))
 
 
+def _adapters(name: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping) or not all(isinstance(it, str) and it for it in value):
+        raise OptionError(f"{name} must map names to folders or hub ids, not {show(value)}")
+    if len(value) > MAX_ADAPTERS:
+        raise OptionError(f"{name} may hold up to {MAX_ADAPTERS}, not {len(value):,}")
+    return {key: _path(f"the adapter {key!r:.80}", source) for key, source in value.items()}
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     quant: str | None = option(
@@ -87,6 +102,12 @@ class EngineConfig:
         "auto",
         text("NAME", _draft),
         "Speculative decoding: auto, ngram, mtp, self, a model or none.",
+    )
+    adapters: Mapping[str, str] | None = option(
+        None, text("NAME=PATH", _adapters), "PEFT LoRA adapters, which requests choose by name."
+    )
+    adapter: str | None = option(
+        None, text("PATH", _path), "A PEFT LoRA adapter that is on unless a request names another."
     )
     tensor_parallel: int = option(1, integer(1, 1024), "Devices to split the model over.")
     bucket_size: int = option(

@@ -1,6 +1,6 @@
 """The public class."""
 
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from contextlib import aclosing, closing
 from typing import Any, Never, Protocol, Self, TypeVar, Unpack, overload
 
@@ -38,7 +38,19 @@ T = TypeVar("T")
 Call = tuple[list[Request[T]], bool]  # the requests, and whether to return one result, not a list
 
 
-class ChatOptions(GenerationKwargs, ChatKwargs, total=False):
+class GenerateOptions(GenerationKwargs, total=False):
+    """The keyword arguments of generate."""
+
+    adapter: str | None
+
+
+class ClassifyOptions(ChatKwargs, total=False):
+    """The keyword arguments of classify."""
+
+    adapter: str | None
+
+
+class ChatOptions(GenerateOptions, ChatKwargs, total=False):
     """The keyword arguments of chat and stream."""
 
 
@@ -62,6 +74,7 @@ class LLM:
 
     Args:
         model: A hub id, "hub-id:Q4_K_M" for a GGUF file on the hub, a folder, or a .gguf file.
+            A PEFT adapter's folder or hub id loads its base model, with that adapter on.
         quant: "q8_0" or "q4_0" quantises the weights at load. None keeps them as stored.
         kv_dtype: The KV cache's type: "float16", "float32" or "q8_0".
         device: "auto", "cpu", "cuda" or "cuda:N".
@@ -75,6 +88,8 @@ class LLM:
         cache_dir: A folder that keeps the prefix cache across restarts. None keeps it in memory.
         cache_dir_size: The most to keep in that folder, in bytes or as "10GiB".
         draft: Speculative decoding: "auto", "ngram", "mtp", "self", a smaller model, or None.
+        adapters: PEFT LoRA adapters, as {name: folder or hub id}. Calls choose one by name.
+        adapter: The folder or hub id of one that is on, unless a call names another.
         tensor_parallel: How many devices to split the model over.
         bucket_size: A CUDA graph's context is a multiple of this many tokens.
         max_graphs: The most CUDA graphs to keep; 0 uses none.
@@ -112,6 +127,8 @@ class LLM:
         cache_dir: Source | None = None,
         cache_dir_size: int | str = "10GiB",
         draft: Source | None = "auto",
+        adapters: Mapping[str, Source] | None = None,
+        adapter: Source | None = None,
         tensor_parallel: int = 1,
         bucket_size: int = 128,
         max_graphs: int = 64,
@@ -144,7 +161,8 @@ class LLM:
             models: As for `LLM`. Each result is closed on its own.
             **arguments: Those of `LLM`. `quant`, `context`, `image_tokens` and a q8_0 `kv_dtype`
                 are for the language models, and leave an embedder or Whisper alone. `draft`,
-                `tokenizer`, `chat_template`, `mmproj` and `tensor_parallel` are for the first one.
+                `tokenizer`, `chat_template`, `mmproj`, `tensor_parallel` and adapters are for the
+                first one.
         """
         if unknown := arguments.keys() - options_of(EngineConfig):
             raise OptionError(f"{min(unknown)} is not an argument of LLM")
@@ -168,12 +186,12 @@ class LLM:
         return self._client.stats
 
     @overload
-    def generate(self, prompts: Prompt, **options: Unpack[GenerationKwargs]) -> Result: ...
+    def generate(self, prompts: Prompt, **options: Unpack[GenerateOptions]) -> Result: ...
     @overload
-    def generate(self, prompts: _Array, **options: Unpack[GenerationKwargs]) -> Any: ...
+    def generate(self, prompts: _Array, **options: Unpack[GenerateOptions]) -> Any: ...
     @overload
     def generate(
-        self, prompts: Iterable[Prompt], **options: Unpack[GenerationKwargs]
+        self, prompts: Iterable[Prompt], **options: Unpack[GenerateOptions]
     ) -> list[Result]: ...
     def generate(self, prompts: Any, **options: Any) -> Any:
         """Continues text or token ids.
@@ -185,6 +203,7 @@ class LLM:
 
         Args:
             prompts: A string or a list of token ids, or an iterable of those.
+            adapter: The name of one of the model's `adapters` (none). Every call takes it.
             max_new_tokens: The most tokens to generate (the rest of the context).
             max_thinking_tokens: After this many tokens of reasoning, its closing marker is forced,
                 and the model answers. They count towards max_new_tokens (no limit).
@@ -215,12 +234,12 @@ class LLM:
         return self._run(self._generate(prompts, options))
 
     @overload
-    async def agenerate(self, prompts: Prompt, **options: Unpack[GenerationKwargs]) -> Result: ...
+    async def agenerate(self, prompts: Prompt, **options: Unpack[GenerateOptions]) -> Result: ...
     @overload
-    async def agenerate(self, prompts: _Array, **options: Unpack[GenerationKwargs]) -> Any: ...
+    async def agenerate(self, prompts: _Array, **options: Unpack[GenerateOptions]) -> Any: ...
     @overload
     async def agenerate(
-        self, prompts: Iterable[Prompt], **options: Unpack[GenerationKwargs]
+        self, prompts: Iterable[Prompt], **options: Unpack[GenerateOptions]
     ) -> list[Result]: ...
     async def agenerate(self, prompts: Any, **options: Any) -> Any:
         """As `generate`. Cancelling the task cancels its requests.
@@ -303,16 +322,18 @@ class LLM:
 
     @overload
     def classify(
-        self, prompts: Prompt | Conversation, labels: Iterable[str], **chat: Unpack[ChatKwargs]
+        self, prompts: Prompt | Conversation, labels: Iterable[str], **chat: Unpack[ClassifyOptions]
     ) -> Classification: ...
     @overload
-    def classify(self, prompts: _Array, labels: Iterable[str]) -> Any: ...
+    def classify(
+        self, prompts: _Array, labels: Iterable[str], *, adapter: str | None = None
+    ) -> Any: ...
     @overload
     def classify(
         self,
         prompts: Iterable[Prompt | Conversation],
         labels: Iterable[str],
-        **chat: Unpack[ChatKwargs],
+        **chat: Unpack[ClassifyOptions],
     ) -> list[Classification]: ...
     def classify(self, prompts: Any, labels: Iterable[str], **chat: Any) -> Any:
         """Gives each label's probability of following the prompt, and then ending the output.
@@ -323,40 +344,40 @@ class LLM:
         Args:
             prompts: Text, token ids or a conversation, or an iterable of those.
             labels: 1 to 4,096 distinct strings.
-            **chat: For conversations, the options that `chat` adds to those of `generate`.
+            **chat: `adapter`, and for conversations the options that `chat` adds to `generate`.
         """
-        settings = ChatSettings.take_from(chat)
+        client, settings = self._using(chat), ChatSettings.take_from(chat)
         if chat:
             raise OptionError(f"{min(chat)} is not an option of classify")
-        return self._run(self._prepare(prompts, Classify(self._client, labels), settings.apply_to))
+        return self._run(_prepare(client, prompts, Classify(client, labels), settings.apply_to))
 
     @overload
-    def score(self, prompts: Prompt) -> Floats: ...
+    def score(self, prompts: Prompt, *, adapter: str | None = None) -> Floats: ...
     @overload
-    def score(self, prompts: _Array) -> Any: ...
+    def score(self, prompts: _Array, *, adapter: str | None = None) -> Any: ...
     @overload
-    def score(self, prompts: Iterable[Prompt]) -> list[Floats]: ...
-    def score(self, prompts: Any) -> Any:
+    def score(self, prompts: Iterable[Prompt], *, adapter: str | None = None) -> list[Floats]: ...
+    def score(self, prompts: Any, *, adapter: str | None = None) -> Any:
         """The log-probability of each token after the first, as float32 [tokens - 1].
 
         >>> perplexity = numpy.exp(-llm.score("The sky is blue.").mean())
         """
         self._client.require("score")
-        return self._run(self._prepare(prompts, Score()))
+        return self._run(_prepare(self._client.using(adapter), prompts, Score()))
 
     @overload
-    def logits(self, prompts: Prompt) -> Floats: ...
+    def logits(self, prompts: Prompt, *, adapter: str | None = None) -> Floats: ...
     @overload
-    def logits(self, prompts: _Array) -> Any: ...
+    def logits(self, prompts: _Array, *, adapter: str | None = None) -> Any: ...
     @overload
-    def logits(self, prompts: Iterable[Prompt]) -> list[Floats]: ...
-    def logits(self, prompts: Any) -> Any:
+    def logits(self, prompts: Iterable[Prompt], *, adapter: str | None = None) -> list[Floats]: ...
+    def logits(self, prompts: Any, *, adapter: str | None = None) -> Any:
         """The logits at every position, as float32 [tokens, vocabulary].
 
         >>> next_token = llm.logits("The sky is")[-1].argmax()
         """
         self._client.require("logits")
-        return self._run(self._prepare(prompts, Logits(self.vocab_size)))
+        return self._run(_prepare(self._client.using(adapter), prompts, Logits(self.vocab_size)))
 
     def embed(
         self,
@@ -365,6 +386,7 @@ class LLM:
         prompt: str | None = None,
         prompt_name: str | None = None,
         dimensions: int | None = None,
+        adapter: str | None = None,
     ) -> Floats:
         """Embeddings, as float32 [texts, width], or [width] for one text outside a list.
 
@@ -380,7 +402,7 @@ class LLM:
             prompt_name: One of the checkpoint's prompts, such as "query", in place of `prompt`.
             dimensions: Keep this many columns, of a model that was trained to allow that (all).
         """
-        task = Embed(self._client, prompt, prompt_name, dimensions)
+        task = Embed(self._client.using(adapter), prompt, prompt_name, dimensions)
         requests, single = self._pooled(task, texts)
         return task.stack(self._client.run(requests))[0 if single else slice(None)]
 
@@ -391,20 +413,23 @@ class LLM:
         prompt: str | None = None,
         prompt_name: str | None = None,
         dimensions: int | None = None,
+        adapter: str | None = None,
     ) -> Floats:
         """As `embed`. Cancelling the task cancels its requests.
 
         >>> vectors = await llm.aembed(["Hi", "Hello"])
         """
-        task = Embed(self._client, prompt, prompt_name, dimensions)
+        task = Embed(self._client.using(adapter), prompt, prompt_name, dimensions)
         requests, single = await self._in_thread(self._pooled, task, texts)
         return task.stack(await self._aresults(requests))[0 if single else slice(None)]
 
     @overload
-    def rerank(self, query: str, documents: str) -> float: ...
+    def rerank(self, query: str, documents: str, *, adapter: str | None = None) -> float: ...
     @overload
-    def rerank(self, query: str, documents: Iterable[str]) -> Floats: ...
-    def rerank(self, query: str, documents: Any) -> Any:
+    def rerank(
+        self, query: str, documents: Iterable[str], *, adapter: str | None = None
+    ) -> Floats: ...
+    def rerank(self, query: str, documents: Any, *, adapter: str | None = None) -> Any:
         """A cross-encoder's raw score for each document, as float32, in the documents' order.
 
         >>> llm = unpad.LLM("cross-encoder/ms-marco-MiniLM-L6-v2")
@@ -412,20 +437,24 @@ class LLM:
 
         Of a pair that is too long, the longer text is cut, with a warning.
         """
-        requests, single = self._pooled(task := Rerank(self._client, query), documents)
+        requests, single = self._pooled(
+            task := Rerank(self._client.using(adapter), query), documents
+        )
         scores = task.stack(self._client.run(requests))[:, 0]
         return float(scores[0]) if single else scores
 
     @overload
-    async def arerank(self, query: str, documents: str) -> float: ...
+    async def arerank(self, query: str, documents: str, *, adapter: str | None = None) -> float: ...
     @overload
-    async def arerank(self, query: str, documents: Iterable[str]) -> Floats: ...
-    async def arerank(self, query: str, documents: Any) -> Any:
+    async def arerank(
+        self, query: str, documents: Iterable[str], *, adapter: str | None = None
+    ) -> Floats: ...
+    async def arerank(self, query: str, documents: Any, *, adapter: str | None = None) -> Any:
         """As `rerank`. Cancelling the task cancels its requests.
 
         >>> scores = await llm.arerank("How long is the Nile?", documents)
         """
-        task = await self._in_thread(Rerank, self._client, query)
+        task = await self._in_thread(Rerank, self._client.using(adapter), query)
         requests, single = await self._in_thread(self._pooled, task, documents)
         scores = task.stack(await self._aresults(requests))[:, 0]
         return float(scores[0]) if single else scores
@@ -454,8 +483,8 @@ class LLM:
             prompt: Text that seems to come before each window, such as the spelling of names.
             num_beams: The width of beam search (5, or 1 with a temperature).
             length_penalty, early_stopping, temperature, seed, max_new_tokens, min_new_tokens,
-            repetition_penalty, no_repeat_ngram_size, suppress_tokens: As in `generate`, for each
-                window of 30 seconds.
+            repetition_penalty, no_repeat_ngram_size, suppress_tokens, adapter: As in `generate`,
+                for each window of 30 seconds.
         """
         transcriber, single = self._transcriber(audio, options)
         with closing(transcriber.run()) as ends:
@@ -491,7 +520,8 @@ class LLM:
         self.close()
 
     def _generate(self, prompts: Any, options: dict[str, Any]) -> Call[Result]:
-        return self._prepare(prompts, Generate.of(self._client, options))
+        client = self._using(options)
+        return _prepare(client, prompts, Generate.of(client, options))
 
     def _chat(self, conversations: Any, options: dict[str, Any]) -> Call[Result]:
         def as_chat(given: Any) -> Chat:
@@ -499,16 +529,16 @@ class LLM:
             return Chat(messages, settings, read_picture)
 
         self._client.require("chat")
-        settings = ChatSettings.take_from(options)
-        return self._prepare(conversations, Generate.of(self._client, options), as_chat)
+        client, settings = self._using(options), ChatSettings.take_from(options)
+        return _prepare(client, conversations, Generate.of(client, options), as_chat)
 
     def _stream(self, prompt: Any, options: dict[str, Any]) -> Request[Result]:
         prompts, single = as_list(prompt)
         if prompts and not single:
             raise PromptError("stream takes one prompt or conversation, not a list of them")
-        settings = ChatSettings.take_from(options)
-        task = Generate.of(self._client, options, stream=True)
-        return self._client.prepare(settings.apply_to(prompts[0] if prompts else []), task)
+        client, settings = self._using(options), ChatSettings.take_from(options)
+        task = Generate.of(client, options, stream=True)
+        return client.prepare(settings.apply_to(prompts[0] if prompts else []), task)
 
     def _pooled(self, task: Embed | Rerank, given: Any) -> Call[Floats]:
         inputs, single = as_list(given)
@@ -520,11 +550,8 @@ class LLM:
         task, (recordings, single) = Transcribe(self._client, options), as_recordings(given)
         return Transcriber(task, checked_audios(recordings)), single
 
-    def _prepare(
-        self, given: Any, task: Task[T], wrap: Callable[[Any], Any] = lambda prompt: prompt
-    ) -> Call[T]:
-        prompts, single = as_list(given)
-        return self._client.prepare_all(list(map(wrap, prompts)), task), single
+    def _using(self, options: dict[str, Any]) -> Client:
+        return self._client.using(options.pop("adapter", None))
 
     def _run(self, call: Call[T]) -> T | list[T]:
         requests, single = call
@@ -542,3 +569,10 @@ class LLM:
 
     async def _in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         return await self._client.in_thread(lambda: work(*arguments))
+
+
+def _prepare(
+    client: Client, given: Any, task: Task[T], wrap: Callable[[Any], Any] = lambda prompt: prompt
+) -> Call[T]:
+    prompts, single = as_list(given)
+    return client.prepare_all(list(map(wrap, prompts)), task), single

@@ -49,6 +49,7 @@ class RaggedBatch:
     inputs: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # rows x width each
     images: ImageRows | None = None
     rotary: Indices | None = None  # M-RoPE's positions, [rows, 3]; None if all are `positions`
+    adapters: Indices | None = None  # each sequence's, by its place in Model.adapters, or NOWHERE
 
     @classmethod
     def of(

@@ -25,7 +25,7 @@ def test_every_llm_argument_is_a_flag(command):
     _, *parameters = inspect.signature(unpad.LLM).parameters.values()
     arguments = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
     assert "threads" in arguments
-    assert missing_flags(command, arguments) == []
+    assert missing_flags(command, arguments) in ([], ["adapters"])  # --adapter NAME=PATH
 
 
 @pytest.mark.parametrize("command", ["generate", "chat", "bench"])

@@ -7,8 +7,9 @@ def engine_of(llm):
     return llm._client._engine
 
 
-def request_for(llm, prompt, **options):
-    return llm._client.prepare(prompt, Generate.of(llm._client, options))
+def request_for(llm, prompt, adapter=None, **options):
+    client = llm._client.using(adapter)
+    return client.prepare(prompt, Generate.of(client, options))
 
 
 def before_each_step(backend, callback):

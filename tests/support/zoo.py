@@ -340,12 +340,11 @@ def tight_memory(tiny_model, context, **arguments):
     """The least memory= that holds one sequence of `context` tokens."""
     from unpad.checkpoint import open_checkpoint
     from unpad.config import EngineConfig
-    from unpad.frontend.draft_models import load_with_mtp
-    from unpad.frontend.planning import plan_engine
+    from unpad.frontend.planning import plan_checkpoint
 
     settings = EngineConfig(
         **{"kv_dtype": "float32", "threads": 1, "context": context, **arguments}
     )
-    planned = plan_engine(load_with_mtp(settings, open_checkpoint(tiny_model.folder)), settings)
+    planned = plan_checkpoint(open_checkpoint(tiny_model.folder), settings)[1]
     plan = planned.budget.plan
     return plan.total - plan.cache + planned.sizer.bytes(planned.sizer.of(context))

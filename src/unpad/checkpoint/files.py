@@ -43,6 +43,10 @@ class OpenFile:
     def status(self) -> os.stat_result:
         return os.fstat(self._descriptor)
 
+    def stamp(self) -> tuple[int, int]:
+        """Changes when the file is written."""
+        return (status := self.status()).st_size, status.st_mtime_ns
+
     def read_into(self, target: memoryview, offset: int, what: str) -> None:
         while target.nbytes:
             try:

@@ -23,7 +23,7 @@ _WINDOW = 1 << 17
 
 _QUANTISATION_VERSION = 2  # a later version may lay out the same types differently
 _NOT_MODELS = {
-    "adapter": "only an adapter: merge it into its base model",
+    "adapter": "only an adapter: merge it into its base model, or use it in PEFT's format",
     "imatrix": "an importance matrix, not a model",
     "mmproj": "a model's vision or audio part, not its text model",
 }

@@ -172,6 +172,10 @@ def _resolve(
     headers: HeadersOnly | None = None,
 ) -> Path:
     """Calls `ensure` on the needed files, small ones first, to refuse before a long download."""
+    if tag is None and layout.is_adapter(files):
+        ensure([layout.ADAPTER_CONFIG, *layout.side_files(files)])
+        ensure([layout.choose_adapter_weights(repo, files)] if weights else [])
+        return snapshot
     if chosen := layout.choose_gguf(repo, files, tag, weights):
         ensure(split_names(chosen) if weights else [chosen])
         return snapshot / chosen

@@ -24,6 +24,7 @@ MISTRAL_TOKENIZERS = ("tekken.json", *(f"tokenizer.model.v{n}" for n in ("7m1", 
 LEGACY_VOCABULARIES = ("vocab.txt", "spiece.model")  # BERT's and T5's
 # Where GPTQ, AWQ and ModelOpt checkpoints describe themselves, if config.json does not.
 QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's
 # Read for a model that takes images.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # Marian's tokenizer, and sentence-transformers' description of a model.
@@ -56,7 +57,7 @@ def side_files(files: Collection[str]) -> list[str]:
 
 def mistral_tokenizer(files: Collection[str]) -> list[str]:
     """One more file that is read. Stored batch jobs hash `side_files`, so that list is fixed."""
-    if {"tokenizer.json", "vocab.json", "tokenizer.model"}.intersection(files):
+    if has_tokenizer(files):
         return []
     return [name for name in MISTRAL_TOKENIZERS if name in files][:1]
 
@@ -91,6 +92,23 @@ def _safetensors_candidates(files: Collection[str]) -> list[str]:
     return sorted(indexes or (name for name in top if name.endswith(".safetensors")))
 
 
+def is_adapter(files: Collection[str]) -> bool:
+    """Whether they hold a PEFT adapter, and no model."""
+    return ADAPTER_CONFIG in files and not (_safetensors_candidates(files) or gguf_models(files))
+
+
+def choose_adapter_weights(source: str, files: Collection[str]) -> str:
+    if ADAPTER_WEIGHTS in files:
+        return ADAPTER_WEIGHTS
+    if "adapter_model.bin" in files:
+        raise pickle_error(f"{source} has only pickled weights (adapter_model.bin)")
+    raise CheckpointError(f"the adapter {source} lacks {ADAPTER_WEIGHTS}")
+
+
+def has_tokenizer(files: Collection[str]) -> bool:
+    return not {"tokenizer.json", "vocab.json", "tokenizer.model"}.isdisjoint(files)
+
+
 def choose_safetensors(source: str, files: Collection[str]) -> str:
     """The one weights file, or the index of the shards."""
     candidates = _safetensors_candidates(files)
@@ -100,8 +118,6 @@ def choose_safetensors(source: str, files: Collection[str]) -> str:
         raise CheckpointError(
             f"{source} holds {_listed(candidates)} but no model.safetensors.index.json"
         )
-    if "adapter_config.json" in files:
-        raise UnsupportedError(f"{source} holds only an adapter: merge it into its base model")
     if pickles := [n for n in files if n.endswith(PICKLE_SUFFIXES) and n != "training_args.bin"]:
         raise pickle_error(f"{source} has only pickled weights ({_listed(pickles)})")
     raise CheckpointError(f"{source} holds no weights: no .safetensors or .gguf file")

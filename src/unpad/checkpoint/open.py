@@ -22,7 +22,7 @@ _FILE_SUFFIXES = (".gguf", ".json", ".safetensors", *layout.PICKLE_SUFFIXES)
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # for messages
-    format: Literal["safetensors", "gguf"]
+    format: Literal["safetensors", "gguf", "adapter"]  # peft.py reads the last
     path: Path  # the folder, or the .gguf file
     config: Mapping[str, Any] = field(repr=False)  # config.json, or the GGUF metadata
     tensors: Mapping[str, StoredTensor] = field(repr=False)
@@ -165,6 +165,8 @@ def _open_file(name: str, path: Path, weights: bool) -> Checkpoint:
 def _open_folder(name: str, location: str, tag: str | None, weights: bool) -> Checkpoint:
     folder = _local_path(location)
     files = os.listdir(folder)
+    if tag is None and layout.is_adapter(files):
+        return _open_safetensors(name, folder, weights)
     if tag is not None:  # large quantisations each come in a folder of their own
         files += [path.relative_to(folder).as_posix() for path in folder.glob("*/*.gguf")]
     if chosen := layout.choose_gguf(location, files, tag, weights):
@@ -176,6 +178,8 @@ def _open_safetensors(name: str, folder: Path, weights: bool) -> Checkpoint:
     files = os.listdir(folder)
     config_path = folder / "config.json"
     config = read_config(config_path) if "config.json" in files else {}
+    if layout.is_adapter(files):
+        return Checkpoint(name, "adapter", folder, config, {}, {})
     if weights:
         layout.refuse_remote_code(name, config)
     tensors = _tensors(

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from unpad.cli import terminal
-from unpad.cli.flags import Encoding, EngineFlags, GenerationFlags, Model, System
+from unpad.cli.flags import Encoding, EngineFlagsWithAdapters, GenerationFlags, Model, System
 from unpad.cli.job_display import Limit, Overwrite, Summary, run_job
 from unpad.cli.loading import show_warnings
 from unpad.cli.text_input import checked_text, read_text_file
@@ -49,7 +49,7 @@ def batch(
     encoding: Encoding = None,
     json: Summary = False,
     options: GenerationFlags,
-    engine: EngineFlags,
+    engine: EngineFlagsWithAdapters,
 ) -> None:
     """Run every row of a file, and write the results in the same order.
 

@@ -6,6 +6,8 @@ flags that were given. Defaults and checks therefore stay with the config class.
 
 import functools
 import inspect
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
@@ -37,6 +39,38 @@ class FlagGroup:
             if (value := values.pop(name)) is not None and value != []:
                 given[name] = _PARSERS[name](value) if name in _PARSERS else value
         return given
+
+
+class EngineFlagGroup(FlagGroup):
+    """One flag gives both `adapter` and `adapters`, as PATH and as NAME=PATH."""
+
+    def __init__(self, help: str, *, by_name: bool) -> None:
+        """`by_name` says whether the command has requests that can choose an adapter."""
+        options = options_of(EngineConfig)
+        kind = options.pop("adapters").kind._replace(metavar="[NAME=]PATH", flag_type=list[str])
+        options["adapter"] = Option(kind if by_name else options["adapter"].kind, help)
+        super().__init__(options)
+        self._by_name = by_name
+
+    def take(self, values: dict[str, Any]) -> dict[str, Any]:
+        given = super().take(values)
+        if not self._by_name:
+            return given | (
+                {"adapter": split_name(given["adapter"])[1]} if "adapter" in given else {}
+            )
+        for name, source in map(split_name, given.pop("adapter", ())):
+            into, key = (given.setdefault("adapters", {}), name) if name else (given, "adapter")
+            if key in into:
+                twice = f"are named {name}" if name else "have no name; give each as NAME=PATH"
+                raise OptionError(f"two adapters {twice}")
+            into[key] = source
+        return given
+
+
+def split_name(argument: str) -> tuple[str | None, str]:
+    """NAME=PATH, unless all of it is a path that exists."""
+    given = None if os.path.exists(argument) else re.fullmatch(r"([^=]+)=(.+)", argument)
+    return (given[1], given[2]) if given else (None, argument)
 
 
 def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -90,7 +124,13 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "logit_bias": _logit_bias,
 }
 
-EngineFlags = Annotated[dict[str, Any], FlagGroup(options_of(EngineConfig))]
+EngineFlags = Annotated[
+    dict[str, Any], EngineFlagGroup("A PEFT LoRA adapter: a folder or a hub id.", by_name=False)
+]
+_NAMED_ADAPTER = (
+    "A PEFT LoRA adapter that requests choose by NAME; with no name, it is the default."
+)
+EngineFlagsWithAdapters = Annotated[dict[str, Any], EngineFlagGroup(_NAMED_ADAPTER, by_name=True)]
 GenerationFlags = Annotated[dict[str, Any], FlagGroup(options_of(GenerationOptions))]
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a .gguf file.")]

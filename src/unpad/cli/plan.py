@@ -2,7 +2,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from unpad.cli import terminal
-from unpad.cli.flags import EngineFlags, Json, Model
+from unpad.cli.flags import EngineFlagsWithAdapters, Json, Model
 from unpad.cli.loading import show_warnings
 from unpad.config import EngineConfig
 from unpad.sizes import show_bytes
@@ -13,18 +13,19 @@ if TYPE_CHECKING:
 BAR_WIDTH = 32
 
 
-def plan(model: Model, *, json: Json = False, engine: EngineFlags) -> None:
+def plan(model: Model, *, json: Json = False, engine: EngineFlagsWithAdapters) -> None:
     """Show the memory that a model needs, from its headers alone.
 
     A model on the hub is not downloaded.
     """
     from unpad.checkpoint.repacking import describe
+    from unpad.frontend.adapters import open_model
     from unpad.frontend.planning import plan_checkpoint
     from unpad.models.preview import previews
 
     config = EngineConfig(**engine)
     with show_warnings(), previews(will_download=False) as preview:
-        checkpoint = preview(model, weights=not config.random_weights)
+        checkpoint, config = open_model(model, config, preview)
         loaded, planned = plan_checkpoint(checkpoint, config, opener=preview)
     figures = _figures(planned)
     if json:

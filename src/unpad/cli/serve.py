@@ -1,5 +1,4 @@
 import os
-import re
 import signal
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
@@ -7,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from unpad.cli import terminal
-from unpad.cli.flags import EngineFlags
+from unpad.cli.flags import EngineFlagsWithAdapters, split_name
 from unpad.cli.loading import loaded_together
 from unpad.cli.log_filter import each_warning_once
+from unpad.config import model_name
 from unpad.errors import OptionError
 from unpad.extras import require_extra
 from unpad.server.settings import PICTURES_BODY_BYTES, ServerSettings
@@ -59,18 +59,20 @@ def serve(
     drain_seconds: Annotated[
         int, _count("How long requests may go on after SIGTERM.", least=0)
     ] = ServerSettings.drain_seconds,
-    engine: EngineFlags,
+    engine: EngineFlagsWithAdapters,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, and a chat page.
 
     Several models share --memory and the cores. --quant and --context are for the language models,
-    and --draft, --tokenizer and --chat-template for the first of those.
+    and --adapter, --draft, --tokenizer and --chat-template for the first of those.
     """
     key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     if key is not None and (not key or key != key.strip()):
         # An unset variable in a script must not leave the server open.
         raise OptionError("the API key is empty, or begins or ends with white space")
     sources = _named(model)
+    if taken := sources.keys() & engine.get("adapters", ()):
+        raise OptionError(f"a model and an adapter are both named {min(taken)}")
     with _listen(host, port) as listener:  # first, so that a taken port is known at once
         _import_in_background()
         with loaded_together([*sources.values()], engine) as llms, each_warning_once():
@@ -105,12 +107,8 @@ def serve(
 def _named(arguments: list[str]) -> dict[str, str]:
     """The models by the names that requests use."""
     sources: dict[str, str] = {}
-    for name in arguments:
-        source = name
-        if os.path.exists(source):
-            name = os.path.basename(os.path.abspath(source))
-        elif given := re.fullmatch(r"([^=]+)=(.+)", source):
-            name, source = given.groups()
+    for given, source in map(split_name, arguments):
+        name = given or model_name(source)
         if name in sources:
             raise OptionError(f"two models are named {name}; give one as NAME={source}")
         sources[name] = source
@@ -121,7 +119,8 @@ def _announce(llms: "dict[str, LLM]", url: str) -> None:
     from unpad.protocols.limits import max_input_tokens
 
     descriptions = "; ".join(dict.fromkeys(llm.description for llm in llms.values()))
-    terminal.note(f"Serving {', '.join(llms)} at {url} ({descriptions})")
+    names = (it for name, llm in llms.items() for it in (name, *llm._client.adapters.names))
+    terminal.note(f"Serving {', '.join(names)} at {url} ({descriptions})")
     for name, llm in llms.items() if len(llms) > 1 else ():
         plan = llm.plan
         cache = f" and up to {show_bytes(plan.cache)} of KV cache" if plan.cache else ""

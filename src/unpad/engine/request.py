@@ -10,6 +10,7 @@ from unpad.decoding.policy import Policy
 from unpad.decoding.pooler import Pooler
 from unpad.decoding.prompt_scorer import PromptScorer
 from unpad.engine.images import PromptImage, PromptImages
+from unpad.ragged import NOWHERE
 from unpad.state import PrefixKey, SequenceState
 from unpad.state.disk import Restore
 
@@ -42,6 +43,7 @@ class EngineRequest:
     source: Source | None = None  # for a model with an encoder
     pooler: Pooler | None = None  # receives the hidden states of the prompt, or else of the source
     images: tuple[PromptImage, ...] = ()  # in the prompt's order
+    adapter: int = NOWHERE  # its place in Model.adapters; the namespace must tell adapters apart
     admission: Admission = field(default_factory=Admission, init=False)
 
 

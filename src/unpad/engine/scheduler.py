@@ -12,7 +12,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unpad.backends.base import SampleOutput, SampleParams
 from unpad.decoding.policy import Extension
@@ -168,10 +168,7 @@ class Scheduler:
             policy = it.decode_policy if it.is_live else None
             if not (params := policy and policy.params_after_next(it.index)):
                 return []
-            whose = it.request, it.index, it.seq
-            chunks.append(
-                ScheduledChunk(it.state, it.stop, [0], [params], *whose, images=it.images)
-            )
+            chunks.append(replace(it, start=it.stop, tokens=[0], params=[params], draft=None))
         for chunk in in_flight:
             self.store.commit(chunk.state, 1)
         fits = all(self.cache.allocate(chunk.state, 1, keep_slot=True) for chunk in chunks)
@@ -520,4 +517,14 @@ def _chunk(request: RequestState, index: int, state: SequenceState, count: int) 
             request.error = error
             params.append(SampleParams())
     tokens = request.tokens(seq, start, stop)
-    return ScheduledChunk(state, start, tokens, params, request, index, seq, images=request.images)
+    return ScheduledChunk(
+        state,
+        start,
+        tokens,
+        params,
+        request,
+        index,
+        seq,
+        images=request.images,
+        adapter=request.spec.adapter,
+    )

@@ -11,7 +11,7 @@ from unpad.decoding.prompt_scorer import NO_SAMPLE
 from unpad.engine.images import PromptImages
 from unpad.engine.request import EngineRequest
 from unpad.models.pooling import HIDDEN
-from unpad.ragged import ImageRows, Indices, PageTable, RaggedBatch, StateMap, indices
+from unpad.ragged import NOWHERE, ImageRows, Indices, PageTable, RaggedBatch, StateMap, indices
 from unpad.state import SequenceState, StateStore
 
 # Waits for a step, and returns each chunk's samples; None if the step was interrupted.
@@ -27,6 +27,7 @@ class Chunk:
     tokens: list[int]
     params: Sequence[SampleParams]  # for the last rows; the others get no logits
     images: PromptImages | None = field(default=None, kw_only=True)  # of the prompt
+    adapter: int = field(default=NOWHERE, kw_only=True)
 
     @property
     def stop(self) -> int:
@@ -70,6 +71,7 @@ def launch_step(
     batch = RaggedBatch.of([it.tokens for it in chunks], [it.start for it in chunks], output_rows)
     if (rotary := _rotary(chunks, batch)) is not None or images:
         batch = replace(batch, images=images, rotary=rotary)
+    batch = _with_adapters(batch, [it.adapter for it in chunks])
     state = store.map([it.state for it in chunks], replay_rows)
     if sources:
         state = replace(state, tables=(*state.tables, sources))
@@ -89,6 +91,10 @@ def launch_step(
         return by_chunk
 
     return samples_by_chunk
+
+
+def _with_adapters(batch: RaggedBatch, adapters: list[int]) -> RaggedBatch:
+    return replace(batch, adapters=indices(adapters)) if max(adapters) != NOWHERE else batch
 
 
 def _rotary(chunks: Sequence[Chunk], batch: RaggedBatch) -> Indices | None:
@@ -124,6 +130,7 @@ def run_encoder_step(
         name: np.concatenate([it.inputs[name] for it in sources]) for name in sources[0].inputs
     }
     batch = RaggedBatch.of([it.tokens for it in sources], None, output_rows, inputs)
+    batch = _with_adapters(batch, [it.adapter for it in requests])
     tables = [PageTable.unused(len(sources)) for _ in footprint.windows]
     tables += [PageTable.of(pages)] if footprint.encoder.source_page_bytes else []
     state = StateMap(tuple(tables), indices(()), indices(()))

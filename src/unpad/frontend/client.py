@@ -1,10 +1,11 @@
 """The one way into the engine, for LLM, the server, batch jobs and the transformers bridge."""
 
+import copy
 import logging
-import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from unpad.cancellation import cancellable, raise_if_cancelled
@@ -14,6 +15,7 @@ from unpad.config import EngineConfig, Source
 from unpad.decoding.decoder_rules import DecoderRules, take_rules
 from unpad.engine import Stats
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
+from unpad.frontend.adapters import AdapterNames, open_model
 from unpad.frontend.capacity import Capacity
 from unpad.frontend.constraints import Constraints
 from unpad.frontend.cores import SharedCores
@@ -31,6 +33,8 @@ logger = logging.getLogger("unpad")
 class Client:
     """A loaded model. Any thread may use it."""
 
+    _owner: "Client | None" = None  # of a copy: the engine closes when the first one is collected
+
     def __init__(
         self,
         source: Source,
@@ -40,8 +44,10 @@ class Client:
     ) -> None:
         """With `preview` to open checkpoints, no weight is read: requests can only be prepared."""
         opener = preview or open_checkpoint
-        checkpoint = opener(source, weights=not config.random_weights)
-        model, plan = plan_checkpoint(checkpoint, config, os.fspath(source), opener)
+        checkpoint, config = open_model(source, config, opener)
+        model, plan = plan_checkpoint(checkpoint, config, checkpoint.name, opener)
+        self.adapters = AdapterNames(model.adapters, hashed=not preview)
+        self._adapter = self.adapters.default
         text_source = checkpoint
         if config.tokenizer is not None:
             text_source = opener(config.tokenizer, weights=False)
@@ -55,6 +61,7 @@ class Client:
                 turn = cores and cores.join(plan.backend)
                 self._engine = start_engine(model, plan, config)
                 self.close: Callable[[], object] = weakref.finalize(self, self._engine.close)
+                self.adapters.check_unchanged()
                 if turn:
                     self._engine.take_turns(turn)
             tokenizer = loading.result()
@@ -109,6 +116,21 @@ class Client:
             inputs["frames"].width // 5,
         )
 
+    def using(self, adapter: object) -> "Client":
+        """The same model, for requests with the adapter of this name. None changes nothing."""
+        if adapter is None:
+            return self
+        view = copy.copy(self)
+        view._adapter, view._owner = self.adapters[adapter], self
+        return view
+
+    def adapted(self, request: Request[T]) -> Request[T]:
+        """Gives a request this client's adapter. `prepare` does that itself."""
+        if not (request.spec and (chosen := self._adapter)):
+            return request
+        spec = replace(request.spec, adapter=chosen.index, namespace=chosen.digest)
+        return replace(request, spec=spec)
+
     def require(self, call: str) -> None:
         """Raises unless the model supports this method of LLM."""
         if call not in self.calls:
@@ -149,7 +171,7 @@ class Client:
         request = task.request(self.inputs.tokenize(prompt))
         if self.vision and request.spec and request.spec.images:
             self.vision.fetch()  # here, since a download on the engine's thread would stop everyone
-        return request
+        return self.adapted(request)
 
     def prepare_all(self, prompts: Sequence[Any], task: Task[T]) -> list[Request[T]]:
         requests: list[Request[T]] = []

@@ -83,7 +83,7 @@ class DiskCaches:
 
 
 def _stamps(files: Sequence[OpenFile]) -> list[tuple[int, int]]:
-    return [(it.st_size, it.st_mtime_ns) for it in map(OpenFile.status, files)]
+    return [file.stamp() for file in files]
 
 
 def _plain(value: object) -> object:

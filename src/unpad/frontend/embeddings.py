@@ -88,7 +88,7 @@ class _Pooling:
                 )
             return self._finish(self._head(pooled))
 
-        return Request(TokenizedPrompt(ids), spec, result)
+        return client.adapted(Request(TokenizedPrompt(ids), spec, result))
 
     def _finish(self, vector: Floats) -> Floats:
         return vector

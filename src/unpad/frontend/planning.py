@@ -20,6 +20,7 @@ from unpad.frontend.expert_budget import fit_experts
 from unpad.frontend.vision_plan import VisionPlan, plan_vision, step_rows
 from unpad.graph import mtp, ops
 from unpad.models import Model, self_draft
+from unpad.models.adapters import with_adapters
 from unpad.models.weights import QUANTISABLE
 from unpad.state import KVCacheManager, StateStore
 from unpad.state.budget import Budget, CacheSizer, divide_budget, reserve_for_vision
@@ -88,7 +89,7 @@ class EnginePlan:
 def plan_checkpoint(
     checkpoint: Checkpoint, config: EngineConfig, source: str = "", opener: Opener = open_checkpoint
 ) -> tuple[Model, EnginePlan]:
-    model = load_with_mtp(config, checkpoint)
+    model = with_adapters(load_with_mtp(config, checkpoint), checkpoint, config, opener)
     draft, *others = load_draft_model(config, checkpoint, model, opener) or (None,)
     plan = plan_engine(model, config, source, draft)
     return model, replace(plan, checkpoints=(checkpoint, *others))

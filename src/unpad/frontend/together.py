@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields, replace
 from unpad.checkpoint import Checkpoint, Opener
 from unpad.config import EngineConfig, Source
 from unpad.errors import MemoryBudgetError, UnpadError
+from unpad.frontend.adapters import open_model
 from unpad.frontend.client import Client
 from unpad.frontend.cores import SharedCores
 from unpad.frontend.draft_models import load_with_mtp
@@ -23,7 +24,15 @@ from unpad.state.budget import memory_limit
 
 # Options that would change an embedder's vectors or a transcript, and those that fit one model.
 _OF_LANGUAGE_MODELS = ("quant", "context", "image_tokens")
-_OF_THE_FIRST = ("draft", "tokenizer", "chat_template", "tensor_parallel", "mmproj")
+_OF_THE_FIRST = (
+    "draft",
+    "tokenizer",
+    "chat_template",
+    "tensor_parallel",
+    "mmproj",
+    "adapters",
+    "adapter",
+)
 _UNLIMITED = 1 << 50
 _BEAMS = 5  # Whisper's default. With less cache, an encoder-decoder would cut its output short
 _TYPICAL_TOKENS = 8192
@@ -43,9 +52,12 @@ class _Member:
     source: Source
     checkpoint: Checkpoint
     config: EngineConfig
+    is_adapter: bool  # the checkpoint is then its base model's
 
     def plan(self, opener: Opener, config: EngineConfig) -> EnginePlan:
-        return plan_checkpoint(self.checkpoint, config, os.fspath(self.source), opener)[1]
+        if self.is_adapter:
+            config = replace(config, adapter=os.fspath(self.source))
+        return plan_checkpoint(self.checkpoint, config, self.checkpoint.name, opener)[1]
 
 
 def load_together(sources: Sequence[Source], config: EngineConfig) -> list[Client]:
@@ -118,9 +130,9 @@ def _with_own_options(
     members, language_models = [], []
     for source in sources:
         with _naming(source):
-            checkpoint = opener(source, weights=not config.random_weights)
+            checkpoint, own = open_model(source, plain, opener)
             model = load_with_mtp(plain, checkpoint)
-        members.append(_Member(source, checkpoint, plain))
+        members.append(_Member(source, checkpoint, plain, own.adapter is not None))
         if "score" in model.calls and not model.pooling:
             language_models.append(members[-1])
     for index, member in enumerate(language_models or members[:1]):

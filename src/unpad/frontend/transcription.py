@@ -40,6 +40,7 @@ class TranscribeKwargs(TypedDict, total=False):
     task: Literal["transcribe", "translate"] | None
     timestamps: bool | None
     prompt: str | None
+    adapter: str | None
     num_beams: int | None
     length_penalty: float | None
     early_stopping: bool | Literal["never"] | None
@@ -60,6 +61,7 @@ class Transcribe:
         if unknown := given.keys() - TranscribeKwargs.__annotations__.keys():
             raise OptionError(f"{min(unknown)} is not an option of transcribe")
         own = {name: value for name, value in given.items() if value is not None}
+        client = client.using(own.pop("adapter", None))
         defaults, vocab_size = client.generation_defaults, client.inputs.vocab_size
         self.client, self.tokenizer = client, client.inputs.need_tokenizer("transcribe")
         self.tokens = WhisperTokens.of(self.tokenizer, defaults, vocab_size)
@@ -91,7 +93,7 @@ class Transcribe:
         policy = WindowPolicy(self.tokens, language, task_tokens, search)
         source = Source([0] * (len(window) // 2), encoder_inputs(window))
         spec = EngineRequest(self._prompt, policy, width=self._options.width, source=source)
-        return Request(TokenizedPrompt(source.tokens), spec, lambda _: policy)
+        return self.client.adapted(Request(TokenizedPrompt(source.tokens), spec, lambda _: policy))
 
     def text(self, ids: Iterable[int]) -> str:
         return self.tokenizer.decode([token for token in ids if token < self.tokens.end]).strip()

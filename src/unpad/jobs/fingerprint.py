@@ -9,9 +9,12 @@ from typing import Any
 
 from unpad.checkpoint import Checkpoint, layout, open_checkpoint
 from unpad.checkpoint.defaults import gguf_defaults, version_1_defaults
+from unpad.checkpoint.peft import open_adapter
 from unpad.config import EngineConfig
 from unpad.errors import DataError
+from unpad.frontend.adapters import open_model
 from unpad.models import load_model
+from unpad.models.adapters import adapter_sources
 from unpad.models.preview import muted_log
 from unpad.models.vision.loading import ImageOptions
 
@@ -30,10 +33,10 @@ def fingerprint(
 ) -> dict[str, Any]:
     """Keyed by flag, so that a mismatch can be reported by name. None values are left out."""
     weights = not arguments.get("random_weights")
-    checkpoint = open_checkpoint(model, weights=weights)
+    checkpoint, config = open_model(model, EngineConfig(**arguments))
     # A stored job of a decoder has a digest without these files, which generating does not read.
     encoder_files = embeds or _has_encoder(checkpoint, weights)
-    tokenizer, template = arguments.get("tokenizer"), arguments.get("chat_template")
+    tokenizer, template = config.tokenizer, arguments.get("chat_template")
     if template is not None and os.path.isfile(file := os.path.expanduser(template)):
         template = _digest([Path(file)])
     flags = {name: arguments.get(name, getattr(EngineConfig, name)) for name in _SETTINGS}
@@ -41,6 +44,7 @@ def fingerprint(
         "tokenizer": tokenizer
         and _checkpoint_digest(open_checkpoint(tokenizer, weights=False), False, encoder_files),
         "chat_template": template,
+        "adapter": _adapter_digests(config) or None,
         **own_flags,
     }
     parts = {
@@ -51,6 +55,12 @@ def fingerprint(
     if pictures and (tower := _tower_digest(checkpoint, arguments, weights)):
         parts["vision tower or --image-tokens"] = tower
     return dict(json.loads(json.dumps(parts)))  # tuples become lists, as in the saved copy
+
+
+def _adapter_digests(config: EngineConfig) -> dict[str, str]:
+    folders = {name or "": open_adapter(it).folder for name, it in adapter_sources(config).items()}
+    files = layout.ADAPTER_CONFIG, layout.ADAPTER_WEIGHTS
+    return {name: _digest(folder / file for file in files) for name, folder in folders.items()}
 
 
 def _has_encoder(checkpoint: Checkpoint, weights: bool) -> bool:

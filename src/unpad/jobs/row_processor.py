@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from unpad.config import model_name
 from unpad.datafiles import BadRow, Row
 from unpad.decoding.results import Classification, Output, Result
 from unpad.errors import DataError, OptionError, UnpadError
@@ -17,6 +18,7 @@ from unpad.jobs.config import JobConfig, row_id
 from unpad.jobs.pictures import IMAGE_COLUMNS, read_beside
 from unpad.jobs.runner import RowTask, row_error
 from unpad.jobs.validate import Input
+from unpad.jobs.values import is_absent
 
 Record = dict[str, Any]
 _Started = tuple[Sequence[Request[Any]], Callable[[list[Any]], Record]]
@@ -33,7 +35,7 @@ class RowProcessor:
         self, client: Client, model: str, config: JobConfig, source: Input | None = None
     ) -> None:
         """Rows of a dataset have no `source` file."""
-        self._client, self._model, self._config = client, model, config
+        self._model, self._config = model, config
         self._in_table = source is not None and source.data.format == "csv"
         self._openai = source is not None and source.is_openai
         self._ignored: set[str] = set()
@@ -43,6 +45,8 @@ class RowProcessor:
         if config.images:
             client.inputs.need_vision("--image names a column of pictures")
         options = dict(config.options)
+        self._client = client = client.using(options.pop("adapter", None))
+        self._has_warned_of_base = "adapter" in config.options or bool(client.adapters.default)
         settings = ChatSettings.take_from(options)
         self._task = Generate.of(client, options)
         self._labels = None if config.labels is None else Classify(client, config.labels)
@@ -74,9 +78,10 @@ class RowProcessor:
         )
 
     def _prompt(self, row: Row) -> _Started:
-        client, config = self._client, self._config
+        client, config = self._client_for(row), self._config
         own = config.row_options(row, in_table=self._in_table)
         options = {**config.options, **own}
+        options.pop("adapter", None)
         settings = ChatSettings.take_from(options)
         given = config.prompt(row, in_table=self._in_table, images=self._images)
         prompt = settings.apply_to(given, self._read)
@@ -84,6 +89,29 @@ class RowProcessor:
             return [client.prepare(prompt, self._labels)], lambda results: self._labelled(*results)
         task = Generate.of(client, options) if own else self._task
         return [client.prepare(prompt, task)], lambda results: _generated(*results)
+
+    def _client_for(self, row: Row) -> Client:
+        """Unless adapters are loaded by name, a column called `adapter` is the user's data."""
+        if not self._client.adapters.names:
+            return self._client
+        if not is_absent(name := row.get("adapter"), in_table=True):
+            return self._client.using(name.strip() if isinstance(name, str) else str(name))
+        if not self._has_warned_of_base:
+            self._has_warned_of_base = True
+            logger.warning("rows that name no adapter, under `adapter`, get the base model")
+        return self._client
+
+    def _model_for(self, body: object) -> tuple[Client, str]:
+        """As on a server: among adapters, a request's `model` must be one of them or their base."""
+        name = body.get("model") if isinstance(body, Mapping) else None
+        if self._client.adapters.names and name not in (
+            None,
+            "",
+            self._model,
+            model_name(self._model),
+        ):
+            return self._client.using(name), str(name)
+        return self._client, self._model
 
     def _labelled(self, result: Classification) -> Record:
         tokenizer = self._client.inputs.need_tokenizer("a label")
@@ -106,12 +134,14 @@ class RowProcessor:
         if method is not None and str(method).upper() != "POST":
             raise OptionError(f"method must be POST, not {method!r:.60}")
         if isinstance(body, Mapping):  # OpenAI's `logprobs` differs from the flag's
-            defaults = {k: v for k, v in self._config.options.items() if k != "logprobs"}
+            defaults = {
+                k: v for k, v in self._config.options.items() if k not in ("logprobs", "adapter")
+            }
             body = defaults | with_own_fields(dict(body))
         if (url := str(row.fields.get("url"))) not in ENDPOINTS:
             message = f"url must be {' or '.join(ENDPOINTS)}, not {url!r:.60}"
             raise RequestError(message, "url", status=404)
-        endpoint = ENDPOINTS[url](self._client, self._model, may_stream=False)
+        endpoint = ENDPOINTS[url](*self._model_for(body), may_stream=False)
         requests = endpoint.parse(body)
         for name in endpoint.ignored:
             if name not in self._ignored and len(self._ignored) < _MAX_WARNINGS:

@@ -6,7 +6,8 @@ from typing import Any
 
 from unpad.arrays import Floats
 from unpad.checkpoint import StoredTensor
-from unpad.graph import Graph
+from unpad.graph import Graph, Weight
+from unpad.graph.sharding import WeightShard
 from unpad.models.config import Config
 from unpad.models.pooling import DenseSpec
 from unpad.models.weights import WeightSource
@@ -53,5 +54,7 @@ class Architecture:
     undo_gguf: Mapping[str, Undo] = field(default_factory=dict)
     # For a weight that the converter cuts into several tensors. Keyed in the same way.
     join_gguf: Mapping[str, Join] = field(default_factory=dict)
+    # For a matrix that inference leaves in GGUF's order: its rows and columns in transformers'.
+    gguf_layout: Callable[[Weight, Config], WeightShard | None] = lambda weight, config: None
     # Whether a layer's tensor, by number and name, may go unused without changing the output.
     unused_in_gguf: Callable[[Config, int, str], bool] = lambda config, layer, name: False

@@ -13,6 +13,7 @@ from unpad.config import EngineConfig
 from unpad.errors import CheckpointError, UnsupportedError
 from unpad.graph import Graph, Weight, ops
 from unpad.models import embedding, weights
+from unpad.models.adapters import with_adapters
 from unpad.models.architecture import Architecture
 from unpad.models.config import Config
 from unpad.models.families import ARCHITECTURES
@@ -44,6 +45,11 @@ def load_model(
     With that or `as_floats`, the caller will hold floats, so no weight is rounded to a block type.
     The vision tower is left out with `for_saving`, or if `images` is None.
     """
+    if checkpoint.format == "adapter":
+        raise UnsupportedError(
+            f"{checkpoint.name} holds only an adapter, and a whole model is needed here: name its "
+            "base model, or merge the two"
+        )
     gguf = checkpoint.format == "gguf"
     exact = for_saving or as_floats
     checkpoint, conversions = _repacked(checkpoint, random_weights, exact)
@@ -113,14 +119,16 @@ def load_model(
 
 def load_for_worker(source: str, config: EngineConfig, graphs: Collection[str]) -> Model:
     """In a tensor-parallel worker, loads the model that rank 0's back end was given."""
-    return load_model(
-        open_checkpoint(source, weights=not config.random_weights),
+    checkpoint = open_checkpoint(source, weights=not config.random_weights)
+    model = load_model(
+        checkpoint,
         random_weights=config.random_weights,
         context=config.context,
         as_floats=True,
         mtp="required" if "mtp" in graphs else "skip",
         images=ImageOptions(config.mmproj, config.image_tokens),
-    ).for_inference()
+    )
+    return with_adapters(model, checkpoint, config).for_inference()
 
 
 def _repacked(

@@ -8,6 +8,7 @@ from unpad.checkpoint.repacking import Conversion
 from unpad.errors import UnsupportedError
 from unpad.graph import Graph, Weight, ops
 from unpad.graph.mtp import for_inference
+from unpad.models.lora import Adapter
 from unpad.models.pooling import PoolingHead
 from unpad.models.weights import WeightSource
 
@@ -29,6 +30,7 @@ class Model:
     vision: "Vision | None" = None  # its vision tower
     # Why a checkpoint that is made for images has no `vision`, as a sentence.
     vision_fault: str | None = None
+    adapters: tuple[Adapter, ...] = ()  # a batch chooses one for each sequence
 
     @property
     def graph(self) -> Graph:

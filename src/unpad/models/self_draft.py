@@ -17,12 +17,12 @@ _MIN_PARAMETERS = 500_000_000
 
 
 def with_self_draft(model: Model) -> Model:
-    sources = dict(model.weights)
+    sources, copies = dict(model.weights), dict[Weight, Weight]()
 
     def copy(weight: Weight) -> Weight:
         if not sources[weight].is_quantisable:
             return weight
-        copied = replace(weight, name=f"self_draft.{weight.name}")
+        copied = copies[weight] = replace(weight, name=f"self_draft.{weight.name}")
         sources[copied] = replace(sources[weight], weight=copied, quant="q4_0")
         return copied
 
@@ -34,7 +34,9 @@ def with_self_draft(model: Model) -> Model:
         )
 
     graph = Graph(tuple(replace(node, op=quantised(node.op)) for node in model.graph.nodes))
-    return replace(model, graphs={**model.graphs, "self": graph}, weights=sources)
+    adapters = tuple(adapter.also_for(copies) for adapter in model.adapters)
+    graphs = {**model.graphs, "self": graph}
+    return replace(model, graphs=graphs, weights=sources, adapters=adapters)
 
 
 def copied_parameters(model: Model, dtypes: tuple[str, ...]) -> int:

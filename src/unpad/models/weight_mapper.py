@@ -28,12 +28,20 @@ _LAYER_TENSOR = re.compile(r"blk\.(\d{1,9})\.(.+)\.(\w+)")
 
 def text_tensors(checkpoint: Checkpoint) -> Tensors:
     """A folder's tensors, with those of a multimodal model's text part under their plain names."""
+    return {text_name(name): tensor for name, tensor in checkpoint.tensors.items()}
 
-    def plain(name: str) -> str:
-        name = name.replace("language_model.", "", 1).replace("model.text_model.", "model.", 1)
-        return name.replace("model.mtp.", "mtp.", 1)
 
-    return {plain(name): tensor for name, tensor in checkpoint.tensors.items()}
+def text_name(name: str) -> str:
+    name = name.replace("language_model.", "", 1).replace("model.text_model.", "model.", 1)
+    return name.replace("model.mtp.", "mtp.", 1)
+
+
+def stored_names(architecture: Architecture, name: str) -> list[str]:
+    """The names that a weight may have in a folder, in order of preference."""
+    names = [name]
+    for part, stored in architecture.stored_as.items():
+        names += [n.replace(part, it, 1) for n in names if part in n for it in stored.split("|")]
+    return names + [name.removeprefix(architecture.base_prefix) for name in names]
 
 
 def has_mtp(checkpoint: Checkpoint) -> bool:
@@ -75,12 +83,7 @@ class WeightMapper:
         return weights.stored(weight, self._use(name or weight.name, shape), transposed=transposed)
 
     def _stored_name(self, name: str, *other_names: str) -> str | None:
-        names = [name]
-        for part, stored in self._architecture.stored_as.items():
-            names += [
-                n.replace(part, it, 1) for n in names if part in n for it in stored.split("|")
-            ]
-        names += [name.removeprefix(self._architecture.base_prefix) for name in names]
+        names = stored_names(self._architecture, name)
         return next((name for name in (*names, *other_names) if name in self._tensors), None)
 
     def gguf(self, graph: Graph, config: Config) -> dict[Weight, WeightSource]:

@@ -59,6 +59,13 @@ def projection(
     op: ops.Projection, ctx: Context, x: Tensor, residual: Tensor | None = None
 ) -> Tensor:
     y = ctx.matrix(*op.weights).matmul(norm(op.norm, ctx, x) if op.norm else x)
+    return projection_epilogue(op, ctx, y, residual)
+
+
+def projection_epilogue(
+    op: ops.Projection, ctx: Context, y: Tensor, residual: Tensor | None
+) -> Tensor:
+    """What follows the matmul. It may write to y."""
     if (bias := merged_bias(op, ctx, y.dtype)) is not None:
         y += bias
     if op.function:

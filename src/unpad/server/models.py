@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from unpad.errors import OptionError
 from unpad.frontend.client import Client
 from unpad.protocols import limits
 from unpad.protocols.base import Endpoint, Json
@@ -16,6 +17,7 @@ class ServedModel:
     name: str
     client: Client
     lacks: Mapping[str, str]  # the routes that it cannot serve, each with the reason
+    parent: str | None = None  # of an adapter: its base model's name
 
 
 class Models:
@@ -27,7 +29,13 @@ class Models:
         self._by_name: dict[str, ServedModel] = {}
         for name, client in clients.items():
             lacks = {path: why for path, it in routes.items() if (why := it.unavailable(client))}
-            self._by_name[name] = ServedModel(name, client, lacks)
+            self._add(ServedModel(name, client, lacks))
+            for adapter in client.adapters.names:
+                self._add(ServedModel(adapter, client.using(adapter), lacks, name))
+
+    def _add(self, model: ServedModel) -> None:
+        if self._by_name.setdefault(model.name, model) is not model:
+            raise OptionError(f"two models or adapters are named {model.name}")
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._by_name.values())
@@ -67,7 +75,7 @@ class Models:
         causes = [
             f"{it.name}: {cause}" if len(self) > 1 else cause
             for it in self
-            if (cause := it.client.failure or it.client.repeated_error)
+            if not it.parent and (cause := it.client.failure or it.client.repeated_error)
         ]
         return "; ".join(causes) or None
 
@@ -90,6 +98,7 @@ class Models:
             "created": int(self._loaded_at.timestamp()),
             "owned_by": "unpad",
             "max_model_len": longest,
+            **({"parent": model.parent} if model.parent else {}),
             # What Anthropic's read.
             "type": "model",
             "display_name": model.name,

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tests.support.adapters import adapters_of
 from tests.support.devices import backend_of, on_torch
 from tests.support.zoo import ZOO
 from unpad.backends.torch import rank
@@ -34,10 +35,10 @@ class Uncapturable(TorchFunctionMode):
         return function(*arguments, **keywords)
 
 
-def watch(name, rows):
-    with on_torch(name, dtype="bfloat16") as llm:
+def watch(name, rows, adapter=None):
+    with on_torch(name, dtype="bfloat16", adapter=adapter) as llm:
         runner = backend_of(llm).runner
-        bucket = Bucket(rows, 128)
+        bucket = Bucket(rows, 128, bool(adapter))
         with runner.device.active():
             graphs = runner.cuda_graphs["main"]
             graphs._upload(bucket, RaggedBatch.of([]), None)
@@ -61,6 +62,8 @@ def test_a_static_step_never_involves_the_host(name, monkeypatch):
         lambda kernel, grid: lambda *_, **__: launched.append(grid),
     )
     assert not watch(name, rows=1) and not watch(name, rows=8)
+    if name in ("llama", "deepseek_v3"):
+        assert not watch(name, rows=8, adapter=adapters_of(name)["all"].folder)
     assert launched and all(type(size) is int and size > 0 for grid in launched for size in grid)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from unpad import _native
 from unpad.arrays import Floats
+from unpad.backends.cpu.adapters import Adapters
 from unpad.backends.cpu.expert_cache import ExpertCache, ExpertLayer
 from unpad.backends.cpu.matrices import Matrices, MergedWeight, choose_formats, format_of
 from unpad.backends.cpu.stacks import Part, expert_parts, head_matrices
@@ -78,6 +79,7 @@ class Lowering:
             model.graphs, lambda weight: (self._formats[weight], self._sources[weight].dtype)
         )
         self.matrices = Matrices(self._sources)
+        self._adapters = Adapters(model.adapters)
         self._expert_layers: list[ExpertLayer] = []
         self._expert_cache: ExpertCache | None = None
         # An encoder's attention is rounded beside a file's quantised weights, as with quant=.
@@ -95,6 +97,7 @@ class Lowering:
         self.arena_bytes = (lay_out_by_size if is_encoder_only else lay_out)(self._buffers)
         vectors = (weight for weight in model.weights if weight not in self._formats)
         self.weight_bytes = self.matrices.size + sum(4 * math.prod(v.shape) for v in vectors)
+        self.weight_bytes += self._adapters.size
 
     def cache_experts(self, weight_bytes: int) -> None:
         """Leaves experts in the checkpoint, so that the weights take `weight_bytes` if they can."""
@@ -108,6 +111,7 @@ class Lowering:
             self.matrices, self._expert_cache, self.weight_bytes = rest, cache, fixed + cache.size
 
     def load(self, cpu: Any) -> None:
+        self._adapters.load()
         self.matrices.load(cpu)
         if self._expert_cache:
             self._expert_cache.load(cpu)
@@ -253,6 +257,9 @@ class Lowering:
     def _projection(self, op: ops.Projection, width: int) -> Emit:
         merged = self._merge(*(linear.weight for linear in op.linears), gated=op.gated)
         packed_x = self._packed_input(merged, self._rows)
+        if loras := self._adapters.add(merged):
+            self._need_scratch(_native.lora_scratch_bytes(width))
+        hidden = loras and self._buffer(4 * loras.rank * self._rows)
 
         def emit(program: Any, x: Any, *views: Any) -> None:
             biases = [self._floats(linear.bias) for linear in op.linears]
@@ -266,6 +273,8 @@ class Lowering:
                 residual=views[0] if len(views) > 1 else _native.View(),
                 out=views[-1],
                 packed_x=packed_x.offset,
+                adapters=loras.packed if loras else [],
+                lora_hidden=hidden.offset if hidden else 0,
             )
 
         return emit
@@ -290,8 +299,15 @@ class Lowering:
         self._sources[source.weight] = source
         self._formats[source.weight] = format_of(source, self._quant and "q8_0", self._isa)
         merged = self._merge(source.weight)
-        self._need_scratch(_native.head_linear_scratch_bytes(merged.shape[0], op.inputs))
-        return lambda p, x, out: p.add_head_linear(self.matrices[merged], op.heads, x, out)
+        loras = self._adapters.add_heads(op, merged.format)
+        rank = loras.rank if loras else 0
+        self._need_scratch(_native.head_linear_scratch_bytes(merged.shape[0], op.inputs, rank))
+
+        def emit(program: Any, x: Any, out: Any) -> None:
+            adapters = [heads or [] for heads in loras.packed] if loras else []
+            program.add_head_linear(self.matrices[merged], op.heads, x, out, adapters)
+
+        return emit
 
     def _route(self, op: ops.Route, count: int) -> Emit:
         self._need_scratch(_native.route_scratch_bytes(count, op.groups))

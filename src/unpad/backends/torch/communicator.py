@@ -155,7 +155,7 @@ def flatten_step(graph: int, batch: RaggedBatch, state: StateMap) -> list[Indice
     return [
         *(indices([graph]), batch.tokens, batch.positions, batch.offsets, batch.output_rows),
         *(state.source_slots, state.target_slots, state.replay_rows),
-        *(_as_bits(it) for it in (batch.rotary, *(optional or [None] * 3))),
+        *(_as_bits(it) for it in (batch.adapters, batch.rotary, *(optional or [None] * 3))),
         *(_as_bits(batch.inputs[name]) for name in sorted(batch.inputs)),
         *(array for table in state.tables for array in (table.pages, table.offsets, table.copies)),
     ]
@@ -167,7 +167,7 @@ def unflatten_step(
     """`graphs` has each graph's name and its sorted input names."""
     (index,), tokens, positions, offsets, output_rows, sources, targets, replay_rows, *rest = arrays
     graph, names = graphs[index]
-    rotary, rows, features, visible, *rest = rest
+    adapters, rotary, rows, features, visible, *rest = rest
     images = None
     if len(rows):
         features_by_row = features.view(np.float32).reshape(len(rows), -1)
@@ -175,7 +175,16 @@ def unflatten_step(
     inputs = {name: rest.pop(0).view(np.float32).reshape(len(tokens), -1) for name in names}
     tables = tuple(map(PageTable, rest[::3], rest[1::3], rest[2::3]))
     by_axis = rotary.reshape(-1, 3) if len(rotary) else None
-    batch = RaggedBatch(tokens, positions, offsets, output_rows, inputs, images, by_axis)
+    batch = RaggedBatch(
+        tokens,
+        positions,
+        offsets,
+        output_rows,
+        inputs,
+        images,
+        by_axis,
+        adapters if len(adapters) else None,
+    )
     return graph, batch, StateMap(tables, sources, targets, replay_rows)
 
 

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ MAX_ROWS = 512  # in a larger step, kernel launch overhead no longer matters
 class Bucket(NamedTuple):
     rows: int
     context: int
+    adapted: bool = False  # some row has an adapter
 
 
 def row_bucket(rows: int) -> int:
@@ -43,6 +45,7 @@ class Buckets:
     max_rows: int
     windows: tuple[int | None, ...]
     rotary: bool = False  # the model has M-RoPE
+    adapters: bool = False  # the model has some
 
     def of(self, rows: int, longest: int) -> Bucket:
         """`longest` is the length of the longest sequence, with its new token."""
@@ -53,13 +56,14 @@ class Buckets:
     def smallest_first(self) -> Iterator[Bucket]:
         counts = sorted({self.of(rows, 1).rows for rows in range(1, self.max_rows + 1)})
         for longest in range(1, self.context + 1 if self.windows else 2, self.size):
-            yield from (self.of(rows, longest) for rows in counts)
+            for rows, adapted in product(counts, (False, True)[: 1 + self.adapters]):
+                yield self.of(rows, longest)._replace(adapted=adapted)
 
     def spans(self, bucket: Bucket) -> list[slice]:
-        """In the index buffer: tokens, positions, rotary positions, source and target slots, and
-        each page table."""
+        """In the index buffer: tokens, positions, rotary positions, source and target slots,
+        adapters, and each page table."""
         table = [bucket.rows + 1, bucket.rows * pages_for(bucket.context)]
-        by_row = [bucket.rows * width for width in (1, 1, 3 * self.rotary, 1, 1)]
+        by_row = [bucket.rows * width for width in (1, 1, 3 * self.rotary, 1, 1, bucket.adapted)]
         return aligned_spans(by_row + table * len(self.windows))
 
 
@@ -94,7 +98,8 @@ class CudaGraphRunner:
         self._max_graphs = config.max_graphs
         self._device = device
         self._unbucketed = config.unbucketed
-        size = buckets.spans(buckets.of(buckets.max_rows, buckets.context))[-1].stop
+        largest = buckets.of(buckets.max_rows, buckets.context)._replace(adapted=True)
+        size = buckets.spans(largest)[-1].stop
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device.place)
         self._arange = torch.arange(buckets.max_rows + 1, dtype=torch.int32, device=device.place)
         self._graph_pool = torch.cuda.graph_pool_handle() if device.is_gpu else None
@@ -112,6 +117,7 @@ class CudaGraphRunner:
         """Returns the result's rows, with padding. `tokens`, if given, replace the batch's."""
         longest = self.buckets.context if self._unbucketed else int(batch.positions.max()) + 1
         bucket = self.buckets.of(len(batch.tokens), longest)
+        bucket = bucket._replace(adapted=batch.adapters is not None)
         self._upload(bucket, batch, state)
         if tokens is not None:
             self._buffer[: len(tokens)].copy_(tokens)
@@ -157,13 +163,18 @@ class CudaGraphRunner:
 
     def _step(self, bucket: Bucket) -> Step:
         spans = self.buckets.spans(bucket)
-        tokens, positions, axes, sources, targets, *tables = (self._buffer[span] for span in spans)
+        tokens, positions, axes, sources, targets, adapters, *tables = (
+            self._buffer[span] for span in spans
+        )
         rows, rotary = self._arange[: bucket.rows], axes.view(-1, 3) if len(axes) else None
+        row_set = RowSet(
+            positions, rows, rows, rows[:0], rotary, adapters=adapters if bucket.adapted else None
+        )
         return Step(
             tokens,
             self._arange[: bucket.rows + 1],
             None,
-            dict.fromkeys(Rows, RowSet(positions, rows, rows, rows[:0], rotary)),
+            dict.fromkeys(Rows, row_set),
             tuple(map(Table, tables[1::2], tables[::2])),
             sources,
             targets,
@@ -175,12 +186,16 @@ class CudaGraphRunner:
     def _upload(self, bucket: Bucket, batch: RaggedBatch, state: StateMap | None) -> None:
         rows, spans = len(batch.tokens), self.buckets.spans(bucket)
         packed = np.full(spans[-1].stop, NOWHERE, np.int32)
-        tokens, positions, axes, sources, targets, *tables = (packed[span] for span in spans)
+        tokens, positions, axes, sources, targets, adapters, *tables = (
+            packed[span] for span in spans
+        )
         packed[: spans[2].stop] = 0
         tokens[:rows], positions[:rows] = batch.tokens, batch.positions
         if len(axes):
             rotary = batch.positions[:, None] if batch.rotary is None else batch.rotary
             axes.reshape(-1, 3)[:rows] = rotary
+        if batch.adapters is not None:
+            adapters[:rows] = batch.adapters
         for offsets in tables[::2]:
             offsets[:] = 0
         if state:

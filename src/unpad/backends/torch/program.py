@@ -1,6 +1,7 @@
 """Loads the weights of a graph, finds each node's kernel, and runs the nodes in order."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -18,7 +19,7 @@ from unpad.graph.arena import Buffer, lay_out
 from unpad.graph.ir import Op
 from unpad.graph.sharding import AllReduce, ShardedEmbed
 from unpad.nn.context import DenseMatrix
-from unpad.nn.reference import soft_cap
+from unpad.nn.reference import projection_epilogue, soft_cap
 from unpad.nn.registry import Kernel, find_kernel, kernel
 
 HEAD_INPUT = "lm_head.input"  # among a program's outputs: what `Program.logits` takes
@@ -126,6 +127,11 @@ class Program:
         dead = {value for value in node.inputs if self._consumers[value][-1] is node}
         dead -= set(self._outputs.values())
         found, recurrent = find_kernel(op, *self._kernels.kinds), any(op.find(RecurrentState))
+        if isinstance(op, ops.Projection) and op.weights in self._weights.loras:
+            norm = op.norm and find_kernel(op.norm, *self._kernels.kinds)
+            found = partial(_adapted_projection, found, norm)
+        elif isinstance(op, ops.HeadLinear) and op in self._weights.head_loras:
+            found = partial(_adapted_heads, found)
         return _Instruction(found, op, node.inputs, node.output, rows, dead, recurrent)
 
     def _may_overwrite(self, node: Node) -> bool:
@@ -138,6 +144,29 @@ class Program:
 
 def _select(step: Step, x: Tensor) -> Tensor:
     return x if step.output_rows is None else x.index_select(0, step.output_rows)
+
+
+def _adapted_projection(
+    plain: Kernel,
+    norm: Kernel | None,
+    op: ops.Projection,
+    ctx: StepContext,
+    x: Tensor,
+    *residual: Tensor,
+) -> Tensor | None:
+    if (adapters := ctx.rows.adapters) is None:
+        return plain(op, ctx, x, *residual)
+    x = norm(op.norm, ctx, x).to(x.dtype) if norm else x
+    y = ctx.matrix(*op.weights).matmul(x)
+    ctx.weights.loras[op.weights].add_to(y, x, adapters)
+    return projection_epilogue(op, ctx, y, *residual or (None,))
+
+
+def _adapted_heads(plain: Kernel, op: ops.HeadLinear, ctx: StepContext, x: Tensor) -> Tensor | None:
+    y = plain(op, ctx, x)
+    if y is not None and (adapters := ctx.rows.adapters) is not None:
+        ctx.weights.head_loras[op].add_to(y, x, adapters)
+    return y
 
 
 kernel(ops.SelectRows, "torch")(lambda op, ctx, x: _select(ctx.step, x))

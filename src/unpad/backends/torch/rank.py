@@ -9,6 +9,7 @@ from torch import Tensor
 from unpad.backends.base import Footprint, SampleParams, StepOutput, has_full_attention
 from unpad.backends.encoders import EncoderLimits
 from unpad.backends.torch import pools, program
+from unpad.backends.torch.adapters import RankAdapters
 from unpad.backends.torch.communicator import Communicator
 from unpad.backends.torch.cuda_graphs import MAX_ROWS, Buckets, CudaGraphRunner
 from unpad.backends.torch.device import CONTEXT_BYTES, LIBRARY_BYTES, Device
@@ -29,6 +30,7 @@ MAX_ROTARY_KEY_SIZE = 64  # the columns of a latent cache that follow its latent
 _HEAD_TILE_ROWS = 64
 _WORKSPACE_BYTES = 96 << 20  # cuBLAS's, and the allocator's rounding
 _GRAPH_BYTES_PER_NODE = 4 << 10
+_BYTES_PER_LORA_RANK = 12  # x A', its scaled copies and their mask
 _NCCL_BYTES = 1 << 30
 _TORCH_HOST_BYTES = 256 << 20
 
@@ -54,6 +56,7 @@ class Rank:
             name: shard(graph, rank, config.tensor_parallel) for name, graph in model.graphs.items()
         }
         self._parts = {weight: part for it in shards.values() for weight, part in it.parts.items()}
+        self._adapters = RankAdapters(model.adapters, self._parts)
         graphs = {name: it.graph for name, it in shards.items()}
         self._graphs = passes.optimise(graphs, lambda weight: None)
         self._union = Graph.union(self._graphs.values())
@@ -66,6 +69,7 @@ class Rank:
         config, main = self.config, self._graphs["main"]
         # Activations of an eager step, plus the CUDA graphs' memory pool.
         row_bytes = max(program.row_bytes(graph, self.dtype) for graph in self._graphs.values())
+        row_bytes += self._adapters.widest(self._union) * _BYTES_PER_LORA_RANK
         rows = self._encoder.rows if self._encoder else config.step_tokens
         compute = row_bytes * (rows + self._max_captured_rows)
         tile = min(_HEAD_TILE_ROWS, config.step_tokens)
@@ -75,8 +79,9 @@ class Rank:
             compute += _WORKSPACE_BYTES
             runtime = CONTEXT_BYTES + LIBRARY_BYTES + _NCCL_BYTES * (config.tensor_parallel > 1)
             runtime += config.max_graphs * len(main.nodes) * _GRAPH_BYTES_PER_NODE
+        adapters = self._adapters.elements(self._union) * self.dtype.itemsize
         return Footprint(
-            weights=program.weight_bytes(self._union, self.dtype),
+            weights=program.weight_bytes(self._union, self.dtype) + adapters,
             compute=compute,
             page_bytes=pools.page_bytes(self._union, self._kv_dtypes),
             windows=self._windows,
@@ -100,7 +105,12 @@ class Rank:
         with device.active():
             state = pools.Pools(self._union, pages, slots, self._kv_dtypes, device.place)
             weights = Weights(
-                self.model.weights, self._parts, device, self.dtype, random=config.random_weights
+                self.model.weights,
+                self._parts,
+                device,
+                self.dtype,
+                random=config.random_weights,
+                adapters=self._adapters,
             )
             programs = {
                 name: program.Program(graph, weights, state, kernels, comm, device.place)
@@ -114,7 +124,14 @@ class Rank:
                 cuda_graphs["main"] = CudaGraphRunner(
                     lambda step: programs["main"].run(step)[program.HEAD_INPUT],
                     torch.empty(rows, width, dtype=self.dtype, device=device.place),
-                    Buckets(config.bucket_size, context, rows, self._windows, rotary),
+                    Buckets(
+                        config.bucket_size,
+                        context,
+                        rows,
+                        self._windows,
+                        rotary,
+                        bool(self.model.adapters),
+                    ),
                     state.counts,
                     config,
                     device,

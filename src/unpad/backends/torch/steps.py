@@ -26,6 +26,7 @@ class RowSet:
     rotary: Tensor | None = None  # as in RaggedBatch
     images: tuple[Tensor, Tensor] | None = None  # the image rows among these, and their features
     visible: Tensor | None = None  # the last position that each row sees, within pictures
+    adapters: Tensor | None = None  # each row's, or NOWHERE; None if no row has one
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,10 @@ def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
     if batch.images or batch.rotary is not None:
         chosen = {Rows.TOKENS: indices(range(len(batch.tokens))), Rows.OUTPUTS: outputs}
         rows = {kind: _with_images(it, batch, chosen[kind], device) for kind, it in rows.items()}
+    if (adapters := batch.adapters) is not None:
+        owners = {Rows.TOKENS: sequences, Rows.OUTPUTS: sequences[outputs]}
+        for kind, own in owners.items():
+            rows[kind] = replace(rows[kind], adapters=device.upload(adapters[own]))
     sources_seen = (int(table.lengths.max(initial=0)) for table in state.tables)
     return Step(
         tokens,

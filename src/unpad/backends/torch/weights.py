@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from unpad import machine
+from unpad.backends.torch.adapters import HeadLoras, MergedLoras, RankAdapters
 from unpad.backends.torch.device import Device
 from unpad.checkpoint import dequantize
 from unpad.graph import Weight, ops
@@ -56,12 +57,16 @@ class Weights:
         *,
         random: bool,
         matrix_format: Callable[[Tensor], Matrix] = DenseMatrix,
+        adapters: RankAdapters | None = None,
     ) -> None:
         self._sources, self._shards, self._device, self.dtype = sources, parts, device, dtype
         self._random, self._format = random and device.is_gpu, matrix_format
         self.tensors: dict[Weight, Tensor] = {}  # dense matrices; the rest in float32
         self.matrices: dict[tuple[Weight, ...], Matrix] = {}
         self.experts: dict[Weight, list[Matrix]] = {}
+        self._adapters = adapters
+        self.loras: dict[tuple[Weight, ...], MergedLoras] = {}
+        self.head_loras: dict[ops.HeadLinear, HeadLoras] = {}
 
     def load(self, op: Op) -> None:
         """Reads those of the op's weights that are not held yet."""
@@ -76,6 +81,9 @@ class Weights:
         elif isinstance(op, ops.HeadLinear):
             if op.weight not in self.tensors:
                 self.tensors[op.weight] = self._dense(op.weight).view(op.weight.shape)
+            place = self._device.place
+            if heads := self._adapters and self._adapters.load_heads(op, self.dtype, place):
+                self.head_loras[op] = heads
         elif isinstance(op, ops.Experts):
             for weight in (weight for weight in matrices if weight not in self.experts):
                 stacked = self._dense(weight).view(op.count, -1, weight.inputs)
@@ -84,6 +92,9 @@ class Weights:
                     self.tensors[weight] = stacked.mT if weight.transposed else stacked
         elif matrices and matrices not in self.matrices:
             self.matrices[matrices] = self._format(self._dense(*matrices))
+            adapters = self._adapters if isinstance(op, ops.Projection) else None
+            if loras := adapters and adapters.load(matrices, self.dtype, self._device.place):
+                self.loras[matrices] = loras
 
     def _dense(self, *weights: Weight) -> Tensor:
         """Outputs by inputs, one weight after another."""

@@ -42,7 +42,14 @@ class DraftGraphProposer:
                 return None
             state = replace(state, slot=state.next_slot) if drafted else state
         tokens = drafted[-1:] or chunk.tokens
-        return Chunk(state, chunk.start + len(drafted), tokens, [params], images=chunk.images)
+        return Chunk(
+            state,
+            chunk.start + len(drafted),
+            tokens,
+            [params],
+            images=chunk.images,
+            adapter=chunk.adapter,
+        )
 
     def release_finished(self) -> None:
         pass

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpad.errors import UnsupportedError
-from unpad.graph import Builder, Graph, Value
+from unpad.graph import Builder, Graph, Value, Weight
+from unpad.graph.sharding import WeightShard
 from unpad.models import blocks, rope
 from unpad.models.architecture import Architecture, Tensors, Undo
 from unpad.models.config import MAX_HEADS, Config, divide
@@ -150,15 +151,27 @@ def _regrouped(axis: int, *, whole_heads: bool = True, then: Undo | None = None)
         source = then(source, c) if then else source
         if c.gguf_order:
             return source
-        size = c.size("linear_value_head_dim") if whole_heads else 1
-        order: NDArray[np.intp] = np.arange(source.weight.shape[axis])
-        values = order[-c.size("linear_num_value_heads") * size :]  # they follow queries and keys
-        values[:] = (
-            values.reshape(-1, c.size("linear_num_key_heads"), size).swapaxes(0, 1).flatten()
-        )
+        order = _places_in_gguf(c, source.weight.shape[axis], whole_heads)
         return source.with_values(lambda stored: stored.take(order, axis))
 
     return undo
+
+
+def _places_in_gguf(c: Config, length: int, whole_heads: bool) -> NDArray[np.intp]:
+    size = c.size("linear_value_head_dim") if whole_heads else 1
+    order: NDArray[np.intp] = np.arange(length)
+    values = order[-c.size("linear_num_value_heads") * size :]  # they follow queries and keys
+    values[:] = values.reshape(-1, c.size("linear_num_key_heads"), size).swapaxes(0, 1).flatten()
+    return order
+
+
+def _gguf_layout(weight: Weight, c: Config) -> WeightShard | None:
+    if ".linear_attn." not in weight.name:
+        return None
+    if weight.name.endswith("out_proj.weight"):
+        return WeightShard(weight, columns=_places_in_gguf(c, weight.inputs, True).argsort())
+    whole_heads = weight.name.endswith(("qkv.weight", "in_proj_z.weight"))
+    return WeightShard(weight, _places_in_gguf(c, weight.outputs, whole_heads).argsort())
 
 
 def subtract_one(source: WeightSource, c: Config) -> WeightSource:
@@ -204,5 +217,6 @@ ARCHITECTURE = Architecture(
         "A_log": _regrouped(0, whole_heads=False, then=mamba.a_log_from_gguf),
         "out_proj.weight": _regrouped(1),
     },
+    gguf_layout=_gguf_layout,
     unused_in_gguf=llama.is_in_mtp_head,
 )

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from unpad.arrays import Floats
-from unpad.graph import Builder, Graph, Value
+from unpad.graph import Builder, Graph, Value, Weight
+from unpad.graph.sharding import WeightShard
 from unpad.models.architecture import FindPart, Tensors
 from unpad.models.config import Config
 from unpad.models.families import mamba, qwen3_5, qwen3_5_moe
@@ -52,6 +53,19 @@ def _join_qkvz(find: FindPart, c: Config) -> Callable[[], Floats]:
     return join
 
 
+def _gguf_layout(weight: Weight, c: Config) -> WeightShard | None:
+    module, _, leaf = weight.name.removesuffix(".weight").rpartition(".")
+    if leaf not in ("in_proj_qkv", "in_proj_z"):
+        return None
+    sizes = qwen3_5.DeltaSizes.of(c)
+    whole = Weight(
+        f"{module}.in_proj_qkvz.weight", (sum(sizes.widths) + sizes.widths[2], weight.inputs)
+    )
+    by_head = np.arange(whole.outputs).reshape(sizes.key_heads, -1)
+    *qkv, gate = np.split(by_head, np.cumsum(sizes.widths) // sizes.key_heads, 1)
+    return WeightShard(whole, np.concatenate([gate] if leaf == "in_proj_z" else qkv, None))
+
+
 ARCHITECTURE = replace(
     qwen3_5_moe.ARCHITECTURE,
     model_type="qwen3_next",
@@ -66,5 +80,6 @@ ARCHITECTURE = replace(
         "model.layers.{}.linear_attn.in_proj_ba": "blk.{}.ssm_ba",
     },
     undo_gguf={**qwen3_5.UNDO_NORMS, "A_log": mamba.a_log_from_gguf},
+    gguf_layout=_gguf_layout,
     join_gguf={"in_proj_qkvz.weight": _join_qkvz},
 )

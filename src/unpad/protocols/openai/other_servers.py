@@ -52,7 +52,9 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "documents": ("put them in chat_template_kwargs",),
     "modalities": ("only text is generated", ["text"]),
     "audio": ("only text is generated",),
-    **dict.fromkeys(("lora", "lora_path"), ("merge the adapter into the model",)),
+    **dict.fromkeys(
+        ("lora", "lora_path"), ("give the server --adapter NAME=PATH, and NAME as model",)
+    ),
 }
 # The same, for fields that change an answer only if it is sampled.
 _REFUSED_IF_SAMPLING: dict[str, tuple[Any, ...]] = {
