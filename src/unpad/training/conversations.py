@@ -115,7 +115,7 @@ def no_prompt_error(parts: Parts) -> PromptError:
 def _answer(parts: Parts, side: str) -> list[Message]:
     """LLaMA-Factory gives one message and no list, which a table's cell holds as text."""
     if isinstance(text := parts.value(side), str) and _holds_messages(f"[{text}]"):
-        return _read_messages([as_data(text, Mapping, parts.name(side))], parts)
+        return _read_messages([as_data(text, Mapping, parts.name(side))], parts, side)
     return _text_or_messages(parts, side, "assistant")
 
 
@@ -267,13 +267,14 @@ def _messages(parts: Parts, part: str) -> list[Message]:
     given = [value] if is_one else parts.items(part)
     if not given:
         raise PromptError(f"{parts.name(part)} must be a non-empty list of messages")
-    return _read_messages(given, parts)
+    return _read_messages(given, parts, part)
 
 
-def _read_messages(given: list[Any], parts: Parts) -> list[Message]:
+def _read_messages(given: list[Any], parts: Parts, part: str) -> list[Message]:
+    where = f" of {parts.name(part)}" if parts.kind is PAIR else ""
     messages: list[Message] = []
     for index, raw in enumerate(given):
-        message = _message(raw, f"message {index}", parts.warnings)
+        message = _message(raw, f"message {index}{where}", parts.warnings)
         if message["role"] != "call":
             messages.append(message)
             continue
