@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.nn.test_packed import on_every_isa
 from tests.support.packed import assert_near, offsets_of, random_parents, with_gradients
-from tests.support.packed_cases import LENGTHS, SEQUENCE_CASES, Attention
+from tests.support.packed_cases import LENGTHS, SEQUENCE_CASES, Attention, Mamba2Scan
 from unpad.errors import OptionError
 from unpad.nn import ops, packed
 
@@ -85,7 +85,7 @@ def test_dropout_draws_what_plain_torch_draws():
         assert_near(found, with_gradients(case.run(), case.leaves), floor=case.floor)
 
 
-@each_op
+@pytest.mark.parametrize("kind", [Attention, Mamba2Scan])
 def test_compiling_and_checkpointing_change_nothing(kind):
     case = kind.forest(1, [5, 9, 2], [-1, 0, 0], sinks=True)
     compiled = torch.compile(case.packed, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -44,7 +44,9 @@ class Target:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def compile_in_place_of_launching(every_variant):
+def compile_in_place_of_launching(
+    every_variant, capabilities=(80, 90), inspect=lambda binary: None
+):
     """Returns the set that gathers the kernels as they are compiled."""
     target, compiled = Target(), set()
     driver.set_active(target)
@@ -53,10 +55,11 @@ def compile_in_place_of_launching(every_variant):
         def launch(*arguments, **options):
             # One variant of each is enough by default; the interpreter runs the others.
             if kernel not in compiled or every_variant:
-                for target.capability in (80, 90):
+                for target.capability in capabilities:
                     binary = kernel.run(*arguments, grid=grid, warmup=True, **options)
                     assert binary.asm["cubin"]
                     assert binary.metadata.shared <= SHARED_BYTES, (kernel, binary.metadata)
+                    inspect(binary)
             compiled.add(kernel)
 
         return launch

@@ -1,20 +1,26 @@
-"""Compiles each training kernel for sm_80 and sm_90, as its op would launch it, with no GPU.
+"""Compiles each training kernel as its op would launch it, with no GPU.
 
-Run it without TRITON_INTERPRET. Tiles are small, which compiles several times faster, unless
-arguments name the modules to take at their true size.
+Run it without TRITON_INTERPRET. Arguments name the ops to compile at their true size, packed and as
+a forest, for sm_80, sm_90 and sm_120. Without any it takes `QUICK`, with small tiles, which compile
+several times faster.
 """
 
 import sys
 from importlib import import_module
+from itertools import product
+from unittest.mock import patch
 
 import torch
 from triton.runtime import JITFunction
 
 from tests.support.compile_kernels import compile_in_place_of_launching
+from unpad.nn.kernels import common
 from unpad.nn.ops import SIGNATURES
 
 SMALL_TILES = {"CHUNK": 16, "BLOCK": 16, "RUN": 1}
 TOKENS = 80
+# The architecture, whether the batch is a forest, and the ops.
+QUICK = (80, False, SIGNATURES), (90, True, SIGNATURES), (120, True, ["gated_delta_rule"])
 
 
 def arguments_of(module):
@@ -41,23 +47,41 @@ def arguments_of(module):
     }[module]  # fmt: skip
 
 
-def main(names):
-    compiled = compile_in_place_of_launching(every_variant=bool(names))
-    missed = []
-    for name in names or SIGNATURES:
-        module, arguments = import_module(f"unpad.nn.kernels.{name}"), arguments_of(name)
-        if not names:
-            vars(module).update(SMALL_TILES)
-        dy = arguments[0]
-        known = {
-            "causal_conv": (dy,),
-            "gated_norm": (dy,),
-            "attention": (dy, dy, torch.zeros(TOKENS, 2)),
-        }
+def refuse_wgmma(binary):
+    """Triton has miscompiled it in the scans' backward kernels: see `common.scan_chunk`."""
+    assert binary.name != "_backward" or "wgmma" not in binary.asm["ptx"]
+
+
+def compile_op(name, capability, forest, true_size):
+    """Returns the kernels that were left out."""
+    compiled = compile_in_place_of_launching(true_size, [capability], refuse_wgmma)
+    common.on_hopper = lambda x: capability == 90
+    module, arguments = import_module(f"unpad.nn.kernels.{name}"), arguments_of(name)
+    if name != "gated_norm":
+        arguments += (torch.tensor([-1], dtype=torch.int32) if forest else None,)
+    sizes = {key: size for key, size in SMALL_TILES.items() if hasattr(module, key)}
+    if capability == 90 and name in ("mamba2_scan", "gated_delta_rule"):
+        del sizes["CHUNK"]
+    dy = arguments[0]
+    known = {
+        "causal_conv": (dy,),
+        "gated_norm": (dy,),
+        "attention": (dy, dy, torch.zeros(TOKENS, 2)),
+    }
+    with patch.dict(vars(module), {} if true_size else sizes):
         module.backward(*known.get(name, (dy, None)), *arguments)
         module.forward(*arguments)
-        kernels = (x for x in vars(module).values() if isinstance(x, JITFunction))
-        missed += [x for x in kernels if x.do_not_specialize and x not in compiled]
+    kernels = (x for x in vars(module).values() if isinstance(x, JITFunction))
+    return [x for x in kernels if x.do_not_specialize and x not in compiled]
+
+
+def main(names):
+    missed = []
+    for capability, forest, ops in (
+        product((80, 90, 120), (False, True), [names]) if names else QUICK
+    ):
+        for name in ops:
+            missed += compile_op(name, capability, forest, bool(names))
     print("not compiled:", missed)
 
 

@@ -14,7 +14,7 @@ def _run(op: str, direction: str, *arguments: Any) -> Any:
     function = getattr(import_module(f"unpad.nn.kernels.{op}"), direction)
     # Triton launches on the current device, and autocast would change the sums' dtypes.
     with torch.cuda.device_of(arguments[0]), torch.autocast("cuda", enabled=False):
-        return function(*arguments)
+        return function(*ops.complete(op, arguments))
 
 
 if find_spec("triton"):

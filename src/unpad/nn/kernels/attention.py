@@ -3,6 +3,9 @@
 A program takes a tile of queries, or in backward of keys, and BLOCK columns of one head. A wider
 head is shared by several programs, each of which recomputes the scores. PyTorch's variable-length
 FlashAttention kernel runs instead where `suits_torch` allows.
+
+In a forest, a tile of queries goes on to its ancestors' keys, and a tile of keys to its
+descendants' queries. `shift` moves the keys' rows to where they would be in the queries' sequence.
 """
 
 from typing import Any
@@ -13,19 +16,28 @@ import triton.language as tl
 from torch import Tensor
 
 from unpad.nn.kernels import common
-from unpad.nn.kernels.common import dot, kernel, locate, mask_if, read, row_dots, write
+from unpad.nn.kernels.common import dot, kernel, locate, mask_if, read, row_dots, span, write
+from unpad.nn.kernels.forest import describe, origin, parent_of, subtree_size
 
 CHUNK, BLOCK = 64, 128
 _MASKED = tl.constexpr(-1e30)  # finite, so that a row with only masked keys so far is not NaN
 
 
 @triton.jit
-def _scores(dots, queries, keys, end, head, slopes, scale, window):
+def _scores(dots, queries, keys, live, head, slopes, scale, window):
     distance = queries.to(tl.int32) - keys.to(tl.int32)
     scores = dots * scale
     if slopes is not None:
         scores -= tl.load(slopes + head) * distance
-    return tl.where((distance >= 0) & (distance < window) & (queries < end), scores, _MASKED)
+    return tl.where((distance >= 0) & (distance < window) & live, scores, _MASKED)
+
+
+@triton.jit
+def _up(offsets, tokens, forest, sequence, segment):
+    """The segment's parent or -1, its span, and its shift for the queries of `sequence`."""
+    parent = parent_of(forest, segment)
+    start, end = span(offsets, tl.maximum(parent, 0), tokens)
+    return parent, start, end, origin(forest, sequence) - origin(forest, tl.maximum(parent, 0))
 
 
 @triton.jit
@@ -48,11 +60,11 @@ def _dropout(values, queries, keys, head, seed, dropout):
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "window"])
 def _attend(
-    offsets, sequences, tokens, q, q_stride, k, k_stride, v, v_stride, slopes, seed, scale, window,
-    dropout, y, log_sums, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    offsets, sequences, tokens, forest, q, q_stride, k, k_stride, v, v_stride, slopes, seed, scale,
+    window, dropout, y, log_sums, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    _, start, end, first = locate(offsets, sequences, tokens, CHUNK)
+    sequence, start, end, first = locate(offsets, sequences, tokens, CHUNK)
     if first >= end:
         return
     head, rows = tl.program_id(1), first + tl.arange(0, CHUNK)
@@ -62,16 +74,20 @@ def _attend(
     v += head // GROUP * SIZE
     row_max, total = tl.full((CHUNK,), _MASKED, tl.float32), tl.zeros((CHUNK,), tl.float32)
     output = tl.zeros((CHUNK, BLOCK), tl.float32)
-    for key in range(tl.maximum(start, first + 1 - window), tl.minimum(first + CHUNK, end), CHUNK):
-        keys = key + tl.arange(0, CHUNK).to(tl.int64)
-        scores = row_dots(q, q_stride, rows, k, k_stride, keys, end, SIZE, BLOCK, PRECISION)
-        scores = _scores(scores, rows[:, None], keys[None, :], end, head, slopes, scale, window)
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        probs, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
-        row_max, total = new_max, total * rescale + tl.sum(probs, 1)
-        probs = _dropout(probs, rows[:, None], keys[None, :], head, seed, dropout)
-        values = read(v, v_stride, keys, keys < end, columns, SIZE)
-        output = output * rescale[:, None] + dot(probs, values, PRECISION)
+    segment, stop, shift = sequence, tl.minimum(first + CHUNK, end), sequence * 0
+    while segment >= 0:
+        for key in range(tl.maximum(start, first + 1 - window - shift), stop, CHUNK):
+            keys = key + tl.arange(0, CHUNK).to(tl.int64)
+            live, moved = (rows < end)[:, None] & (keys < stop)[None, :], keys[None, :] + shift
+            dots = row_dots(q, q_stride, rows, end, k, k_stride, keys, stop, SIZE, BLOCK, PRECISION)
+            scores = _scores(dots, rows[:, None], moved, live, head, slopes, scale, window)
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            probs, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
+            row_max, total = new_max, total * rescale + tl.sum(probs, 1)
+            probs = _dropout(probs, rows[:, None], keys[None, :], head, seed, dropout)
+            values = read(v, v_stride, keys, keys < stop, columns, SIZE)
+            output = output * rescale[:, None] + dot(probs, values, PRECISION)
+        segment, start, stop, shift = _up(offsets, tokens, forest, sequence, segment)
     write(y + head * SIZE, HEADS * SIZE, rows, rows < end, columns, SIZE, output / total[:, None])
     wanted = mask_if(tl.program_id(2) == 0, rows < end)
     tl.store(log_sums + rows * HEADS + head, row_max + tl.log(total), wanted)
@@ -96,11 +112,12 @@ def _row_deltas(
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "window"])
 def _backward_queries(
-    offsets, sequences, tokens, q, q_stride, k, k_stride, v, v_stride, slopes, seed, scale, window,
-    dropout, dy, dy_stride, log_sums, deltas, dq, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    offsets, sequences, tokens, forest, q, q_stride, k, k_stride, v, v_stride, slopes, seed, scale,
+    window, dropout, dy, dy_stride, log_sums, deltas, dq,
+    HEADS: tl.constexpr, GROUP: tl.constexpr,
     SIZE: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    _, start, end, first = locate(offsets, sequences, tokens, CHUNK)
+    sequence, start, end, first = locate(offsets, sequences, tokens, CHUNK)
     if first >= end:
         return
     head, rows = tl.program_id(1), first + tl.arange(0, CHUNK)
@@ -112,44 +129,55 @@ def _backward_queries(
     log_sum = tl.load(log_sums + rows * HEADS + head, rows < end, 0.0)[:, None]
     delta = tl.load(deltas + rows * HEADS + head, rows < end, 0.0)[:, None]
     total = tl.zeros((CHUNK, BLOCK), tl.float32)
-    for key in range(tl.maximum(start, first + 1 - window), tl.minimum(first + CHUNK, end), CHUNK):
-        keys = key + tl.arange(0, CHUNK).to(tl.int64)
-        scores = row_dots(q, q_stride, rows, k, k_stride, keys, end, SIZE, BLOCK, PRECISION)
-        scores = _scores(scores, rows[:, None], keys[None, :], end, head, slopes, scale, window)
-        dprobs = row_dots(dy, dy_stride, rows, v, v_stride, keys, end, SIZE, BLOCK, PRECISION)
-        dprobs = _dropout(dprobs, rows[:, None], keys[None, :], head, seed, dropout)
-        dscores = tl.exp(scores - log_sum) * (dprobs - delta)
-        total += dot(dscores, read(k, k_stride, keys, keys < end, columns, SIZE), PRECISION)
+    segment, stop, shift = sequence, tl.minimum(first + CHUNK, end), sequence * 0
+    while segment >= 0:
+        for key in range(tl.maximum(start, first + 1 - window - shift), stop, CHUNK):
+            keys = key + tl.arange(0, CHUNK).to(tl.int64)
+            live, moved = (rows < end)[:, None] & (keys < stop)[None, :], keys[None, :] + shift
+            dots = row_dots(q, q_stride, rows, end, k, k_stride, keys, stop, SIZE, BLOCK, PRECISION)
+            scores = _scores(dots, rows[:, None], moved, live, head, slopes, scale, window)
+            dprobs = row_dots(
+                dy, dy_stride, rows, end, v, v_stride, keys, stop, SIZE, BLOCK, PRECISION
+            )
+            dprobs = _dropout(dprobs, rows[:, None], keys[None, :], head, seed, dropout)
+            dscores = tl.exp(scores - log_sum) * (dprobs - delta)
+            total += dot(dscores, read(k, k_stride, keys, keys < stop, columns, SIZE), PRECISION)
+        segment, start, stop, shift = _up(offsets, tokens, forest, sequence, segment)
     write(dq + head * SIZE, HEADS * SIZE, rows, rows < end, columns, SIZE, total * scale)
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "window"])
 def _backward_keys(
-    offsets, sequences, tokens, q, q_stride, k, k_stride, v, v_stride, slopes, seed, scale, window,
-    dropout, dy, dy_stride, log_sums, deltas, dk, dv, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    offsets, sequences, tokens, forest, q, q_stride, k, k_stride, v, v_stride, slopes, seed, scale,
+    window, dropout, dy, dy_stride, log_sums, deltas, dk, dv,
+    HEADS: tl.constexpr, GROUP: tl.constexpr,
     SIZE: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    _, _, end, first = locate(offsets, sequences, tokens, CHUNK)
+    sequence, _, end, first = locate(offsets, sequences, tokens, CHUNK)
     if first >= end:
         return
     own, keys = tl.program_id(1) * SIZE, first + tl.arange(0, CHUNK)
     columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     dks, dvs = tl.zeros((CHUNK, BLOCK), tl.float32), tl.zeros((CHUNK, BLOCK), tl.float32)
-    for member in range(GROUP):
-        head = tl.program_id(1) * GROUP + member
-        qs, dys = q + head * SIZE, dy + head * SIZE
-        for row in range(first, tl.minimum(first + CHUNK - 1 + window, end), CHUNK):
+    for i in range(subtree_size(forest, sequence) * GROUP):
+        segment, head = sequence + i // GROUP, tl.program_id(1) * GROUP + i % GROUP
+        start, stop = span(offsets, segment, tokens)
+        shift = origin(forest, segment) - origin(forest, sequence)
+        qs, dys, moved = q + head * SIZE, dy + head * SIZE, keys[:, None] + shift
+        last = tl.minimum(first + shift + CHUNK - 1 + window, stop)
+        for row in range(tl.maximum(first + shift, start), last, CHUNK):
             rows = row + tl.arange(0, CHUNK).to(tl.int64)
-            live = rows < end
-            scores = row_dots(
-                k + own, k_stride, keys, qs, q_stride, rows, end, SIZE, BLOCK, PRECISION
+            live = rows < stop
+            dots = row_dots(
+                k + own, k_stride, keys, end, qs, q_stride, rows, stop, SIZE, BLOCK, PRECISION
             )
-            scores = _scores(scores, rows[None, :], keys[:, None], end, head, slopes, scale, window)
+            both = (keys < end)[:, None] & live[None, :]
+            scores = _scores(dots, rows[None, :], moved, both, head, slopes, scale, window)
             probs = tl.exp(scores - tl.load(log_sums + rows * HEADS + head, live, 0.0)[None, :])
             used = _dropout(probs, rows[None, :], keys[:, None], head, seed, dropout)
             dvs += dot(used, read(dys, dy_stride, rows, live, columns, SIZE), PRECISION)
             dused = row_dots(
-                v + own, v_stride, keys, dys, dy_stride, rows, end, SIZE, BLOCK, PRECISION
+                v + own, v_stride, keys, end, dys, dy_stride, rows, stop, SIZE, BLOCK, PRECISION
             )
             delta = tl.load(deltas + rows * HEADS + head, live, 0.0)[None, :]
             dscores = used * dused - probs * delta
@@ -162,7 +190,7 @@ class _Call:
     """The arguments that all kernel launches for one call of the op share."""
 
     def __init__(self, *arguments: Any) -> None:
-        q, k, v, offsets, slopes, seed, size, scale, window, dropout = arguments
+        q, k, v, offsets, slopes, seed, size, scale, window, dropout, parents = arguments
         self.heads, self.kv_heads = q.shape[1] // size, k.shape[1] // size
         precision = common.precision(q)
         # Matmul operands in f32 take more registers and shared memory.
@@ -170,7 +198,8 @@ class _Call:
         self.block = common.block(size, most=BLOCK)
         self.tiles, self.parts = common.tiles(offsets, q, self.chunk), triton.cdiv(size, self.block)
         options = common.dense(slopes), seed, scale, min(window or len(q), len(q)), dropout
-        self.inputs = *common.ragged(offsets, q), *common.strided(q, k, v), *options
+        forest = describe(offsets, parents, q)
+        self.inputs = *common.ragged(offsets, q), forest, *common.strided(q, k, v), *options
         group = self.heads // self.kv_heads
         self.shape = self.heads, group, size, self.chunk, self.block, precision
         self.stages = 2 if precision == "bf16" and size <= 64 else 1
@@ -185,11 +214,12 @@ def suits_torch(*arguments: Any) -> bool:
 
     The number of tokens stands in for that, which wastes little if sequences are few and long.
     """
-    q, k, v, offsets, slopes, seed, size, *_ = arguments
+    q, k, v, offsets, slopes, seed, size, *_, parents = arguments
     return bool(
         q.is_cuda
         and q.dtype == k.dtype == v.dtype
         and q.dtype in (torch.bfloat16, torch.float16)
+        and parents is None
         and slopes is None
         and seed is None
         and size % 8 == 0
@@ -214,7 +244,7 @@ def _by_head(size: int, *matrices: Tensor) -> list[Tensor]:
 
 
 def _torch_options(*arguments: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    q, _, _, offsets, _, _, _, scale, window, _ = arguments
+    q, _, _, offsets, _, _, _, scale, window, *_ = arguments
     offsets = offsets.clamp(0, len(q)).cummax(0).values  # as safe as our kernels
     options = {"scale": scale}
     if 0 < window < len(q):

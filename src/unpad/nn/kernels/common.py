@@ -3,7 +3,8 @@
 A tile is up to CHUNK tokens of one sequence, so no kernel masks a boundary inside one. Sequence s
 owns the tiles from offsets[s] // CHUNK + s on. That leaves a few unused, but the host can size the
 grid without reading the offsets, and a program finds its tile by bisection. The state between two
-tiles of a sequence lies in slot row // CHUNK, where `row` starts the later one.
+tiles of a sequence lies in slot row // CHUNK, where `row` starts the later one. In a forest, each
+segment has its tiles as if it were a sequence.
 """
 
 import torch
@@ -75,6 +76,19 @@ def precision(x: Tensor) -> str:
     return {torch.bfloat16: "bf16", torch.float16: "tf32"}.get(x.dtype, "tf32x3")
 
 
+def on_hopper(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.get_device_capability(x.device)[0] == 9
+
+
+def scan_chunk(x: Tensor, chunk: int) -> int:
+    """The tile of a scan whose backward transposes one matmul's result for the next.
+
+    On Hopper, a matmul of 64 rows becomes wgmma instructions, with which Triton from 3.4 has given
+    such kernels wrong gradients (fla-org/flash-linear-attention#640 and #984).
+    """
+    return min(chunk, 32) if on_hopper(x) else chunk
+
+
 @triton.jit
 def span(offsets, sequence, tokens):
     """A sequence's start and end, clamped so that bad offsets cannot reach out of bounds."""
@@ -100,15 +114,16 @@ def locate(offsets, sequences, tokens, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def state_at(inner, outer, slot, sequence, inside, size):
+def state_at(inner, outer, slot, index, inside, size):
     """A pointer to the state at a tile's boundary, and whether there is such a state.
 
-    It is in `inner` if the boundary is inside the sequence, and otherwise in the optional `outer`.
+    It is in `inner` if the boundary is inside the sequence, and otherwise in the optional `outer`,
+    unless `index` is -1.
     """
     place = inner + slot * size
     if outer is not None:
-        place = tl.where(inside, place, outer + sequence * size)
-        inside = slot >= 0
+        place = tl.where(inside, place, outer + index * size)
+        inside = inside | (index >= 0)
     return place, inside
 
 
@@ -142,15 +157,15 @@ def dot(left, right, PRECISION: tl.constexpr):
 
 @triton.jit
 def row_dots(
-    a, a_stride, a_rows, b, b_stride, b_rows, end,
+    a, a_stride, a_rows, a_end, b, b_stride, b_rows, b_end,
     SIZE: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """[i, j]: the dot product of a's row i and b's row j, and 0 for rows from `end` on."""
+    """[i, j]: the dot product of a's row i and b's row j, and 0 for rows from their ends on."""
     total = tl.zeros((a_rows.shape[0], b_rows.shape[0]), tl.float32)
     for column in range(0, SIZE, BLOCK):
         columns = column + tl.arange(0, BLOCK)
-        left = read(a, a_stride, a_rows, a_rows < end, columns, SIZE)
-        right = read(b, b_stride, b_rows, b_rows < end, columns, SIZE)
+        left = read(a, a_stride, a_rows, a_rows < a_end, columns, SIZE)
+        right = read(b, b_stride, b_rows, b_rows < b_end, columns, SIZE)
         total += dot(left, tl.trans(right), PRECISION)
     return total
 

@@ -6,8 +6,9 @@ decay from token s to t, and S the state [key size, value size] before a tile:
     S' = across S + k^T (to_end w e)
 
 `_prepare` computes each tile's inverse and mix, which need no state. `_recurrence` then goes
-through each sequence with some columns of a head's state in registers, and `_recurrence_backward`
-goes back with their gradient. `_backward` takes one head of one tile, from what those two stored.
+through each sequence or tree with some columns of a head's state in registers, and
+`_recurrence_backward` goes back with their gradient. `_backward` takes one head of one tile, from
+what those two stored.
 """
 
 from typing import Any
@@ -33,6 +34,14 @@ from unpad.nn.kernels.common import (
     span,
     state_at,
     write,
+)
+from unpad.nn.kernels.forest import (
+    describe,
+    load_state,
+    refuse_states,
+    state_index,
+    store_state,
+    tree_size,
 )
 
 CHUNK, BLOCK = 64, 32
@@ -78,7 +87,7 @@ def _normalise(
 
 @kernel
 def _prepare(
-    offsets, sequences, tokens, q, k, dt, beta, a, dt_bias, inverses, mixes,
+    offsets, sequences, tokens, forest, q, k, dt, beta, a, dt_bias, inverses, mixes,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, TILED: tl.constexpr, SIZE: tl.constexpr,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -91,9 +100,10 @@ def _prepare(
     step, _slope, w = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
     decays = pair_decays(step * tl.load(a + head).to(tl.float32), CHUNK)
     stride: tl.constexpr = KEY_HEADS * SIZE
-    qk = row_dots(q + column, stride, rows, k + column, stride, rows, end, SIZE, BLOCK, PRECISION)
+    q, k = q + column, k + column
+    qk = row_dots(q, stride, rows, end, k, stride, rows, end, SIZE, BLOCK, PRECISION)
     write(mixes + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK, decays * qk)
-    kk = row_dots(k + column, stride, rows, k + column, stride, rows, end, SIZE, BLOCK, PRECISION)
+    kk = row_dots(k, stride, rows, end, k, stride, rows, end, SIZE, BLOCK, PRECISION)
     lower = tl.where(order[:, None] > order[None, :], decays * kk * w[None, :], 0.0)
 
     # Inverts blocks on the diagonal that double in size. A power series would cancel badly.
@@ -109,99 +119,96 @@ def _prepare(
 
 
 @triton.jit
-def _start_recurrence(
-    offsets, tokens, initial, keys,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """This program's span of rows, its columns, its state's offset, and its initial state."""
-    sequence = tl.program_id(0).to(tl.int64)
-    start, end = span(offsets, sequence, tokens)
+def _cells(keys, SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """This program's columns of a head, their places in a state, and which of those exist."""
     lanes = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    own = (sequence * HEADS + tl.program_id(1)) * SIZE * WIDTH
-    state = tl.zeros((keys.shape[0], BLOCK), tl.float32)
-    if initial is not None:
-        state = read(initial + own, WIDTH, keys, keys < SIZE, lanes, WIDTH)
-    return start, end, lanes, own, state
+    cells = (tl.program_id(1) * SIZE + keys[:, None]) * WIDTH + lanes[None, :]
+    return lanes, cells, (keys < SIZE)[:, None] & (lanes < WIDTH)[None, :]
 
 
 @kernel
 def _recurrence(
-    offsets, sequences, tokens, q, k, dt, beta, a, dt_bias, inverses, mixes, v, v_stride, initial,
-    y, final, errors, states, KEYS: tl.constexpr,
+    offsets, sequences, tokens, forest, q, k, dt, beta, a, dt_bias, inverses, mixes, v, v_stride,
+    initial, y, final, errors, states, KEYS: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, TILED: tl.constexpr, SIZE: tl.constexpr,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Writes y, or without it the errors and states that backward needs."""
     head, order, keys = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEYS)
     column, rate = _key_head(head, HEADS, KEY_HEADS, TILED) * SIZE, tl.load(a + head).to(tl.float32)
-    start, end, lanes, own, state = _start_recurrence(
-        offsets, tokens, initial, keys, HEADS, SIZE, WIDTH, BLOCK
-    )
-    for i in range((end - start + CHUNK - 1) // CHUNK):
-        first = start + i * CHUNK
-        rows = first + order
-        live = rows < end
-        step, _, w = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
-        from_start, to_end, whole = edge_decays(step * rate)
-        ks = read(k + column, KEY_HEADS * SIZE, rows, live, keys, SIZE)
-        error = read(v + head * WIDTH, v_stride, rows, live, lanes, WIDTH)
-        error -= from_start[:, None] * dot(ks, state, PRECISION)
-        inverse = read(inverses + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
-        error = dot(inverse, error, PRECISION)
-        if y is None:
-            write(errors + head * WIDTH, HEADS * WIDTH, rows, live, lanes, WIDTH, error)
-            place = states + (first // CHUNK * HEADS + head) * SIZE * WIDTH
-            write(place, WIDTH, keys, mask_if(first > start, keys < SIZE), lanes, WIDTH, state)
-        else:
-            qs = read(q + column, KEY_HEADS * SIZE, rows, live, keys, SIZE)
-            mix = read(mixes + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
-            output = from_start[:, None] * dot(qs, state, PRECISION)
-            output += dot(mix, error * w[:, None], PRECISION)
-            write(y + head * WIDTH, HEADS * WIDTH, rows, live, lanes, WIDTH, output)
-        state = state * whole + dot(tl.trans(ks), error * (w * to_end)[:, None], PRECISION)
-    if final is not None:
-        write(final + own, WIDTH, keys, keys < SIZE, lanes, WIDTH, state)
+    lanes, cells, real = _cells(keys, SIZE, WIDTH, BLOCK)
+    root, whole_size = tl.program_id(0).to(tl.int64), HEADS * SIZE * WIDTH
+    for done in range(tree_size(forest, root)):
+        sequence = root + done
+        start, end = span(offsets, sequence, tokens)
+        state = load_state(initial, state_index(forest, sequence), whole_size, cells, real)
+        for i in range((end - start + CHUNK - 1) // CHUNK):
+            first = start + i * CHUNK
+            rows = first + order
+            live = rows < end
+            step, _, w = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
+            from_start, to_end, whole = edge_decays(step * rate)
+            ks = read(k + column, KEY_HEADS * SIZE, rows, live, keys, SIZE)
+            error = read(v + head * WIDTH, v_stride, rows, live, lanes, WIDTH)
+            error -= from_start[:, None] * dot(ks, state, PRECISION)
+            inverse = read(inverses + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
+            error = dot(inverse, error, PRECISION)
+            if y is None:
+                write(errors + head * WIDTH, HEADS * WIDTH, rows, live, lanes, WIDTH, error)
+                tl.store(states + first // CHUNK * whole_size + cells, state, mask_if(i > 0, real))
+            else:
+                qs = read(q + column, KEY_HEADS * SIZE, rows, live, keys, SIZE)
+                mix = read(mixes + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
+                output = from_start[:, None] * dot(qs, state, PRECISION)
+                output += dot(mix, error * w[:, None], PRECISION)
+                write(y + head * WIDTH, HEADS * WIDTH, rows, live, lanes, WIDTH, output)
+            state = state * whole + dot(tl.trans(ks), error * (w * to_end)[:, None], PRECISION)
+        store_state(forest, final, sequence, whole_size, cells, real, state)
 
 
 @kernel
 def _recurrence_backward(
-    offsets, sequences, tokens, q, k, dt, beta, a, dt_bias, inverses, mixes, dy, dy_stride, dfinal,
-    dv, dinitial, dstates, KEYS: tl.constexpr,
+    offsets, sequences, tokens, forest, q, k, dt, beta, a, dt_bias, inverses, mixes, dy, dy_stride,
+    dfinal, dv, dinitial, dstates, KEYS: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, TILED: tl.constexpr, SIZE: tl.constexpr,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     head, order, keys = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, KEYS)
     column, rate = _key_head(head, HEADS, KEY_HEADS, TILED) * SIZE, tl.load(a + head).to(tl.float32)
-    start, end, lanes, own, dstate = _start_recurrence(
-        offsets, tokens, dfinal, keys, HEADS, SIZE, WIDTH, BLOCK
-    )
-    count = (end - start + CHUNK - 1) // CHUNK
-    for i in range(count):
-        first = start + (count - 1 - i) * CHUNK
-        rows = first + order
-        live = rows < end
-        step, _, w = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
-        from_start, to_end, whole = edge_decays(step * rate)
-        ks = read(k + column, KEY_HEADS * SIZE, rows, live, keys, SIZE)
-        grad = read(dy + head * WIDTH, dy_stride, rows, live, lanes, WIDTH)
-        mix = read(mixes + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
-        du = dot(tl.trans(mix), grad, PRECISION) + to_end[:, None] * dot(ks, dstate, PRECISION)
-        inverse = read(inverses + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
-        derror = dot(tl.trans(inverse), du * w[:, None], PRECISION)
-        write(dv + head * WIDTH, HEADS * WIDTH, rows, live, lanes, WIDTH, derror)
-        qs = read(q + column, KEY_HEADS * SIZE, rows, live, keys, SIZE)
-        dstate = dstate * whole + dot(tl.trans(qs), grad * from_start[:, None], PRECISION)
-        dstate -= dot(tl.trans(ks), derror * from_start[:, None], PRECISION)
-        place = dstates + (first // CHUNK * HEADS + head) * SIZE * WIDTH
-        write(place, WIDTH, keys, mask_if(first > start, keys < SIZE), lanes, WIDTH, dstate)
-    if dinitial is not None:
-        write(dinitial + own, WIDTH, keys, keys < SIZE, lanes, WIDTH, dstate)
+    lanes, cells, real = _cells(keys, SIZE, WIDTH, BLOCK)
+    root, whole_size = tl.program_id(0).to(tl.int64), HEADS * SIZE * WIDTH
+    segments = tree_size(forest, root)
+    for done in range(segments):
+        sequence = root + segments - 1 - done
+        start, end = span(offsets, sequence, tokens)
+        dstate = load_state(dfinal, sequence, whole_size, cells, real)
+        count = (end - start + CHUNK - 1) // CHUNK
+        for i in range(count):
+            first = start + (count - 1 - i) * CHUNK
+            rows = first + order
+            live = rows < end
+            step, _, w = _gates(dt, beta, dt_bias, head, rows, live, HEADS)
+            from_start, to_end, whole = edge_decays(step * rate)
+            ks = read(k + column, KEY_HEADS * SIZE, rows, live, keys, SIZE)
+            grad = read(dy + head * WIDTH, dy_stride, rows, live, lanes, WIDTH)
+            mix = read(mixes + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
+            du = dot(tl.trans(mix), grad, PRECISION) + to_end[:, None] * dot(ks, dstate, PRECISION)
+            inverse = read(inverses + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
+            derror = dot(tl.trans(inverse), du * w[:, None], PRECISION)
+            write(dv + head * WIDTH, HEADS * WIDTH, rows, live, lanes, WIDTH, derror)
+            qs = read(q + column, KEY_HEADS * SIZE, rows, live, keys, SIZE)
+            dstate = dstate * whole + dot(tl.trans(qs), grad * from_start[:, None], PRECISION)
+            dstate -= dot(tl.trans(ks), derror * from_start[:, None], PRECISION)
+            place = dstates + first // CHUNK * whole_size
+            tl.store(place + cells, dstate, mask_if(first > start, real))
+        before = state_index(forest, sequence)
+        store_state(forest, dinitial, before, whole_size, cells, real, dstate)
 
 
 @kernel
 def _backward(
-    offsets, sequences, tokens, q, k, dt, beta, a, dt_bias, mixes, dy, dy_stride, errors, dv,
-    states, initial, dstates, dfinal, dq, dk, ddt, dbeta, sums,
+    offsets, sequences, tokens, forest, q, k, dt, beta, a, dt_bias, mixes, dy, dy_stride, errors,
+    dv, states, initial, dstates, dfinal, dq, dk, ddt, dbeta, sums,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, TILED: tl.constexpr, SIZE: tl.constexpr,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -217,7 +224,8 @@ def _backward(
     dy += head * WIDTH
     dv += head * WIDTH
     errors += head * WIDTH
-    before, has_before = state_at(states, initial, slot, sequence, first > start, whole_size)
+    index = state_index(forest, sequence)
+    before, has_before = state_at(states, initial, slot, index, first > start, whole_size)
     after, has_after = state_at(
         dstates, dfinal, slot + 1, sequence, first + CHUNK < end, whole_size
     )
@@ -243,7 +251,7 @@ def _backward(
     dkk = tl.where(order[:, None] > order[None, :], -dlower * w[None, :] * decays, 0.0)
     pairs = dmix * read(mixes + head * CHUNK, HEADS * CHUNK, rows, live, order, CHUNK)
     stride: tl.constexpr = KEY_HEADS * SIZE
-    pairs += dkk * row_dots(k, stride, rows, k, stride, rows, end, SIZE, BLOCK, PRECISION)
+    pairs += dkk * row_dots(k, stride, rows, end, k, stride, rows, end, SIZE, BLOCK, PRECISION)
     dkk += tl.trans(dkk)
 
     dstart, dend, dwhole = tl.zeros_like(step), tl.zeros_like(step), tl.zeros((BLOCK,), tl.float32)
@@ -286,20 +294,26 @@ class _Call:
     """What forward and backward share. The constructor normalises q and k and runs `_prepare`."""
 
     def __init__(self, *arguments: Any) -> None:
-        v, q, k, dt, a, beta, dt_bias, initial, offsets, size, tiled, _ = arguments
+        v, q, k, dt, a, beta, dt_bias, initial, offsets, size, tiled, keep, parents = arguments
+        refuse_states(parents, initial, keep)
         if size > LARGEST_KEY:
             raise UnsupportedError(f"on a GPU, key_size is at most {LARGEST_KEY}, not {size}")
         self.heads, self.size, self.keys = len(a), size, common.block(size)
         self.initial, precision = common.dense_floats(initial), common.precision(v)
         # Matmul operands in f32, and large keys, take more registers and shared memory.
-        self.chunk = max(CHUNK >> (precision != "bf16") + (size > 128), 16)
+        self.chunk = common.scan_chunk(v, max(CHUNK >> (precision != "bf16") + (size > 128), 16))
         self.tiles, width = common.tiles(offsets, v, self.chunk), v.shape[1] // len(a)
         self.state = len(a) * size, width
         self.recurrence_grid = len(offsets) - 1, len(a), triton.cdiv(width, BLOCK)
         self.grouping = len(a), k.shape[1] // size, tiled, size
         self.shape = *self.grouping, width, self.chunk, BLOCK, precision
+        self.forest = describe(offsets, parents, v)
+        self.final = common.floats(v, len(offsets) - 1, *self.state) if keep else None
+        if self.forest is not None:
+            self.initial = self.final = common.zeros(v, len(offsets) - 1, *self.state)
         self.inputs = (
             *common.ragged(offsets, v),
+            self.forest,
             self.normalise(q, None, common.operand(v, *q.shape), size**-0.5),
             self.normalise(k, None, common.operand(v, *k.shape), 1.0),
             *map(common.dense, (dt, beta, a, dt_bias)),
@@ -322,9 +336,8 @@ class _Call:
 
 def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call, v, y = _Call(*arguments), arguments[0], common.like(arguments[0])
-    final = common.floats(v, call.recurrence_grid[0], *call.state) if arguments[-1] else None
-    call.recur(_recurrence, v, call.initial, y, final, None, None)
-    return y, common.floats(v, 0) if final is None else final
+    call.recur(_recurrence, v, call.initial, y, call.final, None, None)
+    return y, common.floats(v, 0) if call.final is None or call.forest is not None else call.final
 
 
 def backward(dy: Tensor, dfinal: Tensor | None, *arguments: Any) -> list[Tensor]:
@@ -332,8 +345,10 @@ def backward(dy: Tensor, dfinal: Tensor | None, *arguments: Any) -> list[Tensor]
     states, dstates = (common.floats(v, len(v) // call.chunk + 1, *call.state) for _ in range(2))
     errors, dv = common.operand(v, *v.shape), common.operand(v, *v.shape)
     dfinal = common.dense_floats(dfinal)
-    dinitial = None if call.initial is None else common.like(call.initial)
-    call.recur(_recurrence, v, call.initial, None, None, errors, states)
+    dinitial, final = None if call.initial is None else common.like(call.initial), None
+    if call.forest is not None and dinitial is not None:
+        dfinal, final = dinitial.zero_(), call.final
+    call.recur(_recurrence, v, call.initial, None, final, errors, states)
     call.recur(_recurrence_backward, dy, dfinal, dv, dinitial, dstates)
     dq, dk = (common.floats(v, len(v), call.heads * call.size) for _ in "qk")
     ddt, dbeta = common.like(dt), common.like(beta)

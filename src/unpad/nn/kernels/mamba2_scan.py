@@ -4,8 +4,8 @@ and S the state [head size, state size] before a tile:
     y  = (D * c b^T) u + from_start (c S^T) + skip x
     S' = across S + (to_end u)^T b
 
-`_carry` walks each sequence and stores the state between its tiles, or in reverse the state's
-gradient. The other kernels take one head of one tile.
+`_carry` walks each sequence or tree and stores the state between its tiles, or in reverse the
+state's gradient. The other kernels take one head of one tile.
 """
 
 from typing import Any
@@ -31,6 +31,14 @@ from unpad.nn.kernels.common import (
     state_at,
     write,
 )
+from unpad.nn.kernels.forest import (
+    describe,
+    load_state,
+    refuse_states,
+    state_index,
+    store_state,
+    tree_size,
+)
 
 CHUNK, BLOCK = 64, 64
 
@@ -51,40 +59,40 @@ def _steps(dt, dt_stride, dt_bias, head, rows, live, dt_min, dt_max, SOFTPLUS: t
 
 @kernel
 def _carry(
-    offsets, sequences, tokens, x, x_stride, b, b_stride, dt, dt_stride, a, dt_bias, dt_min, dt_max,
-    initial, states, final, REVERSE: tl.constexpr,
+    offsets, sequences, tokens, forest, x, x_stride, b, b_stride, dt, dt_stride, a, dt_bias,
+    dt_min, dt_max, initial, states, final, REVERSE: tl.constexpr,
     SOFTPLUS: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
     SIZE: tl.constexpr, CHUNK: tl.constexpr, LANES: tl.constexpr, COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     """In reverse, x and b stand for dy and c."""
-    sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    start, end = span(offsets, sequence, tokens)
+    root, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     across: tl.constexpr = (SIZE + COLUMNS - 1) // COLUMNS
     lanes = tl.program_id(2) // across * LANES + tl.arange(0, LANES)
     columns = tl.program_id(2) % across * COLUMNS + tl.arange(0, COLUMNS)
-    own, whole_size = head * WIDTH * SIZE, HEADS * WIDTH * SIZE
+    cells = (head * WIDTH + lanes[:, None]) * SIZE + columns[None, :]
+    real, whole_size = (lanes < WIDTH)[:, None] & (columns < SIZE)[None, :], HEADS * WIDTH * SIZE
     rate = tl.load(a + head).to(tl.float32)
-    state = tl.zeros((LANES, COLUMNS), tl.float32)
-    if initial is not None:
-        state = read(
-            initial + sequence * whole_size + own, SIZE, lanes, lanes < WIDTH, columns, SIZE
-        )
-    count = (end - start + CHUNK - 1) // CHUNK
-    for i in range(count - (1 if final is None else 0)):
-        first = start + ((count - 1 - i) if REVERSE else i) * CHUNK
-        rows = first + tl.arange(0, CHUNK)
-        live = rows < end
-        step, _ = _steps(dt, dt_stride, dt_bias, head, rows, live, dt_min, dt_max, SOFTPLUS)
-        from_start, to_end, whole = edge_decays(step * rate)
-        factors = from_start if REVERSE else to_end * step
-        xs = read(x + head * WIDTH, x_stride, rows, live, lanes, WIDTH) * factors[:, None]
-        bs = read(b + head // GROUP * SIZE, b_stride, rows, live, columns, SIZE)
-        state = state * whole + dot(tl.trans(xs), bs, PRECISION)
-        place = states + (first // CHUNK + (0 if REVERSE else 1)) * whole_size + own
-        write(place, SIZE, lanes, mask_if(i < count - 1, lanes < WIDTH), columns, SIZE, state)
-    if final is not None:
-        write(final + sequence * whole_size + own, SIZE, lanes, lanes < WIDTH, columns, SIZE, state)
+    segments = tree_size(forest, root)
+    for done in range(segments):
+        sequence = root + ((segments - 1 - done) if REVERSE else done)
+        start, end = span(offsets, sequence, tokens)
+        before = state_index(forest, sequence)
+        state = load_state(initial, sequence if REVERSE else before, whole_size, cells, real)
+        count = (end - start + CHUNK - 1) // CHUNK
+        for i in range(count - (1 if final is None else 0)):
+            first = start + ((count - 1 - i) if REVERSE else i) * CHUNK
+            rows = first + tl.arange(0, CHUNK)
+            live = rows < end
+            step, _ = _steps(dt, dt_stride, dt_bias, head, rows, live, dt_min, dt_max, SOFTPLUS)
+            from_start, to_end, whole = edge_decays(step * rate)
+            factors = from_start if REVERSE else to_end * step
+            xs = read(x + head * WIDTH, x_stride, rows, live, lanes, WIDTH) * factors[:, None]
+            bs = read(b + head // GROUP * SIZE, b_stride, rows, live, columns, SIZE)
+            state = state * whole + dot(tl.trans(xs), bs, PRECISION)
+            place = states + (first // CHUNK + (0 if REVERSE else 1)) * whole_size
+            tl.store(place + cells, state, mask_if(i < count - 1, real))
+        store_state(forest, final, before if REVERSE else sequence, whole_size, cells, real, state)
 
 
 @triton.jit
@@ -102,8 +110,8 @@ def _times_state(
 
 @kernel
 def _scan(
-    offsets, sequences, tokens, x, x_stride, b, b_stride, c, c_stride, dt, dt_stride, a, dt_bias,
-    dt_min, dt_max, skip, states, initial, y,
+    offsets, sequences, tokens, forest, x, x_stride, b, b_stride, c, c_stride, dt, dt_stride, a,
+    dt_bias, dt_min, dt_max, skip, states, initial, y,
     SOFTPLUS: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
     SIZE: tl.constexpr, CHUNK: tl.constexpr, LANES: tl.constexpr, COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -117,14 +125,13 @@ def _scan(
     c += head // GROUP * SIZE
     step, _ = _steps(dt, dt_stride, dt_bias, head, rows, live, dt_min, dt_max, SOFTPLUS)
     logs = step * tl.load(a + head).to(tl.float32)
-    mix = row_dots(c, c_stride, rows, b, b_stride, rows, end, SIZE, COLUMNS, PRECISION)
+    mix = row_dots(c, c_stride, rows, end, b, b_stride, rows, end, SIZE, COLUMNS, PRECISION)
     xs = read(x + head * WIDTH, x_stride, rows, live, lanes, WIDTH)
     output = dot(mix * pair_decays(logs, CHUNK) * step[None, :], xs, PRECISION)
     if skip is not None:
         output += xs * tl.load(skip + head).to(tl.float32)
-    before, has_before = state_at(
-        states, initial, first // CHUNK, sequence, first > start, HEADS * WIDTH * SIZE
-    )
+    index, whole_size = state_index(forest, sequence), HEADS * WIDTH * SIZE
+    before, has_before = state_at(states, initial, first // CHUNK, index, first > start, whole_size)
     if has_before:
         before += head * WIDTH * SIZE
         carried = _times_state(
@@ -136,8 +143,9 @@ def _scan(
 
 @kernel
 def _backward(
-    offsets, sequences, tokens, x, x_stride, b, b_stride, c, c_stride, dy, dy_stride, dt, dt_stride,
-    a, dt_bias, dt_min, dt_max, skip, states, initial, dstates, dfinal, dx, ddt, db, dc, sums,
+    offsets, sequences, tokens, forest, x, x_stride, b, b_stride, c, c_stride, dy, dy_stride,
+    dt, dt_stride, a, dt_bias, dt_min, dt_max, skip, states, initial, dstates, dfinal,
+    dx, ddt, db, dc, sums,
     SOFTPLUS: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
     SIZE: tl.constexpr, CHUNK: tl.constexpr, LANES: tl.constexpr, COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -152,7 +160,8 @@ def _backward(
     dy += head * WIDTH
     b += head // GROUP * SIZE
     c += head // GROUP * SIZE
-    before, has_before = state_at(states, initial, slot, sequence, first > start, whole_size)
+    index = state_index(forest, sequence)
+    before, has_before = state_at(states, initial, slot, index, first > start, whole_size)
     after, has_after = state_at(
         dstates, dfinal, slot + 1, sequence, first + CHUNK < end, whole_size
     )
@@ -162,7 +171,8 @@ def _backward(
     rate = tl.load(a + head).to(tl.float32)
     from_start, to_end, whole = edge_decays(step * rate)
     decays = pair_decays(step * rate, CHUNK)
-    mix = decays * row_dots(c, c_stride, rows, b, b_stride, rows, end, SIZE, COLUMNS, PRECISION)
+    mix = row_dots(c, c_stride, rows, end, b, b_stride, rows, end, SIZE, COLUMNS, PRECISION)
+    mix *= decays
 
     dmix = tl.zeros((CHUNK, CHUNK), tl.float32)
     dstep, dskip = tl.zeros_like(step), tl.zeros_like(step)
@@ -220,16 +230,18 @@ class _Call:
     """The arguments that all kernel launches for one call of the op share."""
 
     def __init__(self, *arguments: Any) -> None:
-        x, dt, a, b, _, _, dt_bias, initial, offsets, groups, dt_min, dt_max, softplus, _ = (
-            arguments
-        )
+        x, dt, a, b, _, _, dt_bias, initial, offsets, groups = arguments[:10]
+        dt_min, dt_max, softplus, keep_state, parents = arguments[10:]
+        refuse_states(parents, initial, keep_state)
         self.heads, self.width, self.size = len(a), x.shape[1] // len(a), b.shape[1] // groups
-        self.batch, self.initial = common.ragged(offsets, x), common.dense_floats(initial)
+        self.forest, self.keep_state = describe(offsets, parents, x), keep_state
+        self.batch = *common.ragged(offsets, x), self.forest
         self.steps = *common.strided(dt), common.dense(a), common.dense(dt_bias), dt_min, dt_max
         precision = common.precision(x)
         # Matmul operands in f32 take more registers and shared memory.
         self.chunk, most = (
-            size if precision == "bf16" else min(size, 32) for size in (CHUNK, BLOCK)
+            size if precision == "bf16" else min(size, 32)
+            for size in (common.scan_chunk(x, CHUNK), BLOCK)
         )
         lanes, columns = (common.block(size, most=most) for size in (self.width, self.size))
         self.tiles = common.tiles(offsets, x, self.chunk)
@@ -239,37 +251,41 @@ class _Call:
 
     def carry(
         self, x: Tensor, b: Tensor, initial: Tensor | None, keep: bool, reverse: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
-        """The states between tiles, and with `keep` each sequence's last one."""
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The states between tiles, those that the sequences start from, and with `keep` each
+        sequence's last one."""
         shape, sequences = (x.shape[1], self.size), self.batch[1]
         states = common.floats(x, len(x) // self.chunk + 1, *shape)
+        initial = common.dense_floats(initial)
         final = common.floats(x, sequences, *shape) if keep else None
+        if self.forest is not None:
+            initial = final = common.zeros(x, sequences, *shape)
         _carry[sequences, self.heads, self.blocks[0] * self.blocks[1]](
             *self.batch, *common.strided(x, b), *self.steps, initial, states, final, reverse,
             *self.shape, num_stages=2,
         )  # fmt: skip
-        return states, final
+        return states, initial, final if keep else None
 
 
 def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call, (x, _, _, b, c, skip) = _Call(*arguments), arguments[:6]
-    (states, final), y = call.carry(x, b, call.initial, arguments[-1]), common.like(x)
+    call, (x, _, _, b, c, skip, _, initial) = _Call(*arguments), arguments[:8]
+    (states, initial, final), y = call.carry(x, b, initial, call.keep_state), common.like(x)
     _scan[call.tiles, call.heads, call.blocks[0]](
         *call.batch, *common.strided(x, b, c), *call.steps, common.dense(skip), states,
-        call.initial, y, *call.shape, num_stages=1,
+        initial, y, *call.shape, num_stages=1,
     )  # fmt: skip
     return y, common.floats(x, 0) if final is None else final
 
 
 def backward(dy: Tensor, dfinal: Tensor | None, *arguments: Any) -> list[Tensor]:
     call, (x, dt, _, b, c, skip), groups = _Call(*arguments), arguments[:6], arguments[9]
-    states, dfinal = call.carry(x, b, call.initial, False)[0], common.dense_floats(dfinal)
-    dstates, dinitial = call.carry(dy, c, dfinal, call.initial is not None, reverse=True)
+    states, initial, _ = call.carry(x, b, arguments[7], False)
+    dstates, dfinal, dinitial = call.carry(dy, c, dfinal, arguments[7] is not None, reverse=True)
     by_head = [common.operand(x, len(x), groups, call.heads // groups, call.size) for _ in "bc"]
     dx, ddt, sums = common.like(x), common.like(dt), common.zeros(x, call.tiles, 3, call.heads)
     _backward[call.tiles, call.heads](
         *call.batch, *common.strided(x, b, c, dy), *call.steps, common.dense(skip), states,
-        call.initial, dstates, dfinal, dx, ddt, *by_head, sums, *call.shape, num_stages=1,
+        initial, dstates, dfinal, dx, ddt, *by_head, sums, *call.shape, num_stages=1,
     )  # fmt: skip
     db, dc = (part.sum(2).flatten(1) for part in by_head)
     da, dskip, dbias = (part.sum(0) for part in sums.unbind(1))

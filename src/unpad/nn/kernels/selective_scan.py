@@ -8,6 +8,9 @@ All tiles run at once, so one long sequence fills the device as well as many sho
 
 Backward carries the state's gradient in reverse. Its `_summarise` also checkpoints the state every
 RUN tokens (`marks`). `_backward` recomputes each run from there, and goes through it in reverse.
+
+In a forest, `_summarise` also stores what each segment's last tile adds to the state (`lasts`), and
+its first tile to the gradient (`dfirsts`), so that `_carry` can go on across the segment's edges.
 """
 
 # Triton builds a tuple by adding to it, and cannot unpack into one.
@@ -30,6 +33,14 @@ from unpad.nn.kernels.common import (
     softplus,
     span,
     state_at,
+)
+from unpad.nn.kernels.forest import (
+    describe,
+    load_state,
+    refuse_states,
+    state_index,
+    store_state,
+    tree_size,
 )
 
 CHUNK, RUN, CHANNELS = 64, 4, 32
@@ -68,13 +79,14 @@ def _step(dt, live, SOFTPLUS: tl.constexpr):
 
 @kernel
 def _summarise(
-    offsets, sequences, tokens, x, x_stride, dt, dt_stride, b, b_stride, c, c_stride,
-    gate, gate_stride, dy, dy_stride, a, dt_bias, states, totals, dstates, marks, mark_totals,
+    offsets, sequences, tokens, forest, x, x_stride, dt, dt_stride, b, b_stride, c, c_stride,
+    gate, gate_stride, dy, dy_stride, a, dt_bias, states, totals, lasts, dstates, dfirsts,
+    marks, mark_totals,
     SOFTPLUS: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr,
     RUN: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    _, start, end, first = locate(offsets, sequences, tokens, CHUNK)
-    if first + (CHUNK if dy is None else 0) >= end:
+    sequence, start, end, first = locate(offsets, sequences, tokens, CHUNK)
+    if first + (CHUNK if dy is None and forest is None else 0) >= end:
         return
     channels, columns, cells, real, rate = _cells(a, WIDTH, SIZE, CHANNELS, BLOCK)
     bias = _row(dt_bias, 0, 0, first < end, channels, WIDTH)
@@ -107,43 +119,65 @@ def _summarise(
     tl.store(totals + tl.program_id(0).to(tl.int64) * WIDTH + channels, total, channels < WIDTH)
     if dy is not None:
         tl.store(dstates + slot * WIDTH * SIZE + cells, dstate, mask_if(first > start, real))
+    if forest is not None:
+        own = sequence * WIDTH * SIZE + cells
+        tl.store(lasts + own, state, mask_if(first + CHUNK >= end, real))
+        if dy is not None:
+            tl.store(dfirsts + own, dstate, mask_if(first == start, real))
+
+
+@triton.jit
+def _carry_tree(
+    offsets, tokens, forest, a, totals, states, initial, outermost, REVERSE: tl.constexpr,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr, CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    root = tl.program_id(0).to(tl.int64)
+    channels, _, cells, real, rate = _cells(a, WIDTH, SIZE, CHANNELS, BLOCK)
+    segments = tree_size(forest, root)
+    for done in range(segments):
+        sequence = root + ((segments - 1 - done) if REVERSE else done)
+        start, end = span(offsets, sequence, tokens)
+        base, edges = start // CHUNK, tl.maximum(end - start - 1, 0) // CHUNK
+        before = state_index(forest, sequence)
+        state = load_state(initial, sequence if REVERSE else before, WIDTH * SIZE, cells, real)
+        for i in range(edges):
+            tile = base + ((edges - i) if REVERSE else i)
+            place = states + (tile + (0 if REVERSE else 1)) * WIDTH * SIZE + cells
+            total = tl.load(totals + (tile + sequence) * WIDTH + channels, channels < WIDTH, 0.0)
+            state = tl.exp2(total[:, None] * rate) * state + tl.load(place, real, 0.0)
+            tl.debug_barrier()  # threads may hold copies of a cell, and all must have read it
+            tl.store(place, state, real)
+        if forest is not None:
+            last = base + sequence + (0 if REVERSE else edges)
+            state *= tl.exp2(
+                _row(totals, WIDTH, last, start < end, channels, WIDTH)[:, None] * rate
+            )
+            state += load_state(outermost, sequence, WIDTH * SIZE, cells, real)
+            index = before if REVERSE else sequence
+            store_state(forest, initial, index, WIDTH * SIZE, cells, real, state)
 
 
 @kernel
 def _carry(
-    offsets, sequences, tokens, a, totals, states, initial, dstates, dfinal,
+    offsets, sequences, tokens, forest, a, totals, states, initial, lasts, dstates, dfinal, dfirsts,
     WIDTH: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr, CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    sequence = tl.program_id(0).to(tl.int64)
-    start, end = span(offsets, sequence, tokens)
-    channels, _, cells, real, rate = _cells(a, WIDTH, SIZE, CHANNELS, BLOCK)
-    base, edges = start // CHUNK, tl.maximum(end - start - 1, 0) // CHUNK
-    totals += (base + sequence) * WIDTH + channels
-    state = tl.zeros_like(rate)
-    if initial is not None:
-        state = tl.load(initial + sequence * WIDTH * SIZE + cells, real, 0.0)
-    for i in range(edges):
-        place = states + (base + i + 1) * WIDTH * SIZE + cells
-        total = tl.load(totals + i * WIDTH, channels < WIDTH, 0.0)
-        state = tl.exp2(total[:, None] * rate) * state + tl.load(place, real, 0.0)
-        tl.debug_barrier()  # threads may hold copies of a cell, and all must have read it
-        tl.store(place, state, real)
+    _carry_tree(
+        offsets, tokens, forest, a, totals, states, initial, lasts, False,
+        WIDTH, SIZE, CHUNK, CHANNELS, BLOCK,
+    )  # fmt: skip
     if dstates is not None:
-        state = tl.zeros_like(rate)
-        if dfinal is not None:
-            state = tl.load(dfinal + sequence * WIDTH * SIZE + cells, real, 0.0)
-        for i in range(edges):
-            place = dstates + (base + edges - i) * WIDTH * SIZE + cells
-            total = tl.load(totals + (edges - i) * WIDTH, channels < WIDTH, 0.0)
-            state = tl.exp2(total[:, None] * rate) * state + tl.load(place, real, 0.0)
-            tl.debug_barrier()
-            tl.store(place, state, real)
+        _carry_tree(
+            offsets, tokens, forest, a, totals, dstates, dfinal, dfirsts, True,
+            WIDTH, SIZE, CHUNK, CHANNELS, BLOCK,
+        )  # fmt: skip
 
 
 @kernel
 def _scan(
-    offsets, sequences, tokens, x, x_stride, dt, dt_stride, b, b_stride, c, c_stride,
+    offsets, sequences, tokens, forest, x, x_stride, dt, dt_stride, b, b_stride, c, c_stride,
     gate, gate_stride, a, dt_bias, skip, states, initial, y, final,
     SOFTPLUS: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr,
     RUN: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
@@ -154,9 +188,8 @@ def _scan(
     channels, columns, cells, real, rate = _cells(a, WIDTH, SIZE, CHANNELS, BLOCK)
     bias = _row(dt_bias, 0, 0, first < end, channels, WIDTH)
     skips = _row(skip, 0, 0, first < end, channels, WIDTH)
-    before, has_before = state_at(
-        states, initial, first // CHUNK, sequence, first > start, WIDTH * SIZE
-    )
+    slot, index = first // CHUNK, state_index(forest, sequence)
+    before, has_before = state_at(states, initial, slot, index, first > start, WIDTH * SIZE)
     state = tl.load(before + cells, mask_if(has_before, real), 0.0)
     for run in range(first, tl.minimum(first + CHUNK, end), RUN):
         outputs = ()  # stored after the run, so that its loads can all be in flight at once
@@ -184,7 +217,7 @@ def _scan(
 
 @kernel
 def _backward(
-    offsets, sequences, tokens, x, x_stride, dt, dt_stride, b, b_stride, c, c_stride,
+    offsets, sequences, tokens, forest, x, x_stride, dt, dt_stride, b, b_stride, c, c_stride,
     gate, gate_stride, dy, dy_stride, a, dt_bias, skip, states, initial, dstates, dfinal,
     marks, mark_totals, dx, ddt, dgate, dinitial, dbc, da, dskip, dbias,
     SOFTPLUS: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr,
@@ -196,8 +229,8 @@ def _backward(
     channels, columns, cells, real, rate = _cells(a, WIDTH, SIZE, CHANNELS, BLOCK)
     bias = _row(dt_bias, 0, 0, first < end, channels, WIDTH)
     skips = _row(skip, 0, 0, first < end, channels, WIDTH)
-    slot = first // CHUNK
-    before, has_before = state_at(states, initial, slot, sequence, first > start, WIDTH * SIZE)
+    slot, index = first // CHUNK, state_index(forest, sequence)
+    before, has_before = state_at(states, initial, slot, index, first > start, WIDTH * SIZE)
     after, has_after = state_at(
         dstates, dfinal, slot + 1, sequence, first + CHUNK < end, WIDTH * SIZE
     )
@@ -275,19 +308,26 @@ def _through_empty(state: Tensor | None, offsets: Tensor, a: Tensor) -> Tensor:
 
 
 def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    x, dt, a, b, c, skip, dt_bias, gate, initial, offsets, softplus, keep_state = arguments
-    batch, rows = common.ragged(offsets, x), common.strided(x, dt, b, c, gate)
+    x, dt, a, b, c, skip, dt_bias, gate, initial, offsets, softplus, keep_state, parents = arguments
+    refuse_states(parents, initial, keep_state)
+    forest = describe(offsets, parents, x)
+    batch, rows = (*common.ragged(offsets, x), forest), common.strided(x, dt, b, c, gate)
     rates, start = a.float().contiguous(), common.dense_floats(initial)
     shared, shape = (rates, common.dense(dt_bias)), _shape(a)
     grid = common.tiles(offsets, x, CHUNK), triton.cdiv(len(a), CHANNELS)
     states = common.floats(x, len(x) // CHUNK + 1, *a.shape)
-    if len(x) > CHUNK:
+    lasts = None
+    if forest is not None:
+        lasts, start = common.zeros(x, 2, len(forest), *a.shape)
+    if len(x) > CHUNK or forest is not None:
         totals = common.floats(x, grid[0], len(a))
         _summarise[grid](
-            *batch, *rows, None, 0, *shared, states, totals, None, None, None, softplus,
-            RUN=RUN, **shape,
+            *batch, *rows, None, 0, *shared, states, totals, lasts, None, None, None, None,
+            softplus, RUN=RUN, **shape,
         )  # fmt: skip
-        _carry[batch[1], grid[1]](*batch, rates, totals, states, start, None, None, **shape)
+        _carry[batch[1], grid[1]](
+            *batch, rates, totals, states, start, lasts, None, None, None, **shape
+        )
     y, final = common.like(x), _through_empty(start, offsets, a) if keep_state else None
     _scan[grid](
         *batch, *rows, *shared, common.dense(skip), states, start, y, final, softplus,
@@ -297,8 +337,10 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def backward(dy: Tensor, dfinal: Tensor | None, *arguments: Any) -> list[Tensor]:
-    x, dt, a, b, c, skip, dt_bias, gate, initial, offsets, softplus, _ = arguments
-    batch, rows = common.ragged(offsets, x), common.strided(x, dt, b, c, gate, dy)
+    x, dt, a, b, c, skip, dt_bias, gate, initial, offsets, softplus, keep_state, parents = arguments
+    refuse_states(parents, initial, keep_state)
+    forest = describe(offsets, parents, x)
+    batch, rows = (*common.ragged(offsets, x), forest), common.strided(x, dt, b, c, gate, dy)
     rates, start = a.float().contiguous(), common.dense_floats(initial)
     shared, shape, dfinal = (rates, common.dense(dt_bias)), _shape(a), common.dense_floats(dfinal)
     (tokens, width), size = x.shape, a.shape[1]
@@ -306,10 +348,16 @@ def backward(dy: Tensor, dfinal: Tensor | None, *arguments: Any) -> list[Tensor]
     states, dstates = (common.floats(x, tokens // CHUNK + 1, width, size) for _ in range(2))
     marks = [common.floats(x, tokens // RUN + 1, width, count) for count in (size, 1)]
     totals = common.floats(x, tiles, width)
+    lasts = dfirsts = None
+    if forest is not None:
+        lasts, start, dfirsts, dfinal = common.zeros(x, 4, len(forest), width, size)
     _summarise[tiles, blocks](
-        *batch, *rows, *shared, states, totals, dstates, *marks, softplus, RUN=RUN, **shape
+        *batch, *rows, *shared, states, totals, lasts, dstates, dfirsts, *marks, softplus,
+        RUN=RUN, **shape,
+    )  # fmt: skip
+    _carry[batch[1], blocks](
+        *batch, rates, totals, states, start, lasts, dstates, dfinal, dfirsts, **shape
     )
-    _carry[batch[1], blocks](*batch, rates, totals, states, start, dstates, dfinal, **shape)
 
     dx, ddt, dgate = (None if part is None else common.like(part) for part in (x, dt, gate))
     dinitial = None if initial is None else _through_empty(dfinal, offsets, a)
