@@ -13,6 +13,7 @@ from tests.support.devices import GPU, needs_gpu
 from tests.support.packed import assert_near, with_gradients
 from tests.support.packed_cases import (
     CASES,
+    SEQUENCE_CASES,
     Attention,
     Conv,
     GatedDeltaRule,
@@ -21,11 +22,12 @@ from tests.support.packed_cases import (
     SelectiveScan,
 )
 from unpad.errors import UnsupportedError
-from unpad.nn import ops
+from unpad.nn import kernel_check, ops
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if GPU else "cpu"
 each_op = pytest.mark.parametrize("kind", CASES)
+each_sequence_op = pytest.mark.parametrize("kind", SEQUENCE_CASES)
 
 # The interpreter is slow, so its tiles are small enough for a few tokens to fill several.
 SMALL_TILES = {
@@ -102,6 +104,8 @@ def interpreted_without_a_gpu(monkeypatch):
 def on_device(case, dtype=torch.float32):
     """The case's arguments with their strides. Its own rows are rounded to the dtype too."""
     moved = {"offsets": case.offsets.to(DEVICE)}
+    if case.parents is not None:
+        moved["parents"] = case.parents.to(DEVICE)
     for name, x in case.tensors.items():
         moved[name] = None
         if x is not None:
@@ -199,8 +203,12 @@ def test_sudden_decays_stay_accurate(kind):
     check(case)
 
 
-def test_dropout_draws_what_plain_torch_draws():
-    case = Attention(0, [2, 18], groups=1, served=2, size=4, window=None)
+@pytest.mark.parametrize("forest", [False, True])
+def test_dropout_draws_what_plain_torch_draws(forest):
+    sizes = dict(groups=1, served=2, size=4, window=None)
+    case = Attention(0, [2, 18], **sizes)
+    if forest:
+        case = Attention.forest(0, [2, 1, 3], [-1, 0, 0], **sizes)
     case.dropout, arguments = 0.3, on_device(case)
     torch.manual_seed(5)
     found = results(case, arguments)
@@ -225,8 +233,57 @@ def test_bad_offsets_never_reach_out_of_bounds(edges):
     rows = torch.full((300, 4), torch.nan, device=DEVICE)
     x, y = rows[100:104].fill_(1), rows[200:204].fill_(0)
     offsets = torch.tensor(edges, dtype=torch.int32, device=DEVICE)
-    causal_conv._run(x, torch.ones(4, 2, device=DEVICE), None, offsets, y, False, 1)
+    causal_conv._run(x, torch.ones(4, 2, device=DEVICE), None, offsets, None, y, False, 1)
     assert rows.isfinite().sum() == x.numel() + y.numel()
+
+
+@each_sequence_op
+def test_a_forest_equals_its_sequences(kind):
+    """A chain with links shorter than a convolution, an empty parent, siblings, a second tree."""
+    long = 130 if GPU else 5 if kind in (Conv, SelectiveScan) else 17
+    lengths, parents = [long, 1, 0, 2, 1, long, 1, 2], [-1, 0, 1, 2, 1, 0, -1, 6]
+    sizes = TINY[kind][1 if GPU else 2] | EVERYTHING | dict(groups=1, served=1, taps=5, window=19)
+    check(kind.forest(0, lengths, parents, **sizes))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("kind", "sizes"), [each for each in REAL if each[0] is not GatedNorm])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_real_forests_equal_their_sequences(kind, sizes, dtype):
+    lengths, parents = [200, 1, 0, 64, 70, 3, 9], [-1, 0, 1, 2, 0, -1, 5]
+    check(kind.forest(0, lengths, parents, **EVERYTHING | sizes), dtype)
+
+
+def test_bad_parents_are_clamped_to_earlier_segments():
+    from unpad.nn.kernels.forest import describe
+
+    offsets = torch.tensor([0, 99, -5, 3, 4], dtype=torch.int32, device=DEVICE)
+    parents = offsets.new_tensor([0, 2**31 - 1, -(2**31), 3])
+    found, _, ends = describe(offsets, parents, torch.ones(4, 1, device=DEVICE)).T.tolist()
+    assert found == [-1, 0, -1, 2]
+    assert all(segment < end <= 4 for segment, end in enumerate(ends))
+
+
+def test_the_kernel_check_tells_a_miscompiled_kernel_from_a_right_one(monkeypatch):
+    from unpad.nn.kernels import mamba2_scan
+
+    if not GPU:
+        monkeypatch.setattr(kernel_check, "DEVICES", {"cpu"})
+        monkeypatch.setattr(kernel_check, "LENGTHS", (3, 0, 0))
+    case = Mamba2Scan(0, [1], **TINY[Mamba2Scan][2] | NOTHING | dict(groups=1, softplus=True))
+
+    def first_pass():
+        with kernel_check.KernelCheck(torch.device(DEVICE)).first_pass("train"):
+            case.packed(**on_device(case, torch.float16))
+
+    def with_b_and_c_swapped(*arguments, backward=mamba2_scan.backward):
+        dx, ddt, da, db, dc = backward(*arguments)
+        return [dx, ddt, da, dc, db]
+
+    first_pass()
+    monkeypatch.setattr(mamba2_scan, "backward", with_b_and_c_swapped)
+    with pytest.raises(UnsupportedError, match=r"mamba2_scan kernel .* float16: the gradient of b"):
+        first_pass()
 
 
 def test_a_key_too_large_for_a_program_is_refused():
@@ -236,7 +293,7 @@ def test_a_key_too_large_for_a_program_is_refused():
 
 
 @pytest.mark.skipif(GPU, reason="the other tests compile them")
-def test_every_kernel_compiles_for_ampere_and_hopper():
+def test_the_kernels_compile_for_each_architecture():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.compile_training_kernels"]
     root = Path(__file__).parents[2]

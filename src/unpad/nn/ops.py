@@ -42,6 +42,8 @@ SIGNATURES = {
     "attention": "Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? slopes, Tensor? seed, "
     f"SymInt head_size, float scale, SymInt window, float dropout, {_PARENTS}",
 }
+# Each op's forward and backward in plain torch, whatever kernels are registered.
+PLAIN: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
 
 def complete(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -130,6 +132,7 @@ def _define(name: str, extra: str = "") -> tuple[CustomOpDef, CustomOpDef]:
         found = dict(zip(differentiable(named), backward_op(*given), strict=True))
         return tuple(map(found.get, named))
 
+    PLAIN[name] = forward, backward
     returns = "(Tensor, Tensor)" if extra else "Tensor"
     define: Callable[..., CustomOpDef] = partial(torch.library.custom_op, mutates_args=())  # type: ignore[assignment]
     op = define(f"unpad::{name}", forward, schema=f"({SIGNATURES[name]}) -> {returns}")

@@ -11,6 +11,7 @@ from unpad.errors import CheckpointError, MemoryBudgetError, NumericalError
 from unpad.graph import Graph, Weight, mtp, ops
 from unpad.machine import free_memory
 from unpad.models import Model
+from unpad.nn.kernel_check import KernelCheck
 from unpad.training.batches import Batch, split_between_ranks
 from unpad.training.config import TrainConfig
 from unpad.training.corpus import Corpus
@@ -50,6 +51,7 @@ class Trainer:
             graph, load, lora=self._lora, recompute=config.recompute, legacy=legacy
         )
         self._forward = self._distribute(self._network)
+        self._kernel_check = KernelCheck(env.device)
         self._parameters = dict(self._network.named_parameters())
         self.trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
 
@@ -79,8 +81,7 @@ class Trainer:
             name = f"dropout {step} {env.rank} {number}"
             torch.manual_seed(generator_for(self._config.seed, name).initial_seed())
             with self._gradient_sync(number == len(micro_batches)):
-                with self._autocast():
-                    output = self._forward(Batch.of(corpus, part, env.device))
+                output = self._pass(self._forward, corpus, part)
                 loss = objective.sums(output, corpus, part, indices)
                 # Gradients are averaged over ranks, so scale them to weigh every target alike.
                 ((loss * loss_weights).sum() * (env.size / count)).backward()
@@ -154,10 +155,17 @@ class Trainer:
 
     def _outputs(self, corpus: Corpus, indices: list[int]) -> list[tuple[list[int], Tensor]]:
         """This process's passes, and the network's output for each, with no gradients."""
-        parts, device = self._micro_batches(corpus, indices), self._env.device
+        parts = self._micro_batches(corpus, indices)
         self._network.eval()
-        with torch.no_grad(), self._autocast():
-            return [(part, self._network(Batch.of(corpus, part, device)).cpu()) for part in parts]
+        with torch.no_grad():
+            return [(part, self._pass(self._network, corpus, part).cpu()) for part in parts]
+
+    def _pass(self, network: nn.Module, corpus: Corpus, indices: list[int]) -> Tensor:
+        batch = Batch.of(corpus, indices, self._env.device)
+        kind = self._network.training, batch.parents is None  # each has kernels of its own
+        with self._kernel_check.first_pass(kind), self._autocast():
+            output: Tensor = network(batch)
+        return output
 
     def _means(self, total: Tensor, count: int) -> dict[str, float]:
         sums = zip(self._objective.weights, self._env.sum(total.tolist()), strict=True)
