@@ -54,6 +54,18 @@ def test_it_can_still_be_merged_as_before():
     assert prompt == "<system>s1\n\ns2</><user>u1</><assistant>"
 
 
+def test_a_system_prompt_that_follows_the_user_stays_there_through_a_tool_loop():
+    before = "{% if loop.last and m.role == 'user' %}{{ messages[0].content }}\n\n{% endif %}"
+    template = TURNS.replace("SHOWN", "m.role != 'system'").replace("{{ m.c", before + "{{ m.c")
+    template = template.replace("if loop.last", "if messages[0].role == 'system' and loop.last")
+    template = template.replace("</>", "{{ m.tool_calls | tojson if m.tool_calls }}</>") + OPENING
+    asked = ["s1", "u1", "a1", "u2"]
+    start = "<user>u1</><assistant>a1</><user>s1\n\nu2</><assistant>"
+    assert rendered(template, *asked) == start
+    assert rendered(template, *asked, "c1", "t1").startswith(start)
+    assert rendered(template, *asked, "c1", "t1", merges_system=True).startswith("<user>s1\n\nu1")
+
+
 @pytest.mark.parametrize("name", ALL)
 def test_it_changes_nothing_before_it(name):
     tokenizer, rng = byte_tokenizer(ALL[name]), random.Random(name)

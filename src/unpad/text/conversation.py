@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("unpad")
 
-# Fits the system messages to a template that does not take several, or the role `developer`.
+# Merges or moves the system messages, for a template that does not take them as they are.
 _Merge = Callable[[list[Message]], list[Message]]
 
 _END = "Probe7End"
@@ -82,7 +82,8 @@ def adapt_chat(
     `placeholder` is what the template writes for a picture, if the messages have marks of any.
 
     With `merges_system`, later system messages move to the front unless the template takes them
-    all. Training runs that began so resume so.
+    all, and one that it drops goes to the user's first message. Training runs that began so resume
+    so.
     """
     given, listed = history.normalized(messages), checked_tools(tools) or None
     if any(map(has_pictures, given)):
@@ -103,9 +104,11 @@ def adapt_chat(
     # Each way is tried on labels, since templates trim, escape and cut real text.
     labelled = _labelled(given)
     labels, first = set(_LABEL.findall(to_json(labelled))), None
-    for trial, chat in zip(
-        _ways(labelled, listed, traits, merge), _ways(given, listed, traits, merge), strict=True
-    ):
+    to_user = history.with_system_from_user
+    if not merges_system and traits.moves_system_to_last_user:
+        to_user = system_messages.inside_last_user_turn
+    trials, chats = (_ways(it, listed, traits, merge, to_user) for it in (labelled, given))
+    for trial, chat in zip(trials, chats, strict=True):
         raise_if_cancelled()
         try:
             text = trial.render()
@@ -122,9 +125,13 @@ def adapt_chat(
 
 
 def _ways(
-    messages: list[Message], tools: list[Tool] | None, traits: "TemplateTraits", merge: _Merge
+    messages: list[Message],
+    tools: list[Tool] | None,
+    traits: "TemplateTraits",
+    merge: _Merge,
+    to_user: _Merge,
 ) -> Iterator[AdaptedChat]:
-    """From the least changed to the most."""
+    """From the least changed to the most. `to_user` puts the system message inside a user's."""
     if tools is None and not any("tool_calls" in it for it in messages):
         yield AdaptedChat(_with_known_roles(messages, traits, merge), None, traits)
     for told, variable in _placements(messages, tools, traits, merge):
@@ -133,7 +140,7 @@ def _ways(
             yield AdaptedChat(fitted, variable, traits)
             # Mistral Nemo's template drops the system message unless the user spoke last.
             if any(it["role"] in SYSTEM_ROLES for it in fitted):
-                moved = history.with_system_from_user(merge(fitted))
+                moved = to_user(merge(fitted))
                 yield AdaptedChat(_with_known_roles(moved, traits, merge), variable, traits)
 
 

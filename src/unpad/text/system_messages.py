@@ -83,5 +83,15 @@ def inside_user_turns(messages: list[Message]) -> list[Message]:
     return folded
 
 
+def inside_last_user_turn(messages: list[Message]) -> list[Message]:
+    """The leading system message opens the user's last message. Mistral's templates put it there
+    when the user speaks, so anywhere else would change the history during a tool loop."""
+    users = [index for index, it in enumerate(messages) if it["role"] == "user"]
+    if not (users and _is_system(messages[0])):
+        return history.with_system_from_user(messages)
+    moved = history.with_system_from_user([messages[0], *messages[users[-1] :]])
+    return messages[1 : users[-1]] + moved
+
+
 def _is_system(message: Mapping[str, Any]) -> bool:
     return message["role"] in SYSTEM_ROLES

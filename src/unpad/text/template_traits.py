@@ -138,6 +138,11 @@ class TemplateTraits:
         return prompts[0][1].startswith(head)
 
     @cached_property
+    def moves_system_to_last_user(self) -> bool:
+        text = self._try([_SYSTEM, _USER, _ANSWER, _LATER])
+        return text.find(_SYSTEM["content"]) > text.find(_ANSWER["content"]) >= 0
+
+    @cached_property
     def takes_repeated_roles(self) -> bool:
         return self._shows([_USER, _LATER, _ANSWER, _said("assistant", 2), _said("user", 3)])
 
