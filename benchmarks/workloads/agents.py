@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import unpad
-from benchmarks.models import HYBRID, SMOLLM2, gguf_file
+from benchmarks.models import HYBRID, SMOLLM2
 from benchmarks.workload import Sampler, Setup, Target, Workload
 from benchmarks.workspace import BenchmarkError, note
 from unpad.protocols.anthropic.endpoints import Messages
@@ -101,13 +101,15 @@ def cached_share(turns: list[Turn]) -> float:
 
 
 @contextmanager
-def _sampler(setup: Setup, model: Path, **arguments: Any) -> Iterator[Sampler]:
+def _sampler(setup: Setup, model: Path | str, **arguments: Any) -> Iterator[Sampler]:
     with unpad.LLM(model, threads=setup.threads, context=8192, **arguments) as llm:
 
         def sample() -> float:
             turns = tool_loop(llm)
             worst = min(it.cached / it.reusable for it in turns[1:])
+            sent, cached = sum(it.prompt for it in turns), sum(it.cached for it in turns)
             note(f"  the last prompt has {turns[-1].prompt} tokens; the worst turn is {worst:.1%}")
+            note(f"  of {sent} tokens in all prompts, {sent - cached} were computed")
             return 100 * cached_share(turns)
 
         yield Sampler(sample)
@@ -115,7 +117,7 @@ def _sampler(setup: Setup, model: Path, **arguments: Any) -> Iterator[Sampler]:
 
 @contextmanager
 def attention(setup: Setup) -> Iterator[Sampler]:
-    with _sampler(setup, gguf_file(setup.workspace, "135m-q8_0")) as sampler:
+    with _sampler(setup, SMOLLM2, quant="q8_0") as sampler:
         yield sampler
 
 
