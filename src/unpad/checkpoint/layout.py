@@ -25,6 +25,7 @@ LEGACY_VOCABULARIES = ("vocab.txt", "spiece.model")  # BERT's and T5's
 # Where GPTQ, AWQ and ModelOpt checkpoints describe themselves, if config.json does not.
 QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's
+RUN_RECORD, RUN_ADAPTER = "training.json", "adapter"  # in the output folder of `unpad train`
 # Read for a model that takes images.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # Marian's tokenizer, and sentence-transformers' description of a model.
@@ -95,6 +96,11 @@ def _safetensors_candidates(files: Collection[str]) -> list[str]:
 def is_adapter(files: Collection[str]) -> bool:
     """Whether they hold a PEFT adapter, and no model."""
     return ADAPTER_CONFIG in files and not (_safetensors_candidates(files) or gguf_models(files))
+
+
+def is_adapter_run(files: Collection[str]) -> bool:
+    """Whether they are those of a training run that saved only its adapter."""
+    return RUN_RECORD in files and RUN_ADAPTER in files and is_adapter([*files, ADAPTER_CONFIG])
 
 
 def choose_adapter_weights(source: str, files: Collection[str]) -> str:

@@ -30,6 +30,7 @@ class Checkpoint:
     headers_only: bool = False  # not downloaded: the tensors have shapes and types, but no values
     repo: str | None = None  # the hub id that it came from
     origin: str | None = None  # of an mmproj file on the hub: its commit and name
+    base_quant: str | None = None  # of an adapter: how its base model was quantised in training
     # Downloads it now, if that was left until a tensor is read.
     fetch: Callable[[], object] = field(default=lambda: None, repr=False, compare=False)
 
@@ -167,6 +168,8 @@ def _open_folder(name: str, location: str, tag: str | None, weights: bool) -> Ch
     files = os.listdir(folder)
     if tag is None and layout.is_adapter(files):
         return _open_safetensors(name, folder, weights)
+    if tag is None and layout.is_adapter_run(files):
+        return _open_adapter_run(name, folder, weights)
     if tag is not None:  # large quantisations each come in a folder of their own
         files += [path.relative_to(folder).as_posix() for path in folder.glob("*/*.gguf")]
     if chosen := layout.choose_gguf(location, files, tag, weights):
@@ -174,12 +177,19 @@ def _open_folder(name: str, location: str, tag: str | None, weights: bool) -> Ch
     return _open_safetensors(name, folder, weights)
 
 
+def _open_adapter_run(name: str, folder: Path, weights: bool) -> Checkpoint:
+    inner = os.path.join(name, layout.RUN_ADAPTER)
+    adapter = _open_safetensors(inner, folder / layout.RUN_ADAPTER, weights)
+    run = read_json(folder / layout.RUN_RECORD).get("run")
+    return replace(adapter, base_quant=run.get("--quant") if isinstance(run, dict) else None)
+
+
 def _open_safetensors(name: str, folder: Path, weights: bool) -> Checkpoint:
     files = os.listdir(folder)
     config_path = folder / "config.json"
     config = read_config(config_path) if "config.json" in files else {}
     if layout.is_adapter(files):
-        return Checkpoint(name, "adapter", folder, config, {}, {})
+        return Checkpoint(name, "adapter", folder, config, {}, folder_defaults(config_path, config))
     if weights:
         layout.refuse_remote_code(name, config)
     tensors = _tensors(

@@ -28,7 +28,6 @@ _REFUSED = {
     "modules_to_save": "whole trained modules",
     "trainable_token_indices": "trained token embeddings",
     "layer_replication": "replicated layers",
-    "target_parameters": "LoRA on parameters, such as experts",
 }
 # These initialisations change the base model's weights, so the adapter is wrong without that.
 _CHANGES_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
@@ -94,6 +93,11 @@ class _Settings:
             if value and (key in _REFUSED or (key.startswith("use_") and key != "use_rslora")):
                 what = _REFUSED.get(key, "an unknown variant")
                 raise self._refusal(f"uses {what} ({key:.60} is {value!r:.80})")
+        # A layer's weight, such as a router's, is adapted as the layer would be.
+        parameters = values.get("target_parameters") or []
+        if not isinstance(parameters, list) or any(str(it)[-7:] != ".weight" for it in parameters):
+            setting = f"target_parameters is {parameters!r:.80}"
+            raise self._refusal(f"uses LoRA on parameters, such as experts ({setting})")
         if values.get("bias") not in (None, "none"):
             raise self._refusal(f"has trained biases (bias is {values['bias']!r:.60})")
         if str(start := values.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):

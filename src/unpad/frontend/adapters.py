@@ -9,6 +9,7 @@ from unpad.checkpoint.peft import base_model_of
 from unpad.checkpoint.tensors import files_of
 from unpad.config import EngineConfig, Source
 from unpad.errors import CheckpointError, OptionError
+from unpad.frontend.devices import runs_on_torch
 from unpad.models.lora import Adapter
 from unpad.options import show
 
@@ -27,13 +28,17 @@ def open_model(
     # Trainers save the tokenizer here, with the chat template that the adapter has learned.
     if config.tokenizer is None and layout.has_tokenizer(os.listdir(checkpoint.path)):
         config = replace(config, tokenizer=checkpoint.name)
+    if checkpoint.base_quant and not config.quant and not runs_on_torch(config):
+        config = replace(config, quant=checkpoint.base_quant)
     try:
-        return opener(base, weights=weights), config
+        opened = opener(base, weights=weights)
     except CheckpointError as error:
         raise CheckpointError(
             f"{checkpoint.name} is an adapter, whose base model does not open: {error}. "
             "Load a copy of the base model, with this as its adapter"
         ) from error
+    defaults = {**opened.generation_defaults, **checkpoint.generation_defaults}
+    return replace(opened, generation_defaults=defaults), config
 
 
 @dataclass(frozen=True)

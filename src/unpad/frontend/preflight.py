@@ -41,7 +41,8 @@ def download_checked(source: Source, config: EngineConfig, check: Check | None =
 
 def _base_of_local_adapter(source: Source) -> str | None:
     folder = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""
-    if not os.path.isfile(os.path.join(folder, layout.ADAPTER_CONFIG)):
+    places = (os.path.join(folder, it, layout.ADAPTER_CONFIG) for it in ("", layout.RUN_ADAPTER))
+    if not any(map(os.path.isfile, places)):
         return None
     checkpoint = open_checkpoint(source, weights=False)
     return base_model_of(checkpoint) if checkpoint.format == "adapter" else None

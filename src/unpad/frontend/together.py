@@ -52,11 +52,11 @@ class _Member:
     source: Source
     checkpoint: Checkpoint
     config: EngineConfig
-    is_adapter: bool  # the checkpoint is then its base model's
+    opened: EngineConfig  # has an adapter on if the source is one; the checkpoint is its base
 
     def plan(self, opener: Opener, config: EngineConfig) -> EnginePlan:
-        if self.is_adapter:
-            config = replace(config, adapter=os.fspath(self.source))
+        if adapter := self.opened.adapter:
+            config = replace(config, adapter=adapter, quant=config.quant or self.opened.quant)
         return plan_checkpoint(self.checkpoint, config, self.checkpoint.name, opener)[1]
 
 
@@ -132,7 +132,7 @@ def _with_own_options(
         with _naming(source):
             checkpoint, own = open_model(source, plain, opener)
             model = load_with_mtp(plain, checkpoint)
-        members.append(_Member(source, checkpoint, plain, own.adapter is not None))
+        members.append(_Member(source, checkpoint, plain, own))
         if "score" in model.calls and not model.pooling:
             language_models.append(members[-1])
     for index, member in enumerate(language_models or members[:1]):

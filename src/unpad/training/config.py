@@ -25,6 +25,10 @@ def _check_positive(name: str, value: float) -> float:
     return value
 
 
+def _check_names(name: str, value: str) -> str:
+    return ",".join(sorted({part.strip() for part in value.split(",")}))
+
+
 _MAX = 2**31 - 1
 _INDEX, _COUNT, _TOKENS = integer(0, _MAX), integer(1, _MAX), integer(2, _MAX)
 _NUMBER, _POSITIVE = number(0, _MAX), Kind(_check_positive, {}, float, "X")
@@ -55,9 +59,15 @@ class Hyperparameters:
     weight_decay: float = option(0.0, _NUMBER, "AdamW's, on matrices. Default: 0.")
     max_grad_norm: float = option(1.0, _NUMBER, "Clip the gradient norm; 0 does not. Default: 1.")
     lora_rank: int | None = option(
-        None, integer(1, 4096), "Train LoRA adapters on every projection, and save them merged."
+        None, integer(1, 4096), "Train LoRA adapters on every projection, for DIR/adapter."
     )
     lora_alpha: float | None = option(None, _POSITIVE, "LoRA scale is X / rank. Default: 2 * rank.")
+    lora_modules: str | None = option(
+        None, text("NAME,...", _check_names), "Adapt only these projections: q_proj,v_proj."
+    )
+    quant: str | None = option(
+        None, choice("q8_0", "q4_0"), "With LoRA, hold the frozen weights as q8_0 or q4_0."
+    )
     mtp_weight: float | None = option(
         None, _POSITIVE, "Also train Qwen3.5's MTP head, with its loss weighted by X."
     )
@@ -92,6 +102,12 @@ class TrainConfig(Hyperparameters):
     )
     eval_every: int | None = option(None, _COUNT, "In steps. Default: a tenth of the run.")
     save_every: int | None = option(None, _COUNT, "In steps. Default: every five minutes.")
+    save_dtype: str | None = option(
+        None,
+        choice("float32", "bfloat16", "float16", "none"),
+        "float32, bfloat16, float16, or none for only the adapter. Default: float32; "
+        "none with --quant.",
+    )
     resume: bool = option(False, BOOLEAN, "Go on from the checkpoint in DIR, if there is one.")
     overwrite: bool = option(False, BOOLEAN, "Replace the checkpoint in DIR.")
 
@@ -100,7 +116,9 @@ class TrainConfig(Hyperparameters):
     micro_batch_tokens: int | None = option(
         None, _COUNT, "Accumulate gradients over micro-batches of at most N tokens."
     )
-    recompute: bool = option(False, BOOLEAN, "Recompute activations, to save memory.")
+    recompute: bool | None = option(
+        None, BOOLEAN, "Recompute activations, to save memory. Default: in large quantised models."
+    )
     parallel: str = option("ddp", choice("ddp", "fsdp"), "Under torchrun: ddp (default) or fsdp.")
 
     def __post_init__(self) -> None:
@@ -110,8 +128,13 @@ class TrainConfig(Hyperparameters):
                 raise OptionError(f"give {flag(one)} or {flag(other)}, not both")
         if self.holdout and self.holdout >= 1:
             raise OptionError(f"--holdout is a share below 1, such as 0.05, not {self.holdout:g}")
-        if self.lora_alpha and not self.lora_rank:
-            raise OptionError("--lora-alpha needs --lora-rank")
+        for name in ("lora_alpha", "lora_modules", "quant"):
+            if getattr(self, name) is not None and not self.lora_rank:
+                raise OptionError(f"{flag(name)} needs --lora-rank")
+        if self.adapter_only and not self.lora_rank:
+            raise OptionError("--save-dtype none saves only an adapter, and so needs --lora-rank")
+        if self.adapter_only and self.mtp_weight:
+            raise OptionError("an adapter holds no MTP head: pass --save-dtype bfloat16 or float32")
         if self.lora_rank and self.from_scratch:
             raise OptionError("--lora-rank adapts a trained checkpoint, but MODEL is a config")
         if self.beta and self.objective == "sft":
@@ -128,6 +151,11 @@ class TrainConfig(Hyperparameters):
     @property
     def from_scratch(self) -> bool:
         return self.model.lower().endswith(".json")
+
+    @property
+    def adapter_only(self) -> bool:
+        """Whether no merged model is saved."""
+        return self.save_dtype == "none" or (self.save_dtype is None and bool(self.quant))
 
     @property
     def asked_objective(self) -> str | None:

@@ -1,7 +1,8 @@
 """The output folder: a checkpoint that always loads, and what it takes to resume.
 
 The optimiser's state goes into a file named for its step. The weights, which record their step,
-then replace the old ones in one rename, so a crash at any point leaves a matching pair.
+then replace the old ones in one rename, so a crash at any point leaves a matching pair. A run that
+saves both an adapter and a merged model renames the model last, and resumes from the model's step.
 """
 
 import fcntl
@@ -11,6 +12,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,28 +20,36 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from unpad.checkpoint import layout
 from unpad.checkpoint.files import read_json
 from unpad.errors import CheckpointError, OptionError
+from unpad.training.weight_files import LazyTensor, write_safetensors
 
 FORMAT_VERSION = 1
 _DATA_VERSION = 3  # how rows become tokens; release 0.1.0 recorded none
 _ARITHMETIC_VERSION = 2  # how a step is computed, to the bit; runs of version 1 recorded none
-WEIGHTS, RECORD, METRICS, PLOT = "model.safetensors", "training.json", "metrics.jsonl", "loss.png"
+WEIGHTS, RECORD, METRICS, PLOT = "model.safetensors", layout.RUN_RECORD, "metrics.jsonl", "loss.png"
+ADAPTER, ADAPTER_WEIGHTS = layout.RUN_ADAPTER, f"{layout.RUN_ADAPTER}/{layout.ADAPTER_WEIGHTS}"
 
 _PARTIAL = ".partial"  # a folder for files that are still being written
 _STATES = "resume"
-# What a new run deletes. The weights go first, so that a crash never leaves them with a new config.
-_REPLACED = (
-    WEIGHTS, "model.safetensors.index.json", RECORD, METRICS, PLOT, "config.json",
+_TEXT_FILES = (
     "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
     "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja",
 )  # fmt: skip
+# What a new run deletes. The weights go first, so that a crash never leaves them with a new config.
+_REPLACED = (
+    *(WEIGHTS, ADAPTER_WEIGHTS, "model.safetensors.index.json", RECORD, METRICS, PLOT),
+    *("config.json", *_TEXT_FILES),
+    *(f"{ADAPTER}/{name}" for name in (layout.ADAPTER_CONFIG, *_TEXT_FILES)),
+)
 
 
 class CheckpointWriter:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, adapter_only: bool = False) -> None:
         self.path = path
+        self._last = ADAPTER_WEIGHTS if adapter_only else WEIGHTS  # its rename completes a save
         self._lock: int | None = None
         self._created = datetime.now()
 
@@ -98,6 +108,9 @@ class CheckpointWriter:
             else:
                 for name in _REPLACED:
                     (self.path / name).unlink(missing_ok=True)
+                for name in (f"{ADAPTER}/additional_chat_templates", ADAPTER):
+                    with suppress(OSError):  # it may hold the user's files
+                        (self.path / name).rmdir()
                 self._remove_states()
                 record = {
                     "format_version": FORMAT_VERSION,
@@ -118,21 +131,32 @@ class CheckpointWriter:
             os.close(self._lock)
             self._lock = None
 
-    def save(self, step: int, weights: dict[str, Tensor], state: dict[str, Tensor]) -> None:
-        """`state` is the optimiser's, and is empty once the run has finished."""
+    def save(
+        self, step: int, weights: Mapping[str, Mapping[str, LazyTensor]], state: dict[str, Tensor]
+    ) -> None:
+        """`weights` is by file. `state` is the optimiser's, and is empty after the last step."""
         metadata = {"format": "pt", "unpad_format_version": str(FORMAT_VERSION), "step": str(step)}
+        names = sorted(weights, key=lambda name: name == self._last)
+        writes = {name: partial(write_safetensors, weights[name], metadata) for name in names}
+        if state:
+            writes = {_state_name(step): partial(save_file, state, metadata=metadata)} | writes
         with self._writing():
             with (self.path / METRICS).open("ab") as metrics:
                 os.fsync(metrics.fileno())
-            if state:
-                self._replace(_state_name(step), lambda path: save_file(state, path, metadata))
-            self._replace(WEIGHTS, lambda path: save_file(weights, path, metadata))
+            self._replace(writes)
             self._remove_states(keep=_state_name(step))
+
+    def name_dtype(self, dtype: str) -> None:
+        """In config.json, since a resumed run may save in another type than it began with."""
+        config = read_json(self.path / "config.json")
+        if config.get("dtype") != dtype:
+            text = json.dumps(config | {"dtype": dtype}, indent=2) + "\n"
+            self.write("config.json", text.encode())
 
     @contextmanager
     def saved_tensors(self, step: int) -> Iterator[Callable[[str], Tensor]]:
         with ExitStack() as stack:
-            files = [stack.enter_context(self._open(n)) for n in (WEIGHTS, _state_name(step))]
+            files = [stack.enter_context(self._open(n)) for n in (self._last, _state_name(step))]
             owners = {name: file for file in files for name in file.keys()}  # noqa: SIM118
 
             def read(name: str) -> Tensor:
@@ -162,18 +186,21 @@ class CheckpointWriter:
 
     def write(self, name: str, content: bytes) -> None:
         with self._writing():
-            self._replace(name, lambda path: path.write_bytes(content))
+            self._replace({name: lambda path: path.write_bytes(content)})
 
-    def _replace(self, name: str, write: Callable[[Path], object]) -> None:
-        target = self.path / name
-        partial = self.path / _PARTIAL / target.name
-        for folder in (partial.parent, target.parent):
-            folder.mkdir(exist_ok=True)
-        write(partial)
-        partial.chmod(partial.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
-        _fsync(partial)
-        partial.replace(target)
-        _fsync(target.parent)
+    def _replace(self, writes: Mapping[str, Callable[[Path], object]]) -> None:
+        """Writes all the files, and only then renames them, in order."""
+        staged = {name: self.path / _PARTIAL / Path(name).name for name in writes}
+        for name, path in staged.items():
+            path.parent.mkdir(exist_ok=True)
+            writes[name](path)
+            path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+            _fsync(path)
+        for name, path in staged.items():
+            target = self.path / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)
+            _fsync(target.parent)
 
     def _take_lock(self) -> None:
         descriptor = os.open(self.path, os.O_RDONLY)
@@ -203,12 +230,12 @@ class CheckpointWriter:
             raise OptionError(f"cannot resume the run in {self.path}: {'; '.join(changes)}")
 
     def _saved_step(self) -> int:
-        if not (self.path / WEIGHTS).exists():
+        if not (path := self.path / self._last).exists():
             return 0
-        with self._open(WEIGHTS) as file:
+        with self._open(self._last) as file:
             step = file.metadata().get("step", "")
         if not step.isdecimal() or len(step) > 18:
-            raise CheckpointError(f"cannot resume: {self.path / WEIGHTS} does not name its step")
+            raise CheckpointError(f"cannot resume: {path} does not name its step")
         return int(step)
 
     @contextmanager

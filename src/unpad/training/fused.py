@@ -7,10 +7,18 @@ import torch
 from torch import Tensor
 
 from unpad.graph import Weight, ops
+from unpad.graph.ir import Op
 from unpad.nn.context import Context
 from unpad.nn.registry import find_kernel, kernel
 from unpad.training import head, matmul, native, rowwise
 from unpad.training.kernels import TrainContext
+
+
+@kernel(ops.Embed, "fused")
+def _embed(op: ops.Embed, ctx: TrainContext) -> Tensor:
+    if (table := ctx.frozen(op.table)) is None:
+        return _unfused(op, ctx)
+    return table.gather(ctx.tokens if op.index == "tokens" else ctx.positions + op.offset)
 
 
 @kernel(ops.Linear, "fused")
@@ -64,6 +72,6 @@ def _matrix(weight: Weight, ctx: TrainContext) -> Tensor | matmul.FrozenMatrix:
     return ctx.weight(weight).T if weight.transposed else ctx.weight(weight)
 
 
-def _unfused(op: ops.Norm | ops.Gate | ops.Rope, ctx: Context, *inputs: Tensor) -> Tensor:
+def _unfused(op: Op, ctx: Context, *inputs: Tensor) -> Tensor:
     y: Tensor = find_kernel(op, "train")(op, ctx, *inputs)
     return y

@@ -57,10 +57,10 @@ class InitialModel:
         named = self.tokenizer.eos_token_id if self.tokenizer else None
         return next(iter(self.listed_eos_ids()), None) if named is None else named
 
-    def config_files(self) -> dict[str, bytes]:
+    def config_files(self, dtype: str = "float32") -> dict[str, bytes]:
         """All files of the trained checkpoint except its weights, by name."""
         config = {key: value for key, value in self.model.config.items() if key not in _STALE_KEYS}
-        config["dtype"] = "float32"
+        config["dtype"] = dtype
         if config.get("rescale_prenorm_residual"):
             # Meant for initialisation, but transformers also rescales the weights that it loads.
             config["rescale_prenorm_residual"] = False

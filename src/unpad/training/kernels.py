@@ -3,7 +3,7 @@
 A kernel returns its outputs, and then any losses, each summed over the batch's targets.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,13 +12,14 @@ from torch.nn import functional
 
 from unpad.graph import Weight, ops
 from unpad.nn import packed, reference
-from unpad.nn.context import Context
+from unpad.nn.context import Context, Matrix
 from unpad.nn.registry import kernel
 from unpad.training.batches import Batch
 from unpad.training.legacy_head import cross_entropy_sum
 from unpad.training.loss import load_balancing_loss
 from unpad.training.matmul import FrozenMatrix
 from unpad.training.passes import ExpandedAttention, GatedNorm, Split
+from unpad.training.quantised import experts_of
 
 
 @dataclass
@@ -26,6 +27,10 @@ class TrainContext(Context):
     batch: Batch
     adapter: Callable[[Weight], tuple[Tensor, Tensor, float] | None]  # LoRA's down, up and scale
     frozen: Callable[[Weight], FrozenMatrix | None] = lambda weight: None  # in place of `weight`
+
+    def experts(self, weight: Weight) -> Sequence[Matrix]:
+        stack = self.frozen(weight)
+        return super().experts(weight) if stack is None else experts_of(weight, stack)
 
 
 # passes.lower hands these outputs to Attend and LoadHidden as inputs.

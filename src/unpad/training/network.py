@@ -15,21 +15,12 @@ from unpad.graph import Graph, Weight, ops
 from unpad.nn.registry import Kind, find_kernel
 from unpad.training import fused  # noqa: F401 (registers kernels)
 from unpad.training.batches import Batch
-from unpad.training.init import generator_for
 from unpad.training.kernels import TrainContext
+from unpad.training.lora import Lora, adapter_names
+from unpad.training.matmul import FrozenMatrix
 from unpad.training.passes import Call, lower
 
-
-@dataclass(frozen=True)
-class Lora:
-    rank: int
-    alpha: float
-    seed: int = 0
-    new: frozenset[Weight] = frozenset()  # no pretrained values: trained in full, without LoRA
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
+Loader = Callable[[Weight], Tensor | FrozenMatrix]
 
 
 @dataclass(frozen=True)
@@ -51,6 +42,7 @@ class Scope(nn.Module):
         self._groups: list[_ScopeCalls] = []
         self._recompute = False
         self._lora_scale = 0.0
+        self._frozen: dict[Weight, FrozenMatrix] = {}  # weights that are no parameters
 
     def tensor(self, weight: Weight) -> Tensor:
         tensor: Tensor = getattr(self, _leaf(weight))
@@ -73,8 +65,9 @@ class Scope(nn.Module):
         values = dict(zip(group.inputs, inputs, strict=True))
         losses: list[Tensor] = []
         layout = batch.tokens, batch.positions, batch.offsets
+        lookups = self.adapter, self._frozen.get
         ctx = TrainContext(
-            self.tensor, *layout, self.training, batch, self.adapter, parents=batch.parents
+            self.tensor, *layout, self.training, batch, *lookups, parents=batch.parents
         )
         for step, dead in zip(group.steps, group.dead, strict=True):
             arguments = [values[key] for key in step.inputs]
@@ -102,7 +95,7 @@ class Network(Scope):
     def __init__(
         self,
         graph: Graph,
-        load: Callable[[Weight], Tensor],
+        load: Loader,
         *,
         lora: Lora | None = None,
         recompute: bool = False,
@@ -115,6 +108,7 @@ class Network(Scope):
         self._lora = lora
         self._has_mtp = any(isinstance(call.op, ops.StoreHidden) for call in calls)
         self.blocks: list[Scope] = []
+        self.frozen: dict[Weight, FrozenMatrix] = {}
         self._shared: dict[Weight, nn.Parameter] = {}
         last_reads = {key: index for index, call in enumerate(calls) for key in call.inputs}
         self._build(self, _group_by_scope("", list(enumerate(calls)), 0, last_reads, False), load)
@@ -130,7 +124,7 @@ class Network(Scope):
         losses = torch.stack(outputs)
         return torch.stack([losses[:-1].sum(), losses[-1]]) if self._has_mtp else losses.sum()
 
-    def _build(self, scope: Scope, group: _ScopeCalls, load: Callable[[Weight], Tensor]) -> None:
+    def _build(self, scope: Scope, group: _ScopeCalls, load: Loader) -> None:
         scope._groups.append(group)
         if group.block and scope not in self.blocks:
             self.blocks.append(scope)
@@ -141,27 +135,25 @@ class Network(Scope):
                 self._build(getattr(scope, step.name), step, load)
                 continue
             for weight in step.op.find(Weight):
-                if weight not in self._shared:
-                    frozen = weight.fixed or (self._lora and weight not in self._lora.new)
-                    self._shared[weight] = nn.Parameter(load(weight), not frozen)
-                scope.register_parameter(_leaf(weight), self._shared[weight])
+                self._add_weight(scope, weight, load)
             op, lora = step.op, self._lora
-            if lora and isinstance(op, ops.Linear) and op.weight not in lora.new:
-                _adapt(scope, op.weight, lora)
+            if lora and isinstance(op, ops.Linear) and lora.adapts(op.weight):
+                names = adapter_names(_leaf(op.weight))
+                for name, tensor in zip(names, lora.initial(op.weight), strict=True):
+                    scope.register_parameter(name, nn.Parameter(tensor))
+                scope._lora_scale = lora.scale
 
-
-def adapter_names(name: str) -> tuple[str, str]:
-    return f"{name}_lora_down", f"{name}_lora_up"
-
-
-def _adapt(scope: Scope, weight: Weight, lora: Lora) -> None:
-    bound = weight.inputs**-0.5
-    down = torch.empty(lora.rank, weight.inputs)
-    down.uniform_(-bound, bound, generator=generator_for(lora.seed, weight.name))
-    tensors = down, torch.zeros(weight.outputs, lora.rank)
-    for name, tensor in zip(adapter_names(_leaf(weight)), tensors, strict=True):
-        scope.register_parameter(name, nn.Parameter(tensor))
-    scope._lora_scale = lora.scale
+    def _add_weight(self, scope: Scope, weight: Weight, load: Loader) -> None:
+        if weight not in self._shared and weight not in self.frozen:
+            if isinstance(values := load(weight), Tensor):
+                fixed = weight.fixed or (self._lora and weight not in self._lora.new)
+                self._shared[weight] = nn.Parameter(values, not fixed)
+            else:
+                self.frozen[weight] = values
+        if weight in self.frozen:
+            scope._frozen[weight] = self.frozen[weight]
+        else:
+            scope.register_parameter(_leaf(weight), self._shared[weight])
 
 
 def _leaf(weight: Weight) -> str:

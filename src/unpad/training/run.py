@@ -13,8 +13,10 @@ from typing import Any, Protocol
 import torch
 
 from unpad.errors import DataError, MemoryBudgetError, NumericalError, OptionError, UnpadError
+from unpad.models import Model
 from unpad.models.preview import muted_log, previews
 from unpad.models.weight_mapper import has_mtp
+from unpad.sizes import show_bytes
 from unpad.text.chat import template_time
 from unpad.training.batches import BatchSchedule, advice_on_few_steps
 from unpad.training.bundles import shared_tokens
@@ -27,8 +29,11 @@ from unpad.training.examples import ExampleTokenizer
 from unpad.training.folder import PLOT, CheckpointWriter
 from unpad.training.initial_model import InitialModel
 from unpad.training.legacy_examples import LegacyTokenizer
+from unpad.training.lora import Lora
 from unpad.training.plot import loss_plot
+from unpad.training.quantised import QuantisedWeights, with_small_passes
 from unpad.training.reference import Reference
+from unpad.training.saving import Saver
 from unpad.training.totals import Totals
 from unpad.training.trainer import Trainer, check_memory
 
@@ -80,9 +85,10 @@ class Summary:
 
 def train(config: TrainConfig, callback: Callback) -> Summary:
     """Under torchrun, every rank calls this with the same config."""
+    out = config.out.expanduser()
     with (
         init_distributed(config.device, config.threads) as env,
-        closing(CheckpointWriter(config.out.expanduser())) as writer,
+        closing(CheckpointWriter(out, adapter_only=config.adapter_only)) as writer,
     ):
         try:
             return _Run(config, callback, env, writer).run()
@@ -108,7 +114,8 @@ class _Run:
         with previews() as preview:  # whatever is refused, is refused before the weights' download
             initial = InitialModel.open(config, preview)
             _refuse_overwriting_input(writer.path, initial)
-            if not config.mtp_weight and has_mtp(initial.checkpoint):
+            Lora.of(initial.model, config)  # checks --lora-modules
+            if not (config.mtp_weight or config.adapter_only) and has_mtp(initial.checkpoint):
                 callback.tell(
                     "the model's MTP head is left out; --mtp-weight 0.3 trains and keeps it"
                 )
@@ -117,8 +124,7 @@ class _Run:
             started = env.on_main(lambda: writer.start_time(resume=config.resume))
             context.run(template_time.set, started)
             self._corpus, self._held_out = context.run(self._read_data, initial, columns)
-            self._config = config = config.for_data(paired=self._corpus.paired)
-            check_memory(initial.model, config, env)
+            self._config = config = self._with_defaults(initial.model)
         if initial.checkpoint.headers_only or initial.tokenizer_source.headers_only:
             with muted_log():
                 initial = InitialModel.open(config)
@@ -130,7 +136,9 @@ class _Run:
         self._trainer = Trainer(initial.model, config, env, legacy=self._legacy_arithmetic)
         model, data = _model_digest(initial, config), self._corpus.digest
         run = {"the model": model, _DATA: data} | config.hyperparameters()
-        self._saved_step = env.on_main(lambda: writer.start(run, initial.config_files(), **mode))
+        run["the choice to save only the adapter"] = config.adapter_only or None
+        self._saver = saver = Saver(initial, self._trainer, config, env, writer)
+        self._saved_step = env.on_main(lambda: writer.start(run, saver.model_files, **mode))
         self._saved_at = time.monotonic()
 
     def run(self) -> Summary:
@@ -153,6 +161,15 @@ class _Run:
             kept = intact if self._saved_step else "No checkpoint was written"
             raise NumericalError(f"{error}. {kept}; try a lower --learning-rate") from None
         return self._env.on_main(lambda: Summary.of(writer, finished))
+
+    def _with_defaults(self, model: Model) -> TrainConfig:
+        """Those that depend on the data and the weights. Raises if the weights do not fit."""
+        config, env = self._config.for_data(paired=self._corpus.paired), self._env
+        quantised = QuantisedWeights(model, config, env.device, legacy=self._legacy_arithmetic)
+        check_memory(model, config, env, quantised)
+        if not quantised:
+            return config
+        return with_small_passes(config, model.graph, env.device, int(self._corpus.lengths.max()))
 
     def _read_data(self, initial: InitialModel, columns: Columns) -> _Corpora:
         """A run that release 0.1.0 began keeps that release's tokens, which fix its steps."""
@@ -233,6 +250,17 @@ class _Run:
             + ("for 1 step" if steps == 1 else f"for {steps:,} steps")
             + (f", from step {self._saved_step:,}" if self._saved_step else "")
         )
+        if quantised := self._trainer.quantised:
+            tell(
+                f"the frozen weights stay quantised, in {show_bytes(quantised.nbytes)}"
+                + (", and activations are recomputed" if self._config.recompute else "")
+            )
+            if not (self._config.adapter_only or self._config.save_dtype):
+                tell(
+                    "they are saved merged in float32 too; --save-dtype none saves only the adapter"
+                )
+        if self._saver.export and (limit := self._saver.export.limit()):
+            tell(limit)
         if advice := advice_on_few_steps(steps, corpus, self._config):
             tell(WARNING + advice)
 
@@ -292,11 +320,10 @@ class _Run:
         self._callback.measured(entry, self._schedule.steps)
 
     def _save(self, done: int) -> None:
-        weights = self._trainer.merged_weights()
         state = self._trainer.state() if done < self._schedule.steps else {}
         if state:
             state |= self._reference.state()
-        self._env.on_main(lambda: self._writer.save(done, weights, state))
+        self._saver.save(done, state)
         self._env.on_main(self._plot)
         self._saved_step, self._saved_at = done, time.monotonic()
 

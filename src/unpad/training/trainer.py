@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unpad.errors import CheckpointError, MemoryBudgetError, NumericalError
+from unpad.errors import CheckpointError, MemoryBudgetError
 from unpad.graph import Graph, Weight, mtp, ops
 from unpad.machine import free_memory
 from unpad.models import Model
@@ -17,8 +17,11 @@ from unpad.training.config import TrainConfig
 from unpad.training.corpus import Corpus
 from unpad.training.distributed import DistributedEnv
 from unpad.training.init import generator_for, initial_weights
-from unpad.training.network import Lora, Network, adapter_names
+from unpad.training.lora import Lora, adapter_names
+from unpad.training.matmul import Adapter, FrozenMatrix
+from unpad.training.network import Loader, Network
 from unpad.training.objectives import CrossEntropy, Objective, Preference, without_dropout
+from unpad.training.quantised import QuantisedWeights
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -43,12 +46,12 @@ class Trainer:
             self._objective = CrossEntropy((config.mtp_weight or 0.0) if has_mtp else None)
         self._sharded = env.size > 1 and config.parallel == "fsdp"
         self.dtype = _compute_dtype(config.dtype, env.device)
-        rank, new = config.lora_rank, frozenset(self._weights).difference(model.weights)
-        self._lora = Lora(rank, config.lora_alpha or 2 * rank, config.seed, new) if rank else None
+        self.lora = Lora.of(model, config)
+        self.quantised = QuantisedWeights(model, config, env.device, legacy=legacy)
 
         load = self._loader(model, graph)
         self._network = Network(
-            graph, load, lora=self._lora, recompute=config.recompute, legacy=legacy
+            graph, load, lora=self.lora, recompute=bool(config.recompute), legacy=legacy
         )
         self._forward = self._distribute(self._network)
         self._kernel_check = KernelCheck(env.device)
@@ -112,28 +115,32 @@ class Trainer:
             found.update(zip(part, output[:-1].tolist(), strict=True))
         return self._env.sum(list(found.values()))
 
-    def merged_weights(self) -> dict[str, Tensor]:
-        """In float32 under transformers' names, for the first process; the others get nothing."""
+    def weights(self) -> dict[Weight, Tensor | FrozenMatrix]:
+        """Without their adapters, for the first process; the others get no tensors."""
+        found: dict[Weight, Tensor | FrozenMatrix] = {**self._network.frozen}
+        for weight in (it for it in self._weights if it not in self._network.frozen):
+            whole = self._gathered(self._parameters[weight.name])
+            if self._env.rank == 0:
+                found[weight] = whole.cpu() if self._sharded else whole
+        return found
+
+    def adapters(self) -> dict[Weight, Adapter]:
+        """On the CPU."""
         found = {}
         for weight in self._weights:
-            tensor = self._gathered(self._parameters[weight.name]).float()
             names = adapter_names(weight.name)
-            if self._lora and names[0] in self._parameters:
-                down, up = (self._gathered(self._parameters[name]) for name in names)
-                change = self._lora.scale * (up @ down)
-                tensor = tensor + (change.T if weight.transposed else change)
-            if not tensor.isfinite().all():
-                raise NumericalError(f"{weight.name} is no longer finite")
-            if self._env.rank == 0:
-                found[weight.name] = tensor.cpu().contiguous()
+            if self.lora and names[0] in self._parameters:
+                down, up = (self._gathered(self._parameters[name]).cpu() for name in names)
+                found[weight] = down, up, self.lora.scale
         return found
 
     def state(self) -> dict[str, Tensor]:
-        """What resuming needs besides the merged weights, for the first process."""
+        """What resuming needs besides the saved weights, for the first process."""
         found = {}
+        saved_exactly = not self.lora and self._config.save_dtype in (None, "float32")
         for name, parameter in self.trained.items():
             tensors = {f"{name}.{key}": self._optimiser.state[parameter][key] for key in _MOMENTS}
-            for key, tensor in (tensors | ({name: parameter} if self._lora else {})).items():
+            for key, tensor in (tensors | ({} if saved_exactly else {name: parameter})).items():
                 whole = self._gathered(tensor)
                 if self._env.rank == 0:
                     found[key] = whole.cpu()
@@ -171,13 +178,15 @@ class Trainer:
         sums = zip(self._objective.weights, self._env.sum(total.tolist()), strict=True)
         return {name: value / count for name, value in sums}
 
-    def _loader(self, model: Model, graph: Graph) -> Callable[[Weight], Tensor]:
+    def _loader(self, model: Model, graph: Graph) -> Loader:
         if self._config.from_scratch:
             return initial_weights(graph, model.config, self._config.seed)
         # A frozen matrix that is stored and multiplied in bfloat16 gains nothing from float32.
-        narrow = self._lora and self.dtype == torch.bfloat16 and not self._sharded
+        narrow = self.lora and self.dtype == torch.bfloat16 and not self._sharded
 
-        def load(weight: Weight) -> Tensor:
+        def load(weight: Weight) -> Tensor | FrozenMatrix:
+            if weight in self.quantised:
+                return self.quantised.load(weight)
             if (source := model.weights.get(weight)) is None:
                 return initial_weights(graph, model.config, self._config.seed)(weight)
             keep = narrow and source.dtype == "bf16" and weight.is_matrix
@@ -228,18 +237,23 @@ class Trainer:
         return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
 
 
-def check_memory(model: Model, config: TrainConfig, env: DistributedEnv) -> None:
+def check_memory(
+    model: Model, config: TrainConfig, env: DistributedEnv, quantised: QuantisedWeights
+) -> None:
     """The OOM killer would end the process without a message, so check before loading."""
     weights = mtp.for_training(model.graphs).find(Weight)
     count = sum(torch.Size(weight.shape).numel() for weight in weights)
     with_state = env.device.type == "cpu" and not config.lora_rank
     # Weights, and with them gradients and two moments.
     each = max(4, 16 // (env.size if config.parallel == "fsdp" else 1)) if with_state else 4
-    needed, free = count * each * env.local_size, free_memory()
+    floats = sum(torch.Size(weight.shape).numel() for weight in weights if weight not in quantised)
+    held = quantised.nbytes if env.device.type == "cpu" else 0
+    needed, free = (floats * each + held) * env.local_size, free_memory()
     if env.sum([needed > free])[0]:
+        hint = "; try --quant q4_0" if config.lora_rank and not quantised else ""
         raise MemoryBudgetError(
             f"training {count:,} parameters needs at least {needed / 2**30:.1f} GiB of memory, "
-            f"and {free / 2**30:.1f} GiB are free" + ("; try --lora-rank" if with_state else "")
+            f"and {free / 2**30:.1f} GiB are free" + ("; try --lora-rank" if with_state else hint)
         )
 
 
