@@ -1,6 +1,7 @@
 """Each family that takes images, against transformers, preprocessing included."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from functools import cache
@@ -14,6 +15,7 @@ from tests.support.mmproj_files import gguf_pair
 from tests.support.towers import check_tower, encoder, vision_of
 from tests.support.vision_zoo import FAMILIES, SIGLIP, asking, build, picture, seeing
 from tests.support.zoo import random_ids, scratch_folder
+from unpad.backends.cpu.matrices import choose_formats
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import UnpadError, UnsupportedError
 from unpad.models import load_model
@@ -91,6 +93,14 @@ def test_an_mlp_of_any_width_can_be_quantised(name):
     second = [it for weight, it in sources.items() if weight.name.endswith("fc2.weight")]
     assert second
     assert all(source.is_quantisable for source in second)
+
+
+@pytest.mark.parametrize("name", TOWERS)
+def test_only_the_embeddings_are_left_unquantised(name):
+    tower = vision_of(seeing(name).folder).tower
+    for weight, kind in choose_formats(tower.graph, tower.weights, "q8_0", "portable").items():
+        if tower.weights[weight].is_quantisable:
+            assert kind == ("f32" if re.search("patch|position", weight.name) else "q8_0")
 
 
 @pytest.mark.parametrize("limit", [None, 1, 9, 30])

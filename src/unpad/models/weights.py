@@ -36,7 +36,7 @@ class WeightSource:
     # Returns a function from a range of rows to their bytes, [rows, bytes]. It may hold the whole
     # weight, so drop it when done.
     open: Callable[[], Reader]
-    quant: str | None = None  # quantise this weight at load, in place of what quant= says
+    quant: str | None = None  # keep this weight in that type, in place of what quant= says
 
     @property
     def is_quantisable(self) -> bool:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from unpad.arrays import Bytes, Floats
-from unpad.graph import Graph, Weight
+from unpad.graph import Graph, Weight, ops
 from unpad.models.architecture import Tensors
 from unpad.models.config import Config
 from unpad.models.model import Model
@@ -127,6 +127,10 @@ class Vision(ABC):
         graphs = {"main": main, PROJECTOR: projector}
         weights = Graph.union(graphs.values()).find(Weight)
         sources = {weight: self.stored.source(weight, special) for weight in weights}
+        # Rounding the embeddings adds up to a quarter to the features' error, and saves little.
+        first = next(n for n, node in enumerate(main.nodes) if isinstance(node.op, ops.Linear))
+        for weight in Graph(main.nodes[: first + 1]).find(Weight):
+            sources[weight] = replace(sources[weight], quant=sources[weight].dtype)
         self.tower = Model({}, graphs, sources, longest, source_rows=longest)
 
 
