@@ -167,6 +167,11 @@ def test_every_call_sees_the_picture(llm):
     assert result.usage.prompt_tokens == seeing().inputs(messages)["input_ids"].shape[1]
     assert asyncio.run(llm.achat(messages, max_new_tokens=8)).token_ids == expected
     assert [n for it in llm.stream(messages, max_new_tokens=8) for n in it.token_ids] == expected
+
+    async def streamed():
+        return [n async for it in llm.astream(messages, max_new_tokens=8) for n in it.token_ids]
+
+    assert asyncio.run(streamed()) == expected
     beams = dict(num_beams=3, max_new_tokens=5)
     best = seeing().model.generate(**seeing().inputs(messages), **beams)[0, -5:].tolist()
     assert llm.chat(messages, **beams).token_ids == best
@@ -174,6 +179,23 @@ def test_every_call_sees_the_picture(llm):
     first, second = llm.classify([messages, other], ["a", "b"])
     assert first.probabilities != second.probabilities
     assert first.probabilities == llm.classify(messages, ["a", "b"]).probabilities
+
+
+def test_labels_get_the_space_that_the_template_puts_before_an_answer(llm):
+    """As SmolVLM's, whose prompt ends with "Assistant:"."""
+    messages = asking(WIDE, "What?")
+
+    def scores(model, labels, messages=messages):
+        result = model.classify(messages, labels)
+        assert list(result.probabilities) == labels and result.label in labels
+        return list(result.probabilities.values())
+
+    with seeing().llm(chat_template=PARTS_ONLY) as spacing:
+        assert scores(spacing, ["a", "b"]) == scores(spacing, [" a", " b"])
+        assert len(set(scores(spacing, ["a", " a"]))) == 2
+        text = asking("What?")
+        assert scores(spacing, ["a", "b"], text) != scores(spacing, [" a", " b"], text)
+    assert scores(llm, ["a", "b"]) != scores(llm, [" a", " b"])
 
 
 def test_the_server_takes_pictures_only_inside_the_request(llm, tmp_path):

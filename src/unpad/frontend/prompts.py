@@ -35,6 +35,7 @@ class TokenizedPrompt:
     turn_ends: tuple[int, ...] = ()
     reply: ReplyFormat | None = None  # if the reply may hold reasoning or tool calls
     images: tuple[PromptImage, ...] = ()
+    spaces_labels: bool = False  # it has pictures, and the model starts its answer with a space
 
 
 class ChatKwargs(TypedDict, total=False):
@@ -216,8 +217,9 @@ class InputProcessor:
         written = encode(text, self.closes_chats)
         ids, images = pictures.place(written) if pictures else (written, ())
         ids = self._checked(ids)
+        spaced = bool(images) and adapted.traits.spaces_answer(text)
         if not self.finds_turn_ends:
-            return TokenizedPrompt(ids, reply=reply, images=images)
+            return TokenizedPrompt(ids, (), reply, images, spaced)
         # Templates that drop reasoning rewrite a whole tool loop once the user speaks again.
         messages, ends = adapted.messages, []
         users = [count for count, message in enumerate(messages, 1) if message["role"] == "user"]
@@ -225,7 +227,7 @@ class InputProcessor:
             with suppress(TemplateError, PromptError):  # a template may reject part of a chat
                 history = encode(adapted.render(messages[:count], add_generation_prompt=False))
                 ends.append(PrefixKey.of(written).common_length(PrefixKey.of(history)))
-        return TokenizedPrompt(ids, tuple(ends), reply, images)
+        return TokenizedPrompt(ids, tuple(ends), reply, images, spaced)
 
     def _encode(self, text: str, special_tokens: bool = False) -> list[int]:
         return encode_prompt(self.need_tokenizer("text"), text, self.context, special_tokens)

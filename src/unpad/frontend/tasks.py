@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from unpad.arrays import Floats
 from unpad.decoding.beams import BeamSearch
+from unpad.decoding.choice_trie import ChoiceTrie
 from unpad.decoding.labels import LabelScoring
 from unpad.decoding.options import MAX_WIDTH, GenerationOptions, resolve_options
 from unpad.decoding.output_processor import OutputProcessor
@@ -117,11 +118,22 @@ class Classify:
             )
         if len(set(listed)) < len(listed):
             raise OptionError(f"the label {max(listed, key=listed.count)!r} is listed twice")
-        end_ids = Generate.of(client, {"num_beams": 1}).options.end_ids
-        self._trie = client.constraints.choice_trie(listed, end_ids)
+        self._end_ids = Generate.of(client, {"num_beams": 1}).options.end_ids
+        self._plain = listed, client.constraints.choice_trie(listed, self._end_ids)
+
+    @cached_property
+    def _spaced(self) -> tuple[tuple[str, ...], ChoiceTrie]:
+        """The labels as they are spelled after a space, and their trie."""
+        tokenizer = self._client.inputs.need_tokenizer("classify")
+        adds_space = tokenizer.token_bytes(tokenizer.encode_plain(["a"])[0][0]).startswith(b" ")
+        if adds_space or any(label[0].isspace() for label in self._labels):
+            return self._plain
+        spelled = tuple(f" {label}" for label in self._labels)
+        return spelled, self._client.constraints.choice_trie(spelled, self._end_ids)
 
     def request(self, prompt: TokenizedPrompt) -> Request[Classification]:
-        labels, longest = self._labels, self._trie.longest
+        spelled, trie = self._spaced if prompt.spaces_labels else self._plain
+        labels, longest = self._labels, trie.longest
         ids, source = prompt.ids, None
         if rules := self._client.decoder_rules:
             ids, source = [it for it in (rules.start, rules.first) if it is not None], Source(ids)
@@ -132,10 +144,10 @@ class Classify:
                 f"but the context holds {context}"
             )
         self._client.capacity.require(length, longest, len(labels))
-        policy = LabelScoring(self._trie)
+        policy = LabelScoring(trie)
 
         def result(outcome: Outcome) -> Classification:
-            probabilities = policy.probabilities(labels)
+            probabilities = dict(zip(labels, policy.probabilities(spelled).values(), strict=True))
             best = max(labels, key=probabilities.__getitem__)
             usage = Usage(len(prompt.ids), outcome.cached_tokens, 0)
             return Classification(best, probabilities[best], probabilities, usage)

@@ -159,16 +159,25 @@ class TemplateTraits:
     @cached_property
     def answer_opening(self) -> str:
         """Words that the model writes before a plain answer, such as the name of a channel."""
-        prompt = self.default_prompt.rpartition(_USER["content"])[2]
-        turn = self._try([_USER, _ANSWER], add_generation_prompt=False)
-        head, found, _ = turn.rpartition(_USER["content"])[2].partition(_ANSWER["content"])
-        if not (found and prompt and head.startswith(prompt)):
-            return ""
-        opening = head.removeprefix(prompt)
+        opening = self._before_answer[1]
         if self.reasoning:
             opening = opening.rpartition(self.reasoning.closing)[2]
         # Tags alone are special tokens, which are never in the text.
         return opening if any(piece.isalpha() for piece in pieces(opening)) else ""
+
+    def spaces_answer(self, text: str) -> bool:
+        """Whether the answer to this prompt starts with a space, as after `Assistant:`."""
+        prompt, opening = self._before_answer
+        return opening == " " and text.endswith(prompt)
+
+    @cached_property
+    def _before_answer(self) -> tuple[str, str]:
+        """What follows the user's words in a prompt, and what comes between that and the answer."""
+        prompt = self.default_prompt.rpartition(_USER["content"])[2]
+        turn = self._try([_USER, _ANSWER], add_generation_prompt=False)
+        head, found, _ = turn.rpartition(_USER["content"])[2].partition(_ANSWER["content"])
+        follows = found and prompt and head.startswith(prompt)
+        return prompt, head.removeprefix(prompt) if follows else ""
 
     @cached_property
     def tools_place(self) -> Literal["variable", "tools", "functions"] | None:
