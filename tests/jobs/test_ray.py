@@ -5,6 +5,7 @@ import tempfile
 import pytest
 
 from tests.support.batch_jobs import comparable, read_results, write_rows
+from tests.support.vision_zoo import asking, picture, seeing
 
 
 @pytest.fixture(scope="module")
@@ -66,3 +67,24 @@ def test_the_stage_labels_as_classify_does(local_ray, llm, model):
         expected = llm.classify(f"{row['body']}:", labels)
         assert (row["unpad_label"], row["confidence"]) == (expected.label, expected.confidence)
         assert (row["label"], row["error"]) == ("theirs", None)
+
+
+def test_the_stage_takes_pictures_from_paths_and_bytes(local_ray, tmp_path):
+    from unpad.jobs.ray import process
+
+    wide, tall = picture(90, 30), picture(20, 70)
+    wide.save(tmp_path / "wide.png")
+    tall.save(tmp_path / "tall.png")
+    data = (tmp_path / "tall.png").read_bytes()
+    rows = [dict(file=str(tmp_path / name), data=data) for name in ("wide.png", "z.png")]
+    stage = process(
+        local_ray.data.from_items(rows),
+        seeing().folder,
+        template="What?",
+        images=["file", "data"],
+        options=dict(max_new_tokens=4),
+    )
+    found, missing = sorted(stage.take_all(), key=lambda row: row["file"])
+    ids = seeing().answer(asking(wide, tall, "What?"), 4)[0]
+    assert found["text"] == seeing().tokenizer.decode(ids, skip_special_tokens=True)
+    assert "z.png' cannot be read" in missing["error"]

@@ -14,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 import unpad
+from tests.backends import test_image_rows as image_rows
+from tests.backends.test_named_graphs import Runner
 from tests.support.op_graphs import LARGE, model_of, run_steps
 from unpad.backends.torch import kernels, rank
 from unpad.errors import NumericalError
@@ -79,6 +81,13 @@ def run_encoder():
         llm.generate([3] * 70, max_new_tokens=1)
 
 
+def run_picture():
+    """A picture's rows see each other, so each row has its own last key."""
+    batch = image_rows.batch_of([(image_rows.Prompt(70, (3, 40)), slice(0, None))], every=70)
+    with image_rows.backend_of(backend="torch", dtype="bfloat16", kv_dtype="float16") as backend:
+        image_rows.run(Runner(backend), batch)
+
+
 def main(names):
     compiled = compile_in_place_of_launching(every_variant=bool(names))
     rank.choose_kernels = lambda device: kernels.TritonKernels(processors=132)
@@ -86,8 +95,10 @@ def main(names):
         compiled -= {attrgetter(kernel)(kernels) for kernel in VARIANTS.get(name, ())}
         length = 70 if "attention" in name else 8
         run_steps(model_of(LARGE[name], 64), length, dtype="bfloat16", kv_dtype="float16")
-    compiled.discard(kernels.attention._attend)
-    run_encoder()
+    for run in (run_encoder, run_picture):
+        compiled.discard(kernels.attention._attend)
+        run()
+        assert kernels.attention._attend in compiled
 
     modules = (kernels.attention, kernels.experts, kernels.recurrent, kernels.rowwise)
     missed = [
