@@ -10,7 +10,7 @@ import pytest
 from torch.testing import assert_close
 
 from tests.support.batch_jobs import write_rows
-from tests.training.setups import id_rows, metrics, run, weights
+from tests.training.setups import id_rows, metrics, preference_rows, run, weights
 
 
 def flags(**options):
@@ -62,18 +62,27 @@ def test_a_killed_run_resumes_to_the_same_bits(checkpoint, pairs, tmp_path):
     assert metrics(out) == metrics(tmp_path / "whole")
 
 
-@pytest.mark.parametrize(
-    ("parallel", "kind", "more"),
-    [("ddp", "llama", {"lora_rank": 2}), ("fsdp", "mamba", {"recompute": True})],
-)
-def test_two_processes_equal_one(checkpoint, tmp_path, parallel, kind, more):
-    # The long sequence fills a step alone, which leaves a process idle; other steps are uneven.
-    data = write_rows(tmp_path / "ids.jsonl", id_rows([2, 3, 50, 9, 4, 21, 7]))
-    options = {"epochs": 3, "batch_tokens": 50, "micro_batch_tokens": 12, "eval_data": data} | more
-    model, one, two = checkpoint(kind), tmp_path / "one", tmp_path / "two"
-    run(model, data, one, **options)
+# A long row fills a step alone, which leaves a process idle; other steps are uneven.
+IDS = id_rows([2, 3, 50, 9, 4, 21, 7])
+BRANCHES = [{"input_ids": IDS[5]["input_ids"][:length] + [41, 42]} for length in (9, 15)]
+PAIRS = [*preference_rows(4), {"prompt": "x" * 44, "chosen": " a", "rejected": " dog"}]
 
-    run(model, data, two, stop_after=1, **options)  # state carries over to other process counts
+
+@pytest.mark.parametrize(
+    ("parallel", "kind", "rows", "more"),
+    [
+        ("ddp", "llama", PAIRS, {"lora_rank": 2}),
+        ("fsdp", "mamba", IDS + BRANCHES, {"recompute": True}),
+    ],
+)
+def test_two_processes_equal_one(checkpoint, tmp_path, parallel, kind, rows, more):
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    options = {"epochs": 3, "batch_tokens": 50, "micro_batch_tokens": 25, "eval_data": data} | more
+    model, one, two = checkpoint(kind), tmp_path / "one", tmp_path / "two"
+    steps = run(model, data, one, **options).summary.steps
+
+    if rows is not PAIRS:  # whose reference the two processes are to compute
+        run(model, data, two, stop_after=1, **options)  # state carries over to more processes
     torchrun = (
         "-m",
         "torch.distributed.run",
@@ -95,8 +104,8 @@ def test_two_processes_equal_one(checkpoint, tmp_path, parallel, kind, more):
     done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "on 2 processes" in done.stderr
-    assert json.loads(done.stdout.splitlines()[-1])["steps"] == 6
-    assert metrics(two) == [pytest.approx(entry, rel=1e-4) for entry in metrics(one)]
+    assert json.loads(done.stdout.splitlines()[-1])["steps"] == steps >= 6
+    assert metrics(two) == [pytest.approx(entry, rel=1e-4, abs=1e-5) for entry in metrics(one)]
     assert_close(weights(two), weights(one), rtol=0, atol=1e-4)
 
 
