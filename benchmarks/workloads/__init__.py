@@ -18,6 +18,7 @@ from benchmarks.workloads import (
     overheads,
     perplexity,
     pictures,
+    preferences,
     serving,
     several_models,
     summarising,
@@ -49,6 +50,7 @@ WORKLOADS = [
     *apis.WORKLOADS,
     *several_models.WORKLOADS,
     *whole_training.WORKLOADS,
+    *preferences.WORKLOADS,
     *training.WORKLOADS,
 ]
 
