@@ -12,13 +12,14 @@ class PackedLora {
  public:
   // `ranges` has the first of A's outputs, and their count, for each strip of B.
   PackedLora(int inputs, bool half, Array<const uint8_t> weights, Array<const float> scales,
-             Array<const int32_t, 2> ranges)
+             Array<const int32_t, 2> ranges, int64_t following_bytes)
       : inputs_(inputs),
         half_(half),
         weights_(weights),
-        scales_(scales.data(), scales.data() + scales.size()) {
+        scales_(scales.data(), scales.data() + scales.size()),
+        following_bytes_(following_bytes) {
     require(inputs >= 1 && inputs <= 1 << 24 && !scales_.empty() && scales_.size() <= 1 << 20 &&
-                scales_.size() % kStrip == 0 && ranges.shape(1) == 2,
+                scales_.size() % kStrip == 0 && ranges.shape(1) == 2 && following_bytes >= 0,
             "an adapter's shape is out of range");
     const int64_t rank = scales_.size(), input_bytes = Lora{.half = half}.input_bytes();
     int64_t offset = rank / kStrip * inputs * input_bytes;
@@ -36,14 +37,18 @@ class PackedLora {
   Lora view(const Matrix& matrix, int heads) const {
     require(inputs_ == matrix.inputs && int64_t(strips_.size()) == 2 * matrix.panels() / heads + 1,
             "an adapter does not fit its matrix");
-    return {int(scales_.size()), half_, weights_.data(), scales_.data(), strips_.data()};
+    return {int(scales_.size()), half_,          weights_.data(),
+            scales_.data(),      strips_.data(), std::min(following_bytes_, kMaxFollowingBytes)};
   }
 
  private:
+  static constexpr int64_t kMaxFollowingBytes = 128 << 10;  // more would leave the cache again
+
   int inputs_;
   bool half_;
   Array<const uint8_t> weights_;
   std::vector<float> scales_;
+  int64_t following_bytes_;
   std::vector<Lora::Strip> strips_;
 };
 

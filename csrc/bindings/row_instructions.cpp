@@ -304,8 +304,9 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
   nb::class_<NormSpec>(module, "Norm").def(nb::init<int, float, bool, Floats, Floats>());
 
   nb::class_<PackedLora>(module, "Lora")
-      .def(nb::init<int, bool, Array<const uint8_t>, Floats, Array<const int32_t, 2>>(), "inputs"_a,
-           "half"_a, "weights"_a.noconvert(), "scales"_a, "ranges"_a);
+      .def(nb::init<int, bool, Array<const uint8_t>, Floats, Array<const int32_t, 2>, int64_t>(),
+           "inputs"_a, "half"_a, "weights"_a.noconvert(), "scales"_a, "ranges"_a,
+           "following_bytes"_a = 0);
   module.def("lora_scratch_bytes", &lora_scratch_bytes);
 
   // Returns (bytes of one row of logits, bytes of scratch per thread).

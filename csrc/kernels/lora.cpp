@@ -62,7 +62,27 @@ void shrink_tile(const Lora& lora, const float* const* x, int width, float* cons
   }
 }
 
+UNPAD_INLINE void prefetch_part(const uint8_t* start, int64_t bytes, int part, int parts) {
+  const uint32_t lines = (bytes + 63) >> 6, each = (lines + parts - 1) / parts;
+  for (uint32_t line = each * part, end = std::min(line + each, lines); line < end; ++line)
+    __builtin_prefetch(start + int64_t{line} * 64, 0, 2);
+}
+
 }  // namespace
+
+template <>
+void prefetch_loras<kIsa>(const LoraBatch& batch, int panel, int panels, int part, int parts) {
+  for (const AdapterRows& group : batch.rows) {
+    const Lora& lora = batch.loras[group.adapter];
+    if (!lora.rank) continue;
+    const Lora::Strip* next = lora.strips + 2 * (panel + 1);
+    __builtin_prefetch(next + 8);
+    if (panel + 1 < panels)
+      prefetch_part(lora.weights + next->offset, next[2].offset - next->offset, part, parts);
+    prefetch_part(lora.weights + lora.strips[2 * panels].offset, lora.following_bytes,
+                  panel * parts + part, panels * parts);
+  }
+}
 
 template <>
 void shrink_rows<kIsa>(const LoraBatch& batch, int task, const Norm& norm, const Rows& x,

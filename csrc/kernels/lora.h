@@ -31,6 +31,7 @@ struct Lora {
   const uint8_t* weights = nullptr;  // A, then B
   const float* scales = nullptr;     // for each output of A
   const Strip* strips = nullptr;     // two for each panel, and one more that marks their end
+  int64_t following_bytes = 0;       // the next projection's A, which lies after B
 
   int input_bytes() const { return kStrip * (half ? 2 : 4); }
 };
@@ -60,15 +61,9 @@ void shrink_rows(const LoraBatch& batch, int task, const Norm& norm, const Rows&
 template <Isa>
 void expand_rows(const LoraBatch& batch, int panel, int first, int end, float* sums);
 
-// Prefetches part `part` of `parts` of what expand_rows reads.
-inline void prefetch_panel(const LoraBatch& batch, int panel, int part, int parts) {
-  for (size_t i = part; i < batch.rows.size(); i += parts) {
-    const Lora& lora = batch.loras[batch.rows[i].adapter];
-    if (!lora.rank) continue;
-    const Lora::Strip* strips = lora.strips + 2 * panel;
-    for (int64_t at = strips[0].offset; at < strips[2].offset; at += 64)
-      __builtin_prefetch(lora.weights + at, 0, 2);
-  }
-}
+// Prefetches part `part` of `parts` of what follows this panel's task: the next panel's strips, and
+// a share of the next projection's A. Not inline, or GCC drops the call as having no effect.
+template <Isa>
+void prefetch_loras(const LoraBatch& batch, int panel, int panels, int part, int parts);
 
 }  // namespace unpad

@@ -91,11 +91,19 @@ void epilogue(const Projection& op, int panel, int first_row, int rows, const fl
 struct DeferredEpilogue : Projection {
   float* sums;
   int first_row;
+  int parts;  // of the prefetching
+  mutable int prefetched = 0;
 
-  static void keep(const Projection& op, int, int first_row, int rows, const float* acc) {
+  static void keep(const Projection& op, int panel, int first_row, int rows, const float* acc) {
     const auto& self = static_cast<const DeferredEpilogue&>(op);
     float* to = self.sums + (first_row - self.first_row) * kPanel;
     for (int i = 0; i < rows * kPanel; i += kLanes) store(to + i, load(acc + i));
+    if (self.prefetched < self.parts) self.prefetch(panel);
+  }
+
+  // A part before each of the first tiles, so that the memory works while the kernel multiplies.
+  void prefetch(int panel) const {
+    prefetch_loras<kIsa>(lora, panel, matrix.panels(), prefetched++, parts);
   }
 };
 
@@ -131,8 +139,8 @@ class ProjectionTasks {
     uint8_t* const scratch = workspace_.scratch<uint8_t>(thread);
     const int first = row_blocks.start(row_block), end = row_blocks.start(row_block + 1);
     const DeferredEpilogue deferred{op_, (float*)(scratch + kLoraSumsOffset),
-                                    row_tiles.start(first)};
-    prefetch_panel(op_.lora, panel, 0, 1);
+                                    row_tiles.start(first), std::min(end - first, 3)};
+    deferred.prefetch(panel);
     kernel_.multiply({op_.matrix, panel, op_.packed_x, row_tiles, first, end, scratch, deferred,
                       DeferredEpilogue::keep});
     expand_rows<kIsa>(op_.lora, panel, deferred.first_row, row_tiles.start(end), deferred.sums);

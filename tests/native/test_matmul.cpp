@@ -27,8 +27,9 @@ std::vector<Format> formats_of(Isa isa) {
 }
 
 void matmul(Isa isa, Projection op, int thread_count = 1) {
-  const Threads threads(thread_count, projection_scratch_bytes(op.matrix),
-                        linked_matmul_table(isa));
+  const int64_t scratch =
+      op.lora.loras ? lora_scratch_bytes(op.matrix.inputs) : projection_scratch_bytes(op.matrix);
+  const Threads threads(thread_count, scratch, linked_matmul_table(isa));
   const Buffer packed_x(op.x.count * packed_row_bytes(op.matrix));
   op.packed_x = packed_x.data;
   CALL(project, op, threads.workspace);
@@ -49,6 +50,34 @@ void check_matmul(Isa isa, const FileRows& file, const Rows& x, double error = 1
 }
 
 }  // namespace
+
+TEST(kBase, an_adapter_changes_only_its_rows) {
+  constexpr int kRows = 20, kRank = kStrip, kInputs = 77, kStrips = 4;
+  const FileRows file(Format::kF32, kChannels, kInputs);
+  const Packed matrix(isa, file);
+  const Values x(kRows, kInputs, -1, 1), plain(kRows, kChannels), out(kRows, kChannels);
+  const Values hidden(kRows, kRank), scales(1, kRank, 1, 2);
+  const Values values(1, (kInputs + kStrips * kRank) * kStrip, -1, 1);
+  const float *a = values[0], *b = a + kInputs * kStrip;
+  Lora::Strip strips[kStrips + 1];
+  for (int i = 0; i <= kStrips; ++i) strips[i] = {0, kRank, (kInputs + i * kRank) * kStrip * 4};
+  const Lora lora{kRank, false, (const uint8_t*)a, scales[0], strips};
+  const AdapterRows group{0, {0, 2, 3, 5, 8, 13, 17, 19}};
+  matmul(isa, {.matrix = matrix, .x = x, .out = plain});
+  matmul(isa, {.matrix = matrix, .x = x, .out = out, .lora = {{&group, 1}, &lora, hidden}}, 2);
+  for (int row = 0; row < kRows; ++row) {
+    const bool adapted = std::count(group.rows.begin(), group.rows.end(), row);
+    for (int channel = 0; channel < kChannels; ++channel) {
+      double sum = plain[row][channel];
+      for (int r = 0; adapted && r < kRank; ++r) {
+        const double up =
+            scales[0][r] * b[(channel / kStrip * kRank + r) * kStrip + channel % kStrip];
+        for (int i = 0; i < kInputs; ++i) sum += up * a[i * kStrip + r] * x[row][i];
+      }
+      check_near(out[row][channel], sum, adapted ? 1e-3 : 0);
+    }
+  }
+}
 
 TEST(kBase, packed_weights_decode_as_in_the_portable_build) {
   const auto compare = [&](Format from, Format to) {

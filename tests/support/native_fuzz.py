@@ -33,7 +33,7 @@ class Case:
         self.cpu = native.CpuContext(self.instruction_set, self.pick(1, 1, 3))
         self.top, self.offsets = ARENA, []
         self.tables, self.params, self.replay_rows = 0, [], []
-        self.inputs, self.full_attention = {}, False
+        self.inputs, self.full_attention, self.adapters = {}, False, None
 
     def pick(self, *options):
         return self.random.choice(options)
@@ -135,6 +135,7 @@ class Case:
         long, start = self.size(ROWS - 3), 0 if self.full_attention else self.pick(0, 31, 250)
         inputs = {name: self.wild(self.floats(long + 3, n)) for name, n in self.inputs.items()}
         batch = RaggedBatch.of([range(long), [1, 2, 3]], [start, 0], [long - 1, long + 2], inputs)
+        batch = replace(batch, adapters=self.adapters)
         rows = indices(range(self.size(long)))
         images = ImageRows(rows, self.floats(len(rows), 160), rows * 0 + start + len(rows) - 1)
         if self.pick(False, True):
@@ -185,6 +186,24 @@ def projection(case):
     norm = native.Norm(inputs, 1e-5, False, case.floats(inputs), case.floats(0))
     bias, silu = case.floats(-(-channels // 32) * 32), native.Function.silu
     case.call(program.add_projection, matrix, norm, bias, silu, gated, x, out, out, packed_x)
+
+
+def adapted_projection(case):
+    inputs, width, kind = case.size(70), case.size(), native.Format.f32
+    _, packed_x, _ = native.matrix_sizes(kind, width, inputs)
+    program, matrix = (
+        case.start(native.lora_scratch_bytes(inputs)),
+        case.matrix(kind, width, inputs),
+    )
+    strips = -(-width // 32) * 2
+    weights = np.zeros((inputs + 16 * strips) * 16 * 4, np.uint8)
+    ranges = np.array([[0, 16]] * strips, np.int32)
+    lora = case.call(native.Lora, inputs, False, weights, case.floats(16), ranges, 64)
+    packed_x, hidden = case.buffer(packed_x * ROWS), case.buffer(16 * 4 * ROWS)
+    views = case.filled(inputs), native.View(), case.view(width)
+    plain = None, case.floats(0), native.Function.identity, False
+    case.call(program.add_projection, matrix, *plain, *views, packed_x, [None, lora], hidden)
+    case.adapters = indices([1, case.pick(-1, 0, 1)])
 
 
 def head_linear(case):
@@ -375,6 +394,7 @@ def training(case):
 KINDS = [
     row_ops,
     projection,
+    adapted_projection,
     head_linear,
     head,
     route,

@@ -31,8 +31,9 @@ class _MergedLora:
         # Beside quantised weights and activations, rounding to 11 bits costs no accuracy.
         is_quantised = merged.format not in _FLOAT_FORMATS
         self._half = is_quantised or all(it.is_16_bit for it in loras if it)
-        inputs = self.rank // _STRIP * merged.weights[0].inputs + int(self._ranges[:, 1].sum())
-        self.size = inputs * _STRIP * (2 if self._half else 4)
+        element = 2 if self._half else 4
+        self.down_size = self.rank * merged.weights[0].inputs * element
+        self.size = self.down_size + int(self._ranges[:, 1].sum()) * _STRIP * element
 
     @cached_property
     def _owners(self) -> Indices:
@@ -49,10 +50,13 @@ class _MergedLora:
         first = np.minimum(np.where(owners < 0, self.rank, self._edges[owners]).min(1), stop)
         return np.stack([first, stop - first], 1).astype(np.int32)
 
-    def pack(self, into: Bytes) -> Any:
-        return self.pack_values((it.read() for it in self._loras if it), into)
+    def pack(self, into: Bytes, following: int) -> Any:
+        """The kernel prefetches `following` bytes after `into`, for the next projection."""
+        return self.pack_values((it.read() for it in self._loras if it), into, following)
 
-    def pack_values(self, matrices: Iterator[tuple[Floats, Floats]], into: Bytes) -> Any:
+    def pack_values(
+        self, matrices: Iterator[tuple[Floats, Floats]], into: Bytes, following: int = 0
+    ) -> Any:
         inputs = self._merged.weights[0].inputs
         down, scales = np.zeros((self.rank, inputs), np.float32), np.zeros(self.rank, np.float32)
         up = np.zeros((self.rank, len(self._owners)), np.float32)
@@ -68,7 +72,7 @@ class _MergedLora:
         offset = np.arange(self.rank) - self._ranges[:, :1]
         taken = (offset >= 0) & (offset < self._ranges[:, 1:])
         b_strips[:] = up.reshape(self.rank, -1, _STRIP).swapaxes(0, 1)[taken]
-        return _native.Lora(inputs, self._half, into, scales, self._ranges)
+        return _native.Lora(inputs, self._half, into, scales, self._ranges, following)
 
 
 class _HeadLoras:
@@ -79,8 +83,9 @@ class _HeadLoras:
         self._op, self._lora = op, lora
         self._head = _MergedLora(MergedWeight((head,), weight_format), [lora])
         self.rank, self.size = self._head.rank, op.heads * self._head.size
+        self.down_size = 0
 
-    def pack(self, into: Bytes) -> list[Any]:
+    def pack(self, into: Bytes, following: int) -> list[Any]:
         heads = zip(*self._lora.read_heads(self._op, WeightShard(self._op.weight)), strict=True)
         return [self._head.pack_values(heads, it) for it in np.split(into, self._op.heads)]
 
@@ -122,20 +127,23 @@ class Adapters:
         key = by_adapter, merged.gated, merged.channels  # a draft's copy of weights shares them
         if key not in self._projections:
             own = [_MergedLora(merged, loras) if any(loras) else None for loras in by_adapter]
-            self._projections[key] = ProjectionLoras(own, [])
+            self._projections[key] = ProjectionLoras(own, [None] * len(own))
         return self._projections[key]
 
     def add_heads(self, op: ops.HeadLinear, weight_format: str) -> ProjectionLoras | None:
         if not any(by_adapter := [it.loras.get(op.weight) for it in self._adapters]):
             return None
         own = [lora and _HeadLoras(op, weight_format, lora) for lora in by_adapter]
-        return self._projections.setdefault(op, ProjectionLoras(own, []))
+        return self._projections.setdefault(op, ProjectionLoras(own, [None] * len(own)))
 
     def load(self) -> None:
         memory = np.empty(self.size + aligned(1), np.uint8)
         offset = -memory.ctypes.data % aligned(1)
         for index in range(len(self._adapters)):
-            for projection in self._projections.values():
-                lora = projection.by_adapter[index]
-                projection.packed.append(lora and lora.pack(memory[offset : offset + lora.size]))
-                offset += aligned(lora.size) if lora else 0
+            own = [
+                (it, lora) for it in self._projections.values() if (lora := it.by_adapter[index])
+            ]
+            following = [lora.down_size for _, lora in own[1:]] + [0]
+            for (projection, lora), size in zip(own, following, strict=False):
+                projection.packed[index] = lora.pack(memory[offset : offset + lora.size], size)
+                offset += aligned(lora.size)
