@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 
 from benchmarks.workload import Workload
 from benchmarks.workloads import (
+    adapters,
     agents,
     apis,
     architectures,
@@ -40,6 +41,7 @@ WORKLOADS = [
     *pictures.WORKLOADS,
     *drafts.WORKLOADS,
     *mtp.WORKLOADS,
+    *adapters.WORKLOADS,
     *batch_jobs.WORKLOADS,
     *threads.WORKLOADS,
     *overheads.WORKLOADS,

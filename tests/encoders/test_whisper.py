@@ -15,6 +15,7 @@ from huggingface_hub import snapshot_download
 
 import unpad
 from tests.support import encoder_zoo
+from tests.support.adapters import adapt
 from tests.support.decoding import assert_nothing_leaked
 from tests.support.engines import before_each_step, engine_of
 from unpad.decoding import whisper
@@ -156,6 +157,15 @@ def test_long_audio_moves_from_window_to_window_as_in_transformers(backend, turb
         assert [ours.start, ours.end] == pytest.approx(times)
     detected = turbo.model.detect_language(features(samples, 128).input_features).item()
     assert llm.tokenizer.special[detected] == f"<|{result.language}|>"
+
+
+def test_an_adapter_gives_pefts_transcript(turbo):
+    adapter, samples = adapt(turbo.model), babble(3)
+    options = dict(num_beams=1, max_new_tokens=5, language="en")
+    expected = adapter.model.generate(**features(samples, 128), **options)[0].tolist()
+    with turbo.llm(adapters={"a": adapter.folder}) as llm:
+        found = [ids_of(llm.transcribe(samples, adapter=it, **options)) for it in ("a", None)]
+    assert found[0] == expected != found[1]
 
 
 @pytest.mark.parametrize("timestamps", [False, True])
