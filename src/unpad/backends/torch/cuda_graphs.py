@@ -4,10 +4,8 @@ The bucket is chosen on the host. All graphs share one input buffer of indices, 
 and one memory pool. On a CPU the same static steps run without being captured.
 """
 
-import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -16,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unpad.backends.torch.capture import GraphCapturer
 from unpad.backends.torch.device import Device
 from unpad.backends.torch.steps import RowSet, Step, Table, aligned_spans
 from unpad.config import EngineConfig
@@ -67,18 +66,6 @@ class Buckets:
         return aligned_spans(by_row + table * len(self.windows))
 
 
-@contextmanager
-def _gc_disabled() -> Iterator[None]:
-    """Collecting another CUDA graph on the capturing thread would invalidate the capture."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 class CudaGraphRunner:
     def __init__(
         self,
@@ -102,11 +89,7 @@ class CudaGraphRunner:
         size = buckets.spans(largest)[-1].stop
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device.place)
         self._arange = torch.arange(buckets.max_rows + 1, dtype=torch.int32, device=device.place)
-        self._graph_pool = torch.cuda.graph_pool_handle() if device.is_gpu else None
-        # Destroying a graph frees its stream's cuBLAS workspace, which other graphs still use. A
-        # stream that only captures takes its workspace from the graphs' pool, where it survives.
-        # PyTorch reuses streams round-robin; the priority keeps this one distinct from a Device's.
-        self._capture_stream = torch.cuda.Stream(device.place, -1) if device.is_gpu else None
+        self._capturer = GraphCapturer(device)
 
     def can_run(self, batch: RaggedBatch) -> bool:
         rows = len(batch.tokens)
@@ -139,27 +122,14 @@ class CudaGraphRunner:
         step = self._step(bucket)
         self._compute(step)
         if self._max_graphs:
-            self.entries[bucket] = step, self._capture(step)
+            self.entries[bucket] = step, self._capturer.capture(lambda: self._compute(step))
+        if self._capturer.failed:  # steps keep their buckets' shapes, as other ranks expect
+            self._max_graphs = 0
         while len(self.entries) > self._max_graphs:
             self.entries.popitem(last=False)
 
     def _compute(self, step: Step) -> None:
         self._result[: len(step.tokens)].copy_(self._run(step))
-
-    def _capture(self, step: Step) -> torch.cuda.CUDAGraph | None:
-        if not self._device.is_gpu:
-            return None
-        graph = torch.cuda.CUDAGraph()
-        with _gc_disabled(), torch.cuda.stream(self._capture_stream):
-            # The first capture in a process creates the random generator's tensors. They must not
-            # be inference tensors, or the program's own captures could not write them.
-            with torch.inference_mode(False):
-                graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
-            try:
-                self._compute(step)
-            finally:
-                graph.capture_end()
-        return graph
 
     def _step(self, bucket: Bucket) -> Step:
         spans = self.buckets.spans(bucket)
