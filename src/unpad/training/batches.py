@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from unpad.training.bundles import BLOCK, Bundles, shared_tokens
@@ -40,6 +41,7 @@ class Batch(NamedTuple):
         records, lengths = np.concatenate(sequences), [len(sequence) for sequence in sequences]
         tokens = records["token"].astype(np.int64)
         targets = np.flatnonzero(records["target"])
+        tree: tuple[NDArray[Any] | None, ...] = None, None
         if shared_tokens(corpus, indices):
             forest = Forest.of([sequence["token"] for sequence in sequences])
             layout = forest.tokens, forest.positions, forest.offsets.astype(np.int32)
@@ -48,7 +50,7 @@ class Batch(NamedTuple):
         else:
             offsets = np.cumsum([0, *lengths], dtype=np.int32)
             positions = np.arange(len(tokens)) - np.repeat(offsets[:-1], lengths)
-            layout, rows, tree = (tokens, positions, offsets), targets - 1, (None, None)
+            layout, rows = (tokens, positions, offsets), targets - 1
         arrays = *layout, rows, tokens[targets], *tree, corpus.targets[indices]
         tensors: list[Any] = [x if x is None else torch.from_numpy(x).to(device) for x in arrays]
         return cls(*tensors)._replace(scored=corpus.paired)

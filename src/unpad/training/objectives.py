@@ -1,6 +1,5 @@
 """What a step minimises: the cross-entropy of its targets, or DPO's loss on its pairs."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Protocol
 
@@ -13,7 +12,7 @@ from unpad.training.corpus import Corpus
 
 
 class Objective(Protocol):
-    weights: Mapping[str, float]  # each metric's in the gradient, in the order of `sums`
+    weights: dict[str, float]  # each metric's in the gradient, in the order of `sums`
 
     def count(self, corpus: Corpus, step: list[int]) -> int:
         """The number that a step's sums are divided by."""

@@ -76,10 +76,16 @@ class Summary:
             last |= entry
             totals.add(entry)
         return cls(
-            *(str(writer.path), finished, last.get("step", 0)),
-            *(last.get("loss"), last.get("held_out_loss")),
-            *(totals.tokens, totals.rate, totals.padding_saved, totals.sharing_saved),
-            last.get("held_out_reward_accuracy"),
+            out=str(writer.path),
+            finished=finished,
+            steps=last.get("step", 0),
+            loss=last.get("loss"),
+            held_out_loss=last.get("held_out_loss"),
+            tokens=totals.tokens,
+            tokens_per_second=totals.rate,
+            padding_saved=totals.padding_saved,
+            sharing_saved=totals.sharing_saved,
+            held_out_reward_accuracy=last.get("held_out_reward_accuracy"),
         )
 
 
