@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,15 +19,14 @@ from benchmarks.models import HYBRID, SMOLLM2, checkpoint_folder
 from benchmarks.workload import Contender, Sampler, Setup, Target, Workload
 from benchmarks.workspace import BenchmarkError
 
-PAIRS, PROMPT_TOKENS, ANSWER_TOKENS = 2, 400, 50
-BETA, LEARNING_RATE, LORA_RANK = 0.1, 1e-6, 16
+PROMPT_TOKENS, ANSWER_TOKENS = 400, 50
+BETA, LEARNING_RATE = 0.1, 1e-6
 HYBRID_LAYERS = 4  # a sixth of Qwen3.5-0.8B's; SmolLM2's vocabulary is a fifth of its
 
 Folder = Callable[[Setup], Path]
 
 
-@cache
-def _rows() -> list[dict[str, str]]:
+def _rows(pairs: int) -> list[dict[str, str]]:
     """Of words that are one token each. EOS is an answer's last token."""
     from transformers import AutoTokenizer
 
@@ -37,7 +36,7 @@ def _rows() -> list[dict[str, str]]:
     counts = {"prompt": PROMPT_TOKENS, "chosen": ANSWER_TOKENS - 1, "rejected": ANSWER_TOKENS - 1}
     return [
         {part: "".join(draw.choices(words, k=count)) for part, count in counts.items()}
-        for _ in range(PAIRS)
+        for _ in range(pairs)
     ]
 
 
@@ -59,7 +58,9 @@ def _hybrid(setup: Setup) -> Path:
     return folder
 
 
-def _sampler(name: str, score: Callable[[], None], step: Callable[[], float]) -> Sampler:
+def _sampler(
+    name: str, pairs: int, score: Callable[[], None], step: Callable[[], float]
+) -> Sampler:
     """The first step warms up. Its gradient's norm shows that all do the same work."""
     later: list[float] = []
 
@@ -69,15 +70,15 @@ def _sampler(name: str, score: Callable[[], None], step: Callable[[], float]) ->
         scored = time.perf_counter()
         step()
         ended = time.perf_counter()
-        later.append(60 * PAIRS / (ended - scored))
-        return 60 * PAIRS / (ended - started)
+        later.append(60 * pairs / (ended - scored))
+        return 60 * pairs / (ended - started)
 
     return Sampler(sample, f"first gradient norm {step():.3f}", {f"{name}-later-epochs": later})
 
 
 @contextmanager
 def _ours(
-    name: str, folder: Folder, lora_rank: int | None, setup: Setup, *, trees: bool = True
+    name: str, folder: Folder, pairs: int, setup: Setup, *, trees: bool = True
 ) -> Iterator[Sampler]:
     import torch
 
@@ -91,8 +92,8 @@ def _ours(
     torch.set_num_threads(setup.threads)
     with tempfile.TemporaryDirectory() as scratch:
         data, out = Path(scratch, "pairs.jsonl"), Path(scratch, "unused")
-        data.write_text("\n".join(map(json.dumps, _rows())))
-        config = TrainConfig(str(folder(setup)), (data,), out, beta=BETA, lora_rank=lora_rank)
+        data.write_text("\n".join(map(json.dumps, _rows(pairs))))
+        config = TrainConfig(str(folder(setup)), (data,), out, beta=BETA)
         initial = InitialModel.open(config)
         corpus = read_corpus(
             config.data,
@@ -115,17 +116,16 @@ def _ours(
         return norm
 
     score()
-    yield _sampler(name, score, step)
+    yield _sampler(name, pairs, score, step)
 
 
 @contextmanager
-def _trl(name: str, lora_rank: int | None, setup: Setup) -> Iterator[Sampler]:
+def _trl(name: str, pairs: int, setup: Setup) -> Iterator[Sampler]:
     """The calls that `DPOTrainer.train` makes for a step, without its loop and its logging."""
     if not find_spec("trl"):
-        raise BenchmarkError("this workload needs TRL: pip install trl peft")
+        raise BenchmarkError("this workload needs TRL: pip install trl")
     import torch
     from datasets import Dataset
-    from peft import LoraConfig
     from trl import DPOConfig, DPOTrainer
 
     torch.set_num_threads(setup.threads)
@@ -137,20 +137,16 @@ def _trl(name: str, lora_rank: int | None, setup: Setup) -> Iterator[Sampler]:
             bf16=False,
             gradient_checkpointing=False,
             precompute_ref_log_probs=True,
-            per_device_train_batch_size=1,  # faster than both pairs in a pass
-            gradient_accumulation_steps=PAIRS,
+            per_device_train_batch_size=1,  # faster on a CPU than several pairs in a pass
+            gradient_accumulation_steps=pairs,
             optim="adamw_torch_fused",
             beta=BETA,
             learning_rate=LEARNING_RATE,
         )
-        lora = lora_rank and LoraConfig(
-            r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear"
-        )
         trainer = DPOTrainer(
             str(_smollm2(setup)),
             args=arguments,
-            train_dataset=Dataset.from_list(_rows()),
-            peft_config=lora,
+            train_dataset=Dataset.from_list(_rows(pairs)),
         )
         model, passes = trainer.model, list(trainer.get_train_dataloader())
         optimiser = trainer.create_optimizer()
@@ -169,7 +165,7 @@ def _trl(name: str, lora_rank: int | None, setup: Setup) -> Iterator[Sampler]:
             model.zero_grad()
             return float(norm)
 
-        yield _sampler(name, score, step)
+        yield _sampler(name, pairs, score, step)
 
 
 def _workload(name: str, ours: Contender, peers: dict[str, Contender], ratio: float) -> Workload:
@@ -178,18 +174,14 @@ def _workload(name: str, ours: Contender, peers: dict[str, Contender], ratio: fl
     return Workload(name, "pairs/min", ours, peers, targets, beside=(later,))
 
 
-def _against_trl(name: str, lora_rank: int | None) -> Workload:
-    ours = partial(_ours, name, _smollm2, lora_rank)
-    return _workload(name, ours, {"TRL": partial(_trl, name, lora_rank)}, 2.5)
+def _against_trl(name: str, pairs: int) -> Workload:
+    ours = partial(_ours, name, _smollm2, pairs)
+    return _workload(name, ours, {"TRL": partial(_trl, name, pairs)}, 2.5)
 
 
-def _against_packing(name: str) -> Workload:
-    ours = partial(_ours, name, _hybrid, None)
+def _against_packing(name: str, pairs: int) -> Workload:
+    ours = partial(_ours, name, _hybrid, pairs)
     return _workload(name, ours, {"unpad, without trees": partial(ours, trees=False)}, 1.6)
 
 
-WORKLOADS = [
-    _against_trl("train-dpo-full", None),
-    _against_trl("train-dpo-lora", LORA_RANK),
-    _against_packing("train-dpo-hybrid"),
-]
+WORKLOADS = [_against_trl("train-dpo-135m", 1), _against_packing("train-dpo-hybrid", 2)]
