@@ -322,6 +322,7 @@ def _attend_tile(
     scale: float,
     window: int,
     dropout: float,
+    *,
     causal: bool = True,
 ) -> tuple[Tensor, Tensor]:
     queries, keys = (_numbers(x, q.device) for x in (rows, seen))
