@@ -16,7 +16,7 @@ using namespace simd::training;
 namespace {
 
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kTileColumns = kTileVectors * kLanes;
-constexpr int64_t kMaxDepth = 256, kMaxColumns = round_up(288, kTileColumns);
+constexpr int64_t kMaxDepth = 288, kMaxColumns = round_up(288, kTileColumns);
 constexpr int64_t kPackedRows = 48;  // of a transposed left operand: whole cache lines and tiles
 constexpr int64_t kLine = 16;        // floats
 constexpr int64_t kThreadFloats = (kMaxColumns + kPackedRows) * kMaxDepth;
@@ -92,17 +92,20 @@ UNPAD_INLINE void microkernel(const Tile& tile) {
     finish([&](int row, int at, F32 x) { store(to[row] + at, x * scale); });
 }
 
-// A tile with fewer than kTileColumns goes through a whole one on the stack.
+// A tile with fewer than kTileColumns. Part of a vector goes through a whole tile on the stack.
 template <int kRows, bool kPacked>
 __attribute__((noinline)) void multiply_edge(Tile tile) {
   F32 whole[kRows * kTileVectors];
   const Matrix to = tile.to;
-  tile.to = {(float*)whole, kTileColumns};
-  if (tile.addend) pack(tile.to, tile.addend, kRows, tile.columns), tile.addend = tile.to;
+  const bool partial = tile.columns % kLanes;
+  if (partial) {
+    tile.to = {(float*)whole, kTileColumns};
+    if (tile.addend) pack(tile.to, tile.addend, kRows, tile.columns), tile.addend = tile.to;
+  }
   with_constant<kTileVectors>(ceil_div(tile.columns, kLanes), [&](auto vectors) {
     microkernel<kRows, decltype(vectors)::value, kPacked>(tile);
   });
-  unpack(to, tile.to, kRows, tile.columns);
+  if (partial) unpack(to, tile.to, kRows, tile.columns);
 }
 
 // One tile of rows times a packed block.
@@ -170,14 +173,17 @@ template <bool kPacked>
 void multiply_task(const Product& op, Span rows, Span columns, float* scratch) {
   constexpr int64_t kBlockRows = kPacked ? kPackedRows : kTileRows;
   float *const rhs = scratch, *const lhs = scratch + kMaxColumns * kMaxDepth;
-  const int64_t parts = std::max<int64_t>(1, ceil_div(op.depth, kMaxDepth));
+  // With a single panel, as in LoRA, whole rows are read once, and the hardware prefetches them.
+  const bool narrow = !kPacked && op.columns <= kLine;
+  const int64_t max_depth = kMaxDepth * (narrow ? kMaxColumns / kTileColumns : 1);
+  const int64_t parts = std::max<int64_t>(1, ceil_div(op.depth, max_depth));
   const int64_t calls = ceil_div(columns.size(), kTileColumns) * (kBlockRows / kTileRows);
   for (int64_t part = 0; part < parts; ++part) {
     const Span depth = Span::part(op.depth, kLine, parts, part);
     pack_rhs(rhs, op.rhs, depth.begin, depth.size(), columns.begin, columns.size());
     for (int64_t first = rows.begin; first < rows.end; first += kBlockRows) {
       const int64_t end = std::min(first + kBlockRows, rows.end);
-      const int64_t ahead = std::min(kBlockRows, rows.end - end);
+      const int64_t ahead = narrow ? 0 : std::min(kBlockRows, rows.end - end);
       const Matrix stored = op.lhs.stored;
       if (kPacked) pack_lhs(lhs, stored.at(depth.begin, first), end - first, depth.size());
       BlockPrefetcher next =
@@ -212,6 +218,30 @@ const Scratch& scratch_for(int threads) {
   return *scratch;
 }
 
+// The result in tasks: `down` parts of its rows, times `across` parts of its columns.
+struct Grid {
+  int64_t down, across;
+};
+
+// The grid whose slowest thread ends first. Tasks that split the rows all pack the same block, and
+// tasks that split the columns all read the same rows, which favours square tasks.
+Grid grid_for(const Product& op, int64_t row_unit, int64_t threads) {
+  const auto cost = [&](Grid grid) {
+    const double rows =
+        std::min(op.rows, ceil_div(ceil_div(op.rows, row_unit), grid.down) * row_unit);
+    const double columns = ceil_div(ceil_div(op.columns, kLine), grid.across) * kLine;
+    return grid.down * grid.across * (rows * columns + kLanes * (2 * columns + rows));
+  };
+  const int64_t fewest = ceil_div(op.columns, kMaxColumns);
+  Grid best{1, round_up(fewest, threads)};
+  for (int64_t down = 2; down <= threads; ++down) {
+    // Each thread gets as many tasks.
+    const Grid grid{down, round_up(fewest, threads / std::gcd(threads, down))};
+    if (cost(grid) < cost(best)) best = grid;
+  }
+  return best;
+}
+
 }  // namespace
 
 template <>
@@ -219,26 +249,14 @@ void multiply<kIsa>(const Product& op, const OmpPool& pool) {
   if (!op.rows || !op.columns) return;
   const double products = double(op.rows) * op.columns * op.depth;
   const int64_t threads = std::clamp<double>(products / kMinThreadProducts, 1, pool.threads());
-  // Each thread gets as many tasks. Tasks that split the rows all pack the same blocks, and tasks
-  // that split the columns all read the same rows, so the tasks are made as square as they can be.
-  const int64_t fewest = ceil_div(op.columns, kMaxColumns);
-  int64_t row_parts = 1, column_parts = round_up(fewest, threads);
-  for (int64_t parts = 2; parts <= threads; ++parts) {
-    const int64_t across = round_up(fewest, threads / std::gcd(threads, parts));
-    const auto cost = [&](int64_t down, int64_t across) {
-      return 2 * op.columns * down + op.rows * across;
-    };
-    if (cost(parts, across) < cost(row_parts, column_parts))
-      row_parts = parts, column_parts = across;
-  }
+  const int64_t row_unit = op.lhs.transposed ? kPackedRows : kTileRows;
+  const Grid grid = grid_for(op, row_unit, threads);
+  const auto run_task = op.lhs.transposed ? multiply_task<true> : multiply_task<false>;
   const Scratch& scratch = scratch_for(pool.threads());
-  pool.run(row_parts * column_parts, [&](int64_t task, int thread) {
-    const int64_t unit = op.lhs.transposed ? kPackedRows : kTileRows;
-    const Span rows = Span::part(op.rows, unit, row_parts, task % row_parts);
-    const Span columns = Span::part(op.columns, kTileColumns, column_parts, task / row_parts);
-    if (rows.size() <= 0 || columns.size() <= 0) return;
-    (op.lhs.transposed ? multiply_task<true> : multiply_task<false>)(op, rows, columns,
-                                                                     scratch[thread]);
+  pool.run(grid.down * grid.across, [&](int64_t task, int thread) {
+    const Span rows = Span::part(op.rows, row_unit, grid.down, task % grid.down);
+    const Span columns = Span::part(op.columns, kLine, grid.across, task / grid.down);
+    if (rows.size() > 0 && columns.size() > 0) run_task(op, rows, columns, scratch[thread]);
   });
 }
 
