@@ -1,5 +1,6 @@
 """The C++ kernels behind the operators of `ops.py`, on as many threads as torch uses."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from types import SimpleNamespace
@@ -12,15 +13,19 @@ from torch import Tensor
 from unpad import machine
 from unpad.errors import OptionError
 from unpad.nn import ops
+from unpad.nn.arena import current_arena
 from unpad.nn.packed_reference import is_float
 
 _HUGE_PAGE_FLOATS = (2 << 20) // 4
+_LEAST_ARENA_FLOATS = 1 << 15  # malloc keeps the memory of smaller tensors
 
 
 def empty(*shape: int) -> Tensor:
     """An f32 tensor. A large one asks for huge pages, which take far fewer page faults."""
     from unpad import _native  # not at the top: the other devices need no native module
 
+    if (arena := current_arena.get()) and math.prod(shape) >= _LEAST_ARENA_FLOATS:
+        return torch.from_numpy(arena.empty(shape))
     result = torch.empty(shape, dtype=torch.float32, device="cpu")
     if result.numel() >= 2 * _HUGE_PAGE_FLOATS:
         _native.training.prefer_huge_pages(_array(result.view(-1).view(torch.uint8)))

@@ -3,12 +3,15 @@
 They round differently, so those runs would not resume to the same bits with them.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from unpad.graph import Weight, ops
 from unpad.graph.ir import Op
-from unpad.nn.context import Context
+from unpad.nn.context import Context, DenseMatrix, Matrix
 from unpad.nn.registry import find_kernel, kernel
 from unpad.training import head, matmul, native, rowwise
 from unpad.training.kernels import TrainContext
@@ -16,9 +19,10 @@ from unpad.training.kernels import TrainContext
 
 @kernel(ops.Embed, "fused")
 def _embed(op: ops.Embed, ctx: TrainContext) -> Tensor:
-    if (table := ctx.frozen(op.table)) is None:
-        return _unfused(op, ctx)
-    return table.gather(ctx.tokens if op.index == "tokens" else ctx.positions + op.offset)
+    ids = ctx.tokens if op.index == "tokens" else ctx.positions + op.offset
+    if (table := ctx.frozen(op.table)) is not None:
+        return table.gather(ids)
+    return rowwise.embed(ctx.weight(op.table), ids).float() if ids.is_cpu else _unfused(op, ctx)
 
 
 @kernel(ops.Linear, "fused")
@@ -50,6 +54,29 @@ def _rope(op: ops.Rope, ctx: Context, x: Tensor, angles: Tensor) -> Tensor:
     if op.interleaved or not native.takes(x):
         return _unfused(op, ctx, x, angles)
     return rowwise.rope(x, angles, op.head_size, op.start)
+
+
+@kernel(ops.Add, "fused")
+def _add(op: ops.Add, ctx: Context, a: Tensor, b: Tensor) -> Tensor:
+    plain = a.is_cpu and a.dtype == torch.float32 and a.shape == b.shape
+    return rowwise.add(a, b) if plain else a + b
+
+
+@dataclass(frozen=True)
+class _ExpertMatrix(DenseMatrix):
+    def matmul(self, x: Tensor) -> Tensor:
+        return matmul.linear(x, self.weight, None, None)
+
+
+class _ExpertsContext(TrainContext):
+    def experts(self, weight: Weight) -> Sequence[Matrix]:
+        found = super().experts(weight)
+        return [_ExpertMatrix(it.weight) if isinstance(it, DenseMatrix) else it for it in found]
+
+
+@kernel(ops.Experts, "fused")
+def _experts(op: ops.Experts, ctx: TrainContext, x: Tensor, routes: Tensor) -> Tensor:
+    return _unfused(op, _ExpertsContext(**vars(ctx)) if x.is_cpu else ctx, x, routes)
 
 
 @kernel(ops.LMHead, "fused")

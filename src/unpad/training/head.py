@@ -57,10 +57,9 @@ class _CrossEntropy(torch.autograd.Function):
             options = ctx.cap, ctx.dtype, upstream.contiguous()
             _, dx, dweight = _in_chunks(x, weight, targets, *options, True)
         else:
-            dx, dweight = (
-                None if it is None else torch.mul(it, upstream[..., None], out=native.empty(it))
-                for it in ctx.saved_tensors
-            )
+            # In place, since a second copy of a large vocabulary's gradient would be the peak.
+            scale = upstream[..., None]
+            dx, dweight = (None if it is None else it.mul_(scale) for it in ctx.saved_tensors)
         return dx, dweight, None, None, None, None, None
 
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from unpad import machine
 from unpad.training import native
 
 _BLOCK_ELEMENTS, _BLOCK_ROWS = 1 << 22, 32  # of a FrozenMatrix, expanded at once
@@ -30,14 +31,17 @@ class FrozenMatrix(Protocol):
 
 @cache
 def has_bf16_matmul() -> bool:
+    """Whether torch multiplies bfloat16 with the processor's own instructions, through oneDNN."""
     features = torch.cpu.get_capabilities()
-    return any(features.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+    found = any(features.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+    return found and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
 @cache
-def _beats_blas() -> bool:
-    """Elsewhere, torch brings the BLAS of the processor's own maker."""
-    return str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
+def beats_blas() -> bool:
+    """torch's MKL is slow on AMD's processors. On the others, torch has the maker's own library."""
+    features = torch.cpu.get_capabilities()
+    return "AMD" in str(features.get("cpu_name")) and machine.instruction_set() != "portable"
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -54,7 +58,7 @@ def multiply(
         # The same exact products and float32 sums. torch would take 10 to 100 times as long.
         wide = None if addend is None else addend.float()
         return out.copy_(multiply(a.float(), b.float(), wide, wide, scale))
-    if a.is_cpu and a.dtype == torch.float32 and _beats_blas():
+    if a.is_cpu and a.dtype == torch.float32 and beats_blas():
         a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
         native.call("multiply", out, a, b, addend, scale)
         return out
@@ -63,19 +67,25 @@ def multiply(
 
 
 def project(
-    x: Tensor, weight: Tensor | FrozenMatrix, out: Tensor, bias: Tensor | None = None
+    x: Tensor,
+    weight: Tensor | FrozenMatrix,
+    out: Tensor,
+    bias: Tensor | None = None,
+    adapter: Adapter | None = None,
 ) -> Tensor:
-    """out = x W' + bias."""
-    for outputs, block in _blocks(weight, x.dtype):
+    """out = x W' + bias, with the adapter merged into W."""
+    for outputs, block in _blocks(weight, x.dtype, adapter):
         addend = None if bias is None else bias[outputs].to(x.dtype).expand(len(x), -1)
         multiply(x, block.T, out[:, outputs], addend)
     return out
 
 
-def project_back(dy: Tensor, weight: Tensor | FrozenMatrix) -> Tensor:
-    """dy W."""
+def project_back(
+    dy: Tensor, weight: Tensor | FrozenMatrix, adapter: Adapter | None = None
+) -> Tensor:
+    """dy W, with the adapter merged into W."""
     dx = native.empty(dy, len(dy), weight.shape[1])
-    for outputs, block in _blocks(weight, dy.dtype):
+    for outputs, block in _blocks(weight, dy.dtype, adapter):
         multiply(dy[:, outputs], block, dx, dx if outputs.start else None)
     return dx
 
@@ -91,24 +101,37 @@ def linear(
     return y
 
 
-def _blocks(weight: Tensor | FrozenMatrix, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+def _blocks(
+    weight: Tensor | FrozenMatrix, dtype: torch.dtype, adapter: Adapter | None
+) -> Iterator[tuple[slice, Tensor]]:
     outputs, inputs = weight.shape
-    if isinstance(weight, Tensor):
-        yield slice(0, outputs), weight
-        return
-    rows = max(1, _BLOCK_ELEMENTS // inputs // _BLOCK_ROWS) * _BLOCK_ROWS
+    whole = isinstance(weight, Tensor) and adapter is None
+    rows = outputs if whole else max(1, _BLOCK_ELEMENTS // inputs // _BLOCK_ROWS) * _BLOCK_ROWS
     for start in range(0, outputs, rows):
-        stop = min(start + rows, outputs)
-        yield slice(start, stop), weight.rows(start, stop).to(dtype)
+        part = slice(start, min(start + rows, outputs))
+        block = weight[part] if isinstance(weight, Tensor) else weight.rows(start, part.stop)
+        if adapter:
+            down, up, scale = adapter
+            block = multiply(up[part], down, None, native.adjacent(block), scale)
+        yield part, block.to(dtype)
+
+
+def _merging_pays(x: Tensor) -> bool:
+    """Whether adding an adapter to the weight is less work than adding it to x times the weight.
+
+    In bfloat16, the sum would round a small adapter away.
+    """
+    return x.is_cpu and x.dtype == torch.float32 and x.shape[0] > x.shape[1]
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         x, weight, down, up, bias, ctx.scale = arguments
-        y, hidden = project(x, weight, native.empty(x, len(x), weight.shape[0]), bias), None
-        if down is not None:
-            hidden = multiply(x, down.T, scale=ctx.scale)
+        merged = (down, up, ctx.scale) if down is not None and _merging_pays(x) else None
+        hidden = None if down is None else multiply(x, down.T, scale=ctx.scale)
+        y = project(x, weight, native.empty(x, len(x), weight.shape[0]), bias, merged)
+        if hidden is not None and not merged:
             multiply(hidden, up.T, y, y)
         dense, ctx.frozen = (weight, None) if isinstance(weight, Tensor) else (None, weight)
         reads_x = ctx.needs_input_grad[1] or down is not None
@@ -119,13 +142,15 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, dense, down, up, hidden = ctx.saved_tensors
         needs_x, needs_weight, _, _, needs_bias, _ = ctx.needs_input_grad
-        dx = project_back(dy, ctx.frozen if dense is None else dense) if needs_x else None
-        dweight = multiply(dy.T, x) if needs_weight else None
-        ddown = dup = None
+        dx = ddown = dup = None
         if down is not None:
             dhidden, dup = multiply(dy, up, scale=ctx.scale), multiply(dy.T, hidden)
             ddown = multiply(dhidden.T, x)
-            if dx is not None:
+        if needs_x:
+            merged = (down, up, ctx.scale) if down is not None and _merging_pays(dy) else None
+            dx = project_back(dy, ctx.frozen if dense is None else dense, merged)
+            if down is not None and not merged:
                 multiply(dhidden, down, dx, dx)
+        dweight = multiply(dy.T, x) if needs_weight else None
         dbias = dy.sum(0, dtype=torch.float32) if needs_bias else None
         return dx, dweight, ddown, dup, dbias, None

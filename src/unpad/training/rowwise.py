@@ -1,4 +1,4 @@
-"""Norms, gates and RoPE on the CPU: one pass over memory forward, and one backward."""
+"""Ops on each row, on the CPU: one pass over memory each way, into the arena's memory."""
 
 from typing import Any
 
@@ -23,6 +23,15 @@ def gate(gates: Tensor, x: Tensor, function: str) -> Tensor:
 def rope(x: Tensor, angles: Tensor, head_size: int, start: int) -> Tensor:
     """As ops.Rope, not interleaved. The angles get no gradient."""
     return _apply(_Rope, adjacent(x), adjacent(angles), head_size, start)
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    """Of one shape, in float32."""
+    return _apply(_Add, a, b)
+
+
+def embed(table: Tensor, ids: Tensor) -> Tensor:
+    return _apply(_Embed, table, ids)
 
 
 def _apply(function: Any, *arguments: Any) -> Tensor:
@@ -75,3 +84,25 @@ class _Rope(torch.autograd.Function):
         dx = empty(dy)
         call("rope", dx, adjacent(dy), *ctx.saved_tensors, *ctx.options, True)
         return dx, None, None, None
+
+
+class _Add(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        return torch.add(a, b, out=empty(a))
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        return dy, dy
+
+
+class _Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.shape = table.shape
+        return table.index_select(0, ids)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return empty(dy, *ctx.shape).zero_().index_add_(0, ctx.saved_tensors[0], dy), None

@@ -326,6 +326,7 @@ class _Run:
         self._callback.measured(entry, self._schedule.steps)
 
     def _save(self, done: int) -> None:
+        self._trainer.arena.release()  # merging and gathering weights need the room
         state = self._trainer.state() if done < self._schedule.steps else {}
         if state:
             state |= self._reference.state()

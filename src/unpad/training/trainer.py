@@ -1,5 +1,6 @@
 """The network and its optimiser, on one process or spread over several."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,7 +12,9 @@ from unpad.errors import CheckpointError, MemoryBudgetError
 from unpad.graph import Graph, Weight, mtp, ops
 from unpad.machine import free_memory
 from unpad.models import Model
+from unpad.nn.arena import Arena
 from unpad.nn.kernel_check import KernelCheck
+from unpad.training import native
 from unpad.training.batches import Batch, split_between_ranks
 from unpad.training.config import TrainConfig
 from unpad.training.corpus import Corpus
@@ -36,6 +39,7 @@ class Trainer:
         self, model: Model, config: TrainConfig, env: DistributedEnv, *, legacy: bool = False
     ) -> None:
         self._config, self._env, self._legacy = config, env, legacy
+        self.arena = Arena()
         graph = mtp.for_training(model.graphs)
         self._weights = graph.find(Weight)
         self._objective: Objective
@@ -83,17 +87,13 @@ class Trainer:
             # Dropout depends on the step alone, so resuming needs no generator's state.
             name = f"dropout {step} {env.rank} {number}"
             torch.manual_seed(generator_for(self._config.seed, name).initial_seed())
-            with self._gradient_sync(number == len(micro_batches)):
+            with self._gradient_sync(number == len(micro_batches)), self.arena.active():
                 output = self._pass(self._forward, corpus, part)
                 loss = objective.sums(output, corpus, part, indices)
                 # Gradients are averaged over ranks, so scale them to weigh every target alike.
                 ((loss * loss_weights).sum() * (env.size / count)).backward()
             total += loss.detach()
-        gradients = [p.grad for p in self.trained.values() if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients)
-        if limit := self._config.max_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(self.trained.values(), limit, norm)
-        return self._means(total, count), self._gathered(norm).item()
+        return self._means(total, count), self._clip_gradients()
 
     def update(self, learning_rate: float) -> None:
         for group in self._optimiser.param_groups:
@@ -160,11 +160,26 @@ class Trainer:
                 state["step"] = torch.tensor(float(step), device=self._env.device)
                 self._optimiser.state[parameter] = state
 
+    def _clip_gradients(self) -> float:
+        """Returns the norm that they had."""
+        gradients = [p.grad for p in self.trained.values() if p.grad is not None]
+        limit = self._config.max_grad_norm
+        if self._legacy or self._sharded or not native.takes(*gradients):
+            total = torch.nn.utils.get_total_norm(gradients)
+            if limit:
+                torch.nn.utils.clip_grads_with_norm_(self.trained.values(), limit, total)
+            return self._gathered(total).item()
+        norm = math.sqrt(sum(native.call("sum_of_squares", it.reshape(-1)) for it in gradients))
+        # The fused AdamW divides by this as it reads the gradients, which saves a pass over them.
+        divisor = torch.tensor((norm + 1e-6) / limit) if limit and norm + 1e-6 > limit else None
+        self._optimiser.grad_scale = divisor  # type: ignore[attr-defined]
+        return norm
+
     def _outputs(self, corpus: Corpus, indices: list[int]) -> list[tuple[list[int], Tensor]]:
         """This process's passes, and the network's output for each, with no gradients."""
         parts = self._micro_batches(corpus, indices)
         self._network.eval()
-        with torch.no_grad():
+        with torch.no_grad(), self.arena.active():
             return [(part, self._pass(self._network, corpus, part).cpu()) for part in parts]
 
     def _pass(self, network: nn.Module, corpus: Corpus, indices: list[int]) -> Tensor:
