@@ -20,7 +20,7 @@ flags_avx_vnni := -fno-sanitize=all
 flags_avx512_vnni := -fno-sanitize=all
 flags_avx512_bf16 := $(flags_avx512)
 
-tests := harness $(if $(THREADS),test_threads) $(if $(TRAINING),test_training) \
+tests := harness $(if $(THREADS),test_threads) $(if $(TRAINING),test_training test_training_dense) \
 	$(if $(INFERENCE),test_matmul test_rowwise test_attention test_full_attention test_recurrent)
 bases := $(foreach set,$(INFERENCE),$(call base_of,$(set)))
 # The portable build is the reference for decoding weights, and for training.

@@ -41,3 +41,10 @@ def test_a_hub_listing_of_format_1_spares_asking_the_hub(hub_listing, monkeypatc
     monkeypatch.delattr("unpad.checkpoint.hub._list")
     with unpad.LLM("owner/model", threads=1) as llm:
         assert llm.generate("1 plus", max_new_tokens=2, ignore_eos=True).usage.prompt_tokens == 6
+
+
+@pytest.mark.parametrize("out", ["training-1", "training-1-lora --lora-rank 2"])
+def test_a_training_run_of_format_1_keeps_its_arithmetic(resume_training, monkeypatch, out):
+    for name in ("native.call", "rowwise.call", "matmul.linear", "head.cross_entropy_sum"):
+        monkeypatch.setattr(f"unpad.training.{name}", None)
+    assert resume_training(out)[0] == 0

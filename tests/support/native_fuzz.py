@@ -391,6 +391,32 @@ def training(case):
     case.call(kernel, values, grads, *arguments)
 
 
+def dense_training(case):
+    rows, size, heads, depth = (
+        case.size(60) - 1,
+        2 * case.size(12),
+        case.size(3),
+        case.size(300) - 1,
+    )
+    width, backward = heads * size, case.pick(False, True)
+    out, x, gate, dy, dgate = (case.floats(rows, width) for _ in range(5))
+    lhs = case.pick(case.floats(rows, depth), case.floats(depth, rows).T)
+    rhs = case.pick(case.floats(depth, width), case.floats(width, depth).T)
+    weight, dweight, losses, dlosses = map(case.floats, (width, width, rows, rows))
+    targets, start = case.numpy.integers(width, size=rows), case.pick(0, 2)
+    calls = (
+        ("multiply", (out, lhs, rhs), (case.pick(x, out), 0.5)),
+        ("rms_norm", (out, x, weight, size, 1e-5), (dy, dweight)),
+        ("gate", (out, gate, x, case.pick("silu", "gelu_tanh")), (dy, dgate)),
+        ("rope", (out, x, case.floats(rows, size - start), size, start, backward), ()),
+        ("cross_entropy", (losses, x, targets, case.pick(0.0, 3.0)), (dlosses,)),
+        ("sum_of_squares", (x.ravel(),), ()),
+    )
+    kernels = case.call(native.training.DenseKernels, case.instruction_set, case.pick(1, 3))
+    for name, arguments, gradients in case.random.sample(calls, 3):
+        case.call(getattr(kernels, name), *arguments, *(gradients if backward else ()))
+
+
 KINDS = [
     row_ops,
     projection,
@@ -404,6 +430,7 @@ KINDS = [
     hidden_states,
     scans,
     training,
+    dense_training,
 ]
 
 
@@ -414,7 +441,7 @@ def fuzz(first_seed, cases):
         kind, case = KINDS[seed % len(KINDS)], Case(seed)
         try:
             kind(case)
-            if kind is not training:
+            if kind not in (training, dense_training):
                 case.step()
             outcomes[kind.__name__]["ran"] += 1
         except REFUSALS:
