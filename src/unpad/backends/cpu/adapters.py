@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from unpad import _native
 from unpad.arrays import Bytes, Floats
@@ -90,11 +89,12 @@ class _HeadLoras:
         return [self._head.pack_values(heads, it) for it in np.split(into, self._op.heads)]
 
 
-def _normalise(rows: Floats) -> NDArray[np.floating[Any]]:
+def _normalise(rows: Floats) -> Floats:
     """Scales each row by a power of two, to the top of float16's range. Returns the inverses."""
     exponents = np.maximum(np.frexp(np.abs(rows).max(1))[1] - 15, -60)
     np.ldexp(rows, -exponents[:, None], out=rows)
-    return np.ldexp(np.float32(1), exponents)
+    inverses: Floats = np.ldexp(np.float32(1), exponents)
+    return inverses
 
 
 @dataclass(eq=False)
@@ -133,7 +133,7 @@ class Adapters:
     def add_heads(self, op: ops.HeadLinear, weight_format: str) -> ProjectionLoras | None:
         if not any(by_adapter := [it.loras.get(op.weight) for it in self._adapters]):
             return None
-        own = [lora and _HeadLoras(op, weight_format, lora) for lora in by_adapter]
+        own = [_HeadLoras(op, weight_format, lora) if lora else None for lora in by_adapter]
         return self._projections.setdefault(op, ProjectionLoras(own, [None] * len(own)))
 
     def load(self) -> None:

@@ -73,7 +73,8 @@ class RankAdapters:
     def load(
         self, weights: Sequence[Weight], dtype: torch.dtype, place: torch.device
     ) -> MergedLoras | None:
-        downs, adapters, scales, ups, start = [], [], [], [], 0
+        adapters: list[int] = []
+        downs, scales, ups, start = [], [], [], 0
         for weight in weights:
             outputs = slice(start, start := start + weight.outputs)
             first, own_ups = len(adapters), []

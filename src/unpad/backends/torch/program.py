@@ -128,7 +128,7 @@ class Program:
         dead -= set(self._outputs.values())
         found, recurrent = find_kernel(op, *self._kernels.kinds), any(op.find(RecurrentState))
         if isinstance(op, ops.Projection) and op.weights in self._weights.loras:
-            norm = op.norm and find_kernel(op.norm, *self._kernels.kinds)
+            norm = find_kernel(op.norm, *self._kernels.kinds) if op.norm else None
             found = partial(_adapted_projection, found, norm)
         elif isinstance(op, ops.HeadLinear) and op in self._weights.head_loras:
             found = partial(_adapted_heads, found)
@@ -153,18 +153,19 @@ def _adapted_projection(
     ctx: StepContext,
     x: Tensor,
     *residual: Tensor,
-) -> Tensor | None:
+) -> Tensor:
     if (adapters := ctx.rows.adapters) is None:
-        return plain(op, ctx, x, *residual)
+        y: Tensor = plain(op, ctx, x, *residual)
+        return y
     x = norm(op.norm, ctx, x).to(x.dtype) if norm else x
     y = ctx.matrix(*op.weights).matmul(x)
     ctx.weights.loras[op.weights].add_to(y, x, adapters)
     return projection_epilogue(op, ctx, y, *residual or (None,))
 
 
-def _adapted_heads(plain: Kernel, op: ops.HeadLinear, ctx: StepContext, x: Tensor) -> Tensor | None:
-    y = plain(op, ctx, x)
-    if y is not None and (adapters := ctx.rows.adapters) is not None:
+def _adapted_heads(plain: Kernel, op: ops.HeadLinear, ctx: StepContext, x: Tensor) -> Tensor:
+    y: Tensor = plain(op, ctx, x)
+    if (adapters := ctx.rows.adapters) is not None:
         ctx.weights.head_loras[op].add_to(y, x, adapters)
     return y
 
