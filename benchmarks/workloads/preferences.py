@@ -184,4 +184,4 @@ def _against_packing(name: str, pairs: int) -> Workload:
     return _workload(name, ours, {"unpad, without trees": partial(ours, trees=False)}, 1.6)
 
 
-WORKLOADS = [_against_trl("train-dpo-135m", 1), _against_packing("train-dpo-hybrid", 2)]
+WORKLOADS = [_against_trl("train-dpo-135m", 2), _against_packing("train-dpo-hybrid", 2)]
