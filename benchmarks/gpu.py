@@ -123,7 +123,7 @@ def cpu_buckets():
     """The gain from buckets with the torch back end on a CPU, in alternating pairs."""
     rows, new, ratios = 2, 512, []
     small = partial(load, SMALL, rows, PROMPT + new, device="cpu", backend="torch", threads=1)
-    with small() as llm, small(unbucketed=True) as baseline:
+    with small(bucket_size=128) as llm, small(unbucketed=True) as baseline:
         for each in (llm, baseline):
             tokens_per_second(each, rows, 4)
         for _ in range(3):

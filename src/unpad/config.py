@@ -7,13 +7,24 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from unpad.errors import OptionError, UnsupportedError
-from unpad.options import BOOLEAN, check_options, choice, integer, one_of, option, show, text
+from unpad.options import (
+    BOOLEAN,
+    Default,
+    check_options,
+    choice,
+    integer,
+    one_of,
+    option,
+    show,
+    text,
+)
 from unpad.sizes import parse_bytes
 
 MAX_THREADS = 1024
 MAX_STEP_TOKENS = 65536
 MAX_GRAPHS = 4096
 MAX_ADAPTERS = 256
+STEP_TOKENS, BUCKET_SIZE = Default(512), Default(128)
 MAX_CONTEXT = 1 << 24  # past this, float32 cannot tell positions apart
 DRAFT_METHODS = ("auto", "ngram", "mtp", "self", "none")  # any other `draft` names a draft model
 
@@ -90,7 +101,11 @@ class EngineConfig:
         None, integer(1, MAX_CONTEXT), "Longest sequence. Default: the model's, if memory allows."
     )
     memory: int | None = option(None, text("SIZE", _size), "Budget, in bytes or as 6GiB.")
-    step_tokens: int = option(512, integer(1, MAX_STEP_TOKENS), "Most tokens in one step.")
+    step_tokens: int = option(
+        STEP_TOKENS,
+        integer(1, MAX_STEP_TOKENS),
+        "Most tokens in one step. Default: 512, or up to 8,192 on a GPU.",
+    )
     prefix_cache: bool = option(True, BOOLEAN, "Reuse the KV cache of prompts that start alike.")
     cache_dir: str | None = option(
         None, text("DIR", _folder), "Keep the prefix cache in this folder, across restarts."
@@ -111,7 +126,9 @@ class EngineConfig:
     )
     tensor_parallel: int = option(1, integer(1, 1024), "Devices to split the model over.")
     bucket_size: int = option(
-        128, integer(1, MAX_CONTEXT), "A CUDA graph's context is a multiple of this many tokens."
+        BUCKET_SIZE,
+        integer(1, MAX_CONTEXT),
+        "A CUDA graph's context is a multiple of this many tokens. Default: doubling from 128.",
     )
     max_graphs: int = option(64, integer(0, MAX_GRAPHS), "Most CUDA graphs to keep; 0 uses none.")
     warm_up: bool = option(False, BOOLEAN, "Capture CUDA graphs at load, not when first needed.")

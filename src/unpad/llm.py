@@ -5,7 +5,16 @@ from contextlib import aclosing, closing
 from typing import Any, Never, Protocol, Self, TypeVar, Unpack, overload
 
 from unpad.arrays import Floats
-from unpad.config import BackendName, Dtype, EngineConfig, KVDtype, Quant, Source
+from unpad.config import (
+    BUCKET_SIZE,
+    STEP_TOKENS,
+    BackendName,
+    Dtype,
+    EngineConfig,
+    KVDtype,
+    Quant,
+    Source,
+)
 from unpad.decoding.options import GenerationKwargs
 from unpad.decoding.results import Classification, Piece, Result, Transcription
 from unpad.engine import Stats
@@ -83,7 +92,7 @@ class LLM:
         threads: CPU threads. The default is the cores that this process may use.
         context: The longest sequence. The default is the model's, lowered to fit memory.
         memory: The budget for weights and KV cache, in bytes or as "6GiB".
-        step_tokens: The most tokens in one step.
+        step_tokens: The most tokens in one step. If it is left out, a GPU takes up to 8,192.
         prefix_cache: Whether prompts that start alike share their KV cache across calls.
         cache_dir: A folder that keeps the prefix cache across restarts. None keeps it in memory.
         cache_dir_size: The most to keep in that folder, in bytes or as "10GiB".
@@ -91,7 +100,8 @@ class LLM:
         adapters: PEFT LoRA adapters, as {name: folder or hub id}. Calls choose one by name.
         adapter: The folder or hub id of one that is on, unless a call names another.
         tensor_parallel: How many devices to split the model over.
-        bucket_size: A CUDA graph's context is a multiple of this many tokens.
+        bucket_size: A CUDA graph's context is a multiple of this many tokens. If it is left out,
+            contexts double from 128.
         max_graphs: The most CUDA graphs to keep; 0 uses none.
         warm_up: Whether to capture CUDA graphs at load, not when first needed.
         tokenizer: Another checkpoint to take the tokenizer from.
@@ -122,7 +132,7 @@ class LLM:
         threads: int | None = None,
         context: int | None = None,
         memory: int | str | None = None,
-        step_tokens: int = 512,
+        step_tokens: int = STEP_TOKENS,
         prefix_cache: bool = True,
         cache_dir: Source | None = None,
         cache_dir_size: int | str = "10GiB",
@@ -130,7 +140,7 @@ class LLM:
         adapters: Mapping[str, Source] | None = None,
         adapter: Source | None = None,
         tensor_parallel: int = 1,
-        bucket_size: int = 128,
+        bucket_size: int = BUCKET_SIZE,
         max_graphs: int = 64,
         warm_up: bool = False,
         tokenizer: Source | None = None,

@@ -22,6 +22,15 @@ class Option(NamedTuple):
     help: str
 
 
+class Default(int):
+    """A default that the engine may adapt to the device. The same number, if given, is kept."""
+
+
+def without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """For JSON, in which a Default would become a number that was given."""
+    return {name: value for name, value in values.items() if not isinstance(value, Default)}
+
+
 def option(default: Any, kind: Kind, help: str) -> Any:
     """A dataclass field that is an option."""
     return field(default=default, metadata={"option": Option(kind, help)})
@@ -37,7 +46,9 @@ def check_options(config: Any, label: Callable[[str], str] = str) -> None:
     `label` gives an option's name in messages.
     """
     for name, (kind, _) in options_of(config).items():
-        if (value := getattr(config, name)) is not None or getattr(type(config), name) is not None:
+        if isinstance(value := getattr(config, name), Default):
+            continue
+        if value is not None or getattr(type(config), name) is not None:
             object.__setattr__(config, name, kind.check(label(name), value))
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 
+import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
@@ -88,9 +89,21 @@ def run_picture():
         image_rows.run(Runner(backend), batch)
 
 
+def run_sampler():
+    """At a published vocabulary size."""
+    kernels.sampler.sample(
+        logits := torch.empty(2, 64, 151_936),
+        torch.empty(64, dtype=torch.float64),
+        torch.empty(1, 2, dtype=torch.int64),
+    )
+    column = torch.empty(64, 1)
+    kernels.sampler.top_p_threshold(logits[0], column, column, column, column.double())
+
+
 def main(names):
     compiled = compile_in_place_of_launching(every_variant=bool(names))
     rank.choose_kernels = lambda device: kernels.TritonKernels(processors=132)
+    run_sampler()
     for name in names or (*GRAPHS, *VARIANTS):
         compiled -= {attrgetter(kernel)(kernels) for kernel in VARIANTS.get(name, ())}
         length = 70 if "attention" in name else 8
@@ -100,7 +113,13 @@ def main(names):
         run()
         assert kernels.attention._attend in compiled
 
-    modules = (kernels.attention, kernels.experts, kernels.recurrent, kernels.rowwise)
+    modules = (
+        kernels.attention,
+        kernels.experts,
+        kernels.recurrent,
+        kernels.rowwise,
+        kernels.sampler,
+    )
     missed = [
         name
         for module in modules

@@ -1,15 +1,17 @@
 """What a CUDA graph needs of a decode step, checked without a GPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 from tests.support.adapters import adapters_of
 from tests.support.devices import backend_of, on_torch
+from tests.support.mtp import NAMES, headed
 from tests.support.zoo import ZOO
 from unpad.backends.torch import rank
-from unpad.backends.torch.cuda_graphs import Bucket
-from unpad.ragged import RaggedBatch
+from unpad.backends.torch.cuda_graphs import Bucket, Buckets, GraphCache
 
 # On a GPU these read from the device, or copy from the host.
 FORBIDDEN = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
@@ -35,37 +37,62 @@ class Uncapturable(TorchFunctionMode):
         return function(*arguments, **keywords)
 
 
-def watch(name, rows, adapter=None):
-    with on_torch(name, dtype="bfloat16", adapter=adapter) as llm:
+def watch(llm, *buckets):
+    """Every graph of the model, its head with the sampler, and the rollback of drafts."""
+    with llm, mock.patch.object(GraphCache, "launch", autospec=True) as launch:
         runner = backend_of(llm).runner
-        bucket = Bucket(rows, 128, bool(adapter))
         with runner.device.active():
-            graphs = runner.cuda_graphs["main"]
-            graphs._upload(bucket, RaggedBatch.of([]), None)
-            graphs._compute(graphs._step(bucket))  # as before every capture
-            with Uncapturable() as seen:
-                graphs._compute(graphs._step(bucket))
-    assert seen.calls
-    return seen.found
+            for name, graphs in runner.cuda_graphs.items():
+                with mock.patch.object(Buckets, "smallest_first", return_value=buckets):
+                    graphs.warm_up()
+                for bucket in buckets:
+                    runner.heads[name]._launch(bucket.rows)
+            if runner.replays:
+                runner.replays.warm_up()
+            found = set()
+            for call in launch.call_args_list:
+                compute = call.args[2]
+                compute()  # as before every capture
+                with Uncapturable() as seen:
+                    compute()
+                assert seen.calls
+                found |= seen.found
+    assert launch.call_count >= 2 * len(buckets)
+    return found
 
 
-@pytest.mark.parametrize("name", ZOO)
-def test_a_static_step_never_involves_the_host(name, monkeypatch):
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of Triton's kernels, which are recorded in place of running."""
     triton = pytest.importorskip("triton")
     from unpad.backends.torch.kernels import TritonKernels
 
-    launched = []
+    def record(kernel, grid):
+        assert all(type(size) is int and size > 0 for size in grid)
+        return lambda *_, **__: names.append(kernel.fn.__name__)
+
+    names = []
     monkeypatch.setattr(rank, "choose_kernels", lambda device: TritonKernels(processors=132))
-    monkeypatch.setattr(
-        triton.runtime.KernelInterface,
-        "__getitem__",
-        lambda kernel, grid: lambda *_, **__: launched.append(grid),
-    )
-    assert not watch(name, rows=1) and not watch(name, rows=8)
+    monkeypatch.setattr(triton.runtime.KernelInterface, "__getitem__", record)
+    return names
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_a_static_step_never_involves_the_host(name, launched):
+    llm = on_torch(name, dtype="bfloat16", draft="ngram")
+    assert not watch(llm, Bucket(1, 128), Bucket(8, 128, saves=True))
     if name in ("llama", "deepseek_v3"):
-        assert not watch(name, rows=8, adapter=adapters_of(name)["all"].folder)
-    assert launched and all(type(size) is int and size > 0 for grid in launched for size in grid)
+        llm = on_torch(name, dtype="bfloat16", adapter=adapters_of(name)["all"].folder)
+        assert not watch(llm, Bucket(8, 128, adapted=True))
+    assert "_sample" in launched
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_nor_does_a_step_of_an_mtp_head(name, launched):
+    llm = headed(name).llm(backend="torch", device="cpu", context=128, draft="mtp")
+    assert set(backend_of(llm).runner.cuda_graphs) == {"main", "mtp"}
+    assert not watch(llm, Bucket(1, 128), Bucket(8, 128))
 
 
 def test_the_check_catches_the_plain_torch_kernels():
-    assert watch("llama", rows=8) >= {"tolist", "a mask or a list as an index"}
+    assert watch(on_torch("llama"), Bucket(8, 128)) >= {"tolist", "a mask or a list as an index"}

@@ -1,13 +1,19 @@
 """Buckets, their CUDA graphs, and overlapped steps."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
+from tests.support.adapters import adapters_of, folders
 from tests.support.devices import DEVICES, backend_of, needs_gpu, on_torch
+from tests.support.drafts import check_rollback, eager
+from tests.support.mtp import NAMES, headed
 from tests.support.zoo import random_ids, tight_memory, tiny
-from unpad.backends.torch import paged
-from unpad.backends.torch.cuda_graphs import Bucket, row_bucket
+from unpad.backends.torch import paged, rank
+from unpad.backends.torch.cuda_graphs import Bucket, Buckets, row_bucket
+from unpad.config import BUCKET_SIZE
 
 each_device = pytest.mark.parametrize("device", DEVICES)
 
@@ -21,11 +27,33 @@ def ids_of(results):
 
 
 @each_device
-def test_128_in_and_512_out_passes_through_four_buckets(device):
-    with on_torch("llama", device) as llm:
+def test_128_in_and_512_out_passes_through_four_buckets_of_128(device):
+    with on_torch("llama", device, bucket_size=128) as llm:
         llm.generate(random_ids(128), max_new_tokens=512)
         assert captured(llm) == [Bucket(1, context) for context in (256, 384, 512, 640)]
         assert (llm.stats.tokens_computed, llm.stats.filler_rows) == (128 + 511, 0)
+
+
+def test_default_contexts_double():
+    with on_torch("llama", step_tokens=1, warm_up=True, context=700) as llm:
+        assert captured(llm) == [Bucket(1, context) for context in (128, 256, 512, 700)]
+
+
+@pytest.mark.parametrize(("kv_heads", "context", "keys"), [(32, 4096, 29), (8, 1 << 17, 39)])
+def test_default_contexts_share_a_graph_where_attention_launches_alike(kv_heads, context, keys):
+    attention = pytest.importorskip("unpad.backends.torch.kernels.attention")
+
+    def splits(rows, length):
+        return attention.count_splits(rows * kv_heads, length, processors=132)
+
+    buckets = Buckets(BUCKET_SIZE, context, 512, (None,), splits)
+    listed = list(buckets.smallest_first())
+    assert len(listed) == keys
+    assert len(list(replace(buckets, size=128, context=4096).smallest_first())) == 736
+    for rows, longest in np.random.default_rng(0).integers(1, (65, 4097), (300, 2)).tolist():
+        bucket = buckets.of(rows, longest)
+        assert bucket in listed and bucket.rows >= rows and bucket.context >= longest
+        assert splits(bucket.rows, bucket.context) <= splits(bucket.rows, max(2 * longest, 128))
 
 
 def test_padding_is_under_a_quarter_of_a_large_bucket():
@@ -63,7 +91,7 @@ def test_dropping_a_graph_frees_nothing_that_the_others_use():
 @each_device
 @pytest.mark.parametrize("name", ["llama", "mamba"])
 def test_warm_up_captures_the_smallest_buckets_and_writes_no_state(name, device):
-    with on_torch(name, device, warm_up=True, step_tokens=3, max_graphs=4) as llm:
+    with on_torch(name, device, warm_up=True, step_tokens=3, max_graphs=4, bucket_size=128) as llm:
         runner = backend_of(llm).runner
         first = [Bucket(rows, 128 * (name == "llama")) for rows in (1, 2, 3)]
         assert captured(llm) == first + [Bucket(1, 256)] * (name == "llama")
@@ -141,3 +169,57 @@ def test_requests_can_come_and_go_while_steps_overlap(device):
         assert streamed == expected
         np.testing.assert_allclose(llm.logits(prompt), tiny("mamba").logits(prompt), atol=5e-4)
         assert llm.stats.live_bytes == 0
+
+
+@pytest.fixture
+def eager_steps(monkeypatch):
+    """The first position of each step that runs outside the graphs."""
+    starts, ragged_step = [], rank.ragged_step
+
+    def recorded(batch, *rest):
+        starts.append(int(batch.positions.min()))
+        return ragged_step(batch, *rest)
+
+    monkeypatch.setattr(rank, "ragged_step", recorded)
+    return starts
+
+
+@each_device
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_drafts_are_verified_and_rolled_back_in_the_graphs(name, device, eager_steps):
+    check_rollback(tiny(name), 12, device=device, memory="2GiB", warm_up=True, step_tokens=40)
+    assert set(eager_steps) == {0}
+
+
+@each_device
+@pytest.mark.parametrize("proposer", ["mtp", "model"])
+def test_drafts_are_proposed_in_the_graphs(proposer, device, eager_steps):
+    model = headed(NAMES[0]) if proposer == "mtp" else tiny("llama")
+    prompt, options = random_ids(9), dict(max_new_tokens=14, temperature=0.8, top_p=0.9, seed=2)
+    with model.llm(draft=None, device="cpu") as plain:
+        expected = plain.generate(prompt, **options).token_ids
+    # As its own draft model it is always right, and then has two tokens to catch up on.
+    settings = dict(draft="mtp" if proposer == "mtp" else model.folder, memory="2GiB", context=64)
+    with eager(model.llm(backend="torch", device=device, dtype="float32", **settings), 3) as llm:
+        assert llm.generate(prompt, **options).token_ids == expected
+        assert llm.stats.drafted
+    assert set(eager_steps) == {0}
+
+
+@each_device
+def test_each_draft_row_has_its_sequences_adapter(device):
+    prompts, names = [random_ids(4) * 3, random_ids(5) * 2], ["all", None]
+    arguments = dict(adapters=folders(adapters_of("llama")), prefix_cache=False)
+
+    def decode(llm):
+        streams = [
+            llm.stream(prompt, adapter=name, max_new_tokens=12)
+            for prompt, name in zip(prompts, names, strict=True)
+        ]
+        return [[a.token_ids, b.token_ids] for a, b in zip(*streams, strict=True)]
+
+    with on_torch("llama", device, **arguments) as llm:
+        expected = decode(llm)
+    with eager(on_torch("llama", device, draft=tiny("llama").folder, **arguments), 5) as llm:
+        assert decode(llm) == expected
+        assert llm.stats.drafted

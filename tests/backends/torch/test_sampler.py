@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.devices import DEVICES, needs_gpu
+from tests.support.devices import DEVICES, GPU, backend_of, needs_gpu
+from tests.support.zoo import random_ids, variant
 from unpad.backends.base import ALL_BANNED, NOT_FINITE, SampleParams
+from unpad.backends.torch import head, rank
+from unpad.backends.torch.capture import GraphCapturer
+from unpad.backends.torch.cuda_graphs import GraphCache
 from unpad.backends.torch.device import Device
-from unpad.backends.torch.sampler import Sampler
+from unpad.backends.torch.sampler import Sampler, top_p_threshold
 from unpad.ragged import indices
 
 VOCAB = 300
@@ -81,13 +85,94 @@ def assert_same(found, expected, row_params):
             np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-def test_samples_match_the_native_back_ends_alone_and_in_any_batch():
+def sample_natively(logits, params):
     pytest.importorskip("unpad._native")
     from tests.support.graphs import Bench
 
-    logits, params = random_cases(0, 300)
     bench = Bench()
-    native = bench.start(bench.input("logits", logits)).step([range(300)], params=params)
+    return bench.start(bench.input("logits", logits)).step([range(len(logits))], params=params)
+
+
+def sample_with_triton(logits, params, tile_rows=8):
+    """Through a head whose input is its logits. Also returns the kinds of sampler that it used."""
+    device = Device(0 if GPU else None)
+    with device.active():
+        buffers = head.HeadBuffers(tile_rows, logits.shape[1], device.place)
+        buffers.table = buffers.table.repeat(16)  # these lists are long for their vocabulary
+        hidden, graphs = torch.zeros_like(buffers.logits[0]), GraphCache(GraphCapturer(device), 4)
+        kernels = rank.choose_kernels(device)
+        runner = head.HeadRunner(lambda x: x, hidden, buffers, graphs, kernels, device)
+        samplers = runner.run(device.upload(logits), params)
+    device.synchronize()
+    return [sample for it in samplers for sample in it.outputs()], set(map(type, samplers))
+
+
+@pytest.fixture
+def small_blocks(triton_device, monkeypatch):
+    """So that a row has several."""
+    monkeypatch.setattr("unpad.backends.torch.kernels.sampler.MAX_BLOCK", 128)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+def test_the_kernel_samples_as_the_native_back_end(small_blocks):
+    logits, params = random_cases(3, 21)
+    plain = dict(keep_logits=False, normalise=False, renormalise=False, timestamps_from=None)
+    plain |= dict(keep_at_least=1, candidates=0, draws=None)
+    params = [replace(it, **plain, logprobs=it.logprobs and 0) for it in params]
+    logits[0, 7], logits[1, 7], logits[2], logits[3] = np.nan, -np.inf, np.inf, 1
+    warm, few = SampleParams(temperature=1.0, draw=1 - 2**-53), indices([5, 140])
+    params[3:9] = (
+        replace(warm, top_p=0.5, top_k=2, draw=0.5),  # all tie
+        replace(warm, allowed=indices([])),
+        replace(warm, allowed=few, top_k=9, top_p=0.999999),
+        replace(warm, biased=indices([5, 5]), biases=np.float32([3e38, 3e38])),
+        replace(warm, top_p=1e-30, draw=0.0),
+        replace(warm, allowed=few + 128, draw=0.0),
+    )
+    found, kinds = sample_with_triton(logits, params)
+    assert kinds == {head.KernelSamples}
+    for each in zip(found, sample_natively(logits, params), params, strict=True):
+        assert_same(*each)
+
+
+def test_other_options_go_to_the_general_sampler(small_blocks):
+    logits, params = random_cases(4, 13)
+    found, kinds = sample_with_triton(logits, params)
+    assert kinds == {Sampler}
+    for each in zip(found, sample_natively(logits, params), params, strict=True):
+        assert_same(*each)
+
+
+@pytest.mark.parametrize("spread", [0.01, 3])
+def test_top_p_finds_what_a_sort_does_in_a_large_vocabulary(spread, triton_device):
+    from unpad.backends.torch.kernels import sampler as kernel
+
+    scores = spread * torch.randn(2, 20_011, generator=torch.Generator().manual_seed(0))
+    top, top_p = scores.amax(1, keepdim=True), torch.tensor([[0.3], [0.95]], dtype=torch.float64)
+    ranked = scores.sort(descending=True).values
+    places = torch.searchsorted(ranked.double().softmax(1).cumsum(1), top_p)
+    arguments = scores, top, torch.ones_like(top), torch.full_like(top, -torch.inf), top_p
+    for find in (top_p_threshold, kernel.top_p_threshold):
+        found = find(*(it.to("cuda" if GPU else "cpu") for it in arguments))
+        assert found.cpu().equal(ranked.gather(1, places))
+
+
+def test_overlapped_steps_take_the_kernels_tokens(triton_device):
+    model, prompts = variant("llama", num_hidden_layers=1), [random_ids(3), random_ids(2)]
+    options = dict(
+        max_new_tokens=4, min_new_tokens=2, eos_token_id=7, temperature=0.9, top_p=0.8, seed=3
+    )
+    with model.llm(device="cpu") as llm:
+        expected = [it.token_ids for it in llm.generate(prompts, **options)]
+    settings = dict(device="cuda" if GPU else "cpu", dtype="float32", context=64, memory="2GiB")
+    with model.llm(backend="torch", **settings) as llm:
+        backend_of(llm).overlaps = True
+        assert [it.token_ids for it in llm.generate(prompts, **options)] == expected
+
+
+def test_samples_match_the_native_back_ends_alone_and_in_any_batch():
+    logits, params = random_cases(0, 300)
+    native = sample_natively(logits, params)
     for size in (1, 3, 300):
         for start in range(0, 300, size):
             rows = slice(start, start + size)

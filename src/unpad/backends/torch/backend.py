@@ -49,7 +49,6 @@ class TorchBackend:
         self._open_device()
 
     def load(self, pages: Sequence[int], slots: int, context: int, replay_rows: int = 0) -> None:
-        """The replay buffer is not reserved here: the steps that fill it allocate it."""
         config, device = self._config, self._open_device()
         self._describe(device.name)
         if device.is_gpu:
@@ -66,8 +65,8 @@ class TorchBackend:
             with self._guarded():
                 comm = self._workers.comm if self._workers else None
                 if comm:
-                    comm.send_command(Command.LOAD, [pages, [slots, context]])
-                self.runner = self._rank.load(pages, slots, context, device, comm)
+                    comm.send_command(Command.LOAD, [pages, [slots, context, replay_rows]])
+                self.runner = self._rank.load(pages, slots, context, replay_rows, device, comm)
                 if comm:
                     comm.barrier()
                 if config.warm_up:

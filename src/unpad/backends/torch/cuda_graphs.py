@@ -1,14 +1,15 @@
 """Decode with CUDA graphs: one for each bucket of batch size and context length.
 
 The bucket is chosen on the host. All graphs share one input buffer of indices, one result buffer
-and one memory pool. On a CPU the same static steps run without being captured.
+and one memory pool. Which rows form a sequence is an input too, so the same graphs verify drafts.
+On a CPU the same static steps run without being captured.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
-from typing import NamedTuple
+from itertools import accumulate, islice, product
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,15 +20,53 @@ from unpad.backends.torch.device import Device
 from unpad.backends.torch.steps import RowSet, Step, Table, aligned_spans
 from unpad.config import EngineConfig
 from unpad.graph import Rows
-from unpad.ragged import NOWHERE, Indices, RaggedBatch, StateMap, pages_for
+from unpad.options import Default
+from unpad.ragged import (
+    NOWHERE,
+    Indices,
+    PageTable,
+    RaggedBatch,
+    Replay,
+    StateMap,
+    indices,
+    pages_for,
+)
 
 MAX_ROWS = 512  # in a larger step, kernel launch overhead no longer matters
+_LONGEST_DRAFT_RUN = 17  # a token and its draft, and one more where a draft model catches up
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class GraphCache(Generic[Key]):
+    def __init__(self, capturer: GraphCapturer, limit: int) -> None:
+        self.limit = limit
+        # Least recently used first. On a CPU there is no graph.
+        self.entries: OrderedDict[Key, torch.cuda.CUDAGraph | None] = OrderedDict()
+        self._capturer = capturer
+
+    def launch(self, key: Key, compute: Callable[[], None]) -> None:
+        """For one key, `compute` must always launch the same kernels on the same buffers."""
+        if self._capturer.failed:  # steps keep their buckets' shapes, as other ranks expect
+            self.limit = 0
+            self.entries.clear()
+        if key in self.entries:
+            self.entries.move_to_end(key)
+            graph = self.entries[key]
+            return graph.replay() if graph else compute()
+        # The first run compiles the kernels, and keeps the device busy during the capture.
+        compute()
+        if self.limit:
+            self.entries[key] = self._capturer.capture(compute)
+        while len(self.entries) > self.limit:
+            self.entries.popitem(last=False)
 
 
 class Bucket(NamedTuple):
     rows: int
     context: int
     adapted: bool = False  # some row has an adapter
+    saves: bool = False  # recurrent ops save draft rows in the replay buffer
 
 
 def row_bucket(rows: int) -> int:
@@ -37,36 +76,59 @@ def row_bucket(rows: int) -> int:
     return -(-rows // step) * step
 
 
+def row_buckets(max_rows: int) -> list[int]:
+    return sorted({min(row_bucket(rows), max_rows) for rows in range(1, max_rows + 1)})
+
+
 @dataclass(frozen=True)
 class Buckets:
-    size: int
+    size: int  # contexts are its multiples; or if it is the Default, they double from it
     context: int
     max_rows: int
     windows: tuple[int | None, ...]
+    splits: Callable[[int, int], int]  # all that attention's launch takes from rows and context
     rotary: bool = False  # the model has M-RoPE
     adapters: bool = False  # the model has some
+    replay_rows: int = 0  # of the replay buffer
 
     def of(self, rows: int, longest: int) -> Bucket:
         """`longest` is the length of the longest sequence, with its new token."""
-        context = min(-(-longest // self.size) * self.size, self.context)
-        # Without attention, the length of a sequence changes nothing.
-        return Bucket(min(row_bucket(rows), self.max_rows), context if self.windows else 0)
+        rows, context = min(row_bucket(rows), self.max_rows), self._round_up(longest)
+        if not self.windows:  # without attention, the length of a sequence changes nothing
+            return Bucket(rows, 0)
+        same_launch = self.splits(rows, context) == self.splits(rows, self.context)
+        return Bucket(rows, self.context if same_launch and self._doubles else context)
 
     def smallest_first(self) -> Iterator[Bucket]:
-        counts = sorted({self.of(rows, 1).rows for rows in range(1, self.max_rows + 1)})
-        for longest in range(1, self.context + 1 if self.windows else 2, self.size):
-            for rows, adapted in product(counts, (False, True)[: 1 + self.adapters]):
-                yield self.of(rows, longest)._replace(adapted=adapted)
+        seen, context, counts = set(), 0, row_buckets(self.max_rows)
+        kinds = sorted({False, self.adapters}), sorted({False, self.replay_rows > 0})
+        while context < (self.context if self.windows else 1):
+            context = self._round_up(context + 1)
+            for rows, adapted, saves in product(counts, kinds[0], kinds[1]):
+                bucket = self.of(rows, context)._replace(adapted=adapted, saves=saves)
+                if bucket not in seen and (rows > 1 or not saves):
+                    seen.add(bucket)
+                    yield bucket
 
-    def spans(self, bucket: Bucket) -> list[slice]:
-        """In the index buffer: tokens, positions, rotary positions, source and target slots,
-        adapters, and each page table."""
-        table = [bucket.rows + 1, bucket.rows * pages_for(bucket.context)]
-        by_row = [bucket.rows * width for width in (1, 1, 3 * self.rotary, 1, 1, bucket.adapted)]
-        return aligned_spans(by_row + table * len(self.windows))
+    def spans(self, rows: int) -> list[slice]:
+        """In the index buffer: tokens, positions, rotary positions, saved rows, each row's sequence
+        and adapter, the sequences' offsets and slots, and each page table's offsets. The pages of
+        all tables follow, so that only those in use are uploaded."""
+        by_row = [rows, rows, 3 * rows * self.rotary, min(rows, self.replay_rows), rows, rows]
+        by_sequence = [rows + 1, rows, rows, *[rows + 1] * len(self.windows)]
+        return aligned_spans([*by_row, *by_sequence, 0])
+
+    @property
+    def _doubles(self) -> bool:
+        return isinstance(self.size, Default)
+
+    def _round_up(self, longest: int) -> int:
+        multiple = -(-longest // self.size)
+        multiple = 1 << (multiple - 1).bit_length() if self._doubles else multiple
+        return min(multiple * self.size, self.context)
 
 
-class CudaGraphRunner:
+class CudaGraphRunner(GraphCache[Bucket]):
     def __init__(
         self,
         run: Callable[[Step], Tensor],
@@ -75,117 +137,160 @@ class CudaGraphRunner:
         pool_pages: tuple[int, ...],
         config: EngineConfig,
         device: Device,
+        capturer: GraphCapturer,
     ) -> None:
+        super().__init__(capturer, config.max_graphs)
         self.buckets = buckets
-        # Least recently used first. On a CPU there is no graph.
-        self.entries: OrderedDict[Bucket, tuple[Step, torch.cuda.CUDAGraph | None]] = OrderedDict()
         self._run = run
         self._result = result
         self._pool_pages = pool_pages
-        self._max_graphs = config.max_graphs
         self._device = device
         self._unbucketed = config.unbucketed
-        largest = buckets.of(buckets.max_rows, buckets.context)._replace(adapted=True)
-        size = buckets.spans(largest)[-1].stop
+        self._drafts = config.draft not in ("auto", None)
+        pages = len(buckets.windows) * buckets.max_rows * (pages_for(buckets.context) + 1)
+        size = buckets.spans(buckets.max_rows)[-1].stop + 1 + pages
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device.place)
-        self._arange = torch.arange(buckets.max_rows + 1, dtype=torch.int32, device=device.place)
-        self._capturer = GraphCapturer(device)
+        self._arange = torch.arange(buckets.max_rows, dtype=torch.int32, device=device.place)
 
     def can_run(self, batch: RaggedBatch) -> bool:
-        rows = len(batch.tokens)
-        decodes = len(batch.offsets) - 1 == len(batch.output_rows) == rows and not batch.images
-        return decodes and rows <= self.buckets.max_rows
+        rows, sequences = len(batch.tokens), len(batch.offsets) - 1
+        if batch.images or rows > self.buckets.max_rows or len(batch.output_rows) < sequences:
+            return False
+        if rows == sequences:
+            return True
+        continues = self._drafts and batch.positions.min() > 0
+        return bool(continues and np.diff(batch.offsets).max() <= _LONGEST_DRAFT_RUN)
 
-    def run(self, batch: RaggedBatch, state: StateMap, tokens: Tensor | None) -> Tensor:
-        """Returns the result's rows, with padding. `tokens`, if given, replace the batch's."""
+    def run(self, batch: RaggedBatch, state: StateMap, tokens: Tensor | None) -> tuple[Tensor, int]:
+        """The output rows, and the count of padding rows. Any `tokens` replace the batch's."""
+        rows = len(batch.tokens)
         longest = self.buckets.context if self._unbucketed else int(batch.positions.max()) + 1
-        bucket = self.buckets.of(len(batch.tokens), longest)
-        bucket = bucket._replace(adapted=batch.adapters is not None)
-        self._upload(bucket, batch, state)
+        bucket = self.buckets.of(rows, longest)._replace(
+            adapted=batch.adapters is not None,
+            saves=bool(self.buckets.replay_rows and len(state.replay_rows)),
+        )
+        self._upload(bucket.rows, batch, state)
         if tokens is not None:
             self._buffer[: len(tokens)].copy_(tokens)
         self._launch(bucket)
-        return self._result[: bucket.rows]
+        result = self._result[:rows]
+        if len(batch.output_rows) < rows:
+            result = result.index_select(0, self._device.upload(batch.output_rows))
+        return result, bucket.rows - rows
 
     def warm_up(self) -> None:
         """Captures up to `max_graphs` graphs, on steps that are all padding."""
-        for _, bucket in zip(range(self._max_graphs), self.buckets.smallest_first(), strict=False):
-            self._upload(bucket, RaggedBatch.of([]), None)
+        tables = (PageTable.unused(0),) * len(self.buckets.windows)
+        empty = RaggedBatch.of([])
+        for bucket in islice(self.buckets.smallest_first(), self.limit):
+            self._upload(bucket.rows, empty, StateMap(tables, empty.tokens, empty.tokens))
             self._launch(bucket)
 
     def _launch(self, bucket: Bucket) -> None:
-        if bucket in self.entries:
-            self.entries.move_to_end(bucket)
-            step, graph = self.entries[bucket]
-            return graph.replay() if graph else self._compute(step)
-        # The first run compiles the kernels, and keeps the device busy during the capture.
-        step = self._step(bucket)
-        self._compute(step)
-        if self._max_graphs:
-            self.entries[bucket] = step, self._capturer.capture(lambda: self._compute(step))
-        if self._capturer.failed:  # steps keep their buckets' shapes, as other ranks expect
-            self._max_graphs = 0
-        while len(self.entries) > self._max_graphs:
-            self.entries.popitem(last=False)
+        self.launch(bucket, lambda: self._compute(bucket))
 
-    def _compute(self, step: Step) -> None:
-        self._result[: len(step.tokens)].copy_(self._run(step))
+    def _compute(self, bucket: Bucket) -> None:
+        self._result[: bucket.rows].copy_(self._run(self._step(bucket)))
 
     def _step(self, bucket: Bucket) -> Step:
-        spans = self.buckets.spans(bucket)
-        tokens, positions, axes, sources, targets, adapters, *tables = (
+        *spans, end = self.buckets.spans(bucket.rows)
+        tokens, positions, axes, saved, sequences, adapters, offsets, sources, targets, *tables = (
             self._buffer[span] for span in spans
         )
         rows, rotary = self._arange[: bucket.rows], axes.view(-1, 3) if len(axes) else None
-        row_set = RowSet(
-            positions, rows, rows, rows[:0], rotary, adapters=adapters if bucket.adapted else None
-        )
+        chosen = adapters if bucket.adapted else None
+        pages = self._buffer[end.start :]
         return Step(
             tokens,
-            self._arange[: bucket.rows + 1],
+            offsets,
             None,
-            dict.fromkeys(Rows, row_set),
-            tuple(map(Table, tables[1::2], tables[::2])),
+            dict.fromkeys(
+                Rows, RowSet(positions, sequences, rows, rows[:0], rotary, adapters=chosen)
+            ),
+            tuple(Table(pages, table) for table in tables),
             sources,
             targets,
             bucket.context,
             static=True,
             unbucketed=self._unbucketed,
+            replay_rows=saved if bucket.saves else None,
         )
 
-    def _upload(self, bucket: Bucket, batch: RaggedBatch, state: StateMap | None) -> None:
-        rows, spans = len(batch.tokens), self.buckets.spans(bucket)
-        packed = np.full(spans[-1].stop, NOWHERE, np.int32)
-        tokens, positions, axes, sources, targets, adapters, *tables = (
+    def _upload(self, bucket_rows: int, batch: RaggedBatch, state: StateMap) -> None:
+        """Padding has no page and no slot."""
+        *spans, end = self.buckets.spans(bucket_rows)
+        packed = np.zeros(end.start, np.int32)
+        tokens, positions, axes, saved, sequences, adapters, offsets, sources, targets, *tables = (
             packed[span] for span in spans
         )
-        packed[: spans[2].stop] = 0
+        rows = len(batch.tokens)
         tokens[:rows], positions[:rows] = batch.tokens, batch.positions
         if len(axes):
             rotary = batch.positions[:, None] if batch.rotary is None else batch.rotary
             axes.reshape(-1, 3)[:rows] = rotary
+        saved[: len(state.replay_rows)] = state.replay_rows[: len(saved)]
+        _pad_offsets(offsets, batch.offsets)
+        sequences[:] = np.repeat(np.arange(bucket_rows), np.diff(offsets))
+        adapters[:] = sources[:] = targets[:] = NOWHERE
         if batch.adapters is not None:
-            adapters[:rows] = batch.adapters
-        for offsets in tables[::2]:
-            offsets[:] = 0
-        if state:
-            sources[: len(state.source_slots)] = state.source_slots
-            targets[: len(state.target_slots)] = state.target_slots
-            for group, table in enumerate(state.tables):
-                offsets, pages = tables[2 * group : 2 * group + 2]
-                if self._unbucketed:
-                    self._reserve_all(offsets, pages, table.offsets, table.pages, group)
-                    continue
-                offsets[:rows], offsets[rows:] = table.offsets[:-1], len(table.pages)
-                pages[: len(table.pages)] = table.pages
+            adapters[:rows] = batch.adapters[sequences[:rows]]
+        sources[: len(state.source_slots)] = state.source_slots
+        targets[: len(state.target_slots)] = state.target_slots
+        pages = [np.full(1, NOWHERE, np.int32)]  # the padding's page table, at offset 0
+        for group, (starts, table) in enumerate(zip(tables, state.tables, strict=True)):
+            table = self._reserve_all(table, bucket_rows, group) if self._unbucketed else table
+            starts[: len(table.offsets) - 1] = table.offsets[:-1] + sum(map(len, pages))
+            pages.append(table.pages)
+        packed = np.concatenate([packed, *pages])
         self._device.upload(packed, self._buffer[: len(packed)])
 
-    def _reserve_all(
-        self, offsets: Indices, pages: Indices, used_offsets: Indices, used: Indices, group: int
-    ) -> None:
+    def _reserve_all(self, used: PageTable, rows: int, group: int) -> PageTable:
         """Pads each row's page table with distinct pages, as if its context were preallocated."""
-        rows, width = len(used_offsets) - 1, len(pages) // (len(offsets) - 1)
-        offsets[:] = np.arange(len(offsets)) * width
-        table = pages[: rows * width].reshape(rows, width)
-        table[:] = (np.arange(table.size) % self._pool_pages[group]).reshape(width, rows).T
-        table[np.arange(width) < np.diff(used_offsets)[:, None]] = used
+        count, width = len(used.offsets) - 1, pages_for(self.buckets.context)
+        pages: Indices = np.full((rows, width), NOWHERE, np.int32)
+        table = pages[:count]
+        table[:] = (np.arange(table.size) % self._pool_pages[group]).reshape(width, count).T
+        table[np.arange(width) < np.diff(used.offsets)[:, None]] = used.pages
+        return PageTable(pages.ravel(), np.arange(rows + 1, dtype=np.int32) * width, used.copies)
+
+
+class ReplayRunner(GraphCache[None]):
+    """Reruns the recurrent ops over accepted draft tokens. One graph serves every such step."""
+
+    def __init__(
+        self,
+        replay: Callable[[Step], None],
+        rows: int,
+        device: Device,
+        capturer: GraphCapturer,
+        max_graphs: int,
+    ) -> None:
+        super().__init__(capturer, max_graphs)
+        self._replay, self._device = replay, device
+        self._spans = aligned_spans([rows, rows + 1, rows, rows])
+        self._buffer = torch.zeros(self._spans[-1].stop, dtype=torch.int32, device=device.place)
+
+    def run(self, replays: Sequence[Replay]) -> None:
+        packed = np.zeros(len(self._buffer), np.int32)
+        rows, offsets, sources, targets = (packed[span] for span in self._spans)
+        _pad_offsets(offsets, indices(accumulate((it.rows for it in replays), initial=0)))
+        sources[:] = targets[:] = NOWHERE
+        for index, it in enumerate(replays):
+            rows[offsets[index] : offsets[index + 1]] = range(it.first, it.first + it.rows)
+            sources[index], targets[index] = it.source, it.target
+        self._device.upload(packed, self._buffer)
+        self.launch(None, self._compute)
+
+    def warm_up(self) -> None:
+        self.run(())
+
+    def _compute(self) -> None:
+        rows, offsets, sources, targets = (self._buffer[span] for span in self._spans)
+        self._replay(Step(rows, offsets, None, {}, (), sources, targets, context=0, static=True))
+
+
+def _pad_offsets(padded: Indices, offsets: Indices) -> None:
+    """There are as many sequences as rows: the real ones, one a padding row, then empty ones."""
+    count = len(offsets) - 1
+    padded[:count] = offsets[:-1]
+    padded[count:] = np.minimum(np.arange(len(padded) - count) + offsets[-1], len(padded) - 1)

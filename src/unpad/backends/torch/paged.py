@@ -1,10 +1,11 @@
 """The ops that use the paged KV cache, in plain torch. kernels/attention.py has them in Triton."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from unpad.backends.torch import sampler
 from unpad.backends.torch.context import StepContext
 from unpad.graph import ops
 from unpad.nn import packed_reference, reference
@@ -21,6 +22,12 @@ class ReferenceKernels:
 
     kinds: tuple[Kind, ...] = ("torch",)
     processors = 0
+    sample: Callable[[Tensor, Tensor, Tensor], None] | None = None  # else sampler.Sampler does all
+    top_p_threshold = staticmethod(sampler.top_p_threshold)
+
+    def attention_splits(self, programs: int, keys: int) -> int:
+        """Contexts that give the same number can share a CUDA graph. Here none can."""
+        return keys
 
     def copy_pages(self, block: Tensor, copies: Tensor) -> None:
         for source, target in copies.view(-1, 2).tolist():

@@ -79,7 +79,8 @@ class Program:
                 continue
             inputs = [values[value] for value in it.inputs]
             if it.recurrent and step.replay_rows is not None:
-                self._replay_buffer[number] = [x.index_select(0, step.replay_rows) for x in inputs]
+                for x, saved in zip(inputs, self._replay_buffer[number], strict=True):
+                    torch.index_select(x, 0, step.replay_rows, out=saved[: len(step.replay_rows)])
             y = it.kernel(it.op, contexts[it.rows], *inputs)
             if it.output:  # the Triton kernels need adjacent columns
                 y = y if y.dtype is dtype or isinstance(it.op, _FLOAT32_OUTPUTS) else y.to(dtype)
@@ -105,6 +106,13 @@ class Program:
         return soft_cap(
             logits + self._weights.tensors[head.bias] if head.bias else logits, head.cap
         )
+
+    def reserve_replay_buffer(self, rows: int) -> None:
+        """Once, since CUDA graphs keep its addresses."""
+        zeros = partial(torch.zeros, dtype=self._weights.dtype, device=self._device)
+        for number, it in enumerate(self._instructions):
+            if it.recurrent:
+                self._replay_buffer[number] = [zeros(rows, value.width) for value in it.inputs]
 
     def replay(self, step: Step) -> None:
         """Reruns the recurrent ops. `step.tokens` holds row numbers in the replay buffer."""

@@ -1,21 +1,28 @@
 """One device's shard of a model, which is all of it without tensor parallelism."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from unpad.backends.base import Footprint, SampleParams, StepOutput, has_full_attention
 from unpad.backends.encoders import EncoderLimits
-from unpad.backends.torch import pools, program
+from unpad.backends.torch import head, pools, program
 from unpad.backends.torch.adapters import RankAdapters
+from unpad.backends.torch.capture import GraphCapturer
 from unpad.backends.torch.communicator import Communicator
-from unpad.backends.torch.cuda_graphs import MAX_ROWS, Buckets, CudaGraphRunner
+from unpad.backends.torch.cuda_graphs import (
+    MAX_ROWS,
+    Buckets,
+    CudaGraphRunner,
+    GraphCache,
+    ReplayRunner,
+)
 from unpad.backends.torch.device import CONTEXT_BYTES, LIBRARY_BYTES, Device
 from unpad.backends.torch.paged import ReferenceKernels
-from unpad.backends.torch.sampler import BYTES_PER_LOGIT, Sampler
-from unpad.backends.torch.steps import ragged_step, replay_step
+from unpad.backends.torch.steps import Step, ragged_step
 from unpad.backends.torch.weights import DTYPES, Weights, stored_dtype
 from unpad.config import EngineConfig
 from unpad.errors import UnsupportedError
@@ -27,7 +34,6 @@ from unpad.ragged import RaggedBatch, Replay, StateMap
 
 MAX_HEAD_SIZE = 512
 MAX_ROTARY_KEY_SIZE = 64  # the columns of a latent cache that follow its latent
-_HEAD_TILE_ROWS = 64
 _WORKSPACE_BYTES = 96 << 20  # cuBLAS's, and the allocator's rounding
 _GRAPH_BYTES_PER_NODE = 4 << 10
 _BYTES_PER_LORA_RANK = 12  # x A', its scaled copies and their mask
@@ -62,6 +68,13 @@ class Rank:
         self._union = Graph.union(self._graphs.values())
         self._windows = tuple(caches[0].window for caches in self._union.cache_groups())
         self._max_captured_rows = min(config.step_tokens, MAX_ROWS)
+        self._head_rows = min(config.step_tokens, head.TILE_ROWS)
+        # CUDA graphs have no buffers for named values or sources; full attention never decodes.
+        self._captured = {
+            name: graph
+            for name, graph in self._graphs.items()
+            if not (graph.inputs or graph.outputs or self._encoder or has_full_attention(graph))
+        }
         for cache in self._union.find(KVCache) if on_gpu else ():
             _check_head_size(cache)
 
@@ -72,13 +85,13 @@ class Rank:
         row_bytes += self._adapters.widest(self._union) * _BYTES_PER_LORA_RANK
         rows = self._encoder.rows if self._encoder else config.step_tokens
         compute = row_bytes * (rows + self._max_captured_rows)
-        tile = min(_HEAD_TILE_ROWS, config.step_tokens)
-        compute += tile * self.model.vocab_size * BYTES_PER_LOGIT
+        compute += self._head_rows * self.model.vocab_size * head.BYTES_PER_LOGIT
         runtime = _TORCH_HOST_BYTES
         if self._on_gpu:
             compute += _WORKSPACE_BYTES
             runtime = CONTEXT_BYTES + LIBRARY_BYTES + _NCCL_BYTES * (config.tensor_parallel > 1)
-            runtime += config.max_graphs * len(main.nodes) * _GRAPH_BYTES_PER_NODE
+            nodes = sum(len(graph.nodes) for graph in self._captured.values())
+            runtime += config.max_graphs * nodes * _GRAPH_BYTES_PER_NODE
         adapters = self._adapters.elements(self._union) * self.dtype.itemsize
         return Footprint(
             weights=program.weight_bytes(self._union, self.dtype) + adapters,
@@ -97,10 +110,11 @@ class Rank:
         pages: Sequence[int],
         slots: int,
         context: int,
+        replay_rows: int,
         device: Device,
         comm: Communicator | None,
     ) -> "ModelRunner":
-        config, main, kernels = self.config, self._graphs["main"], choose_kernels(device)
+        config, kernels = self.config, choose_kernels(device)
         pages = [*pages, self._encoder.step_pages] if self._encoder else pages
         with device.active():
             state = pools.Pools(self._union, pages, slots, self._kv_dtypes, device.place)
@@ -116,28 +130,72 @@ class Rank:
                 name: program.Program(graph, weights, state, kernels, comm, device.place)
                 for name, graph in self._graphs.items()
             }
-            cuda_graphs = {}
-            # CUDA graphs have no buffers for named values or sources; full attention never decodes.
-            if not (main.inputs or main.outputs or self._encoder or has_full_attention(main)):
-                rows, width = self._max_captured_rows, main.nodes[-1].inputs[0].width
-                rotary = any(isinstance(n.op, ops.RotaryAngles) and n.op.axes for n in main.nodes)
-                cuda_graphs["main"] = CudaGraphRunner(
-                    lambda step: programs["main"].run(step)[program.HEAD_INPUT],
-                    torch.empty(rows, width, dtype=self.dtype, device=device.place),
-                    Buckets(
-                        config.bucket_size,
-                        context,
-                        rows,
-                        self._windows,
-                        rotary,
-                        bool(self.model.adapters),
-                    ),
-                    state.counts,
-                    config,
-                    device,
+            runner = ModelRunner(programs, state, kernels, device, comm)
+            self._add_cuda_graphs(runner, context, replay_rows)
+        return runner
+
+    def _add_cuda_graphs(self, runner: "ModelRunner", context: int, replay_rows: int) -> None:
+        config, device, kernels = self.config, runner.device, runner.kernels
+        capturer, vocab_size = GraphCapturer(device), self.model.vocab_size
+        empty = partial(torch.empty, dtype=self.dtype, device=device.place)
+        widths = {name: _head_width(graph) for name, graph in self._graphs.items()}
+        if any(widths.values()):
+            buffers = head.HeadBuffers(self._head_rows, vocab_size, device.place)
+        for name, width in widths.items():
+            if width:
+                logits = partial(_logits, runner.programs[name], runner.comm, vocab_size)
+                hidden, graphs = (
+                    empty(self._head_rows, width).zero_(),
+                    GraphCache[int](capturer, config.max_graphs),
                 )
-        vocab_size = self.model.vocab_size
-        return ModelRunner(programs, cuda_graphs, state, kernels, device, comm, vocab_size)
+                runner.heads[name] = head.HeadRunner(
+                    logits, hidden, buffers, graphs, kernels, device
+                )
+        for name, graph in self._captured.items():
+            runner.cuda_graphs[name] = CudaGraphRunner(
+                partial(_head_input, runner.programs[name]),
+                empty(self._max_captured_rows, widths[name]),
+                self._buckets(graph, kernels, context, replay_rows * (name == "main")),
+                runner.pools.counts,
+                config,
+                device,
+                capturer,
+            )
+        main = runner.programs["main"]
+        main.reserve_replay_buffer(replay_rows)
+        if replay_rows:
+            runner.replays = ReplayRunner(
+                main.replay, replay_rows, device, capturer, config.max_graphs
+            )
+
+    def _buckets(
+        self, graph: Graph, kernels: ReferenceKernels, context: int, replay_rows: int
+    ) -> Buckets:
+        found = [node.op for node in graph.nodes]
+        kv_heads = min((op.cache.heads for op in found if isinstance(op, ops.Attend)), default=1)
+        return Buckets(
+            self.config.bucket_size,
+            context,
+            self._max_captured_rows,
+            self._windows,
+            lambda rows, keys: kernels.attention_splits(rows * kv_heads, keys),
+            any(isinstance(op, ops.RotaryAngles) and op.axes for op in found),
+            bool(self.model.adapters),
+            replay_rows,
+        )
+
+
+def _head_width(graph: Graph) -> int:
+    """0 without an LM head."""
+    return next((it.inputs[0].width for it in graph.nodes if isinstance(it.op, ops.LMHead)), 0)
+
+
+def _head_input(body: program.Program, step: Step) -> Tensor:
+    return body.run(step)[program.HEAD_INPUT]
+
+
+def _logits(body: program.Program, comm: Communicator | None, vocab_size: int, x: Tensor) -> Tensor:
+    return comm.gather_logits(body.logits(x), vocab_size) if comm else body.logits(x)
 
 
 def choose_kernels(device: Device) -> ReferenceKernels:
@@ -150,7 +208,7 @@ def choose_kernels(device: Device) -> ReferenceKernels:
 
 @dataclass(frozen=True)
 class LaunchedStep:
-    samplers: list[Sampler]  # one for each tile of output rows
+    samplers: list[head.Samples]  # in the order of the output rows
     outputs: dict[str, Tensor]  # being copied to the host
     padding_rows: int
 
@@ -165,12 +223,13 @@ class ModelRunner:
     """Launches a loaded rank's steps. Call it with its device active."""
 
     programs: dict[str, program.Program]
-    cuda_graphs: dict[str, CudaGraphRunner]
     pools: pools.Pools
     kernels: ReferenceKernels
     device: Device
     comm: Communicator | None
-    vocab_size: int
+    cuda_graphs: dict[str, CudaGraphRunner] = field(default_factory=dict)
+    heads: dict[str, head.HeadRunner] = field(default_factory=dict)
+    replays: ReplayRunner | None = None
 
     def launch(
         self,
@@ -184,28 +243,32 @@ class ModelRunner:
         if tokens is not None and self.comm:
             self.comm.broadcast(tokens)
         self._copy_pages(state)
+        samplers, padding_rows = [], 0
         if (captured := self.cuda_graphs.get(graph)) and captured.can_run(batch):
-            outputs = {program.HEAD_INPUT: captured.run(batch, state, tokens)}
+            result, padding_rows = captured.run(batch, state, tokens)
+            outputs = {program.HEAD_INPUT: result}
         else:
             step = ragged_step(batch, state, self.device)
             if tokens is not None:
                 step.tokens.copy_(tokens)
             outputs = self.programs[graph].run(step)
-        samplers, padding_rows = [], 0
-        if (hidden := outputs.pop(program.HEAD_INPUT, None)) is not None:
-            # Workers cannot tell that no logits are wanted, so with them rank 0 gathers some too.
-            rows = len(batch.output_rows) if params or self.comm else 0
-            samplers = self._sample(graph, hidden, rows, params)
-            padding_rows = len(hidden) - len(batch.output_rows)
+        # Workers cannot tell that no logits are wanted, so with them rank 0 gathers some too.
+        if (hidden := outputs.pop(program.HEAD_INPUT, None)) is not None and (params or self.comm):
+            samplers = self.heads[graph].run(hidden, params)
         outputs = {name: self.device.download(x.float()) for name, x in outputs.items()}
         return LaunchedStep(samplers, outputs, padding_rows)
 
     def replay(self, replays: Sequence[Replay]) -> None:
-        self.programs["main"].replay(replay_step(replays, self.device))
+        assert self.replays
+        self.replays.run(replays)
 
     def warm_up(self) -> None:
         for captured in self.cuda_graphs.values():
             captured.warm_up()
+        for lm_head in self.heads.values():
+            lm_head.warm_up()
+        if self.replays:
+            self.replays.warm_up()
 
     def _copy_pages(self, state: StateMap) -> None:
         for table, blocks in zip(state.tables, self.pools.blocks, strict=True):
@@ -213,18 +276,6 @@ class ModelRunner:
                 copies = self.device.upload(table.copies)
                 for block in blocks:
                     self.kernels.copy_pages(block, copies)
-
-    def _sample(
-        self, graph: str, hidden: Tensor, rows: int, params: Sequence[SampleParams] | None
-    ) -> list[Sampler]:
-        samplers = []
-        for start in range(0, rows, _HEAD_TILE_ROWS):
-            tile = slice(start, min(start + _HEAD_TILE_ROWS, rows))
-            logits = self.programs[graph].logits(hidden[tile])
-            logits = self.comm.gather_logits(logits, self.vocab_size) if self.comm else logits
-            if params:
-                samplers.append(Sampler(logits, params[tile], self.device))
-        return samplers
 
 
 def _check_head_size(cache: KVCache) -> None:

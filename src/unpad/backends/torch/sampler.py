@@ -1,6 +1,7 @@
 """Samples rows of logits as their SampleParams ask, on the device and without blocking the host.
 
-Every stage runs on all the rows at once, and is skipped if none of them needs it.
+Every stage runs on all the rows at once, and is skipped if none of them needs it. On a GPU,
+`kernels/sampler.py` takes the usual options instead, inside a CUDA graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,13 +16,38 @@ from unpad.backends.base import ALL_BANNED, NOT_FINITE, SampleOutput, SamplePara
 from unpad.backends.torch.device import Device
 from unpad.ragged import Indices
 
-BYTES_PER_LOGIT = 32  # at worst: the logits, the processed scores, and a sort or a float64 sum
 _LOWEST = torch.finfo(torch.float32).min
 
 
+def top_p_threshold(
+    scores: Tensor, top: Tensor, temperature: Tensor, floor: Tensor, top_p: Tensor
+) -> Tensor:
+    """The highest score that has `top_p` of the mass at or above it. Scores below `floor` have
+    none. All but `scores` are columns. A radix selection, a byte at a time, in place of a sort."""
+    weights = (scores - top).div_(temperature).exp_().nan_to_num_(0)
+    weights = weights.masked_fill_(scores < floor, 0).double()
+    needed, keys = top_p * weights.sum(1, keepdim=True), _ordered(scores) ^ 0x7FFFFFFF
+    for shift in (24, 16, 8, 0):
+        digits = (keys >> shift).bitwise_and_(255).long()  # the lowest is of the highest scores
+        masses = weights.new_zeros(len(scores), 256).scatter_add_(1, digits, weights)
+        sums = masses.cumsum(1)
+        needed = needed.clamp(min=1e-300).minimum(sums[:, -1:])
+        chosen = torch.searchsorted(sums, needed).clamp_(max=255)
+        needed = needed - (sums - masses).gather(1, chosen)
+        weights.masked_fill_(digits != chosen, 0)
+    found = scores.masked_fill(weights == 0, -torch.inf).amax(1, keepdim=True)
+    return found.maximum(floor).where(top_p < 1, floor)
+
+
 class Sampler:
-    def __init__(self, logits: Tensor, params: Sequence[SampleParams], device: Device) -> None:
-        self._params, self._device = params, device
+    def __init__(
+        self,
+        logits: Tensor,
+        params: Sequence[SampleParams],
+        device: Device,
+        top_p: Callable[..., Tensor] = top_p_threshold,
+    ) -> None:
+        self._params, self._device, self._top_p_threshold = params, device, top_p
         self._vocab_size = logits.shape[1]
         self._results: dict[str, Tensor] = {}
         self._first_top_candidate = 0  # a column of the candidates
@@ -32,7 +58,7 @@ class Sampler:
         if any(r.logprobs is not None or r.normalise for r in params):
             logsumexp = logits.logsumexp(1, keepdim=True)
         if any(r.keep_logits for r in params):
-            self._results["logits"] = logits
+            self._results["logits"] = logits.clone()  # the next tile overwrites them
 
         scores = self._renormalise(self._prefer_timestamps(self._process(logits, logsumexp)))
         if scores is not logits:
@@ -150,7 +176,7 @@ class Sampler:
             return min(max(r.top_k, r.keep_at_least), size) if r.temperature and r.top_k else size
 
         sampled = [r for r in self._params if r.temperature > 0]
-        needed = max(kept(r) if kept(r) < size or r.top_p < 1 else r.keep_at_least for r in sampled)
+        needed = max(kept(r) if kept(r) < size else r.keep_at_least for r in sampled)
         best = scores.topk(min(needed, size)).values if needed > 1 else top
         last = best.shape[1] - 1
         threshold = torch.full_like(top, _LOWEST)
@@ -159,11 +185,7 @@ class Sampler:
             threshold = best.gather(1, kth.clamp(min=0)).where(kth >= 0, threshold)
         if any(r.top_p < 1 for r in sampled):
             top_p = self._column(lambda r: r.top_p if r.temperature else 1, np.float64)
-            weights = (scores - top).div_(temperature).exp_().masked_fill_(scores < threshold, 0)
-            mass = top_p * weights.sum(1, keepdim=True)
-            cumulative = (best - top).div_(temperature).exp_().cumsum(1, dtype=torch.float64)
-            cutoff = best.gather(1, torch.searchsorted(cumulative, mass).clamp(max=last))
-            threshold = threshold.maximum(cutoff).where(top_p < 1, threshold)
+            threshold = self._top_p_threshold(scores, top, temperature, threshold, top_p)
         if any(r.min_p > 0 for r in sampled):
             min_p = self._column(lambda r: r.min_p if r.temperature else 0)
             threshold = threshold.maximum(top + temperature * min_p.log())
@@ -218,10 +240,15 @@ class Sampler:
         return SampleOutput(token, logprob, top_logprobs, candidates, logprobs, logits)
 
 
+def _ordered(scores: Tensor) -> Tensor:
+    """Integers in the same order as the scores."""
+    bits = (scores + 0.0).view(torch.int32)
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
 def _top_ids(scores: Tensor, count: int) -> Tensor:
     """Each row's top ids. Score and id are packed in one integer, so ties go to the lowest id."""
-    bits = (scores + 0.0).view(torch.int32)
-    ordered = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long().bitwise_left_shift_(32)
+    ordered = _ordered(scores).long().bitwise_left_shift_(32)
     ordered -= torch.arange(scores.shape[1], device=scores.device)
     return ordered.topk(min(count, scores.shape[1])).indices
 

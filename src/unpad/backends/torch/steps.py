@@ -1,15 +1,14 @@
 """A step's indices on the device. They are uploaded as one array, each part 16-byte aligned."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 
 import numpy as np
 from torch import Tensor
 
 from unpad.backends.torch.device import Device
 from unpad.graph import Rows
-from unpad.ragged import Indices, RaggedBatch, Replay, StateMap, indices
+from unpad.ragged import Indices, RaggedBatch, StateMap, indices
 
 TILE_ROWS = 64  # the most queries in one tile of prefill attention
 _SHORTEST_TILED_RUN = 5
@@ -55,6 +54,7 @@ class Step:
 
     @property
     def decodes(self) -> bool:
+        """Only a hint for block sizes: a static step's sequences may have several rows, or none."""
         return len(self.tokens) == len(self.offsets) - 1
 
 
@@ -109,20 +109,6 @@ def ragged_step(batch: RaggedBatch, state: StateMap, device: Device) -> Step:
         replay_rows=device.upload(state.replay_rows) if len(state.replay_rows) else None,
         inputs={name: device.upload(x) for name, x in batch.inputs.items()},
     )
-
-
-def replay_step(replays: Sequence[Replay], device: Device) -> Step:
-    """A step for the recurrent ops alone. Its `tokens` index rows of the replay buffer."""
-    rows, offsets, sources, targets = (
-        device.upload(indices(values))
-        for values in (
-            (it.first + row for it in replays for row in range(it.rows)),
-            accumulate((it.rows for it in replays), initial=0),
-            (it.source for it in replays),
-            (it.target for it in replays),
-        )
-    )
-    return Step(rows, offsets, None, {}, (), sources, targets, context=0)
 
 
 def _with_images(rows: RowSet, batch: RaggedBatch, chosen: Indices, device: Device) -> RowSet:

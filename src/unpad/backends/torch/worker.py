@@ -39,9 +39,10 @@ def serve(rank: Rank, device: Device, comm: Communicator) -> bool:
 
 
 def _run_commands(rank: Rank, device: Device, comm: Communicator) -> None:
-    command, (pages, (slots, context)) = comm.receive_command()
+    command, (pages, sizes) = comm.receive_command()
+    slots, context, replay_rows = sizes.tolist()
     try:
-        runner = rank.load(pages.tolist(), int(slots), int(context), device, comm)
+        runner = rank.load(pages.tolist(), slots, context, replay_rows, device, comm)
     except Exception:
         comm.barrier(ready=False)
         raise

@@ -17,6 +17,7 @@ from unpad.backends.torch.communicator import STEP_TIMEOUT, Command, Communicato
 from unpad.backends.torch.device import Device
 from unpad.backends.torch.rank import Rank
 from unpad.errors import EngineClosedError, OptionError
+from unpad.options import without_defaults
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class WorkerGroup:
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="unpad-ranks-"))
         self._cleanup.callback(self._stop_processes)
         store = dist.FileStore(path := os.path.join(folder, "store"), -1)
-        config, graphs = asdict(rank_0.config), list(rank_0.model.graphs)
+        config, graphs = without_defaults(asdict(rank_0.config)), list(rank_0.model.graphs)
         job = {"source": source, "config": config, "graphs": graphs, "gpu": gpu, "store": path}
         for rank in range(1, self._ranks):
             process = subprocess.Popen(
