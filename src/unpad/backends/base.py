@@ -97,6 +97,7 @@ class Footprint:
     on_device: bool = False  # these are bytes of GPU memory; host memory is not counted
     replay_row_bytes: int = 0  # the inputs of all recurrent ops, for one row
     encoder: EncoderLimits | None = None
+    row_bytes: int = 0  # of `compute`, for each token of a step; only a GPU's plan reads it
 
     def with_encoder(self, encoder: EncoderLimits | None) -> "Footprint":
         """Takes an encoder's cache groups, which are the last, out of the sequences' groups."""

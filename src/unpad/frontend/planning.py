@@ -1,5 +1,6 @@
 """Plans the engine's memory from a checkpoint's headers, then loads the weights."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from unpad.backends.base import Backend, Footprint
@@ -17,6 +18,7 @@ from unpad.frontend.devices import create_backend
 from unpad.frontend.disk_cache import DiskCaches
 from unpad.frontend.draft_models import load_draft_model, load_with_mtp
 from unpad.frontend.expert_budget import fit_experts
+from unpad.frontend.step_size import longer_step
 from unpad.frontend.vision_plan import VisionPlan, plan_vision, step_rows
 from unpad.graph import mtp, ops
 from unpad.models import Model, self_draft
@@ -98,8 +100,21 @@ def plan_checkpoint(
 def plan_engine(
     model: Model, config: EngineConfig, source: str = "", draft: Model | None = None
 ) -> EnginePlan:
-    """`source` names the checkpoint, for other ranks to open. A vision tower gets only what the
-    text model can spare, and what keeps it from running is an error only when a picture comes."""
+    """`source` names the checkpoint, for other ranks to open."""
+    if rows := longer_step(model, config):
+        # The caller did not ask for longer steps, so they must not keep anything from fitting.
+        with suppress(MemoryBudgetError):
+            plan = _plan_all(model, replace(config, step_tokens=rows), config, source, draft)
+            if not isinstance(plan.vision_refusal, MemoryBudgetError):
+                return plan
+    return _plan_all(model, config, config, source, draft)
+
+
+def _plan_all(
+    model: Model, config: EngineConfig, tower: EngineConfig, source: str, draft: Model | None
+) -> EnginePlan:
+    """A vision tower gets only what the text model can spare, and what keeps it from running is an
+    error only when a picture comes."""
     plan = text = _plan_text(model, config, source, draft)
     if model.vision is None:
         return text
@@ -108,7 +123,7 @@ def plan_engine(
         if (rows := step_rows(model.vision, config.step_tokens)) > config.step_tokens:
             wider = replace(config, step_tokens=rows, context=context)
             plan = replace(_plan_text(model, wider, source, draft), step_tokens=config.step_tokens)
-        vision = plan_vision(model.vision, config, plan.backend, context)
+        vision = plan_vision(model.vision, tower, plan.backend, context)
         budget = reserve_for_vision(plan.joint_budget, plan.joint_sizer, vision.size, config.memory)
     except UnpadError as error:
         return replace(text, vision_refusal=type(error)(str(error)))  # without its frames

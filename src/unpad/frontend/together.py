@@ -84,8 +84,8 @@ def plan_together(sources: Sequence[Source], config: EngineConfig) -> list[Engin
         members = _with_own_options(sources, config, opener)
         by_device: dict[bool, list[tuple[_Member, EnginePlan]]] = {}
         for member in members:
-            # Drafting that nobody asked for takes only memory that is left over.
-            own = member.config
+            # Drafting and longer steps that nobody asked for take only memory that is left over.
+            own = replace(member.config, step_tokens=int(member.config.step_tokens))
             own = replace(own, memory=_UNLIMITED, draft=None if own.draft == "auto" else own.draft)
             with _naming(member.source):
                 plan = member.plan(opener, own)

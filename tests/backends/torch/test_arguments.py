@@ -15,8 +15,11 @@ from tests.support.zoo import random_ids, tiny
 from unpad.backends.torch.device import Device
 from unpad.backends.torch.rank import Rank
 from unpad.backends.torch.weights import Weights
+from unpad.checkpoint import open_checkpoint
 from unpad.checkpoint.dtypes import QUANTISED
+from unpad.config import EngineConfig
 from unpad.errors import MemoryBudgetError, OptionError, UnsupportedError
+from unpad.frontend.planning import plan_checkpoint
 from unpad.graph import Weight, ops
 from unpad.graph.sharding import WeightShard
 from unpad.models import WeightSource
@@ -158,6 +161,29 @@ def test_70b_on_eight_gpus_can_be_planned_without_one(tmp_path, monkeypatch, cap
     assert plan["weights"] == pytest.approx(2 * 68.98e9 / 8, rel=0.001)
     assert plan["cache_per_token"] == 80 * 2 * 128 * 2
     assert 77 << 30 < plan["total"] <= 78 << 30
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rows"),
+    [
+        (dict(memory="78GiB"), 8192),
+        (dict(memory="21GiB"), 2048),
+        (dict(memory="78GiB", step_tokens=512), 512),
+        (dict(memory="78GiB", device="cpu", backend="torch"), 512),
+    ],
+)
+def test_a_gpus_default_step_is_as_long_as_memory_easily_allows(arguments, rows, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | dict(num_hidden_layers=8)))
+
+    def plan(**more):
+        config = EngineConfig(**dict(device="cuda", random_weights=True) | arguments | more)
+        return plan_checkpoint(open_checkpoint(tmp_path, weights=False), config)[1]
+
+    assert (chosen := plan()).sizer.step_tokens == rows
+    assert chosen.budget.plan == plan(step_tokens=rows).budget.plan
+    if rows == 2048:  # a context that only just fits keeps the short step
+        longest = plan(step_tokens=512, context=None).budget.plan.cache // (8 * 4096)
+        assert plan(context=longest - 32).sizer.step_tokens == 512
 
 
 def test_bench_loads_the_model_again_for_the_unbucketed_baseline(monkeypatch, capfd):

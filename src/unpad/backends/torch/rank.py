@@ -102,6 +102,7 @@ class Rank:
             available=available,
             runtime=runtime,
             on_device=self._on_gpu,
+            row_bytes=row_bytes,
             replay_row_bytes=program.replay_row_bytes(main, self.dtype),
         ).with_encoder(self._encoder)
 
@@ -144,10 +145,8 @@ class Rank:
         for name, width in widths.items():
             if width:
                 logits = partial(_logits, runner.programs[name], runner.comm, vocab_size)
-                hidden, graphs = (
-                    empty(self._head_rows, width).zero_(),
-                    GraphCache[int](capturer, config.max_graphs),
-                )
+                hidden = empty(self._head_rows, width).zero_()
+                graphs = GraphCache[int](capturer, config.max_graphs)
                 runner.heads[name] = head.HeadRunner(
                     logits, hidden, buffers, graphs, kernels, device
                 )
