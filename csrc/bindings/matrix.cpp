@@ -4,6 +4,7 @@
 #include "kernels/projection.h"
 #include "runtime/cpu_context.h"
 #include "runtime/memory.h"
+#include "runtime/omp_pool.h"
 
 namespace unpad {
 
@@ -68,14 +69,24 @@ void release(const Matrix& matrix, int first, int count) {
   release_pages(headers + first * header_bytes, headers + (first + count) * header_bytes);
 }
 
-void dequantise_blocks(Format format, Array<const uint8_t, 2> blocks, Array<float, 2> out) {
+// More than one thread is for training: they are PyTorch's.
+void dequantise_blocks(Format format, Array<const uint8_t, 2> blocks, Array<float, 2> out,
+                       int threads) {
   require(is_quantised(format) && format != Format::kInt8, "the format is not a quantised type");
   require(blocks.shape(1) == size_t(superblock_file_bytes(format)) &&
               out.shape(1) == size_t(superblock_inputs(format)) && out.shape(0) == blocks.shape(0),
           "blocks have the wrong shape");
   static const Isa isa = parse_isa(supported_isa_names().front());
+  const OmpPool pool(threads);
+  const int64_t count = blocks.shape(0), task_blocks = (1 << 16) / out.shape(1);
+  const auto run = [&](int64_t first, int64_t most) {
+    UNPAD_DISPATCH(isa, dequantise, format, blocks.data() + first * blocks.shape(1),
+                   std::min(most, count - first), out.data() + first * out.shape(1));
+  };
   nb::gil_scoped_release unlocked;
-  UNPAD_DISPATCH(isa, dequantise, format, blocks.data(), int64_t(blocks.shape(0)), out.data());
+  if (threads == 1) return run(0, count);
+  pool.run(ceil_div(count, task_blocks),
+           [&](int64_t task, int) { run(task * task_blocks, task_blocks); });
 }
 
 // The first line counts those that are used.
@@ -129,7 +140,8 @@ void bind_matrix(nb::module_& module) {
                           projection_scratch_bytes(matrix));
   });
 
-  module.def("dequantise", &dequantise_blocks, "format"_a, "blocks"_a, "out"_a.noconvert());
+  module.def("dequantise", &dequantise_blocks, "format"_a, "blocks"_a, "out"_a.noconvert(),
+             "threads"_a = 1);
 
   nb::class_<Matrix>(module, "Matrix")
       .def(

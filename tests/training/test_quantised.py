@@ -41,13 +41,17 @@ def small_blocks(monkeypatch):
 @pytest.mark.parametrize("format", ["q8_0", "q4_0"])
 def test_quantising_and_decoding_agree_with_ggml_to_the_bit(format):
     generator, kind = torch.Generator().manual_seed(0), gguf.GGMLQuantizationType[format.upper()]
-    values = torch.randn(500, 96, generator=generator) * torch.logspace(-9, 3, 500)[:, None]
+    values = torch.randn(700, 96, generator=generator) * torch.logspace(-9, 3, 700)[:, None]
     values = values.bfloat16().float().numpy()  # so that there are ties
     values[7, :32], values[8, :2] = 0, (-9, 9)
     blocks = quantised.quantise(values, format)
     np.testing.assert_array_equal(blocks, gguf.quantize(values, kind))
-    decoded = quantised.TORCH_DECODERS[format](torch.from_numpy(blocks).view(1500, -1))
-    np.testing.assert_array_equal(decoded.view(500, 96), gguf.dequantize(blocks, kind))
+    data, expected = torch.from_numpy(blocks), gguf.dequantize(blocks, kind)
+    decoded = quantised.TORCH_DECODERS[format](data.view(2100, -1))  # as on a GPU
+    np.testing.assert_array_equal(decoded.view(700, 96), expected)
+    torch.set_num_threads(2)
+    matrix = quantised.QuantisedMatrix(data, format, (700, 96))
+    np.testing.assert_array_equal(matrix.rows(0, 700), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Frozen weights that stay in GGUF's block types, and are dequantised a few rows at a time."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unpad import _native
 from unpad.arrays import Bytes, Floats
 from unpad.backends.cpu.matrices import choose_formats
 from unpad.checkpoint import dequantize, row_bytes
@@ -16,10 +18,11 @@ from unpad.errors import CheckpointError
 from unpad.graph import Graph, Weight, mtp, ops
 from unpad.models import Model
 from unpad.models.weights import BLOCK, Reader, WeightSource
+from unpad.nn import cpu
 from unpad.training.config import TrainConfig
 from unpad.training.matmul import FrozenMatrix, linear
 
-_LOADED_ELEMENTS = 1 << 17  # at once: quantising passes over them several times, in the cache
+_LOADED_ELEMENTS = 1 << 18  # at once: quantising passes over them several times, in the cache
 _PASS_TOKENS = 1024  # on a CPU, longer passes are no faster
 _KEPT_BYTES = 3 << 29  # of activations; more are recomputed
 
@@ -57,10 +60,14 @@ class QuantisedMatrix:
     def _decoded(self, rows: Tensor) -> Tensor:
         if self.dtype not in QUANTISED:
             return TORCH_DECODERS[self.dtype](rows)
-        if rows.is_cpu:
-            return torch.from_numpy(dequantize(rows.numpy(), self.dtype))
-        blocks = rows.view(-1, QUANTISED[self.dtype][1])
-        return TORCH_DECODERS[self.dtype](blocks).view(-1, self.shape[1])
+        elements, size = QUANTISED[self.dtype]
+        blocks = rows.view(-1, size)
+        if not blocks.is_cpu:
+            return TORCH_DECODERS[self.dtype](blocks).view(-1, self.shape[1])
+        values = cpu.empty(len(blocks), elements)
+        threads = min(torch.get_num_threads(), _native.MAX_THREADS)
+        _native.dequantise(_native.Format[self.dtype], blocks.numpy(), values.numpy(), threads)
+        return values.view(-1, self.shape[1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +81,7 @@ class _RereadMatrix:
     shape: tuple[int, int]
 
     def rows(self, start: int, stop: int) -> Tensor:
-        return torch.from_numpy(dequantize(self.open()(start, stop), "f32"))
+        return torch.tensor(dequantize(self.open()(start, stop), "f32"))
 
     def gather(self, ids: Tensor) -> Tensor:
         return self.rows(0, self.shape[0])[ids]
@@ -176,7 +183,8 @@ def _formats(model: Model, quant: str | None) -> dict[Weight, str]:
 def _read_as(source: WeightSource, format: str) -> Bytes:
     data = np.empty((source.rows, row_bytes(format, source.columns)), np.uint8)
     read, count = source.open(), max(1, _LOADED_ELEMENTS // source.columns)
-    for start in range(0, source.rows, count):
+
+    def fill(start: int) -> None:
         rows = read(start, min(start + count, source.rows))
         if format != source.dtype:
             values = dequantize(rows, source.dtype)
@@ -184,6 +192,9 @@ def _read_as(source: WeightSource, format: str) -> Bytes:
                 raise CheckpointError(f"the weight {source.weight.name} holds NaN or infinity")
             rows = quantise(values, format)
         data[start : start + count] = rows
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(fill, range(0, source.rows, count)))
     return data
 
 
