@@ -4,12 +4,14 @@ import csv
 import io
 import json
 import runpy
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
 import gguf
 import pytest
+import typer
 from safetensors.numpy import load_file
 
 import unpad
@@ -19,6 +21,7 @@ from tests.support.checkpoint_files import write_gguf
 from tests.support.gguf_tokenizer import add_tokenizer
 from tests.support.servers import serving
 from tests.support.vision_zoo import picture, seeing
+from unpad.cli.app import build_app
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TOPICS = ["billing", "shipping", "password"]
@@ -94,6 +97,24 @@ def test_tune_packed_and_serve_the_result(example, tmp_path):
         "Who runs the shop? Odile runs it.",
         "When do you open? At seven, sharp.",
         "Do you sell bicycles? Only tandems.",
+    ]
+
+
+def test_an_adapter_is_scored_against_its_base(example, tmp_path, monkeypatch):
+    def train_here(command, check):  # a new process would spend seconds on importing PyTorch
+        monkeypatch.setattr("subprocess.run", run)
+        app = typer.main.get_command(build_app(["train", "serve"]))
+        app(list(map(str, command[3:])), standalone_mode=False)
+
+    run = subprocess.run
+    monkeypatch.setattr("subprocess.run", train_here)
+    (data := tmp_path / "gsm8k.jsonl").write_text('{"answer": "So <<2*3=6>>6.\\n#### 6"}\n' * 6)
+    (tmp_path / "model").mkdir()
+    flags = ["--learning-rate", "2e-2", "--epochs", 60, "--threads", 1]
+    lines = example("tune_adapter.py", data, save_byte_model(tmp_path / "model"), *flags)
+    assert lines[-3::2] == [
+        "base: 0 of 1 held-out steps right (0%)",
+        "tuned: 1 of 1 held-out steps right (100%)",
     ]
 
 

@@ -20,6 +20,7 @@ from benchmarks.workloads import (
     perplexity,
     pictures,
     preferences,
+    quantised_training,
     serving,
     several_models,
     summarising,
@@ -53,6 +54,7 @@ WORKLOADS = [
     *several_models.WORKLOADS,
     *whole_training.WORKLOADS,
     *preferences.WORKLOADS,
+    *quantised_training.WORKLOADS,
     *training.WORKLOADS,
 ]
 
