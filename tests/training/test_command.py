@@ -64,7 +64,7 @@ def test_a_killed_run_resumes_to_the_same_bits(checkpoint, pairs, tmp_path):
 
 # A long row fills a step alone, which leaves a process idle; other steps are uneven.
 IDS = id_rows([2, 3, 50, 9, 4, 21, 7])
-BRANCHES = [{"input_ids": IDS[5]["input_ids"][:length] + [41, 42]} for length in (9, 15)]
+BRANCHES = [{"input_ids": [*IDS[5]["input_ids"][:length], 41, 42]} for length in (9, 15)]
 PAIRS = [*preference_rows(4), {"prompt": "x" * 44, "chosen": " a", "rejected": " dog"}]
 
 
