@@ -34,7 +34,7 @@ def has_bf16_matmul() -> bool:
     """Whether torch multiplies bfloat16 with the processor's own instructions, through oneDNN."""
     features = torch.cpu.get_capabilities()
     found = any(features.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
-    return found and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return found and torch.backends.mkldnn.is_available()
 
 
 @cache
