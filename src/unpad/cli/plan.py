@@ -8,6 +8,7 @@ from unpad.config import EngineConfig
 from unpad.sizes import show_bytes
 
 if TYPE_CHECKING:
+    from unpad import models
     from unpad.frontend.planning import EnginePlan
 
 BAR_WIDTH = 32
@@ -20,13 +21,19 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlagsWithAdapters) -
     """
     from unpad.checkpoint.repacking import describe
     from unpad.frontend.adapters import open_model
+    from unpad.frontend.fallback import with_cpu_fallback
     from unpad.frontend.planning import plan_checkpoint
     from unpad.models.preview import previews
 
-    config = EngineConfig(**engine)
-    with show_warnings(), previews(will_download=False) as preview:
+    def attempt(config: EngineConfig) -> "tuple[EngineConfig, models.Model, EnginePlan]":
         checkpoint, config = open_model(model, config, preview)
         loaded, planned = plan_checkpoint(checkpoint, config, opener=preview)
+        if config.device == "auto":  # a named device may be another machine's
+            planned.backend.check_device()
+        return config, loaded, planned
+
+    with show_warnings(), previews(will_download=False) as preview:
+        config, loaded, planned = with_cpu_fallback(attempt, EngineConfig(**engine))
     figures = _figures(planned)
     if json:
         conversions = [asdict(it) for it in loaded.conversions]

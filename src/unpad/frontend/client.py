@@ -4,8 +4,9 @@ import copy
 import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from unpad.cancellation import cancellable, raise_if_cancelled
@@ -13,17 +14,19 @@ from unpad.checkpoint import Checkpoint, Opener, open_checkpoint
 from unpad.checkpoint.defaults import unapplied_defaults
 from unpad.config import EngineConfig, Source
 from unpad.decoding.decoder_rules import DecoderRules, take_rules
-from unpad.engine import Stats
+from unpad.engine import Engine, Stats
 from unpad.errors import CheckpointError, UnpadError, UnsupportedError
 from unpad.frontend.adapters import AdapterNames, open_model
 from unpad.frontend.capacity import Capacity
 from unpad.frontend.constraints import Constraints
 from unpad.frontend.cores import SharedCores
 from unpad.frontend.events import FORK_CHECK_SECONDS
+from unpad.frontend.fallback import with_cpu_fallback
 from unpad.frontend.handle import Handle, for_prompt
-from unpad.frontend.planning import plan_checkpoint, start_engine
+from unpad.frontend.planning import EnginePlan, plan_checkpoint, start_engine
 from unpad.frontend.prompts import InputProcessor
 from unpad.frontend.request import Request, Task
+from unpad.models import Model
 from unpad.text import Tokenizer, load_tokenizer
 
 T = TypeVar("T")
@@ -33,6 +36,9 @@ logger = logging.getLogger("unpad")
 class Client:
     """A loaded model. Any thread may use it."""
 
+    adapters: AdapterNames
+    _engine: Engine
+    close: Callable[[], object]
     _owner: "Client | None" = None  # of a copy: the engine closes when the first one is collected
 
     def __init__(
@@ -42,31 +48,16 @@ class Client:
         preview: Opener | None = None,
         cores: SharedCores | None = None,
     ) -> None:
-        """With `preview` to open checkpoints, no weight is read: requests can only be prepared."""
-        opener = preview or open_checkpoint
-        checkpoint, config = open_model(source, config, opener)
-        model, plan = plan_checkpoint(checkpoint, config, checkpoint.name, opener)
-        self.adapters = AdapterNames(model.adapters, hashed=not preview)
-        self._adapter = self.adapters.default
-        text_source = checkpoint
-        if config.tokenizer is not None:
-            text_source = opener(config.tokenizer, weights=False)
+        """With `preview` to open checkpoints, no weight is read: requests can only be prepared.
+
+        Models that share `cores` share a budget too, so whoever loads them chooses their device.
+        """
         with ThreadPoolExecutor(1, "unpad-tokenizer") as pool:
-            loading = pool.submit(load_tokenizer, text_source, config.chat_template)
-            if preview:
-                plan.backend.check_device()
-            else:
-                if plan.vision:  # its tower gives way to the language model as other models do
-                    cores = cores or SharedCores()
-                turn = cores and cores.join(plan.backend)
-                self._engine = start_engine(model, plan, config)
-                self.close: Callable[[], object] = weakref.finalize(self, self._engine.close)
-                self.adapters.check_unchanged()
-                if turn:
-                    self._engine.take_turns(turn)
+            start = partial(self._start, source, preview, cores, pool)
+            started = start(config) if cores else with_cpu_fallback(start, config)
+            checkpoint, config, model, plan, loading = started
             tokenizer = loading.result()
-        if config.tokenizer is not None and tokenizer is None:
-            raise CheckpointError(f"{text_source.name} has no tokenizer")
+        self._adapter = self.adapters.default
         self.plan = plan.budget.plan
         self.description = plan.backend.description
         if self.plan.context > model.context:
@@ -115,6 +106,36 @@ class Client:
             2 * model.source_rows,
             inputs["frames"].width // 5,
         )
+
+    def _start(
+        self,
+        source: Source,
+        preview: Opener | None,
+        cores: SharedCores | None,
+        pool: ThreadPoolExecutor,
+        config: EngineConfig,
+    ) -> tuple[Checkpoint, EngineConfig, Model, EnginePlan, Future[Tokenizer | None]]:
+        """Plans the model and starts its engine, while the tokenizer loads in `pool`."""
+        opener = preview or open_checkpoint
+        checkpoint, config = open_model(source, config, opener)
+        model, plan = plan_checkpoint(checkpoint, config, checkpoint.name, opener)
+        self.adapters = AdapterNames(model.adapters, hashed=not preview)
+        text_source = checkpoint
+        if config.tokenizer is not None:
+            text_source = opener(config.tokenizer, weights=False)
+        loading = pool.submit(_tokenizer_of, text_source, config)
+        if preview:
+            plan.backend.check_device()
+        else:
+            if plan.vision:  # its tower gives way to the language model as other models do
+                cores = cores or SharedCores()
+            turn = cores and cores.join(plan.backend)
+            self._engine = start_engine(model, plan, config)
+            self.close = weakref.finalize(self, self._engine.close)
+            self.adapters.check_unchanged()
+            if turn:
+                self._engine.take_turns(turn)
+        return checkpoint, config, model, plan, loading
 
     def using(self, adapter: object) -> "Client":
         """The same model, for requests with the adapter of this name. None changes nothing."""
@@ -190,6 +211,13 @@ class Client:
     def run(self, requests: Sequence[Request[T]]) -> list[T]:
         with self.submit(requests) as handle:
             return handle.results()
+
+
+def _tokenizer_of(source: Checkpoint, config: EngineConfig) -> Tokenizer | None:
+    tokenizer = load_tokenizer(source, config.chat_template)
+    if config.tokenizer is not None and tokenizer is None:
+        raise CheckpointError(f"{source.name} has no tokenizer")
+    return tokenizer
 
 
 def _generation_defaults(

@@ -37,6 +37,10 @@ def runs_on_torch(config: EngineConfig) -> bool:
     return _needs_torch(config, _choose_gpu(config, report=False))
 
 
+def auto_takes_gpu(config: EngineConfig) -> bool:
+    return config.device == "auto" and _choose_gpu(config, report=False) is not None
+
+
 def _choose_gpu(config: EngineConfig, *, report: bool) -> int | None:
     """The first GPU to use, if any."""
     if config.device.startswith("cuda"):

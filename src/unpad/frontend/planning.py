@@ -34,6 +34,7 @@ _INTERPRETER_BYTES = 49 << 20
 _BYTES_PER_VOCABULARY_ENTRY = 540
 # A draft model's prefill is spread over the model's steps, so that streams keep flowing.
 _DRAFT_STEP_TOKENS = 128
+_LEAST_GPU_CONTEXT = 2048  # "auto" takes the CPU before it lowers the context any further
 _CACHE_KEPT = 0.75  # "auto" makes a 4-bit copy of the weights only if this share of the cache stays
 
 
@@ -94,6 +95,12 @@ def plan_checkpoint(
     model = with_adapters(load_with_mtp(config, checkpoint), checkpoint, config, opener)
     draft, *others = load_draft_model(config, checkpoint, model, opener) or (None,)
     plan = plan_engine(model, config, source, draft)
+    chose_gpu = config.device == "auto" and plan.backend.footprint.on_device
+    context = plan.budget.plan.context
+    if chose_gpu and not config.context and context < min(model.context, _LEAST_GPU_CONTEXT):
+        raise MemoryBudgetError(
+            f'the GPU has room for a context of only {context:,} tokens; device="cuda" accepts that'
+        )
     return model, replace(plan, checkpoints=(checkpoint, *others))
 
 
@@ -123,7 +130,7 @@ def _plan_all(
         if (rows := step_rows(model.vision, config.step_tokens)) > config.step_tokens:
             wider = replace(config, step_tokens=rows, context=context)
             plan = replace(_plan_text(model, wider, source, draft), step_tokens=config.step_tokens)
-        vision = plan_vision(model.vision, tower, plan.backend, context)
+        vision = plan_vision(model, tower, plan.backend, context)
         budget = reserve_for_vision(plan.joint_budget, plan.joint_sizer, vision.size, config.memory)
     except UnpadError as error:
         return replace(text, vision_refusal=type(error)(str(error)))  # without its frames

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
+from functools import partial
 
 from unpad.checkpoint import Checkpoint, Opener
 from unpad.config import EngineConfig, Source
@@ -15,6 +16,7 @@ from unpad.frontend.adapters import open_model
 from unpad.frontend.client import Client
 from unpad.frontend.cores import SharedCores
 from unpad.frontend.draft_models import load_with_mtp
+from unpad.frontend.fallback import with_cpu_fallback
 from unpad.frontend.planning import EnginePlan, plan_checkpoint
 from unpad.frontend.preflight import download_checked
 from unpad.models.preview import muted_log, previews
@@ -64,6 +66,10 @@ def load_together(sources: Sequence[Source], config: EngineConfig) -> list[Clien
     if len(sources) == 1:
         download_checked(sources[0], config)
         return [Client(sources[0], config)]
+    return with_cpu_fallback(partial(_load_on_one_budget, sources), config)
+
+
+def _load_on_one_budget(sources: Sequence[Source], config: EngineConfig) -> list[Client]:
     configs = plan_together(sources, config)
     for source, own in zip(sources, configs, strict=True):
         with _naming(source):

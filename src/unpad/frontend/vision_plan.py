@@ -9,6 +9,7 @@ from unpad.config import EngineConfig
 from unpad.engine.feature_cache import FeatureCache
 from unpad.engine.tower import Tower, TowerLimits
 from unpad.frontend.devices import create_backend
+from unpad.models import Model
 from unpad.models.vision import Vision
 from unpad.models.vision.base import FEATURES, PROJECTOR
 
@@ -44,7 +45,8 @@ def step_rows(vision: Vision, step_tokens: int) -> int:
     return max(step_tokens, tile + min(step_tokens, _ROWS_BESIDE_TILE))
 
 
-def plan_vision(vision: Vision, config: EngineConfig, parent: Backend, context: int) -> VisionPlan:
+def plan_vision(model: Model, config: EngineConfig, parent: Backend, context: int) -> VisionPlan:
+    vision = model.require_vision()
     on_device = parent.footprint.on_device
     step_patches = config.step_tokens * (_GPU_PATCHES if on_device else _CPU_PATCHES)
     most_patches = max(step_patches, vision.tower.context)
@@ -58,9 +60,9 @@ def plan_vision(vision: Vision, config: EngineConfig, parent: Backend, context: 
         quant=config.quant and "q8_0",  # 4 bits would save little here, and lose much
         backend="native" if parent.batch_invariant else "torch",
     )
-    create = partial(
-        create_backend, replace(vision.tower, source_rows=most_patches), own, "", parent
-    )
+    # The model's family decides which types the tower may compute in.
+    tower = replace(vision.tower, config=model.config, source_rows=most_patches)
+    create = partial(create_backend, tower, own, "", parent)
     footprint = create().footprint
     step_pages = footprint.encoder.step_pages if footprint.encoder else most_patches
 

@@ -13,7 +13,12 @@ logger = logging.getLogger("unpad")
 
 # Defaults, for when memory= is not given.
 _FREE_SHARE = 0.9  # of free memory
-_POOL_SHARE = 0.6  # of what the weights leave, for pages and slots
+_POOL_SHARE = 0.6  # of what the weights leave of a CPU's memory, for pages and slots
+# A GPU's cache is taken at load, so beyond one context it holds only a likely load: this many
+# typical sequences. Once a step reads several times more cache than weights, more would add little.
+_LIKELY_SEQUENCES = 64
+_CACHE_PER_WEIGHT_BYTE = 5
+_LEAST_GPU_CACHE_LIMIT = 1 << 30
 _IDLE_CACHE_BYTES = 1 << 30  # for the prefix cache
 # Memory beyond one full context is split between the pools as sequences of this length use it.
 _TYPICAL_TOKENS = 2048
@@ -126,7 +131,15 @@ def divide_budget(
             f"to fit {show_bytes(limit)} of memory."
         )
 
-    spare = (room if memory else max(int(room * _POOL_SHARE), cost(longest))) - cost(longest)
+    typical = list(sizer.of(min(longest, _TYPICAL_TOKENS)))
+    if footprint.slot_bytes:
+        typical[-1] = _TYPICAL_SLOTS
+    typical_bytes = sizer.bytes(tuple(typical))
+    spare = room - cost(longest)
+    if not memory and footprint.on_device:
+        spare = min(spare, _likely_load(sizer, typical_bytes))
+    elif not memory:
+        spare = max(int(room * _POOL_SHARE) - cost(longest), 0)
     # Drafting is optional, so the replay buffer takes at most a quarter of the spare memory.
     row_bytes = footprint.replay_row_bytes
     replay_rows = min(replay_rows, spare // (4 * row_bytes)) if row_bytes else 0
@@ -137,10 +150,6 @@ def divide_budget(
         sources = min(sources, _MAX_SEQUENCES if footprint.on_device else _MAX_CPU_SOURCES)
         spare -= (sources - 1) * sizer.source_bytes
         source_pages = sources * pages_for(footprint.encoder.longest)
-    typical = list(sizer.of(min(longest, _TYPICAL_TOKENS)))
-    if footprint.slot_bytes:
-        typical[-1] = _TYPICAL_SLOTS
-    typical_bytes = sizer.bytes(tuple(typical))
     units = tuple(
         min(first + spare * share // typical_bytes, _MAX_SEQUENCES * max(first, share))
         for first, share in zip(sizer.of(longest), typical, strict=True)
@@ -151,6 +160,13 @@ def divide_budget(
     return Budget(
         plan, units, kept, max(longest, fitting(model_context)), replay_rows, source_pages
     )
+
+
+def _likely_load(sizer: CacheSizer, typical_bytes: int) -> int:
+    most = max(_CACHE_PER_WEIGHT_BYTE * sizer.footprint.weights, _LEAST_GPU_CACHE_LIMIT)
+    # Sources get half of the spare memory.
+    each = 2 * max(typical_bytes, sizer.source_bytes) if sizer.source_bytes else typical_bytes
+    return min(_LIKELY_SEQUENCES * each, most)
 
 
 def reserve_for_vision(budget: Budget, sizer: CacheSizer, size: int, memory: int | None) -> Budget:

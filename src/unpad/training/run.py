@@ -1,5 +1,6 @@
 """The training loop: data, steps, evaluation and checkpoints."""
 
+import gc
 import hashlib
 import math
 import time
@@ -12,10 +13,18 @@ from typing import Any, Protocol
 
 import torch
 
-from unpad.errors import DataError, MemoryBudgetError, NumericalError, OptionError, UnpadError
+from unpad.errors import (
+    DataError,
+    MemoryBudgetError,
+    NumericalError,
+    OptionError,
+    UnpadError,
+    UnsupportedError,
+)
 from unpad.models import Model
 from unpad.models.preview import muted_log, previews
 from unpad.models.weight_mapper import has_mtp
+from unpad.nn.gpu_errors import gpu_error
 from unpad.sizes import show_bytes
 from unpad.text.chat import template_time
 from unpad.training.batches import BatchSchedule, advice_on_few_steps
@@ -91,27 +100,60 @@ class Summary:
 
 def train(config: TrainConfig, callback: Callback) -> Summary:
     """Under torchrun, every rank calls this with the same config."""
-    out = config.out.expanduser()
-    with (
-        init_distributed(config.device, config.threads) as env,
-        closing(CheckpointWriter(out, adapter_only=config.adapter_only)) as writer,
-    ):
+    with init_distributed(config.device, config.threads) as env:
+        progress = _Progress()
         try:
-            return _Run(config, callback, env, writer).run()
-        except (MemoryError, RuntimeError) as error:
-            exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
-            if not exhausted and "can't allocate memory" not in str(error):
+            return _train_on(env, config, callback, progress)
+        except (MemoryBudgetError, UnsupportedError) as error:
+            chose_gpu = config.device == "auto" and env.device.type == "cuda" and env.size == 1
+            if not (chose_gpu and progress.is_starting):
                 raise
-            raise MemoryBudgetError(
-                "out of memory; try --micro-batch-tokens or --recompute, which keep the result, "
-                "or else a smaller --max-length or --lora-rank"
-            ) from None
+            callback.tell(f"{WARNING}training on the CPU, since on the GPU: {error}")
+    gc.collect()
+    with suppress(RuntimeError):  # after a kernel's fault, every call to CUDA raises
+        torch.cuda.empty_cache()
+    # Any run in the folder is the one just begun, which has saved nothing.
+    begun = progress.has_begun_folder and not config.resume
+    return train(replace(config, device="cpu", overwrite=config.overwrite or begun), callback)
+
+
+@dataclass
+class _Progress:
+    is_starting: bool = False  # the device is in use, and has not yet finished a step
+    has_begun_folder: bool = False
+
+
+def _train_on(
+    env: DistributedEnv, config: TrainConfig, callback: Callback, progress: _Progress
+) -> Summary:
+    out = config.out.expanduser()
+    with closing(CheckpointWriter(out, adapter_only=config.adapter_only)) as writer:
+        try:
+            return _Run(config, callback, env, writer, progress).run()
+        except UnpadError:
+            raise
+        except Exception as error:
+            exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
+            if exhausted or "can't allocate memory" in str(error):
+                raise MemoryBudgetError(
+                    "out of memory; try --micro-batch-tokens or --recompute, which keep the "
+                    "result, or else a smaller --max-length or --lora-rank"
+                ) from None
+            if env.device.type == "cuda" and progress.is_starting:
+                raise gpu_error(error) from error
+            raise
 
 
 class _Run:
     def __init__(
-        self, config: TrainConfig, callback: Callback, env: DistributedEnv, writer: CheckpointWriter
+        self,
+        config: TrainConfig,
+        callback: Callback,
+        env: DistributedEnv,
+        writer: CheckpointWriter,
+        progress: _Progress,
     ) -> None:
+        self._progress = progress
         self._config, self._callback, self._env, self._writer = config, callback, env, writer
         mode = {"resume": config.resume, "overwrite": config.overwrite}
         env.on_main(lambda: writer.check(**mode))
@@ -139,13 +181,14 @@ class _Run:
         )
         self._reference = Reference(self._corpus, self._held_out, self._schedule)
         # Every check of the input comes before the output folder is changed.
+        progress.is_starting = True
         self._trainer = Trainer(initial.model, config, env, legacy=self._legacy_arithmetic)
         model, data = _model_digest(initial, config), self._corpus.digest
         run = {"the model": model, _DATA: data} | config.hyperparameters()
         run["the choice to save only the adapter"] = config.adapter_only or None
         self._saver = saver = Saver(initial, self._trainer, config, env, writer)
         self._saved_step = env.on_main(lambda: writer.start(run, saver.model_files, **mode))
-        self._saved_at = time.monotonic()
+        self._saved_at, progress.has_begun_folder = time.monotonic(), True
 
     def run(self) -> Summary:
         done, steps, writer = self._saved_step, self._schedule.steps, self._writer
@@ -302,6 +345,7 @@ class _Run:
                 **_sizes(corpus, indices),
                 seconds=seconds + time.perf_counter() - started,
             )
+            self._progress.is_starting = False
         if self._held_out:
             self._evaluate(steps)
         else:

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.devices import GPU
+from tests.support.fake_gpu import insert_card
 from unpad.backends.torch import rank
 
 
@@ -14,3 +15,8 @@ def triton_device(monkeypatch):
 
     monkeypatch.setattr(rank, "choose_kernels", lambda device: TritonKernels(processors=4))
     return {}
+
+
+@pytest.fixture
+def card(monkeypatch):
+    return insert_card(monkeypatch)

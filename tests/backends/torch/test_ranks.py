@@ -3,7 +3,10 @@
 import json
 import subprocess
 import sys
+import threading
 from dataclasses import replace
+from datetime import timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ from tests.support.drafts import check_rollback, eager
 from tests.support.mtp import NAMES, checking_drafts, headed
 from tests.support.op_graphs import SMALL, model_of, run_steps
 from tests.support.zoo import build, random_ids, tiny, variant
+from unpad.backends.torch import communicator
 from unpad.backends.torch.communicator import Communicator
 from unpad.backends.torch.device import Device
 from unpad.checkpoint import open_checkpoint
@@ -136,8 +140,8 @@ def test_a_rank_that_fails_to_load_says_why(ranks_as_threads):
         on_torch("llama", tensor_parallel=2)
 
 
-def test_a_process_that_dies_fails_the_job_with_a_message():
-    prompt = random_ids(9)
+def test_a_process_that_dies_fails_the_job_with_a_message_and_close_returns(monkeypatch):
+    prompt, release = random_ids(9), threading.Event()
     with on_torch("llama", tensor_parallel=2) as llm:
         np.testing.assert_allclose(llm.logits(prompt), tiny("llama").logits(prompt), atol=5e-4)
         stream = llm.stream(prompt, max_new_tokens=1000)
@@ -148,6 +152,12 @@ def test_a_process_that_dies_fails_the_job_with_a_message():
         with pytest.raises(EngineClosedError, match="rank 1 of 2 failed"):
             llm.generate(prompt)
         assert "rank 1 of 2 failed" in llm._client.failure  # what /health reports
+        # NCCL's abort blocks while a CUDA graph holds one of its collectives.
+        monkeypatch.setattr(communicator, "_CLOSE_TIMEOUT", timedelta(seconds=0.2))
+        comm = backend_of(llm)._workers.comm
+        comm._on_gpu, comm._data = True, SimpleNamespace(abort=lambda: release.wait(60))
+    assert comm._aborting.is_alive()
+    release.set()
 
 
 def test_under_torchrun_the_first_rank_answers_and_the_others_serve(tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -11,11 +12,11 @@ import torch
 
 from unpad import machine
 from unpad.backends.base import SampleParams, StateAccess, StepOutput, batch_checker
-from unpad.backends.torch import worker
+from unpad.backends.torch import self_check, worker
 from unpad.backends.torch.communicator import Command, Communicator, flatten_step
-from unpad.backends.torch.device import Device, check_gpus
+from unpad.backends.torch.device import Device, check_gpus, gpu_errors
 from unpad.backends.torch.pools import TorchState
-from unpad.backends.torch.rank import LaunchedStep, ModelRunner, Rank
+from unpad.backends.torch.rank import LaunchedStep, ModelRunner, Rank, choose_kernels
 from unpad.backends.torch.worker_group import TorchrunEnv, WorkerGroup
 from unpad.config import EngineConfig
 from unpad.errors import MemoryBudgetError, UnsupportedError
@@ -46,13 +47,14 @@ class TorchBackend:
         self._describe("cpu" if gpu is None else f"cuda:{gpu}")
 
     def check_device(self) -> None:
-        self._open_device()
+        self._check_triton(self._open_device())
 
     def load(self, pages: Sequence[int], slots: int, context: int, replay_rows: int = 0) -> None:
         config, device = self._config, self._open_device()
         self._describe(device.name)
         if device.is_gpu:
             self._require_memory(pages, slots, self._available(device))
+        self._check_triton(device)
         if (torchrun := self._torchrun) and torchrun.rank:
             group = torchrun.store(), torchrun.rank, config.tensor_parallel
             to_rank_0 = Communicator(*group, device, worker.exit_now, one_machine=False)
@@ -62,19 +64,23 @@ class TorchBackend:
         if config.tensor_parallel > 1:
             self._workers = WorkerGroup(self._rank, self._source, device, torchrun)
         try:
-            with self._guarded():
+            with self._set_up(), self._guarded():
                 comm = self._workers.comm if self._workers else None
                 if comm:
                     comm.send_command(Command.LOAD, [pages, [slots, context, replay_rows]])
                 self.runner = self._rank.load(pages, slots, context, replay_rows, device, comm)
+                if device.is_gpu:
+                    self_check.check_kernels(self._rank, self.runner, context)
                 if comm:
                     comm.barrier()
                 if config.warm_up:
                     with device.active():
                         self.runner.warm_up()
                 device.synchronize()
-        except BaseException:
+        except BaseException as error:
+            _clear_frames(error)
             self.close()
+            device.empty_cache()
             raise
         self.seconds = 0.0
 
@@ -130,7 +136,8 @@ class TorchBackend:
         device = self.runner and self.runner.device
         workers, self._workers = self._workers, None
         if device and not (workers and workers.failure):
-            device.synchronize()
+            with contextlib.suppress(RuntimeError):  # after a kernel's fault, every call raises
+                device.synchronize()
         self.runner, self._previous = None, {}
         if workers:
             workers.close()
@@ -152,10 +159,20 @@ class TorchBackend:
         check_gpus(self._gpu, self._local_ranks)
         if importlib.util.find_spec("triton") is None:
             raise UnsupportedError("the GPU kernels need Triton: pip install triton")
-        return Device(self._gpu + (self._torchrun.local_rank if self._torchrun else 0))
+        with gpu_errors():
+            return Device(self._gpu + (self._torchrun.local_rank if self._torchrun else 0))
+
+    def _set_up(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._gpu is None else gpu_errors()
+
+    def _check_triton(self, device: Device) -> None:
+        if device.is_gpu:
+            with gpu_errors():
+                self_check.check_triton(choose_kernels(device), device)
 
     def _available(self, device: Device) -> int:
-        return device.available_bytes() // (1 if device.is_gpu else self._local_ranks)
+        with self._set_up():
+            return device.available_bytes() // (1 if device.is_gpu else self._local_ranks)
 
     def _describe(self, device: str) -> None:
         count = self._config.tensor_parallel
@@ -199,3 +216,10 @@ class TorchBackend:
             self.seconds += time.perf_counter() - began
         if workers:
             workers.check()
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """A traceback's variables would keep the weights on the GPU for as long as the error lives."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

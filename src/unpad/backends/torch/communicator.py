@@ -5,7 +5,9 @@ integers; nothing is pickled.
 """
 
 import contextlib
+import gc
 import threading
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from enum import IntEnum
@@ -24,6 +26,7 @@ from unpad.ragged import ImageRows, Indices, PageTable, RaggedBatch, StateMap, i
 
 STEP_TIMEOUT = timedelta(minutes=10)
 _IDLE_TIMEOUT = timedelta(days=36500)
+_CLOSE_TIMEOUT = timedelta(seconds=5)  # for each of the waits in closing
 _STATUS_BYTES = 1024
 
 
@@ -69,6 +72,8 @@ class Communicator:
         if device.is_gpu:
             nccl: Any = dist.ProcessGroupNCCL
             self._data = nccl(dist.PrefixStore("unpad/data", store), rank, size)
+        self._aborting: threading.Thread | None = None
+        self._abort_lock = threading.Lock()
         self._peers = [0] if rank else list(range(1, size))
         self._watchers = [
             threading.Thread(target=self._watch, args=(peer, on_failure), daemon=True)
@@ -94,7 +99,8 @@ class Communicator:
 
     def send_command(self, command: Command, arrays: Sequence[Any] = ()) -> None:
         sizes = [len(array) for array in arrays]
-        self._broadcast_on_host(torch.tensor([command, len(sizes), sum(sizes)]))
+        timeout = _CLOSE_TIMEOUT if command is Command.CLOSE else STEP_TIMEOUT
+        self._broadcast_on_host(torch.tensor([command, len(sizes), sum(sizes)]), timeout)
         if sizes:
             packed = np.concatenate([sizes, *arrays]).astype(np.int32)
             self._broadcast_on_host(torch.from_numpy(packed))
@@ -115,25 +121,35 @@ class Communicator:
             raise RankNotReadyError
 
     def abort(self) -> None:
-        """Ends the GPU collectives that are waiting for a dead rank."""
-        if self._on_gpu:
-            self._data.abort()
+        """Ends the GPU collectives that are waiting for a dead rank.
+
+        NCCL then blocks until every CUDA graph that holds a collective is destroyed, so it gets a
+        thread of its own.
+        """
+        with self._abort_lock:
+            if self._on_gpu and not self._aborting:
+                self._aborting = threading.Thread(target=self._data.abort, daemon=True)
+                self._aborting.start()
 
     def send_exit_status(self, failure: str = "") -> None:
         text = failure.encode(errors="replace")[:_STATUS_BYTES].ljust(_STATUS_BYTES)
         status = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         for peer in self._peers:
             with contextlib.suppress(RuntimeError):  # the peer has exited already
-                self._statuses.send([status], peer, 0).wait(timedelta(seconds=5))
+                self._statuses.send([status], peer, 0).wait(_CLOSE_TIMEOUT)
 
     def close(self) -> None:
+        deadline = time.monotonic() + 2 * _CLOSE_TIMEOUT.total_seconds()
         for watcher in self._watchers:
-            watcher.join(10)
+            watcher.join(deadline - time.monotonic())
         self.abort()
+        if self._aborting:
+            gc.collect()  # CUDA graphs may be in reference cycles
+            self._aborting.join(_CLOSE_TIMEOUT.total_seconds())
 
-    def _broadcast_on_host(self, x: Tensor) -> Tensor:
+    def _broadcast_on_host(self, x: Tensor, timeout: timedelta = STEP_TIMEOUT) -> Tensor:
         options = dist.BroadcastOptions()
-        options.timeout = _IDLE_TIMEOUT if self.rank else STEP_TIMEOUT
+        options.timeout = _IDLE_TIMEOUT if self.rank else timeout
         self._commands.broadcast([x], options).wait()
         return x
 

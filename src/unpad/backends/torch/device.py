@@ -1,6 +1,7 @@
 """One device, its stream, and copies to and from it that never block the host."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unpad import machine
-from unpad.errors import OptionError, UnsupportedError
+from unpad.errors import OptionError, UnpadError, UnsupportedError
+from unpad.nn.gpu_errors import gpu_error
 
 OLDEST_CAPABILITY = (8, 0)
 # What CUDA takes outside PyTorch's allocator: the context, then kernels and library handles.
@@ -37,6 +39,17 @@ def check_gpus(first: int, count: int) -> None:
                 f"the {torch.cuda.get_device_name(index)} is too old: the kernels need compute "
                 'capability 8.0 (Ampere) or later. device="cpu" needs no GPU'
             )
+
+
+@contextlib.contextmanager
+def gpu_errors() -> Iterator[None]:
+    """Turns whatever CUDA or Triton raises while a model is set up into unpad's own errors."""
+    try:
+        yield
+    except UnpadError:
+        raise
+    except Exception as error:
+        raise gpu_error(error) from error
 
 
 class Device:
@@ -88,5 +101,7 @@ class Device:
 
     def empty_cache(self) -> None:
         if self.is_gpu:
-            with torch.cuda.device(self.place):
+            gc.collect()  # tensors and graphs may be in reference cycles
+            # After a kernel's fault, every call to CUDA raises.
+            with contextlib.suppress(RuntimeError), torch.cuda.device(self.place):
                 torch.cuda.empty_cache()

@@ -1,5 +1,7 @@
 """Loads the weights of a graph, finds each node's kernel, and runs the nodes in order."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -24,7 +26,7 @@ from unpad.nn.registry import Kernel, find_kernel, kernel
 
 HEAD_INPUT = "lm_head.input"  # among a program's outputs: what `Program.logits` takes
 
-_FLOAT32_OUTPUTS = (ops.RotaryAngles, ops.Route)  # every other output has the model's dtype
+FLOAT32_OUTPUTS = (ops.RotaryAngles, ops.Route)  # every other output has the model's dtype
 # No other live value shares memory with these ops' outputs. Any other op may return a view.
 _NEVER_VIEWS = (ops.Embed, ops.Projection, ops.Norm, ops.Add, ops.Scale, ops.Gate, AllReduce)
 
@@ -67,7 +69,13 @@ class Program:
                 self._outputs[node.op.name] = node.inputs[0]
             else:
                 body.append(node)
-        self._instructions = [self._instruction(node) for node in body]
+        self._body, self._instructions = body, [self._instruction(node) for node in body]
+
+    def intercepted(self, wrap: Callable[[Node, Kernel], Kernel]) -> "Program":
+        """The same program, with each node's kernel replaced by what `wrap` makes of it."""
+        program, pairs = copy.copy(self), zip(self._body, self._instructions, strict=True)
+        program._instructions = [replace(it, kernel=wrap(node, it.kernel)) for node, it in pairs]
+        return program
 
     def run(self, step: Step) -> dict[str, Tensor]:
         """The output rows of each named output, and of HEAD_INPUT, in the model's dtype."""
@@ -83,7 +91,7 @@ class Program:
                     torch.index_select(x, 0, step.replay_rows, out=saved[: len(step.replay_rows)])
             y = it.kernel(it.op, contexts[it.rows], *inputs)
             if it.output:  # the Triton kernels need adjacent columns
-                y = y if y.dtype is dtype or isinstance(it.op, _FLOAT32_OUTPUTS) else y.to(dtype)
+                y = y if y.dtype is dtype or isinstance(it.op, FLOAT32_OUTPUTS) else y.to(dtype)
                 values[it.output] = y if y.stride(1) == 1 else y.contiguous()
             for value in it.dead:
                 del values[value]

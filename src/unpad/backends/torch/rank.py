@@ -26,7 +26,7 @@ from unpad.backends.torch.steps import Step, ragged_step
 from unpad.backends.torch.weights import DTYPES, Weights, stored_dtype
 from unpad.config import EngineConfig
 from unpad.errors import UnsupportedError
-from unpad.graph import Graph, KVCache, ops, passes
+from unpad.graph import Graph, KVCache, Weight, ops, passes
 from unpad.graph.ir import Lifetime
 from unpad.graph.sharding import shard
 from unpad.models import Model
@@ -48,6 +48,8 @@ class Rank:
         self.model, self.config, self._on_gpu = model, config, on_gpu
         self._encoder = EncoderLimits.of(model, config)
         stored = torch.bfloat16 if model.conversions else stored_dtype(model.weights)
+        if stored is torch.float16 and str(model.config.get("model_type")).startswith("gemma"):
+            stored = torch.bfloat16  # Gemma's activations pass float16's largest value
         default = stored if on_gpu else torch.float32
         self.dtype = DTYPES.get(config.dtype, default)
         # A 16-bit KV cache has the model's own 16-bit type, which saves a conversion.
@@ -64,27 +66,34 @@ class Rank:
         self._parts = {weight: part for it in shards.values() for weight, part in it.parts.items()}
         self._adapters = RankAdapters(model.adapters, self._parts)
         graphs = {name: it.graph for name, it in shards.items()}
-        self._graphs = passes.optimise(graphs, lambda weight: None)
-        self._union = Graph.union(self._graphs.values())
+        self.graphs = passes.optimise(graphs, lambda weight: None)
+        self._union = Graph.union(self.graphs.values())
         self._windows = tuple(caches[0].window for caches in self._union.cache_groups())
         self._max_captured_rows = min(config.step_tokens, MAX_ROWS)
         self._head_rows = min(config.step_tokens, head.TILE_ROWS)
         # CUDA graphs have no buffers for named values or sources; full attention never decodes.
         self._captured = {
             name: graph
-            for name, graph in self._graphs.items()
+            for name, graph in self.graphs.items()
             if not (graph.inputs or graph.outputs or self._encoder or has_full_attention(graph))
         }
         for cache in self._union.find(KVCache) if on_gpu else ():
             _check_head_size(cache)
 
+    @property
+    def step_rows(self) -> int:
+        return self._encoder.rows if self._encoder else self.config.step_tokens
+
+    def stored_type(self, weight: Weight) -> str:
+        whole = self._parts[weight].whole if weight in self._parts else weight
+        return self.model.weights[whole].dtype
+
     def footprint(self, available: int) -> Footprint:
-        config, main = self.config, self._graphs["main"]
+        config, main = self.config, self.graphs["main"]
         # Activations of an eager step, plus the CUDA graphs' memory pool.
-        row_bytes = max(program.row_bytes(graph, self.dtype) for graph in self._graphs.values())
+        row_bytes = max(program.row_bytes(graph, self.dtype) for graph in self.graphs.values())
         row_bytes += self._adapters.widest(self._union) * _BYTES_PER_LORA_RANK
-        rows = self._encoder.rows if self._encoder else config.step_tokens
-        compute = row_bytes * (rows + self._max_captured_rows)
+        compute = row_bytes * (self.step_rows + self._max_captured_rows)
         compute += self._head_rows * self.model.vocab_size * head.BYTES_PER_LOGIT
         runtime = _TORCH_HOST_BYTES
         if self._on_gpu:
@@ -129,7 +138,7 @@ class Rank:
             )
             programs = {
                 name: program.Program(graph, weights, state, kernels, comm, device.place)
-                for name, graph in self._graphs.items()
+                for name, graph in self.graphs.items()
             }
             runner = ModelRunner(programs, state, kernels, device, comm)
             self._add_cuda_graphs(runner, context, replay_rows)
@@ -139,7 +148,7 @@ class Rank:
         config, device, kernels = self.config, runner.device, runner.kernels
         capturer, vocab_size = GraphCapturer(device), self.model.vocab_size
         empty = partial(torch.empty, dtype=self.dtype, device=device.place)
-        widths = {name: _head_width(graph) for name, graph in self._graphs.items()}
+        widths = {name: _head_width(graph) for name, graph in self.graphs.items()}
         if any(widths.values()):
             buffers = head.HeadBuffers(self._head_rows, vocab_size, device.place)
         for name, width in widths.items():

@@ -17,6 +17,7 @@ from unpad.backends.torch.communicator import (
 )
 from unpad.backends.torch.device import Device
 from unpad.backends.torch.rank import Rank
+from unpad.backends.torch.self_check import check_kernels
 from unpad.config import EngineConfig
 from unpad.errors import UnpadError
 from unpad.models.loading import load_for_worker
@@ -43,6 +44,8 @@ def _run_commands(rank: Rank, device: Device, comm: Communicator) -> None:
     slots, context, replay_rows = sizes.tolist()
     try:
         runner = rank.load(pages.tolist(), slots, context, replay_rows, device, comm)
+        if device.is_gpu:
+            check_kernels(rank, runner, context)
     except Exception:
         comm.barrier(ready=False)
         raise

@@ -100,8 +100,10 @@ class WorkerGroup:
 
     def close(self) -> None:
         if not self.failure:
-            with contextlib.suppress(RuntimeError):
+            try:
                 self.comm.send_command(Command.CLOSE)
+            except RuntimeError:  # a rank has died or hangs, and the others would wait for it
+                self._stop_processes()
         self.comm.send_exit_status(self.failure or "")
         self.comm.close()
         self._cleanup.close()
@@ -113,7 +115,8 @@ class WorkerGroup:
             )
             self._failed.set()
             self._stop_processes()
-            self.comm.abort()
+            if hasattr(self, "comm"):  # a rank can fail as soon as its watcher has started
+                self.comm.abort()
 
     def _stop_processes(self) -> None:
         for process in self.processes:
