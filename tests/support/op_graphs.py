@@ -162,7 +162,7 @@ def run_steps(model, length, gpu=None, **options):
     with backend.runner.device.active():
         pools = backend.runner.pools
         for pool in [*pools.states.values(), *(b for group in pools.blocks for b in group)]:
-            pool.fill_(torch.nan)
+            pool.fill_(torch.nan if pool.is_floating_point() else 127)
     slots = Pool(8, 1) if footprint.slot_bytes else None
     store = StateStore([Pool(pages, 1) for _ in footprint.windows], footprint.windows, slots)
     weights = {w.name: torch.tensor(source.to_float32()) for w, source in model.weights.items()}

@@ -79,9 +79,7 @@ def _native_only(config: EngineConfig) -> str | None:
     """An argument that only the native back end supports, if there is one."""
     if config.quant:
         return f"quant={config.quant!r}"
-    if config.draft == "self":
-        return 'draft="self"'
-    return None if config.kv_dtype.startswith("float") else f"kv_dtype={config.kv_dtype!r}"
+    return 'draft="self"' if config.draft == "self" else None
 
 
 def _require_torch() -> None:

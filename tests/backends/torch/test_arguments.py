@@ -53,7 +53,6 @@ def command(monkeypatch, capfd, *arguments):
     ("arguments", "error", "message"),
     [
         (dict(backend="torch", quant="q8_0"), UnsupportedError, "quant='q8_0'"),
-        (dict(backend="torch", kv_dtype="q8_0"), UnsupportedError, "kv_dtype='q8_0'"),
         (dict(backend="native", device="cuda"), OptionError, "runs on the CPU"),
         (dict(backend="native", tensor_parallel=2), OptionError, "needs the torch back end"),
         (dict(device="cpu", dtype="bfloat16"), OptionError, 'backend="torch"'),

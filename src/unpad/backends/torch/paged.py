@@ -7,6 +7,7 @@ from torch import Tensor
 
 from unpad.backends.torch import sampler
 from unpad.backends.torch.context import StepContext
+from unpad.backends.torch.pools import SCALED_COLUMNS
 from unpad.graph import ops
 from unpad.nn import packed_reference, reference
 from unpad.nn.registry import Kind, kernel
@@ -41,10 +42,14 @@ def write_cache(
     pages, size = ctx.pools.caches[op.cache], op.cache.head_size
     page = _pages_at(ctx, pages.group, ctx.positions)
     real = page != NOWHERE
-    stored = (pages.keys, reference.rotate(keys.float(), angles, size)), (pages.values, values)
-    for pool, x in stored[: 1 if op.cache.latent else 2]:
+    keys = reference.rotate(keys.float(), angles, size)
+    stored = (pages.keys, pages.key_scales, keys), (pages.values, pages.value_scales, values)
+    page, token = page[real], ctx.positions[real] % PAGE_TOKENS
+    for pool, scales, x in stored[: 1 if op.cache.latent else 2]:
         by_head = x[real].unflatten(1, (-1, size)).transpose(0, 1)
-        pool[:, page[real], ctx.positions[real] % PAGE_TOKENS] = by_head.to(pool.dtype)
+        if scales is not None:
+            by_head, scales[:, page, token] = _quantise(by_head.float())
+        pool[:, page, token] = by_head.to(pool.dtype)
 
 
 kernel(ops.StoreHidden, "torch")(lambda op, ctx, x: write_cache(op, ctx, *x.chunk(2, 1)))
@@ -89,7 +94,8 @@ def attend(op: ops.Attend, ctx: StepContext, q: Tensor, angles: Tensor | None = 
         masked = keys >= length if full else packed_reference.causal_mask(distance, window)
         if visible is not None:
             masked &= (distance >= 0) | (keys > last[:, None])
-        k, v = (_gather(pool, held, written) for pool in (pages.keys, pages.values))
+        k = _gather(pages.keys, pages.key_scales, held, written)
+        v = _gather(pages.values, pages.value_scales, held, written)
         v = (block[..., : op.cache.value_size] for block in v)
         terms = distance, masked, op.scale, slopes
         y, scores = packed_reference.attend(q[tile], k, v, *terms, bias=bias)
@@ -111,10 +117,21 @@ def _pages_at(ctx: StepContext, group: int, positions: Tensor) -> Tensor:
     return table.pages[table.offsets[ctx.rows.sequences] + positions // PAGE_TOKENS]
 
 
-def _gather(pool: Tensor, pages: Tensor, written: int) -> Iterator[Tensor]:
+def _quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers from -127 to 127, and their scales."""
+    size = x.shape[-1]
+    x = torch.nn.functional.pad(x, (0, -size % SCALED_COLUMNS)).unflatten(-1, (-1, SCALED_COLUMNS))
+    scales = x.abs().amax(-1, keepdim=True) / 127
+    return (x / scales.clamp(min=1e-30) + 0.5).floor().flatten(-2)[..., :size], scales[..., 0]
+
+
+def _gather(pool: Tensor, scales: Tensor | None, pages: Tensor, written: int) -> Iterator[Tensor]:
     """Blocks of [heads, tokens, size], with zeros after the first `written` tokens."""
     for part in pages.split(max(_BLOCK_FLOATS // (len(pool) * PAGE_TOKENS * pool.shape[3]), 1)):
         block = pool.index_select(1, part).flatten(1, 2).float()
+        if scales is not None:
+            factors = scales.index_select(1, part).flatten(1, 2)
+            block *= factors.repeat_interleave(SCALED_COLUMNS, 2)[..., : block.shape[2]]
         if written < block.shape[1]:
             block[:, max(written, 0) :] = 0  # unwritten memory may hold NaN
         written -= block.shape[1]

@@ -54,7 +54,7 @@ class Rank:
         self.dtype = DTYPES.get(config.dtype, default)
         # A 16-bit KV cache has the model's own 16-bit type, which saves a conversion.
         half = torch.bfloat16 if self.dtype is torch.bfloat16 else torch.float16
-        kept = half if config.kv_dtype == "float16" else torch.float32
+        kept = {"float16": half, "float32": torch.float32, "q8_0": torch.int8}[config.kv_dtype]
         self._kv_dtypes: dict[Lifetime, torch.dtype] = {
             "sequence": kept,
             "source": kept,

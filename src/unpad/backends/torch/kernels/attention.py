@@ -6,6 +6,8 @@ keys are split between programs, whose partial results a second kernel merges.
 
 A latent key is read once, in two blocks: the columns that are also its value, and the rest. One
 block of 576 columns would be padded to 1,024.
+
+An 8-bit cache is scaled to the queries' type as it is read.
 """
 
 from typing import NamedTuple
@@ -18,13 +20,14 @@ from torch import Tensor
 from unpad.backends.torch import paged
 from unpad.backends.torch.context import StepContext
 from unpad.backends.torch.kernels.common import PAGE, as_block, blocks, load_heads, padded
-from unpad.backends.torch.pools import Pages
+from unpad.backends.torch.pools import SCALED_COLUMNS, Pages
 from unpad.backends.torch.steps import TILE_ROWS
 from unpad.graph import KVCache, ops
 from unpad.nn import reference
 from unpad.nn.registry import kernel
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+SCALED = tl.constexpr(SCALED_COLUMNS)
 MAX_SPLITS = 64
 _PROGRAMS_PER_PROCESSOR = 4
 _MERGED_COLUMNS = 64
@@ -36,6 +39,36 @@ class Shape(NamedTuple):
     stages: int
 
 
+@triton.jit
+def store_heads(pool, scales, slot, x, real, SIZE: tl.constexpr):
+    """`slot` and `real` are columns, with an entry for each row of x."""
+    if scales is not None:
+        grouped = tl.reshape(x, (x.shape[0], x.shape[1] // SCALED, SCALED))
+        scale = tl.max(tl.abs(grouped), 2) / 127
+        x = tl.reshape(tl.floor(grouped / tl.maximum(scale, 1e-30)[:, :, None] + 0.5), x.shape)
+        index = tl.arange(0, x.shape[1] // SCALED)[None, :]
+        place = slot * ((SIZE + SCALED - 1) // SCALED) + index
+        tl.store(scales + place, scale, real & (index * SCALED < SIZE))
+    column = tl.arange(0, x.shape[1])[None, :]
+    tl.store(pool + slot * SIZE + column, x, real & (column < SIZE))
+
+
+@triton.jit
+def load_cached(
+    pool, scales, slot, real, SIZE: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """The first COLUMNS of the heads that store_heads stored."""
+    column = tl.arange(0, BLOCK)[None, :]
+    x = tl.load(pool + slot * SIZE + column, real & (column < COLUMNS), 0)
+    if scales is not None:
+        index = tl.arange(0, BLOCK // SCALED)[None, :]
+        place = slot * ((SIZE + SCALED - 1) // SCALED) + index
+        scale = tl.load(scales + place, real & (index * SCALED < COLUMNS), 0)
+        factors = tl.broadcast_to(scale[:, :, None], (x.shape[0], BLOCK // SCALED, SCALED))
+        x = x.to(tl.float32) * tl.reshape(factors, x.shape)
+    return x
+
+
 @triton.jit(do_not_specialize=["head_stride"])
 def _write_cache(
     keys,
@@ -45,6 +78,8 @@ def _write_cache(
     angles,
     key_pool,
     value_pool,
+    key_scales,
+    value_scales,
     head_stride,
     positions,
     sequences,
@@ -58,19 +93,18 @@ def _write_cache(
 ):
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
-    column = tl.arange(0, BLOCK)[None, :]
     position = tl.load(positions + row)
     page = tl.load(pages + tl.load(page_offsets + tl.load(sequences + row)) + position // PAGE)
     real = head < HEADS
     if HALF > 0:
         angles += row * 2 * HALF
     k = load_heads(keys + row * key_stride + head * SIZE, angles, real, SIZE, BLOCK, HALF)
-    place = ((head.to(tl.int64) * head_stride + page) * PAGE + position % PAGE) * SIZE + column
-    written = real & (column < SIZE) & (as_block(page) >= 0)
-    tl.store(key_pool + place, k, written)
+    slot = (head.to(tl.int64) * head_stride + page) * PAGE + position % PAGE
+    written = real & (as_block(page) >= 0)
+    store_heads(key_pool, key_scales, slot, k, written, SIZE)
     if value_pool is not None:
         v = load_heads(values + row * value_stride + head * SIZE, angles, real, SIZE, BLOCK, 0)
-        tl.store(value_pool + place, v, written)
+        store_heads(value_pool, value_scales, slot, v, written, SIZE)
 
 
 @kernel(ops.WriteCache, "triton")
@@ -79,7 +113,7 @@ def write_cache(
 ) -> None:
     pages = ctx.pools.caches[op.cache]
     heads, count, _, size = pages.keys.shape
-    rows, table, block = ctx.rows, ctx.step.tables[pages.group], padded(size)
+    rows, table, block = ctx.rows, ctx.step.tables[pages.group], _block(pages, size)
     block_heads = min(padded(heads), max(512 // block, 1))
     _write_cache[len(keys), blocks(heads, block_heads)](
         *(keys, keys.stride(0), values, values.stride(0), angles, *_pools(op.cache, pages), count),
@@ -122,6 +156,8 @@ def _attend(
     last_visible,
     key_pool,
     value_pool,
+    key_scales,
+    value_scales,
     head_stride,
     tiles,
     positions,
@@ -185,7 +221,8 @@ def _attend(
     if HALF > 0:
         angles += row[:, None] * 2 * HALF
     heads = queries + (row * query_stride + head * SIZE)[:, None]
-    q = load_heads(heads, angles, real[:, None], VALUE, BLOCK, HALF).to(key_pool.dtype.element_ty)
+    q = load_heads(heads, angles, real[:, None], VALUE, BLOCK, HALF)
+    q = q.to(key_pool.dtype.element_ty if key_scales is None else queries.dtype.element_ty)
     if SIZE > VALUE:
         rest = VALUE + tl.arange(0, REST)[None, :]
         q_rest = tl.load(heads + rest, real[:, None] & (rest < SIZE), 0).to(q.dtype)
@@ -201,30 +238,39 @@ def _attend(
         row_max = tl.where(counted, tl.load(sinks + head, real, 0) * LOG2_E, row_max)
         row_sum = tl.where(counted, 1.0, row_sum)
     acc = tl.zeros((QUERIES, BLOCK), tl.float32)
+    # Pages are looked up an iteration early. Triton would share its stages between a lookup and
+    # the loads that follow from it, and with two stages would pipeline neither.
+    first_keys = begin + tl.arange(0, KEYS)[:, None]
+    page = tl.load(table + first_keys // PAGE, first_keys < end, -1)
     for start in range(begin, end, KEYS):
-        key = start + tl.arange(0, KEYS)
-        page = tl.load(table + key // PAGE, key < end, -1)
-        place = (((first_page + page) * PAGE + key % PAGE) * SIZE)[:, None]
-        in_cache = (page >= 0)[:, None]
-        k = tl.load(key_pool + place + column, in_cache & (column < VALUE), 0)
+        key = start + tl.arange(0, KEYS)[:, None]
+        slot, in_cache = (first_page + page) * PAGE + key % PAGE, page >= 0
+        page = tl.load(table + (key + KEYS) // PAGE, key + KEYS < end, -1)
+        k = load_cached(key_pool, key_scales, slot, in_cache, SIZE, VALUE, BLOCK).to(q.dtype)
         v = k
         if value_pool is not None:
-            v = tl.load(value_pool + place + column, in_cache & (column < VALUE), 0)
+            v = load_cached(value_pool, value_scales, slot, in_cache, SIZE, VALUE, BLOCK)
+            v = v.to(q.dtype)
         if UNBUCKETED:
-            v = tl.where((key < length)[:, None], v, 0)
+            v = tl.where(key < length, v, 0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if SIZE > VALUE:
-            k_rest = tl.load(key_pool + place + rest, in_cache & (rest < SIZE), 0)
+            k_rest = tl.load(key_pool + slot * SIZE + rest, in_cache & (rest < SIZE), 0)
+            if key_scales is not None:
+                place = slot * ((SIZE + SCALED - 1) // SCALED) + rest // SCALED
+                factors = tl.load(key_scales + place, in_cache & (rest < SIZE), 0)
+                k_rest = (k_rest.to(tl.float32) * factors).to(q.dtype)
             scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
         scores *= scale * LOG2_E
-        relative = key[None, :] - position
+        keys = start + tl.arange(0, KEYS)[None, :]
+        relative = keys - position
         if slopes is not None:
             scores -= slope * tl.abs(relative)
         if bias is not None:
             distance = tl.minimum(tl.maximum(relative, -REACH), REACH) + REACH
             terms = bias + head[:, None] * (2 * REACH + 1) + distance
             scores += tl.load(terms, real[:, None], 0) * LOG2_E
-        visible = key[None, :] <= last_key if lengths is None else relative < length - position
+        visible = keys <= last_key if lengths is None else relative < length - position
         if WINDOW is not None:
             visible &= relative > -WINDOW
         scores = tl.where(visible, scores, float("-inf"))
@@ -293,8 +339,10 @@ def attend(
     limits = paged.visible_lengths(op, ctx), rows.visible if op.within_images else None
     tensors = slopes, bias, sinks, *limits, *_pools(op.cache, pages)
     (kv_heads, count, _, key_size), size = pages.keys.shape, op.cache.value_size
-    heads, table, block = queries.shape[1] // key_size, step.tables[pages.group], padded(size, 16)
-    head_bytes, out = block * pages.keys.itemsize, queries.new_empty(len(queries), heads * size)
+    heads, table = queries.shape[1] // key_size, step.tables[pages.group]
+    block = _block(pages, size)
+    head_bytes = block * (pages.keys if pages.key_scales is None else queries).itemsize
+    out = queries.new_empty(len(queries), heads * size)
     sizes = heads, heads // kv_heads, key_size, size, _frequencies(angles), op.cache.window, reach
     rest = padded(key_size - size, 16)
 
@@ -336,8 +384,13 @@ def attend(
     return out
 
 
-def _pools(cache: KVCache, pages: Pages) -> tuple[Tensor, Tensor | None]:
-    return pages.keys, None if cache.latent else pages.values
+def _pools(cache: KVCache, pages: Pages) -> tuple[Tensor | None, ...]:
+    values, value_scales = (None, None) if cache.latent else (pages.values, pages.value_scales)
+    return pages.keys, values, pages.key_scales, value_scales
+
+
+def _block(pages: Pages, columns: int) -> int:
+    return padded(columns, 16 if pages.key_scales is None else SCALED_COLUMNS)
 
 
 def _frequencies(angles: Tensor | None) -> int:
