@@ -23,9 +23,14 @@ target_compile_options(_native PRIVATE ${common_flags} -O2)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 set(codebooks ${CMAKE_CURRENT_BINARY_DIR}/generated/gguf_codebooks.h)
-add_custom_command(OUTPUT ${codebooks} DEPENDS csrc/generate_codebooks.py
-  COMMAND ${CMAKE_COMMAND} -E make_directory generated
-  COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/csrc/generate_codebooks.py ${codebooks})
+set(UNPAD_CODEBOOKS "" CACHE FILEPATH "What generate_codebooks.py wrote, to build without gguf")
+if(UNPAD_CODEBOOKS)
+  configure_file(${UNPAD_CODEBOOKS} ${codebooks} COPYONLY)
+else()
+  add_custom_command(OUTPUT ${codebooks} DEPENDS csrc/generate_codebooks.py
+    COMMAND ${CMAKE_COMMAND} -E make_directory generated
+    COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/csrc/generate_codebooks.py ${codebooks})
+endif()
 add_custom_target(codebooks DEPENDS ${codebooks})
 
 # Kernels are compiled once per instruction set. Add the most basic set first: the linker keeps the

@@ -1,189 +1,244 @@
-"""All GPU tests, then the GPU benchmarks: python -m benchmarks.gpu [PART...] [--json FILE].
+"""The GPU benchmarks and tests, in stages of under eight minutes, the most telling first.
 
-It needs no network and no checkpoint. benchmarks/README.md has the method.
+It runs from a clean checkout, with no network and no checkpoint. benchmarks/README.md says more.
 """
 
 import argparse
-import importlib.util
 import json
 import os
-import random
+import re
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from dataclasses import replace
-from functools import partial
+from collections import Counter
+from contextlib import suppress
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
-from unittest import mock
+from typing import Any, NamedTuple
 
-LLAMA_7B = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "vocab_size": 32000,
-    "max_position_embeddings": 4096,
-}
-# One layer of that model's attention. With narrow matrices, two rows stand for a large batch.
-SMALL = LLAMA_7B | {
-    "hidden_size": 128,
-    "intermediate_size": 344,
-    "num_hidden_layers": 1,
-    "head_dim": 128,
-    "vocab_size": 1000,
-}
-BATCH, PROMPT, NEW = 60, 128, 2048
-TESTS = ("tests/backends/torch", "tests/nn/test_kernels.py", "tests/nn/test_models_on_a_gpu.py")
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
+STAGE_SECONDS, PART_SECONDS = 450, 240
+_GRACE_SECONDS = 15  # for an interrupted pytest to print its failures
+Figures = dict[str, Any]
 
 
-def load(config, batch, context, unbucketed=False, **arguments):
-    """Loads the model with a KV cache for just this many sequences."""
-    import unpad
-    from unpad.checkpoint import open_checkpoint
-    from unpad.config import EngineConfig
-    from unpad.frontend.client import Client
-    from unpad.frontend.planning import plan_engine
-    from unpad.models import load_model
+class Part(NamedTuple):
+    """A function of a benchmark's module, or else pytest's arguments."""
 
-    def client(source, config):
-        return Client(source, replace(config, unbucketed=unbucketed))
-
-    arguments |= {"context": context, "random_weights": True, "prefix_cache": False, "draft": None}
-    with tempfile.TemporaryDirectory() as folder, mock.patch("unpad.llm.Client", client):
-        Path(folder, "config.json").write_text(json.dumps(config))
-        model = load_model(open_checkpoint(folder, weights=False), random_weights=True)
-        planned = plan_engine(model, EngineConfig(**arguments, memory=1 << 40))
-        plan, sizer = planned.budget.plan, planned.sizer
-        memory = plan.total - plan.cache + batch * sizer.bytes(sizer.of(context))
-        return unpad.LLM(folder, memory=memory, **arguments)
+    module: str | None = None
+    tests: tuple[str, ...] = ()
 
 
-def tokens_per_second(llm, batch, new, clock=time.perf_counter, **options):
-    """Generated tokens over the whole call, prompts included."""
-    prompts = [random.choices(range(llm.vocab_size), k=PROMPT) for _ in range(batch)]
-    start = clock()
-    results = llm.generate(prompts, max_new_tokens=new, ignore_eos=True, **options)
-    seconds = clock() - start
-    assert sum(len(result.token_ids) for result in results) == batch * new
-    assert not llm.stats.preemptions
-    return batch * new / seconds
-
-
-def batch():
-    import torch
-
-    peak, done = 0, threading.Event()
-
-    def watch():
-        nonlocal peak
-        while not done.wait(0.05):
-            free, total = torch.cuda.mem_get_info()
-            peak = max(peak, total - free)
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    with load(LLAMA_7B, BATCH, PROMPT + NEW, device="cuda", dtype="bfloat16") as llm:
-        tokens_per_second(llm, BATCH, 16)
-        rate = tokens_per_second(llm, BATCH, NEW)
-        done.set()
-        watcher.join()
-        return {"tokens/s": rate, "planned GiB": llm.plan.total / 2**30, "peak GiB": peak / 2**30}
-
-
-def unbucketed():
-    arguments = {"device": "cuda", "dtype": "bfloat16", "unbucketed": True}
-    with load(LLAMA_7B, BATCH, PROMPT + NEW, **arguments) as llm:
-        tokens_per_second(llm, BATCH, 4)
-        return {"tokens/s": tokens_per_second(llm, BATCH, NEW)}
-
-
-def single():
-    with load(LLAMA_7B, 1, PROMPT + NEW, device="cuda", dtype="bfloat16") as llm:
-        tokens_per_second(llm, 1, 8)
-        return {"tokens/s": tokens_per_second(llm, 1, NEW)}
-
-
-def transformers():
-    from benchmarks import gpu_peer
-
-    return gpu_peer.measure(LLAMA_7B, BATCH, PROMPT, NEW)
-
-
-def training():
-    from benchmarks import gpu_training
-
-    return gpu_training.measure()
-
-
-def cpu_buckets():
-    """The gain from buckets with the torch back end on a CPU, in alternating pairs."""
-    rows, new, ratios = 2, 512, []
-    small = partial(load, SMALL, rows, PROMPT + new, device="cpu", backend="torch", threads=1)
-    with small(bucket_size=128) as llm, small(unbucketed=True) as baseline:
-        for each in (llm, baseline):
-            tokens_per_second(each, rows, 4)
-        for _ in range(3):
-            ours = tokens_per_second(llm, rows, new, time.process_time)
-            ratios.append(ours / tokens_per_second(baseline, rows, new, time.process_time))
-    return dict(zip(("lowest gain", "median gain", "highest gain"), sorted(ratios), strict=True))
-
-
-def run_tests():
-    workers = min(os.cpu_count(), 12) if importlib.util.find_spec("xdist") else 0
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *TESTS]
-    command += ["-n", str(workers)] if workers else []
-    return {"failed": subprocess.run(command, cwd=ROOT, check=False).returncode}
-
-
-def run_apart(name):
-    """In a process of its own, so that each starts with an empty GPU."""
-    command = [sys.executable, "-m", "benchmarks.gpu", name, "--here"]
-    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=False)
-    return {"failed": done.returncode} if done.returncode else json.loads(done.stdout)
-
-
+_GENERATION, _TRAINING = Part("benchmarks.gpu_generation"), Part("benchmarks.gpu_training")
+_KERNELS = sorted(
+    str(path.relative_to(ROOT))
+    for name in ("kernels", "packed", "8_bit_cache", "sampler", "sixteen_bits", "self_check")
+    for path in ROOT.glob(f"tests/backends/torch/test_{name}.py")
+)
 PARTS = {
-    part.__name__: part for part in (batch, single, unbucketed, transformers, training, cpu_buckets)
+    **dict.fromkeys(("batch", "single", "single_4_bits", "batch_8_bit_cache"), _GENERATION),
+    **dict.fromkeys(("unbucketed", "transformers", "cpu_buckets"), _GENERATION),
+    **dict.fromkeys(("mamba_block", "training"), _TRAINING),
+    "kernel_tests": Part(tests=tuple(_KERNELS)),
+    "engine_tests": Part(tests=("tests/backends/torch", *(f"--ignore={it}" for it in _KERNELS))),
+    "training_tests": Part(tests=("tests/nn/test_kernels.py", "tests/nn/test_models_on_a_gpu.py")),
 }
+STAGES = {
+    "1": ("batch", "single", "single_4_bits", "mamba_block"),
+    "2": ("kernel_tests",),
+    "3": ("engine_tests",),
+    "4": ("training_tests",),
+    "5": ("transformers", "training"),
+    "6": ("batch_8_bit_cache", "unbucketed"),
+}
+RATIOS = [("single_4_bits", "single"), ("batch_8_bit_cache", "batch")]
+RATIOS += [("batch", "unbucketed"), ("batch", "transformers")]
 
 
-def main():
-    everything = ["tests", *PARTS]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(everything))
-    parser.add_argument("--json", type=Path, help="also write the figures here")
-    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    parts = arguments.parts or everything[:-1]
-    if unknown := set(parts) - set(everything):
-        parser.error(f"there is no part {min(unknown)}")
-    if arguments.here:
-        return print(json.dumps(PARTS[parts[0]]()))
+class Session:
+    """Writes results.json after each part, and log.txt as the parts print."""
 
-    results = {}
-    if parts != ["cpu_buckets"]:
-        try:
-            query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-            results["gpu"] = subprocess.check_output(query, text=True).splitlines()[0]
-        except (OSError, subprocess.CalledProcessError):
-            parser.error("nvidia-smi finds no GPU; only cpu_buckets runs without one")
-        print(results["gpu"], flush=True)
-    for name in parts:
-        start = time.perf_counter()
-        results[name] = figures = run_tests() if name == "tests" else run_apart(name)
+    def __init__(self, folder: Path, *, rehearse: bool) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._file, self.log, self._rehearse = folder / "results.json", folder / "log.txt", rehearse
+        self.results = json.loads(self._file.read_text()) if self._file.exists() else {}
+        self.results["version"] = 2
+        self._environment = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+        if rehearse:
+            self._environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+    def record(self, name: str, figures: Figures) -> None:
+        self.results[name] = figures
+        (new := self._file.with_suffix(".new")).write_text(json.dumps(self.results, indent=2))
+        new.replace(self._file)
         shown = (f"{k} {v:.2f}" if isinstance(v, float) else f"{k} {v}" for k, v in figures.items())
-        print(f"{name} ({time.perf_counter() - start:.0f} s): {', '.join(shown)}", flush=True)
-        if arguments.json:
-            arguments.json.write_text(json.dumps({"version": 1, **results}, indent=2))
-    for other in ("unbucketed", "transformers"):
-        ours, theirs = (results.get(name, {}).get("tokens/s") for name in ("batch", other))
-        if ours and theirs:
-            print(f"batch over {other}: {ours / theirs:.2f}x")
-    sys.exit(any(results[name].get("failed") for name in parts))
+        print(f"{name}: {', '.join(shown)}", flush=True)
+
+    def build(self) -> Figures:
+        """Compiles the native module into src/, where the parts then import unpad from."""
+        paths = [str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        self._environment["PYTHONPATH"] = os.pathsep.join(paths)
+        options = [
+            *("-G", "Ninja") * bool(shutil.which("ninja")),
+            "-DCMAKE_BUILD_TYPE=Release",
+            f"-DPython_EXECUTABLE={sys.executable}",
+            f"-DUNPAD_CODEBOOKS={ROOT / 'benchmarks/gguf_codebooks.h'}",
+        ]
+        start = time.monotonic()
+        for step in (
+            ["-S", ".", "-B", "build/gpu", *options],
+            ["--build", "build/gpu", "--parallel", str(_cores())],
+            ["--install", "build/gpu", "--prefix", str(ROOT / "src")],
+        ):
+            if failure := self._run(["cmake", *step], None)[0]:
+                return {"failed": failure}
+        return {"seconds": time.monotonic() - start}
+
+    def run_stage(self, names: tuple[str, ...]) -> None:
+        end = time.monotonic() + STAGE_SECONDS
+        for name in names:
+            start, part = time.monotonic(), PARTS[name]
+            # A part that hangs leaves time for the others.
+            limit = end - start if name == names[-1] else min(end - start, PART_SECONDS)
+            if limit <= 0:
+                figures: Figures = {"failed": "its stage had no time left; name it to run it alone"}
+            elif part.module:
+                figures = self._measure(part.module, name, limit)
+            else:
+                figures = self._test(part.tests, limit)
+            marks = {"rehearsal": True} if self._rehearse else {}
+            self.record(name, figures | marks | {"seconds": time.monotonic() - start})
+
+    def _measure(self, module: str, name: str, limit: float) -> Figures:
+        """In a process of its own, so that each starts with an empty GPU."""
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "figures.json")
+            script = (
+                f"import json, sys, {module} as part; figures = part.{name}({self._rehearse}); "
+                "open(sys.argv[1], 'w').write(json.dumps(figures))"
+            )
+            failure, _ = self._run([sys.executable, "-c", script, str(file)], limit)
+            figures = json.loads(file.read_text()) if file.exists() else {}
+        return figures | ({"failed": failure} if failure else {})
+
+    def _test(self, arguments: tuple[str, ...], limit: float) -> Figures:
+        command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--color=no", "-rs"]
+        command += ["--continue-on-collection-errors", *arguments]
+        if find_spec("xdist") and not self._rehearse:
+            command += ["-n", str(min(_cores(), 12))]
+        failure, output = self._run(command, limit)
+        figures: Figures = count_outcomes(output)
+        return figures | ({"failed": failure} if failure else {})
+
+    def _run(self, command: list[str], limit: float | None) -> tuple[str | None, str]:
+        """Why the command failed, if it did, and what it printed."""
+        with self.log.open("ab", buffering=0) as log:
+            log.write(f"\n$ {' '.join(command)}\n".encode())
+            start, failure = log.tell(), None
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            child = subprocess.Popen(
+                command, cwd=ROOT, env=self._environment, process_group=0, **streams
+            )
+            try:
+                child.wait(limit)
+            except subprocess.TimeoutExpired:
+                failure = f"stopped after {limit:.0f} s"
+                child.send_signal(signal.SIGINT)
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(_GRACE_SECONDS)
+            finally:
+                with suppress(ProcessLookupError):  # its own children may hold the GPU
+                    os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
+        output = self.log.read_bytes()[start:].decode(errors="replace")
+        if child.returncode and not failure:
+            last = output.strip().rpartition("\n")[2].strip("= ")
+            failure = f"exit status {child.returncode}: {last:.300}"
+        return failure, output
+
+
+def count_outcomes(output: str) -> dict[str, int]:
+    """From the line that pytest prints for each test, since a killed run has no summary."""
+    lines = (line for line in output.splitlines() if "::" in line)
+    found = (re.search(r" (PASSED|FAILED|SKIPPED|ERROR) ", f"{line} ") for line in lines)
+    return dict(Counter(f"tests {it[1].lower()}" for it in found if it))
+
+
+def _cores() -> int:
+    return os.cpu_count() or 1
+
+
+def _missing(parts: list[str], *, builds: bool) -> list[str]:
+    packages = ["torch", "triton", "transformers"] * (parts != ["cpu_buckets"])
+    packages += ["nanobind"] * builds
+    packages += ["pytest"] * any(PARTS[name].tests for name in parts)
+    missing = [name for name in packages if not find_spec(name)]
+    return missing + ["cmake"] * (builds and not shutil.which("cmake"))
+
+
+def _machine(gpu: str | None) -> Figures:
+    found: Figures = {"gpu": gpu, "python": sys.version.split()[0]}
+    for name in "torch", "triton", "transformers", "numpy":
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _gpu_name() -> str | None:
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.CalledProcessError):
+        return subprocess.check_output(query, text=True).partition("\n")[0] or None
+    return None
+
+
+def main() -> None:
+    stages = "\n".join(f"  {name}  {', '.join(parts)}" for name, parts in STAGES.items())
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.gpu",
+        description=__doc__,
+        epilog=f"stages and their parts:\n{stages}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("names", nargs="*", metavar="STAGE_OR_PART", help="default: every stage")
+    where = "for results.json and log.txt (default: build/gpu-results)"
+    parser.add_argument("--out", type=Path, default=ROOT / "build/gpu-results", help=where)
+    parser.add_argument("--rehearse", action="store_true", help="tiny shapes, and no GPU")
+    arguments = parser.parse_args()
+    names = arguments.names or list(STAGES)
+    if unknown := set(names) - {*STAGES, *PARTS}:
+        parser.error(f"there is no stage or part {min(unknown)}; --help lists them")
+    chosen = [STAGES.get(name, (name,)) for name in names]
+    parts, builds = [part for stage in chosen for part in stage], not find_spec("unpad")
+    if missing := _missing(parts, builds=builds):
+        parser.error(f"this needs {', '.join(missing)}, which pip installs")
+    needs_gpu = not arguments.rehearse and parts != ["cpu_buckets"]
+    gpu = _gpu_name() if needs_gpu else None
+    if needs_gpu and not gpu:
+        parser.error("nvidia-smi finds no GPU; --rehearse and cpu_buckets run without one")
+    try:
+        session = Session(arguments.out.resolve(), rehearse=arguments.rehearse)
+    except (OSError, ValueError) as error:
+        parser.error(f"--out {arguments.out} cannot hold the results: {error}")
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the child ends too
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # children would inherit "ignore"
+    session.record("machine", _machine(gpu))
+    if builds:
+        session.record("build", figures := session.build())
+        if "failed" in figures:
+            sys.exit(f"The native module did not compile: see {session.log}")
+    for stage in chosen:
+        session.run_stage(stage)
+        rates = {name: session.results.get(name, {}).get("tokens/s") for name in PARTS}
+        pairs = [(a, b) for a, b in RATIOS if rates[a] and rates[b]]
+        if {name for pair in pairs for name in pair} & set(stage):
+            session.record("ratios", {f"{a} over {b}": rates[a] / rates[b] for a, b in pairs})
+    if failed := [name for name in parts if "failed" in session.results[name]]:
+        sys.exit(f"Failed: {', '.join(failed)}. See {session.log}")
 
 
 if __name__ == "__main__":

@@ -18,14 +18,14 @@ DEPTHS, STEPS = 5, 5
 _OUT_OF_MEMORY = re.compile("OutOfMemory|out of memory|ALLOC(ATION)?_FAILED")
 
 
-def measure(config, most, prompt, new):
+def measure(config, most, prompt, new, device):
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # a larger batch
     import torch
     import transformers
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     config = transformers.AutoConfig.for_model(**config)
-    with torch.device("cuda"):
+    with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     heads, size = config.num_key_value_heads, config.head_dim
 
@@ -35,15 +35,15 @@ def measure(config, most, prompt, new):
         return transformers.DynamicCache(config=config)
 
     def forward_seconds(ids, cache):
-        torch.cuda.synchronize()
+        torch.get_device_module(device).synchronize()
         start = time.perf_counter()
         logits = model(ids, past_key_values=cache, logits_to_keep=1).logits
         logits.argmax(-1).cpu()
         return time.perf_counter() - start
 
     def step_seconds(kind, batch, depth):
-        cache, ids = new_cache(kind), torch.randint(1000, (batch, 1), device="cuda")
-        past = torch.randn(batch, heads, depth, size, dtype=torch.bfloat16, device="cuda")
+        cache, ids = new_cache(kind), torch.randint(1000, (batch, 1), device=device)
+        past = torch.randn(batch, heads, depth, size, dtype=torch.bfloat16, device=device)
         for layer in range(config.num_hidden_layers):
             cache.update(past, past, layer)
         del past
@@ -53,7 +53,7 @@ def measure(config, most, prompt, new):
         # The deepest first, as it decides whether the batch fits.
         depths = np.linspace(prompt + new - STEPS, prompt, DEPTHS).astype(int).tolist()
         steps = [step_seconds(kind, batch, depth) for depth in depths]
-        ids = torch.randint(1000, (batch, prompt), device="cuda")
+        ids = torch.randint(1000, (batch, prompt), device=device)
         first = min(forward_seconds(ids, new_cache(kind)) for _ in range(2))
         mean = (sum(steps) - (steps[0] + steps[-1]) / 2) / (DEPTHS - 1)
         return batch * new / (first + mean * (new - 1))

@@ -6,22 +6,11 @@ from contextlib import contextmanager, nullcontext
 from itertools import product
 from typing import Any
 
+from benchmarks.self_instruct import BATCH, LENGTHS
 from benchmarks.tuning import best_settings
 from benchmarks.workload import Contender, Sampler, Setup, Target, Workload
 from benchmarks.workspace import run
 
-# Tokens in each of Self-Instruct's 175 seed tasks, in order, by SmolLM2's tokenizer.
-_LENGTHS = """
-    121 30 137 205 93 85 130 104 31 89 76 110 59 103 94 33 49 54 206 105 138 30 62 132 225 26
-    122 26 263 222 36 123 129 91 110 40 90 110 27 239 155 34 78 44 41 91 149 96 27 43 105 67 427
-    52 29 113 142 28 21 79 47 185 1380 39 167 129 100 22 56 61 66 188 32 119 417 263 17 26 118
-    129 96 92 97 451 30 204 208 218 27 218 23 113 79 43 103 68 91 33 187 139 146 51 38 284 111
-    37 61 86 110 115 27 275 69 19 50 38 389 99 96 770 42 86 150 38 47 61 35 96 149 211 243 125
-    55 102 29 182 289 83 135 47 44 247 103 195 45 91 54 31 37 64 57 25 33 68 40 40 271 31 119
-    109 29 59 318 22 56 89 123 118 121 196 132 81 152 93 42
-"""
-LENGTHS = [int(length) for length in _LENGTHS.split()]
-BATCH = 32
 # The peers take seconds over a few rows, and Mamba's are the slower.
 PEER_ROWS = {"mamba": 8, "mamba2": 16}
 

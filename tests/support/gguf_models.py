@@ -6,9 +6,9 @@ Tensors get their names from the `gguf` package's table, so that ours is checked
 import math
 import re
 
-import gguf
 import numpy as np
 
+from tests.support import optional_gguf as gguf
 from tests.support.zoo import scratch_folder
 from unpad.models.families import ARCHITECTURES
 

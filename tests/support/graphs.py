@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-import gguf
 import numpy as np
 
+from tests.support import optional_gguf as gguf
 from tests.support.engines import run_step
 from unpad.backends.base import SampleParams
 from unpad.backends.cpu.backend import NativeBackend

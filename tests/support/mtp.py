@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
-import gguf
 import numpy as np
 import torch
 from torch import nn
 
 from tests.support import gguf_models
+from tests.support import optional_gguf as gguf
 from tests.support.engines import engine_of
 from tests.support.zoo import Tiny, tiny
 

@@ -7,6 +7,8 @@ import pytest
 import unpad
 from tests.support.batch_jobs import save_byte_model
 from tests.support.devices import DEVICES, backend_of
+
+pytest.importorskip("uvicorn")  # a GPU's machine may have no server
 from tests.support.servers import HI, serving, until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
