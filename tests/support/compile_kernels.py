@@ -82,6 +82,10 @@ def run_encoder():
         llm.generate([3] * 70, max_new_tokens=1)
 
 
+def run_8_bit_cache():
+    run_steps(model_of(LARGE["attention-128"], 64), 70, dtype="bfloat16", kv_dtype="q8_0")
+
+
 def run_picture():
     """A picture's rows see each other, so each row has its own last key."""
     batch = image_rows.batch_of([(image_rows.Prompt(70, (3, 40)), slice(0, None))], every=70)
@@ -100,15 +104,20 @@ def run_sampler():
     kernels.sampler.top_p_threshold(logits[0], column, column, column, column.double())
 
 
+def check_pipelining(binary):
+    if binary.name == "_attend":
+        assert "async_copy_global_to_local" in binary.asm["ttgir"].partition("scf.for")[2]
+
+
 def main(names):
-    compiled = compile_in_place_of_launching(every_variant=bool(names))
+    compiled = compile_in_place_of_launching(every_variant=bool(names), inspect=check_pipelining)
     rank.choose_kernels = lambda device: kernels.TritonKernels(processors=132)
     run_sampler()
     for name in names or (*GRAPHS, *VARIANTS):
         compiled -= {attrgetter(kernel)(kernels) for kernel in VARIANTS.get(name, ())}
         length = 70 if "attention" in name else 8
         run_steps(model_of(LARGE[name], 64), length, dtype="bfloat16", kv_dtype="float16")
-    for run in (run_encoder, run_picture):
+    for run in (run_encoder, run_picture, run_8_bit_cache):
         compiled.discard(kernels.attention._attend)
         run()
         assert kernels.attention._attend in compiled

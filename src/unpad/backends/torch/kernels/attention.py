@@ -316,11 +316,17 @@ def _merge(
 
 
 def decode_shape(head_bytes: int) -> Shape:
-    return Shape(max(min(16384 // head_bytes, 64), 16), 4, 3 if head_bytes <= 512 else 2)
+    return _shape(head_bytes, 4, 3 if head_bytes <= 512 else 2)
 
 
 def prefill_shape(head_bytes: int) -> Shape:
-    return Shape(max(min(16384 // head_bytes, 64), 16), 4 if head_bytes <= 256 else 8, 2)
+    return _shape(head_bytes, 4 if head_bytes <= 256 else 8, 2)
+
+
+def _shape(head_bytes: int, warps: int, stages: int) -> Shape:
+    """The largest heads leave no shared memory for a second stage."""
+    keys = max(min(16384 // head_bytes, 64), 16)
+    return Shape(keys, warps, stages if head_bytes <= 1024 else 1)
 
 
 def count_splits(programs: int, keys: int, processors: int) -> int:
