@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.devices import DEVICES, backend_of, on_torch
+from tests.support.mtp import NAMES, headed
 from tests.support.op_graphs import SMALL, attention, latent, model_of, run_steps
 from tests.support.zoo import random_ids, tiny
 
@@ -43,3 +44,11 @@ def test_the_plan_counts_the_scales(device):
         assert backend.footprint.page_bytes == tuple(held)
         found, expected = llm.logits(prompt), np.asarray(tiny("llama").logits(prompt))
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
+
+
+def test_an_mtp_head_keeps_its_inputs_in_floats():
+    options = dict(backend="torch", device="cpu", kv_dtype="q8_0", context=64)
+    with headed(NAMES[0]).llm(draft="mtp", **options) as llm:
+        caches = backend_of(llm).runner.pools.caches.values()
+        assert sum(it.keys.is_floating_point() for it in caches) == 1 < len(caches)
+        llm.generate(random_ids(9), max_new_tokens=4, ignore_eos=True)
