@@ -42,7 +42,7 @@ def measure(config, most, prompt, new, device):
         return time.perf_counter() - start
 
     def step_seconds(kind, batch, depth):
-        cache, ids = new_cache(kind), torch.randint(1000, (batch, 1), device=device)
+        cache, ids = new_cache(kind), torch.randint(config.vocab_size, (batch, 1), device=device)
         past = torch.randn(batch, heads, depth, size, dtype=torch.bfloat16, device=device)
         for layer in range(config.num_hidden_layers):
             cache.update(past, past, layer)
@@ -53,7 +53,7 @@ def measure(config, most, prompt, new, device):
         # The deepest first, as it decides whether the batch fits.
         depths = np.linspace(prompt + new - STEPS, prompt, DEPTHS).astype(int).tolist()
         steps = [step_seconds(kind, batch, depth) for depth in depths]
-        ids = torch.randint(1000, (batch, prompt), device=device)
+        ids = torch.randint(config.vocab_size, (batch, prompt), device=device)
         first = min(forward_seconds(ids, new_cache(kind)) for _ in range(2))
         mean = (sum(steps) - (steps[0] + steps[-1]) / 2) / (DEPTHS - 1)
         return batch * new / (first + mean * (new - 1))
