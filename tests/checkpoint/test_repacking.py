@@ -205,10 +205,11 @@ def test_any_range_of_rows_is_that_part_of_the_whole(name):
 )
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_logits_are_those_of_the_dequantised_model(name, backend):
-    assert_same_logits(case(name).folder, case(name).dequantised(), backend)
+    exact = not CASES[name][2]
+    assert_same_logits(case(name).folder, case(name).dequantised(), backend, exact)
 
 
-def assert_same_logits(folder, dequantised, backend):
+def assert_same_logits(folder, dequantised, backend, exact=True):
     ids, arguments = random_ids(40), dict(threads=1, kv_dtype="float32", dtype="float32")
     with unpad.LLM(dequantised, **arguments) as llm:
         expected = llm.logits(ids)
@@ -216,7 +217,7 @@ def assert_same_logits(folder, dequantised, backend):
         errors = np.linalg.norm(llm.logits(ids) - expected, axis=1)
     # The native back end rounds activations to 8 bits, and a token may then go to another expert.
     assert np.median(errors / np.linalg.norm(expected, axis=1)) < (
-        1e-5 if backend == "torch" else 0.05
+        1e-5 if backend == "torch" and exact else 0.05
     )
 
 
@@ -331,8 +332,17 @@ def test_training_starts_from_the_exact_weights_and_saves_no_settings():
         np.testing.assert_array_equal(model.weights[weight].to_float32(), source.to_float32())
 
 
-def test_exact_weights_do_not_make_a_gpu_compute_in_float32():
-    model = load_model(open_checkpoint(case("fp8 by block").folder), as_floats=True)
+@pytest.mark.parametrize("name", ["fp8 by block", "fp8 by tensor"])
+def test_fp8_can_stay_fp8_and_is_then_exact(name):
+    kept, conversions = case(name).repacked(keep_fp8=True)
+    assert [(it.dtype, it.loss) for it in conversions] == [("fp8_scaled", None)]
+    for weight, expected in case(name).weights.items():
+        np.testing.assert_array_equal(kept.tensors[weight].to_float32(), expected.numpy())
+    assert_same_logits(case(name).folder, case(name).dequantised(), "torch")
+
+
+def test_fp8_weights_do_not_make_a_gpu_compute_in_float32():
+    model = load_model(open_checkpoint(case("fp8 by block").folder), keep_fp8=True)
     assert Rank(model, EngineConfig(), 0, on_gpu=True).dtype is torch.bfloat16
 
 

@@ -1,6 +1,7 @@
 """Compiles each inference kernel for sm_80 and sm_90, as the back end would launch it, with no GPU.
 
-Run it without TRITON_INTERPRET. Arguments name the graphs of op_graphs.LARGE to take.
+Run it without TRITON_INTERPRET. Arguments name the graphs of op_graphs.LARGE to take,
+or "packed" for every block type.
 """
 
 import json
@@ -18,7 +19,7 @@ import unpad
 from tests.backends import test_image_rows as image_rows
 from tests.backends.test_named_graphs import Runner
 from tests.support.op_graphs import LARGE, model_of, run_steps
-from unpad.backends.torch import kernels, rank
+from unpad.backends.torch import kernels, packed, rank
 from unpad.errors import NumericalError
 
 SHARED_BYTES = 99 << 10  # the least that a GPU of these generations gives a program
@@ -109,14 +110,24 @@ def check_pipelining(binary):
         assert "async_copy_global_to_local" in binary.asm["ttgir"].partition("scf.for")[2]
 
 
+def run_packed(dtypes):
+    x = torch.empty(130, 4096, dtype=torch.bfloat16)
+    for dtype in dtypes:
+        codebook = torch.tensor(packed.codebook(dtype))
+        matrix = packed.PackedMatrix.empty(dtype, 64, range(4096), codebook)
+        for rows in (1, 8, 130):
+            kernels.quantised.multiply(matrix, x[:rows], x.dtype, processors=132)
+
+
 def main(names):
     compiled = compile_in_place_of_launching(every_variant=bool(names), inspect=check_pipelining)
     rank.choose_kernels = lambda device: kernels.TritonKernels(processors=132)
     run_sampler()
-    for name in names or (*GRAPHS, *VARIANTS):
+    for name in [it for it in names if it != "packed"] if names else (*GRAPHS, *VARIANTS):
         compiled -= {attrgetter(kernel)(kernels) for kernel in VARIANTS.get(name, ())}
         length = 70 if "attention" in name else 8
         run_steps(model_of(LARGE[name], 64), length, dtype="bfloat16", kv_dtype="float16")
+    run_packed(packed.LAYOUTS if "packed" in names else ["q4_k"])
     for run in (run_encoder, run_picture, run_8_bit_cache):
         compiled.discard(kernels.attention._attend)
         run()
@@ -125,6 +136,7 @@ def main(names):
     modules = (
         kernels.attention,
         kernels.experts,
+        kernels.quantised,
         kernels.recurrent,
         kernels.rowwise,
         kernels.sampler,

@@ -12,6 +12,7 @@ from unpad.backends.torch.backend import TorchBackend
 from unpad.config import EngineConfig
 from unpad.graph import Builder, Weight
 from unpad.models import Model, WeightSource
+from unpad.models.quantising import converted
 from unpad.ragged import RaggedBatch
 from unpad.state import StateStore
 from unpad.state.pool import Pool
@@ -134,6 +135,16 @@ def model_of(block, width=48):
     x = g.embed("embed", VOCAB, width)
     graph = g.head("head", g.add(x, block(g, x)), VOCAB, tied=False, cap=30.0)
     return Model({}, {"main": graph}, random_sources(graph), 4096)
+
+
+def quantised(model, dtype):
+    """Stores its matrices as Q8_0 or Q4_0, where their rows are whole blocks."""
+    for weight, source in model.weights.items():
+        if source.is_quantisable:
+            blocks = converted(source, source.open()(0, source.rows), dtype)
+            read = partial(lambda rows, start, stop: rows[start:stop], blocks)
+            model.weights[weight] = WeightSource(weight, dtype, lambda read=read: read)
+    return model
 
 
 def random_sources(graph):

@@ -16,6 +16,7 @@ from tests.training.setups import metrics, run, weights
 from unpad.checkpoint import open_checkpoint
 from unpad.errors import CheckpointError, OptionError
 from unpad.models import load_model
+from unpad.models.quantising import quantise
 from unpad.training import matmul, quantised, weight_files
 from unpad.training.config import TrainConfig
 from unpad.training.lora import Lora
@@ -44,7 +45,7 @@ def test_quantising_and_decoding_agree_with_ggml_to_the_bit(format):
     values = torch.randn(700, 96, generator=generator) * torch.logspace(-9, 3, 700)[:, None]
     values = values.bfloat16().float().numpy()  # so that there are ties
     values[7, :32], values[8, :2] = 0, (-9, 9)
-    blocks = quantised.quantise(values, format)
+    blocks = quantise(values, format)
     np.testing.assert_array_equal(blocks, gguf.quantize(values, kind))
     data, expected = torch.from_numpy(blocks), gguf.dequantize(blocks, kind)
     decoded = quantised.TORCH_DECODERS[format](data.view(2100, -1))  # as on a GPU

@@ -1,7 +1,7 @@
 """Block sizes of the stored tensor types, and their conversion to float32."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +52,8 @@ QUANTISED: dict[str, tuple[int, int]] = {
     "nvfp4_scaled": (64, 40),
 }
 BLOCKS |= QUANTISED
+# E4M3 values, then their float32 scale. No file has it, and only the torch back end keeps it.
+BLOCKS["fp8_scaled"] = (64, 68)
 
 
 def row_bytes(dtype: str, columns: int) -> int:
@@ -62,6 +64,27 @@ def row_bytes(dtype: str, columns: int) -> int:
     if columns % elements:
         raise UnsupportedError(f"{dtype} needs rows of a multiple of {elements}, not of {columns}")
     return columns // elements * size
+
+
+@cache
+def byte_values(dtype: str) -> Floats:
+    """What each byte stands for in a float type of one byte. E8M0 is often stored as "u8"."""
+    codes = np.arange(256)
+    if dtype == "f8_e5m2":
+        return (codes << 8).astype(np.uint16).view(np.float16).astype(np.float32)
+    if dtype == "f8_e4m3":
+        exponents, fractions = codes >> 3 & 15, codes & 7
+        values = np.ldexp(fractions + 8.0 * (exponents > 0), np.maximum(exponents, 1) - 10)
+        values = np.where(codes & 127 == 127, np.nan, np.where(codes > 127, -values, values))
+    else:
+        values = np.where(codes == 255, np.nan, np.ldexp(1.0, codes - 127))
+    return values.astype(np.float32)
+
+
+def _from_fp8(blocks: Bytes) -> Floats:
+    values: Floats = byte_values("f8_e4m3").take(blocks[:, :64])
+    with np.errstate(all="ignore"):  # as the native decoders are silent
+        return values * blocks[:, 64:].view(np.float32)
 
 
 def _from_bf16(blocks: Bytes) -> Floats:
@@ -80,6 +103,7 @@ DECODERS: dict[str, Callable[[Bytes], Floats]] = {
     "f32": lambda blocks: blocks.view(np.float32),
     "f16": lambda blocks: blocks.view("<f2").astype(np.float32),
     "bf16": _from_bf16,
+    "fp8_scaled": _from_fp8,
     **{dtype: partial(_from_quantised, dtype) for dtype in QUANTISED},
 }
 

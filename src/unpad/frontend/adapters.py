@@ -9,7 +9,6 @@ from unpad.checkpoint.peft import base_model_of
 from unpad.checkpoint.tensors import files_of
 from unpad.config import EngineConfig, Source
 from unpad.errors import CheckpointError, OptionError
-from unpad.frontend.devices import runs_on_torch
 from unpad.models.lora import Adapter
 from unpad.options import show
 
@@ -28,7 +27,7 @@ def open_model(
     # Trainers save the tokenizer here, with the chat template that the adapter has learned.
     if config.tokenizer is None and layout.has_tokenizer(os.listdir(checkpoint.path)):
         config = replace(config, tokenizer=checkpoint.name)
-    if checkpoint.base_quant and not config.quant and not runs_on_torch(config):
+    if checkpoint.base_quant and not config.quant:
         config = replace(config, quant=checkpoint.base_quant)
     try:
         opened = opener(base, weights=weights)

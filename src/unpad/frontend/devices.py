@@ -77,8 +77,6 @@ def _needs_torch(config: EngineConfig, gpu: int | None) -> bool:
 
 def _native_only(config: EngineConfig) -> str | None:
     """An argument that only the native back end supports, if there is one."""
-    if config.quant:
-        return f"quant={config.quant!r}"
     return 'draft="self"' if config.draft == "self" else None
 
 

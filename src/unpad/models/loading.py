@@ -34,15 +34,15 @@ def load_model(
     random_weights: bool = False,
     context: int | None = None,
     for_saving: bool = False,
-    as_floats: bool = False,
+    keep_fp8: bool = False,
     mtp: MtpUse = "skip",
     images: ImageOptions | None = ImageOptions(),  # noqa: B008
 ) -> Model:
     """Checks the checkpoint against its architecture. Weights are read later, by back ends.
 
     No sequence may be longer than `context`, which is the model's own unless it is given. With
-    `for_saving`, every weight is laid out as in transformers, even if that means dequantising it.
-    With that or `as_floats`, the caller will hold floats, so no weight is rounded to a block type.
+    `for_saving`, every weight is laid out as in transformers, even if that means dequantising it,
+    and none is rounded to a block type. `keep_fp8` is for a back end that multiplies FP8 as it is.
     The vision tower is left out with `for_saving`, or if `images` is None.
     """
     if checkpoint.format == "adapter":
@@ -51,8 +51,7 @@ def load_model(
             "base model, or merge the two"
         )
     gguf = checkpoint.format == "gguf"
-    exact = for_saving or as_floats
-    checkpoint, conversions = _repacked(checkpoint, random_weights, exact)
+    checkpoint, conversions = _repacked(checkpoint, random_weights, for_saving, keep_fp8)
     architecture, values = _from_gguf(checkpoint) if gguf else _from_safetensors(checkpoint)
     # llama.cpp's converter and vLLM pick a model by class name, so a saved config must have it.
     values = {**architecture.defaults, **values, "architectures": [architecture.class_name]}
@@ -80,7 +79,7 @@ def load_model(
     else:
         sources = mapper.gguf(whole, config) if gguf else mapper.safetensors(whole)
     if mapper.mixed_types:
-        conversions += (for_joining(mapper.mixed_types, exact=exact),)
+        conversions += (for_joining(mapper.mixed_types, exact=for_saving),)
     source_rows = architecture.source_rows(config) if architecture.source_rows else None
     model = Model(config.values, graphs, sources, max_context, pooling, source_rows, conversions)
     if lossy := [it for it in conversions if it.loss]:
@@ -124,7 +123,7 @@ def load_for_worker(source: str, config: EngineConfig, graphs: Collection[str]) 
         checkpoint,
         random_weights=config.random_weights,
         context=config.context,
-        as_floats=True,
+        keep_fp8=True,
         mtp="required" if "mtp" in graphs else "skip",
         images=ImageOptions(config.mmproj, config.image_tokens),
     )
@@ -132,7 +131,7 @@ def load_for_worker(source: str, config: EngineConfig, graphs: Collection[str]) 
 
 
 def _repacked(
-    checkpoint: Checkpoint, random_weights: bool, exact: bool
+    checkpoint: Checkpoint, random_weights: bool, exact: bool, keep_fp8: bool
 ) -> tuple[Checkpoint, tuple[Conversion, ...]]:
     kind = str(checkpoint.config.get("general.architecture"))
     own = [
@@ -143,7 +142,7 @@ def _repacked(
     ]
     if random_weights and checkpoint.format != "gguf":  # only its settings are checked
         return replace(repack(replace(checkpoint, tensors={}))[0], tensors=checkpoint.tensors), ()
-    plain, conversions = repack(checkpoint, exact=exact, own_scales=own)
+    plain, conversions = repack(checkpoint, exact=exact, keep_fp8=keep_fp8, own_scales=own)
     return plain, () if random_weights else conversions
 
 

@@ -20,7 +20,7 @@ Order = NDArray[np.intp]
 Reader = Callable[[int, int], Bytes]
 
 BLOCK = 32  # inputs that share a scale
-QUANTISABLE = ("f32", "f16", "bf16", "q8_0")
+QUANTISABLE = ("f32", "f16", "bf16", "q8_0", "fp8_scaled")
 
 _MIN_RUN_ROWS = 16  # runs of consecutive rows that average this long are read one by one
 # Random rows are shifted windows on one noise vector: drawing billions of numbers takes minutes.

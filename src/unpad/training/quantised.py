@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from unpad import _native
-from unpad.arrays import Bytes, Floats
+from unpad.arrays import Bytes
 from unpad.backends.cpu.matrices import choose_formats
 from unpad.checkpoint import dequantize, row_bytes
 from unpad.checkpoint.dtypes import QUANTISED
-from unpad.errors import CheckpointError
 from unpad.graph import Graph, Weight, mtp, ops
 from unpad.models import Model
-from unpad.models.weights import BLOCK, Reader, WeightSource
+from unpad.models.quantising import converted
+from unpad.models.weights import Reader, WeightSource
 from unpad.nn import cpu
 from unpad.training.config import TrainConfig
 from unpad.training.matmul import FrozenMatrix, linear
 
-_LOADED_ELEMENTS = 1 << 18  # at once: quantising passes over them several times, in the cache
+_LOADED_ELEMENTS = 1 << 18  # at once, for each thread
 _PASS_TOKENS = 1024  # on a CPU, longer passes are no faster
 _KEPT_BYTES = 3 << 29  # of activations; more are recomputed
 
@@ -186,28 +186,8 @@ def _read_as(source: WeightSource, format: str) -> Bytes:
 
     def fill(start: int) -> None:
         rows = read(start, min(start + count, source.rows))
-        if format != source.dtype:
-            values = dequantize(rows, source.dtype)
-            if not np.isfinite(values).all():
-                raise CheckpointError(f"the weight {source.weight.name} holds NaN or infinity")
-            rows = quantise(values, format)
-        data[start : start + count] = rows
+        data[start : start + count] = converted(source, rows, format)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(fill, range(0, source.rows, count)))
     return data
-
-
-def quantise(values: Floats, format: str) -> Bytes:
-    """Rows as Q8_0 or Q4_0, rounded as by ggml's reference quantiser and kernels/quantise.cpp."""
-    x = values.reshape(-1, BLOCK)
-    largest = np.take_along_axis(x, np.abs(x).argmax(1, keepdims=True), 1)
-    scales = largest / -8 if format == "q4_0" else np.abs(largest) / 127
-    x = x * np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-30)
-    if format == "q4_0":
-        nibbles = np.minimum(x + 8.5, 15).astype(np.uint8).view(np.uint64)
-        levels = (nibbles[:, :2] | nibbles[:, 2:] << 4).view(np.uint8)
-    else:
-        levels = (x + np.copysign(np.float32(0.49999997), x)).astype(np.int8).view(np.uint8)
-    blocks = np.concatenate([scales.astype(np.float16).view(np.uint8), levels], 1)
-    return blocks.reshape(len(values), -1)

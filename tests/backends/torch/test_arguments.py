@@ -10,19 +10,13 @@ import pytest
 import torch
 
 from tests.support.devices import DEVICES, GPU, backend_of, needs_gpu, on_torch
-from tests.support.graphs import gguf_values, random_blocks
 from tests.support.zoo import random_ids, tiny
-from unpad.backends.torch.device import Device
 from unpad.backends.torch.rank import Rank
 from unpad.backends.torch.weights import Weights
 from unpad.checkpoint import open_checkpoint
-from unpad.checkpoint.dtypes import QUANTISED
 from unpad.config import EngineConfig
 from unpad.errors import MemoryBudgetError, OptionError, UnsupportedError
 from unpad.frontend.planning import plan_checkpoint
-from unpad.graph import Weight, ops
-from unpad.graph.sharding import WeightShard
-from unpad.models import WeightSource
 
 without_gpu = pytest.mark.skipif(GPU, reason="there is a GPU")
 
@@ -52,7 +46,6 @@ def command(monkeypatch, capfd, *arguments):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        (dict(backend="torch", quant="q8_0"), UnsupportedError, "quant='q8_0'"),
         (dict(backend="native", device="cuda"), OptionError, "runs on the CPU"),
         (dict(backend="native", tensor_parallel=2), OptionError, "needs the torch back end"),
         (dict(device="cpu", dtype="bfloat16"), OptionError, 'backend="torch"'),
@@ -134,23 +127,6 @@ def test_the_plan_counts_the_matrices_and_pools_that_are_held(name, device, monk
         tensors = [*pools.states.values(), *(block for group in pools.blocks for block in group)]
         assert sum(tensor.nbytes for tensor in tensors) == llm.plan.cache
         assert 0.85 < sum(tensor.nbytes for tensor in held.values()) / llm.plan.weights <= 1
-
-
-@pytest.mark.parametrize("dtype", QUANTISED)
-def test_quantised_weights_are_expanded_to_their_exact_values(dtype):
-    """Each rank takes its columns of the experts, which may end inside a block."""
-    down = Weight("down", (2, 256, 3), transposed=True, stacked=True)
-    blocks = random_blocks(dtype, 6, 256, np.random.default_rng(0))
-    source = WeightSource(down, dtype, lambda: lambda start, stop: blocks[start:stop])
-    expected = gguf_values(blocks, dtype).reshape(2, 3, 256)
-    np.testing.assert_array_equal(source.to_float32(), expected.swapaxes(1, 2))  # for training
-
-    part, columns = Weight("down", (2, 3, 100), stacked=True), np.arange(50, 150)
-    shards = {part: WeightShard(down, None, columns)}
-    weights = Weights({down: source}, shards, Device(None), torch.float32, random=False)
-    weights.load(ops.Experts(down, part, "relu2", gated=False))
-    np.testing.assert_array_equal(weights.tensors[down].mT, expected)
-    np.testing.assert_array_equal(weights.tensors[part], expected[..., columns])
 
 
 def test_70b_on_eight_gpus_can_be_planned_without_one(tmp_path, monkeypatch, capfd):

@@ -10,6 +10,7 @@ from unpad.backends.torch.context import StepContext
 from unpad.backends.torch.pools import SCALED_COLUMNS
 from unpad.graph import ops
 from unpad.nn import packed_reference, reference
+from unpad.nn.context import Matrix
 from unpad.nn.registry import Kind, kernel
 from unpad.ragged import NOWHERE, PAGE_TOKENS, first_page_seen, pages_for
 
@@ -33,6 +34,9 @@ class ReferenceKernels:
     def copy_pages(self, block: Tensor, copies: Tensor) -> None:
         for source, target in copies.view(-1, 2).tolist():
             block[:, target] = block[:, source]
+
+    def multiply(self, matrix: Matrix, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return matrix.matmul(x).to(dtype)
 
 
 @kernel(ops.WriteCache, "torch")

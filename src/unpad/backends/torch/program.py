@@ -4,22 +4,22 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from unpad.backends.torch import embedding  # noqa: F401 (registers its kernels)
 from unpad.backends.torch.communicator import Communicator
 from unpad.backends.torch.context import StepContext
 from unpad.backends.torch.paged import ReferenceKernels
 from unpad.backends.torch.pools import Pools
 from unpad.backends.torch.steps import Step
-from unpad.backends.torch.weights import Weights, matrices_of
-from unpad.graph import Graph, Node, RecurrentState, Rows, Value, Weight, ops
+from unpad.backends.torch.weights import Weights
+from unpad.graph import Graph, Node, RecurrentState, Rows, Value, ops
 from unpad.graph.arena import Buffer, lay_out
 from unpad.graph.ir import Op
-from unpad.graph.sharding import AllReduce, ShardedEmbed
+from unpad.graph.sharding import AllReduce
 from unpad.nn.context import DenseMatrix
 from unpad.nn.reference import projection_epilogue, soft_cap
 from unpad.nn.registry import Kernel, find_kernel, kernel
@@ -110,7 +110,7 @@ class Program:
         if isinstance(matrix, DenseMatrix) and x.is_cuda and x.dtype is not torch.float32:
             logits = torch.mm(x, matrix.weight.T, out_dtype=torch.float32)
         else:
-            logits = matrix.matmul(x).float()
+            logits = self._kernels.multiply(matrix, x, torch.float32)
         return soft_cap(
             logits + self._weights.tensors[head.bias] if head.bias else logits, head.cap
         )
@@ -145,7 +145,7 @@ class Program:
         found, recurrent = find_kernel(op, *self._kernels.kinds), any(op.find(RecurrentState))
         if isinstance(op, ops.Projection) and op.weights in self._weights.loras:
             norm = find_kernel(op.norm, *self._kernels.kinds) if op.norm else None
-            found = partial(_adapted_projection, found, norm)
+            found = partial(_adapted_projection, self._kernels, found, norm)
         elif isinstance(op, ops.HeadLinear) and op in self._weights.head_loras:
             found = partial(_adapted_heads, found)
         return _Instruction(found, op, node.inputs, node.output, rows, dead, recurrent)
@@ -163,6 +163,7 @@ def _select(step: Step, x: Tensor) -> Tensor:
 
 
 def _adapted_projection(
+    kernels: ReferenceKernels,
     plain: Kernel,
     norm: Kernel | None,
     op: ops.Projection,
@@ -174,7 +175,7 @@ def _adapted_projection(
         y: Tensor = plain(op, ctx, x, *residual)
         return y
     x = norm(op.norm, ctx, x).to(x.dtype) if norm else x
-    y = ctx.matrix(*op.weights).matmul(x)
+    y = kernels.multiply(ctx.matrix(*op.weights), x, x.dtype)
     ctx.weights.loras[op.weights].add_to(y, x, adapters)
     return projection_epilogue(op, ctx, y, *residual or (None,))
 
@@ -194,23 +195,6 @@ kernel(AllReduce, "torch")(lambda op, ctx, x: ctx.comm.all_reduce(x))
 def _input(op: ops.Input, ctx: StepContext) -> Tensor:
     x = ctx.step.inputs[op.name]
     return x if ctx.row_kind is Rows.TOKENS else _select(ctx.step, x)
-
-
-@kernel(ShardedEmbed, "torch")
-def _sharded_embed(op: ShardedEmbed, ctx: StepContext) -> Tensor:
-    ids = ctx.tokens - op.first
-    ours = ids.clamp(0, op.table.outputs - 1)
-    return ctx.weight(op.table).index_select(0, ours).masked_fill_((ours != ids)[:, None], 0)
-
-
-def weight_bytes(graph: Graph, dtype: torch.dtype) -> int:
-    """Matrices are held in the model's dtype, and all other weights in float32."""
-    sizes = {
-        weight: prod(weight.shape) * (dtype.itemsize if weight in matrices_of(node.op) else 4)
-        for node in graph.nodes
-        for weight in node.op.find(Weight)
-    }
-    return sum(sizes.values())
 
 
 def replay_row_bytes(graph: Graph, dtype: torch.dtype) -> int:

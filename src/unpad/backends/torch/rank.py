@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unpad.backends.base import Footprint, SampleParams, StepOutput, has_full_attention
 from unpad.backends.encoders import EncoderLimits
-from unpad.backends.torch import head, pools, program
+from unpad.backends.torch import head, pools, program, storage
 from unpad.backends.torch.adapters import RankAdapters
 from unpad.backends.torch.capture import GraphCapturer
 from unpad.backends.torch.communicator import Communicator
@@ -66,7 +66,8 @@ class Rank:
         self._parts = {weight: part for it in shards.values() for weight, part in it.parts.items()}
         self._adapters = RankAdapters(model.adapters, self._parts)
         graphs = {name: it.graph for name, it in shards.items()}
-        self.graphs = passes.optimise(graphs, lambda weight: None)
+        self._packings = storage.choose_packings(model, self._parts, config.quant)
+        self.graphs = passes.optimise(graphs, self._packings.get)
         self._union = Graph.union(self.graphs.values())
         self._windows = tuple(caches[0].window for caches in self._union.cache_groups())
         self._max_captured_rows = min(config.step_tokens, MAX_ROWS)
@@ -85,6 +86,8 @@ class Rank:
         return self._encoder.rows if self._encoder else self.config.step_tokens
 
     def stored_type(self, weight: Weight) -> str:
+        if weight in self._packings:
+            return self._packings[weight].dtype
         whole = self._parts[weight].whole if weight in self._parts else weight
         return self.model.weights[whole].dtype
 
@@ -95,6 +98,7 @@ class Rank:
         row_bytes += self._adapters.widest(self._union) * _BYTES_PER_LORA_RANK
         compute = row_bytes * (self.step_rows + self._max_captured_rows)
         compute += self._head_rows * self.model.vocab_size * head.BYTES_PER_LOGIT
+        compute += storage.scratch_bytes(self._union, self._packings, self.dtype)
         runtime = _TORCH_HOST_BYTES
         if self._on_gpu:
             compute += _WORKSPACE_BYTES
@@ -103,7 +107,7 @@ class Rank:
             runtime += config.max_graphs * nodes * _GRAPH_BYTES_PER_NODE
         adapters = self._adapters.elements(self._union) * self.dtype.itemsize
         return Footprint(
-            weights=program.weight_bytes(self._union, self.dtype) + adapters,
+            weights=storage.weight_bytes(self._union, self._packings, self.dtype) + adapters,
             compute=compute,
             page_bytes=pools.page_bytes(self._union, self._kv_dtypes),
             windows=self._windows,
@@ -135,6 +139,7 @@ class Rank:
                 self.dtype,
                 random=config.random_weights,
                 adapters=self._adapters,
+                packings=self._packings,
             )
             programs = {
                 name: program.Program(graph, weights, state, kernels, comm, device.place)

@@ -11,7 +11,7 @@ from unpad.checkpoint.dtypes import row_bytes
 from unpad.checkpoint.open import Checkpoint
 from unpad.checkpoint.repacking.gguf_scales import gguf_matrices
 from unpad.checkpoint.repacking.gptq import gptq_matrices
-from unpad.checkpoint.repacking.matrices import ROUNDED, Matrix, Rows, damaged
+from unpad.checkpoint.repacking.matrices import ROUNDED, Fp8Matrix, Matrix, Rows, damaged
 from unpad.checkpoint.repacking.parts import Parts
 from unpad.checkpoint.repacking.scaled import scaled_matrices
 from unpad.checkpoint.repacking.settings import CONFIG_KEYS, read_settings
@@ -56,12 +56,16 @@ def describe(conversions: Collection[Conversion]) -> str:
 
 
 def repack(
-    checkpoint: Checkpoint, *, exact: bool = False, own_scales: Collection[str] = ()
+    checkpoint: Checkpoint,
+    *,
+    exact: bool = False,
+    keep_fp8: bool = False,
+    own_scales: Collection[str] = (),
 ) -> tuple[Checkpoint, tuple[Conversion, ...]]:
     """The checkpoint as if it had been saved in our types, and what that does to its weights.
 
-    With `exact`, weights that would be rounded become float32 instead. `own_scales` names the GGUF
-    scales that the architecture applies itself.
+    With `exact`, weights that would be rounded become float32 instead. With `keep_fp8`, FP8 ones
+    stay so if they can. `own_scales` names the GGUF scales that the architecture applies itself.
     """
     parts = Parts(checkpoint.tensors, has_values=not checkpoint.headers_only)
     if checkpoint.format == "gguf":
@@ -81,6 +85,8 @@ def repack(
         rows: Rows = matrix.blocks
         if exact and matrix.loss:
             conversion, rows = Conversion(matrix.kind, "f32", None), matrix.floats
+        elif keep_fp8 and isinstance(matrix, Fp8Matrix) and matrix.can_stay_fp8:
+            conversion, rows = Conversion(matrix.kind, "fp8_scaled", None), matrix.fp8_blocks
         parts.left[name] = _tensor(name, matrix, conversion.dtype, rows)
         conversions.append(conversion)
     return replace(checkpoint, tensors=parts.left), tuple(dict.fromkeys(conversions))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpad.arrays import Bytes, Floats
-from unpad.checkpoint.dtypes import dequantize, row_bytes
+from unpad.checkpoint.dtypes import BLOCKS, byte_values, dequantize, row_bytes
 from unpad.checkpoint.repacking import bits
 from unpad.checkpoint.repacking.bits import BLOCK
 from unpad.checkpoint.tensors import StoredTensor
@@ -23,26 +23,12 @@ FP8_TYPES = ("f8_e4m3", "f8_e5m2")
 SCALE_TYPES = ("f32", "f16", "bf16", "u8", "f8_e8m0", *FP8_TYPES)
 ROUNDED = "which adds a rounding error of about 0.5%"
 
+_FP8_BLOCK = BLOCKS["fp8_scaled"][0]
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
 def damaged(tensor: StoredTensor, cause: str) -> CheckpointError:
     return CheckpointError(f"{tensor.path}: the tensor {tensor.name:.200} {cause}")
-
-
-@cache
-def byte_values(dtype: str) -> Floats:
-    """What each byte stands for in a float type of one byte. E8M0 is often stored as "u8"."""
-    codes = np.arange(256)
-    if dtype == "f8_e5m2":
-        return (codes << 8).astype(np.uint16).view(np.float16).astype(np.float32)
-    if dtype == "f8_e4m3":
-        exponents, fractions = codes >> 3 & 15, codes & 7
-        values = np.ldexp(fractions + 8.0 * (exponents > 0), np.maximum(exponents, 1) - 10)
-        values = np.where(codes & 127 == 127, np.nan, np.where(codes > 127, -values, values))
-    else:
-        values = np.where(codes == 255, np.nan, np.ldexp(1.0, codes - 127))
-    return values.astype(np.float32)
 
 
 def scale_values(tensor: StoredTensor, raw: Bytes) -> Floats:
@@ -183,6 +169,18 @@ def _fp8_tables(dtype: str) -> tuple[Floats, Bytes]:
 
 @dataclass(frozen=True)
 class Fp8Matrix(Matrix):
+    @property
+    def can_stay_fp8(self) -> bool:
+        whole_blocks = gcd(self.group, self.shape[-1]) % _FP8_BLOCK == 0
+        return whole_blocks and self.tensor.dtype == "f8_e4m3"
+
+    def fp8_blocks(self, start: int, stop: int) -> Bytes:
+        """Rows of fp8_scaled."""
+        codes, scales = self.values(start, stop), self._spread(self.scales(start, stop), _FP8_BLOCK)
+        if (codes & np.uint8(127)).max() == 127:
+            raise damaged(self.tensor, "holds weights that are not finite")
+        return bits.join_blocks(stop - start, scales.size, codes, scales)
+
     def floats(self, start: int, stop: int) -> Floats:
         values = byte_values(self.tensor.dtype).take(self.values(start, stop))
         return self._scaled(values, start, stop)

@@ -1,7 +1,12 @@
 """The ops as Triton kernels, which importing this package registers."""
 
-from unpad.backends.torch.kernels import attention, experts, recurrent, rowwise, sampler  # noqa: F401
+import torch
+from torch import Tensor
+
+from unpad.backends.torch.kernels import attention, experts, quantised, recurrent, rowwise, sampler  # noqa: F401
+from unpad.backends.torch.packed import PackedMatrix
 from unpad.backends.torch.paged import ReferenceKernels
+from unpad.nn.context import Matrix
 
 
 class TritonKernels(ReferenceKernels):
@@ -15,3 +20,8 @@ class TritonKernels(ReferenceKernels):
 
     def attention_splits(self, programs: int, keys: int) -> int:
         return attention.count_splits(programs, keys, self.processors)
+
+    def multiply(self, matrix: Matrix, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if isinstance(matrix, PackedMatrix):
+            return quantised.multiply(matrix, x, dtype, self.processors)
+        return super().multiply(matrix, x, dtype)

@@ -4,18 +4,20 @@ A pair is a row and one of its experts. Pairs are listed by expert, and a progra
 one expert's by a block of its weights. A single row skips the lists: each pair is one matvec.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from unpad.backends.torch.kernels.common import apply, blocks, padded
+from unpad.backends.torch.context import StepContext
+from unpad.backends.torch.kernels import quantised
+from unpad.backends.torch.kernels.common import blocks, padded
+from unpad.backends.torch.kernels.epilogue import Stage, finish, rows_of
 from unpad.backends.torch.kernels.rowwise import matvec_shape, multiply_row
+from unpad.backends.torch.packed import PackedMatrix
 from unpad.graph import ops
 from unpad.nn import reference
-from unpad.nn.context import Context, DenseMatrix
+from unpad.nn.context import Context
 from unpad.nn.registry import kernel
 
 
@@ -107,40 +109,6 @@ def _list_pairs(routes, lists, counts, rows, ACTIVE: tl.constexpr, BLOCK: tl.con
     tl.store(counts + expert, count)
 
 
-@triton.jit
-def finish(
-    y,
-    up,
-    bias,
-    rows,
-    FUNCTION: tl.constexpr,
-    UP: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-):
-    """Adds the biases of these rows of the stacked matrices, and applies any activation."""
-    if bias is not None:
-        y += tl.load(bias + rows)
-        if UP > 0:
-            up += tl.load(bias + rows + UP)
-    if LIMIT is not None:
-        y = tl.where(y > LIMIT, LIMIT, y)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        y = y * tl.sigmoid(ALPHA * y) * (up + 1)
-    elif FUNCTION is not None:
-        y = apply(y, FUNCTION)
-        if UP > 0:
-            y *= up
-    return y
-
-
-@triton.jit
-def rows_of(expert, output, OUTPUTS: tl.constexpr, UP: tl.constexpr):
-    """The row of the stacked matrices that gives each output, or its gate. UP is as in `Stage`."""
-    row = tl.minimum(output, OUTPUTS - 1) * (2 if UP == 1 else 1)
-    return expert.to(tl.int64) * (2 if UP > 0 else 1) * OUTPUTS + row
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _multiply_lists(
     x,
@@ -218,32 +186,26 @@ def _multiply_pairs(
     tl.store(out + pair * OUTPUTS + output, y, output < OUTPUTS)
 
 
-class Stage(NamedTuple):
-    """What follows one of an expert's two matmuls. The default is for the down projection."""
-
-    function: ops.ActivationName | None = None
-    up: int = 0  # from a gate's row to its up row: 1 if they alternate, and 0 if there is no gate
-    alpha: float | None = None
-    limit: float | None = None
-
-
 @kernel(ops.Experts, "triton")
-def experts(op: ops.Experts, ctx: Context, x: Tensor, routes: Tensor) -> Tensor:
-    if not isinstance(ctx.experts(op.down)[0], DenseMatrix):
+def experts(op: ops.Experts, ctx: StepContext, x: Tensor, routes: Tensor) -> Tensor:
+    stacks = ctx.weights.stacks
+    if op.gate_up not in stacks or op.down not in stacks:
         return reference.experts(op, ctx, x, routes)
     rows, active = len(x), routes.shape[1] // 2
     inner, results = x.new_empty(rows * active, op.hidden), x.new_empty(rows * active, op.width)
     first = Stage(op.function, op.gated * (1 if op.interleaved else op.hidden), *op.clamp or ())
-    # In memory, a transposed weight too is outputs by inputs.
     stages = (
-        (x, (ctx.weight(op.gate_up), ctx.optional(op.gate_up_bias)), inner, first),
-        (inner, (ctx.weight(op.down), ctx.optional(op.down_bias)), results, Stage()),
+        (x, stacks[op.gate_up], ctx.optional(op.gate_up_bias), inner, first),
+        (inner, stacks[op.down], ctx.optional(op.down_bias), results, Stage()),
     )
     if rows == 1:
-        for source, weights, out, stage in stages:
+        for source, stack, bias, out, stage in stages:
+            if isinstance(stack, PackedMatrix):
+                quantised.matvec(stack, source, out, bias, stage, routes=routes)
+                continue
             shape = matvec_shape(source.shape[1], stage.up > 0)
             _multiply_pairs[blocks(out.shape[1], shape[0]), active](
-                *(source, *weights, routes, out, out.shape[1], source.shape[1], active),
+                *(source, stack, bias, routes, out, out.shape[1], source.shape[1], active),
                 *(*stage, *shape),
             )
         return results.sum(0, keepdim=True)
@@ -252,9 +214,12 @@ def experts(op: ops.Experts, ctx: Context, x: Tensor, routes: Tensor) -> Tensor:
     counts = lists.new_empty(op.count)
     _list_pairs[op.count,](routes, lists, counts, rows, active, 1024)
     pairs = 16 if rows * active <= 12 * op.count else 64
-    for source, weights, out, stage in stages:
+    for source, stack, bias, out, stage in stages:
+        if isinstance(stack, PackedMatrix):
+            quantised.multiply_lists(stack, source, out, bias, stage, routes, lists, counts, pairs)
+            continue
         _multiply_lists[blocks(out.shape[1], 64), op.count](
-            *(source, source.stride(0), *weights, routes, lists, counts, out, rows),
+            *(source, source.stride(0), stack, bias, routes, lists, counts, out, rows),
             *(out.shape[1], source.shape[1], active, *stage, pairs, 64, 128 // x.itemsize),
             num_stages=4,
         )

@@ -5,7 +5,11 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from unpad.backends.torch.context import StepContext
+from unpad.backends.torch.kernels import quantised
 from unpad.backends.torch.kernels.common import apply, blocks, padded
+from unpad.backends.torch.kernels.epilogue import Stage
+from unpad.backends.torch.packed import FUSED_ROWS, PackedMatrix
 from unpad.graph import ops
 from unpad.nn import reference
 from unpad.nn.context import Context, DenseMatrix
@@ -218,15 +222,21 @@ def matvec_shape(inputs: int, gated: bool) -> tuple[int, int]:
     return (2048 if gated else 4096) // block_in, block_in
 
 
+def _fused_norm(op: ops.Projection, ctx: Context, x: Tensor) -> tuple[Tensor, Tensor | None, float]:
+    """A matvec's row, scale and eps. It can apply a plain RMS norm itself, and no other."""
+    if op.norm and (op.norm.centred or op.norm.bias or op.norm.group != x.shape[1]):
+        return norm(op.norm, ctx, x), None, 0.0
+    return (
+        (x, norm_weights(op.norm, ctx, x.shape[1])[0], op.norm.eps) if op.norm else (x, None, 0.0)
+    )
+
+
 def matvec(
     op: ops.Projection, ctx: Context, weight: Tensor, x: Tensor, residual: Tensor | None
 ) -> Tensor:
     """A whole projection of one row in one launch, which reads the weights at memory bandwidth."""
-    inputs, outputs, scale, eps = x.shape[1], len(weight) // (1 + op.gated), None, 0.0
-    if op.norm and (op.norm.centred or op.norm.bias or op.norm.group != inputs):
-        x = norm(op.norm, ctx, x)
-    elif op.norm:
-        scale, eps = norm_weights(op.norm, ctx, inputs)[0], op.norm.eps
+    inputs, outputs = x.shape[1], len(weight) // (1 + op.gated)
+    x, scale, eps = _fused_norm(op, ctx, x)
     shape, out = matvec_shape(inputs, op.gated), x.new_empty(1, outputs)
     _matvec[blocks(outputs, shape[0]),](
         *(x, weight, scale, reference.merged_bias(op, ctx, x.dtype), residual, out, eps),
@@ -235,12 +245,32 @@ def matvec(
     return out
 
 
+def _packed_projection(
+    op: ops.Projection, ctx: StepContext, matrix: PackedMatrix, x: Tensor, residual: Tensor | None
+) -> Tensor:
+    outputs, bias = len(matrix) // (1 + op.gated), reference.merged_bias(op, ctx, x.dtype)
+    stage = Stage(op.function, op.gated * outputs)
+    if len(x) == 1:
+        x, scale, eps = _fused_norm(op, ctx, x)
+        out = x.new_empty(1, outputs)
+        return quantised.matvec(matrix, x, out, bias, stage, residual, scale, eps)
+    x = norm(op.norm, ctx, x) if op.norm else x
+    if len(x) <= FUSED_ROWS:
+        out = x.new_empty(len(x), outputs)
+        return quantised.matmul(matrix, x, out, ctx.processors, bias, stage, residual)
+    y = quantised.matmul_by_tile(matrix, x, bias)
+    y = activate(op, ctx, *y.chunk(1 + op.gated, 1)) if op.function else y
+    return y if residual is None else y.add_(residual)
+
+
 @kernel(ops.Projection, "triton")
 def projection(
-    op: ops.Projection, ctx: Context, x: Tensor, residual: Tensor | None = None
+    op: ops.Projection, ctx: StepContext, x: Tensor, residual: Tensor | None = None
 ) -> Tensor:
-    """Matmuls of several rows are left to cuBLAS."""
-    if not isinstance(matrix := ctx.matrix(*op.weights), DenseMatrix):
+    """Dense matmuls of several rows are left to cuBLAS."""
+    if isinstance(matrix := ctx.matrix(*op.weights), PackedMatrix):
+        return _packed_projection(op, ctx, matrix, x, residual)
+    if not isinstance(matrix, DenseMatrix):
         return reference.projection(op, ctx, x, residual)
     if len(x) == 1:
         return matvec(op, ctx, matrix.weight, x, residual)
