@@ -3,11 +3,11 @@
 import copy
 from functools import partial
 
-import gguf
 import numpy as np
 import pytest
 import torch
 
+from tests.support import optional_gguf as gguf
 from tests.support.adapters import adapt
 from tests.support.devices import GPU, backend_of
 from tests.support.fake_gpu import insert_card
