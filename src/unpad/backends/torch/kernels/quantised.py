@@ -353,9 +353,12 @@ def _add_splits(
 
 
 def _step_shape(matrix: PackedMatrix, x: Tensor, rows: int) -> tuple[int, int]:
-    """BLOCK_ROWS and BLOCK_UNITS. Float32 has no tensor cores, and would spill a larger step."""
+    """BLOCK_ROWS and BLOCK_UNITS.
+
+    Float32 would spill a larger step. At 256 columns, Triton stores decoded weights one by one.
+    """
     layout = LAYOUTS[matrix.dtype]
-    block_rows, columns = (16, 32) if x.itemsize == 4 else (16, 256) if rows <= 16 else (64, 128)
+    block_rows, columns = (16, 32) if x.itemsize == 4 else (16 if rows <= 16 else 64, 128)
     return block_rows, max(columns // RUN // layout.parts, layout.apart)
 
 
@@ -380,7 +383,7 @@ def matmul(
         *(*_arguments(matrix), x, x.stride(0), bias if direct else None, None, None, None, sums),
         *(rows, sums.shape[1], 1, *(stage if direct else _NO_ACTIVATION)),
         *(block_rows, _BLOCK_OUT, block_units, steps_each * block_units),
-        num_stages=2,
+        num_stages=3,
     )
     if direct:
         return out if residual is None else out.add_(residual)
@@ -408,7 +411,7 @@ def multiply_lists(
         *(*_arguments(stack), x, x.stride(0), bias, routes, lists, counts, out, rows),
         *(out.shape[1], len(out) // rows, *stage),
         *(block_rows, _BLOCK_OUT, block_units, _units(stack)),
-        num_stages=2,
+        num_stages=3,
     )
 
 
