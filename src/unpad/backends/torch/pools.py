@@ -52,7 +52,7 @@ def _layouts(graph: Graph, dtypes: Mapping[Lifetime, torch.dtype]) -> dict[KVCac
         size, dtype = cache.head_size, dtypes[cache.lifetime]
         if dtype is not torch.int8:
             return ((size, dtype),)
-        if cache in hidden:  # an MTP head's inputs, which keep the type of activations
+        if cache in hidden:  # a draft head's inputs, which keep the type of activations
             return ((size, dtypes["step"]),)
         return (size, dtype), (-(-size // SCALED_COLUMNS), torch.float32)
 
