@@ -551,4 +551,5 @@ def test_gptq_turns_gpt2s_matrices_round_whatever_type_they_are_read_as(desc_act
 
     settings = dict(quant_method="gptq", bits=4, group_size=32, desc_act=desc_act)
     folder = q.quantised(variant("gpt2"), settings, quantise)
-    assert_same_logits(folder.folder, folder.dequantised(), "torch")
+    # Act-order groups fit no block type, so they are rounded to Q8_0.
+    assert_same_logits(folder.folder, folder.dequantised(), "torch", exact=not desc_act)

@@ -101,5 +101,5 @@ def test_each_format():
 
 
 def test_every_option_of_transcribe_is_a_flag():
-    own = {"language", "task", "timestamps", "prompt", "num_beams"}
+    own = {"language", "task", "timestamps", "prompt", "num_beams", "adapter"}
     assert own.union(_DECODING) == TranscribeKwargs.__annotations__.keys()

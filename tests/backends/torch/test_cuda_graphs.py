@@ -120,7 +120,7 @@ def test_the_baseline_reads_each_rows_whole_reservation_page_by_page(monkeypatch
     with on_torch("llama", context=320, prefix_cache=False) as llm:
         expected = llm.generate(prompt, max_new_tokens=3).token_ids
     monkeypatch.setattr(paged, "_BLOCK_FLOATS", 1)
-    monkeypatch.setattr(paged, "_gather", lambda *at: read.extend(at[1].tolist()) or gather(*at))
+    monkeypatch.setattr(paged, "_gather", lambda *at: read.extend(at[2].tolist()) or gather(*at))
     for unbucketed, enough in ((False, range(2, 5)), (True, range(10, 13))):
         with on_torch("llama", context=320, unbucketed=unbucketed) as llm:
             read.clear()
