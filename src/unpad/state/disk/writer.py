@@ -14,7 +14,7 @@ from queue import SimpleQueue
 
 from unpad.state.disk.folder import Folder
 
-_BUSY_SHARE = 0.015  # of one core
+_BUSY_SHARE = 0.005  # of one core
 _LONG_QUEUE = 64  # jobs; with more, the writer does not rest
 # The engine waits for the writer when it needs pages back: this long at once, and this share of the
 # time in the long run. Past that, unwritten pages are given up.
