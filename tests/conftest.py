@@ -2,6 +2,8 @@ import gc
 import os
 import signal
 
+import pytest
+
 # Without a GPU, Triton's kernels run in its interpreter. It reads this once, when it is imported.
 hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
 if hidden or not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
@@ -16,6 +18,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Each takes a minute or so. Started last, one would leave the other workers idle.
 LONGEST = ("test_kernels.py", "test_ray.py", "test_command.py")
+
+
+@pytest.fixture
+def interruptible():
+    """For tests that send Ctrl-C to this process: a collection's callbacks would swallow it."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def pytest_collection_modifyitems(items):

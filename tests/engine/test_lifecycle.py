@@ -54,7 +54,7 @@ def test_cancelling_a_task_cancels_its_request(llm):
     assert stats.live_bytes == 0 and stats.logit_rows < ENDLESS
 
 
-def test_ctrl_c_abandons_the_step_under_way_and_leaves_the_engine_usable():
+def test_ctrl_c_abandons_the_step_under_way_and_leaves_the_engine_usable(interruptible):
     with tiny("llama").llm(context=65536, step_tokens=60000) as llm:
         expected = llm.generate([1, 2], max_new_tokens=5).token_ids
         steps = llm.stats.steps

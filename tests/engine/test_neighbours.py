@@ -110,7 +110,7 @@ def test_a_fork_or_a_signal_hangs_nobody(program, refusals):
     assert (process.returncode, printed.split()) == (0, [b"refused"] * refusals)
 
 
-def test_ctrl_c_at_any_moment_leaves_nothing_behind():
+def test_ctrl_c_at_any_moment_leaves_nothing_behind(interruptible):
     chance = random.Random(0)
     with tiny("granite").llm(threads=2, context=1 << 16, step_tokens=32) as llm:
         expected = answer(llm)

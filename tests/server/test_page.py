@@ -452,17 +452,31 @@ def test_conversations_outlive_reloads_and_are_shared_by_tabs(tab, open_tab):
     other.see(".turn").to_have_count(0)
 
 
-def test_a_reload_keeps_an_answer_in_part_and_a_restarted_server_is_noticed(tab):
+def test_a_reload_keeps_an_answer_in_part(tab):
     tab.ask("One").write("Half")
     until(lambda: tab.stored()["turns"][0]["reply"]["answers"])
     tab.reload()
     tab.see(".note").to_contain_text("Unfinished")
     assert tab.chat("Two") == ["One", "Half", "Two"]
 
-    restarted = dict(data=[MODELS[2]])
-    tab.page.route("**/models", lambda route: route.fulfill(json=restarted))
-    tab.page.evaluate("dispatchEvent(new Event('focus'))")
-    tab.see("#model").to_have_text("writer")
+
+def test_a_restarted_server_is_noticed_whichever_answer_comes_last(tab):
+    shown = tab.page.evaluate(
+        """async ([before, after]) => {
+          const { refreshModels } = await import("/chat/models.js");
+          const answers = [];
+          window.fetch = () => new Promise((resolve) => answers.push(resolve));
+          const early = refreshModels();
+          dispatchEvent(new Event("focus"));
+          answers[1](Response.json({ data: after }));
+          while (model.textContent !== after[0].id) await new Promise(setTimeout);
+          answers[0](Response.json({ data: before }));
+          await early;
+          return model.textContent;
+        }""",
+        [MODELS[:2], MODELS[2:]],
+    )
+    assert shown == "writer"
 
 
 def test_format_1_is_read_and_a_newer_one_is_left_alone(tab):

@@ -19,6 +19,8 @@ const json = (body) =>
 
 let models = [];
 let wanted = recall("model");
+let requests = 0;
+let shownRequest = 0;
 
 export const chats = (model) => model.routes.includes("/v1/chat/completions");
 export const takesPictures = (model) => model.input_modalities?.includes("image") ?? false;
@@ -38,7 +40,7 @@ export function chooseModel(id) {
 
 export async function loadModels() {
   try {
-    takeModels(await listModels());
+    await fetchModels();
   } catch (error) {
     if (!(error instanceof KeyError)) {
       return showNotice("server", error.message, { label: "Try again", run: loadModels });
@@ -49,10 +51,7 @@ export async function loadModels() {
 }
 
 /** The server may have been restarted with other models. A failure can wait for a question. */
-export async function refreshModels() {
-  const listed = await listModels().catch(() => null);
-  if (listed) takeModels(listed);
-}
+export const refreshModels = () => fetchModels().catch(() => {});
 
 export function setUpModels() {
   addEventListener("focus", refreshModels);
@@ -63,7 +62,11 @@ export function setUpModels() {
   return loadModels();
 }
 
-function takeModels(listed) {
+async function fetchModels() {
+  const request = ++requests;
+  const listed = await listModels();
+  if (request < shownRequest) return; // a later request was answered first
+  shownRequest = request;
   models = listed;
   clearNotice("server");
   show();
