@@ -210,6 +210,7 @@ def test_what_changes_the_bits_changes_the_files(tmp_path, monkeypatch):
         dict(quant="q8_0"),
         dict(quant="q4_0"),
         dict(backend="torch"),
+        dict(backend="torch", quant="q4_0"),
         dict(backend="torch", dtype="bfloat16"),
         dict(random_weights=True),
     ):

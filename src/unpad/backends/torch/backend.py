@@ -126,7 +126,8 @@ class TorchBackend:
     def state_access(self) -> StateAccess:
         assert self.runner and not self._workers
         kernels = torch.__version__, torch.backends.cpu.get_cpu_capability(), self.description
-        identity = repr((*kernels, self._config.kv_dtype, self._rank.model.graph))
+        types = self._config.kv_dtype, self._config.quant
+        identity = repr((*kernels, *types, self._rank.model.graph))
         return TorchState(identity, self.runner.pools, self.runner.device)
 
     def interrupt(self, wanted: bool = True) -> None:
