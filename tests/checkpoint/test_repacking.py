@@ -190,6 +190,78 @@ def test_weights_are_those_that_their_library_reads(name):
         assert relative_error(found, expected) <= (0.007 if is_rounded else rounding)
 
 
+def packed_values(tensor):
+    """From the form that the torch back end holds, in the inputs' order."""
+    held = tensor.packed or tensor
+    values = dequantize(held.as_matrix().read(), held.dtype)[:, : tensor.shape[-1]]
+    return values[:, np.argsort(held.order.read())] if held.order else values
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_torch_back_end_holds_exact_weights_in_blocks(name):
+    plain, conversions = case(name).repacked(for_torch=True)
+    assert not any(it.loss or it.dtype == "f32" for it in conversions)
+    for weight, expected in list(case(name).weights.items())[:7]:
+        found = packed_values(plain.tensors[weight])
+        np.testing.assert_allclose(found, expected.numpy(), rtol=3e-7 if "nvfp4" in name else 0)
+
+
+def fp8_layer(name, weight, kind, group):
+    values = (weight * 9).to(kind)
+    scales = 2.0 ** -torch.randint(9, (len(weight), -(-weight.shape[1] // group)))
+    stored = (scales.log2() + 127).byte() if group == 32 else scales
+    meaning = values.float() * scales.repeat_interleave(group, 1)[:, : weight.shape[1]]
+    return {name: values, f"{name}_scale_inv": stored}, meaning
+
+
+@pytest.mark.parametrize(
+    ("inputs", "settings"),
+    [
+        *((1024, dict(group=group, sym=False)) for group in (32, 64, 128, -1)),
+        *((1024, dict(bits=bits, group=128, desc_act=True)) for bits in (2, 4, 8)),
+        (1056, dict(group=128, desc_act=True, sym=False)),
+        *((inputs, (torch.float8_e4m3fn, 128)) for inputs in (168, 1000, 1056)),
+        (1024, (torch.float8_e4m3fn, 32)),
+        (1024, (torch.float8_e5m2, 128)),
+    ],
+    ids=str,
+)
+def test_exact_blocks_are_within_15_percent_of_the_file(inputs, settings):
+    torch.manual_seed(0)
+    weight = torch.randn(32, inputs)
+    if isinstance(settings, dict):
+        stored, expected = q.gptq_parts("w.weight", weight, **settings)
+        config = dict({"bits": 4, **settings}, quant_method="gptq", group_size=settings["group"])
+    else:
+        stored, expected = fp8_layer("w.weight", weight, *settings)
+        config = dict(quant_method="fp8", weight_block_size=[1, settings[1]])
+    folder = q.Quantised(q.write({"quantization_config": config}, stored), {})
+    (tensor,) = folder.repacked(for_torch=True)[0].tensors.values()
+    np.testing.assert_array_equal(packed_values(tensor), expected.numpy())
+    in_file = sum(it.nbytes for name, it in stored.items() if "g_idx" not in name)
+    assert tensor.packed.nbytes <= in_file * (1.15 if inputs > 200 else 1.2)
+
+
+def test_act_order_groups_of_unequal_sizes_are_held_as_floats():
+    folder = case("gptq act-order").edited(changed("g_idx", lambda it: it.clamp(min=1)))
+    tensors = folder.repacked(for_torch=True)[0].tensors
+    assert [it for it in folder.weights if not tensors[it].packed] == [f"{DOWN}.weight"]
+    assert tensors[f"{DOWN}.weight"].dtype == "f32"
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: case("fp8 by block").edited(changed("weight", with_byte(0xFF))), "not finite"),
+        (lambda: case("gptq act-order").edited(changed("qzeros", with_byte(0))), "symmetric"),
+        (lambda: case("int-quantized").edited(**one_group(strategy="channel")), "than 4 bits"),
+    ],
+)
+def test_a_damaged_tensor_is_named_on_the_torch_back_end(make, cause):
+    with pytest.raises(unpad.UnpadError, match=f"model.layers.*{cause}"):
+        unpad.LLM(make().folder, threads=1, backend="torch")
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_any_range_of_rows_is_that_part_of_the_whole(name):
     tensors, rng = case(name).repacked()[0].tensors, np.random.default_rng(0)
@@ -205,11 +277,10 @@ def test_any_range_of_rows_is_that_part_of_the_whole(name):
 )
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_logits_are_those_of_the_dequantised_model(name, backend):
-    exact = not CASES[name][2]
-    assert_same_logits(case(name).folder, case(name).dequantised(), backend, exact)
+    assert_same_logits(case(name).folder, case(name).dequantised(), backend)
 
 
-def assert_same_logits(folder, dequantised, backend, exact=True):
+def assert_same_logits(folder, dequantised, backend):
     ids, arguments = random_ids(40), dict(threads=1, kv_dtype="float32", dtype="float32")
     with unpad.LLM(dequantised, **arguments) as llm:
         expected = llm.logits(ids)
@@ -217,7 +288,7 @@ def assert_same_logits(folder, dequantised, backend, exact=True):
         errors = np.linalg.norm(llm.logits(ids) - expected, axis=1)
     # The native back end rounds activations to 8 bits, and a token may then go to another expert.
     assert np.median(errors / np.linalg.norm(expected, axis=1)) < (
-        1e-5 if backend == "torch" and exact else 0.05
+        1e-5 if backend == "torch" else 0.05
     )
 
 
@@ -246,7 +317,8 @@ def test_experts_have_one_type_even_if_one_is_in_order_by_chance():
 
     settings = dict(quant_method="gptq", bits=4, group_size=32, desc_act=True)
     folder = q.quantised(q.base("qwen3_moe"), settings, quantise)
-    assert_same_logits(folder.folder, folder.dequantised(), "native")
+    for backend in ("native", "torch"):
+        assert_same_logits(folder.folder, folder.dequantised(), backend)
 
 
 def test_fp8_keeps_its_larger_weights_exactly_if_scales_are_powers_of_two():
@@ -332,17 +404,8 @@ def test_training_starts_from_the_exact_weights_and_saves_no_settings():
         np.testing.assert_array_equal(model.weights[weight].to_float32(), source.to_float32())
 
 
-@pytest.mark.parametrize("name", ["fp8 by block", "fp8 by tensor"])
-def test_fp8_can_stay_fp8_and_is_then_exact(name):
-    kept, conversions = case(name).repacked(keep_fp8=True)
-    assert [(it.dtype, it.loss) for it in conversions] == [("fp8_scaled", None)]
-    for weight, expected in case(name).weights.items():
-        np.testing.assert_array_equal(kept.tensors[weight].to_float32(), expected.numpy())
-    assert_same_logits(case(name).folder, case(name).dequantised(), "torch")
-
-
 def test_fp8_weights_do_not_make_a_gpu_compute_in_float32():
-    model = load_model(open_checkpoint(case("fp8 by block").folder), keep_fp8=True)
+    model = load_model(open_checkpoint(case("fp8 by block").folder), for_torch=True)
     assert Rank(model, EngineConfig(), 0, on_gpu=True).dtype is torch.bfloat16
 
 
@@ -551,5 +614,4 @@ def test_gptq_turns_gpt2s_matrices_round_whatever_type_they_are_read_as(desc_act
 
     settings = dict(quant_method="gptq", bits=4, group_size=32, desc_act=desc_act)
     folder = q.quantised(variant("gpt2"), settings, quantise)
-    # Act-order groups fit no block type, so they are rounded to Q8_0.
-    assert_same_logits(folder.folder, folder.dequantised(), "torch", exact=not desc_act)
+    assert_same_logits(folder.folder, folder.dequantised(), "torch")

@@ -95,6 +95,7 @@ def test_each_matrix_takes_each_type_beside_others(name, first):
 @pytest.mark.parametrize("up", ["iq3_s", "q8_0"])
 def test_gate_and_up_experts_may_differ_in_type(up, caplog):
     paths = files("mixtral", lambda key: up if "up_exps" in key else "iq2_xs")
-    assert error(*paths, backend="torch") < ROUNDING
+    assert error(*paths, backend="torch") < 1e-5
+    assert not caplog.text
     assert error(*paths) < ROUNDING
     assert f"joined IQ2_XS and {up.upper()} weights are converted to Q8_0" in caplog.text

@@ -1,13 +1,13 @@
 """Compiles each inference kernel for sm_80 and sm_90, as the back end would launch it, with no GPU.
 
-Run it without TRITON_INTERPRET. Arguments name the graphs of op_graphs.LARGE to take,
-or "packed" for every block type.
+Run it without TRITON_INTERPRET. Arguments name the graphs of op_graphs.LARGE to take.
 """
 
 import json
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
@@ -110,24 +110,24 @@ def check_pipelining(binary):
         assert "async_copy_global_to_local" in binary.asm["ttgir"].partition("scf.for")[2]
 
 
-def run_packed(dtypes):
+def run_packed():
+    """One block type, with its columns in another order."""
+    matrix = packed.PackedMatrix.empty("q4_k", 64, range(4096), torch.empty(0, dtype=torch.uint8))
+    matrix = replace(matrix, order=torch.empty(1, 4096, dtype=torch.int32))
     x = torch.empty(130, 4096, dtype=torch.bfloat16)
-    for dtype in dtypes:
-        codebook = torch.tensor(packed.codebook(dtype))
-        matrix = packed.PackedMatrix.empty(dtype, 64, range(4096), codebook)
-        for rows in (1, 8, 130):
-            kernels.quantised.multiply(matrix, x[:rows], x.dtype, processors=132)
+    for rows in (1, 8, 130):
+        kernels.quantised.multiply(matrix, x[:rows], x.dtype, processors=132)
 
 
 def main(names):
     compiled = compile_in_place_of_launching(every_variant=bool(names), inspect=check_pipelining)
     rank.choose_kernels = lambda device: kernels.TritonKernels(processors=132)
     run_sampler()
-    for name in [it for it in names if it != "packed"] if names else (*GRAPHS, *VARIANTS):
+    for name in names or (*GRAPHS, *VARIANTS):
         compiled -= {attrgetter(kernel)(kernels) for kernel in VARIANTS.get(name, ())}
         length = 70 if "attention" in name else 8
         run_steps(model_of(LARGE[name], 64), length, dtype="bfloat16", kv_dtype="float16")
-    run_packed(packed.LAYOUTS if "packed" in names else ["q4_k"])
+    run_packed()
     for run in (run_encoder, run_picture, run_8_bit_cache):
         compiled.discard(kernels.attention._attend)
         run()

@@ -61,7 +61,6 @@ class Bench:
         return samples if params else np.array([sample.logits for sample in samples])
 
     def reference(self, sequences):
-        import torch
 
         from tests.support.reference import run_reference
 
@@ -91,11 +90,6 @@ def random_blocks(dtype, rows, columns, generator, least=0.1, most=10):
 
 
 def gguf_values(raw, dtype):
-    if dtype == "fp8_scaled":  # which is no GGUF type
-        blocks = raw.reshape(-1, 68)
-        values = torch.tensor(blocks[:, :64]).view(torch.float8_e4m3fn).float().numpy()
-        with np.errstate(all="ignore"):
-            return (values * blocks[:, 64:].view(np.float32)).reshape(len(raw), -1)
     if dtype == "nvfp4_scaled":
         blocks = raw.reshape(-1, 40)
         values = gguf_values(blocks[:, :36].copy(), "nvfp4") * blocks[:, 36:].view(np.float32)

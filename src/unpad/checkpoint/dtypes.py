@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,8 +53,41 @@ QUANTISED: dict[str, tuple[int, int]] = {
     "nvfp4_scaled": (64, 40),
 }
 BLOCKS |= QUANTISED
-# E4M3 values, then their float32 scale. No file has it, and only the torch back end keeps it.
-BLOCKS["fp8_scaled"] = (64, 68)
+
+
+class Grouped(NamedTuple):
+    """A block type that no file has. In these the torch back end keeps FP8, GPTQ and AWQ exactly.
+
+    A block is its quants, its scale and, for integers, its zero point in the scale's type. Each 16
+    bytes of integers hold 16 consecutive weights in their lowest bits, and later ones above.
+    """
+
+    kind: str  # "e4m3", "e5m2", or "int" for unsigned integers
+    bits: int
+    scale: str
+    size: int  # weights in a block
+
+    @property
+    def name(self) -> str:
+        return f"int{self.bits}" if self.kind == "int" else self.kind
+
+    @property
+    def quant_bytes(self) -> int:
+        return self.size * self.bits // 8
+
+    @property
+    def block_bytes(self) -> int:
+        return self.quant_bytes + BLOCKS[self.scale][1] * (2 if self.kind == "int" else 1)
+
+
+_KINDS = [("e4m3", 8, "f32"), ("e5m2", 8, "f32")]
+_KINDS += [("int", bits, scale) for bits in (2, 4, 8) for scale in ("f16", "bf16", "f32")]
+GROUPED = {
+    f"{it.name}_{it.scale}_{it.size}": it
+    for it in (Grouped(*kind, size) for kind in _KINDS for size in (128, 64, 32, 16))
+    if it.quant_bytes >= 16
+}
+BLOCKS |= {dtype: (it.size, it.block_bytes) for dtype, it in GROUPED.items()}
 
 
 def row_bytes(dtype: str, columns: int) -> int:
@@ -81,10 +115,18 @@ def byte_values(dtype: str) -> Floats:
     return values.astype(np.float32)
 
 
-def _from_fp8(blocks: Bytes) -> Floats:
-    values: Floats = byte_values("f8_e4m3").take(blocks[:, :64])
-    with np.errstate(all="ignore"):  # as the native decoders are silent
-        return values * blocks[:, 64:].view(np.float32)
+def _from_grouped(form: Grouped, blocks: Bytes) -> Floats:
+    quants, header = np.split(blocks, [form.quant_bytes], 1)
+    scales, zeros = np.split(dequantize(header, form.scale), [1], 1)
+    values: Floats
+    if form.kind == "int":
+        shifts = np.arange(0, 8, form.bits, dtype=np.uint8)[:, None]
+        fields = quants.reshape(len(blocks), -1, 1, 16) >> shifts & np.uint8((1 << form.bits) - 1)
+        values = fields.reshape(len(blocks), form.size) - zeros
+    else:
+        values = byte_values(f"f8_{form.kind}").take(quants)
+    values *= scales
+    return values
 
 
 def _from_bf16(blocks: Bytes) -> Floats:
@@ -103,18 +145,18 @@ DECODERS: dict[str, Callable[[Bytes], Floats]] = {
     "f32": lambda blocks: blocks.view(np.float32),
     "f16": lambda blocks: blocks.view("<f2").astype(np.float32),
     "bf16": _from_bf16,
-    "fp8_scaled": _from_fp8,
     **{dtype: partial(_from_quantised, dtype) for dtype in QUANTISED},
 }
+_ALL_DECODERS = DECODERS | {dtype: partial(_from_grouped, it) for dtype, it in GROUPED.items()}
 
 
 def dequantize(raw: Bytes, dtype: str) -> Floats:
     """Turn [rows, row bytes] into [rows, columns]. For f32 the result shares `raw`'s memory."""
-    if dtype not in DECODERS:
+    if dtype not in _ALL_DECODERS:
         raise UnsupportedError(f"type {dtype} is not supported; these are: {', '.join(DECODERS)}")
     elements, size = BLOCKS[dtype]
     *rows, width = raw.shape
     if width % size:
         raise UnsupportedError(f"rows of {width} bytes do not hold whole {dtype} blocks")
-    values = DECODERS[dtype](np.ascontiguousarray(raw).reshape(-1, size))
+    values = _ALL_DECODERS[dtype](np.ascontiguousarray(raw).reshape(-1, size))
     return values.reshape(*rows, width // size * elements)

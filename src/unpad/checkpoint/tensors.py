@@ -1,12 +1,13 @@
 """A tensor's location in a checkpoint file, and reading it from there."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unpad.arrays import Bytes, Floats
 from unpad.checkpoint.dtypes import BLOCKS, DECODERS, dequantize
@@ -23,6 +24,14 @@ class ByteSource(Protocol):
 
 
 @dataclass(frozen=True)
+class ColumnOrder:
+    """The input that each column of a matrix multiplies. Orders with equal keys are the same."""
+
+    key: int
+    read: Callable[[], NDArray[np.intp]] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
 class StoredTensor:
     name: str
     dtype: str
@@ -32,6 +41,9 @@ class StoredTensor:
     nbytes: int
     _file: ByteSource = field(repr=False, compare=False)
     repacked: bool = False  # from a quantised weight, and so outputs by inputs, whatever its type
+    # The same values in a `Grouped` type. Its rows are filled up to whole blocks.
+    packed: "StoredTensor | None" = None
+    order: ColumnOrder | None = None  # of a packed tensor whose columns are sorted by group
 
     def read(self, start: int = 0, stop: int | None = None) -> Bytes:
         """The slice `start:stop` of the first axis, as [rows, row bytes]. Thread-safe.

@@ -19,7 +19,7 @@ def load_with_mtp(config: EngineConfig, checkpoint: Checkpoint) -> Model:
         checkpoint,
         random_weights=config.random_weights,
         context=config.context,
-        keep_fp8=runs_on_torch(config),
+        for_torch=runs_on_torch(config),
         mtp=uses.get(config.draft, "skip"),
         images=ImageOptions(config.mmproj, config.image_tokens),
     )
@@ -39,7 +39,7 @@ def load_draft_model(
             f"{', '.join(DRAFT_METHODS)}, and not a model: {error}"
         ) from error
     draft = load_model(
-        own, random_weights=config.random_weights, keep_fp8=runs_on_torch(config), images=None
+        own, random_weights=config.random_weights, for_torch=runs_on_torch(config), images=None
     )
     if "score" not in draft.calls:
         raise OptionError(f"the draft model {own.name} is not a decoder that generates")

@@ -341,6 +341,13 @@ class Experts(Op):
     gate_up_bias: Weight | None = None  # [experts, 2 * hidden]
     down_bias: Weight | None = None  # [experts, width]
     clamp: tuple[float, float] | None = None
+    # On the torch back end, up rows that cannot be stored with the gates. `gate_up` then has only
+    # those, and there is no clamp and no bias for either.
+    up: Weight | None = None
+
+    @property
+    def matrices(self) -> tuple[Weight, ...]:
+        return (self.gate_up, self.up, self.down) if self.up else (self.gate_up, self.down)
 
     @property
     def count(self) -> int:

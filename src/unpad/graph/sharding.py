@@ -7,7 +7,7 @@ its query heads. By default an op is replicated: every rank computes all of it f
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,6 +30,13 @@ _SPLIT_BY_FIRST_INPUT = (
 @dataclass(frozen=True)
 class AllReduce(Op):
     """(x) -> the sum of every rank's x."""
+
+
+@dataclass(frozen=True)
+class AllGather(Op):
+    """(x) -> every rank's x side by side. Each has its `vocabulary_share` of the columns."""
+
+    width: int
 
 
 @dataclass(frozen=True)
@@ -60,11 +67,12 @@ def vocabulary_share(size: int, rank: int, ranks: int) -> range:
     return range(size * rank // ranks, size * (rank + 1) // ranks)
 
 
-def shard(graph: Graph, rank: int, ranks: int) -> Shard:
+def shard(graph: Graph, rank: int, ranks: int, whole_rows: Container[Weight] = ()) -> Shard:
+    """A linear layer in `whole_rows` is never row-parallel: it gathers its input and its output."""
     if ranks == 1:
         return Shard(graph, {})
     graph = drop_dropout(graph)
-    sharder = _Sharder(graph, rank, ranks)
+    sharder = _Sharder(graph, rank, ranks, whole_rows)
     if indivisible := sharder.indivisible(ranks):
         fitting = [
             str(count) for count in range(1, 65) if count == 1 or not sharder.indivisible(count)
@@ -102,8 +110,8 @@ def _normed_latents(graph: Graph) -> set[Value | None]:
 
 
 class _Sharder:
-    def __init__(self, graph: Graph, rank: int, ranks: int) -> None:
-        self._graph, self._rank, self._ranks = graph, rank, ranks
+    def __init__(self, graph: Graph, rank: int, ranks: int, whole_rows: Container[Weight]) -> None:
+        self._graph, self._rank, self._ranks, self._whole_rows = graph, rank, ranks, whole_rows
         self._parts: dict[Weight, WeightShard] = {}
         self._cache_heads: dict[KVCache, Index] = {}
         self._split: set[Value | None] = set()
@@ -166,6 +174,10 @@ class _Sharder:
                 sharded[node.output] = inputs[0], held
                 continue
             output = node.output and Value(len(held))
+            if output and self._gathers(node):
+                nodes += _between_gathers(node, op, inputs[0], output)
+                sharded[node.output] = output, held
+                continue
             nodes.append(Node(op, inputs, output, node.scope))
             if output and self._needs_all_reduce(node):
                 nodes.append(Node(AllReduce(), (output,), Value(output.width), node.scope))
@@ -181,6 +193,11 @@ class _Sharder:
                 return op.index == "tokens"
         return isinstance(op, ops.Experts)
 
+    def _gathers(self, node: Node) -> bool:
+        op = node.op
+        in_whole_rows = isinstance(op, ops.Linear) and op.weight in self._whole_rows
+        return in_whole_rows and node.inputs[0] in self._split
+
     def _share(self, count: int) -> Index:
         return np.array(vocabulary_share(count, self._rank, self._ranks))
 
@@ -195,6 +212,10 @@ class _Sharder:
             case ops.LMHead():
                 ids = self._share(op.weight.outputs)
                 return replace(op, weight=self._matrix(op.weight, ids)), ids, whole
+            case ops.Linear() if self._gathers(node):
+                rows, inputs = self._share(op.weight.outputs), self._share(op.weight.inputs)
+                bias = op.bias and self._vector(op.bias, rows)
+                return ops.Linear(self._matrix(op.weight, rows), bias), everything, [inputs]
             case ops.Linear() if self._needs_all_reduce(node):
                 inputs = self._share(op.weight.inputs)
                 bias = None if self._rank else op.bias
@@ -297,13 +318,16 @@ class _Sharder:
 
     def _experts(self, op: ops.Experts) -> Op:
         own = ours = self._share(op.hidden)  # the rows of one expert's gate_up, and down's columns
-        if op.gated:
+        if joined := op.gated and not op.up:
             own = _columns(ours, 2) if op.interleaved else np.append(ours, op.hidden + ours)
-        rows = (np.arange(op.count)[:, None] * (op.hidden << op.gated) + own).ravel()
+        rows = (np.arange(op.count)[:, None] * (op.hidden << joined) + own).ravel()
         gate_up = Weight(op.gate_up.name, (op.count, len(own), op.width), stacked=True)
         down = Weight(op.down.name, (op.count, op.width, len(ours)), stacked=True)
         self._parts[gate_up] = WeightShard(op.gate_up, rows)
         self._parts[down] = WeightShard(op.down, None, ours)
+        if whole := op.up:
+            op = replace(op, up=(up := replace(gate_up, name=whole.name)))
+            self._parts[up] = WeightShard(whole, rows)
         if whole := op.gate_up_bias:
             op = replace(op, gate_up_bias=(bias := replace(whole, shape=(op.count, len(own)))))
             self._parts[bias] = WeightShard(whole, None, own)
@@ -320,6 +344,17 @@ class _Sharder:
         weight = replace(whole, shape=(len(rows), *whole.shape[1:]))
         self._parts[weight] = WeightShard(whole, rows)
         return weight
+
+
+def _between_gathers(whole: Node, op: Op, x: Value, output: Value) -> list[Node]:
+    """`op` takes all of the whole node's input, and computes a share of its output."""
+    assert isinstance(op, ops.Linear)
+    gathered, share = Value(op.weight.inputs), Value(op.weight.outputs)
+    return [
+        Node(AllGather(gathered.width), (x,), gathered, whole.scope),
+        Node(op, (gathered,), share, whole.scope),
+        Node(AllGather(output.width), (share,), output, whole.scope),
+    ]
 
 
 def _take(value: Value, held: Index, wanted: Index, scope: str, nodes: list[Node]) -> Value:

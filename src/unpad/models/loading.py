@@ -34,7 +34,7 @@ def load_model(
     random_weights: bool = False,
     context: int | None = None,
     for_saving: bool = False,
-    keep_fp8: bool = False,
+    for_torch: bool = False,
     mtp: MtpUse = "skip",
     images: ImageOptions | None = ImageOptions(),  # noqa: B008
 ) -> Model:
@@ -42,8 +42,8 @@ def load_model(
 
     No sequence may be longer than `context`, which is the model's own unless it is given. With
     `for_saving`, every weight is laid out as in transformers, even if that means dequantising it,
-    and none is rounded to a block type. `keep_fp8` is for a back end that multiplies FP8 as it is.
-    The vision tower is left out with `for_saving`, or if `images` is None.
+    and none is rounded to a block type. Nor is any `for_torch`: that back end has exact types of
+    its own. The vision tower is left out with `for_saving`, or if `images` is None.
     """
     if checkpoint.format == "adapter":
         raise UnsupportedError(
@@ -51,7 +51,7 @@ def load_model(
             "base model, or merge the two"
         )
     gguf = checkpoint.format == "gguf"
-    checkpoint, conversions = _repacked(checkpoint, random_weights, for_saving, keep_fp8)
+    checkpoint, conversions = _repacked(checkpoint, random_weights, for_saving, for_torch)
     architecture, values = _from_gguf(checkpoint) if gguf else _from_safetensors(checkpoint)
     # llama.cpp's converter and vLLM pick a model by class name, so a saved config must have it.
     values = {**architecture.defaults, **values, "architectures": [architecture.class_name]}
@@ -73,13 +73,14 @@ def load_model(
         pooling = embedding.encoder_head(checkpoint, architecture, config, graph, random_weights)
     elif not for_saving:
         graphs["main"], pooling = embedding.with_pooling(checkpoint, graph, random_weights)
-    mapper, whole = WeightMapper(checkpoint, architecture), Graph.union(reversed(graphs.values()))
+    mapper = WeightMapper(checkpoint, architecture, for_torch=for_torch)
+    whole = Graph.union(reversed(graphs.values()))
     if random_weights:
         sources = {weight: weights.random(weight) for weight in whole.find(Weight)}
     else:
         sources = mapper.gguf(whole, config) if gguf else mapper.safetensors(whole)
     if mapper.mixed_types:
-        conversions += (for_joining(mapper.mixed_types, exact=for_saving),)
+        conversions += (for_joining(mapper.mixed_types, exact=for_saving or for_torch),)
     source_rows = architecture.source_rows(config) if architecture.source_rows else None
     model = Model(config.values, graphs, sources, max_context, pooling, source_rows, conversions)
     if lossy := [it for it in conversions if it.loss]:
@@ -123,7 +124,7 @@ def load_for_worker(source: str, config: EngineConfig, graphs: Collection[str]) 
         checkpoint,
         random_weights=config.random_weights,
         context=config.context,
-        keep_fp8=True,
+        for_torch=True,
         mtp="required" if "mtp" in graphs else "skip",
         images=ImageOptions(config.mmproj, config.image_tokens),
     )
@@ -131,7 +132,7 @@ def load_for_worker(source: str, config: EngineConfig, graphs: Collection[str]) 
 
 
 def _repacked(
-    checkpoint: Checkpoint, random_weights: bool, exact: bool, keep_fp8: bool
+    checkpoint: Checkpoint, random_weights: bool, exact: bool, for_torch: bool
 ) -> tuple[Checkpoint, tuple[Conversion, ...]]:
     kind = str(checkpoint.config.get("general.architecture"))
     own = [
@@ -142,7 +143,7 @@ def _repacked(
     ]
     if random_weights and checkpoint.format != "gguf":  # only its settings are checked
         return replace(repack(replace(checkpoint, tensors={}))[0], tensors=checkpoint.tensors), ()
-    plain, conversions = repack(checkpoint, exact=exact, keep_fp8=keep_fp8, own_scales=own)
+    plain, conversions = repack(checkpoint, exact=exact, for_torch=for_torch, own_scales=own)
     return plain, () if random_weights else conversions
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from math import prod
 
 from unpad.checkpoint import Checkpoint, StoredTensor
@@ -50,12 +51,14 @@ def has_mtp(checkpoint: Checkpoint) -> bool:
 
 
 class WeightMapper:
-    def __init__(self, checkpoint: Checkpoint, architecture: Architecture) -> None:
-        self._name = checkpoint.name
+    def __init__(
+        self, checkpoint: Checkpoint, architecture: Architecture, *, for_torch: bool = False
+    ) -> None:
+        self._name, self._for_torch = checkpoint.name, for_torch
         self._tensors = text_tensors(checkpoint)
         self._architecture = architecture
         self._used: set[str] = set()
-        self.mixed_types: set[str] = set()  # of tensors that became Q8_0, to be joined
+        self.mixed_types: set[str] = set()  # of tensors that were converted, to be joined
 
     def safetensors(self, graph: Graph) -> dict[Weight, WeightSource]:
         head, sources = graph.nodes[-1], {}
@@ -201,9 +204,15 @@ class WeightMapper:
 
     def _concatenate(self, weight: Weight, tensors: list[StoredTensor]) -> WeightSource:
         source = weights.concatenated(weight, tensors)
-        if source.quant:
-            self.mixed_types |= {tensor.dtype for tensor in tensors}
-        return source
+        if source.packed or not (source.quant or any(it.packed for it in tensors)):
+            return source
+        paired = weight.stacked and not weight.transposed and len(tensors) == 2 * weight.shape[0]
+        if self._for_torch and paired:
+            halves = weights.gate_and_up(weight, tensors)
+            if all(it.packed or it.dtype != "f32" for it in halves):
+                return replace(source, quant=None, halves=halves)
+        self.mixed_types |= {(it.packed or it).dtype for it in tensors}
+        return replace(source, quant=None) if self._for_torch else source
 
     def _use(self, name: str, shape: tuple[int, ...], *, loose: bool = False) -> StoredTensor:
         tensor = checked_tensor(self._name, self._tensors, name, shape, loose=loose)

@@ -5,7 +5,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import accumulate
 
 import numpy as np
@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from unpad.arrays import Bytes, Floats
 from unpad.checkpoint import StoredTensor, dequantize, row_bytes
 from unpad.checkpoint.dtypes import QUANTISED
+from unpad.checkpoint.tensors import ColumnOrder
 from unpad.graph import Weight
 
 Order = NDArray[np.intp]
 Reader = Callable[[int, int], Bytes]
 
 BLOCK = 32  # inputs that share a scale
-QUANTISABLE = ("f32", "f16", "bf16", "q8_0", "fp8_scaled")
+QUANTISABLE = ("f32", "f16", "bf16", "q8_0")
 
 _MIN_RUN_ROWS = 16  # runs of consecutive rows that average this long are read one by one
 # Random rows are shifted windows on one noise vector: drawing billions of numbers takes minutes.
@@ -37,6 +38,10 @@ class WeightSource:
     # weight, so drop it when done.
     open: Callable[[], Reader]
     quant: str | None = None  # keep this weight in that type, in place of what quant= says
+    # The rest is for the torch back end, which holds these in place of float32 rows if it can.
+    packed: "WeightSource | None" = None  # as `StoredTensor.packed`
+    orders: tuple[ColumnOrder, ...] = ()  # of a packed matrix's columns, or of each expert's
+    halves: "tuple[WeightSource, ...]" = ()  # experts' gate and up, if no one type holds both
 
     @property
     def is_quantisable(self) -> bool:
@@ -81,7 +86,8 @@ class WeightSource:
 
             return read_reordered
 
-        return replace(self, open=open_reordered)
+        packed = self.packed and self.packed.with_rows_at(stored_rows)
+        return replace(self, open=open_reordered, packed=packed, halves=())
 
     def with_values(self, change: Callable[[Floats], Floats]) -> "WeightSource":
         return computed(self.weight, lambda: change(self.to_float32()))
@@ -115,7 +121,24 @@ def stored(weight: Weight, tensor: StoredTensor, *, transposed: bool) -> WeightS
         return _in_memory(tensor.read().reshape(source.rows, -1))
 
     source = WeightSource(weight, tensor.dtype, open_stored)
+    if tensor.packed and weight.is_matrix and not transposed and tensor.shape[-1] == weight.inputs:
+        return replace(source, packed=_packed(weight, [rows_of(tensor, 0, weight.outputs)]))
     return source
+
+
+def _packed(weight: Weight, tensors: Sequence[StoredTensor]) -> WeightSource | None:
+    """The tensors' packed forms as one, if they have one type, and each expert's one order."""
+    forms = [it.packed for it in tensors if it.packed]
+    if len(forms) < len(tensors) or len({it.dtype for it in forms}) > 1:
+        return None
+    count = weight.shape[0] if weight.stacked else 1
+    orders = [it.order for it in forms] * (count if len(forms) == 1 else 1)
+    each = len(orders) // count
+    if any(order != orders[at - at % each] for at, order in enumerate(orders)):
+        return None
+    in_order = ColumnOrder(1, partial(np.arange, weight.inputs))
+    by_expert = tuple(it or in_order for it in orders[::each]) if any(orders) else ()
+    return replace(concatenated(weight, forms), orders=by_expert)
 
 
 def _each_transposed(tensor: StoredTensor) -> Reader:
@@ -167,8 +190,18 @@ def concatenated(weight: Weight, tensors: Sequence[StoredTensor]) -> WeightSourc
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
     if len(dtypes) == 1:
-        return WeightSource(weight, tensors[0].dtype, lambda: read)
+        return WeightSource(weight, tensors[0].dtype, lambda: read, packed=_packed(weight, tensors))
     return WeightSource(weight, "f32", lambda: read, "q8_0" if dtypes & QUANTISED.keys() else None)
+
+
+def gate_and_up(weight: Weight, tensors: Sequence[StoredTensor]) -> tuple[WeightSource, ...]:
+    """From each expert's gate and up in turn, a stack of the gates and one of the ups."""
+    count, rows, columns = weight.shape
+    half = replace(weight, shape=(count, rows // 2, columns))
+    return tuple(
+        concatenated(replace(half, name=f"{weight.name}.{name}"), tensors[first::2])
+        for first, name in enumerate(("gate", "up"))
+    )
 
 
 def rows_of(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
@@ -176,7 +209,8 @@ def rows_of(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
     row = tensor.shape[-1:] if len(tensor.shape) > 1 else ()
     size = row_bytes(tensor.dtype, math.prod(row))
     count, offset = stop - start, tensor.offset + start * size
-    return replace(tensor, shape=(count, *row), offset=offset, nbytes=count * size)
+    packed = tensor.packed and rows_of(tensor.packed, start, stop)
+    return replace(tensor, shape=(count, *row), offset=offset, nbytes=count * size, packed=packed)
 
 
 def random(weight: Weight) -> WeightSource:

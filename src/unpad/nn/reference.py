@@ -286,6 +286,12 @@ def experts(op: ops.Experts, ctx: Context, x: Tensor, routes: Tensor) -> Tensor:
     chosen = ids.flatten().long()
     order, counts = chosen.argsort(stable=True), chosen.bincount(minlength=op.count)
     gate_up, down = _maps(ctx, op.gate_up, op.gate_up_bias), _maps(ctx, op.down, op.down_bias)
+    if op.up:
+        halves = gate_up, _maps(ctx, op.up, None)
+
+        def gate_up(expert: int, rows: Tensor) -> Tensor:
+            return torch.cat([half(expert, rows) for half in halves], 1)
+
     groups = x[order // ids.shape[1]].split(counts.tolist())
     outputs = [
         down(expert, _activate_expert(op, gate_up(expert, rows)))

@@ -188,6 +188,6 @@ def test_nccl_collectives_can_be_captured():
         y = comm.all_reduce(x * 2)
         graph.capture_end()
         graph.replay()
-        assert comm.gather_logits(y, 5).tolist() == [[2] * 5] * 2
+        assert comm.all_gather(y, 5).tolist() == [[2] * 5] * 2
     del graph
     comm.close()

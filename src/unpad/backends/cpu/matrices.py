@@ -41,7 +41,7 @@ def choose_formats(
             case ops.HeadLinear():
                 wanted[op.weight] = quant and "q8_0"
             case ops.Experts():
-                wanted[op.gate_up] = wanted[op.down] = quant
+                wanted |= dict.fromkeys(op.matrices, quant)
     formats = {weight: format_of(sources[weight], quant, isa) for weight, quant in wanted.items()}
     # Encoders are compute-bound, and there a scale for each channel is a quarter faster on AVX2.
     if isa == "avx2" and graph.has_lifetime("step"):

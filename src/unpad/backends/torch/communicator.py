@@ -90,11 +90,12 @@ class Communicator:
         """Overwrites x with rank 0's."""
         self._data.broadcast([x]).wait()
 
-    def gather_logits(self, shard: Tensor, vocab_size: int) -> Tensor:
-        shard = functional.pad(shard, (0, -(-vocab_size // self.size) - shard.shape[1]))
+    def all_gather(self, shard: Tensor, columns: int) -> Tensor:
+        """Each rank has its `vocabulary_share` of the columns."""
+        shard = functional.pad(shard, (0, -(-columns // self.size) - shard.shape[1]))
         parts = [torch.empty_like(shard) for _ in range(self.size)]
         self._data.allgather([parts], [shard]).wait()
-        widths = (len(vocabulary_share(vocab_size, rank, self.size)) for rank in range(self.size))
+        widths = (len(vocabulary_share(columns, rank, self.size)) for rank in range(self.size))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def send_command(self, command: Command, arrays: Sequence[Any] = ()) -> None:

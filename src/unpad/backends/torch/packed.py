@@ -1,4 +1,4 @@
-"""Matrices that stay in GGUF's block types on the device.
+"""Matrices that stay in block types on the device.
 
 A block's bytes are kept as the file has them, but in two arrays: its quants, in whole 16-byte
 vectors that a kernel can load aligned, and its header, which is the rest. So a matrix takes exactly
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from unpad.arrays import Bytes
-from unpad.checkpoint.dtypes import BLOCKS, dequantize
+from unpad.checkpoint.dtypes import BLOCKS, GROUPED, dequantize
 
 RUN = 16  # consecutive weights, which share a scale in every type
 FUSED_ROWS = 128  # a matmul of more rows unpacks the matrix, a tile at a time
@@ -46,7 +46,6 @@ LAYOUTS = {
     "q5_k": Layout(slice(16, 176), 2, 2),
     "q6_k": Layout(slice(0, 192), 2, 4),
     "mxfp4": Layout(slice(1, 17), 2),
-    "fp8_scaled": Layout(slice(0, 64)),
     "nvfp4": Layout(slice(4, 36)),
     "nvfp4_scaled": Layout(slice(4, 36)),
     "iq4_nl": Layout(slice(2, 18), 2),
@@ -62,6 +61,7 @@ LAYOUTS = {
     "tq1_0": Layout(slice(0, 48)),
     "q2_0": Layout(slice(2, 18)),
     "q1_0": Layout(slice(2, 18)),
+    **{dtype: Layout(slice(0, it.quant_bytes), 8 // it.bits) for dtype, it in GROUPED.items()},
 }
 
 
@@ -125,6 +125,7 @@ class PackedMatrix:
     codebook: Tensor  # shared by the matrices of a type
     skipped: int  # columns of the first block that are another rank's
     inputs: int
+    order: Tensor | None = None  # [1 or experts, inputs]: the input that each column multiplies
 
     @staticmethod
     def empty(dtype: str, outputs: int, columns: range, codebook: Tensor) -> "PackedMatrix":
@@ -139,9 +140,18 @@ class PackedMatrix:
     def __getitem__(self, rows: slice | Tensor) -> "PackedMatrix":
         return replace(self, quants=self.quants[rows], headers=self.headers[rows])
 
+    def split(self, count: int) -> list["PackedMatrix"]:
+        """A stack's experts."""
+        each, orders = (
+            len(self) // count,
+            [None] * count if self.order is None else self.order[:, None],
+        )
+        return [replace(self[n * each : (n + 1) * each], order=orders[n]) for n in range(count)]
+
     @property
     def nbytes(self) -> int:
-        return self.quants.nbytes + self.headers.nbytes
+        order = 0 if self.order is None else self.order.nbytes
+        return self.quants.nbytes + self.headers.nbytes + order
 
     def write(self, blocks: Bytes) -> None:
         """Fills the matrix from blocks as a file has them."""
@@ -150,6 +160,7 @@ class PackedMatrix:
         self.headers.copy_(torch.from_numpy(np.delete(blocks, quants, 2)))
 
     def matmul(self, x: Tensor) -> Tensor:
+        x = x if self.order is None else x.index_select(1, self.order[0])
         tiles = self.tiles(_HOST_TILE_ELEMENTS)
         return torch.cat([functional.linear(x, self[it]._values().to(x.dtype)) for it in tiles], 1)
 

@@ -19,7 +19,7 @@ from unpad.backends.torch.weights import Weights
 from unpad.graph import Graph, Node, RecurrentState, Rows, Value, ops
 from unpad.graph.arena import Buffer, lay_out
 from unpad.graph.ir import Op
-from unpad.graph.sharding import AllReduce
+from unpad.graph.sharding import AllGather, AllReduce
 from unpad.nn.context import DenseMatrix
 from unpad.nn.reference import projection_epilogue, soft_cap
 from unpad.nn.registry import Kernel, find_kernel, kernel
@@ -28,7 +28,16 @@ HEAD_INPUT = "lm_head.input"  # among a program's outputs: what `Program.logits`
 
 FLOAT32_OUTPUTS = (ops.RotaryAngles, ops.Route)  # every other output has the model's dtype
 # No other live value shares memory with these ops' outputs. Any other op may return a view.
-_NEVER_VIEWS = (ops.Embed, ops.Projection, ops.Norm, ops.Add, ops.Scale, ops.Gate, AllReduce)
+_NEVER_VIEWS = (
+    ops.Embed,
+    ops.Projection,
+    ops.Norm,
+    ops.Add,
+    ops.Scale,
+    ops.Gate,
+    AllReduce,
+    AllGather,
+)
 
 
 @dataclass(frozen=True)
@@ -189,6 +198,7 @@ def _adapted_heads(plain: Kernel, op: ops.HeadLinear, ctx: StepContext, x: Tenso
 
 kernel(ops.SelectRows, "torch")(lambda op, ctx, x: _select(ctx.step, x))
 kernel(AllReduce, "torch")(lambda op, ctx, x: ctx.comm.all_reduce(x))
+kernel(AllGather, "torch")(lambda op, ctx, x: ctx.comm.all_gather(x, op.width))
 
 
 @kernel(ops.Input, "torch")
@@ -227,7 +237,9 @@ def _temporary_width(node: Node) -> int:
         unactivated = sum(linear.weight.outputs for linear in op.linears) if op.function else 0
         return unactivated + (node.inputs[0].width if op.norm else 0)
     if isinstance(op, ops.Experts):
-        return node.inputs[1].width // 2 * (op.width + op.hidden)
+        return node.inputs[1].width // 2 * (op.width + op.hidden * (2 if op.up else 1))
     if isinstance(op, ops.HeadLinear):
         return op.heads * op.outputs
+    if isinstance(op, AllGather):
+        return node.inputs[0].width + op.width
     return 0

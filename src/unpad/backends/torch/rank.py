@@ -45,6 +45,7 @@ class Rank:
     """Plans the shard's memory from shapes alone, then loads it."""
 
     def __init__(self, model: Model, config: EngineConfig, rank: int, *, on_gpu: bool) -> None:
+        model = storage.with_gates_apart(model)
         self.model, self.config, self._on_gpu = model, config, on_gpu
         self._encoder = EncoderLimits.of(model, config)
         stored = torch.bfloat16 if model.conversions else stored_dtype(model.weights)
@@ -60,8 +61,9 @@ class Rank:
             "source": kept,
             "step": self.dtype,
         }
+        ranks, reordered = config.tensor_parallel, storage.reordered_weights(model)
         shards = {
-            name: shard(graph, rank, config.tensor_parallel) for name, graph in model.graphs.items()
+            name: shard(graph, rank, ranks, reordered) for name, graph in model.graphs.items()
         }
         self._parts = {weight: part for it in shards.values() for weight, part in it.parts.items()}
         self._adapters = RankAdapters(model.adapters, self._parts)
@@ -96,6 +98,7 @@ class Rank:
         # Activations of an eager step, plus the CUDA graphs' memory pool.
         row_bytes = max(program.row_bytes(graph, self.dtype) for graph in self.graphs.values())
         row_bytes += self._adapters.widest(self._union) * _BYTES_PER_LORA_RANK
+        row_bytes += storage.reordering_row_bytes(self._union, self._packings, self.dtype)
         compute = row_bytes * (self.step_rows + self._max_captured_rows)
         compute += self._head_rows * self.model.vocab_size * head.BYTES_PER_LOGIT
         compute += storage.scratch_bytes(self._union, self._packings, self.dtype)
@@ -208,7 +211,7 @@ def _head_input(body: program.Program, step: Step) -> Tensor:
 
 
 def _logits(body: program.Program, comm: Communicator | None, vocab_size: int, x: Tensor) -> Tensor:
-    return comm.gather_logits(body.logits(x), vocab_size) if comm else body.logits(x)
+    return comm.all_gather(body.logits(x), vocab_size) if comm else body.logits(x)
 
 
 def choose_kernels(device: Device) -> ReferenceKernels:

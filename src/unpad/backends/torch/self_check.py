@@ -31,7 +31,7 @@ from unpad.backends.torch.steps import Step, ragged_step
 from unpad.errors import UnsupportedError
 from unpad.graph import KVCache, Node, Weight, ops
 from unpad.graph.ir import Op
-from unpad.graph.sharding import AllReduce
+from unpad.graph.sharding import AllGather, AllReduce
 from unpad.nn.registry import Kernel, find_kernel
 from unpad.ragged import NOWHERE, PAGE_TOKENS, PageTable, RaggedBatch, StateMap, indices, pages_for
 
@@ -141,7 +141,8 @@ class _Recorder:
         if id(node) in self._checked:
             return partial(self._record, node, kernel)
         repeats = self._is_compiled(node.op) and node.output not in self._kept
-        return partial(self._skip, node) if repeats or isinstance(node.op, AllReduce) else kernel
+        collective = isinstance(node.op, AllReduce | AllGather)
+        return partial(self._skip, node) if repeats or collective else kernel
 
     def _is_compiled(self, op: Op) -> bool:
         in_body = not isinstance(op, ops.LMHead | ops.Output)

@@ -4,6 +4,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -96,19 +97,18 @@ class Weights:
                 self.loras[matrices] = loras
 
     def _load_experts(self, weight: Weight, count: int) -> None:
-        each = weight.outputs // count
         if weight in self._packings:
             packed = self.stacks[weight] = self._packed(weight)
-            self.experts[weight] = [packed[at : at + each] for at in range(0, len(packed), each)]
+            self.experts[weight] = [*packed.split(count)]
             return
         dense = self._dense(weight)
-        self.experts[weight] = [self._format(matrix) for matrix in dense.split(each)]
+        self.experts[weight] = [self._format(matrix) for matrix in dense.chunk(count)]
         if self._format is DenseMatrix:
             self.stacks[weight] = dense
 
     def _packed(self, *weights: Weight) -> PackedMatrix:
         """As `_dense`, for weights of one packing."""
-        dtype, columns = self._packings[weights[0]]
+        dtype, columns, orders = self._packings[weights[0]]
         if dtype not in self.codebooks:
             self.codebooks[dtype] = torch.tensor(codebook(dtype), device=self._device.place)
         outputs, start = sum(weight.outputs for weight in weights), 0
@@ -116,7 +116,10 @@ class Weights:
         for weight in weights:
             rows = matrix[start : (start := start + weight.outputs)]
             (self._draw_packed if self._random else self._read_packed)(weight, rows)
-        return matrix
+        if not orders:
+            return matrix
+        order = np.stack([it.read() for it in orders], dtype=np.int32)
+        return replace(matrix, order=torch.from_numpy(order).to(self._device.place))
 
     def _dense(self, *weights: Weight) -> Tensor:
         """Outputs by inputs, one weight after another."""
@@ -152,14 +155,16 @@ class Weights:
         rows.headers.view(torch.float16).normal_(0, spread, generator=generator)
 
     def _read_packed(self, weight: Weight, into: PackedMatrix) -> None:
-        source, (dtype, columns) = self._sources[self._shard(weight).whole], self._packings[weight]
+        shard, (dtype, columns, _) = self._shard(weight), self._packings[weight]
+        source = self._sources[shard.whole]
+        source = source.packed if source.packed and source.packed.dtype == dtype else source
         held, size = blocks_covering(dtype, columns), BLOCKS[dtype][0]
         first, last = (row_bytes(source.dtype, block * size) for block in (held.start, held.stop))
 
         def write(rows: slice, raw: Bytes) -> None:
             into[rows].write(converted(source, raw[:, first:last], dtype))
 
-        self._each_run(self._shard(weight), write)
+        self._each_run(source, shard, write)
 
     def _read(self, weight: Weight, into: Tensor) -> None:
         shard = self._shard(weight)
@@ -174,11 +179,12 @@ class Weights:
                 values = torch.from_numpy(dequantize(raw, source.dtype))
             into[rows].copy_(values if columns is None else values[:, columns])
 
-        self._each_run(shard, write)
+        self._each_run(source, shard, write)
 
-    def _each_run(self, shard: WeightShard, write: Callable[[slice, Bytes], None]) -> None:
+    def _each_run(
+        self, source: WeightSource, shard: WeightShard, write: Callable[[slice, Bytes], None]
+    ) -> None:
         """Reads a shard's rows on several threads, and gives each run its place among them."""
-        source = self._sources[shard.whole]
         read = source.open()
 
         def copy(run: tuple[int, int, int]) -> None:

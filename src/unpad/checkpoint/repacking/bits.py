@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unpad.arrays import Bytes
+from unpad.arrays import Bytes, Floats
 
 Halves = NDArray[np.float16]
 
@@ -42,6 +42,22 @@ def pack_nibbles(quants: Bytes, run: int = BLOCK) -> Bytes:
     for word in range(half):
         packed[:, word] = words[:, word] | words[:, half + word] << np.uint64(4)
     return packed.view(np.uint8)
+
+
+def pack_fields(quants: Bytes, bits: int) -> Bytes:
+    """In the order of a `Grouped` type."""
+    words = np.ascontiguousarray(quants).view("<u8").reshape(-1, 8 // bits, 2)
+    packed = words[:, 0].copy()
+    for part in range(1, 8 // bits):
+        packed |= words[:, part] << np.uint64(bits * part)
+    return packed.view(np.uint8)
+
+
+def narrowed(values: Floats, dtype: str) -> NDArray[Any]:
+    """As "f16", "bf16" or "f32", which must hold them exactly."""
+    if dtype == "bf16":
+        return (values.view(np.uint32) >> 16).astype(np.uint16)
+    return values.astype(np.float16) if dtype == "f16" else values
 
 
 def join_blocks(rows: int, count: int, *fields: NDArray[np.generic]) -> Bytes:

@@ -2,16 +2,17 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from unpad.checkpoint.dtypes import row_bytes
+from unpad.checkpoint.dtypes import GROUPED, row_bytes
 from unpad.checkpoint.open import Checkpoint
 from unpad.checkpoint.repacking.gguf_scales import gguf_matrices
 from unpad.checkpoint.repacking.gptq import gptq_matrices
-from unpad.checkpoint.repacking.matrices import ROUNDED, Fp8Matrix, Matrix, Rows, damaged
+from unpad.checkpoint.repacking.matrices import ROUNDED, Matrix, Rows, damaged
 from unpad.checkpoint.repacking.parts import Parts
 from unpad.checkpoint.repacking.scaled import scaled_matrices
 from unpad.checkpoint.repacking.settings import CONFIG_KEYS, read_settings
@@ -29,19 +30,19 @@ _PARTS = (".qweight", ".qzeros", ".scales", ".weight_packed", ".weight_scale_inv
 class Conversion:
     stored: str  # such as "FP8"
     dtype: str
-    loss: str | None
+    loss: str | None = None
 
 
 def for_joining(dtypes: Collection[str], *, exact: bool) -> Conversion:
     """Of tensors that differ in type and make up one matrix, such as the experts' gate and up."""
-    stored = f"joined {' and '.join(sorted(map(_shown, dtypes)))}"
+    stored = f"joined {' and '.join(sorted(set(map(_shown, dtypes))))}"
     if exact:
-        return Conversion(stored, "f32", None)
+        return Conversion(stored, "f32")
     return Conversion(stored, "q8_0", f"{ROUNDED} and takes 8.5 bits a weight")
 
 
 def _shown(dtype: str) -> str:
-    return dtype.removesuffix("_scaled").upper()
+    return (GROUPED[dtype].name if dtype in GROUPED else dtype.removesuffix("_scaled")).upper()
 
 
 def describe(conversions: Collection[Conversion]) -> str:
@@ -59,13 +60,14 @@ def repack(
     checkpoint: Checkpoint,
     *,
     exact: bool = False,
-    keep_fp8: bool = False,
+    for_torch: bool = False,
     own_scales: Collection[str] = (),
 ) -> tuple[Checkpoint, tuple[Conversion, ...]]:
     """The checkpoint as if it had been saved in our types, and what that does to its weights.
 
-    With `exact`, weights that would be rounded become float32 instead. With `keep_fp8`, FP8 ones
-    stay so if they can. `own_scales` names the GGUF scales that the architecture applies itself.
+    With `exact`, weights that would be rounded become float32 instead. So do they `for_torch`, and
+    such a tensor then has a `packed` form too, where a `Grouped` type is exact and no larger.
+    `own_scales` names the GGUF scales that the architecture applies itself.
     """
     parts = Parts(checkpoint.tensors, has_values=not checkpoint.headers_only)
     if checkpoint.format == "gguf":
@@ -81,15 +83,27 @@ def repack(
     for name, matrix in matrices.items():
         if name in parts.left:
             raise damaged(matrix.tensor, f"is also stored as {name:.200}")
-        conversion = Conversion(matrix.kind, matrix.dtype, matrix.loss)
-        rows: Rows = matrix.blocks
-        if exact and matrix.loss:
-            conversion, rows = Conversion(matrix.kind, "f32", None), matrix.floats
-        elif keep_fp8 and isinstance(matrix, Fp8Matrix) and matrix.can_stay_fp8:
-            conversion, rows = Conversion(matrix.kind, "fp8_scaled", None), matrix.fp8_blocks
-        parts.left[name] = _tensor(name, matrix, conversion.dtype, rows)
+        packed = _packed(name, matrix, parts.has_values) if for_torch else None
+        # Rounding only the scales to float16 costs less than holding the weights in 16 bits would.
+        if packed or (exact and matrix.loss) or (for_torch and matrix.loss == ROUNDED):
+            parts.left[name] = replace(_tensor(name, matrix, "f32", matrix.floats), packed=packed)
+            conversion = Conversion(matrix.kind, GROUPED[packed.dtype].name if packed else "f32")
+        else:
+            parts.left[name] = _tensor(name, matrix, matrix.dtype, matrix.blocks)
+            conversion = Conversion(matrix.kind, matrix.dtype, matrix.loss)
         conversions.append(conversion)
     return replace(checkpoint, tensors=parts.left), tuple(dict.fromkeys(conversions))
+
+
+def _packed(name: str, matrix: Matrix, has_values: bool) -> StoredTensor | None:
+    if not (dtype := matrix.grouped_type(has_values=has_values)):
+        return None
+    *outputs, inputs = matrix.shape
+    filled = replace(matrix, shape=(*outputs, matrix.filled(dtype)))
+    if not matrix.loss and row_bytes(matrix.dtype, inputs) < row_bytes(dtype, filled.shape[-1]):
+        return None
+    tensor = _tensor(name, filled, dtype, partial(matrix.grouped_blocks, dtype))
+    return replace(tensor, order=matrix.order(has_values=has_values))
 
 
 def _refuse_unused(checkpoint: Checkpoint, parts: Parts, matrices: Mapping[str, Matrix]) -> None:

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpad.arrays import Bytes, Floats
-from unpad.checkpoint.dtypes import BLOCKS, byte_values, dequantize, row_bytes
+from unpad.checkpoint.dtypes import GROUPED, Grouped, byte_values, dequantize, row_bytes
 from unpad.checkpoint.repacking import bits
 from unpad.checkpoint.repacking.bits import BLOCK
-from unpad.checkpoint.tensors import StoredTensor
+from unpad.checkpoint.tensors import ColumnOrder, StoredTensor
 from unpad.errors import CheckpointError
 
 # A range of rows of a matrix, or of all the matrices of a stack.
@@ -23,7 +23,6 @@ FP8_TYPES = ("f8_e4m3", "f8_e5m2")
 SCALE_TYPES = ("f32", "f16", "bf16", "u8", "f8_e8m0", *FP8_TYPES)
 ROUNDED = "which adds a rounding error of about 0.5%"
 
-_FP8_BLOCK = BLOCKS["fp8_scaled"][0]
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
@@ -74,6 +73,38 @@ class Matrix:
         by_block /= np.maximum(steps, np.float32(1e-30))[..., None]
         quants = np.rint(by_block, out=by_block).astype(np.int8).reshape(values.shape)
         return bits.integer_blocks("q8_0", scales, quants.view(np.uint8))
+
+    def grouped_type(self, *, has_values: bool) -> str | None:
+        """The smallest `Grouped` type that holds it exactly, if one does."""
+        whole_row = self.group >= self.shape[-1]
+        fitting = (
+            dtype
+            for dtype, form in GROUPED.items()
+            if self._fits(form) and (whole_row or self.group % form.size == 0)
+        )
+        return min(fitting, key=lambda it: row_bytes(it, self.filled(it)), default=None)
+
+    def filled(self, dtype: str) -> int:
+        """The length of a row that is filled up to whole blocks of a `Grouped` type."""
+        return self.shape[-1] + -self.shape[-1] % GROUPED[dtype].size
+
+    def grouped_blocks(self, dtype: str, start: int, stop: int) -> Bytes:
+        form, length = GROUPED[dtype], self.filled(dtype)
+        quants, header = self._quants_and_header(start, stop)
+        quants = bits.pack_fields(np.pad(quants, ((0, 0), (0, length - self.shape[-1]))), form.bits)
+        header = bits.narrowed(header, form.scale)[:, np.arange(0, length, form.size) // self.group]
+        return bits.join_blocks(stop - start, len(header) * header.shape[1], quants, header)
+
+    def order(self, *, has_values: bool) -> ColumnOrder | None:
+        """Of the columns of `grouped_blocks`."""
+        return None
+
+    def _fits(self, form: Grouped) -> bool:
+        return False
+
+    def _quants_and_header(self, start: int, stop: int) -> tuple[Bytes, Floats]:
+        """A byte for each weight, and the header's numbers as [rows, groups, numbers]."""
+        raise NotImplementedError
 
     @property
     def _has_whole_blocks(self) -> bool:
@@ -137,9 +168,7 @@ class IntegerMatrix(Matrix):
     def blocks(self, start: int, stop: int) -> Bytes:
         if not (dtype := self._exact_type):
             return super().blocks(start, stop)
-        quants, zeros, scales = (it(start, stop) for it in (self.values, self.zeros, self.scales))
-        if self.symmetric and ((zeros != self.middle) & (scales != 0)).any():
-            raise damaged(self.tensor, "has zero points, though the config calls it symmetric")
+        quants, zeros, scales = self._parts(start, stop)
         own_zero = {"q4_0": 8, "q5_0": 16, "q8_0": 0}[dtype]
         shifts = np.uint8(own_zero) - (
             np.full_like(zeros, self.middle) if self.symmetric else zeros
@@ -151,6 +180,42 @@ class IntegerMatrix(Matrix):
         if own_zero and quants.max() >= 2 * own_zero:
             raise damaged(self.tensor, f"holds values of more than {self.bits} bits")
         return bits.integer_blocks(dtype, self._spread(self._halves(scales), BLOCK), quants)
+
+    def grouped_type(self, *, has_values: bool) -> str | None:
+        if self.groups and has_values:  # sorting by group makes whole blocks of equal groups only
+            in_order = np.arange(self.shape[-1]) // self.group
+            if not np.array_equal(np.bincount(self.groups()), np.bincount(in_order)):
+                return None
+        return super().grouped_type(has_values=has_values)
+
+    def order(self, *, has_values: bool) -> ColumnOrder | None:
+        """Before a download all orders count as equal, as those of one input's projections are."""
+        if not self.groups:
+            return None
+        return ColumnOrder(hash(self.groups().tobytes()) if has_values else 0, self._by_group)
+
+    def _by_group(self) -> NDArray[np.intp]:
+        assert self.groups
+        return np.argsort(self.groups(), kind="stable")
+
+    def _fits(self, form: Grouped) -> bool:
+        scale = self.scale_type if self.scale_type in ("f16", "bf16") else "f32"
+        return form.kind == "int" and form.bits >= self.bits and form.scale == scale
+
+    def _quants_and_header(self, start: int, stop: int) -> tuple[Bytes, Floats]:
+        quants, zeros, scales = self._parts(start, stop)
+        if lowest := self.middle - (1 << self.bits - 1):  # fewer bits that are stored as bytes
+            quants = quants - np.uint8(lowest)
+            if quants.max() >> self.bits:
+                raise damaged(self.tensor, f"holds values of more than {self.bits} bits")
+        header = np.stack([scales, zeros.astype(np.float32) - lowest], 2)
+        return quants.take(self._by_group(), 1) if self.groups else quants, header
+
+    def _parts(self, start: int, stop: int) -> tuple[Bytes, Bytes, Floats]:
+        quants, zeros, scales = (it(start, stop) for it in (self.values, self.zeros, self.scales))
+        if self.symmetric and ((zeros != self.middle) & (scales != 0)).any():
+            raise damaged(self.tensor, "has zero points, though the config calls it symmetric")
+        return quants, zeros, scales
 
 
 @cache
@@ -169,18 +234,6 @@ def _fp8_tables(dtype: str) -> tuple[Floats, Bytes]:
 
 @dataclass(frozen=True)
 class Fp8Matrix(Matrix):
-    @property
-    def can_stay_fp8(self) -> bool:
-        whole_blocks = gcd(self.group, self.shape[-1]) % _FP8_BLOCK == 0
-        return whole_blocks and self.tensor.dtype == "f8_e4m3"
-
-    def fp8_blocks(self, start: int, stop: int) -> Bytes:
-        """Rows of fp8_scaled."""
-        codes, scales = self.values(start, stop), self._spread(self.scales(start, stop), _FP8_BLOCK)
-        if (codes & np.uint8(127)).max() == 127:
-            raise damaged(self.tensor, "holds weights that are not finite")
-        return bits.join_blocks(stop - start, scales.size, codes, scales)
-
     def floats(self, start: int, stop: int) -> Floats:
         values = byte_values(self.tensor.dtype).take(self.values(start, stop))
         return self._scaled(values, start, stop)
@@ -195,6 +248,15 @@ class Fp8Matrix(Matrix):
         entries = np.repeat(largest << 8, BLOCK, axis=1)
         entries |= codes
         return bits.integer_blocks("q8_0", scales, quants.take(entries))
+
+    def _fits(self, form: Grouped) -> bool:
+        return self.tensor.dtype == f"f8_{form.kind}"
+
+    def _quants_and_header(self, start: int, stop: int) -> tuple[Bytes, Floats]:
+        codes = self.values(start, stop)
+        if not np.isfinite(byte_values(self.tensor.dtype)[(codes & np.uint8(127)).max()]):
+            raise damaged(self.tensor, "holds weights that are not finite")
+        return codes, self.scales(start, stop)[..., None]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Decodes each of GGUF's block types, from the two arrays of a PackedMatrix.
+"""Decodes each block type, from the two arrays of a PackedMatrix.
 
 Every type gives a run of 16 weights in one form: four words that hold a level in each byte, a scale
 and an offset. A weight is level * scale + offset. The bit fields of four weights are thus taken
@@ -42,10 +42,14 @@ def small(integer):
 
 
 @triton.jit
-def e4m3(words):
-    """The top byte's value, times 2 ** -120. Before sm_89, Triton has no such type."""
-    bits = (words.to(tl.int32, bitcast=True) >> 4).to(tl.uint32, bitcast=True)
-    return (bits & 0x87F00000).to(tl.float32, bitcast=True)
+def fp8(words, TYPE: tl.constexpr):
+    """The top byte's value, times 2 ** -120 for E4M3 and 2 ** -112 for E5M2.
+
+    Before sm_89, Triton has no E4M3.
+    """
+    bits = words.to(tl.int32, bitcast=True) >> (4 if TYPE == "e4m3" else 3)
+    bits = bits.to(tl.uint32, bitcast=True) & (0x87F00000 if TYPE == "e4m3" else 0x8FE00000)
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -245,7 +249,25 @@ def decode_grid(quants, header, codebook, run, TYPE: tl.constexpr):
 
 
 @triton.jit
-def decode(quants, header, codebook, unit, PART: tl.constexpr, TYPE: tl.constexpr):
+def decode_integers(
+    quants, header, unit, PART: tl.constexpr, BITS: tl.constexpr, TYPE: tl.constexpr
+):
+    """The `Grouped` types, by the type of their scales and zero points."""
+    if TYPE == "int_f16":
+        scale, zero = read(header, 0, tl.float16), read(header, 1, tl.float16)
+    elif TYPE == "int_bf16":
+        both = read(header, 0, tl.uint32)
+        scale = (both << 16).to(tl.float32, bitcast=True)
+        zero = (both & 0xFFFF0000).to(tl.float32, bitcast=True)
+    else:
+        scale, zero = read(header, 0, tl.float32), read(header, 1, tl.float32)
+    return fields(vector(quants, unit), BITS * PART, BITS), scale, -zero * scale
+
+
+@triton.jit
+def decode(
+    quants, header, codebook, unit, PART: tl.constexpr, PARTS: tl.constexpr, TYPE: tl.constexpr
+):
     """Levels [1, units, 4], and scales and offsets [1, units, 1], of one part of each unit.
 
     `quants` and `header` point to the unit's block, and `unit` counts from that block's start.
@@ -253,7 +275,9 @@ def decode(quants, header, codebook, unit, PART: tl.constexpr, TYPE: tl.constexp
     if TYPE == "q8_0":
         scale = read(header, 0, tl.float16)
         levels, offset = vector(quants, unit) ^ 0x80808080, scale * -128
-    elif TYPE == "fp8_scaled":
+    elif (TYPE == "int_f16" or TYPE == "int_bf16") or TYPE == "int_f32":
+        levels, scale, offset = decode_integers(quants, header, unit, PART, 8 // PARTS, TYPE)
+    elif TYPE == "e4m3" or TYPE == "e5m2":
         levels, scale = vector(quants, unit), read(header, 0, tl.float32)
         offset = tl.zeros_like(scale)
     elif TYPE == "q4_k" or TYPE == "q5_k":

@@ -4,6 +4,8 @@ A pair is a row and one of its experts. Pairs are listed by expert, and a progra
 one expert's by a block of its weights. A single row skips the lists: each pair is one matvec.
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -19,6 +21,8 @@ from unpad.graph import ops
 from unpad.nn import reference
 from unpad.nn.context import Context
 from unpad.nn.registry import kernel
+
+Stack = Tensor | PackedMatrix
 
 
 @triton.jit
@@ -186,41 +190,58 @@ def _multiply_pairs(
     tl.store(out + pair * OUTPUTS + output, y, output < OUTPUTS)
 
 
+def _project_row(
+    routes: Tensor, x: Tensor, stack: Stack, bias: Tensor | None, out: Tensor, stage: Stage
+) -> None:
+    if isinstance(stack, PackedMatrix):
+        quantised.matvec(stack, x, out, bias, stage, routes=routes)
+        return
+    (active, outputs), shape = out.shape, matvec_shape(x.shape[1], stage.up > 0)
+    _multiply_pairs[blocks(outputs, shape[0]), active](
+        x, stack, bias, routes, out, outputs, x.shape[1], active, *stage, *shape
+    )
+
+
+def _project_rows(
+    routes: Tensor,
+    lists: Tensor,
+    counts: Tensor,
+    x: Tensor,
+    stack: Stack,
+    bias: Tensor | None,
+    out: Tensor,
+    stage: Stage,
+) -> None:
+    count, rows = lists.shape
+    pairs = 16 if len(out) <= 12 * count else 64
+    if isinstance(stack, PackedMatrix):
+        quantised.multiply_lists(stack, x, out, bias, stage, routes, lists, counts, pairs)
+        return
+    _multiply_lists[blocks(out.shape[1], 64), count](
+        *(x, x.stride(0), stack, bias, routes, lists, counts, out, rows),
+        *(out.shape[1], x.shape[1], len(out) // rows, *stage, pairs, 64, 128 // x.itemsize),
+        num_stages=4,
+    )
+
+
 @kernel(ops.Experts, "triton")
 def experts(op: ops.Experts, ctx: StepContext, x: Tensor, routes: Tensor) -> Tensor:
     stacks = ctx.weights.stacks
-    if op.gate_up not in stacks or op.down not in stacks:
+    if any(weight not in stacks for weight in op.matrices):
         return reference.experts(op, ctx, x, routes)
     rows, active = len(x), routes.shape[1] // 2
+    project = partial(_project_row, routes)
+    if rows > 1:
+        lists = routes.new_empty(op.count, rows, dtype=torch.int32)
+        counts = lists.new_empty(op.count)
+        _list_pairs[op.count,](routes, lists, counts, rows, active, 1024)
+        project = partial(_project_rows, routes, lists, counts)
     inner, results = x.new_empty(rows * active, op.hidden), x.new_empty(rows * active, op.width)
-    first = Stage(op.function, op.gated * (1 if op.interleaved else op.hidden), *op.clamp or ())
-    stages = (
-        (x, stacks[op.gate_up], ctx.optional(op.gate_up_bias), inner, first),
-        (inner, stacks[op.down], ctx.optional(op.down_bias), results, Stage()),
-    )
-    if rows == 1:
-        for source, stack, bias, out, stage in stages:
-            if isinstance(stack, PackedMatrix):
-                quantised.matvec(stack, source, out, bias, stage, routes=routes)
-                continue
-            shape = matvec_shape(source.shape[1], stage.up > 0)
-            _multiply_pairs[blocks(out.shape[1], shape[0]), active](
-                *(source, stack, bias, routes, out, out.shape[1], source.shape[1], active),
-                *(*stage, *shape),
-            )
-        return results.sum(0, keepdim=True)
-
-    lists = routes.new_empty(op.count, rows, dtype=torch.int32)
-    counts = lists.new_empty(op.count)
-    _list_pairs[op.count,](routes, lists, counts, rows, active, 1024)
-    pairs = 16 if rows * active <= 12 * op.count else 64
-    for source, stack, bias, out, stage in stages:
-        if isinstance(stack, PackedMatrix):
-            quantised.multiply_lists(stack, source, out, bias, stage, routes, lists, counts, pairs)
-            continue
-        _multiply_lists[blocks(out.shape[1], 64), op.count](
-            *(source, source.stride(0), stack, bias, routes, lists, counts, out, rows),
-            *(out.shape[1], source.shape[1], active, *stage, pairs, 64, 128 // x.itemsize),
-            num_stages=4,
-        )
+    to_up = (1 if op.interleaved else op.hidden) if op.gated and not op.up else 0
+    first = Stage(op.function, to_up, *op.clamp or ())
+    project(x, stacks[op.gate_up], ctx.optional(op.gate_up_bias), inner, first)
+    if op.up:
+        project(x, stacks[op.up], None, up := torch.empty_like(inner), Stage("identity"))
+        inner *= up
+    project(inner, stacks[op.down], ctx.optional(op.down_bias), results, Stage())
     return results.view(rows, active, op.width).sum(1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from unpad.backends.torch import embedding
 from unpad.backends.torch.context import StepContext
-from unpad.backends.torch.kernels.block_types import decode, e4m3, small
+from unpad.backends.torch.kernels.block_types import decode, fp8, small
 from unpad.backends.torch.kernels.common import blocks, padded
 from unpad.backends.torch.kernels.epilogue import Stage, finish, rows_of
 from unpad.backends.torch.packed import (
@@ -42,7 +42,10 @@ def _arguments(matrix: PackedMatrix) -> tuple[object, ...]:
     sizes = count, _units(matrix) // count, quant_bytes, matrix.headers.shape[2]
     columns = layout.parts, layout.apart, matrix.skipped, matrix.inputs
     codebook = matrix.codebook if len(matrix.codebook) else None
-    return matrix.quants, matrix.headers, codebook, matrix.dtype, *sizes, *columns
+    kind = matrix.dtype
+    if form := dtypes.GROUPED.get(kind):
+        kind = f"int_{form.scale}" if form.kind == "int" else form.kind
+    return matrix.quants, matrix.headers, codebook, kind, *sizes, *columns
 
 
 def _units(matrix: PackedMatrix) -> int:
@@ -53,6 +56,37 @@ def _units(matrix: PackedMatrix) -> int:
         // RUN
         // LAYOUTS[matrix.dtype].parts
     )
+
+
+@triton.jit
+def _reorder(
+    x,
+    stride,
+    order,
+    routes,
+    out,
+    INPUTS: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    SHARING: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    pair, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if routes is not None:
+        order += tl.load(routes + pair + pair // ACTIVE * ACTIVE).to(tl.int64) * INPUTS
+    values = tl.load(x + pair // SHARING * stride + tl.load(order + column, column < INPUTS, 0))
+    tl.store(out + pair * INPUTS + column, values, column < INPUTS)
+
+
+def _in_order(matrix: PackedMatrix, x: Tensor, routes: Tensor | None = None) -> Tensor:
+    """x in the order of the matrix's columns. With `routes`, that makes a row for each pair."""
+    if matrix.order is None:
+        return x
+    rows, active = (len(x), 1) if routes is None else (len(routes), routes.shape[1] // 2)
+    out = x.new_empty(rows * active, matrix.inputs)
+    _reorder[len(out), blocks(matrix.inputs, 512)](
+        x, x.stride(0), matrix.order, routes, out, matrix.inputs, active, len(out) // len(x), 512
+    )
+    return out
 
 
 @triton.jit
@@ -90,8 +124,8 @@ def weights_of(levels, scale, offset, TYPE: tl.constexpr):
     even = tl.join(levels & 255, (levels >> 16) & 255)
     odd = tl.join((levels >> 8) & 255, levels >> 24)
     each = tl.reshape(tl.join(even, odd), levels.shape[0], levels.shape[1], 16)
-    if TYPE == "fp8_scaled":
-        weights = e4m3(each << 24) * 2.0**120 * scale
+    if TYPE == "e4m3" or TYPE == "e5m2":
+        weights = fp8(each << 24, TYPE) * (2.0**120 if TYPE == "e4m3" else 2.0**112) * scale
     else:
         weights = small(each) * scale + offset
     return weights
@@ -144,11 +178,12 @@ def dot_run(levels, x0, x1, x2, x3, TYPE: tl.constexpr):
     A byte, masked where it lies, reads as a subnormal float that is its level times a power of two.
     So a weight costs one AND and one multiply-add, and no conversion. Subnormals run at full speed.
     """
-    if TYPE == "fp8_scaled":
-        y = e4m3(levels << 24) * (x0 * 2.0**61)
-        y += e4m3(levels << 16) * (x1 * 2.0**61)
-        y += e4m3(levels << 8) * (x2 * 2.0**61)
-        y += e4m3(levels) * (x3 * 2.0**61)
+    if TYPE == "e4m3" or TYPE == "e5m2":
+        FACTOR: tl.constexpr = 2.0**61 if TYPE == "e4m3" else 2.0**53
+        y = fp8(levels << 24, TYPE) * (x0 * FACTOR)
+        y += fp8(levels << 16, TYPE) * (x1 * FACTOR)
+        y += fp8(levels << 8, TYPE) * (x2 * FACTOR)
+        y += fp8(levels, TYPE) * (x3 * FACTOR)
     else:
         y = (levels & 0xFF).to(tl.float32, bitcast=True) * (x0 * 2.0**90)
         y += (levels & 0xFF00).to(tl.float32, bitcast=True) * (x1 * 2.0**82)
@@ -179,6 +214,7 @@ def _matvec(
     residual,
     routes,
     out,
+    STRIDE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     FUNCTION: tl.constexpr,
     UP: tl.constexpr,
@@ -191,7 +227,7 @@ def _matvec(
     pair, expert = tl.program_id(1), tl.program_id(1)
     if routes is not None:
         expert = tl.load(routes + pair).to(tl.int32)
-        x += pair * (INPUTS if FUNCTION is None else 0)
+        x += pair * STRIDE
     tile = tl.arange(0, BLOCK_OUT * BLOCK_UNITS)
     rows, output = tile_rows(expert, tile // BLOCK_UNITS, OUTPUTS, UP, BLOCK_OUT)
     sums = tl.zeros((BLOCK_OUT, BLOCK_UNITS, 1), tl.float32)
@@ -202,7 +238,7 @@ def _matvec(
             quants, headers, rows, units, BLOCKS, UNITS, QUANT_BYTES, HEADER_BYTES
         )
         for part in tl.static_range(PARTS):
-            levels, scale, offset = decode(at, header, codebook, unit, part, TYPE)
+            levels, scale, offset = decode(at, header, codebook, unit, part, PARTS, TYPE)
             first = columns_of(start + tl.arange(0, BLOCK_UNITS), part, PARTS, APART) - SKIPPED
             a, squares = load_word(x, norm, first, squares, INPUTS)
             b, squares = load_word(x, norm, first + 4, squares, INPUTS)
@@ -236,14 +272,14 @@ def matvec(
     eps: float = 0.0,
     routes: Tensor | None = None,
 ) -> Tensor:
-    """Fills `out`, which has one row, or one for each of the experts in `routes`."""
-    units = _units(matrix)
+    """Fills `out`, which has one row, or one for each of the experts in `routes`. So may x."""
+    x, units = _in_order(matrix, x, routes), _units(matrix)
     # A thread for each unit. Fewer take turns where more would leave over an eighth of them idle.
     threads = min(padded(units), 128 if -units % 128 <= units // 8 else 64)
     block_out = _MATVEC_ROWS * max(32 // threads, 1)
     _matvec[blocks(out.shape[1] << (stage.up > 0), block_out), len(out)](
         *(*_arguments(matrix), x, norm, eps, bias, residual, routes, out),
-        *(out.shape[1], *stage, block_out, threads),
+        *(x.stride(0) * (len(x) > 1), out.shape[1], *stage, block_out, threads),
         num_warps=max(threads // 32, 1),
     )
     return out
@@ -273,6 +309,7 @@ def _matmul(
     rows,
     OUTPUTS: tl.constexpr,
     ACTIVE: tl.constexpr,
+    SHARING: tl.constexpr,
     FUNCTION: tl.constexpr,
     UP: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -282,7 +319,8 @@ def _matmul(
     BLOCK_UNITS: tl.constexpr,
     SPAN: tl.constexpr,
 ):
-    """With `lists`, the grid's second axis is the experts, as in experts._multiply_lists.
+    """With `lists`, the grid's second axis is the experts, as in experts._multiply_lists, and
+    SHARING pairs read each row of x.
 
     Without, it splits the inputs, SPAN units each, and `out` has the rows once for each split.
     """
@@ -299,7 +337,7 @@ def _matmul(
             source, target = tl.minimum(place, count - 1), split * rows + place
         else:
             target = tl.load(lists + expert * rows + place, place < count, 0)
-            source = target if FUNCTION is None else target // ACTIVE
+            source = target // SHARING
         # The weights are the left operand, so that each thread stores its run as whole vectors.
         y = tl.zeros((BLOCK_OUT, BLOCK_ROWS), tl.float32)
         for start in range(0, SPAN, BLOCK_UNITS):
@@ -308,7 +346,7 @@ def _matmul(
                 quants, headers, matrix_rows, units, BLOCKS, UNITS, QUANT_BYTES, HEADER_BYTES
             )
             for part in tl.static_range(PARTS):
-                levels, scale, offset = decode(at, header, codebook, unit, part, TYPE)
+                levels, scale, offset = decode(at, header, codebook, unit, part, PARTS, TYPE)
                 w = tl.reshape(weights_of(levels, scale, offset, TYPE), BLOCK_OUT, BLOCK_UNITS * 16)
                 index = tl.arange(0, BLOCK_UNITS * 16)[None, :]
                 column = (split * SPAN + start) * (16 * PARTS) - SKIPPED + part * APART * 16
@@ -372,6 +410,7 @@ def matmul(
     residual: Tensor | None = None,
 ) -> Tensor:
     """Fills `out`. A matrix with too few outputs to fill the GPU is split along its inputs too."""
+    x = _in_order(matrix, x)
     (rows, outputs), (block_rows, block_units) = out.shape, _step_shape(matrix, x, len(x))
     programs, steps = blocks(len(matrix), _BLOCK_OUT), blocks(_units(matrix), block_units)
     wanted = min(blocks(2 * processors, programs), MOST_SPLITS, max(MOST_SUMS // len(matrix), 1))
@@ -381,7 +420,7 @@ def matmul(
     sums = out if direct else out.new_empty(splits * rows, len(matrix), dtype=torch.float32)
     _matmul[programs, splits](
         *(*_arguments(matrix), x, x.stride(0), bias if direct else None, None, None, None, sums),
-        *(rows, sums.shape[1], 1, *(stage if direct else _NO_ACTIVATION)),
+        *(rows, sums.shape[1], 1, 1, *(stage if direct else _NO_ACTIVATION)),
         *(block_rows, _BLOCK_OUT, block_units, steps_each * block_units),
         num_stages=3,
     )
@@ -406,10 +445,11 @@ def multiply_lists(
     pairs: int,
 ) -> None:
     """Fills `out`, which has a row for each pair of a row and one of its experts."""
+    x = _in_order(stack, x, routes)
     (experts, rows), (block_rows, block_units) = lists.shape, _step_shape(stack, x, pairs)
     _matmul[blocks(len(stack) // experts, _BLOCK_OUT), experts](
         *(*_arguments(stack), x, x.stride(0), bias, routes, lists, counts, out, rows),
-        *(out.shape[1], len(out) // rows, *stage),
+        *(out.shape[1], len(out) // rows, len(out) // len(x), *stage),
         *(block_rows, _BLOCK_OUT, block_units, _units(stack)),
         num_stages=3,
     )
@@ -446,7 +486,7 @@ def _unpack(
     )
     place = place[None, :, None].to(tl.int64)
     for part in tl.static_range(PARTS):
-        levels, scale, offset = decode(at, header, codebook, unit, part, TYPE)
+        levels, scale, offset = decode(at, header, codebook, unit, part, PARTS, TYPE)
         column = columns_of(units, part, PARTS, APART) - SKIPPED + tl.arange(0, 16)[None, None, :]
         real = (place < count) & (column >= 0) & (column < INPUTS)
         tl.store(out + place * INPUTS + column, weights_of(levels, scale, offset, TYPE), real)
@@ -463,6 +503,7 @@ def unpack(matrix: PackedMatrix, out: Tensor, ids: Tensor | None = None) -> Tens
 
 
 def matmul_by_tile(matrix: PackedMatrix, x: Tensor, bias: Tensor | None) -> Tensor:
+    x = _in_order(matrix, x)
     tiles, y = matrix.tiles(TILE_ELEMENTS), x.new_empty(len(x), len(matrix))
     scratch = x.new_empty(len(matrix[tiles[0]]), matrix.inputs)
     for rows in tiles:

@@ -250,11 +250,13 @@ def _packed_projection(
 ) -> Tensor:
     outputs, bias = len(matrix) // (1 + op.gated), reference.merged_bias(op, ctx, x.dtype)
     stage = Stage(op.function, op.gated * outputs)
-    if len(x) == 1:
+    if len(x) == 1 and matrix.order is None:  # the norm's weights are in the inputs' order
         x, scale, eps = _fused_norm(op, ctx, x)
+    else:
+        x, scale, eps = norm(op.norm, ctx, x) if op.norm else x, None, 0.0
+    if len(x) == 1:
         out = x.new_empty(1, outputs)
         return quantised.matvec(matrix, x, out, bias, stage, residual, scale, eps)
-    x = norm(op.norm, ctx, x) if op.norm else x
     if len(x) <= FUSED_ROWS:
         out = x.new_empty(len(x), outputs)
         return quantised.matmul(matrix, x, out, ctx.processors, bias, stage, residual)
