@@ -57,13 +57,14 @@ def tower_of(llm):
 
 
 def before_each_tower_step(llm, callback):
-    tower_of(llm)._load()
+    tower = tower_of(llm)
+    tower.backend = tower.backend or tower._load_backend()
 
     def on_launch(batch):
         if batch.inputs.keys() == llm._client.vision.tower.graph.inputs.keys():
             callback(batch)
 
-    before_each_step(tower_of(llm).backend, on_launch)
+    before_each_step(tower.backend, on_launch)
 
 
 def forget_features(llm):
@@ -255,10 +256,10 @@ def test_a_tower_that_fails_to_load_fails_only_pictures_and_is_tried_again():
 
     with seeing().llm() as llm:
         tower = tower_of(llm)
-        create, tower._create_backend = tower._create_backend, unreadable
+        load, tower._load_backend = tower._load_backend, unreadable
         failed, text = ends_of(llm, [request_for(llm, chat) for chat in CHATS[:2]])
         assert "cut short" in str(failed.outcome.error) and text.result().token_ids
-        tower._create_backend = create
+        tower._load_backend = load
         assert bits(llm.chat(CHATS, **OPTIONS)) == alone("idefics3", CHATS)
 
 

@@ -44,6 +44,8 @@ def plan(model: Model, *, json: Json = False, engine: EngineFlagsWithAdapters) -
             terminal.note(f"The {describe(exact)}.")
         if refusal := planned.vision_refusal:
             terminal.note(f"With these flags it takes only text: {refusal}.")
+        if planned.vision and (cause := planned.vision.gpu_refusal):
+            terminal.note(f"The vision tower will run on the CPU: {cause}.")
         if config.tensor_parallel > 1:
             terminal.note(f"The figures are those of each of the {config.tensor_parallel} ranks.")
 

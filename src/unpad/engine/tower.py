@@ -50,12 +50,12 @@ class _Interrupted(Exception):
 
 class Tower:
     def __init__(
-        self, features: FeatureCache, create_backend: Callable[[], Backend], limits: TowerLimits
+        self, features: FeatureCache, load_backend: Callable[[], Backend], limits: TowerLimits
     ) -> None:
         self.features = features
         self.backend: Backend | None = None  # until the first picture
         self.clock: Callable[[], float] = time.perf_counter
-        self._create_backend = create_backend
+        self._load_backend = load_backend
         self._limits = limits
         self._pixels: dict[bytes, list[Bytes]] = {}  # each picture's tiles, by its digest
         self._held: dict[bytes, int] = {}  # the patches of those, and of the next step's pictures
@@ -133,7 +133,8 @@ class Tower:
         patches = 0
         errors: Errors = {}
         try:
-            self._load()
+            # After a failure, the next picture tries again.
+            self.backend = self.backend or self._load_backend()
             if ready := [it for it in batch if self._preprocess(it, errors)]:
                 self._encode(ready, errors)
                 patches = sum(it.tile.patches for it in ready)
@@ -174,13 +175,6 @@ class Tower:
         for key in reversed(needed):
             self.features.touch(key)
         return {key: it for key, it in needed.items() if key not in self.features}
-
-    def _load(self) -> None:
-        """After a failure, the next picture tries again."""
-        if self.backend is None:
-            backend = self._create_backend()
-            backend.load((), 0, self.features.vision.tower.context)
-            self.backend = backend
 
     def _preprocess(self, item: MissingTile, errors: Errors) -> bool:
         """Only the request that gave the picture can fail: another may have a sound copy."""

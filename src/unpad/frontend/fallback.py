@@ -14,23 +14,36 @@ T = TypeVar("T")
 logger = logging.getLogger("unpad")
 
 
-def with_cpu_fallback(attempt: Callable[[EngineConfig], T], config: EngineConfig) -> T:
+def with_cpu_fallback(
+    attempt: Callable[[EngineConfig], T], config: EngineConfig, what: str = "the model"
+) -> T:
     """`attempt` plans or loads, and holds nothing on the GPU if it raises."""
-    under_torchrun = config.tensor_parallel > 1 and "TORCHELASTIC_RUN_ID" in os.environ
-    if under_torchrun or not auto_takes_gpu(config):  # torchrun's ranks cannot each decide alone
-        return attempt(config)
+    if config.tensor_parallel > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
+        return attempt(config)  # torchrun's ranks cannot each decide alone
     try:
-        return attempt(_within_the_gpu(config))
-    except (MemoryBudgetError, UnsupportedError, EngineClosedError) as error:
-        cause = str(error)
+        takes_gpu = auto_takes_gpu(config)
+    except Exception as error:  # PyTorch cannot be imported, or cannot start CUDA after a fork
+        said = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = f"PyTorch failed with {type(error).__name__}: {said}"
+    else:
+        if not takes_gpu:
+            return attempt(config)
+        try:
+            return attempt(_within_the_gpu(config))
+        except (MemoryBudgetError, UnsupportedError, EngineClosedError) as error:
+            cause = str(error)
     try:
-        result = attempt(_on_cpu(config))
+        result = attempt(on_cpu(config))
     except UnpadError as error:
         if str(error) != cause:
             error.args = (f"{error}. That is on the CPU; on the GPU, {cause}",)
         raise
-    logger.warning(f"Running on the CPU, since the GPU cannot run the model: {cause}.")
+    warn_of_cpu(what, cause)
     return result
+
+
+def warn_of_cpu(what: str, cause: str) -> None:
+    logger.warning(f"Running on the CPU, since the GPU cannot run {what}: {cause}.")
 
 
 def _within_the_gpu(config: EngineConfig) -> EngineConfig:
@@ -44,7 +57,7 @@ def _within_the_gpu(config: EngineConfig) -> EngineConfig:
     return config if config.memory <= free else replace(config, memory=None)
 
 
-def _on_cpu(config: EngineConfig) -> EngineConfig:
+def on_cpu(config: EngineConfig) -> EngineConfig:
     """Without the arguments that would keep it from the native back end."""
     if config.backend == "torch":
         return replace(config, device="cpu", tensor_parallel=1)

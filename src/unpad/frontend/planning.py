@@ -19,7 +19,7 @@ from unpad.frontend.disk_cache import DiskCaches
 from unpad.frontend.draft_models import load_draft_model, load_with_mtp
 from unpad.frontend.expert_budget import fit_experts
 from unpad.frontend.step_size import longer_step
-from unpad.frontend.vision_plan import VisionPlan, plan_vision, step_rows
+from unpad.frontend.vision_plan import VisionPlan, plan_vision, plan_vision_on_cpu, step_rows
 from unpad.graph import mtp, ops
 from unpad.models import Model, self_draft
 from unpad.models.adapters import with_adapters
@@ -112,7 +112,8 @@ def plan_engine(
         # The caller did not ask for longer steps, so they must not keep anything from fitting.
         with suppress(MemoryBudgetError):
             plan = _plan_all(model, replace(config, step_tokens=rows), config, source, draft)
-            if not isinstance(plan.vision_refusal, MemoryBudgetError):
+            moved = plan.vision and plan.vision.gpu_refusal
+            if not (moved or isinstance(plan.vision_refusal, MemoryBudgetError)):
                 return plan
     return _plan_all(model, config, config, source, draft)
 
@@ -130,10 +131,19 @@ def _plan_all(
         if (rows := step_rows(model.vision, config.step_tokens)) > config.step_tokens:
             wider = replace(config, step_tokens=rows, context=context)
             plan = replace(_plan_text(model, wider, source, draft), step_tokens=config.step_tokens)
-        vision = plan_vision(model, tower, plan.backend, context)
-        budget = reserve_for_vision(plan.joint_budget, plan.joint_sizer, vision.size, config.memory)
+        return _with_vision(plan, model, tower, context)
     except UnpadError as error:
         return replace(text, vision_refusal=type(error)(str(error)))  # without its frames
+
+
+def _with_vision(plan: EnginePlan, model: Model, config: EngineConfig, context: int) -> EnginePlan:
+    try:
+        vision = plan_vision(model, config, plan.backend, context)
+        budget = reserve_for_vision(plan.joint_budget, plan.joint_sizer, vision.size, config.memory)
+    except (MemoryBudgetError, UnsupportedError) as error:
+        if config.device != "auto" or not plan.backend.footprint.on_device:
+            raise
+        return replace(plan, vision=plan_vision_on_cpu(model, config, context, str(error)))
     return replace(plan.with_joint_budget(budget), vision=vision)
 
 

@@ -157,10 +157,10 @@ class TorchBackend:
     def _open_device(self) -> Device:
         if self._gpu is None:
             return Device(None, self._config.threads)
-        check_gpus(self._gpu, self._local_ranks)
-        if importlib.util.find_spec("triton") is None:
-            raise UnsupportedError("the GPU kernels need Triton: pip install triton")
         with gpu_errors():
+            check_gpus(self._gpu, self._local_ranks)
+            if importlib.util.find_spec("triton") is None:
+                raise UnsupportedError("the GPU kernels need Triton: pip install triton")
             return Device(self._gpu + (self._torchrun.local_rank if self._torchrun else 0))
 
     def _set_up(self) -> contextlib.AbstractContextManager[None]:
