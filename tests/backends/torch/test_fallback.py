@@ -9,8 +9,11 @@ import pytest
 import torch
 
 import unpad
+from tests.support import encoder_zoo
 from tests.support.fake_gpu import plain, replace_kernel
-from tests.support.zoo import random_ids, tiny
+from tests.support.vision_zoo import asking, picture, seeing
+from tests.support.zoo import ZOO, Tiny, random_ids, tiny
+from unpad.backends.torch.capture import GraphCapturer
 from unpad.backends.torch.weights import Weights
 from unpad.cli import main
 from unpad.errors import MemoryBudgetError, OptionError, UnsupportedError
@@ -55,6 +58,10 @@ def is_taken(card, monkeypatch):
     card.Stream = raising(RuntimeError("CUDA error: CUDA-capable device(s) is/are busy"))
 
 
+def was_forked(card, monkeypatch):
+    card.get_device_capability = raising(RuntimeError("Cannot re-initialize CUDA in forked..."))
+
+
 def is_full(card, monkeypatch):
     card.free = 100 << 20
 
@@ -66,6 +73,7 @@ FAULTS = [
     (fails_to_launch(subprocess.CalledProcessError(1, "gcc")), UnsupportedError, "headers"),
     (illegal_access, UnsupportedError, "illegal memory access"),
     (is_taken, UnsupportedError, "busy"),
+    (was_forked, UnsupportedError, "re-initialize CUDA"),
     (fills_while_loading, MemoryBudgetError, "ran out of memory"),
     (is_full, MemoryBudgetError, "free memory allows"),
 ]
@@ -106,6 +114,38 @@ def test_auto_warns_and_takes_the_cpu_where_cuda_raises(
         assert llm.description == description and (llm.logits([1, 2, 3]) == expected).all()
     (warning,) = caplog.messages
     assert warning.startswith("Running on the CPU") and cause in warning
+
+
+def test_auto_takes_the_cpu_if_pytorch_cannot_be_imported(card, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "unpad.backends.torch.device", None)
+    with tiny("llama").llm(device="auto") as llm:
+        assert llm.description.startswith("native")
+    (warning,) = caplog.messages
+    assert "PyTorch failed with ModuleNotFoundError" in warning
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"), [(UnsupportedError, "kernel is wrong"), (MemoryBudgetError, "not fit")]
+)
+def test_auto_moves_only_the_vision_tower_if_only_that_fails(
+    error, cause, card, monkeypatch, caplog
+):
+    def attend(op, *arguments):
+        return plain(op, *arguments) * (-1 if op.kind == "full" else 1)
+
+    chat, options = asking(picture(40, 30), "What is this?"), dict(step_tokens=64, context=256)
+    if error is UnsupportedError:
+        replace_kernel(monkeypatch, ops.Attend, attend)
+    else:
+        with seeing().llm(device="cuda", **options) as llm:
+            options["memory"] = llm.plan.total - llm.plan.cache - llm.plan.vision // 2
+    with seeing().llm(device="cuda", **options) as llm, pytest.raises(error, match=cause):
+        llm.chat(chat, max_new_tokens=1)
+    with seeing().llm(device="auto", **options) as llm:
+        assert "Card" in llm.description and not caplog.messages
+        assert llm.chat(chat, max_new_tokens=4).token_ids == seeing().answer(chat, 4)[0]
+    (warning,) = caplog.messages
+    assert "cannot run the vision tower" in warning and cause in warning
 
 
 def test_the_card_is_freed_though_the_error_is_kept(card, monkeypatch):
@@ -171,17 +211,34 @@ def test_the_cache_is_for_a_likely_load(card, tmp_path, monkeypatch, capfd):
         ("gemma3", "auto", "bfloat16"),
         ("gemma4", "auto", "bfloat16"),
         ("gemma3", "float16", "float16"),
+        ("flan-t5", "auto", "bfloat16"),
     ],
 )
-def test_auto_never_computes_gemma_in_float16(name, dtype, expected, card):
+def test_auto_never_computes_gemma_or_t5_in_float16(name, dtype, expected, card):
     def halve(tensors):
         tensors.update({key: value.astype("float16") for key, value in tensors.items()})
 
-    with tiny(name).edited(tensors=halve).llm(device="cuda", dtype=dtype) as llm:
+    model = tiny(name) if name in ZOO else Tiny(encoder_zoo.tiny(name).folder, None)
+    with model.edited(tensors=halve).llm(device="cuda", dtype=dtype) as llm:
         assert llm.description.endswith(f", {expected}")
 
 
-@pytest.mark.parametrize("succeeding", [0, 1])
+def test_the_graphs_pool_is_reserved_first_and_within_the_plan(card, monkeypatch):
+    """Its blocks could not merge, so it would otherwise grow with each larger graph."""
+
+    def capture(capturer, launch):
+        captured.append(launch())
+
+    captured = []
+    monkeypatch.setattr(GraphCapturer, "capture", capture)
+    with tiny("llama").llm(device="cuda") as llm:
+        (block,) = captured
+        assert 64 * llm.vocab_size * 8 < block.untyped_storage().nbytes() < llm.plan.compute
+    tiny("llama").llm(device="cuda", max_graphs=0).close()
+    assert len(captured) == 1
+
+
+@pytest.mark.parametrize("succeeding", [0, 2])
 def test_decoding_goes_on_after_a_capture_fails(succeeding, card, monkeypatch, caplog):
     """As in PyTorch 2.11, a failure leaves the allocator and the generator in their capture."""
     capturing, begun = set(), []

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from unpad.backends.torch.device import Device
+from unpad.backends.torch.device import CAPTURE_LOCK, Device
 
 logger = logging.getLogger("unpad")
 
@@ -27,6 +27,14 @@ class GraphCapturer:
         # stream that only captures takes its workspace from the graphs' pool, where it survives.
         # PyTorch reuses streams round-robin; the priority keeps this one distinct from a Device's.
         self._stream = torch.cuda.Stream(device.place, -1) if device.is_gpu else None
+        self._reservation: torch.cuda.CUDAGraph | None = None
+
+    def reserve(self, size: int) -> None:
+        """Gives the pool one block, which later graphs divide. Otherwise each larger graph would
+        add its own, and a capture cannot take memory back from what eager steps have cached."""
+        self._reservation = self.capture(
+            lambda: torch.empty(size, dtype=torch.uint8, device=self._place)[:1].zero_()
+        )
 
     def capture(self, launch: Callable[[], object]) -> torch.cuda.CUDAGraph | None:
         """Records `launch`, which does no work meanwhile. None on a CPU, and after a failure."""
@@ -45,7 +53,7 @@ class GraphCapturer:
         return graph
 
     def _record(self, graph: torch.cuda.CUDAGraph, pool: Any, launch: Callable[[], object]) -> None:
-        with _gc_disabled(), torch.cuda.stream(self._stream):
+        with CAPTURE_LOCK, _gc_disabled(), torch.cuda.stream(self._stream):
             # The first capture in a process creates the random generator's tensors. They must not
             # be inference tensors, or the program's own captures could not write them.
             with torch.inference_mode(False):

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ OLDEST_CAPABILITY = (8, 0)
 # What CUDA takes outside PyTorch's allocator: the context, then kernels and library handles.
 CONTEXT_BYTES = 528 << 20
 LIBRARY_BYTES = 256 << 20
+# PyTorch allows one capture at a time in a process, and freeing memory meanwhile can spoil it.
+CAPTURE_LOCK = threading.RLock()
 
 
 def check_gpus(first: int, count: int) -> None:
@@ -103,5 +106,5 @@ class Device:
         if self.is_gpu:
             gc.collect()  # tensors and graphs may be in reference cycles
             # After a kernel's fault, every call to CUDA raises.
-            with contextlib.suppress(RuntimeError), torch.cuda.device(self.place):
+            with CAPTURE_LOCK, contextlib.suppress(RuntimeError), torch.cuda.device(self.place):
                 torch.cuda.empty_cache()

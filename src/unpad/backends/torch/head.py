@@ -21,7 +21,7 @@ from unpad.backends.torch.sampler import Sampler
 TILE_ROWS = 64
 # For each logit of a tile: 8 for the static logits and scores, 8 in the graphs' pool, 1 for the
 # sample table's lists, and 15 for the general sampler, which takes 30 but half a tile at a time.
-BYTES_PER_LOGIT = 32
+BYTES_PER_LOGIT, POOL_BYTES_PER_LOGIT = 32, 8
 
 
 class HeadBuffers:

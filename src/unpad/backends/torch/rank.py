@@ -34,11 +34,13 @@ from unpad.ragged import RaggedBatch, Replay, StateMap
 
 MAX_HEAD_SIZE = 512
 MAX_ROTARY_KEY_SIZE = 64  # the columns of a latent cache that follow its latent
-_WORKSPACE_BYTES = 96 << 20  # cuBLAS's, and the allocator's rounding
+_CUBLAS_BYTES = 32 << 20  # its workspace on Hopper, for each stream
+_WORKSPACE_BYTES = 3 * _CUBLAS_BYTES  # for eager steps, for captures, and the allocator's rounding
 _GRAPH_BYTES_PER_NODE = 4 << 10
 _BYTES_PER_LORA_RANK = 12  # x A', its scaled copies and their mask
 _NCCL_BYTES = 1 << 30
 _TORCH_HOST_BYTES = 256 << 20
+_PAST_FLOAT16 = ("gemma", "t5", "mt5")  # families whose activations pass its largest value
 
 
 class Rank:
@@ -49,8 +51,8 @@ class Rank:
         self.model, self.config, self._on_gpu = model, config, on_gpu
         self._encoder = EncoderLimits.of(model, config)
         stored = torch.bfloat16 if model.conversions else stored_dtype(model.weights)
-        if stored is torch.float16 and str(model.config.get("model_type")).startswith("gemma"):
-            stored = torch.bfloat16  # Gemma's activations pass float16's largest value
+        overflows = str(model.config.get("model_type")).startswith(_PAST_FLOAT16)
+        stored = torch.bfloat16 if stored is torch.float16 and overflows else stored
         default = stored if on_gpu else torch.float32
         self.dtype = DTYPES.get(config.dtype, default)
         # A 16-bit KV cache has the model's own 16-bit type, which saves a conversion.
@@ -96,9 +98,7 @@ class Rank:
     def footprint(self, available: int) -> Footprint:
         config, main = self.config, self.graphs["main"]
         # Activations of an eager step, plus the CUDA graphs' memory pool.
-        row_bytes = max(program.row_bytes(graph, self.dtype) for graph in self.graphs.values())
-        row_bytes += self._adapters.widest(self._union) * _BYTES_PER_LORA_RANK
-        row_bytes += storage.reordering_row_bytes(self._union, self._packings, self.dtype)
+        row_bytes = self._row_bytes()
         compute = row_bytes * (self.step_rows + self._max_captured_rows)
         compute += self._head_rows * self.model.vocab_size * head.BYTES_PER_LOGIT
         compute += storage.scratch_bytes(self._union, self._packings, self.dtype)
@@ -152,6 +152,11 @@ class Rank:
             self._add_cuda_graphs(runner, context, replay_rows)
         return runner
 
+    def _row_bytes(self) -> int:
+        widest = max(program.row_bytes(graph, self.dtype) for graph in self.graphs.values())
+        widest += self._adapters.widest(self._union) * _BYTES_PER_LORA_RANK
+        return widest + storage.reordering_row_bytes(self._union, self._packings, self.dtype)
+
     def _add_cuda_graphs(self, runner: "ModelRunner", context: int, replay_rows: int) -> None:
         config, device, kernels = self.config, runner.device, runner.kernels
         capturer, vocab_size = GraphCapturer(device), self.model.vocab_size
@@ -159,6 +164,10 @@ class Rank:
         widths = {name: _head_width(graph) for name, graph in self.graphs.items()}
         if any(widths.values()):
             buffers = head.HeadBuffers(self._head_rows, vocab_size, device.place)
+            if config.max_graphs and device.is_gpu:
+                logit_bytes = self._head_rows * vocab_size * head.POOL_BYTES_PER_LOGIT
+                layer_bytes = self._max_captured_rows * self._row_bytes()
+                capturer.reserve(layer_bytes + logit_bytes + _CUBLAS_BYTES)
         for name, width in widths.items():
             if width:
                 logits = partial(_logits, runner.programs[name], runner.comm, vocab_size)
