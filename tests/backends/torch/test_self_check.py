@@ -40,7 +40,8 @@ def shifts_experts(*arguments):
     ("name", "op", "kernel", "blamed"),
     [
         ("llama", ops.Projection, last_row_off(lambda rows: rows == 1), "Projection"),
-        ("llama", ops.Projection, last_row_off(lambda rows: 1 < rows < 64), "Projection"),
+        ("llama", ops.Projection, last_row_off(lambda rows: 1 < rows <= 16), "Projection"),
+        ("llama", ops.Projection, last_row_off(lambda rows: 16 < rows <= 128), "Projection"),
         ("llama", ops.Projection, last_row_off(lambda rows: rows > 128), "Projection"),
         ("llama", ops.Attend, lambda *given: plain(*given) * torch.nan, "Attend"),
         ("llama", ops.WriteCache, forgets_rotation, "Attend"),
@@ -89,6 +90,21 @@ def test_a_wrong_sampler_is_found(card, monkeypatch):
     monkeypatch.setattr("unpad.backends.torch.kernels.TritonKernels.sample", always_first)
     with pytest.raises(UnsupportedError, match="the sampling kernel is wrong"):
         tiny("llama").llm(device="cuda")
+
+
+def test_decode_attention_is_checked_with_and_without_splits(card, monkeypatch):
+    from unpad.backends.torch.kernels.attention import count_splits
+
+    def attend(op, ctx, *inputs):
+        singles = ctx.rows.singles
+        if len(singles) and ctx.rows.positions[singles].max() > 128:
+            is_split.add(count_splits(len(singles), ctx.step.context, processors=132) > 1)
+        return plain(op, ctx, *inputs)
+
+    is_split = set()
+    replace_kernel(monkeypatch, ops.Attend, attend)
+    tiny("llama").llm(device="cuda").close()
+    assert is_split == {False, True}
 
 
 def test_tritons_own_kernels_pass(monkeypatch):

@@ -35,11 +35,13 @@ from unpad.graph.sharding import AllGather, AllReduce
 from unpad.nn.registry import Kernel, find_kernel
 from unpad.ragged import NOWHERE, PAGE_TOKENS, PageTable, RaggedBatch, StateMap, indices, pages_for
 
-# The rows of a long and a short sequence in each step. Matmuls have one kernel for a single row,
-# one for a few and one for over 128; attention and scans have one for prefill and one for decode.
-STEPS = ((130, 2), (6, 1), (1,))
-_HEAD_ROWS = (1, 7)
-_SPLIT_CONTEXT = 4096  # a bound on the lengths at which decode attention is split between programs
+# The rows of a long and a short sequence in each step. Matmuls have kernels for one row, up to 16,
+# up to 128 and more; attention and scans have one for prefill and one for decode.
+STEPS = ((130, 2), (20, 1), (3, 2), (1,))
+_HEAD_ROWS = (1, 7, 20)
+# Decode attention is compiled both with and without splits, which are all that it takes from a
+# step's context. So the steps state these in turn, from the last.
+_CONTEXTS = 4096, 1
 # For a row's error relative to its norm. Known miscompiles were off by a half.
 TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
@@ -182,14 +184,14 @@ def _steps(rank: Rank, runner: ModelRunner, name: str, context: int) -> Iterator
     longest = min(context, model.context, (pages - count + 1) * PAGE_TOKENS)
     whole = name == model.encoder  # an encoder takes each sequence in one step
     plan: list[tuple[int, ...]] = []
-    for rows in reversed(STEPS[:1] if whole else STEPS):
-        room = min(longest - sum(it[0] for it in plan), rank.step_rows)
+    for rows in reversed(STEPS[:-1] if whole else STEPS):
+        room = min(longest - (0 if whole else sum(it[0] for it in plan)), rank.step_rows)
         if room > 0:
             plan.insert(0, tuple(min(it, room) for it in rows[:count]))
     sources = [min(it, longest, rank.step_rows) for it in STEPS[0][:count]]
     held = pages_for(min(longest, sum(rows[0] for rows in STEPS)))
     starts = [0, 0]
-    for rows in plan:
+    for number, rows in enumerate(plan, 1):
         tokens = [generator.integers(model.vocab_size or 1, size=it).tolist() for it in rows]
         inputs = {
             input_name: generator.random((sum(rows), value.width), np.float32)
@@ -203,9 +205,8 @@ def _steps(rank: Rank, runner: ModelRunner, name: str, context: int) -> Iterator
         targets = indices(slots - 1 - it for it in range(len(rows))) if slots else indices(())
         before = targets if starts[0] else np.full_like(targets, NOWHERE)
         step = ragged_step(batch, StateMap(tables, before, targets), runner.device)
-        is_split = step.decodes and not whole
-        yield replace(step, context=max(step.context, is_split * min(context, _SPLIT_CONTEXT)))
-        for sequence, added in enumerate(rows):
+        yield replace(step, context=_CONTEXTS[(len(plan) - number) % 2])
+        for sequence, added in enumerate(() if whole else rows):
             starts[sequence] += added
 
 
@@ -256,10 +257,13 @@ def _sampling_error(vocab_size: int, kernels: ReferenceKernels, device: Device) 
         SampleParams(temperature=1.0, top_p=0.8, draw=0.1),
         SampleParams(temperature=0.5, min_p=0.1, draw=0.5),
     ]
-    logits = generator.random((len(params), vocab_size), np.float32) - 30
+    logits = generator.random((len(params) + 1, vocab_size), np.float32) - 30
     likely = np.log([0.5, 0.25, 0.125, 0.125])[:vocab_size]
     for row in logits:
-        row[generator.choice(vocab_size, len(likely), replace=False)] = likely
+        row[ids := indices(generator.choice(vocab_size, len(likely), replace=False))] = likely
+    # Each of these lists rules out one of the last row's likely ids.
+    listed = SampleParams(allowed=np.sort(ids[1:]), repeated=ids[1:2], repetition_penalty=9.0)
+    params.append(replace(listed, biased=ids[2:3], biases=-np.ones_like(ids[2:3], np.float32)))
     x, uncaptured = device.upload(logits.copy()), GraphCache[int](GraphCapturer(device), 0)
     buffers = HeadBuffers(len(x), vocab_size, device.place)
     fused = HeadRunner(torch.clone, torch.empty_like(x), buffers, uncaptured, kernels, device)
