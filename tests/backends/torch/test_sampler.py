@@ -157,6 +157,16 @@ def test_top_p_finds_what_a_sort_does_in_a_large_vocabulary(spread, triton_devic
         assert found.cpu().equal(ranked.gather(1, places))
 
 
+@pytest.mark.parametrize("ids", [(3, 4, 5), (3, 131, 259), (3, 4, 131), (131, 4, 3)])
+def test_filters_keep_ids_that_share_a_place_in_the_kernels_blocks(ids, small_blocks):
+    logits = np.full((2, VOCAB), -20, np.float32)
+    logits[:, [*ids, 77]] = np.log([0.4, 0.3, 0.2, 0.1])
+    warm = SampleParams(temperature=1.0, draw=0.1)
+    params = [replace(warm, top_k=3), replace(warm, top_p=0.8, draw=0.999)]
+    found, _ = sample_with_triton(logits, params)
+    assert [it.token for it in found] == [min(ids), max(ids)]
+
+
 def test_overlapped_steps_take_the_kernels_tokens(triton_device):
     model, prompts = variant("llama", num_hidden_layers=1), [random_ids(3), random_ids(2)]
     options = dict(

@@ -1,7 +1,7 @@
 """Sampling in one launch, with one program for each row of logits. `sample_table.py` has the input.
 
 Nothing is sorted. Top-k and top-p are thresholds on the score, found by bisection. A row is read
-many times, but from the L2 cache. The stages are those of `sampler.py`, which is the reference.
+several times, but from the L2 cache. The stages are those of `sampler.py`, which is the reference.
 """
 
 import torch
@@ -63,31 +63,51 @@ def mass(row, top, inverse, floor, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def peaks_of(row, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """The top score at each place in a block, and the highest of all other scores."""
+    peaks, others = tl.full((BLOCK,), -INF, tl.float32), tl.full((BLOCK,), -INF, tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        x = load_block(row, start, VOCAB, BLOCK)
+        peaks, others = tl.maximum(peaks, x), tl.maximum(others, tl.minimum(peaks, x))
+    return peaks, tl.max(others)
+
+
+@triton.jit
+def tally(x, top, inverse, middle, COUNT: tl.constexpr):
+    """The count or mass at or above `middle`, the scores there, and those below it."""
+    kept = x >= middle
+    amounts = tl.where(kept, 1.0, 0.0) if COUNT else weigh(x, top, inverse, middle)
+    return amounts, tl.where(kept, x, INF), tl.where(kept, -INF, x)
+
+
+@triton.jit
 def bisect(
     row, top, inverse, low, needed, COUNT: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ):
     """The highest score that has the `needed` mass, or COUNT of ids, at or above it; else `low`.
 
-    Each bound moves on to a score that the row has, so about ten passes make the two meet.
+    Each bound moves on to a score that the row has, so about ten rounds make the two meet. The
+    first search is among the peaks, in registers. It is exact unless another score is above its
+    result, and only then does a second search read the row in each round.
     """
-    high = top
-    while low < high:
-        middle = 0.5 * low + 0.5 * high
-        middle = tl.where(middle > low, middle, high)
-        sums = tl.zeros((BLOCK,), tl.float32)
-        above, below = tl.full((BLOCK,), INF, tl.float32), tl.full((BLOCK,), -INF, tl.float32)
-        for start in range(0, VOCAB, BLOCK):
-            x = load_block(row, start, VOCAB, BLOCK)
-            if COUNT:
-                sums += tl.where(x >= middle, 1.0, 0.0)
+    peaks, highest_other = peaks_of(row, VOCAB, BLOCK)
+    for whole_row in tl.static_range(2):
+        high = highest_other if whole_row else top
+        while low < high:
+            middle = 0.5 * low + 0.5 * high
+            middle = tl.where(middle > low, middle, high)
+            first = load_block(row, 0, VOCAB, BLOCK) if whole_row else peaks
+            sums, above, below = tally(first, top, inverse, middle, COUNT)
+            if whole_row:
+                for start in range(BLOCK, VOCAB, BLOCK):
+                    x = load_block(row, start, VOCAB, BLOCK)
+                    amounts, kept, dropped = tally(x, top, inverse, middle, COUNT)
+                    sums += amounts
+                    above, below = tl.minimum(above, kept), tl.maximum(below, dropped)
+            if tl.sum(sums) >= needed:
+                low = tl.min(above)
             else:
-                sums += weigh(x, top, inverse, middle)
-            above = tl.minimum(above, tl.where(x >= middle, x, INF))
-            below = tl.maximum(below, tl.where(x < middle, x, -INF))
-        if tl.sum(sums) >= needed:
-            low = tl.min(above)
-        else:
-            high = tl.max(below)
+                high = tl.max(below)
     return low
 
 
@@ -163,9 +183,9 @@ def filter_and_draw(row, top, fields, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     return draw(row, top, inverse, floor, tl.load(fields + DRAW), VOCAB, BLOCK)
 
 
-@triton.jit
-def _sample(logits, table, out, SCRATCH: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """A row's processed scores go SCRATCH rows after its logits."""
+@triton.jit(do_not_specialize=["scratch"])
+def _sample(logits, table, out, scratch, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """A row's processed scores go `scratch` rows after its logits."""
     index = tl.program_id(0)
     raw, fields = logits + index * VOCAB, table + index * FIELDS
     if tl.load(fields + WANTED) > 0:
@@ -177,7 +197,7 @@ def _sample(logits, table, out, SCRATCH: tl.constexpr, VOCAB: tl.constexpr, BLOC
             token = target
         else:
             lists, best = tl.load(fields + LISTS).to(tl.int32), top
-            scores = raw + tl.where(lists > 0, SCRATCH, 0) * VOCAB
+            scores = raw + tl.where(lists > 0, scratch, 0) * VOCAB
             if lists > 0:
                 process(raw, scores, fields, table + lists, VOCAB, BLOCK)
                 best, token, bottom = extremes(scores, VOCAB, BLOCK)
