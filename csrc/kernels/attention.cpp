@@ -1,6 +1,7 @@
 #include "kernels/attention.h"
 
 #include "kernels/attention_latent.h"
+#include "kernels/attention_prefetch.h"
 #include "kernels/attention_scores.h"
 #include "kernels/float_microkernel.h"
 #include "kernels/rotary.h"
@@ -77,11 +78,6 @@ struct QueryGroup {
   int depth;  // valid tokens in the page; the rest may be another request's, or NaN
 };
 
-struct PrefetchStreams {
-  const uint8_t *first, *second;
-  int bytes;  // in both together
-};
-
 // The queries of some consecutive rows that share one KV head.
 class QueryBlock {
  public:
@@ -94,6 +90,8 @@ class QueryBlock {
         kv_head_(head),
         gqa_ratio_(op.queries.width / (cache_.heads * cache_.head_size)),
         query_count_(rows_ * gqa_ratio_),
+        key_bytes_(cache_.key_bytes()),
+        head_keys_(cache_.keys(0, head)),
         scores_(scratch),
         queries_{scratch + query_count_ * kPartitionTokens, query_count_, cache_.chunks()} {
     for (int row = 0; row < rows_; ++row) {
@@ -153,49 +151,29 @@ class QueryBlock {
         cache_.latent && count && groups->first_query == 0 && groups->end_query == query_count_;
     out.clear_totals();
     if (!overwrite) out.clear_values();
+    if (!count) return;
 
-    // KV data in order of use: each group's K, each group's V, then the K of the following pages.
-    const int stored = cache_.latent ? count : 2 * count;
-    const auto kv_address = [&](int index) {
-      if (index < count) return groups[index].keys;
-      if (index < stored) return groups[index - count].keys + cache_.key_bytes();
-      const int page = end + index - stored, beyond = page - last_key_ / kPageTokens - 1;
+    KVPrefetcher prefetcher(cache_, query_count_, count);
+    for (int index = 0; index < count; ++index) prefetcher.add(groups[index].keys);
+    for (int index = 0; index < count && !cache_.latent; ++index)
+      prefetcher.add(groups[index].keys + key_bytes_);
+    for (int page = end; page < end + KVPrefetcher::kFollowing; ++page) {
+      const int beyond = page - last_key_ / kPageTokens - 1;
       const uint8_t* upcoming =
           beyond < 0 ? keys(0, page)
                      : next_block.keys(0, next_block.first_key_ / kPageTokens + beyond);
-      return upcoming ? upcoming : groups[count - 1].keys;
-    };
-    // Pages are not contiguous, so each matmul prefetches the second half of the next K or V and
-    // the first half of the one after. Two streams read a sixth faster than one.
-    // With a few queries, memory is the limit and would idle during the softmax. So the softmax
-    // prefetches the tail of each V and of each following K, and the matmuls only the rest.
-    const int bytes = cache_.chunks() * cache_.chunk_bytes();
-    const int tail = query_count_ > 1 && query_count_ <= 8 && !cache_.latent ? bytes * 3 / 16 : 0;
-    const auto streams_after = [&](int index) {
-      if (is_int16() && (index + 1 < count || index + 1 >= stored)) {
-        const uint8_t* scales = kv_address(index + 1) + cache_.int16_scales_offset();
-        __builtin_prefetch(scales), __builtin_prefetch(scales + 64);
-      }
-      return PrefetchStreams{kv_address(index + 1) + (bytes - tail) / 2, kv_address(index + 2),
-                             bytes - tail};
-    };
-    for (int index = 0; index < count; ++index) multiply_keys(groups[index], streams_after(index));
-    const int steps = query_count_ * (is_int16() ? 4 : 2);
-    int step = 0, index = count;
-    const auto prefetch_tails = [&] {
-      for (++step; tail && (index - count) * steps < 2 * count * step; ++index) {
-        const uint8_t* end = kv_address(index) + bytes;
-        for (const uint8_t* line = end - tail; line < end; line += 64)
-          __builtin_prefetch(line, 0, 2);
-      }
-    };
-    is_int16() ? softmax<true>(partition, out, prefetch_tails)
-               : softmax<false>(partition, out, prefetch_tails);
+      prefetcher.add(upcoming ? upcoming : groups[count - 1].keys);
+    }
+
+    for (int index = 0; index < count; ++index)
+      multiply_keys(groups[index], prefetcher.next_streams());
+    is_int16() ? softmax<true>(partition, out, prefetcher)
+               : softmax<false>(partition, out, prefetcher);
     for (int index = 0; index < count;) {
       if (cache_.latent)
         index += multiply_latents(groups + index, count - index, out, index || !overwrite);
       else
-        multiply_values(groups[index], streams_after(count + index), out), ++index;
+        multiply_values(groups[index++], prefetcher.next_streams(), out);
     }
   }
 
@@ -241,7 +219,7 @@ class QueryBlock {
   const uint8_t* keys(int row, int page) const {
     const int first = cache_.first_visible(position(row));
     if (page > last_visible_[row] / kPageTokens || page < first / kPageTokens) return nullptr;
-    return cache_.keys(op_.row_pages.pages(first_row_ + row)[page], kv_head_);
+    return head_keys_ + op_.row_pages.pages(first_row_ + row)[page] * cache_.page_stride;
   }
 
   // Returns the number of groups written.
@@ -268,8 +246,7 @@ class QueryBlock {
                                  .pairs = cache_.int16_pairs(),
                                  .panels = 1,
                                  .acc = scores(group.page, group.first_query),
-                                 .prefetch = {streams.first, streams.second},
-                                 .prefetch_bytes = streams.bytes};
+                                 .prefetch = streams};
       return cache_.latent ? multiply_both_parts(group, product) : op_.int16_matmul(product);
     }
     matmul<true>(group, streams, [&](int query) {
@@ -284,7 +261,7 @@ class QueryBlock {
     Int16Product latent = whole, rest = whole;
     latent.pairs = chunks * kPanel / 2;
     rest.x = queries_.chunk(chunks, group.first_query), rest.acc = spare_scratch();
-    rest.weights += latent.pairs * kQuadBytes, rest.pairs -= latent.pairs, rest.prefetch_bytes = 0;
+    rest.weights += latent.pairs * kQuadBytes, rest.pairs -= latent.pairs, rest.prefetch.bytes = 0;
     op_.int16_matmul(latent), op_.int16_matmul(rest);
     const uint8_t* const scales = group.keys + cache_.int16_scales_offset();
     for (int query = group.first_query; query < group.end_query; ++query) {
@@ -325,7 +302,7 @@ class QueryBlock {
                           .panels = 1,
                           .acc = out.chunk(chunk, first),
                           .accumulate = accumulate,
-                          .prefetch = {values, values},
+                          .prefetch = {{values, values, values, values}},
                           .block_pairs = kPageTokens / 2});
         continue;
       }
@@ -345,7 +322,7 @@ class QueryBlock {
 
   void multiply_values(const QueryGroup& group, PrefetchStreams streams,
                        const SoftmaxAccumulator& out) const {
-    const uint8_t* values = group.keys + cache_.key_bytes();
+    const uint8_t* values = group.keys + key_bytes_;
     if (is_int16()) {
       return op_.int16_matmul({.x = scores(group.page, group.first_query),
                                .rows = group.end_query - group.first_query,
@@ -356,8 +333,7 @@ class QueryBlock {
                                .acc = out.chunk(0, group.first_query),
                                .acc_panel_stride = query_count_ * kPanel,
                                .accumulate = true,
-                               .prefetch = {streams.first, streams.second},
-                               .prefetch_bytes = streams.bytes});
+                               .prefetch = streams});
     }
     for (int chunk = 0; chunk < cache_.chunks(); ++chunk, values += cache_.chunk_bytes()) {
       matmul<false>(group, streams, [&](int query) {
@@ -375,21 +351,21 @@ class QueryBlock {
     const int advance = bytes * (kKeys ? cache_.chunks() : 1) / 2;
     for (int query = group.first_query; query < end; query += kFloatTileRows) {
       const int queries = std::min(kFloatTileRows, end - query);
-      const Prefetch prefetch{streams.first, bytes};
+      const Prefetch prefetch{streams.next[0], bytes};
       FloatTile tile = make_tile(query);
-      tile.prefetch_stride = streams.second - streams.first;
+      tile.prefetch_stride = streams.next[1] - streams.next[0];
       if (cache_.type == KVCacheType::kQ8_0)
         float_microkernel<Q8Weights<kKeys>>(queries, tile, prefetch);
       else if (cache_.type == KVCacheType::kFloat16)
         float_microkernel<F16Weights>(queries, tile, prefetch);
       else
         float_microkernel<F32Weights>(queries, tile, prefetch);
-      streams.first += advance, streams.second += advance;
+      streams.next[0] += advance, streams.next[1] += advance;
     }
   }
 
-  template <bool kInt16, class Prefetcher>
-  void softmax(int partition, const SoftmaxAccumulator& out, const Prefetcher& prefetch) const {
+  template <bool kInt16>
+  void softmax(int partition, const SoftmaxAccumulator& out, KVPrefetcher& prefetcher) const {
     // A step runs for every query before the next, so that each horizontal reduction's latency
     // overlaps the next query's work.
     const auto for_each_query = [&](const auto& body) {
@@ -402,11 +378,11 @@ class QueryBlock {
                          .scales = page_scales};
         if (visible.first > visible.last) continue;
         const int32_t* pages = op_.row_pages.pages(first_row_ + row) + partition * kPartitionPages;
-        const uint8_t* scales = cache_.keys(0, kv_head_) + cache_.int16_scales_offset();
+        const uint8_t* scales = head_keys_ + cache_.int16_scales_offset();
         for (int page = visible.first_page(); kInt16 && page < visible.end_page(); ++page)
           page_scales[page] = (const uint32_t*)(scales + pages[page] * cache_.page_stride);
         for (int head = 0; head < gqa_ratio_; ++head) {
-          prefetch();
+          if constexpr (!kInt16) prefetcher.softmax_step();
           visible.scores = scores(0, row * gqa_ratio_ + head);
           body(visible, row * gqa_ratio_ + head, head, position(row) - start);
         }
@@ -434,7 +410,8 @@ class QueryBlock {
   const Attention& op_;
   const KVCache cache_;
   const int32_t* const last_visible_;  // the position of the last key that each row sees
-  const int first_row_, rows_, kv_head_, gqa_ratio_, query_count_;
+  const int first_row_, rows_, kv_head_, gqa_ratio_, query_count_, key_bytes_;
+  const uint8_t* const head_keys_;    // in page 0
   float* const scores_;               // [page in the partition][query][32]
   const SoftmaxAccumulator queries_;  // scaled Q; uses only the [chunk][query][32] layout
   int first_key_ = INT32_MAX, last_key_ = 0;

@@ -77,22 +77,6 @@ struct PackedHead {
   }
 };
 
-// Pinning an array's element itself would keep the whole array in memory.
-UNPAD_INLINE U32 pinned(U32 x) {
-  keep_in_register(x);
-  return x;
-}
-
-// GCC would add into the product's register, and then move the sum back.
-UNPAD_INLINE U32 add_in_place(U32 sum, U32 product) {
-#ifdef UNPAD_TARGET_AVX2
-  asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(product));
-  return sum;
-#else
-  return pinned(sum + product);
-#endif
-}
-
 // Row r's sums are those of the words a[r * row_stride + p * pair_stride] times b[p], over p.
 template <int kVectors>
 UNPAD_INLINE void multiply(const uint32_t* a, int64_t row_stride, int64_t pair_stride,

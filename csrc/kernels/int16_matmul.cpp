@@ -24,11 +24,9 @@ UNPAD_INLINE void add_pair(U32 (&sums)[kRows][kVectors], const float* x, const u
     }
     const U32 activations = splat_u32(x + r * kBlock);
     UNPAD_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      U32 sum = dot_words(sums[r][v], activations, vectors[v]);
-      keep_in_register(sum);
-      sums[r][v] = sum;
-    }
+    for (int v = 0; v < kVectors; ++v)
+      sums[r][v] = kHasDot ? pinned(dot_words(sums[r][v], activations, vectors[v]))
+                           : add_in_place(sums[r][v], (U32)madd_words(activations, vectors[v]));
   }
 }
 
@@ -38,7 +36,7 @@ __attribute__((noinline)) int64_t multiply_tile(const Int16Product& op, int firs
                                                 int64_t ahead, int64_t step) {
   constexpr int kVectors = tile_vectors(kRows, kRegisters * 3 / 4);
   constexpr int kPasses = kPanelVectors / kVectors, kPrefetches = kPasses == 1 ? 2 : 1;
-  const uint8_t *const first_stream = op.prefetch[0], *const second_stream = op.prefetch[1];
+  auto streams = op.prefetch.next;
   const int block_pairs = op.block_pairs;
   step /= kPasses * kPrefetches;
   for (int pass = 0; pass < op.panels * kPasses; ++pass) {
@@ -59,7 +57,8 @@ __attribute__((noinline)) int64_t multiply_tile(const Int16Product& op, int firs
         UNPAD_UNROLL
         for (int pair = 0; pair < 2; ++pair) {
           if (pair < kPrefetches) {
-            __builtin_prefetch(first_stream + ahead), __builtin_prefetch(second_stream + ahead);
+            __builtin_prefetch(streams[0] + ahead), __builtin_prefetch(streams[1] + ahead);
+            streams = {streams[2], streams[3], streams[0], streams[1]};
             ahead += step;
           }
           add_pair(sums, x + pair, weights + pair * kQuadBytes);
@@ -79,7 +78,8 @@ template <>
 void int16_matmul<kIsa>(const Int16Product& op) {
   const int tiles = ceil_div(op.rows, kFloatTileRows);
   // For every two pairs of weights, in each stream.
-  const int steps = tiles * op.panels * op.pairs, step = (op.prefetch_bytes + steps - 1) / steps;
+  const int steps = 2 * tiles * op.panels * op.pairs;
+  const int step = (op.prefetch.bytes + steps - 1) / steps;
   int64_t ahead = 0;
   for (int row = 0, left = tiles; left > 0; --left) {
     // Many rows are bound by arithmetic, where a last tile of one or two is slow.

@@ -2,9 +2,16 @@
 // up to twice the rate of F32's. Integer sums are exact, so the tile's shape does not affect them.
 #pragma once
 
+#include <array>
+
 #include "kernels/matrix.h"
 
 namespace unpad {
+
+struct PrefetchStreams {
+  std::array<const uint8_t*, 4> next;
+  int bytes;  // in all together
+};
 
 // acc[panel][row][32] = x[block][row][32 pairs] times weights[panel][pairs][32], a pair being 32
 // bits.
@@ -17,8 +24,7 @@ struct Int16Product {
   float* acc;  // holds int32
   int acc_panel_stride;
   bool accumulate;
-  const uint8_t* prefetch[2];
-  int prefetch_bytes;        // in both streams together
+  PrefetchStreams prefetch;
   int block_pairs = kBlock;  // how many of a block's 32 are used
 };
 

@@ -77,6 +77,22 @@ UNPAD_INLINE I32 lane_indices() {
   return load<I32>(kIndices);
 }
 
+// Pinning an array's element itself would keep the whole array in memory.
+UNPAD_INLINE U32 pinned(U32 x) {
+  keep_in_register(x);
+  return x;
+}
+
+// GCC would add into the product's register, and then move the sum back.
+UNPAD_INLINE U32 add_in_place(U32 sum, U32 product) {
+#ifdef UNPAD_TARGET_AVX2
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(product));
+  return sum;
+#else
+  return pinned(sum + product);
+#endif
+}
+
 // sum + madd_words(a, b), modulo 2^32.
 UNPAD_INLINE U32 dot_words(U32 sum, U32 a, U32 b) {
 #if defined(UNPAD_TARGET_AVX512_VNNI)
