@@ -14,6 +14,7 @@ def local_ray():
     monkeypatch = pytest.MonkeyPatch()
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback, on Linux too
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or workers starve beside the other tests
     import ray
     from ray._private import node, ray_constants
 
