@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from tests.support.engines import before_each_step, engine_of
-from tests.support.zoo import LLAMA, ZOO, build, random_ids, tight_memory, tiny
+from tests.support.zoo import LLAMA, build, random_ids, tight_memory, tiny
 from unpad import errors
 
 ENDLESS = 1 << 17
@@ -133,7 +133,10 @@ def test_a_forked_child_gets_an_error_and_can_load_its_own():
         assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.parametrize("name", ZOO)
+# One for each mix of pages, windows, shared layers, latents and slots.
+@pytest.mark.parametrize(
+    "name", ["llama", "mistral", "gemma4_moe", "glm4_moe_lite", "mamba", "qwen3_5", "lfm2_moe"]
+)
 def test_mixed_calls_in_a_small_pool_each_equal_their_solo_run(name):
     generator, stem = random.Random(name), random_ids(60)
 

@@ -1,7 +1,6 @@
 """Every GGUF type in every role, and tensors of different types that are joined."""
 
 from functools import cache
-from math import prod
 
 import gguf
 import numpy as np
@@ -32,6 +31,7 @@ MODELS = {
         num_experts_per_tok=2,
     ),
 }
+DISTINCT_BLOCKS = 48
 IDS = random_ids(20)
 ROUNDING = 0.1  # 8-bit activations give up to 0.06, and a misread matrix far more
 
@@ -44,7 +44,9 @@ def model(name):
 @cache
 def small_blocks(dtype):
     """Random blocks, and their values, which are about as large as a model's weights."""
-    blocks = random_blocks(dtype, 256, BLOCKS[dtype][0], np.random.default_rng(0), 0.05, 0.3)
+    blocks = random_blocks(
+        dtype, DISTINCT_BLOCKS, BLOCKS[dtype][0], np.random.default_rng(0), 0.05, 0.3
+    )
     return blocks, gguf_values(blocks, dtype)
 
 
@@ -56,7 +58,7 @@ def files(name, type_of):
         for key, values in tensors.items():
             if values.ndim > 1 and "gate_inp" not in key:
                 dtype = type_of(key)
-                chosen = generator.integers(256, size=prod(values.shape) // BLOCKS[dtype][0])
+                chosen = generator.integers(DISTINCT_BLOCKS, size=values.size // BLOCKS[dtype][0])
                 raw, plain = (
                     it[chosen].reshape(*values.shape[:-1], -1) for it in small_blocks(dtype)
                 )

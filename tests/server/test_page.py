@@ -16,7 +16,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.scripted_server import MODELS, scripted_server
 from tests.support.servers import serving, until
 
-CHROMIUM = shutil.which("chromium")
+# The headless shell opens no window for a tab, which saves a second a test.
+CHROMIUM = shutil.which("chromium-headless-shell") or shutil.which("chromium")
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 CODE = 'def less(a, b):\n    return a < b and "<b>&amp;\'</b>"'
 MARKDOWN = f"""\
