@@ -108,11 +108,14 @@ def run_sampler():
 def check_pipelining(binary):
     if binary.name == "_attend":
         assert "async_copy_global_to_local" in binary.asm["ttgir"].partition("scf.for")[2]
+    if binary.name == "_matmul":  # no matmul on Hopper is in flight when the next step decodes
+        step = binary.asm["ttgir"].rpartition("ttng.warp_group_dot ")[2].partition("scf.yield")[0]
+        assert "warp_group_dot" not in binary.asm["ttgir"] or "pendings = 0" in step
 
 
 def run_packed():
     """One block type, with its columns in another order."""
-    matrix = packed.PackedMatrix.empty("q4_k", 64, range(4096), torch.empty(0, dtype=torch.uint8))
+    matrix = packed.PackedMatrix.empty("q8_0", 64, range(4096), torch.empty(0, dtype=torch.uint8))
     matrix = replace(matrix, order=torch.empty(1, 4096, dtype=torch.int32))
     x = torch.empty(130, 4096, dtype=torch.bfloat16)
     for rows in (1, 8, 130):

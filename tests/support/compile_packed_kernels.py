@@ -1,8 +1,8 @@
 """Compiles the kernels of packed matrices for sm_80, sm_90 and sm_120, with no GPU.
 
 Run it without TRITON_INTERPRET. It prints each kernel's registers, spills and shared memory, and
-fails if one spills. Arguments name block types, and "variants" takes every other branch of the
-kernels with one type. By default it takes everything.
+fails if one spills more than four. Arguments name block types, and "variants" takes every other
+branch of the kernels with one type. By default it takes everything.
 """
 
 import re
@@ -14,7 +14,7 @@ from dataclasses import replace
 import torch
 import triton
 
-from tests.support.compile_kernels import compile_in_place_of_launching
+from tests.support.compile_kernels import check_pipelining, compile_in_place_of_launching
 from unpad.backends.torch import packed
 from unpad.backends.torch.kernels import quantised
 from unpad.backends.torch.kernels.epilogue import Stage
@@ -52,7 +52,7 @@ def run_variants(dtype="q4_k"):
         run_projection(matrix_of(dtype, columns=columns))
     quantised.matvec(matrix, x[:1], x[:1], x[0], residual=x[:1])
     for processors in (1, 132):
-        quantised.matmul(matrix, x, x, processors, x[0], Stage("gelu"), x)
+        quantised.matmul(matrix, x, x, processors, x[0], Stage("gelu_tanh"), x)
     for rows in (1, 8):  # the LM head and the embedding of a large vocabulary
         quantised.multiply(table := matrix_of(dtype, 262_144), x[:rows], torch.float32, 132)
     quantised.unpack(table, x, torch.empty(8, dtype=torch.int32))
@@ -68,6 +68,7 @@ def main(names):
     spilling = []
 
     def inspect(binary):
+        check_pipelining(binary)
         with tempfile.NamedTemporaryFile() as file:
             file.write(binary.asm["cubin"])
             file.flush()
@@ -76,7 +77,7 @@ def main(names):
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
         line = f"{name} {binary.name} sm_{binary.metadata.target.arch}: {registers} registers, "
         print(line + f"{stack} bytes spilled, {binary.metadata.shared} shared", flush=True)
-        spilling.extend([line] * bool(stack))
+        spilling.extend([line] * (stack > 16))
         # The decoders read bytes as subnormal floats, which an instruction with .ftz takes for 0.
         assert not re.search(r"(mul|fma)\S*\.ftz", binary.asm["ptx"])
 

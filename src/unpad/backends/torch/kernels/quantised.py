@@ -354,6 +354,9 @@ def _matmul(
                 real = (column >= 0) & (column < INPUTS)
                 values = tl.load(x + source.to(tl.int64) * stride + column, real, 0)
                 y = tl.dot(w.to(values.dtype), tl.trans(values), y, input_precision="ieee")
+            # Any use of y makes Hopper wait for its matmuls here. Left in flight, they read weights
+            # from registers that ptxas before 13.3 may reuse for the next step.
+            y += 0.0
         gate, up = halves(tl.trans(y), UP)
         bias_rows = rows_of(expert, output, OUTPUTS, UP)
         result = finish(gate, up, bias, bias_rows, FUNCTION, UP, ALPHA, LIMIT)
