@@ -25,7 +25,9 @@ from unpad.checkpoint.repacking import bits, gptq, repack
 from unpad.checkpoint.repacking.matrices import byte_values
 from unpad.cli.app import run
 from unpad.config import EngineConfig
+from unpad.graph import Weight
 from unpad.models import load_model
+from unpad.models.weights import stored as stored_source
 
 INT4 = dict(num_bits=4, strategy="group", group_size=32)
 FP8 = dict(num_bits=8, type="float")
@@ -370,6 +372,19 @@ def test_stacked_fp8_experts_have_scales_of_their_own(block):
     (tensor,) = q.Quantised(q.write(config, stored), {}).repacked()[0].tensors.values()
     found = dequantize(tensor.as_matrix().read(35, 90), tensor.dtype)
     assert max(map(relative_error, found, expected.reshape(120, 64)[35:90].numpy())) < 0.01
+
+
+def test_the_packed_form_follows_a_stack_whose_rows_are_permuted():
+    torch.manual_seed(0)
+    stored, expected = q.fp8_parts("experts.down_proj", torch.randn(3, 40, 72), (16, 32))
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": (16, 32)}}
+    (tensor,) = (
+        q.Quantised(q.write(config, stored), {}).repacked(for_torch=True)[0].tensors.values()
+    )
+    weight, order = Weight("w", tensor.shape, stacked=True), torch.randperm(120).numpy()
+    packed = stored_source(weight, tensor, transposed=False).permuted(order).packed
+    found = dequantize(packed.open()(35, 90), packed.dtype)[:, :72]
+    np.testing.assert_array_equal(found, expected.reshape(120, 72)[order[35:90]])
 
 
 def test_e5m2_is_converted_too():
