@@ -66,6 +66,18 @@ def everything(model, logits, loss):
     return [logits, loss, *(p.grad for p in model.parameters() if p.grad is not None)]
 
 
+@only("mamba2")
+def test_boundaries_pass_a_head_that_drops_unknown_arguments(twins):
+    """As that of transformers 5.17 does."""
+    ours, theirs = twins
+
+    def drop(module, arguments, keywords):
+        return arguments, {name: x for name, x in keywords.items() if name != "packing"}
+
+    ours.backbone.register_forward_pre_hook(drop, with_kwargs=True)
+    assert_near([ours(**flatten(documents())).logits], one_at_a_time(theirs, documents())[:1])
+
+
 @pytest.mark.parametrize("form", ["position_ids", "seq_idx", "flash_attn_kwargs", "all"])
 def test_packed_equals_transformers_one_at_a_time(twins, form):
     ours, theirs = twins

@@ -113,9 +113,16 @@ def _model_forward(family: Family, model: Any, original: Any, given: dict[str, A
     tokens = given.get("inputs_embeds") if tokens is None else tokens
     if tokens is None:
         return original(**given)
-    if not isinstance(given.get(kwarg), _Packing):
+    if isinstance(packing := given.get("attention_mask"), _Packing):
+        given["attention_mask"] = packing.mask
+        given[kwarg] = packing
+    elif not isinstance(given.get(kwarg), _Packing):
         given[kwarg] = _take_boundaries(given, tokens, hybrid)
-    if hybrid and type(model).__name__ == family.entries[-1] and given[kwarg].packed:
+    runs_layers = type(model).__name__ == family.entries[-1]
+    if not hybrid and not runs_layers:
+        # Mamba's head gives its backbone no unknown argument, nor does Mamba-2's in 5.17.
+        given["attention_mask"] = given.pop(kwarg)
+    elif hybrid and runs_layers and given[kwarg].packed:
         # Given a mask for each kind of layer, transformers builds none.
         given["attention_mask"] = dict.fromkeys(_LAYER_KINDS)
         if given.get("position_ids") is None:
