@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 STAGE_SECONDS, PART_SECONDS = 450, 240
 _GRACE_SECONDS = 15  # for an interrupted pytest to print its failures
+_LOG_BYTES = 1 << 20  # for each command: Triton prints a whole kernel with each compiler error
 Figures = dict[str, Any]
 
 
@@ -67,6 +68,7 @@ class Session:
         self._file, self.log, self._rehearse = folder / "results.json", folder / "log.txt", rehearse
         self.results = json.loads(self._file.read_text()) if self._file.exists() else {}
         self.results["version"] = 2
+        self._stage_start = time.monotonic()  # the build counts toward the first stage
         self._environment = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
         if rehearse:
             self._environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -94,16 +96,15 @@ class Session:
             ["--build", "build/gpu", "--parallel", str(_cores())],
             ["--install", "build/gpu", "--prefix", str(ROOT / "src")],
         ):
-            if failure := self._run(["cmake", *step], None)[0]:
+            if failure := self._run(["cmake", *step], self._left())[0]:
                 return {"failed": failure}
         return {"seconds": time.monotonic() - start}
 
     def run_stage(self, names: tuple[str, ...]) -> None:
-        end = time.monotonic() + STAGE_SECONDS
         for name in names:
             start, part = time.monotonic(), PARTS[name]
             # A part that hangs leaves time for the others.
-            limit = end - start if name == names[-1] else min(end - start, PART_SECONDS)
+            limit = self._left() if name == names[-1] else min(self._left(), PART_SECONDS)
             if limit <= 0:
                 figures: Figures = {"failed": "its stage had no time left; name it to run it alone"}
             elif part.module:
@@ -112,6 +113,10 @@ class Session:
                 figures = self._test(part.tests, limit)
             marks = {"rehearsal": True} if self._rehearse else {}
             self.record(name, figures | marks | {"seconds": time.monotonic() - start})
+        self._stage_start = time.monotonic()
+
+    def _left(self) -> float:
+        return self._stage_start + STAGE_SECONDS - time.monotonic()
 
     def _measure(self, module: str, name: str, limit: float) -> Figures:
         """In a process of its own, so that each starts with an empty GPU."""
@@ -128,13 +133,15 @@ class Session:
     def _test(self, arguments: tuple[str, ...], limit: float) -> Figures:
         command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--color=no", "-rs"]
         command += ["--continue-on-collection-errors", *arguments]
-        if find_spec("xdist") and not self._rehearse:
+        if self._rehearse:
+            command += ["-p", "benchmarks.interpreter"]
+        elif find_spec("xdist"):
             command += ["-n", str(min(_cores(), 12))]
         failure, output = self._run(command, limit)
         figures: Figures = count_outcomes(output)
         return figures | ({"failed": failure} if failure else {})
 
-    def _run(self, command: list[str], limit: float | None) -> tuple[str | None, str]:
+    def _run(self, command: list[str], limit: float) -> tuple[str | None, str]:
         """Why the command failed, if it did, and what it printed."""
         with self.log.open("ab", buffering=0) as log:
             log.write(f"\n$ {' '.join(command)}\n".encode())
@@ -154,7 +161,11 @@ class Session:
                 with suppress(ProcessLookupError):  # its own children may hold the GPU
                     os.killpg(child.pid, signal.SIGKILL)
                 child.wait()
-        output = self.log.read_bytes()[start:].decode(errors="replace")
+            printed = self.log.read_bytes()[start:]
+            if len(printed) > _LOG_BYTES:
+                log.truncate(start + _LOG_BYTES // 2)
+                log.write(b"\n[the middle is left out]\n" + printed[-_LOG_BYTES // 2 :])
+        output = printed.decode(errors="replace")
         if child.returncode and not failure:
             last = output.strip().rpartition("\n")[2].strip("= ")
             failure = f"exit status {child.returncode}: {last:.300}"
@@ -169,7 +180,7 @@ def count_outcomes(output: str) -> dict[str, int]:
 
 
 def _cores() -> int:
-    return os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _missing(parts: list[str], *, builds: bool) -> list[str]:

@@ -56,10 +56,11 @@ class Workload(NamedTuple):
 def workload(rehearse: bool) -> Workload:
     if not rehearse:
         return Workload(LLAMA_7B, 60, 128, 2048, "cuda", "bfloat16")
+    from benchmarks import interpreter  # noqa: F401
     from unpad.backends.torch.kernels import TritonKernels
 
     rank.choose_kernels = lambda device: TritonKernels(processors=4)
-    return Workload(TINY, 2, 4, 3, "cpu", "float16")  # the interpreter has no bfloat16
+    return Workload(TINY, 2, 4, 3, "cpu", "bfloat16")
 
 
 def load(config, batch, context, unbucketed=False, **arguments):

@@ -31,6 +31,16 @@ def test_parts_that_fail_or_hang_lose_no_other_result(tmp_path, monkeypatch):
     assert results["works"]["tokens/s"] == 2 and "failed" not in results["works"]
 
 
+def test_a_flood_of_output_keeps_its_start_and_its_end(tmp_path, monkeypatch):
+    (tmp_path / "parts.py").write_text("def floods(_): print('first', 'x' * 9999); 1 / 0\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(gpu, "PARTS", {"floods": gpu.Part("parts")})
+    monkeypatch.setattr(gpu, "_LOG_BYTES", 200)
+    gpu.Session(tmp_path, rehearse=False).run_stage(("floods",))
+    log = (tmp_path / "log.txt").read_text()
+    assert len(log) < 2000 and "\nfirst x" in log and log.endswith("division by zero\n")
+
+
 def test_outcomes_are_counted_with_and_without_workers():
     output = "a.py::x PASSED [ 9%]\n[gw1] [ 18%] FAILED a.py::y[q] \na.py::z PASSED\na.py::hung "
     assert gpu.count_outcomes(output) == {"tests passed": 2, "tests failed": 1}

@@ -25,6 +25,7 @@ from unpad.errors import UnsupportedError
 from unpad.nn import kernel_check, ops
 
 pytest.importorskip("triton")
+import_module("benchmarks.interpreter")  # teaches it bfloat16
 DEVICE = "cuda" if GPU else "cpu"
 each_op = pytest.mark.parametrize("kind", CASES)
 each_sequence_op = pytest.mark.parametrize("kind", SEQUENCE_CASES)
@@ -136,9 +137,11 @@ def test_every_option_equals_one_at_a_time(kind):
 
 
 @each_op
-def test_no_option_equals_one_at_a_time_in_f16(kind):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_no_option_equals_one_at_a_time_in_16_bits(kind, dtype):
     lengths, _, groups = TINY[kind]
-    check(kind(0, [lengths[-1] // 2 + 1, 2], **groups, **NOTHING), torch.float16)
+    lengths = [lengths[-1] // 2 + 1, 2] if GPU or dtype == torch.bfloat16 else [3]
+    check(kind(0, lengths, **groups, **NOTHING), dtype)
 
 
 @needs_gpu
