@@ -5,6 +5,7 @@ a forest, for sm_80, sm_90 and sm_120. Without any it takes `QUICK`, with small 
 several times faster.
 """
 
+import re
 import sys
 from importlib import import_module
 from itertools import product
@@ -43,18 +44,34 @@ def arguments_of(module):
             x, rows(128), rows(128), rows(2), zeros(2), rows(2), zeros(2), None, offsets, 128,
             False, False,
         ),
-        "attention": (x, x, x, offsets, zeros(2), torch.tensor(1), 128, 0.1, 0, 0.1),
+        "attention": (x, x, x, offsets, zeros(4), torch.tensor(1), 64, 0.1, 0, 0.1),
     }[module]  # fmt: skip
 
 
-def refuse_wgmma(binary):
-    """Triton has miscompiled it in the scans' backward kernels: see `common.scan_chunk`."""
-    assert binary.name != "_backward" or "wgmma" not in binary.asm["ptx"]
+def hopper_hazards(name, ttgir):
+    """The uses of wgmma that have given wrong results."""
+    found, in_flight = set(), False
+    if name == "_backward" and "warp_group_dot" in ttgir:
+        found.add("in a scan's backward")  # see common.scan_chunk
+    for layout in re.findall(r"(#mma\d*) = #ttg.nvidia_mma<{versionMajor = 3", ttgir):
+        if re.search(rf"tt\.trans .*{layout}>", ttgir):
+            found.add("its result is transposed")  # fla-org/flash-linear-attention#826
+    for line in ttgir.splitlines():
+        if re.search(r"warp_group_dot .*isAsync = true.* : tensor<", line):
+            in_flight = True
+        in_flight &= "pendings = 0" not in line
+        if in_flight and "scf.yield" in line:
+            found.add("it still reads registers as a loop goes on")  # triton-lang/triton#9433
+    return found
+
+
+def refuse_hazards(binary):
+    assert not (found := hopper_hazards(binary.name, binary.asm["ttgir"])), (binary.name, found)
 
 
 def compile_op(name, capability, forest, true_size):
     """Returns the kernels that were left out."""
-    compiled = compile_in_place_of_launching(true_size, [capability], refuse_wgmma)
+    compiled = compile_in_place_of_launching(true_size, [capability], refuse_hazards)
     common.on_hopper = lambda x: capability == 90
     module, arguments = import_module(f"unpad.nn.kernels.{name}"), arguments_of(name)
     if name != "gated_norm":
@@ -62,11 +79,13 @@ def compile_op(name, capability, forest, true_size):
     sizes = {key: size for key, size in SMALL_TILES.items() if hasattr(module, key)}
     if capability == 90 and name in ("mamba2_scan", "gated_delta_rule"):
         del sizes["CHUNK"]
+    if capability == 90 and name == "attention":  # smaller tiles would use no wgmma
+        sizes = {}
     dy = arguments[0]
     known = {
         "causal_conv": (dy,),
         "gated_norm": (dy,),
-        "attention": (dy, dy, torch.zeros(TOKENS, 2)),
+        "attention": (dy, dy, torch.zeros(TOKENS, 4)),
     }
     with patch.dict(vars(module), {} if true_size else sizes):
         module.backward(*known.get(name, (dy, None)), *arguments)

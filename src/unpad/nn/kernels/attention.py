@@ -33,11 +33,12 @@ def _scores(dots, queries, keys, live, head, slopes, scale, window):
 
 
 @triton.jit
-def _up(offsets, tokens, forest, sequence, segment):
-    """The segment's parent or -1, its span, and its shift for the queries of `sequence`."""
-    parent = parent_of(forest, segment)
-    start, end = span(offsets, tl.maximum(parent, 0), tokens)
-    return parent, start, end, origin(forest, sequence) - origin(forest, tl.maximum(parent, 0))
+def _visible(offsets, tokens, forest, own, segment, first, window, CHUNK: tl.constexpr):
+    """The span of `segment` that the tile at row `first` of `own` can see, and its shift."""
+    start, end = span(offsets, segment, tokens)
+    shift = origin(forest, own) - origin(forest, segment)
+    first -= shift
+    return tl.maximum(start, first + 1 - window), tl.minimum(end, first + CHUNK), shift
 
 
 @triton.jit
@@ -64,7 +65,7 @@ def _attend(
     window, dropout, y, log_sums, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    sequence, start, end, first = locate(offsets, sequences, tokens, CHUNK)
+    own, _, end, first = locate(offsets, sequences, tokens, CHUNK)
     if first >= end:
         return
     head, rows = tl.program_id(1), first + tl.arange(0, CHUNK)
@@ -74,9 +75,10 @@ def _attend(
     v += head // GROUP * SIZE
     row_max, total = tl.full((CHUNK,), _MASKED, tl.float32), tl.zeros((CHUNK,), tl.float32)
     output = tl.zeros((CHUNK, BLOCK), tl.float32)
-    segment, stop, shift = sequence, tl.minimum(first + CHUNK, end), sequence * 0
+    segment = own
     while segment >= 0:
-        for key in range(tl.maximum(start, first + 1 - window - shift), stop, CHUNK):
+        start, stop, shift = _visible(offsets, tokens, forest, own, segment, first, window, CHUNK)
+        for key in range(start, stop, CHUNK):
             keys = key + tl.arange(0, CHUNK).to(tl.int64)
             live, moved = (rows < end)[:, None] & (keys < stop)[None, :], keys[None, :] + shift
             dots = row_dots(q, q_stride, rows, end, k, k_stride, keys, stop, SIZE, BLOCK, PRECISION)
@@ -87,7 +89,7 @@ def _attend(
             probs = _dropout(probs, rows[:, None], keys[None, :], head, seed, dropout)
             values = read(v, v_stride, keys, keys < stop, columns, SIZE)
             output = output * rescale[:, None] + dot(probs, values, PRECISION)
-        segment, start, stop, shift = _up(offsets, tokens, forest, sequence, segment)
+        segment = parent_of(forest, segment)
     write(y + head * SIZE, HEADS * SIZE, rows, rows < end, columns, SIZE, output / total[:, None])
     wanted = mask_if(tl.program_id(2) == 0, rows < end)
     tl.store(log_sums + rows * HEADS + head, row_max + tl.log(total), wanted)
@@ -117,7 +119,7 @@ def _backward_queries(
     HEADS: tl.constexpr, GROUP: tl.constexpr,
     SIZE: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    sequence, start, end, first = locate(offsets, sequences, tokens, CHUNK)
+    own, _, end, first = locate(offsets, sequences, tokens, CHUNK)
     if first >= end:
         return
     head, rows = tl.program_id(1), first + tl.arange(0, CHUNK)
@@ -129,9 +131,10 @@ def _backward_queries(
     log_sum = tl.load(log_sums + rows * HEADS + head, rows < end, 0.0)[:, None]
     delta = tl.load(deltas + rows * HEADS + head, rows < end, 0.0)[:, None]
     total = tl.zeros((CHUNK, BLOCK), tl.float32)
-    segment, stop, shift = sequence, tl.minimum(first + CHUNK, end), sequence * 0
+    segment = own
     while segment >= 0:
-        for key in range(tl.maximum(start, first + 1 - window - shift), stop, CHUNK):
+        start, stop, shift = _visible(offsets, tokens, forest, own, segment, first, window, CHUNK)
+        for key in range(start, stop, CHUNK):
             keys = key + tl.arange(0, CHUNK).to(tl.int64)
             live, moved = (rows < end)[:, None] & (keys < stop)[None, :], keys[None, :] + shift
             dots = row_dots(q, q_stride, rows, end, k, k_stride, keys, stop, SIZE, BLOCK, PRECISION)
@@ -142,7 +145,7 @@ def _backward_queries(
             dprobs = _dropout(dprobs, rows[:, None], keys[None, :], head, seed, dropout)
             dscores = tl.exp(scores - log_sum) * (dprobs - delta)
             total += dot(dscores, read(k, k_stride, keys, keys < stop, columns, SIZE), PRECISION)
-        segment, start, stop, shift = _up(offsets, tokens, forest, sequence, segment)
+        segment = parent_of(forest, segment)
     write(dq + head * SIZE, HEADS * SIZE, rows, rows < end, columns, SIZE, total * scale)
 
 
@@ -202,7 +205,9 @@ class _Call:
         self.inputs = *common.ragged(offsets, q), forest, *common.strided(q, k, v), *options
         group = self.heads // self.kv_heads
         self.shape = self.heads, group, size, self.chunk, self.block, precision
-        self.stages = 2 if precision == "bf16" and size <= 64 else 1
+        # On Hopper, a pipelined loop goes on while wgmma still reads the probabilities' registers,
+        # which ptxas before 13.3 may overwrite (triton-lang/triton#9433).
+        self.stages = 2 if precision == "bf16" and size <= 64 and not common.on_hopper(q) else 1
 
     def launch(self, function: Any, heads: int, *others: Any) -> None:
         grid = self.tiles, heads, self.parts
