@@ -70,7 +70,7 @@ class _Recorder(TorchFunctionMode):
 def _signature(name: str, x: Any) -> Hashable:
     if not is_float(x):
         return isinstance(x, Tensor) or (x,)
-    return x.dtype, x.shape[name in _BY_TOKEN :], x.stride()
+    return x.dtype, x.shape[name in _BY_TOKEN :], x.stride(), x.storage_offset() % 16
 
 
 def _sample(name: str, x: Any, generator: torch.Generator) -> Any:
@@ -81,7 +81,9 @@ def _sample(name: str, x: Any, generator: torch.Generator) -> Any:
     if name in ("a", "slopes"):  # slow decays, so that what crosses a tile's edge counts
         values = values.abs() * (-0.05 if name == "a" else 0.05)
     if name in _BY_TOKEN and x.stride(1) == 1 and x.stride(0) > shape[1]:
-        return x.new_empty(shape[0], x.stride(0))[:, : shape[1]].copy_(values)
+        start = x.storage_offset() % 16  # Triton compiles again for a misaligned pointer
+        storage = x.new_empty(start + shape[0] * x.stride(0))
+        return storage.as_strided(shape, x.stride(), start).copy_(values)
     return values.to(x.device, x.dtype)
 
 
