@@ -1,6 +1,8 @@
-"""Compiles each inference kernel for sm_80 and sm_90, as the back end would launch it, with no GPU.
+"""Compiles each inference kernel as the back end would launch it, with no GPU.
 
-Run it without TRITON_INTERPRET. Arguments name the graphs of op_graphs.LARGE to take.
+Run it without TRITON_INTERPRET. It takes one variant of each kernel for sm_90, and plain attention
+for sm_80 and sm_120 too. Arguments name graphs of op_graphs.LARGE, as NAME or NAME:DTYPE:KV_DTYPE,
+whose every variant it then compiles for all three.
 """
 
 import json
@@ -23,6 +25,7 @@ from unpad.backends.torch import kernels, packed, rank
 from unpad.errors import NumericalError
 
 SHARED_BYTES = 99 << 10  # the least that a GPU of these generations gives a program
+CAPABILITIES = 80, 90, 120
 GRAPHS = ("attention-128", "norms-and-gates-wide", "mamba-16", "delta-128", "experts-128")
 # Each of these takes other branches of some kernels, which are compiled again for it.
 VARIANTS = {
@@ -48,9 +51,7 @@ class Target:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def compile_in_place_of_launching(
-    every_variant, capabilities=(80, 90), inspect=lambda binary: None
-):
+def compile_in_place_of_launching(every_variant, capabilities, inspect):
     """Returns the set that gathers the kernels as they are compiled."""
     target, compiled = Target(), set()
     driver.set_active(target)
@@ -106,9 +107,9 @@ def run_sampler():
 
 
 def check_pipelining(binary):
-    if binary.name == "_attend":
+    if binary.name == "_attend" and binary.metadata.num_stages > 1:
         assert "async_copy_global_to_local" in binary.asm["ttgir"].partition("scf.for")[2]
-    if binary.name == "_matmul":  # no matmul on Hopper is in flight when the next step decodes
+    if binary.name in ("_attend", "_matmul"):  # on Hopper, no matmul outlasts its iteration
         step = binary.asm["ttgir"].rpartition("ttng.warp_group_dot ")[2].partition("scf.yield")[0]
         assert "warp_group_dot" not in binary.asm["ttgir"] or "pendings = 0" in step
 
@@ -123,13 +124,17 @@ def run_packed():
 
 
 def main(names):
-    compiled = compile_in_place_of_launching(every_variant=bool(names), inspect=check_pipelining)
+    capabilities = [*CAPABILITIES] if names else [90]
+    compiled = compile_in_place_of_launching(bool(names), capabilities, check_pipelining)
     rank.choose_kernels = lambda device: kernels.TritonKernels(processors=132)
     run_sampler()
-    for name in names or (*GRAPHS, *VARIANTS):
+    for argument in names or (*GRAPHS, *VARIANTS):
+        name, *types = argument.split(":")
+        dtype, kv_dtype = types or ("bfloat16", "float16")
+        capabilities[:] = CAPABILITIES if names or name == GRAPHS[0] else [90]
         compiled -= {attrgetter(kernel)(kernels) for kernel in VARIANTS.get(name, ())}
         length = 70 if "attention" in name else 8
-        run_steps(model_of(LARGE[name], 64), length, dtype="bfloat16", kv_dtype="float16")
+        run_steps(model_of(LARGE[name], 64), length, dtype=dtype, kv_dtype=kv_dtype)
     run_packed()
     for run in (run_encoder, run_picture, run_8_bit_cache):
         compiled.discard(kernels.attention._attend)

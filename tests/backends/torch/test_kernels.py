@@ -74,7 +74,7 @@ def test_a_latent_cache_stores_its_keys_alone():
 def test_triton_full_and_cross_attention_with_relative_biases(triton_device):
     name, config = ENCODER_DECODERS["flan-t5"]
     auto, small = transformers.AutoModelForSeq2SeqLM, dict(num_layers=1, num_decoder_layers=1)
-    model = encoder_zoo.build(auto, name, config, **small)
+    model = encoder_zoo.build(auto, name, config, **small, num_heads=2)
     # Two tiles of queries, and enough keys to split; and a source that is shorter than a tile.
     sources, options = [source_ids(130), source_ids(2)], dict(max_new_tokens=3, logprobs=True)
     with model.llm(backend="torch", device="cuda" if GPU else "cpu", memory="4GiB") as llm:
@@ -120,7 +120,7 @@ def test_published_sizes_match_the_reference(name, dtype, error):
 
 
 @pytest.mark.skipif(GPU, reason="the other tests compile them")
-def test_every_kernel_compiles_for_ampere_and_hopper():
+def test_every_kernel_compiles():
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.compile_kernels"]

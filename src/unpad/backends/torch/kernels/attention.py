@@ -34,6 +34,7 @@ _MERGED_COLUMNS = 64
 
 
 class Shape(NamedTuple):
+    queries: int  # in each program
     keys: int  # in each iteration
     warps: int
     stages: int
@@ -278,6 +279,10 @@ def _attend(
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         row_sum, row_max = row_sum * rescale + tl.sum(weights, 1), new_max
         acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        if not DECODE:
+            # Any use of acc makes Hopper wait for that matmul here. Left in flight, it reads the
+            # weights from registers that ptxas before 13.3 may reuse for the next iteration.
+            acc += 0.0
 
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # an empty split, which gets no weight
     stored = real[:, None] & (column < VALUE)
@@ -316,17 +321,18 @@ def _merge(
 
 
 def decode_shape(head_bytes: int) -> Shape:
-    return _shape(head_bytes, 4, 3 if head_bytes <= 512 else 2)
+    """The largest heads leave shared memory for fewer stages."""
+    stages = 3 if head_bytes <= 512 else 2 if head_bytes <= 1024 else 1
+    return Shape(16, max(min(16384 // head_bytes, 64), 16), 4, stages)
 
 
-def prefill_shape(head_bytes: int) -> Shape:
-    return _shape(head_bytes, 4 if head_bytes <= 256 else 8, 2)
-
-
-def _shape(head_bytes: int, warps: int, stages: int) -> Shape:
-    """The largest heads leave no shared memory for a second stage."""
-    keys = max(min(16384 // head_bytes, 64), 16)
-    return Shape(keys, warps, stages if head_bytes <= 1024 else 1)
+def prefill_shape(head_bytes: int, item_bytes: int, is_scaled: bool) -> Shape:
+    """Larger tiles spill registers: float32 has no tensor cores, and scaled keys are unpacked."""
+    _, keys, _, stages = decode_shape(head_bytes)
+    queries, warps = max(min(32768 // head_bytes, TILE_ROWS), 16), 4 if head_bytes <= 256 else 8
+    if item_bytes == 4 or (is_scaled and head_bytes >= 1024):
+        queries, keys = max(queries // 2, 16), min(keys, 32)
+    return Shape(queries, keys, warps, min(stages, 2))
 
 
 def count_splits(programs: int, keys: int, processors: int) -> int:
@@ -346,8 +352,8 @@ def attend(
     tensors = slopes, bias, sinks, *limits, *_pools(op.cache, pages)
     (kv_heads, count, _, key_size), size = pages.keys.shape, op.cache.value_size
     heads, table = queries.shape[1] // key_size, step.tables[pages.group]
-    block = _block(pages, size)
-    head_bytes = block * (pages.keys if pages.key_scales is None else queries).itemsize
+    block, is_scaled = _block(pages, size), pages.key_scales is not None
+    item_bytes = (queries if is_scaled else pages.keys).itemsize
     out = queries.new_empty(len(queries), heads * size)
     sizes = heads, heads // kv_heads, key_size, size, _frequencies(angles), op.cache.window, reach
     rest = padded(key_size - size, 16)
@@ -355,7 +361,6 @@ def attend(
     def launch(
         grid: tuple[int, int, int],
         tiles: Tensor,
-        lanes: int,
         shape: Shape,
         partials: Tensor | None = None,
         log_sums: Tensor | None = None,
@@ -364,25 +369,26 @@ def attend(
             *(queries, queries.stride(0), angles, *tensors, count, tiles),
             *(rows.positions, rows.sequences, table.pages, table.offsets),
             *(out, partials, log_sums, op.scale, grid[1], step.context),
-            *(*sizes, step.unbucketed, tiles is rows.singles, lanes, shape.keys, block, rest),
+            *(*sizes, step.unbucketed, tiles is rows.singles, *shape[:2], block, rest),
             num_warps=shape.warps,
             num_stages=shape.stages,
         )
 
     if tiles := len(rows.tiles) // 2:
-        lanes = max(min(32768 // head_bytes, TILE_ROWS), 16)
-        launch((tiles * heads, 1, TILE_ROWS // lanes), rows.tiles, lanes, prefill_shape(head_bytes))
+        shape = prefill_shape(block * item_bytes, item_bytes, is_scaled)
+        launch((tiles * heads, 1, TILE_ROWS // shape.queries), rows.tiles, shape)
     if singles := len(rows.singles):
         keys = min(step.context, op.cache.window or step.context)
-        parts = blocks(heads // kv_heads, 16)
+        shape = decode_shape(block * item_bytes)
+        parts = blocks(heads // kv_heads, shape.queries)
         splits = count_splits(singles * kv_heads * parts, keys, ctx.processors)
         grid = singles * kv_heads, splits, parts
         if splits == 1:
-            launch(grid, rows.singles, 16, decode_shape(head_bytes))
+            launch(grid, rows.singles, shape)
             return out
         partials = queries.new_empty(singles * heads * splits, size, dtype=torch.float32)
         log_sums = partials.new_empty(len(partials))
-        launch(grid, rows.singles, 16, decode_shape(head_bytes), partials, log_sums)
+        launch(grid, rows.singles, shape, partials, log_sums)
         _merge[singles * heads, blocks(size, _MERGED_COLUMNS)](
             *(partials, log_sums, rows.singles, out, splits),
             *(heads, size, MAX_SPLITS, _MERGED_COLUMNS),
