@@ -118,7 +118,7 @@ def divide_budget(
         source = "free memory allows" if memory is None else "memory= allows"
         way_out = f"context={longest} would fit" if longest else "quant= shrinks the weights"
         if footprint.on_device and not longest:
-            way_out = 'tensor_parallel= splits the weights between GPUs, and device="cpu" uses none'
+            way_out += ', tensor_parallel= splits them between GPUs, and device="cpu" needs none'
         raise MemoryBudgetError(
             f"a context of {wanted:,} tokens needs {show_bytes(fixed + cost(wanted))} (weights "
             f"{show_bytes(footprint.weights)}, cache {show_bytes(cost(wanted))}, compute "

@@ -199,6 +199,8 @@ def test_the_cache_is_for_a_likely_load(card, tmp_path, monkeypatch, capfd):
     assert planned(SMOL_135M, tmp_path, monkeypatch, capfd, "--memory", "20GiB")["cache"] > 17 * GIB
     card.free = 79 * GIB
     assert planned(LLAMA_7B, tmp_path, monkeypatch, capfd)["total"] > 71 * GIB
+    given = planned(LLAMA_7B, tmp_path, monkeypatch, capfd, "--memory", "78GiB")
+    assert 60 * (128 + 2048) * given["cache_per_token"] <= given["cache"]
     card.free = 139 * GIB
     large = planned(LLAMA_7B, tmp_path, monkeypatch, capfd)
     assert 60 * (128 + 2048) * large["cache_per_token"] <= large["cache"] < 70 * GIB

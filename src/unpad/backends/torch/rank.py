@@ -157,6 +157,12 @@ class Rank:
         widest += self._adapters.widest(self._union) * _BYTES_PER_LORA_RANK
         return widest + storage.reordering_row_bytes(self._union, self._packings, self.dtype)
 
+    def _pool_bytes(self) -> int:
+        """The part of the footprint's `compute` that is in the CUDA graphs' pool."""
+        size = self._max_captured_rows * self._row_bytes() + _CUBLAS_BYTES
+        size += self._head_rows * self.model.vocab_size * head.POOL_BYTES_PER_LOGIT
+        return size + storage.scratch_bytes(self._union, self._packings, self.dtype) // 2
+
     def _add_cuda_graphs(self, runner: "ModelRunner", context: int, replay_rows: int) -> None:
         config, device, kernels = self.config, runner.device, runner.kernels
         capturer, vocab_size = GraphCapturer(device), self.model.vocab_size
@@ -165,9 +171,7 @@ class Rank:
         if any(widths.values()):
             buffers = head.HeadBuffers(self._head_rows, vocab_size, device.place)
             if config.max_graphs and device.is_gpu:
-                logit_bytes = self._head_rows * vocab_size * head.POOL_BYTES_PER_LOGIT
-                layer_bytes = self._max_captured_rows * self._row_bytes()
-                capturer.reserve(layer_bytes + logit_bytes + _CUBLAS_BYTES)
+                capturer.reserve(self._pool_bytes())
         for name, width in widths.items():
             if width:
                 logits = partial(_logits, runner.programs[name], runner.comm, vocab_size)
