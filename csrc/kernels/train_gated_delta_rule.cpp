@@ -1,19 +1,17 @@
-// Chunked Gated DeltaNet as small matmuls. Chunks never cross a sequence boundary. With q and k
-// L2-normalised, S the state [key size, value size] before the chunk, D[t, s] the decay from token
-// s to token t, and `from_start` and `to_end` the decays from and to the chunk's edges:
+// Chunked Gated DeltaNet as small matmuls. With q and k L2-normalised, S the state [key size, value
+// size] before the chunk, D[t, s] the decay from token s to token t, and `from_start` and `to_end`
+// the decays from and to the chunk's edges:
 //
 //   e[t] = v[t] - from_start[t] (k[t] S) - sum over s < t of D[t, s] (k[t] . k[s]) u[s]
 //   u[t] = sigmoid(beta[t]) e[t]
 //   y    = from_start (q S) + (D q k^T) u
 //   S'   = from_start[last] S + k^T (to_end u)
 //
-// Without initial and final states, a sequence's first chunk skips the S terms and its last skips
-// S'. A task is one key head and the value heads that share its q k^T and k k^T, for one sequence
-// group. Backward first runs the sequence forward, saving the state at the start of each chunk,
-// then visits the chunks in reverse.
+// A task is one key head and the value heads that share its q k^T and k k^T, for one sequence
+// group.
 #include <cmath>
 
-#include "kernels/train_common.h"
+#include "kernels/train_chunked_scan.h"
 
 namespace unpad::train {
 using namespace simd;
@@ -46,15 +44,16 @@ struct Gates {
   alignas(64) float beta[kChunk], from_start[kChunk];
 };
 
-class DeltaRuleWorker {
+class DeltaRuleWorker : public ChunkedScan<DeltaRuleWorker, GatedDeltaRuleTensors, kChunk> {
  public:
   DeltaRuleWorker(ScratchAllocator& allocator, const GatedDeltaRuleShape& shape, int64_t depths,
                   int64_t saved_chunks)
-      : shape_(shape),
+      : ChunkedScan(allocator, shape.heads / shape.key_heads, shape.key_size, shape.value_size,
+                    depths, saved_chunks),
+        shape_(shape),
         key_size_(shape.key_size),
         value_size_(shape.value_size),
         value_heads_(shape.heads / shape.key_heads),
-        depths_(depths),
         q_scale_(1 / std::sqrt(float(key_size_))) {
     for (Matrix* m : {&q_, &k_, &dq_, &dk_, &key_part_}) *m = allocator.allocate(kChunk, key_size_);
     for (Matrix* m : {&error_, &u_, &dy_, &du_, &dv_, &result_})
@@ -65,109 +64,27 @@ class DeltaRuleWorker {
     kt_ = allocator.allocate(key_size_, kChunk);
     ut_ = allocator.allocate(value_size_, kChunk);
     transposed_state_ = allocator.allocate(value_size_, key_size_);
-    slots_ = allocator.allocate((depths + saved_chunks) * value_heads_ * key_size_, value_size_);
   }
 
   void select(const GatedDeltaRuleTensors& in, const GatedDeltaRuleTensors* grads,
               int64_t key_head) {
-    in_ = in;
-    if (grads) grads_ = *grads;
+    select_heads(in, grads, value_heads_);
     key_head_ = key_head;
   }
 
-  void forward(const Segment& segment) {
-    depth_ = segment.depth;
-    read_states(depth_, in_.initial, segment.index, !segment.length());
-    for (row_ = segment.start; row_ < segment.end; row_ += kChunk) {
-      load_chunk(segment.end);
-      for (int64_t i = 0; i < value_heads_; ++i) {
-        const Matrix before = running(segment, i);
-        solve(head(i), before);
-        write_outputs(head(i), before);
-        if (row_ + kChunk < segment.end || segment.has_children || in_.final)
-          update_state(slot(depth_, i), before);
-      }
-    }
-    write_states(in_.final, segment.index);
-  }
-
-  // A parent also saves its final state, where each child finds it as the state before chunk 0.
-  void save_states(const Segment& segment) {
-    const int64_t chunks = ceil_div(segment.length(), kChunk);
-    if (chunks) read_states(saved_slot(0), in_.initial, segment.index, false);
-    for (int64_t chunk = 0; chunk + !segment.has_children < chunks; ++chunk) {
-      row_ = segment.start + chunk * kChunk;
-      load_chunk(segment.end);
-      for (int64_t i = 0; i < value_heads_; ++i) {
-        solve(head(i), saved(segment, chunk, i));
-        update_state(slot(saved_slot(chunk + 1), i), saved(segment, chunk, i));
-      }
-    }
-    saved_chunks_ += chunks;
-  }
-
-  // `sums` has a row of (da, ddt_bias) per head.
-  void backward(const Segment& segment, Matrix sums) {
-    const int64_t chunks = ceil_div(segment.length(), kChunk);
-    depth_ = segment.depth, saved_chunks_ -= chunks;
-    read_states(depth_, grads_.final, segment.index, !chunks);
-    for (int64_t chunk = chunks - 1; chunk >= 0; --chunk) {
-      row_ = segment.start + chunk * kChunk;
-      load_chunk(segment.end);
-      for (Matrix m : {dqk_, dkk_, dq_, dk_}) std::fill_n(m[0], count_ * m.stride, 0.0f);
-      const bool has_dstate = chunk + 1 < chunks || segment.has_children || grads_.final;
-      for (int64_t i = 0; i < value_heads_; ++i) {
-        solve(head(i), saved(segment, chunk, i));
-        backward_chunk(i, saved(segment, chunk, i), has_dstate, sums[head(i)]);
-      }
-      write_key_gradients();
-    }
-    write_states(grads_.initial, segment.index);
-    if (segment.parent >= 0)
-      pass_to_parent(segment, slot(depth_ - 1, 0)[0], slot(depth_, 0)[0],
-                     value_heads_ * key_size_ * slots_.stride);
-  }
-
  private:
-  // Slot d holds the running state of the path's segment at depth d, or in backward that state's
-  // gradient. The later slots hold the states before the path's chunks.
-  int64_t saved_slot(int64_t chunk) const { return depths_ + saved_chunks_ + chunk; }
+  friend ChunkedScan;
 
-  Matrix saved(const Segment& segment, int64_t chunk, int64_t i) const {
-    return chunk || segment.parent >= 0 || in_.initial ? slot(saved_slot(chunk), i) : Matrix{};
-  }
-
-  // The state before the current chunk, in forward.
-  Matrix running(const Segment& segment, int64_t i) const {
-    if (row_ > segment.start || in_.initial) return slot(segment.depth, i);
-    return segment.parent >= 0 ? slot(segment.depth - 1, i) : Matrix{};
-  }
-
-  int64_t head(int64_t i) const {
+  int64_t head_at(int64_t i) const {
     return shape_.tiled ? key_head_ + i * shape_.key_heads : key_head_ * value_heads_ + i;
   }
 
-  Matrix slot(int64_t index, int64_t i) const {
-    return slots_.at((index * value_heads_ + i) * key_size_, 0);
+  void read_state(Matrix to, float* states, int64_t head) const {
+    pack(to, {states + head * key_size_ * value_size_, value_size_}, key_size_, value_size_);
   }
 
-  Matrix state_of(Matrix states, int64_t sequence, int64_t i) const {
-    return {states[sequence] + head(i) * key_size_ * value_size_, value_size_};
-  }
-
-  // An absent state is normally skipped. An empty sequence computes nothing, so zero its slot.
-  void read_states(int64_t index, Matrix states, int64_t sequence, bool empty) const {
-    for (int64_t i = 0; i < value_heads_; ++i) {
-      if (states)
-        pack(slot(index, i), state_of(states, sequence, i), key_size_, value_size_);
-      else if (empty)
-        std::fill_n(slot(index, i)[0], key_size_ * slots_.stride, 0.0f);
-    }
-  }
-
-  void write_states(Matrix states, int64_t sequence) const {
-    for (int64_t i = 0; states && i < value_heads_; ++i)
-      unpack(state_of(states, sequence, i), slot(depth_, i), key_size_, value_size_);
+  void write_state(float* states, int64_t head, Matrix from) const {
+    unpack({states + head * key_size_ * value_size_, value_size_}, from, key_size_, value_size_);
   }
 
   void l2_norm(Matrix to, Matrix from, float* factors, float scale) const {
@@ -178,8 +95,7 @@ class DeltaRuleWorker {
     }
   }
 
-  void load_chunk(int64_t end) {
-    count_ = std::min(kChunk, end - row_);
+  void load_chunk(bool /* outputs */) {
     l2_norm(q_, in_.q, q_factors_, q_scale_);
     l2_norm(k_, in_.k, k_factors_, 1);
     transpose(kt_, k_, count_, key_size_);
@@ -227,7 +143,7 @@ class DeltaRuleWorker {
   }
 
   // Solves for e and u by forward substitution.
-  void solve(int64_t head, Matrix before) {
+  void load_head(int64_t head, Matrix before) {
     load_gates(head);
     pack(error_, in_.v.at(row_, head * value_size_), count_, value_size_);
     if (before) matmul(result_, k_, before, {count_, value_size_, key_size_});
@@ -265,21 +181,21 @@ class DeltaRuleWorker {
   }
 
   // Backpropagates one head through a chunk, and moves its state's gradient to the chunk's start.
-  void backward_chunk(int64_t i, Matrix before, bool has_dstate, float* sums) {
-    const int64_t column = head(i) * value_size_;
-    const Matrix dstate = slot(depth_, i);
+  // `sums` has a row of (da, ddt_bias) per head.
+  void backward_chunk(int64_t head, Matrix before, Matrix dafter, Matrix dbefore, Matrix sums) {
+    const int64_t column = head * value_size_;
     pack(dy_, grads_.y.at(row_, column), count_, value_size_);
-    if (has_dstate) {
-      matmul(du_, k_, dstate, {count_, value_size_, key_size_});
+    if (dafter) {
+      matmul(du_, k_, dafter, {count_, value_size_, key_size_});
       scale_rows(du_, du_, to_end());
     }
     matmul(du_, transposed(scores_), dy_, {count_, value_size_, count_, Triangle::kUpperLhs},
-           has_dstate ? du_ : Matrix{});
+           dafter ? du_ : Matrix{});
     for (int64_t t = count_ - 1; t >= 0; --t) {
       matmul(du_.at(t, 0), transposed(key_scores_.at(t + 1, t)), dv_.at(t + 1, 0),
              {1, value_size_, count_ - 1 - t}, du_.at(t, 0));
       scale_row(dv_[t], du_[t], gates_.beta[t], value_size_);
-      grads_.beta[row_ + t][head(i)] = dot(dv_[t], error_[t], value_size_) * (1 - gates_.beta[t]);
+      grads_.beta[row_ + t][head] = dot(dv_[t], error_[t], value_size_) * (1 - gates_.beta[t]);
     }
     unpack(grads_.v.at(row_, column), dv_, count_, value_size_);
 
@@ -289,25 +205,24 @@ class DeltaRuleWorker {
       transpose(transposed_state_, before, key_size_, value_size_);
       state_backward(dq_, q_, dy_, gates_.from_start, 1, dstart);
       state_backward(dk_, k_, dv_, gates_.from_start, -1, dstart);
-      if (has_dstate)
-        dstart[count_ - 1] += chunk_decay() * dot(before[0], dstate[0], key_size_ * slots_.stride);
+      if (dafter)
+        dstart[count_ - 1] += chunk_decay() * dot(before[0], dafter[0], key_size_ * before.stride);
     }
-    if (has_dstate) {
-      transpose(transposed_state_, dstate, key_size_, value_size_);
+    if (dafter) {
+      transpose(transposed_state_, dafter, key_size_, value_size_);
       state_backward(dk_, k_, u_, to_end(), 1, dend);
     }
     transpose(ut_, u_, count_, value_size_);
     matmul(dscores_, dy_, ut_, {count_, count_, value_size_, Triangle::kLowerResult});
     matmul(dkey_scores_, dv_, ut_, {count_, count_, value_size_, Triangle::kLowerResult});
-    decay_backward(head(i), dstart, dend, sums);
+    decay_backward(head, dstart, dend, sums[head]);
 
     if (!before) return;
     scale_rows(dy_, dy_, gates_.from_start);
     for (int64_t t = 0; t < count_; ++t)
       scale_row(dv_[t], dv_[t], -gates_.from_start[t], value_size_);
-    matmul(dstate, transposed(q_), dy_, {key_size_, value_size_, count_},
-           has_dstate ? dstate : Matrix{}, chunk_decay());
-    matmul(dstate, kt_, dv_, {key_size_, value_size_, count_}, dstate);
+    matmul(dbefore, transposed(q_), dy_, {key_size_, value_size_, count_}, dafter, chunk_decay());
+    matmul(dbefore, kt_, dv_, {key_size_, value_size_, count_}, dbefore);
   }
 
   // The gradient of token t's log decay is the sum over the pairs (s, r) with s < t <= r.
@@ -332,7 +247,12 @@ class DeltaRuleWorker {
     }
   }
 
-  void write_key_gradients() const {
+  void clear_shared_gradients() const {
+    for (Matrix m : {dqk_, dkk_, dq_, dk_}) std::fill_n(m[0], count_ * m.stride, 0.0f);
+  }
+
+  // Those of q and k.
+  void write_shared_gradients(Matrix /* sums */) const {
     const MatmulShape lower{count_, key_size_, count_, Triangle::kLowerLhs};
     const MatmulShape upper{count_, key_size_, count_, Triangle::kUpperLhs};
     matmul(dq_, dqk_, k_, lower, dq_);
@@ -352,13 +272,12 @@ class DeltaRuleWorker {
   }
 
   const GatedDeltaRuleShape& shape_;
-  const int64_t key_size_, value_size_, value_heads_, depths_;
+  const int64_t key_size_, value_size_, value_heads_;
   const float q_scale_;
-  GatedDeltaRuleTensors in_, grads_;
-  int64_t key_head_ = 0, row_ = 0, count_ = 0, depth_ = 0, saved_chunks_ = 0;
+  int64_t key_head_ = 0;
   Gates gates_ = {};
   float q_factors_[kChunk], k_factors_[kChunk];
-  Matrix q_, k_, dq_, dk_, key_part_, kt_, ut_, transposed_state_, slots_;
+  Matrix q_, k_, dq_, dk_, key_part_, kt_, ut_, transposed_state_;
   Matrix error_, u_, dy_, du_, dv_, result_;
   // scores_ = D q k^T, and key_scores_ = -D k k^T below the diagonal.
   Matrix qk_, kk_, dqk_, dkk_, decay_, scores_, key_scores_, dscores_, dkey_scores_;

@@ -1,16 +1,12 @@
-// Mamba-2's chunked scan (SSD) as small matmuls. Chunks never cross a sequence boundary. With
-// u = delta * x, L the cumulative sum of delta * a within the chunk, and S the state
-// [state size, head size] before the chunk:
+// Mamba-2's chunked scan (SSD) as small matmuls. With u = delta * x, L the cumulative sum of
+// delta * a within the chunk, and S the state [state size, head size] before the chunk:
 //
 //   M[t, s] = (c[t] . b[s]) exp(L[t] - L[s])  for s <= t
 //   y  = M u + exp(L) (c S) + skip x
 //   S' = exp(L[last]) S + b^T (exp(L[last] - L) u)
 //
-// Without initial and final states, a sequence's first chunk skips the S terms and its last skips
-// S', so short sequences cost less. A task is some heads that share b and c, for one sequence
-// group. Backward first runs the sequence forward, saving the state at the start of each chunk,
-// then visits the chunks in reverse.
-#include "kernels/train_common.h"
+// A task is some heads that share b and c, for one sequence group.
+#include "kernels/train_chunked_scan.h"
 
 namespace unpad::train {
 using namespace simd;
@@ -40,15 +36,14 @@ struct PartialGrads {
   Matrix heads, b, c;
 };
 
-class Mamba2Worker {
+class Mamba2Worker : public ChunkedScan<Mamba2Worker, ScanTensors, kChunk> {
  public:
   Mamba2Worker(ScratchAllocator& allocator, const Mamba2ScanShape& shape, int64_t max_heads,
                int64_t depths, int64_t saved_chunks)
-      : shape_(shape),
+      : ChunkedScan(allocator, max_heads, shape.state, shape.head_size, depths, saved_chunks),
+        shape_(shape),
         head_size_(shape.head_size),
-        state_size_(shape.state),
-        max_heads_(max_heads),
-        depths_(depths) {
+        state_size_(shape.state) {
     for (Matrix* m : {&b_, &c_, &db_, &dc_}) *m = allocator.allocate(kChunk, state_size_);
     for (Matrix* m : {&bt_, &ct_, &dbt_, &dct_, &head_part_})
       *m = allocator.allocate(state_size_, kChunk);
@@ -56,113 +51,31 @@ class Mamba2Worker {
     for (Matrix* m : {&x_, &u_, &dy_, &result_, &scaled_})
       *m = allocator.allocate(kChunk, head_size_);
     transposed_ = allocator.allocate(head_size_, kChunk);
-    slots_ = allocator.allocate((depths + saved_chunks) * max_heads * state_size_, head_size_);
   }
 
   void select(const ScanTensors& in, const ScanTensors* grads, int64_t first, int64_t end) {
-    in_ = in;
-    if (grads) grads_ = *grads;
-    first_head_ = first, end_head_ = end;
+    select_heads(in, grads, end - first);
+    first_head_ = first;
     const int64_t column = first / (shape_.heads / shape_.groups) * state_size_;
     in_.b = in.b.at(0, column), in_.c = in.c.at(0, column);
   }
 
-  void forward(const Segment& segment) {
-    depth_ = segment.depth;
-    read_states(depth_, in_.initial, segment.index, !segment.length());
-    for (row_ = segment.start; row_ < segment.end; row_ += kChunk) {
-      load_chunk(segment.end, true);
-      for (int64_t head = first_head_; head < end_head_; ++head) {
-        const Matrix before = running(segment, head);
-        load_head(head);
-        write_outputs(head, before);
-        if (row_ + kChunk < segment.end || segment.has_children || in_.final)
-          update_state(slot(depth_, head), before);
-      }
-    }
-    write_states(in_.final, segment.index);
-  }
-
-  // A parent also saves its final state, where each child finds it as the state before chunk 0.
-  void save_states(const Segment& segment) {
-    const int64_t chunks = ceil_div(segment.length(), kChunk);
-    if (chunks) read_states(saved_slot(0), in_.initial, segment.index, false);
-    for (int64_t chunk = 0; chunk + !segment.has_children < chunks; ++chunk) {
-      row_ = segment.start + chunk * kChunk;
-      load_chunk(segment.end, false);
-      for (int64_t head = first_head_; head < end_head_; ++head) {
-        load_head(head);
-        update_state(slot(saved_slot(chunk + 1), head), saved(segment, chunk, head));
-      }
-    }
-    saved_chunks_ += chunks;
-  }
-
-  void backward(const Segment& segment, PartialGrads sums) {
-    const int64_t chunks = ceil_div(segment.length(), kChunk);
-    depth_ = segment.depth, saved_chunks_ -= chunks;
-    read_states(depth_, grads_.final, segment.index, !chunks);
-    for (int64_t chunk = chunks - 1; chunk >= 0; --chunk) {
-      row_ = segment.start + chunk * kChunk;
-      load_chunk(segment.end, true);
-      std::fill_n(dcb_[0], count_ * kChunk, 0.0f);
-      for (Matrix m : {dbt_, dct_}) std::fill_n(m[0], state_size_ * kChunk, 0.0f);
-      const bool has_dstate = chunk + 1 < chunks || segment.has_children || grads_.final;
-      for (int64_t head = first_head_; head < end_head_; ++head) {
-        load_head(head);
-        backward_chunk(head, saved(segment, chunk, head),
-                       has_dstate ? slot(depth_, head) : Matrix{}, sums.heads[head]);
-      }
-      write_bc_gradient(sums.c, dc_, dct_, dcb_, b_, Triangle::kLowerLhs);
-      write_bc_gradient(sums.b, db_, dbt_, transposed(dcb_), c_, Triangle::kUpperLhs);
-    }
-    write_states(grads_.initial, segment.index);
-    if (segment.parent >= 0)
-      pass_to_parent(segment, slot(depth_ - 1, first_head_)[0], slot(depth_, first_head_)[0],
-                     (end_head_ - first_head_) * state_size_ * slots_.stride);
-  }
-
  private:
-  // Slot d holds the running state of the path's segment at depth d, or in backward that state's
-  // gradient. The later slots hold the states before the path's chunks.
-  int64_t saved_slot(int64_t chunk) const { return depths_ + saved_chunks_ + chunk; }
+  friend ChunkedScan;
 
-  Matrix saved(const Segment& segment, int64_t chunk, int64_t head) const {
-    return chunk || segment.parent >= 0 || in_.initial ? slot(saved_slot(chunk), head) : Matrix{};
+  int64_t head_at(int64_t i) const { return first_head_ + i; }
+
+  // The caller's states are [head size, state size].
+  void read_state(Matrix to, float* states, int64_t head) const {
+    transpose(to, {states + head * head_size_ * state_size_, state_size_}, head_size_, state_size_);
   }
 
-  // The state before the current chunk, in forward.
-  Matrix running(const Segment& segment, int64_t head) const {
-    if (row_ > segment.start || in_.initial) return slot(segment.depth, head);
-    return segment.parent >= 0 ? slot(segment.depth - 1, head) : Matrix{};
+  void write_state(float* states, int64_t head, Matrix from) const {
+    const Matrix to{states + head * head_size_ * state_size_, state_size_};
+    transpose(to, from, state_size_, head_size_, false);
   }
 
-  Matrix slot(int64_t index, int64_t head) const {
-    return slots_.at((index * max_heads_ + head - first_head_) * state_size_, 0);
-  }
-
-  Matrix state_of(Matrix states, int64_t sequence, int64_t head) const {
-    return {states[sequence] + head * head_size_ * state_size_, state_size_};
-  }
-
-  // An absent state is normally skipped. An empty sequence computes nothing, so zero its slot.
-  void read_states(int64_t index, Matrix states, int64_t sequence, bool empty) const {
-    for (int64_t head = first_head_; head < end_head_; ++head) {
-      if (states)
-        transpose(slot(index, head), state_of(states, sequence, head), head_size_, state_size_);
-      else if (empty)
-        std::fill_n(slot(index, head)[0], state_size_ * slots_.stride, 0.0f);
-    }
-  }
-
-  void write_states(Matrix states, int64_t sequence) const {
-    for (int64_t head = first_head_; states && head < end_head_; ++head)
-      transpose(state_of(states, sequence, head), slot(depth_, head), state_size_, head_size_,
-                false);
-  }
-
-  void load_chunk(int64_t end, bool outputs) {
-    count_ = std::min(kChunk, end - row_);
+  void load_chunk(bool outputs) {
     pack(b_, in_.b.at(row_, 0), count_, state_size_);
     transpose(bt_, b_, count_, state_size_);
     if (!outputs) return;
@@ -171,7 +84,7 @@ class Mamba2Worker {
     matmul(cb_, c_, bt_, {count_, count_, state_size_, Triangle::kLowerResult});
   }
 
-  void load_head(int64_t head) {
+  void load_head(int64_t head, Matrix /* before */) {
     Decays& d = decays_;
     const float bias = in_.dt_bias ? in_.dt_bias[0][head] : 0;
     const int64_t padded = round_up(count_, kLanes);
@@ -288,8 +201,9 @@ class Mamba2Worker {
   }
 
   // `before` is the state before the chunk, and `dafter` the gradient of the state after it; either
-  // may be absent. Writes the gradient of `before` to the segment's slot.
-  void backward_chunk(int64_t head, Matrix before, Matrix dafter, float* sums) const {
+  // may be absent.
+  void backward_chunk(int64_t head, Matrix before, Matrix dafter, Matrix dbefore,
+                      const PartialGrads& partial) const {
     const Decays& d = decays_;
     F32 by_lane[kChunk] = {};
     alignas(64) float dlog_decay[kChunk], ddelta[kChunk];
@@ -314,8 +228,7 @@ class Mamba2Worker {
       state_backward(dct_, dfrom_start, before, ct_, d.from_start);
       if (dafter) dchunk_decay = d.chunk_decay * dot(before, dafter);
       scale_rows(scaled_, dy_, d.from_start);
-      matmul(slot(depth_, head), ct_, scaled_, {state_size_, head_size_, count_}, dafter,
-             d.chunk_decay);
+      matmul(dbefore, ct_, scaled_, {state_size_, head_size_, count_}, dafter, d.chunk_decay);
     }
 
     const F32 skip = splat(in_.skip ? in_.skip[0][head] : 0);
@@ -340,6 +253,7 @@ class Mamba2Worker {
       grads_.dt[row_ + t][head] = ddt;
       da += dlog * d.delta[t], dbias += ddt;
     }
+    float* const sums = partial.heads[head];
     sums[0] += da, sums[1] += reduce_sum(dskip), sums[2] += dbias;
   }
 
@@ -357,6 +271,16 @@ class Mamba2Worker {
     return reduce_sum(sums[0] + sums[1] + sums[2] + sums[3]);
   }
 
+  void clear_shared_gradients() const {
+    std::fill_n(dcb_[0], count_ * kChunk, 0.0f);
+    for (Matrix m : {dbt_, dct_}) std::fill_n(m[0], state_size_ * kChunk, 0.0f);
+  }
+
+  void write_shared_gradients(const PartialGrads& partial) const {
+    write_bc_gradient(partial.c, dc_, dct_, dcb_, b_, Triangle::kLowerLhs);
+    write_bc_gradient(partial.b, db_, dbt_, transposed(dcb_), c_, Triangle::kUpperLhs);
+  }
+
   void write_bc_gradient(Matrix to, Matrix work, Matrix state_grad, LhsView dcb, Matrix other,
                          Triangle triangle) const {
     transpose(work, state_grad, state_size_, count_);
@@ -365,16 +289,14 @@ class Mamba2Worker {
   }
 
   const Mamba2ScanShape shape_;
-  const int64_t head_size_, state_size_, max_heads_, depths_;
+  const int64_t head_size_, state_size_;
   Matrix b_, c_, db_, dc_;                  // [token, state]
   Matrix bt_, ct_, dbt_, dct_, head_part_;  // [state, token]
   Matrix cb_, dcb_, scores_, dscores_;      // [token, earlier token]: c b^T and M
   Matrix x_, u_, dy_, result_, scaled_;     // [token, channel]
   Matrix transposed_;                       // [channel, token]
-  Matrix slots_;                            // [slot, head, state, channel]
   Decays decays_;
-  ScanTensors in_, grads_;
-  int64_t first_head_ = 0, end_head_ = 0, row_ = 0, count_ = 0, depth_ = 0, saved_chunks_ = 0;
+  int64_t first_head_ = 0;
 };
 
 }  // namespace
