@@ -40,6 +40,21 @@ def example(monkeypatch, capfd):
     return run
 
 
+@pytest.fixture
+def trains_here(monkeypatch):
+    """A new process would spend seconds on importing PyTorch. Drawing the loss is slow too."""
+
+    def train(command, check):
+        assert command[:4] == [sys.executable, "-m", "unpad", "train"]
+        monkeypatch.setattr("subprocess.run", run)
+        app = typer.main.get_command(build_app(["train", "serve"]))
+        app(list(map(str, command[3:])), standalone_mode=False)
+
+    run = subprocess.run
+    monkeypatch.setattr("unpad.training.run.loss_plot", lambda history: b"")
+    monkeypatch.setattr("subprocess.run", train)
+
+
 def add_llama(folder, writer):
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, 1)
     config = json.loads((folder / "config.json").read_text())
@@ -90,7 +105,7 @@ def test_swap_one_import_in_a_transformers_script(example):
     assert example("swap_import.py") == ["The capital of France is Paris."]
 
 
-def test_tune_packed_and_serve_the_result(example, tmp_path):
+def test_tune_packed_and_serve_the_result(example, trains_here, tmp_path):
     flags = ["--learning-rate", "2e-2", "--epochs", 150, "--threads", 1]
     lines = example("tune_and_serve.py", save_byte_model(tmp_path), *flags)
     assert lines[-3:] == [
@@ -100,14 +115,7 @@ def test_tune_packed_and_serve_the_result(example, tmp_path):
     ]
 
 
-def test_an_adapter_is_scored_against_its_base(example, tmp_path, monkeypatch):
-    def train_here(command, check):  # a new process would spend seconds on importing PyTorch
-        monkeypatch.setattr("subprocess.run", run)
-        app = typer.main.get_command(build_app(["train", "serve"]))
-        app(list(map(str, command[3:])), standalone_mode=False)
-
-    run = subprocess.run
-    monkeypatch.setattr("subprocess.run", train_here)
+def test_an_adapter_is_scored_against_its_base(example, trains_here, tmp_path):
     (data := tmp_path / "gsm8k.jsonl").write_text('{"answer": "So <<2*3=6>>6.\\n#### 6"}\n' * 6)
     (tmp_path / "model").mkdir()
     flags = ["--learning-rate", "2e-2", "--epochs", 60, "--threads", 1]

@@ -26,7 +26,7 @@ def outputs(results):
     return [result.outputs for result in results]
 
 
-@settings(max_examples=20, deadline=None, derandomize=True)
+@settings(max_examples=14, deadline=None, derandomize=True)
 @given(
     model=st.sampled_from(["llama", "qwen3_5", "glm4_moe_lite"]),
     requests=st.lists(

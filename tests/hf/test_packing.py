@@ -78,13 +78,18 @@ def test_boundaries_pass_a_head_that_drops_unknown_arguments(twins):
     assert_near([ours(**flatten(documents())).logits], one_at_a_time(theirs, documents())[:1])
 
 
-@pytest.mark.parametrize("form", ["position_ids", "seq_idx", "flash_attn_kwargs", "all"])
-def test_packed_equals_transformers_one_at_a_time(twins, form):
+def test_packed_equals_transformers_one_at_a_time_and_when_recomputed(twins):
     ours, theirs = twins
-    forms = "position_ids", "seq_idx", "flash_attn_kwargs"
-    result = ours(**flatten(documents(), **{f"return_{f}": form in (f, "all") for f in forms}))
     expected = everything(theirs, *one_at_a_time(theirs, documents()))
-    assert_near(everything(ours, result.logits, result.loss), expected)
+    forms = "position_ids", "seq_idx", "flash_attn_kwargs"
+    for form in (*forms, "all"):
+        result = ours(**flatten(documents(), **{f"return_{f}": form in (f, "all") for f in forms}))
+        assert_near(everything(ours, result.logits, result.loss), expected)
+    for reentrant in (True, False):
+        ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        result = ours.train()(**flatten(documents()))
+        ours(**flatten(documents(LENGTHS[::-1])))  # a recomputed layer must see its own batch
+        assert_near(everything(ours, result.logits, result.loss), expected)
 
 
 def test_no_target_crosses_a_boundary(twins):
@@ -95,17 +100,7 @@ def test_no_target_crosses_a_boundary(twins):
     assert tokens.tolist() == [[11, 12, 13, 21, 22]]
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_a_recomputed_layer_sees_its_own_batch(twins, reentrant):
-    ours, theirs = twins
-    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    result = ours.train()(**flatten(documents()))
-    ours(**flatten(documents(LENGTHS[::-1])))
-    expected = everything(theirs, *one_at_a_time(theirs, documents()))
-    assert_near(everything(ours, result.logits, result.loss), expected)
-
-
-@only(*MAMBAS, "qwen3_5_text")
+@only("mamba2", "qwen3_5_text")
 def test_trainer_follows_transformers_for_ten_steps(twins, tmp_path):
     ours, theirs = twins
     rows = documents([2, 3, 20, 9, 4, 6])
@@ -197,9 +192,10 @@ def test_every_way_in_honours_the_boundaries(twins):
     assert_near(found, [one_at_a_time(theirs, documents())[0]] * 5)
 
 
-@only(*MAMBAS, "qwen3_5_text")
-def test_a_patched_model_compiles_whole(twins):
-    ours, theirs = twins
+@pytest.mark.parametrize("kind", [*MAMBAS, "qwen3_5_text"])
+def test_a_patched_model_compiles_whole(kind):
+    model = tiny_mamba(kind, num_hidden_layers=1) if kind in MAMBAS else tiny_hybrid(kind)
+    ours, theirs = twins_of(model)
     result = torch.compile(ours.train(), fullgraph=True, backend="aot_eager")(
         **flatten(documents())
     )

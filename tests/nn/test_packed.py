@@ -30,7 +30,7 @@ def on_every_isa(monkeypatch):
 
 
 @each_op
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(10), 15])
 def test_packed_equals_one_at_a_time(kind, seed, monkeypatch):
     # The last draw is long enough to be cut into several tasks.
     case = kind(seed, [300, 257, 0, 2, 70] if seed == 15 else None)

@@ -6,14 +6,15 @@ import torch
 from tests.support.batch_jobs import write_rows
 from tests.training.reading import Reader
 from tests.training.setups import pair_rows, save_model
-from unpad.training import run
+from unpad.training import folder, run
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    """Drawing takes longer than a tiny run. The command's tests draw for real."""
+    """Drawing and waiting for the disk outlast a tiny run. The command's tests do both."""
     torch.set_num_threads(1)
     monkeypatch.setattr(run, "loss_plot", lambda history: b"")
+    monkeypatch.setattr(folder, "_fsync", lambda path: None)
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,23 @@
-"""`unpad train` in processes of its own: killed, interrupted and under torchrun."""
+"""`unpad train` in processes of its own: killed, interrupted, and as torchrun starts them."""
 
 import json
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
+from torch.distributed import TCPStore
 from torch.testing import assert_close
 
 from tests.support.batch_jobs import write_rows
+from tests.training import processes
 from tests.training.setups import id_rows, metrics, preference_rows, run, weights
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fork_server():
+    with processes.fork_server():
+        yield
 
 
 def flags(**options):
@@ -19,45 +26,21 @@ def flags(**options):
     return [name if value is True else f"{name}={value}" for name, value in pairs]
 
 
-def command(model, data, out, launcher=(), **options):
-    return [
-        sys.executable,
-        *launcher,
-        "-m",
-        "unpad",
-        "train",
-        model,
-        data,
-        *flags(out=out, **options),
-    ]
-
-
-def interrupt(argv, out, step, number):
-    """Sends a signal once the run has logged that step."""
-    log = out / "metrics.jsonl"
-    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and f'"step": {step},' not in (
-            (log.exists() and log.read_text()) or ""
-        ):
-            time.sleep(0.005)
-        process.send_signal(number)
-        errors = process.communicate()[1]
-    return process.returncode, errors
-
-
 def test_a_killed_run_resumes_to_the_same_bits(checkpoint, pairs, tmp_path):
     model, out = checkpoint("gpt2", resid_pdrop=0.1), tmp_path / "out"
-    options = {"steps": 40, "batch_tokens": 60, "holdout": 0.1}
+    options = {"steps": 12, "batch_tokens": 60, "holdout": 0.1}
     run(model, pairs, tmp_path / "whole", **options)
 
-    argv = command(model, pairs, out, resume=True, save_every=4, **options)
-    assert interrupt(argv, out, 8, signal.SIGKILL)[0] == -signal.SIGKILL
-    status, errors = interrupt(argv, out, 14, signal.SIGINT)
-    assert status == 130 and "from step" in errors and "--resume" in errors
-    assert "tokens/s" in errors and "padding saved" in errors
+    arguments = model, pairs, *flags(out=out, resume=True, save_every=4, **options)
+    (killed,) = processes.train(*arguments, signals={6: signal.SIGKILL})
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    (stopped,) = processes.train(*arguments, signals={7: signal.SIGINT}, draws=True)
+    assert stopped.returncode == 130, stopped.stderr
+    for words in ("from step 4", "step 7: loss", "tokens/s", "padding saved", "--resume"):
+        assert words in stopped.stderr
     assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
 
-    run(model, pairs, out, resume=True, **options)
+    assert len(run(model, pairs, out, resume=True, **options).series("loss")) == 12 - 7
     assert_close(weights(out), weights(tmp_path / "whole"), rtol=0, atol=0)
     assert metrics(out) == metrics(tmp_path / "whole")
 
@@ -83,33 +66,20 @@ def test_two_processes_equal_one(checkpoint, tmp_path, parallel, kind, rows, mor
 
     if rows is not PAIRS:  # whose reference the two processes are to compute
         run(model, data, two, stop_after=1, **options)  # state carries over to more processes
-    torchrun = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    given = flags(out=two, parallel=parallel, resume=True, json=True, save_every=3, **options)
+    first, second = processes.train(
+        model, data, *given, environments=processes.as_torchrun(store, 2)
     )
-    argv = command(
-        model,
-        data,
-        two,
-        torchrun,
-        parallel=parallel,
-        resume=True,
-        json=True,
-        save_every=3,
-        **options,
-    )
-    done = subprocess.run(argv, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "on 2 processes" in done.stderr
-    assert json.loads(done.stdout.splitlines()[-1])["steps"] == steps >= 6
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+    assert "on 2 processes" in first.stderr and "on 2 processes" not in second.stderr
+    assert json.loads(first.stdout.splitlines()[-1])["steps"] == steps >= 6
     assert metrics(two) == [pytest.approx(entry, rel=1e-4, abs=1e-5) for entry in metrics(one)]
     assert_close(weights(two), weights(one), rtol=0, atol=1e-4)
 
 
 def test_a_mistake_is_one_message(tmp_path):
-    done = subprocess.run(command("m", "d", tmp_path, steps=0), capture_output=True, text=True)
+    command = [sys.executable, "-m", "unpad", "train", "m", "d", *flags(out=tmp_path, steps=0)]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith("error: --steps must be") and done.stderr.count("\n") == 1

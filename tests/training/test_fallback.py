@@ -34,6 +34,7 @@ def failing_gpu(monkeypatch):
 
     monkeypatch.setattr("unpad.training.distributed._device", device)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(training, "gc", SimpleNamespace(collect=int))  # seconds, late in a suite
     monkeypatch.setattr(training._Run, "__init__", on_the_host)
     return fail
 
