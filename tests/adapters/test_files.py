@@ -41,9 +41,39 @@ def load(folder):
     ],
 )
 def test_other_kinds_of_lora_are_refused_by_name(settings, named):
-    adapter = adapt(tiny("llama").model, **{"target_modules": ["q_proj"], **settings})
+    adapter = adapt(tiny("qwen2").model, **{"target_modules": ["q_proj"], **settings})
     with pytest.raises(UnsupportedError, match=named):
-        load(adapter.folder)
+        tiny("qwen2").llm(adapter=adapter.folder)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(bias="all", modules_to_save=["score"]),  # a Llama has neither
+        dict(velora_config={"num_groups": 4}),
+    ],
+)
+def test_settings_that_leave_plain_lora_are_no_obstacle(settings):
+    adapter = adapt(tiny("llama").model, target_modules=["q_proj"], **settings)
+    with load(adapter.folder) as llm:
+        np.testing.assert_allclose(llm.logits(IDS, adapter="a"), adapter.logits(IDS), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("base_model.model.", "base_model.model._orig_mod."),
+        ("base_model.model.", "base_model.model." * 2),
+        (".self_attn.", "._fsdp_wrapped_module._checkpoint_wrapped_module.self_attn."),
+        (".weight", ".default.weight"),
+    ],
+)
+def test_names_may_show_how_the_trainer_wrapped_the_model(old, new):
+    def rename(stored):
+        stored.update({name.replace(old, new): stored.pop(name) for name in list(stored)})
+
+    with load(whole().edited(rename)) as llm:
+        np.testing.assert_allclose(llm.logits(IDS, adapter="a"), whole().logits(IDS), atol=2e-4)
 
 
 def test_other_methods_and_later_variants_are_refused_by_name(tmp_path):
@@ -52,6 +82,9 @@ def test_other_methods_and_later_variants_are_refused_by_name(tmp_path):
         load(tmp_path)
     with pytest.raises(UnsupportedError, match="use_novelty"):
         load(whole().edited(use_novelty=True))
+    (tmp_path / CONFIG).write_text('{"fine_tune_type": "lora"}')  # MLX's
+    with pytest.raises(UnsupportedError, match="not in PEFT's format"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +123,9 @@ def test_the_wrong_path_is_explained(tmp_path):
     folder = whole().edited()
     with pytest.raises(CheckpointError, match=f"lacks {CONFIG}. Did you mean {folder}"):
         load(folder.parent)
+    shutil.copytree(folder, folder.parent / "checkpoint-9")
+    with pytest.raises(CheckpointError, match=f"no model. Did you mean {folder} or .*checkpoint-9"):
+        unpad.LLM(folder.parent)
     with pytest.raises(CheckpointError, match="is a file; an adapter is a folder"):
         load(folder / WEIGHTS)
     with pytest.raises(CheckpointError, match="is no PEFT adapter"):
@@ -112,6 +148,15 @@ def test_an_adapter_alone_loads_its_base_model_or_says_why_not(tmp_path):
         unpad.LLM(whole().edited(base_model_name_or_path=str(tmp_path / "gone")))
 
 
+def test_an_adapter_beside_a_model_is_not_left_off_in_silence(caplog):
+    folder = shutil.copytree(tiny("llama").folder, whole().edited(), dirs_exist_ok=True)
+    with unpad.LLM(folder, adapter=folder, kv_dtype="float32", threads=1) as llm:
+        np.testing.assert_allclose(llm.logits(IDS), whole().logits(IDS), atol=2e-4)
+    assert not caplog.text
+    tiny("llama").check(folder, length=9)
+    assert caplog.text.count("both a model and an adapter, which is left off") == 1
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     yield from fake_hub.serve(tmp_path, monkeypatch)
@@ -130,6 +175,15 @@ def test_an_adapter_on_the_hub_is_checked_before_it_is_downloaded(hub, alone):
     with unpad.LLM(source, kv_dtype="float32", threads=1, **arguments) as llm:
         np.testing.assert_allclose(llm.logits(IDS), whole().logits(IDS), atol=2e-4)
     assert sorted(hub.sent) == [CONFIG, WEIGHTS]
+
+
+def test_another_revision_of_the_base_model_gets_a_warning(hub, caplog):
+    shutil.copytree(tiny("llama").folder, hub.folder, dirs_exist_ok=True)
+    for revision in ("main", fake_hub.COMMIT, "step100"):
+        assert not caplog.text
+        folder = whole().edited(base_model_name_or_path=fake_hub.REPO, revision=revision)
+        unpad.LLM(folder, threads=1).close()
+    assert "the revision 'step100' of its base model, but runs over the main" in caplog.text
 
 
 def test_a_vision_towers_part_may_be_there_only_if_it_is_untrained():

@@ -94,6 +94,13 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
+def adapter_hint(name: str, folder: Path) -> str:
+    """Ends a message. Trainers put each checkpoint, and PEFT each named adapter, in a subfolder."""
+    inside = sorted(path.parent.name for path in folder.glob(f"*/{layout.ADAPTER_CONFIG}"))
+    paths = " or ".join(os.path.join(name, it) for it in inside[-3:])
+    return f". Did you mean {paths}?" if inside else ""
+
+
 def _split_tag(name: str) -> tuple[str, str | None]:
     if ":" not in name or os.path.exists(os.path.expanduser(name)):
         return name, None
@@ -190,12 +197,15 @@ def _open_safetensors(name: str, folder: Path, weights: bool) -> Checkpoint:
     config = read_config(config_path) if "config.json" in files else {}
     if layout.is_adapter(files):
         return Checkpoint(name, "adapter", folder, config, {}, folder_defaults(config_path, config))
+    lacks_config = "config.json" not in files and (weights or not layout.side_files(files))
+    if lacks_config and (hint := adapter_hint(name, folder)):
+        raise CheckpointError(f"{name} holds no model{hint}")
     if weights:
         layout.refuse_remote_code(name, config)
     tensors = _tensors(
         lambda: read_safetensors(folder / layout.choose_safetensors(name, files)), weights
     )
-    if "config.json" not in files and (weights or not layout.side_files(files)):
+    if lacks_config:
         raise CheckpointError(f"{name} has no config.json")
     defaults = folder_defaults(config_path, config)
     return Checkpoint(name, "safetensors", folder, config, tensors, defaults)

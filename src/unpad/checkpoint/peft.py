@@ -10,7 +10,7 @@ from typing import Any
 
 from unpad.checkpoint import layout
 from unpad.checkpoint.files import read_json
-from unpad.checkpoint.open import Checkpoint, Opener, open_checkpoint
+from unpad.checkpoint.open import Checkpoint, Opener, adapter_hint, open_checkpoint
 from unpad.checkpoint.safetensors import read_safetensors
 from unpad.checkpoint.tensors import StoredTensor
 from unpad.errors import CheckpointError, UnsupportedError
@@ -25,13 +25,17 @@ _REFUSED = {
     "kasa_config": "KaSA",
     "monteclora_config": "MonteCLoRA",
     "lora_bias": "a bias in LoRA's layers",
-    "modules_to_save": "whole trained modules",
     "trainable_token_indices": "trained token embeddings",
     "layer_replication": "replicated layers",
 }
 # These initialisations change the base model's weights, so the adapter is wrong without that.
 _CHANGES_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
-_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.[^.]+)?\.weight")
+# Left in names by torch.compile, FSDP, activation checkpointing and each call of get_peft_model.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(base_model\.model|_orig_mod|_(fsdp|checkpoint)_wrapped_module)\."
+)
+_FOR_TRAINING = ".lora_velora_embed"  # only VeLoRA's backward pass reads it
+_TENSOR = re.compile(r"(.+)\.lora_([AB])(?:\.[^.]+)?\.weight")
 _FLOATS = ("f32", "f16", "bf16")
 
 
@@ -48,6 +52,7 @@ class PeftAdapter:
     folder: Path
     modules: Mapping[str, LoraModule]  # by their names in transformers
     targets: tuple[str, ...]  # ends of names that it adapts in every layer, if its config says so
+    revision: str | None  # of its base model, unless that is the main branch
     headers_only: bool
 
 
@@ -62,12 +67,12 @@ def open_adapter(source: str | os.PathLike[str], opener: Opener = open_checkpoin
         found = opener(source) if found.format == "adapter" else found
         folder, headers_only = found.path, found.headers_only
     if not os.path.lexists(folder / layout.ADAPTER_CONFIG):
-        inside = os.path.exists(folder / "adapter" / layout.ADAPTER_CONFIG)
-        hint = f". Did you mean {os.path.join(name, 'adapter')}?" if inside else ""
+        hint = adapter_hint(name, folder)
         raise CheckpointError(f"{name} is no PEFT adapter: it lacks {layout.ADAPTER_CONFIG}{hint}")
     settings = _Settings(name, folder)
     tensors = read_safetensors(folder / layout.choose_adapter_weights(name, os.listdir(folder)))
-    return PeftAdapter(name, folder, _modules(settings, tensors), settings.targets, headers_only)
+    modules = _modules(settings, tensors)
+    return PeftAdapter(name, folder, modules, settings.targets, settings.revision, headers_only)
 
 
 def base_model_of(adapter: Checkpoint) -> str:
@@ -84,7 +89,12 @@ class _Settings:
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.values = name, read_json(folder / layout.ADAPTER_CONFIG)
         values = self.values
-        if (kind := values.get("peft_type")) != "LORA":
+        if "peft_type" not in values:  # MLX's has the same file name
+            raise UnsupportedError(
+                f"the adapter {name} is not in PEFT's format: its {layout.ADAPTER_CONFIG} has no "
+                "peft_type. Merge it into its base model with the tool that made it"
+            )
+        if (kind := values["peft_type"]) != "LORA":
             raise self._refusal(f"has the peft_type {kind!r:.60}")
         for key in ("use_rslora", "use_dora"):
             if not isinstance(values.get(key), bool | None):
@@ -98,8 +108,6 @@ class _Settings:
         if not isinstance(parameters, list) or any(str(it)[-7:] != ".weight" for it in parameters):
             setting = f"target_parameters is {parameters!r:.80}"
             raise self._refusal(f"uses LoRA on parameters, such as experts ({setting})")
-        if values.get("bias") not in (None, "none"):
-            raise self._refusal(f"has trained biases (bias is {values['bias']!r:.60})")
         if str(start := values.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
             raise self._refusal(f"changes its base model (init_lora_weights is {start!r:.60})")
 
@@ -109,6 +117,19 @@ class _Settings:
         limits = self.values.get("layers_to_transform"), self.values.get("exclude_modules")
         everywhere = isinstance(targets, list) and all(it in (None, []) for it in limits)
         return tuple(map(str, targets or ())) if everywhere else ()
+
+    @property
+    def revision(self) -> str | None:
+        revision = self.values.get("revision")
+        return None if revision in (None, "", "main") else str(revision)
+
+    def refusal_of(self, key: str) -> UnsupportedError:
+        """For a tensor that is no A or B. These settings add none if the model lacks their kind."""
+        bias, whole = self.values.get("bias"), self.values.get("modules_to_save")
+        if key.endswith(".bias") and bias not in (None, "none"):
+            return self._refusal(f"has trained biases (bias is {bias!r:.60})")
+        cause = f", a whole module (modules_to_save is {whole!r:.80})" if whole else ""
+        return self._refusal(f"has the tensor {key:.200}{cause}")
 
     def rank(self, module: str) -> int:
         rank = self._of_module("r", "rank_pattern", module)
@@ -157,8 +178,10 @@ def _modules(settings: _Settings, tensors: Mapping[str, StoredTensor]) -> dict[s
     pairs: dict[str, dict[str, StoredTensor]] = {}
     # A copy of a base layer comes only with another tensor, which explains more.
     for key, tensor in sorted(tensors.items(), key=lambda item: ".base_layer." in item[0]):
-        if not (match := _TENSOR.fullmatch(key)):
-            raise unsupported(name, f"has the tensor {key:.200}")
+        if key.endswith(_FOR_TRAINING):
+            continue
+        if not (match := _TENSOR.fullmatch(_WRAPPERS.sub("", key))):
+            raise settings.refusal_of(key)
         if tensor.dtype not in _FLOATS:
             raise unsupported(name, f"has the tensor {key:.200} of type {tensor.dtype.upper()}")
         if pairs.setdefault(match[1], {}).setdefault(match[2], tensor) is not tensor:

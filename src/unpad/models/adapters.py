@@ -1,10 +1,11 @@
 """Matches PEFT adapters' modules to a model's linear layers."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from unpad.checkpoint import Checkpoint, Opener, open_checkpoint
+from unpad.checkpoint import Checkpoint, Opener, layout, open_checkpoint
 from unpad.checkpoint.peft import LoraModule, PeftAdapter, open_adapter, unsupported
 from unpad.config import EngineConfig, Source
 from unpad.errors import CheckpointError, UnpadError
@@ -16,6 +17,8 @@ from unpad.models.families import ARCHITECTURES
 from unpad.models.lora import Adapter, Lora
 from unpad.models.model import Model
 from unpad.models.weight_mapper import stored_names, text_name
+
+logger = logging.getLogger("unpad")
 
 _OF_A_TOWER = re.compile(
     r"(^|\.)(vision_\w+|visual|audio_tower|connector|\w*_projector|embed_\w+)\."
@@ -34,6 +37,11 @@ def with_adapters(
 ) -> Model:
     """Checks the config's adapters against the model. Their values are read later."""
     if not (sources := adapter_sources(config)):
+        if (checkpoint.path / layout.ADAPTER_CONFIG).exists():  # the model may have it merged in
+            logger.warning(
+                f"{checkpoint.name} holds both a model and an adapter, which is left off. Unless "
+                f"it is merged in already, load it with --adapter {checkpoint.name}, or adapter=."
+            )
         return model
     matcher = _Matcher(model, checkpoint)
     found = (Adapter(name, matcher.match(open_adapter(it, opener))) for name, it in sources.items())
@@ -50,6 +58,7 @@ def _kv_b_proj(to_latent: ops.HeadLinear, to_values: ops.HeadLinear) -> Weight:
 class _Matcher:
     def __init__(self, model: Model, checkpoint: Checkpoint) -> None:
         self._base = checkpoint.name
+        self._commit = checkpoint.path.name if checkpoint.repo else None
         self._architecture: Architecture = ARCHITECTURES[model.config["model_type"]]
         # An MTP head only drafts, so it is left as it is.
         graph = Graph.union(it for name, it in model.graphs.items() if name != "mtp")
@@ -81,6 +90,11 @@ class _Matcher:
             if name not in used and (error := self._unused(adapter, name, module)):
                 raise error
         self._check_layers(adapter, loras)
+        if adapter.revision and self._commit and not self._commit.startswith(adapter.revision):
+            logger.warning(
+                f"The adapter {adapter.name} names the revision {adapter.revision!r:.60} of its "
+                f"base model, but runs over the main branch of {self._base}."
+            )
         return loras
 
     def _modules(self, weight: str) -> list[str]:
