@@ -1,7 +1,8 @@
-"""DPO: the rows that it reads, and its loss against the paper's formula on transformers' models."""
+"""DPO: the rows that it reads, and its loss against the paper's formula and against TRL."""
 
 import copy
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,6 +79,32 @@ def test_steps_follow_the_formula(checkpoint, read, kind, options, tmp_path):
         optimiser.step()
         optimiser.zero_grad()
     assert ours.series("reward_accuracy") == [0, 1, 1]
+
+
+# Each step's loss, gradient norm and mean margin under TRL 1.21's DPOTrainer, in float32, with all
+# rows in one batch and a constant learning rate of 3e-3.
+FROM_TRL = {
+    "texts": (
+        [TEXTS, TEXTS | {"prompt": "un"}],
+        [(0.693147, 3.019546, 0.0), (0.560134, 2.378011, 0.286512), (0.460434, 1.737409, 0.537105)],
+    ),
+    "chats": (
+        [CHATS, {"prompt": ASKED[:1], "chosen": BAD, "rejected": ASKED[1:2]}],
+        [(0.693147, 0.994077, 0.0), (0.648192, 0.875169, 0.092147), (0.612995, 0.62583, 0.16788)],
+    ),
+    "whole chats": (
+        [{"chosen": ASKED + GOOD, "rejected": ASKED + BAD}],
+        [(0.693147, 1.769873, 0.0), (0.608965, 1.608264, 0.176109), (0.53683, 1.356992, 0.341681)],
+    ),
+}
+
+
+@pytest.mark.parametrize(("rows", "expected"), FROM_TRL.values(), ids=FROM_TRL)
+def test_steps_are_those_that_trl_took(rows, expected, tmp_path):
+    model, data = Path(__file__).parents[1] / "released/model", tmp_path / "rows.jsonl"
+    ours = run(model, write_rows(data, rows), tmp_path / "out", steps=3, schedule="constant")
+    found = [(it["loss"], it["gradient_norm"], it["reward_margin"]) for it in ours.entries]
+    assert found == [pytest.approx(step, rel=1e-4, abs=1e-5) for step in expected]
 
 
 def test_a_prompt_counts_once_and_nothing_drops_out(checkpoint, read, tmp_path):
