@@ -123,6 +123,18 @@ def test_16_bit_checkpoints_resume_to_the_rounded_result(
     assert transformers.AutoModelForCausalLM.from_pretrained(out).dtype == getattr(torch, dtype)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "rate", "is_lost"),
+    [("bfloat16", 4e-5, True), ("bfloat16", 1e-3, False), ("float16", 4e-5, False)],
+)
+def test_a_type_that_rounds_the_training_away_gets_a_warning(data, tmp_path, dtype, rate, is_lost):
+    base = tiny("llama").folder
+    ours = run(base, data, tmp_path / "out", steps=4, learning_rate=rate, save_dtype=dtype)
+    before, after = (weights(it)["lm_head.weight"] for it in (base, tmp_path / "out"))
+    assert ((before.to(after.dtype) == after).float().mean() > 0.5) == is_lost
+    assert any("round most of the training away" in it for it in ours.messages) == is_lost
+
+
 def test_a_weight_too_large_for_float16_is_named(data, tmp_path):
     base = tiny("llama").edited(tensors=lambda it: it["model.norm.weight"].fill(1e5))
     with pytest.raises(OptionError, match=r"model\.norm\.weight .* --save-dtype bfloat16"):

@@ -216,6 +216,7 @@ def test_the_objective_decides_how_a_row_with_both_is_read(read):
         ),
         (CHATS | {"rejected": said("user", "a")}, "'rejected' goes on with a message by the user"),
         (CHATS | {"rejected": said("robot", "a")}, "message 0 of 'rejected' has the unknown role"),
+        (CHATS | {"rejected": [*BAD, {"role": "user"}]}, "'rejected': message 4 has no content"),
         ({"chosen": "cat", "rejected": "dog"}, "no prompt"),
         ({"chosen": GOOD, "rejected": BAD}, "no prompt"),
         ({"chosen": ASKED + GOOD, "rejected": ASKED[:2] + said("user", "a") + BAD}, "by the"),

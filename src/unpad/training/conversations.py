@@ -1,7 +1,8 @@
 """Reads the many layouts of a chat as OpenAI's messages. An untrained answer has `"weight": 0`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,11 +98,18 @@ def read_pair(parts: Parts) -> list[Conversation]:
             )
         if len(answer) > 1 and parts.is_pair:
             parts.warnings.add("with several messages in an answer: all of them are scored")
-        try:
+        with naming_side(parts, side):
             conversations.append(_conversation([*_untrained(prompt), *answer], parts))
-        except PromptError as error:
-            raise PromptError(f"with {parts.name(side)}: {error}") from None
     return conversations
+
+
+@contextmanager
+def naming_side(parts: Parts, side: str) -> Iterator[None]:
+    """For errors about the chat that one answer of a pair makes with the prompt."""
+    try:
+        yield
+    except PromptError as error:
+        raise PromptError(f"with {parts.name(side)}: {error}") from None
 
 
 def no_prompt_error(parts: Parts) -> PromptError:

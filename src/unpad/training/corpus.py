@@ -59,7 +59,8 @@ class Corpus:
         return 2 if self.paired else 1
 
     def describe(self) -> str:
-        return f"{len(self) // self.sides:,} {'pairs' if self.paired else 'sequences'}"
+        count = len(self) // self.sides
+        return f"{count:,} {'pair' if self.paired else 'sequence'}{'s' * (count != 1)}"
 
     def split(self, share: float | None, seed: int) -> tuple["Corpus", "Corpus | None"]:
         """The sequences to train on, and those held out.

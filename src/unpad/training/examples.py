@@ -12,6 +12,7 @@ from unpad.training.answers import common_prefix
 from unpad.training.columns import PAIR, TEXT, TOKEN_IDS, Columns, Parts, as_text
 from unpad.training.conversations import (
     is_conversation,
+    naming_side,
     no_prompt_error,
     read_conversation,
     read_pair,
@@ -102,7 +103,10 @@ class ExampleTokenizer:
     def _encode_preference(self, parts: Parts) -> list[Example]:
         """Plain text is tokenized together with its prompt, as in TRL."""
         if is_conversation(parts):
-            sides = [self.chat.encode_answer(chat, parts) for chat in read_pair(parts)]
+            sides = []
+            for side, chat in zip(PAIR.needed, read_pair(parts), strict=True):
+                with naming_side(parts, side):
+                    sides.append(self.chat.encode_answer(chat, parts))
         else:
             prompt, *answers = _texts_of_pair(parts)
             before = self._encode_start(prompt)

@@ -42,7 +42,7 @@ from unpad.training.lora import Lora
 from unpad.training.plot import loss_plot
 from unpad.training.quantised import QuantisedWeights, with_small_passes
 from unpad.training.reference import Reference
-from unpad.training.saving import Saver
+from unpad.training.saving import Saver, advice_on_rounding
 from unpad.training.totals import Totals
 from unpad.training.trainer import Trainer, check_memory
 
@@ -179,13 +179,14 @@ class _Run:
         self._schedule = BatchSchedule(
             self._corpus, config.batch_tokens, config.seed, epochs=config.epochs, steps=config.steps
         )
+        self._rounding_advice = advice_on_rounding(initial.model, config, self._schedule.steps)
         self._reference = Reference(self._corpus, self._held_out, self._schedule)
         # Every check of the input comes before the output folder is changed.
         progress.is_starting = True
         self._trainer = Trainer(initial.model, config, env, legacy=self._legacy_arithmetic)
         model, data = _model_digest(initial, config), self._corpus.digest
         run = {"the model": model, _DATA: data} | config.hyperparameters()
-        run["the choice to save only the adapter"] = config.adapter_only or None
+        run["whether only the adapter is saved (--save-dtype none)"] = config.adapter_only or None
         self._saver = saver = Saver(initial, self._trainer, config, env, writer)
         self._saved_step = env.on_main(lambda: writer.start(run, saver.model_files, **mode))
         self._saved_at, progress.has_begun_folder = time.monotonic(), True
@@ -310,7 +311,8 @@ class _Run:
                 )
         if self._saver.export and (limit := self._saver.export.limit()):
             tell(limit)
-        if advice := advice_on_few_steps(steps, corpus, self._config):
+        few_steps = advice_on_few_steps(steps, corpus, self._config)
+        for advice in filter(None, (few_steps, self._rounding_advice)):
             tell(WARNING + advice)
 
     def _loop(self) -> bool:

@@ -1,9 +1,11 @@
 """What a run saves: its model, its LoRA adapter, or both."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from unpad.checkpoint import layout
+from unpad.checkpoint import dequantize, layout
+from unpad.models import Model
 from unpad.training.config import TrainConfig
 from unpad.training.distributed import DistributedEnv
 from unpad.training.folder import ADAPTER, ADAPTER_WEIGHTS, WEIGHTS, CheckpointWriter
@@ -52,3 +54,21 @@ class Saver:
                 self._writer.name_dtype(self._dtype)
 
         self._env.on_main(write)
+
+
+def advice_on_rounding(model: Model, config: TrainConfig, steps: int) -> str | None:
+    """AdamW moves a weight by about the learning rate a step at most, which 16 bits may lose."""
+    if config.save_dtype not in ("bfloat16", "float16") or config.lora_rank or config.from_scratch:
+        return None
+    matrices = (source for weight, source in model.weights.items() if weight.is_matrix)
+    rows = [dequantize(source.open()(0, 1), source.dtype).ravel() for source in matrices]
+    spacing = (
+        np.median(np.abs(np.concatenate(rows))) * torch.finfo(getattr(torch, config.save_dtype)).eps
+    )
+    if (reach := steps * config.learning_rate_at(steps // 2, steps)) > spacing / 2:
+        return None
+    return (
+        f"--save-dtype {config.save_dtype} will round most of the training away: this run moves a "
+        f"weight by up to about {reach:.0e}, and that type's values are about {spacing:.0e} apart. "
+        "Save in float32, or use --lora-rank, whose adapter keeps the change"
+    )
