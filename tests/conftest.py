@@ -17,7 +17,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Each takes a minute or so. Started last, one would leave the other workers idle.
-LONGEST = ("test_kernels.py", "test_ray.py", "test_command.py")
+LONGEST = ("test_kernels.py", "test_ray.py")
 
 
 @pytest.fixture

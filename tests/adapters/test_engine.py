@@ -100,7 +100,7 @@ def test_drafts_change_no_bit(model, draft):
 @pytest.mark.parametrize("beams", [1, 2])
 def test_beams_and_preempted_requests_keep_their_adapter(beams):
     prompts, options = [random_ids(30 + n) for n in range(3)], dict(max_new_tokens=90 // beams)
-    small = dict(context=200, step_tokens=16)
+    small = dict(context=200, step_tokens=16, draft=None)  # how much is drafted depends on timing
     memory = tight_memory(tiny("llama"), adapters=folders(adapters_of("llama")), **small)
     with loaded("llama", memory=memory, **small) as llm:
         results = generate_together(llm, prompts, NAMES, num_beams=beams, **options)

@@ -47,7 +47,7 @@ def test_mixed_steps_on_the_torch_back_end_follow_peft(name, device):
     """Decoding goes through the static buffers of CUDA graphs, with a filler row."""
     adapters, names = adapters_of(name), ["some", None, "all"]
     prompts = [random_ids(length) for length in (9, 3, 1)]
-    with on_torch(name, device, adapters=folders(adapters)) as llm:
+    with on_torch(name, device, adapters=folders(adapters), draft=None) as llm:
         results = generate_together(llm, prompts, names, max_new_tokens=4, logprobs=True)
         assert llm.stats.filler_rows > 0
     for prompt, chosen, result in zip(prompts, names, results, strict=True):

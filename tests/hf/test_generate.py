@@ -217,7 +217,7 @@ def test_streamers_get_the_same_calls(ours, theirs, rows):
 
 
 def test_an_iterator_streamer_works_from_a_thread(ours, tokenizer):
-    streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=20)
+    streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True)
     inputs = dict(tokenizer("Hello", return_tensors="pt"), max_new_tokens=8)
     threading.Thread(target=ours.generate, kwargs=dict(inputs, streamer=streamer)).start()
     assert "".join(streamer) == tokenizer.decode(ours.generate(**inputs)[0, -8:])
