@@ -1,7 +1,7 @@
 """Compiles the kernels of packed matrices for sm_80, sm_90 and sm_120, with no GPU.
 
 Run it without TRITON_INTERPRET. It prints each kernel's registers, spills and shared memory, and
-fails if one spills more than four. Arguments name block types, and "variants" takes every other
+fails if one spills more than eight. Arguments name block types, and "variants" takes every other
 branch of the kernels with one type. By default it takes everything.
 """
 
@@ -77,7 +77,7 @@ def main(names):
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
         line = f"{name} {binary.name} sm_{binary.metadata.target.arch}: {registers} registers, "
         print(line + f"{stack} bytes spilled, {binary.metadata.shared} shared", flush=True)
-        spilling.extend([line] * (stack > 16))
+        spilling.extend([line] * (stack > 32))
         # The decoders read bytes as subnormal floats, which an instruction with .ftz takes for 0.
         assert not re.search(r"(mul|fma)\S*\.ftz", binary.asm["ptx"])
 

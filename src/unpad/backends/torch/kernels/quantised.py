@@ -277,6 +277,8 @@ def matvec(
     # A thread for each unit. Fewer take turns where more would leave over an eighth of them idle.
     threads = min(padded(units), 128 if -units % 128 <= units // 8 else 64)
     block_out = _MATVEC_ROWS * max(32 // threads, 1)
+    if matrix.dtype in ("iq4_nl", "iq4_xs"):  # a load for each weight's level would spill
+        block_out //= 2
     _matvec[blocks(out.shape[1] << (stage.up > 0), block_out), len(out)](
         *(*_arguments(matrix), x, norm, eps, bias, residual, routes, out),
         *(x.stride(0) * (len(x) > 1), out.shape[1], *stage, block_out, threads),
@@ -396,10 +398,13 @@ def _add_splits(
 def _step_shape(matrix: PackedMatrix, x: Tensor, rows: int) -> tuple[int, int]:
     """BLOCK_ROWS and BLOCK_UNITS.
 
-    Float32 would spill a larger step. At 256 columns, Triton stores decoded weights one by one.
+    Float32 would spill a larger step, and so would 64 rows of a type that loads a unit in pieces.
+    At 256 columns, Triton stores decoded weights one by one.
     """
     layout = LAYOUTS[matrix.dtype]
     block_rows, columns = (16, 32) if x.itemsize == 4 else (16 if rows <= 16 else 64, 128)
+    if block_rows == 64 and matrix.quants.stride(0) < 16 * _units(matrix):
+        columns = 64
     return block_rows, max(columns // RUN // layout.parts, layout.apart)
 
 
