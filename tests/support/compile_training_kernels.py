@@ -24,7 +24,7 @@ TOKENS = 80
 QUICK = (80, False, SIGNATURES), (90, True, SIGNATURES), (120, True, ["gated_delta_rule"])
 
 
-def arguments_of(module):
+def arguments_of(module, head_size):
     def rows(width):
         return torch.zeros(TOKENS, width, dtype=torch.bfloat16)
 
@@ -44,7 +44,7 @@ def arguments_of(module):
             x, rows(128), rows(128), rows(2), zeros(2), rows(2), zeros(2), None, offsets, 128,
             False, False,
         ),
-        "attention": (x, x, x, offsets, zeros(4), torch.tensor(1), 64, 0.1, 0, 0.1),
+        "attention": (x, x, x, offsets, zeros(16), torch.tensor(1), head_size, 0.1, 0, 0.1),
     }[module]  # fmt: skip
 
 
@@ -73,19 +73,18 @@ def compile_op(name, capability, forest, true_size):
     """Returns the kernels that were left out."""
     compiled = compile_in_place_of_launching(true_size, [capability], refuse_hazards)
     common.on_hopper = lambda x: capability == 90
-    module, arguments = import_module(f"unpad.nn.kernels.{name}"), arguments_of(name)
+    module = import_module(f"unpad.nn.kernels.{name}")
+    arguments = arguments_of(name, 64 if true_size else SMALL_TILES["BLOCK"])
     if name != "gated_norm":
         arguments += (torch.tensor([-1], dtype=torch.int32) if forest else None,)
     sizes = {key: size for key, size in SMALL_TILES.items() if hasattr(module, key)}
-    if capability == 90 and name in ("mamba2_scan", "gated_delta_rule"):
-        del sizes["CHUNK"]
-    if capability == 90 and name == "attention":  # smaller tiles would use no wgmma
-        sizes = {}
+    if capability == 90 and name in ("mamba2_scan", "gated_delta_rule", "attention"):
+        del sizes["CHUNK"]  # it decides whether a matmul uses wgmma
     dy = arguments[0]
     known = {
         "causal_conv": (dy,),
         "gated_norm": (dy,),
-        "attention": (dy, dy, torch.zeros(TOKENS, 4)),
+        "attention": (dy, dy, torch.zeros(TOKENS, 16)),
     }
     with patch.dict(vars(module), {} if true_size else sizes):
         module.backward(*known.get(name, (dy, None)), *arguments)
