@@ -22,4 +22,6 @@ class MuseGlimmerText(modeling.MuseGlimmerPreTrainedModel, GenerationMixin):
     def forward(self, input_ids, **options):
         output, cap = self.model(input_ids, **options), self.config.final_logit_softcapping
         logits = self.lm_head(output.last_hidden_state) * self.config.output_multiplier
-        return CausalLMOutputWithPast(logits=cap * (logits / cap).tanh(), cache=output.cache)
+        name = "cache" if hasattr(output, "cache") else "past_key_values"  # as in transformers 5.17
+        cache = {name: getattr(output, name)}
+        return CausalLMOutputWithPast(logits=cap * (logits / cap).tanh(), **cache)

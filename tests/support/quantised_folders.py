@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -101,6 +102,7 @@ def _rounded(weight, bits, groups, symmetric):
 
 
 def _words(values, bits, axis):
+    pytest.importorskip("compressed_tensors")  # a GPU's machine may lack it
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
     return pack_to_int32((values - 2 ** (bits - 1)).to(torch.int8), bits, axis)

@@ -284,10 +284,23 @@ def build(model_type, *, seed=0, **config):
     plain = dict(vocab_size=VOCAB, bos_token_id=None, eos_token_id=None, pad_token_id=None)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy({**plain, **config}))
     model = model_class(model_type).from_config(config).float().eval()
+    if model_type in ("mamba2", "granitemoehybrid", "nemotron_h"):
+        mend_old_mamba2_layers(model)
     randomise(model, model_type)
     folder = scratch_folder()
     model.save_pretrained(folder)
     return Tiny(folder, model)
+
+
+def mend_old_mamba2_layers(model):
+    """transformers 5.17 normalises all groups as one, and gives Nemotron-H's step a floor."""
+    for layer in (it for it in model.modules() if hasattr(it, "time_step_limit")):
+        layer.time_step_limit = model.config.time_step_limit
+        if not hasattr(layer.norm, "group_size"):
+            from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
+
+            size, eps = layer.intermediate_size, layer.norm.variance_epsilon
+            layer.norm = Zamba2RMSNormGated(size, size // layer.n_groups, eps)
 
 
 def randomise(model, model_type):

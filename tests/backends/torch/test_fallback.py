@@ -141,6 +141,7 @@ def test_auto_moves_only_the_vision_tower_if_only_that_fails(
             options["memory"] = llm.plan.total - llm.plan.cache - llm.plan.vision // 2
     with seeing().llm(device="cuda", **options) as llm, pytest.raises(error, match=cause):
         llm.chat(chat, max_new_tokens=1)
+    caplog.clear()  # transformers may warn as it builds the model
     with seeing().llm(device="auto", **options) as llm:
         assert "Card" in llm.description and not caplog.messages
         assert llm.chat(chat, max_new_tokens=4).token_ids == seeing().answer(chat, 4)[0]
