@@ -54,6 +54,15 @@ def test_a_size_that_has_been_cheap_is_tried_again_soon_after_a_slow_period():
     assert model.best(1, [0.9])[0] == 1
 
 
+@pytest.mark.parametrize(("plain_after", "rows"), [(1.0, 0), (1.8, 1), (50, 1)])
+def test_a_slower_machine_is_not_taken_for_slower_drafts(plain_after, rows):
+    model = timed({})
+    for drafted, seconds in [(1, 2)] * 5 + [(0, plain_after)] * 3:
+        model.record_step(1, drafted, seconds, decode_only=True)
+    length, speed_up = model.best(1, [0.9])
+    assert length == rows and speed_up < 1.9
+
+
 @pytest.fixture(scope="module")
 def expected():
     with tiny("llama").llm(draft=None) as llm:
@@ -64,7 +73,7 @@ def expected():
 def speed_up(expected, monkeypatch):
     """Tokens for each unit of time, where a step of one row takes 1."""
 
-    def run(accuracy, proposer_cost, row_cost, **script):
+    def run(accuracy, proposer_cost, row_cost, assumed_cost=0.1, **script):
         now, generator = [0.0], random.Random(0)
         monkeypatch.setattr(speculator, "perf_counter", lambda: now[0])
 
@@ -80,7 +89,8 @@ def speed_up(expected, monkeypatch):
             return 15, next((n for n in range(15) if generator.random() >= share), 15)
 
         proposer = Scripted([random_ids(9)], [expected], plan, **script)
-        proposer.cost, proposer.propose = 0.1, taking(proposer.propose, lambda _: proposer_cost)
+        proposer.cost = assumed_cost
+        proposer.propose = taking(proposer.propose, lambda _: proposer_cost)
         with tiny("llama").llm(draft="ngram") as llm:
             engine = engine_of(llm)
             engine._speculator.proposer, engine._speculator.uses_ngrams = proposer, False
@@ -110,6 +120,11 @@ def test_drafts_come_close_to_the_best_fixed_length(speed_up, accuracy, proposer
 )
 def test_drafts_that_do_not_pay_are_given_up(speed_up, accuracy, proposer_cost, row_cost):
     assert speed_up(accuracy, proposer_cost, row_cost) > 0.97
+
+
+def test_a_costly_proposer_that_is_mostly_right_gets_longer_drafts(speed_up):
+    with_one_token = 1.97 / (1 + 0.45 + 0.125)
+    assert speed_up(0.97, 0.45, 0.125, assumed_cost=0.45) > 1.08 * with_one_token
 
 
 def test_a_proposer_that_yields_only_nan_is_given_up(speed_up):

@@ -16,6 +16,7 @@ _DISCOUNT = 0.93  # on expected gains, so that a near tie goes to not drafting
 _PLAIN_EXPIRY = 96  # steps for which a plain step's time stays valid
 _COST_EXPIRY = 2048  # costs expire, so that slow draft lengths are measured again
 _OUTLIER, _OUTLIER_EXPIRY = 1.2, 16  # a cost this many times its lowest expires much sooner
+_REVISION_STEPS = 6  # for this long after it was measured, plain steps can lower a cost
 _PROPOSER = 0  # in place of a draft length: the key for one call of the proposer
 
 
@@ -32,6 +33,10 @@ class _Samples:
         if len(self.values) == self.values.maxlen:
             self.lowest = min(self.lowest, self.median)
 
+    def scale(self, factor: float, floor: float) -> None:
+        self.values = deque((max(it * factor, floor) for it in self.values), self.values.maxlen)
+        self.median = median_low(self.values)
+
 
 class DraftCostModel:
     def __init__(self, knee: int) -> None:
@@ -39,6 +44,8 @@ class DraftCostModel:
         self._now = 0  # in steps
         self._plain: dict[int, _Samples] = {}  # seconds, by load
         self._costs: dict[tuple[int, int], _Samples] = {}  # by load bucket and draft length
+        # By load and draft length: the plain step's time that a recent cost is relative to.
+        self._references: dict[tuple[int, int], float] = {}
 
     def row_cost(self, load: int) -> float:
         return 1 / (load + self._knee)
@@ -77,21 +84,39 @@ class DraftCostModel:
         self._now += 1
         if not decode_only:
             self._plain.clear()  # a prefill changes which sequences run
+            self._references.clear()
         elif not drafted:
             if self.plain_seconds(load) is None:
                 self._plain[load] = _Samples()
             self._plain[load].add(seconds, self._now)
+            if self._references:
+                self._revise_costs(load)
         elif plain := self.plain_seconds(load):
             row_cost = self.row_cost(load)
-            # Noise must not make a row look free.
-            cost = max(seconds / plain, 1 + drafted * row_cost / 4)
+            cost = max(seconds / plain, self._least_cost(load, drafted))
             if self._measured(_load_bucket(load), drafted) is None:
                 row_cost = max(row_cost, self._cheapest_row(_load_bucket(load)))
             self._record(load, drafted, cost, 1 + drafted * row_cost)
+            self._references[load, drafted] = plain
 
     def record_proposer(self, load: int, seconds: float, prior: float) -> None:
         if plain := self.plain_seconds(load):
             self._record(load, _PROPOSER, seconds / plain, prior)
+
+    def _least_cost(self, load: int, rows: int) -> float:
+        """Noise must not make a row look free."""
+        return 1 + rows * self.row_cost(load) / 4
+
+    def _revise_costs(self, load: int) -> None:
+        """Drafting stops when it seems slow. If plain steps are then slow too, the machine was."""
+        plain = self._plain[load].median
+        for (own_load, rows), reference in list(self._references.items()):
+            samples = self._costs[_load_bucket(own_load), rows]
+            if self._now - samples.taken_at > _REVISION_STEPS:
+                del self._references[own_load, rows]
+            elif own_load == load and reference < plain:
+                samples.scale(reference / plain, self._least_cost(load, rows))
+                self._references[load, rows] = plain
 
     def _cheapest_row(self, bucket: int) -> float:
         """The lowest measured cost of a row, which is the prior for an unmeasured length."""

@@ -113,6 +113,8 @@ class Speculator:
                 rates.record(bucket, token == drafted)
                 if proposal.from_proposer:
                     rates.record(bucket - bucket % len(_PRIOR_RATES), token == drafted)
+                    if len(proposal.tokens) == 1:  # or a low rate of later tokens would stay
+                        rates.record(len(_PRIOR_RATES), token == drafted)
                     self._credit += _CREDIT_PER_HIT * (token == drafted)
                 if token != drafted:
                     break
