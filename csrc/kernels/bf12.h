@@ -37,6 +37,11 @@ alignas(64) constexpr auto kBf12Tables = [] {
   return tables;
 }();
 
+struct Bf12Quad {
+  int index;  // in its block
+  const uint8_t* bytes;
+};
+
 class Bf12Block {
  public:
   UNPAD_INLINE Bf12Block(const Matrix& matrix, int64_t index)
@@ -48,19 +53,21 @@ class Bf12Block {
 
   UNPAD_INLINE bool is_exception(int quad) const { return header_.exception_quads >> quad & 1; }
 
-  UNPAD_INLINE uint8_t* quad(int index) const { return quads_.unit(index, kBf12QuadBytes); }
+  UNPAD_INLINE Bf12Quad quad(int index) const {
+    return {index, quads_.unit(index, kBf12QuadBytes)};
+  }
 
   // Vectors `vector` and `vector` + 1 of one of the quad's two input pairs, as in a BF16 block.
   // `vector` is even.
   template <bool kException>
-  UNPAD_INLINE void pairs(int quad, int second, int vector, U32* out) const {
-    const int at = vector / 2 * sizeof(U32);
-    const uint8_t* bytes = this->quad(quad) + at;
+  UNPAD_INLINE void pairs(Bf12Quad quad, int second, int vector, U32* out) const {
+    const int at = unsigned(vector) / 2 * sizeof(U32);
+    const uint8_t* bytes = quad.bytes + at;
     U32 high = load<U32>(bytes);
     if constexpr (!kException)
       high = lookup_bytes(table_, and_constant<0x0f0f0f0f>(second ? high >> 4 : high));
     else if (second)
-      high = load<U32>(exception_line(quad) + at);
+      high = load<U32>(exception_line(quad.index) + at);
     const U32 low = load<U32>(bytes + 64 + 64 * second);
     out[0] = zip_bytes<0>(low, high), out[1] = zip_bytes<1>(low, high);
   }
@@ -81,7 +88,7 @@ class Bf12Block {
           UNPAD_UNROLL
           for (int vector = 0; vector < kPanel / kLanes; vector += 2) {
             U32 out[2];
-            pairs<kException>(quad, second, vector, out);
+            pairs<kException>(this->quad(quad), second, vector, out);
             body(2 * quad + second, vector, out[0]), body(2 * quad + second, vector + 1, out[1]);
           }
         }

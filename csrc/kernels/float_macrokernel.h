@@ -116,22 +116,42 @@ struct Bf12Tile {
   Streams unpacked;  // with kUnpacks, receives the weights as BF16
 };
 
+// Adds one quad of a block to vectors [first, +2 kHalves) of each row.
+template <class Weights, bool kException, bool kUnpacks, int kHalves, int kRows>
+UNPAD_INLINE void add_bf12_quad(F32 (&acc)[kHalves][kRows][2], const Bf12Block& block,
+                                Bf12Quad quad, int first, const float* x, uint8_t* unpacked) {
+  UNPAD_UNROLL
+  for (int second = 0; second < 2; ++second) {
+    UNPAD_UNROLL
+    for (int half = 0; half < kHalves; ++half) {
+      const int vector = first + 2 * half;
+      U32 pairs[2];
+      block.pairs<kException>(quad, second, vector, pairs);
+      if constexpr (kUnpacks) {
+        Weights::store_pairs(unpacked, second, vector, pairs[0]);
+        Weights::store_pairs(unpacked, second, vector + 1, pairs[1]);
+      }
+      Weights::add_pair(acc[half], pairs, x, second);
+    }
+  }
+}
+
 // One tile times BF12 blocks. All passes over a block follow each other, so the streams are read
-// once.
+// once. From three rows on it is bound by the number of instructions, so addresses only advance.
 template <class Weights, int kRows, bool kUnpacks>
-__attribute__((noinline)) void bf12_microkernel(const Matrix& matrix, const Bf12Tile tile) {
+__attribute__((noinline)) void bf12_microkernel(const Matrix matrix, const Bf12Tile tile) {
   constexpr int kVectors = std::max(2, tile_vectors(kRows, kRegisters - 8));
   constexpr int kPasses = kPanelVectors / kVectors;
-  F32* const stored = reinterpret_cast<F32*>(tile.acc);
-  if (!tile.accumulate) std::fill_n(stored, kRows * kPanelVectors, F32{});
+  if (!tile.accumulate) std::fill_n((F32*)tile.acc, kRows * kPanelVectors, F32{});
   F32 acc[kVectors / 2][kRows][2];
   const auto for_each_accumulator = [&](int first,
                                         const auto& body) __attribute__((always_inline)) {
+    F32* stored = (F32*)tile.acc + first;
+    asm volatile("" : "+r"(stored));  // or else GCC keeps each one's address on the stack
     UNPAD_UNROLL
     for (int r = 0; r < kRows; ++r) {
       UNPAD_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        body(acc[v / 2][r][v % 2], stored[r * kPanelVectors + first + v]);
+      for (int v = 0; v < kVectors; ++v) body(acc[v / 2][r][v % 2], stored[r * kPanelVectors + v]);
     }
   };
   const auto save = [](F32& value, F32& memory) { memory = value; };
@@ -139,9 +159,9 @@ __attribute__((noinline)) void bf12_microkernel(const Matrix& matrix, const Bf12
   if constexpr (kPasses == 1) for_each_accumulator(0, restore);
   const int64_t end = tile.first_block + tile.blocks,
                 last = matrix.first_block(matrix.panels()) - 1;
-  const float* x = tile.x;
+  const float* block_x = tile.x;
   Streams unpacked = tile.unpacked;
-  for (int64_t index = tile.first_block; index < end; ++index, x += tile.x_block_stride,
+  for (int64_t index = tile.first_block; index < end; ++index, block_x += tile.x_block_stride,
                unpacked.data += kUnpacks * Weights::kBlockBytes / kStreams) {
     Bf12Block(matrix, std::min(index + kExceptionDistance, last)).prefetch_rest();
     const Bf12Block block(matrix, index);
@@ -150,32 +170,23 @@ __attribute__((noinline)) void bf12_microkernel(const Matrix& matrix, const Bf12
         asm volatile("" : "+r"(first));  // prevents unrolling
         for_each_accumulator(first, restore);
       }
+      const float* x = block_x;
       UNPAD_NO_UNROLL
-      for (int quad = 0; quad < kQuads; ++quad) {
-        const uint8_t* ahead =
-            block.quad(quad) + kPrefetchDistance + first * (kBf12QuadBytes / kPanelVectors);
-        UNPAD_UNROLL
-        for (int at = 0; at < kBf12QuadBytes / kPasses; at += 64) __builtin_prefetch(ahead + at);
-        const auto add_quad = [&]<bool kException>() __attribute__((always_inline)) {
+      for (int start = 0; start < kQuads; start += kStreams) {
+        uint8_t* to = unpacked.unit(start, Weights::kBlockBytes / kQuads);
+        UNPAD_NO_UNROLL
+        for (Bf12Quad quad = block.quad(start); quad.index < start + kStreams; ++quad.index) {
+          const uint8_t* ahead =
+              quad.bytes + kPrefetchDistance + first * (kBf12QuadBytes / kPanelVectors);
           UNPAD_UNROLL
-          for (int second = 0; second < 2; ++second) {
-            UNPAD_UNROLL
-            for (int v = 0; v < kVectors; v += 2) {
-              U32 pairs[2];
-              block.pairs<kException>(quad, second, first + v, pairs);
-              if constexpr (kUnpacks) {
-                uint8_t* to = unpacked.unit(quad, Weights::kBlockBytes / kQuads);
-                Weights::store_pairs(to, second, first + v, pairs[0]);
-                Weights::store_pairs(to, second, first + v + 1, pairs[1]);
-              }
-              Weights::add_pair(acc[v / 2], pairs, x, 2 * quad + second);
-            }
-          }
-        };
-        if (block.is_exception(quad)) [[unlikely]]
-          add_quad.template operator()<true>();
-        else
-          add_quad.template operator()<false>();
+          for (int at = 0; at < kBf12QuadBytes / kPasses; at += 64) __builtin_prefetch(ahead + at);
+          if (block.is_exception(quad.index)) [[unlikely]]
+            add_bf12_quad<Weights, true, kUnpacks>(acc, block, quad, first, x, to);
+          else
+            add_bf12_quad<Weights, false, kUnpacks>(acc, block, quad, first, x, to);
+          quad.bytes += matrix.stream_stride, x += kRowWords<Weights> / kQuads;
+          if constexpr (kUnpacks) to += unpacked.stride;
+        }
       }
       if constexpr (kPasses > 1) for_each_accumulator(first, save);
     }
