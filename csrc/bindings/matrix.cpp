@@ -40,9 +40,9 @@ void fill(const Matrix& matrix, const CpuContext& cpu, Array<const uint8_t, 2> r
 void convert(const Matrix& matrix, const CpuContext& cpu, const Matrix& from, int first,
              int count) {
   const bool compresses = matrix.format == Format::kBf12 && from.format == Format::kBf16;
-  const bool quantises =
-      (stored_as(matrix.format) == Format::kQ8_0 || matrix.format == Format::kQ4_0) &&
-      from.format <= Format::kQ8_0 && from.format != Format::kBf12;
+  const bool quantises = (stored_as(matrix.format) == Format::kQ8_0 ||
+                          matrix.format == Format::kQ4_0 || matrix.format == Format::kQ5_0) &&
+                         from.format <= Format::kQ8_0 && from.format != Format::kBf12;
   require(compresses || quantises, "a matrix cannot be converted to that format");
   require(from.inputs == matrix.inputs, "the matrices differ in width");
   require(first >= 0 && count >= 0 && count <= from.panels() && first <= matrix.panels() - count,

@@ -117,7 +117,7 @@ struct SourceRows {
 template <Isa>
 void pack_rows(const SourceRows& rows, const Matrix& matrix);
 
-// Makes a Q8_0, INT8 or Q4_0 matrix from an F32, F16, BF16 or Q8_0 one of the same shape.
+// Makes a Q8_0, INT8, Q5_0 or Q4_0 matrix from an F32, F16, BF16 or Q8_0 one of the same shape.
 template <Isa>
 void quantise_matrix(const Matrix& from, const Matrix& to);
 

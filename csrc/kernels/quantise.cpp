@@ -32,13 +32,14 @@ void read_q8_0(const Matrix& from, int64_t index, int vector, Column& values) {
 
 // Rounds as ggml's reference quantiser does, so quant= gives the same weights as a converted file.
 // NaN if a weight is not finite.
-F32 block_scale(const Column& values, bool nibbles) {
+F32 block_scale(const Column& values, Format format) {
   F32 signed_amax{}, amax{}, not_finite{};
   for (F32 x : values) {
     signed_amax = abs(x) > amax ? x : signed_amax;
     amax = max(abs(x), amax), not_finite += x - x;
   }
-  return (nibbles ? signed_amax / -8 : amax / 127) + not_finite;
+  const QuantLayout q = quant_layout(format);
+  return (q.has_byte_quants() ? amax / 127 : signed_amax / float(-q.zero_point)) + not_finite;
 }
 
 // The least f16 scale at which every block of the panel's channels meets INT8's bounds.
@@ -50,7 +51,7 @@ F32 channel_scale(const Matrix& from, int panel, int vector, Read read) {
     read(from, from.first_block(panel) + block, vector, values);
     F32 squares[2]{};
     for (int i = 0; i < kBlock; ++i) squares[i / 2 % 2] += values[i] * values[i];
-    const F32 own = block_scale(values, false);
+    const F32 own = block_scale(values, Format::kQ8_0);
     largest_squares = max(max(squares[0], squares[1]), largest_squares);
     scale = max(own, scale), not_finite += own - own;
   }
@@ -66,21 +67,23 @@ F32 channel_scale(const Matrix& from, int panel, int vector, Read read) {
 template <Format kFormat>
 void write_quants(const Column& values, F32 scale, const Matrix& to, int64_t index, int vector) {
   constexpr QuantLayout q = quant_layout(kFormat);
-  constexpr bool kNibbles = kFormat == Format::kQ4_0;
+  constexpr bool kNibbles = q.low_bits == 4;
   const F32 inverse = abs(scale) > 1e-30f ? 1 / scale : F32{};
   uint8_t* block = PackedBlock<kFormat>(to.streams(), index).block;
   store_half((uint16_t*)block + vector * kLanes, scale);
 
-  U32 rows[q.low_bits] = {};
+  U32 rows[q.low_bits + q.high_bits] = {};
   UNPAD_UNROLL
   for (int i = 0; i < kBlock; ++i) {
     F32 x = values[i] * inverse;
-    x = kNibbles ? min(x + 8.5f, splat(15))
+    x = kNibbles ? min(x + (q.zero_point + 0.5f), splat(2 * q.zero_point - 1))
                  : x + (x < 0 ? splat(-0.49999997f) : splat(0.49999997f));
-    const U32 quants = (U32) __builtin_convertvector(max(x, splat(-128)), I32) & 0xff;
-    rows[i / 4 % q.low_bits] |= quants << (i % 4 * 8 + i / 4 / q.low_bits * 4);
+    const U32 quants = (U32) __builtin_convertvector(max(x, splat(-128)), I32);
+    const U32 low = quants & ((1 << q.low_bits) - 1);
+    rows[i / 4 % q.low_bits] |= low << (i % 4 * 8 + i / 4 / q.low_bits * 4);
+    if constexpr (q.high_bits) rows[q.low_bits] |= (quants >> 4 & 1) << (i % 4 * 8 + i / 4);
   }
-  for (int row = 0; row < q.low_bits; ++row)
+  for (int row = 0; row < q.low_bits + q.high_bits; ++row)
     store(block + q.quants_offset() + row * kQuadBytes + vector * sizeof(U32),
           kNibbles ? rows[row] : rows[row] ^ kQ8SignFlip);
 }
@@ -93,8 +96,10 @@ void quantise_matrix<kIsa>(const Matrix& from, const Matrix& to) {
                     : from.format == Format::kF16  ? read_floats<F16Weights>
                     : from.format == Format::kBf16 ? read_floats<Bf16Weights>
                                                    : read_q8_0;
-  const bool nibbles = to.format == Format::kQ4_0, by_channel = to.format == Format::kInt8;
-  const auto write = nibbles ? write_quants<Format::kQ4_0> : write_quants<Format::kQ8_0>;
+  const bool by_channel = to.format == Format::kInt8;
+  const auto write = to.format == Format::kQ4_0   ? write_quants<Format::kQ4_0>
+                     : to.format == Format::kQ5_0 ? write_quants<Format::kQ5_0>
+                                                  : write_quants<Format::kQ8_0>;
   for (int panel = 0; panel < to.panels(); ++panel) {
     F32 scales[kPanelVectors];
     for (int vector = 0; by_channel && vector < kPanelVectors; ++vector)
@@ -103,7 +108,7 @@ void quantise_matrix<kIsa>(const Matrix& from, const Matrix& to) {
       for (int vector = 0; vector < kPanelVectors; ++vector) {
         Column values;
         read(from, from.first_block(panel) + block, vector, values);
-        const F32 scale = by_channel ? scales[vector] : block_scale(values, nibbles);
+        const F32 scale = by_channel ? scales[vector] : block_scale(values, to.format);
         write(values, scale, to, to.first_block(panel) + block, vector);
       }
     }

@@ -26,6 +26,7 @@ class Bench:
 
     g: Builder = field(default_factory=Builder)
     stored: dict = field(default_factory=dict)  # name: (type, rows as bytes)
+    quants: dict = field(default_factory=dict)  # name: the type to keep that weight in
 
     def set(self, name, values, dtype="f32"):
         values = values.astype(np.float32) if values.dtype == np.float64 else values
@@ -69,8 +70,8 @@ class Bench:
         return run_reference(self.graph, weights, RaggedBatch.of(sequences)).numpy()
 
     def _source(self, weight):
-        dtype, rows = self.stored[weight.name]
-        return WeightSource(weight, dtype, lambda: lambda start, stop: rows[start:stop])
+        (dtype, rows), quant = self.stored[weight.name], self.quants.get(weight.name)
+        return WeightSource(weight, dtype, lambda: lambda start, stop: rows[start:stop], quant)
 
 
 def random_blocks(dtype, rows, columns, generator, least=0.1, most=10):

@@ -19,19 +19,19 @@ _MIN_PARAMETERS = 500_000_000
 def with_self_draft(model: Model) -> Model:
     sources, copies = dict(model.weights), dict[Weight, Weight]()
 
-    def copy(weight: Weight) -> Weight:
+    def copy(weight: Weight, quant: str = "q4_0") -> Weight:
         if not sources[weight].is_quantisable:
             return weight
         copied = copies[weight] = replace(weight, name=f"self_draft.{weight.name}")
-        sources[copied] = replace(sources[weight], weight=copied, quant="q4_0")
+        sources[copied] = replace(sources[weight], weight=copied, quant=quant)
         return copied
 
     def quantised(op: Op) -> Op:
         if isinstance(op, ops.Experts):
             return replace(op, gate_up=copy(op.gate_up), down=copy(op.down))
-        return (
-            replace(op, weight=copy(op.weight)) if isinstance(op, ops.Linear | ops.LMHead) else op
-        )
+        if isinstance(op, ops.LMHead):  # in four bits, its error equals that of all the layers
+            return replace(op, weight=copy(op.weight, "q5_0"))
+        return replace(op, weight=copy(op.weight)) if isinstance(op, ops.Linear) else op
 
     graph = Graph(tuple(replace(node, op=quantised(node.op)) for node in model.graph.nodes))
     adapters = tuple(adapter.also_for(copies) for adapter in model.adapters)

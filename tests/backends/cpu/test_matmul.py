@@ -120,6 +120,16 @@ def test_quantising_at_load_gives_the_weights_of_a_converted_file(stored, quant)
     assert np.array_equal(at_load, matmul_graph(x, converted, quant, quant=quant).step([range(96)]))
 
 
+def test_a_weight_that_asks_for_q5_0_gets_the_weights_of_a_converted_file():
+    values = np.random.default_rng(2).standard_normal((48, 96), np.float32)
+    values[0], values[1, :32], values[2, :2] = 0, np.arange(32) - 16, (5, -5)
+    x, bench = np.eye(96, dtype=np.float32), Bench(quants={"w.weight": "q5_0"})
+    bench.set("w.weight", values)
+    bench.start(bench.g.linear("w", bench.input("x", x), len(values)))
+    converted = matmul_graph(x, gguf.quantize(values, gguf.GGMLQuantizationType.Q5_0), "q5_0")
+    assert np.array_equal(bench.step([range(96)]), converted.step([range(96)]))
+
+
 @pytest.mark.parametrize("dtype", ["f32", "q8_0", "q4_0", "q6_k"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_row_that_is_not_finite_stays_so_and_spoils_no_other(dtype, bad):
