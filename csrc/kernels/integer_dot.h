@@ -1,5 +1,8 @@
-// The integer microkernel for CPUs that sum int8 products in int32: VNNI and Arm. Each block of 32
-// activations has a float scale.
+// The integer microkernel for CPUs that sum int8 products in int32: VNNI and Arm.
+//
+// A row of activations has a float scale, and each block of 32 a step, a power of two that costs no
+// multiply. The block's integer sum starts from the bits of a float, the bias, whose last place is
+// worth one step. Read as a float, it ends as the bias plus the step times the dot product.
 #pragma once
 
 #include "kernels/float_microkernel.h"
@@ -7,10 +10,15 @@
 
 namespace unpad::UNPAD_SIMD {
 
+// In steps. A dot product is below 2^20, so adding one leaves the exponent alone.
+constexpr float kBias = 0x1.8p23f;
+constexpr float kSmallestStep = 0x1p-40f;
+
+// A tile's blocks are followed by a float scale for each row.
 struct ActivationBlock {
   int8_t quants[kBlock];
-  float scale;
-  // Per group: the dequantised activations' sum, times -zero_point if the weights have no mins.
+  float bias;
+  // Per group: the bias less the zero point's term, or for weights with mins the activations' sum.
   float offsets[2];
 };
 
@@ -46,11 +54,13 @@ UNPAD_INLINE int8_t* quant_address(ActivationBlock* block, int i, int row, int r
   return block[i / 16 - row % 2].quants + i / 8 % 2 * 16 + row % 2 * 8 + i % 8;
 }
 
+// Returns the row's scale. Until the second loop, a block's bias holds its largest magnitude. Short
+// loops let the CPU overlap their long dependency chains.
 template <int kGroups>
-void quantise_blocks(const float* x, int blocks, float offset_factor, ActivationBlock* to, int row,
-                     int rows) {
+float quantise_blocks(const float* x, int blocks, int zero_point, ActivationBlock* to, int row,
+                      int rows) {
   constexpr int kBlockVectors = kBlock / kLanes;
-  // Two loops: each has a long dependency chain, and short bodies let the CPU overlap iterations.
+  int32_t largest = 0;
   for (int index = 0; index < blocks; ++index) {
     I32 amax{};
     UNPAD_UNROLL
@@ -58,32 +68,44 @@ void quantise_blocks(const float* x, int blocks, float offset_factor, Activation
       const I32 magnitude = (I32)abs(load(x + index * kBlock + v * kLanes));
       amax = amax > magnitude ? amax : magnitude;
     }
-    to[index * rows].scale = ((F32)broadcast_amax(amax))[0] * (1.0f / 127);
+    const int32_t own = broadcast_amax(amax)[0];
+    store(&to[index * rows].bias, own), largest = std::max(largest, own);
   }
+  const float row_amax = load<float>(&largest), inverse = row_amax > 1e-23f ? 127 / row_amax : 0;
   for (int index = 0; index < blocks; ++index, x += kBlock, to += rows) {
-    const float scale = to->scale, inverse = scale > 1e-30f ? 1 / scale : 0;
+    const float share = inverse ? std::max(to->bias / row_amax, kSmallestStep) : 1;
+    const uint32_t rounded_up = (load<uint32_t>(&share) + 0x7fffff) & 0x7f800000;
+    const float step = load<float>(&rounded_up), factor = inverse / step;
     U32 sums[kGroups] = {};
     UNPAD_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
-      const I32 quants = round_to_int(load(x + v * kLanes) * inverse);
+      const I32 quants = round_to_int(load(x + v * kLanes) * factor);
       store_int8(quant_address(to, v * kLanes, row, rows), quants);
       sums[v * kGroups / kBlockVectors] += (U32)quants;
     }
-    for (int group = 0; group < kGroups; ++group)
-      to->offsets[group] = reduce_sum(to_float((I32)sums[group])) * offset_factor * scale;
+    to->bias = kBias * step;
+    for (int group = 0; group < kGroups; ++group) {
+      const float sum = reduce_sum(to_float((I32)sums[group])) * step;
+      to->offsets[group] = zero_point ? to->bias - zero_point * sum : sum;
+    }
   }
+  return row_amax * (1.0f / 127);
 }
 
 inline void quantise_row(Format weights, const float* x, int width, uint8_t* tile, int row,
                          int rows) {
   const QuantLayout q = quant_layout(weights);
   const auto quantise = q.groups == 2 ? quantise_blocks<2> : quantise_blocks<1>;
-  quantise(x, width / kBlock, q.has_mins() ? 1 : -q.zero_point, (ActivationBlock*)tile + row, row,
-           rows);
+  ActivationBlock* const blocks = (ActivationBlock*)tile;
+  float* const scales = (float*)(blocks + width / kBlock * rows);
+  scales[row] = quantise(x, width / kBlock, q.zero_point, blocks + row, row, rows);
 }
 
-// Every block has applied its own scale.
-inline void scale_rows(const ActivationBlock*, int, float*) {}
+// What a group's integer sums start from.
+template <class Block>
+UNPAD_INLINE I32 initial_sums(const ActivationBlock& x, int group) {
+  return (I32)splat_u32(Block::kHasMins || Block::kSigned ? &x.bias : x.offsets + group);
+}
 
 // True if the accumulators and operands leave no registers to hold a block's packed bytes.
 template <int kRows, int kVectors>
@@ -107,7 +129,8 @@ UNPAD_INLINE void sum_quads(Block& block, int group, int first, const Activation
     for (int r = 0; r < kRows; ++r) {
       UNPAD_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        dots[r][v] = dot_accumulate(step ? dots[r][v] : zeros(), quants[v], x[r].quants, quad);
+        if (step == 0) dots[r][v] = initial_sums<Block>(x[r], group);
+        dots[r][v] = dot_accumulate(dots[r][v], quants[v], x[r].quants, quad);
         if constexpr (!kHasDot) keep_in_register(dots[r][v]);
       }
     }
@@ -136,9 +159,12 @@ UNPAD_INLINE void sum_quad_pairs(Block& block, int group, int first, const Activ
       const U32 rows = 2 * pair + 1 < kRows
                            ? load<U32>(x[2 * pair + at / 2].quants + at % 2 * 16)
                            : (U32)vdupq_n_u64(load<uint64_t>(x[2 * pair].quants + 8 * at));
+      const I32 initial = __builtin_shufflevector(
+          initial_sums<Block>(x[2 * pair], group),
+          initial_sums<Block>(x[std::min(2 * pair + 1, kRows - 1)], group), 0, 1, 4, 5);
       UNPAD_UNROLL
       for (int i = 0; i < 2 * kVectors; ++i)
-        squares[pair][i] = smmla(step ? squares[pair][i] : zeros(), rows, channels[i]);
+        squares[pair][i] = smmla(step ? squares[pair][i] : initial, rows, channels[i]);
     }
   }
   UNPAD_UNROLL
@@ -182,17 +208,12 @@ UNPAD_INLINE void accumulate_block(Block block, int first, const ActivationBlock
       }
       UNPAD_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const F32 scale = splat(x[r].scale), offset = splat(x[r].offsets[group]);
+        const F32 bias = splat(x[r].bias), offset = splat(x[r].offsets[group]);
         UNPAD_UNROLL
         for (int v = start; v < start + kScaledAtOnce; ++v) {
-          const F32 dot = to_float(dots[r][v]);
           F32& sum = acc[r * kPanelVectors + v];
-          if constexpr (Block::kHasMins)
-            sum = fma(dot * scale, scales[v], fma(offset, mins[v], sum));
-          else if constexpr (Block::kSigned)
-            sum = fma(dot * scale, scales[v], sum);
-          else
-            sum = fma(fma(dot, scale, offset), scales[v], sum);
+          sum = fma((F32)dots[r][v] - bias, scales[v],
+                    Block::kHasMins ? fma(offset, mins[v], sum) : sum);
         }
       }
     }

@@ -175,14 +175,6 @@ inline void quantise_row(Format weights, const float* x, int width, uint8_t* til
   });
 }
 
-// Applies each row's scale to a tile's finished sums.
-inline void scale_rows(const ActivationBlock* end_of_tile, int rows, float* acc) {
-  for (int row = 0; row < rows; ++row, acc += kPanel) {
-    const float scale = ((const float*)end_of_tile)[row];
-    for (int i = 0; i < kPanel; i += kLanes) store(acc + i, load(acc + i) * scale);
-  }
-}
-
 // Adds a block of weights times a block of activations to vectors [first, +kVectors) of each row.
 template <class Block, int kRows, int kVectors, class Prefetcher>
 UNPAD_INLINE void accumulate_block(Block block, int first, const ActivationBlock* x, F32* acc,

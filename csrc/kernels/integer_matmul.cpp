@@ -114,6 +114,14 @@ IntegerMicrokernel select_microkernel(Format format, bool unpacked, int rows) {
   return kernel;
 }
 
+// Applies each row's scale to a tile's finished sums.
+void scale_rows(const ActivationBlock* end_of_tile, int rows, float* acc) {
+  for (int row = 0; row < rows; ++row, acc += kPanel) {
+    const float scale = ((const float*)end_of_tile)[row];
+    for (int i = 0; i < kPanel; i += kLanes) store(acc + i, load(acc + i) * scale);
+  }
+}
+
 void scale_channels(const float* factors, int rows, float* acc) {
   for (int i = 0; i < rows * kPanel; i += kLanes)
     store(acc + i, load(acc + i) * load(factors + i % kPanel));

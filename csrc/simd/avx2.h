@@ -67,11 +67,6 @@ UNPAD_INLINE I32 madd_words(U32 a, U32 b) { return (I32)_mm256_madd_epi16((__m25
 
 #ifdef UNPAD_TARGET_AVX_VNNI
 #define UNPAD_SUMS_IN_INT32
-UNPAD_INLINE I32 zeros() {
-  I32 x;
-  asm volatile("vpxor %0, %0, %0" : "=x"(x));
-  return x;
-}
 UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
   return (I32)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)quants,
                                       (__m256i)splat_u32(activations + 4 * quad));

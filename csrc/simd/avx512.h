@@ -66,7 +66,6 @@ UNPAD_INLINE I32 madd_words(U32 a, U32 b) { return (I32)_mm512_madd_epi16((__m51
 
 #ifdef UNPAD_TARGET_AVX512_VNNI
 #define UNPAD_SUMS_IN_INT32
-UNPAD_INLINE I32 zeros() { return I32{}; }
 UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
   return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)quants,
                                   (__m512i)splat_u32(activations + 4 * quad));

@@ -72,12 +72,6 @@ UNPAD_INLINE I32 smmla(I32 sum, U32 a, U32 b) {
 
 #define UNPAD_SUMS_IN_INT32
 #if defined(UNPAD_TARGET_NEON_DOT) || defined(UNPAD_TARGET_NEON_I8MM)
-UNPAD_INLINE I32 zeros() {
-  I32 x;
-  asm volatile("movi %0.2d, #0" : "=w"(x));
-  return x;
-}
-
 // Inline assembly, because GCC adds register copies around the intrinsic.
 template <int kQuad>
 UNPAD_INLINE I32 sdot_lane(I32 sum, U32 quants, U32 quads) {
@@ -94,7 +88,6 @@ UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, 
                          : sdot_lane<3>(sum, quants, quads);
 }
 #else
-UNPAD_INLINE I32 zeros() { return I32{}; }
 UNPAD_INLINE I32 dot_accumulate(I32 sum, U32 quants, const int8_t* activations, int quad) {
   return vpadalq_s16(sum, madd_bytes(quants, splat_u32(activations + 4 * quad)));
 }

@@ -19,9 +19,8 @@
 //   madd_words              s16 x s16, adjacent pairs added into int32 (pmaddwd)
 //   keep_in_register(x)     stops the compiler from reordering the additions into x
 //
-// An ISA that defines UNPAD_SUMS_IN_INT32 supplies the first two of these, and any other the last:
+// An ISA that defines UNPAD_SUMS_IN_INT32 supplies the first of these, and any other the second:
 //
-//   zeros()                 a new accumulator for dot_accumulate; ties up no register for zero
 //   dot_accumulate(sum, quants, activations, quad)
 //                           sum + each lane's 4 quants . activations[4 * quad, +4) (vpdpbusd)
 //   splat_quad              four floats, repeated

@@ -97,7 +97,7 @@ TEST(kBase, packed_weights_decode_as_in_the_portable_build) {
     if (format != Format::kBf12) compare(format, format);
   }
   for (Format from : {Format::kF32, Format::kF16, Format::kBf16, Format::kQ8_0})
-    compare(from, Format::kQ8_0), compare(from, Format::kQ4_0);
+    for (Format to : {Format::kQ8_0, Format::kQ5_0, Format::kQ4_0}) compare(from, to);
 }
 
 TEST(kBase, bf12_keeps_every_bit_of_any_weights) {
@@ -184,6 +184,27 @@ TEST(kAnySet, quantising_activations_costs_under_one_percent) {
       size += x.count * weights.dot(channel, weights[channel]) * 4 / 3;
     }
     check_near(std::sqrt(error / size), 0, 0.01);
+  }
+}
+
+TEST(kAnySet, a_massive_activation_leaves_the_other_blocks_accurate_at_any_scale) {
+  if (rounds_to_bf16(isa)) return;
+  for (Format format : {Format::kQ8_0, Format::kQ4_0, Format::kQ4K, Format::kQ6K}) {
+    const FileRows file(format, kChannels, inputs_for(format));
+    const Decoded weights(file);
+    for (float scale : {1e-15f, 1.0f, 1e20f}) {
+      note("format %d, scale %g", int(format), scale);
+      // The second row is the first one's massive block alone, so their difference is the rest.
+      const Values x(2, file.inputs, -scale, scale), out(2, kChannels);
+      for (int i = 0; i < x.width; ++i) x[1][i] = i < kBlock ? x[0][i] *= 300 : 0;
+      matmul(isa, {.matrix = Packed(isa, file), .x = x, .out = out});
+      double error = 0, size = 0;
+      for (int channel = 0; channel < kChannels; ++channel) {
+        const double rest = weights.dot(channel, x[0]) - weights.dot(channel, x[1]);
+        error += std::pow(double(out[0][channel]) - out[1][channel] - rest, 2), size += rest * rest;
+      }
+      check_near(std::sqrt(error / size), 0, 0.015);
+    }
   }
 }
 
