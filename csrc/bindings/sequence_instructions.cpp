@@ -37,6 +37,7 @@ uint8_t* checked_offset(const BlockPool& pool, int64_t offset, int64_t bytes) {
 }
 
 KVCache checked_cache(int heads, int head_size, KVCacheType type, int latent) {
+  require(!latent || type != KVCacheType::kBfloat16, "a latent cache cannot be bfloat16");
   require(heads >= 1 && heads <= 1 << 16 && head_size >= 1 && head_size <= kMaxHeadSize,
           "a KV cache's shape is out of range");
   const KVCache cache{nullptr, 0, heads, head_size, 0, type, latent};
@@ -124,24 +125,22 @@ void add_attend(Program& program, KVCacheSpec spec, float scale, Floats slope_ar
   program.add("attend", [=](const StepContext& ctx) {
     const RowIndices& rows = ctx.indices(out);
     const bool sees_ahead = kind == AttentionKind::kWithinImages && !rows.visible.empty();
-    const Attention op{
-        cache,
-        row_pages(ctx, out, spec.group),
-        ctx.rows(queries),
-        ctx.rows(out),
-        ctx.rows(angles),
-        scale,
-        slopes,
-        share_pages,
-        shared,
-        full         ? rows.last_positions.data()
-        : cross      ? rows.last_source_positions.data()
-        : sees_ahead ? rows.visible.data()
-                     : nullptr,
-        dispatch(ctx.isa,
-                 []<Isa I>() -> Int16Matmul { return int16_matmul<isa_row(I).quantised>; }),
-        bias,
-        sinks};
+    const Attention op{cache,
+                       row_pages(ctx, out, spec.group),
+                       ctx.rows(queries),
+                       ctx.rows(out),
+                       ctx.rows(angles),
+                       scale,
+                       slopes,
+                       share_pages,
+                       shared,
+                       full         ? rows.last_positions.data()
+                       : cross      ? rows.last_source_positions.data()
+                       : sees_ahead ? rows.visible.data()
+                                    : nullptr,
+                       dispatch(ctx.isa, [&]<Isa I>() { return pair_matmul_for<I>(cache.type); }),
+                       bias,
+                       sinks};
     UNPAD_DISPATCH(ctx.isa, attend, op, ctx.workspace);
   });
 }
@@ -326,6 +325,7 @@ void bind_sequence_instructions(nb::module_& module, nb::class_<Program>& progra
   nb::enum_<KVCacheType>(module, "KVCacheType")
       .value("float32", KVCacheType::kFloat32)
       .value("float16", KVCacheType::kFloat16)
+      .value("bfloat16", KVCacheType::kBfloat16)
       .value("int16", KVCacheType::kInt16)
       .value("q8_0", KVCacheType::kQ8_0);
   nb::enum_<AttentionKind>(module, "AttentionKind")

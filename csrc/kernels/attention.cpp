@@ -1,11 +1,7 @@
+// Divides attention into tasks for the threads.
 #include "kernels/attention.h"
 
-#include "kernels/attention_latent.h"
-#include "kernels/attention_prefetch.h"
-#include "kernels/attention_scores.h"
-#include "kernels/float_microkernel.h"
-#include "kernels/rotary.h"
-#include "simd/math.h"
+#include "kernels/attention_block.h"
 
 namespace unpad {
 using namespace simd;
@@ -14,408 +10,8 @@ namespace {
 
 // A task that merges partitions takes at least this many chunks of queries' outputs.
 constexpr int kMergeChunks = 64;
-
-template <bool kKeys>
-struct Q8Weights {
-  static constexpr int kBlockBytes = kPageTokens * (kPanel + 4);
-  static UNPAD_INLINE F32 at(const uint8_t* block, int64_t pair, int odd, int vector) {
-    const int64_t input = 2 * pair + odd;
-    const float* scales = (const float*)block;
-    const F32 quants =
-        to_float(load_int8(block + 4 * kPageTokens + input * kPanel + vector * kLanes));
-    return quants * (kKeys ? load(scales + vector * kLanes) : splat(scales[input]));
-  }
-};
-
-// Online softmax state per query: the unnormalised output, the maximum score and the sum of
-// exponentials.
-struct SoftmaxAccumulator {
-  float* values;  // [chunk][query][32]
-  int queries, chunks;
-
-  static int64_t floats(int queries, int chunks) { return queries * (chunks * kPanel + 16); }
-  float* chunk(int index, int query) const { return values + (index * queries + query) * kPanel; }
-  float& row_max(int query) const { return chunk(chunks, 0)[4 * query]; }
-  float& row_sum(int query) const { return chunk(chunks, 0)[4 * query + 1]; }
-  // While the output is still summed in int32, its scale.
-  float& int_scale(int query) const { return chunk(chunks, 0)[4 * query + 2]; }
-
-  void clear_values() const { std::fill_n(values, chunks * queries * kPanel, 0.0f); }
-  void clear_totals() const {
-    for (int query = 0; query < queries; ++query)
-      row_max(query) = -kInfinity, row_sum(query) = 0, int_scale(query) = 0;
-  }
-
-  // Adds a partition's result for queries [first, end). Its output is int32 if `integers`.
-  void merge(const SoftmaxAccumulator& next, bool integers, int first, int end) const {
-    for (int query = first; query < end; ++query) {
-      if (next.row_sum(query) == 0) continue;
-      const F32 new_max = max(splat(row_max(query)), splat(next.row_max(query)));
-      const F32 old_scale = exp(row_max(query) - new_max);
-      const F32 next_scale = exp(next.row_max(query) - new_max);
-      const float int_scale = next.int_scale(query);
-      row_max(query) = new_max[0];
-      row_sum(query) = row_sum(query) * old_scale[0] + next.row_sum(query) * next_scale[0];
-      float *to = chunk(0, query), *from = next.chunk(0, query);
-      const int stride = queries * kPanel;
-      for (int left = chunks; left > 0; --left, to += stride, from += stride) {
-        // Another core may have written it, and the stride hides it from hardware prefetchers.
-        __builtin_prefetch(from + 2 * kPanel), __builtin_prefetch(from + 2 * kPanel + 16);
-        UNPAD_UNROLL
-        for (int i = 0; i < kPanel; i += kLanes) {
-          const F32 sum = integers ? to_float(load<I32>(from + i)) * int_scale : load(from + i);
-          store(to + i, fma(sum, next_scale, load(to + i) * old_scale));
-        }
-      }
-    }
-  }
-};
-
-// Consecutive queries that attend to the same physical page.
-struct QueryGroup {
-  const uint8_t* keys;
-  int page, first_query, end_query;
-  int depth;  // valid tokens in the page; the rest may be another request's, or NaN
-};
-
-// The queries of some consecutive rows that share one KV head.
-class QueryBlock {
- public:
-  QueryBlock(const Attention& op, int first_row, int end_row, int head, float* scratch)
-      : op_(op),
-        cache_(op.cache),
-        last_visible_(op.last_visible() + first_row),
-        first_row_(first_row),
-        rows_(end_row - first_row),
-        kv_head_(head),
-        gqa_ratio_(op.queries.width / (cache_.heads * cache_.head_size)),
-        query_count_(rows_ * gqa_ratio_),
-        key_bytes_(cache_.key_bytes()),
-        head_keys_(cache_.keys(0, head)),
-        scores_(scratch),
-        queries_{scratch + query_count_ * kPartitionTokens, query_count_, cache_.chunks()} {
-    for (int row = 0; row < rows_; ++row) {
-      first_key_ = std::min(first_key_, cache_.first_visible(position(row)));
-      last_key_ = std::max(last_key_, last_visible_[row]);
-    }
-  }
-
-  int first_partition() const { return first_key_ / kPartitionTokens; }
-  int end_partition() const { return last_key_ / kPartitionTokens + 1; }
-  SoftmaxAccumulator accumulator(float* memory) const {
-    return {memory, query_count_, cache_.value_chunks()};
-  }
-  SoftmaxAccumulator scratch_accumulator(int index) const {
-    const int64_t start = cache_.chunks() * query_count_ * kPanel;
-    return accumulator(queries_.values + start +
-                       index * SoftmaxAccumulator::floats(query_count_, cache_.value_chunks()));
-  }
-
-  void load_queries() const {
-    for (int query = 0; query < query_count_; ++query) {
-      const int row = first_row_ + query / gqa_ratio_;
-      float rotated[kMaxHeadSize];
-      read_key(cache_, op_.queries[row] + head_of(query) * cache_.head_size, op_.angles, row,
-               rotated);
-      if (is_int16()) {
-        quantise_query(rotated, query, 0, cache_.value_chunks());
-        if (cache_.latent) quantise_query(rotated, query, cache_.value_chunks(), cache_.chunks());
-        continue;
-      }
-      for (int i = 0, padded = cache_.chunks() * kPanel; i < padded; i += kLanes)
-        store(queries_.chunk(i / kPanel, query) + i % kPanel, load(rotated + i) * op_.scale);
-    }
-  }
-
-  // The result of queries [first, end) before any key. A sink is a score whose value is zero.
-  void start(const SoftmaxAccumulator& sum, int first, int end) const {
-    for (int index = 0; index < sum.chunks; ++index)
-      std::fill(sum.chunk(index, first), sum.chunk(index, end), 0.0f);
-    for (int query = first; query < end; ++query) {
-      sum.row_max(query) = op_.sinks ? op_.sinks[head_of(query)] : -kInfinity;
-      sum.row_sum(query) = op_.sinks ? 1 : 0;
-    }
-  }
-
-  // Computes one partition's partial result. `next_block` is the block that this thread will
-  // probably run next; it is used only for prefetching.
-  void attend_partition(int partition, const SoftmaxAccumulator& out,
-                        const QueryBlock& next_block) const {
-    const int begin = std::max(partition * kPartitionPages, first_key_ / kPageTokens);
-    const int end = std::min((partition + 1) * kPartitionPages, last_key_ / kPageTokens + 1);
-    QueryGroup groups[kPartitionPages * kBlockQueries];
-    int count = 0;
-    for (int page = begin; page < end; ++page) count += find_query_groups(page, groups + count);
-    // The first product overwrites the output if it has every query.
-    const bool overwrite =
-        cache_.latent && count && groups->first_query == 0 && groups->end_query == query_count_;
-    out.clear_totals();
-    if (!overwrite) out.clear_values();
-    if (!count) return;
-
-    KVPrefetcher prefetcher(cache_, query_count_, count);
-    for (int index = 0; index < count; ++index) prefetcher.add(groups[index].keys);
-    for (int index = 0; index < count && !cache_.latent; ++index)
-      prefetcher.add(groups[index].keys + key_bytes_);
-    for (int page = end; page < end + KVPrefetcher::kFollowing; ++page) {
-      const int beyond = page - last_key_ / kPageTokens - 1;
-      const uint8_t* upcoming =
-          beyond < 0 ? keys(0, page)
-                     : next_block.keys(0, next_block.first_key_ / kPageTokens + beyond);
-      prefetcher.add(upcoming ? upcoming : groups[count - 1].keys);
-    }
-
-    for (int index = 0; index < count; ++index)
-      multiply_keys(groups[index], prefetcher.next_streams());
-    is_int16() ? softmax<true>(partition, out, prefetcher)
-               : softmax<false>(partition, out, prefetcher);
-    for (int index = 0; index < count;) {
-      if (cache_.latent)
-        index += multiply_latents(groups + index, count - index, out, index || !overwrite);
-      else
-        multiply_values(groups[index++], prefetcher.next_streams(), out);
-    }
-  }
-
-  void write_output(const SoftmaxAccumulator& accumulator, int first, int end) const {
-    for (int query = first; query < end; ++query) {
-      const int size = cache_.value_size();
-      float* out = op_.out[first_row_ + query / gqa_ratio_] + head_of(query) * size;
-      const float inverse = 1 / accumulator.row_sum(query);
-      for (int i = 0; i < size; i += kLanes) {
-        const F32 sum = load(accumulator.chunk(i / kPanel, query) + i % kPanel);
-        store_partial(out + i, sum * inverse, size - i);
-      }
-    }
-  }
-
- private:
-  int position(int row) const { return op_.row_pages.positions[first_row_ + row]; }
-  int head_of(int query) const { return kv_head_ * gqa_ratio_ + query % gqa_ratio_; }
-  float* scores(int page, int query) const {
-    return scores_ + (unsigned(page) % kPartitionPages * query_count_ + query) * kPageTokens;
-  }
-
-  bool is_int16() const { return cache_.type == KVCacheType::kInt16; }
-  // A part of an int16 query fills only half of its chunks, so its scale can be last.
-  float& query_scale(int query, int end_chunk) const {
-    return queries_.chunk(end_chunk - 1, query)[kPanel - 1];
-  }
-
-  void quantise_query(const float* x, int query, int first_chunk, int end_chunk) const {
-    const int size = (end_chunk - first_chunk) * kPanel;
-    x += first_chunk * kPanel;
-    const float scale = int16_scale(x, size, INT16_MAX, kMaxInt16Norm);
-    for (int i = 0; i < size; i += 2 * kBlock)
-      quantise_to_int16(x + i, std::min(2 * kBlock, size - i), scale,
-                        queries_.chunk(first_chunk + i / (2 * kBlock), query));
-    query_scale(query, end_chunk) = scale * op_.scale;
-  }
-
-  // Only a latent cache has it.
-  float* spare_scratch() const { return scratch_accumulator(2).values; }
-
-  // Null if no token of the page is visible to the row.
-  const uint8_t* keys(int row, int page) const {
-    const int first = cache_.first_visible(position(row));
-    if (page > last_visible_[row] / kPageTokens || page < first / kPageTokens) return nullptr;
-    return head_keys_ + op_.row_pages.pages(first_row_ + row)[page] * cache_.page_stride;
-  }
-
-  // Returns the number of groups written.
-  int find_query_groups(int page, QueryGroup* groups) const {
-    int count = 0;
-    for (int first = 0, last = 0; first < rows_; first = ++last) {
-      const uint8_t* shared = keys(first, page);
-      if (!shared) continue;
-      int newest = last_visible_[first];
-      while (last + 1 < rows_ && keys(last + 1, page) == shared)
-        newest = std::max(newest, last_visible_[++last]);
-      const int depth = std::min(kPageTokens, newest + 1 - page * kPageTokens);
-      groups[count++] = {shared, page, first * gqa_ratio_, (last + 1) * gqa_ratio_, depth};
-    }
-    return count;
-  }
-
-  void multiply_keys(const QueryGroup& group, PrefetchStreams streams) const {
-    if (is_int16()) {
-      const Int16Product product{.x = queries_.chunk(0, group.first_query),
-                                 .x_block_stride = query_count_ * kPanel,
-                                 .rows = group.end_query - group.first_query,
-                                 .weights = group.keys,
-                                 .pairs = cache_.int16_pairs(),
-                                 .panels = 1,
-                                 .acc = scores(group.page, group.first_query),
-                                 .prefetch = streams};
-      return cache_.latent ? multiply_both_parts(group, product) : op_.int16_matmul(product);
-    }
-    matmul<true>(group, streams, [&](int query) {
-      return FloatTile{queries_.chunk(0, query), query_count_ * kPanel,     group.keys,
-                       cache_.key_size(),        scores(group.page, query), false};
-    });
-  }
-
-  // A latent int16 key's parts have a scale each, so their products are added as floats.
-  void multiply_both_parts(const QueryGroup& group, const Int16Product& whole) const {
-    const int chunks = cache_.value_chunks(), all_chunks = cache_.chunks();
-    Int16Product latent = whole, rest = whole;
-    latent.pairs = chunks * kPanel / 2;
-    rest.x = queries_.chunk(chunks, group.first_query), rest.acc = spare_scratch();
-    rest.weights += latent.pairs * kQuadBytes, rest.pairs -= latent.pairs, rest.prefetch.bytes = 0;
-    op_.int16_matmul(latent), op_.int16_matmul(rest);
-    const uint8_t* const scales = group.keys + cache_.int16_scales_offset();
-    for (int query = group.first_query; query < group.end_query; ++query) {
-      const float latent_scale = query_scale(query, chunks),
-                  rest_scale = query_scale(query, all_chunks);
-      for (int i = 0; i < kPageTokens; i += kLanes, latent.acc += kLanes, rest.acc += kLanes) {
-        const U32 words = load<U32>(scales + 4 * i);
-        store(latent.acc, to_float(load<I32>(latent.acc)) * value_scales(words) * latent_scale +
-                              to_float(load<I32>(rest.acc)) * key_scales(words) * rest_scale);
-      }
-    }
-  }
-
-  // Takes the first group, and those of the following pages that have the same queries. Returns
-  // their number.
-  int multiply_latents(const QueryGroup* groups, int available, const SoftmaxAccumulator& out,
-                       bool accumulate) const {
-    const int first = groups->first_query, end = groups->end_query;
-    const int page_bytes = kPageTokens * kPanel * (is_int16() ? 2 : 4);
-    int pages = 1;
-    while (pages < std::min(available, kLatentValueBytes / page_bytes) &&
-           groups[pages].first_query == first && groups[pages].end_query == end)
-      ++pages;
-    const auto values_of = is_int16()                             ? int16_values_of
-                           : cache_.type == KVCacheType::kQ8_0    ? float_values_of<Q8Weights<true>>
-                           : cache_.type == KVCacheType::kFloat16 ? float_values_of<F16Weights>
-                                                                  : float_values_of<F32Weights>;
-    uint8_t* const values = (uint8_t*)spare_scratch();
-    for (int chunk = 0; chunk < out.chunks; ++chunk) {
-      for (int page = 0; page < pages; ++page)
-        values_of(groups[page].keys + chunk * cache_.chunk_bytes(), values + page * page_bytes);
-      if (is_int16()) {
-        op_.int16_matmul({.x = scores(groups->page, first),
-                          .x_block_stride = query_count_ * kPageTokens,
-                          .rows = end - first,
-                          .weights = values,
-                          .pairs = pages * kPageTokens / 2,
-                          .panels = 1,
-                          .acc = out.chunk(chunk, first),
-                          .accumulate = accumulate,
-                          .prefetch = {{values, values, values, values}},
-                          .block_pairs = kPageTokens / 2});
-        continue;
-      }
-      const int depth = (pages - 1) * kPageTokens + groups[pages - 1].depth;
-      for (int query = first; query < end; query += kFloatTileRows) {
-        const FloatTile tile{scores(groups->page, query),
-                             query_count_ * kPageTokens,
-                             values,
-                             depth,
-                             out.chunk(chunk, query),
-                             accumulate};
-        float_microkernel<F32Weights>(std::min(kFloatTileRows, end - query), tile, {values});
-      }
-    }
-    return pages;
-  }
-
-  void multiply_values(const QueryGroup& group, PrefetchStreams streams,
-                       const SoftmaxAccumulator& out) const {
-    const uint8_t* values = group.keys + key_bytes_;
-    if (is_int16()) {
-      return op_.int16_matmul({.x = scores(group.page, group.first_query),
-                               .rows = group.end_query - group.first_query,
-                               .weights = values,
-                               .pairs = std::min<int>(kPageTokens / 2, round_up(group.depth, 2)),
-                               .panels = cache_.chunks(),
-                               .panel_bytes = int(cache_.chunk_bytes()),
-                               .acc = out.chunk(0, group.first_query),
-                               .acc_panel_stride = query_count_ * kPanel,
-                               .accumulate = true,
-                               .prefetch = streams});
-    }
-    for (int chunk = 0; chunk < cache_.chunks(); ++chunk, values += cache_.chunk_bytes()) {
-      matmul<false>(group, streams, [&](int query) {
-        return FloatTile{scores(group.page, query), 0,   values, group.depth,
-                         out.chunk(chunk, query),   true};
-      });
-    }
-  }
-
-  template <bool kKeys, class MakeTile>
-  void matmul(const QueryGroup& group, PrefetchStreams& streams, const MakeTile& make_tile) const {
-    const int end = group.end_query, tiles = ceil_div(end - group.first_query, kFloatTileRows);
-    const int chunk_bytes = streams.bytes / cache_.chunks();
-    const int bytes = tiles == 1 ? chunk_bytes : (chunk_bytes + tiles - 1) / tiles;
-    const int advance = bytes * (kKeys ? cache_.chunks() : 1) / 2;
-    for (int query = group.first_query; query < end; query += kFloatTileRows) {
-      const int queries = std::min(kFloatTileRows, end - query);
-      const Prefetch prefetch{streams.next[0], bytes};
-      FloatTile tile = make_tile(query);
-      tile.prefetch_stride = streams.next[1] - streams.next[0];
-      if (cache_.type == KVCacheType::kQ8_0)
-        float_microkernel<Q8Weights<kKeys>>(queries, tile, prefetch);
-      else if (cache_.type == KVCacheType::kFloat16)
-        float_microkernel<F16Weights>(queries, tile, prefetch);
-      else
-        float_microkernel<F32Weights>(queries, tile, prefetch);
-      streams.next[0] += advance, streams.next[1] += advance;
-    }
-  }
-
-  template <bool kInt16>
-  void softmax(int partition, const SoftmaxAccumulator& out, KVPrefetcher& prefetcher) const {
-    // A step runs for every query before the next, so that each horizontal reduction's latency
-    // overlaps the next query's work.
-    const auto for_each_query = [&](const auto& body) {
-      for (int row = 0; row < rows_; ++row) {
-        const int start = partition * kPartitionTokens;
-        const uint32_t* page_scales[kPartitionPages];
-        ScoreRow visible{.page_stride = query_count_ * kPageTokens,
-                         .first = std::max(0, cache_.first_visible(position(row)) - start),
-                         .last = std::min(kPartitionTokens - 1, last_visible_[row] - start),
-                         .scales = page_scales};
-        if (visible.first > visible.last) continue;
-        const int32_t* pages = op_.row_pages.pages(first_row_ + row) + partition * kPartitionPages;
-        const uint8_t* scales = head_keys_ + cache_.int16_scales_offset();
-        for (int page = visible.first_page(); kInt16 && page < visible.end_page(); ++page)
-          page_scales[page] = (const uint32_t*)(scales + pages[page] * cache_.page_stride);
-        for (int head = 0; head < gqa_ratio_; ++head) {
-          if constexpr (!kInt16) prefetcher.softmax_step();
-          visible.scores = scores(0, row * gqa_ratio_ + head);
-          body(visible, row * gqa_ratio_ + head, head, position(row) - start);
-        }
-      }
-    };
-    for_each_query([&](const ScoreRow row, int query, int head, int query_position) {
-      if (kInt16 && !cache_.latent) row.dequantise(query_scale(query, cache_.chunks()));
-      if (op_.slopes) row.add_alibi(op_.slopes[kv_head_ * gqa_ratio_ + head], query_position);
-      if (op_.bias.table) row.add_bias(op_.bias, kv_head_ * gqa_ratio_ + head, query_position);
-      row.mask(-kInfinity);
-      out.row_max(query) = row.maximum();
-    });
-    for_each_query([&](const ScoreRow row, int query, int, int) {
-      out.row_sum(query) = row.exponentiate(out.row_max(query));
-    });
-    if constexpr (kInt16) {
-      for_each_query([&](const ScoreRow row, int query, int, int) {
-        out.int_scale(query) = row.apply_value_scales();
-      });
-      for_each_query(
-          [&](const ScoreRow row, int query, int, int) { row.quantise(out.int_scale(query)); });
-    }
-  }
-
-  const Attention& op_;
-  const KVCache cache_;
-  const int32_t* const last_visible_;  // the position of the last key that each row sees
-  const int first_row_, rows_, kv_head_, gqa_ratio_, query_count_, key_bytes_;
-  const uint8_t* const head_keys_;    // in page 0
-  float* const scores_;               // [page in the partition][query][32]
-  const SoftmaxAccumulator queries_;  // scaled Q; uses only the [chunk][query][32] layout
-  int first_key_ = INT32_MAX, last_key_ = 0;
-};
+// The most heads whose queries a thread keeps between tasks.
+constexpr int kKeptHeads = 8;
 
 // Splits the rows into blocks that can share page reads. Returns the number of blocks, and writes
 // that many + 1 boundaries to `starts`.
@@ -435,6 +31,21 @@ int split_into_blocks(const Attention& op, int max_rows, int32_t* starts) {
   return blocks;
 }
 
+struct WorkItem {
+  int block, head;
+};
+
+// In order of sequence, then head, then block. So a prefill's blocks find a head's keys in the
+// cache, and in decode, what the hardware prefetches past one head's values is the next one's keys.
+WorkItem work_item(const Attention& op, const int32_t* starts, int blocks, int index) {
+  const auto sequence = [&](int block) { return op.row_pages.sequences[starts[block]]; };
+  int first = index / op.cache.heads, end = first + 1;
+  while (first > 0 && sequence(first - 1) == sequence(first)) --first;
+  while (end < blocks && sequence(end) == sequence(first)) ++end;
+  index -= first * op.cache.heads;
+  return {first + index % (end - first), index / (end - first)};
+}
+
 }  // namespace
 
 template <>
@@ -447,9 +58,8 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
   int32_t* const starts = (int32_t*)(partials + SoftmaxAccumulator::floats(kMaxPartials, chunks));
   const int blocks = split_into_blocks(op, block_rows(gqa_ratio), starts);
   const int work_items = blocks * heads;
-  const auto block_of = [&](int item, int thread) {
-    return QueryBlock(op, starts[item % blocks], starts[item % blocks + 1], item / blocks,
-                      workspace.scratch<float>(thread));
+  const auto block_of = [&](WorkItem item, float* scratch) {
+    return QueryBlock(op, starts[item.block], starts[item.block + 1], item.head, scratch);
   };
 
   int first_partition = INT32_MAX, end_partition = 0;
@@ -465,15 +75,20 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
                      partitions_per_wave >= 2 && end_partition - first_partition > 1;
   if (!split) {
     return pool.run(work_items, [&](int item, int thread) {
-      const QueryBlock block = block_of(item, thread);
-      const QueryBlock next_block = block_of((item + 1) % work_items, thread);
+      float* const scratch = workspace.scratch<float>(thread);
+      const QueryBlock block = block_of(work_item(op, starts, blocks, item), scratch);
+      const QueryBlock next_block =
+          block_of(work_item(op, starts, blocks, (item + 1) % work_items), scratch);
       const SoftmaxAccumulator sum = block.scratch_accumulator(0);
       const SoftmaxAccumulator current = block.scratch_accumulator(1);
       block.load_queries();
       block.start(sum, 0, sum.queries);
       for (int partition = block.first_partition(); partition < block.end_partition();
            ++partition) {
-        block.attend_partition(partition, current, next_block);
+        if (partition + 1 < block.end_partition())
+          block.attend_partition(partition, current, block, partition + 1);
+        else
+          block.attend_partition(partition, current, next_block, next_block.first_partition());
         sum.merge(current, integers, 0, sum.queries);
       }
       block.write_output(sum, 0, sum.queries);
@@ -482,27 +97,40 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
 
   // Too few blocks to occupy the threads, so split the keys too (flash decoding), as many
   // partitions per wave as `partials` holds. Slot 0 of `partials` is the merged result so far.
-  const auto partial = [&](int item, int slot) {
-    const int before = (item / blocks * rows + starts[item % blocks]) * gqa_ratio;
+  const auto partial = [&](WorkItem item, int slot) {
+    const int before = (item.head * rows + starts[item.block]) * gqa_ratio;
     return partials + SoftmaxAccumulator::floats(slot * queries + before, chunks);
   };
-  int loaded[ThreadPool::kMaxThreads];  // the item whose queries are in each thread's scratch
-  std::fill_n(loaded, pool.threads(), -1);
+  // Tasks take a partition's heads in turn, since those lie side by side in each page. So a thread
+  // divides its scratch, to keep several heads' queries.
+  const int64_t head_floats =
+      std::min(rows, block_rows(gqa_ratio)) * gqa_ratio * query_scratch_floats(op.cache);
+  const int kept_heads =
+      op.cache.latent ? 1 : std::max(1, std::min(block_rows(gqa_ratio) / rows, kKeptHeads));
+  int16_t loaded[ThreadPool::kMaxThreads * kKeptHeads];  // which block and head each part holds
+  std::fill_n(loaded, pool.threads() * kKeptHeads, -1);
   const int merge_parts = std::min<int>(ceil_div(pool.threads(), work_items),
                                         ceil_div(gqa_ratio * chunks, kMergeChunks));
   for (int wave = first_partition; wave < end_partition; wave += partitions_per_wave) {
     const int partitions = std::min(partitions_per_wave, end_partition - wave);
+    const auto item_of = [&](int task) {
+      return WorkItem{task / heads / partitions % blocks, task % heads};
+    };
     pool.run(work_items * partitions, [&](int task, int thread) {
-      const int item = task / partitions, partition = task % partitions;
-      const QueryBlock block = block_of(item, thread);
-      const QueryBlock next_block = block_of((item + 1) % work_items, thread);
-      if (loaded[thread] != item) block.load_queries(), loaded[thread] = item;
+      const WorkItem item = item_of(task);
+      const int partition = task / heads % partitions, kept = item.head % kept_heads;
+      float* const scratch = workspace.scratch<float>(thread) + kept * head_floats;
+      const QueryBlock block = block_of(item, scratch);
+      const int id = item.block * heads + item.head;
+      if (std::exchange(loaded[thread * kKeptHeads + kept], id) != id) block.load_queries();
       block.attend_partition(wave + partition, block.accumulator(partial(item, 1 + partition)),
-                             next_block);
+                             block_of(item_of(task + 1), scratch),
+                             wave + (task + 1) / heads % partitions);
     });
     pool.run(work_items * merge_parts, [&](int task, int thread) {
-      const int item = task / merge_parts, part = task % merge_parts;
-      const QueryBlock block = block_of(item, thread);
+      const WorkItem item{task / merge_parts / heads, task / merge_parts % heads};
+      const int part = task % merge_parts;
+      const QueryBlock block = block_of(item, workspace.scratch<float>(thread));
       const SoftmaxAccumulator sum = block.accumulator(partial(item, 0));
       const int first = sum.queries * part / merge_parts,
                 end = sum.queries * (part + 1) / merge_parts;

@@ -7,7 +7,8 @@
 //
 // An int16 page holds K as [pair of dimensions][32 tokens][2], then a word of scales for each
 // token, then V as [chunk][16 pairs of tokens t and t + 16][32][2]. Queries and softmax weights are
-// rounded to int16 too, and both products are summed in int32 (attention_int16.h).
+// rounded to int16 too, and both products are summed in int32 (attention_int16.h). A bf16 page
+// is the same without the scales, and its products are summed in F32. It cannot be latent.
 //
 // A latent cache has no V: a value is the start of its key (attention_latent.h). That part of the
 // key is padded to whole chunks. In int16 it has the value's scale, and the rest of the key has the
@@ -16,7 +17,7 @@
 
 #include <algorithm>
 
-#include "kernels/int16_matmul.h"
+#include "kernels/pair_matmul.h"
 
 namespace unpad {
 
@@ -28,7 +29,7 @@ constexpr int kPartitionPages = 8;
 constexpr int kPartitionTokens = kPartitionPages * kPageTokens;
 
 // A Q8_0 chunk of keys or values starts with a float scale for each token.
-enum class KVCacheType { kFloat32, kFloat16, kQ8_0, kInt16 };
+enum class KVCacheType { kFloat32, kFloat16, kQ8_0, kInt16, kBfloat16 };
 
 // One layer's keys and values, within every page of a pool.
 struct KVCache {
@@ -49,10 +50,12 @@ struct KVCache {
                           : type == KVCacheType::kFloat32 ? 4 * kPanel
                                                           : 2 * kPanel);
   }
-  int int16_pairs() const { return round_up(key_size(), 4) / 2; }
-  int64_t int16_scales_offset() const { return int16_pairs() * kPageTokens * 4; }
+  bool is_paired() const { return type == KVCacheType::kInt16 || type == KVCacheType::kBfloat16; }
+  int key_pairs() const { return round_up(key_size(), 4) / 2; }
+  int64_t int16_scales_offset() const { return key_pairs() * kPageTokens * 4; }
   int64_t key_bytes() const {
     if (type == KVCacheType::kInt16) return int16_scales_offset() + kPageTokens * 4;
+    if (type == KVCacheType::kBfloat16) return int16_scales_offset();
     return type == KVCacheType::kQ8_0 ? chunks() * chunk_bytes()
                                       : key_size() * chunk_bytes() / kPanel;
   }
@@ -105,14 +108,20 @@ struct Attention {
   uint8_t* shared;      // shared by all threads; attention_shared_bytes long
   // The last position of each row's sequence, source or picture. Null for causal attention.
   const int32_t* last_positions = nullptr;
-  Int16Matmul int16_matmul = nullptr;  // for an int16 cache
-  RelativeBias bias;                   // optional
-  const float* sinks = nullptr;        // optional; per query head
+  PairMatmul pair_matmul = nullptr;  // for a paired cache
+  RelativeBias bias;                 // optional
+  const float* sinks = nullptr;      // optional; per query head
 
   const int32_t* last_visible() const {
     return last_positions ? last_positions : row_pages.positions;
   }
 };
+
+template <Isa kIsa>
+PairMatmul pair_matmul_for(KVCacheType type) {
+  return type == KVCacheType::kBfloat16 ? bf16_pair_matmul<isa_row(kIsa).bf16>
+                                        : int16_matmul<isa_row(kIsa).quantised>;
+}
 
 constexpr int kBlockQueries = 48;
 // Capacity for partial results, one per query and partition, when the keys are split between
@@ -124,9 +133,13 @@ constexpr int kLatentValueBytes = 16 << 10;
 
 inline int block_rows(int gqa_ratio) { return std::max(1, kBlockQueries / gqa_ratio); }
 
+inline int64_t query_scratch_floats(const KVCache& cache) {
+  return kPartitionTokens + 3 * cache.chunks() * kPanel + 32;
+}
+
 inline int64_t attention_scratch_bytes(const KVCache& cache, int gqa_ratio) {
   const int64_t queries = int64_t{block_rows(gqa_ratio)} * gqa_ratio;
-  return queries * (kPartitionTokens + 3 * cache.chunks() * kPanel + 32) * 4 +
+  return queries * query_scratch_floats(cache) * 4 +
          (cache.latent ? std::max<int64_t>(kLatentValueBytes, queries * kPageTokens * 4) : 0);
 }
 

@@ -88,16 +88,13 @@ struct ScoreRow {
                broadcast_sum(sum) * (1 / kMaxInt16WeightSum))[0];
   }
 
-  // Rounds the weights to int16, and pairs them as the values are paired.
-  UNPAD_INLINE void quantise(float scale) const {
-    const float inverse = 1 / scale;
+  // Rounds the weights to 16 bits, and pairs them as the values are paired.
+  template <class Round>
+  UNPAD_INLINE void round_and_pair(const Round& round) const {
     for (int page = first_page(), end = end_page(); page < end; ++page) {
       float* const at = scores + page * page_stride;
-      for (int i = 0; i < kPageTokens / 2; i += kLanes) {
-        const U32 low = (U32)round_to_int(load(at + i) * inverse);
-        const U32 high = (U32)round_to_int(load(at + i + kPageTokens / 2) * inverse);
-        store(at + i, low | high << 16);
-      }
+      for (int i = 0; i < kPageTokens / 2; i += kLanes)
+        store(at + i, round(load(at + i)) | round(load(at + i + kPageTokens / 2)) << 16);
     }
   }
 

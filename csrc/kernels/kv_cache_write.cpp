@@ -1,5 +1,6 @@
 // Writes keys and values into their pages. attention.h describes the layout.
 #include "kernels/attention_int16.h"
+#include "kernels/bf16_dot.h"
 #include "kernels/rotary.h"
 
 namespace unpad {
@@ -53,11 +54,15 @@ void write_head(const KVCacheWrite& op, int row, int head) {
   }
 }
 
+void store_paired_key(const KVCache& cache, uint8_t* keys, int slot, const int16_t* key) {
+  for (int pair = 0, pairs = cache.key_pairs(); pair < pairs; ++pair)
+    store(keys + (pair * kPageTokens + slot) * 4, load<uint32_t>(key + 2 * pair));
+}
+
 void store_int16_key(const KVCache& cache, uint8_t* keys, int slot, const int16_t* quants,
                      uint32_t scales) {
   store(keys + cache.int16_scales_offset() + 4 * slot, scales);
-  for (int pair = 0, pairs = cache.int16_pairs(); pair < pairs; ++pair)
-    store(keys + (pair * kPageTokens + slot) * 4, load<uint32_t>(quants + 2 * pair));
+  store_paired_key(cache, keys, slot, quants);
 }
 
 void write_int16_latent(const KVCacheWrite& op, int row, int head) {
@@ -75,7 +80,21 @@ void write_int16_latent(const KVCacheWrite& op, int row, int head) {
   store_int16_key(cache, keys, position % kPageTokens, quants, scales);
 }
 
-void write_int16_head(const KVCacheWrite& op, int row, int head) {
+// `round` turns a vector into 16 bits in each lane.
+template <class Round>
+void store_paired_value(const KVCache& cache, uint8_t* keys, int slot, const float* value,
+                        const Round& round) {
+  const int shift = slot / 16 * 16, padded = cache.chunks() * kPanel;
+  uint32_t* to = (uint32_t*)(keys + cache.key_bytes()) + slot % 16 * kPanel;
+  for (int start = 0; start < padded; start += kPanel, to += kPageTokens / 2 * kPanel) {
+    for (int i = 0; i < kPanel; i += kLanes) {
+      const U32 own = round(load(value + start + i));
+      store(to + i, (load<U32>(to + i) & (0xffff0000 >> shift)) | own << shift);
+    }
+  }
+}
+
+void write_paired_head(const KVCacheWrite& op, int row, int head) {
   const KVCache& cache = op.cache;
   const int size = cache.head_size, padded = cache.chunks() * kPanel;
   const int position = op.row_pages.positions[row], slot = position % kPageTokens;
@@ -83,30 +102,28 @@ void write_int16_head(const KVCacheWrite& op, int row, int head) {
   float key[kMaxHeadSize], value[kMaxHeadSize];
   read_head(op.keys[row] + head * size, size, op.angles, row, key);
   read_head(op.values[row] + head * size, size, {}, row, value);
+  int16_t rounded[kMaxHeadSize];
+  if (cache.type == KVCacheType::kBfloat16) {
+    for (int i = 0; i < padded; i += kLanes) store_bf16((uint16_t*)rounded + i, load(key + i));
+    store_paired_key(cache, keys, slot, rounded);
+    return store_paired_value(cache, keys, slot, value, [](F32 x) { return to_bf16(x); });
+  }
   const uint32_t scales = pack_scales(int16_scale(key, padded, INT16_MAX, kMaxInt16Norm),
                                       int16_scale(value, padded, kMaxInt16Value, 1e30f));
-
-  int16_t quants[kMaxHeadSize];
-  quantise_to_int16(key, padded, key_scales(U32{} + scales)[0], quants);
-  store_int16_key(cache, keys, slot, quants, scales);
+  quantise_to_int16(key, padded, key_scales(U32{} + scales)[0], rounded);
+  store_int16_key(cache, keys, slot, rounded, scales);
   const float inverse = 1 / value_scales(U32{} + scales)[0];
-  const int shift = slot / 16 * 16;
-  uint32_t* to = (uint32_t*)(keys + cache.key_bytes()) + slot % 16 * kPanel;
-  for (int start = 0; start < padded; start += kPanel, to += kPageTokens / 2 * kPanel) {
-    for (int i = 0; i < kPanel; i += kLanes) {
-      const U32 own = (U32)round_to_int(load(value + start + i) * inverse) & 0xffff;
-      store(to + i, (load<U32>(to + i) & (0xffff0000 >> shift)) | own << shift);
-    }
-  }
+  store_paired_value(cache, keys, slot, value,
+                     [&](F32 x) { return (U32)round_to_int(x * inverse) & 0xffff; });
 }
 
 }  // namespace
 
 template <>
 void write_kv_cache<kIsa>(const KVCacheWrite& op, const Workspace& workspace) {
-  const auto write_int16 = op.cache.latent ? write_int16_latent : write_int16_head;
+  const auto write_paired = op.cache.latent ? write_int16_latent : write_paired_head;
   const auto write = op.cache.type == KVCacheType::kQ8_0      ? write_head<int8_t>
-                     : op.cache.type == KVCacheType::kInt16   ? write_int16
+                     : op.cache.is_paired()                   ? write_paired
                      : op.cache.type == KVCacheType::kFloat16 ? write_head<uint16_t>
                                                               : write_head<float>;
   // One task writes about 32 rows, and all of a page's, since its tokens share words.

@@ -1,8 +1,8 @@
 // Instruction set (ISA) dispatch. A kernel is a function template over Isa. Its header declares it;
 // its source is compiled once per ISA and defines the specialisation for simd::kIsa.
 //
-// A base ISA compiles every kernel. An extension, such as VNNI, compiles one matmul kernel, and
-// takes all others from the ISAs that its row in kIsas names.
+// A base ISA compiles every kernel. An extension, such as VNNI, compiles those that use its
+// instruction, and takes all others from the ISAs that its row in kIsas names.
 #pragma once
 
 #include <iterator>

@@ -13,17 +13,23 @@ struct Shape {
 };
 
 constexpr int kHeads = 2, kPages = 10, kLength = 300;  // longer than one partition
-constexpr Shape kShapes[] = {
-    {KVCacheType::kFloat32, 20, 3, 0, true},    {KVCacheType::kFloat16, 64, 1, 0, false},
-    {KVCacheType::kFloat16, 7, 5, 70, true},    {KVCacheType::kQ8_0, 40, 2, 0, true},
-    {KVCacheType::kInt16, 70, 1, 0, false},     {KVCacheType::kInt16, 7, 5, 70, true, 0, true},
-    {KVCacheType::kInt16, 76, 3, 0, false, 70}, {KVCacheType::kFloat16, 40, 2, 0, false, 32, true},
-    {KVCacheType::kQ8_0, 9, 2, 0, false, 5}};
+constexpr Shape kShapes[] = {{KVCacheType::kFloat32, 20, 3, 0, true},
+                             {KVCacheType::kFloat16, 64, 1, 0, false},
+                             {KVCacheType::kFloat16, 7, 5, 70, true},
+                             {KVCacheType::kQ8_0, 40, 2, 0, true},
+                             {KVCacheType::kInt16, 70, 1, 0, false},
+                             {KVCacheType::kInt16, 7, 5, 70, true, 0, true},
+                             {KVCacheType::kInt16, 76, 3, 0, false, 70},
+                             {KVCacheType::kFloat16, 40, 2, 0, false, 32, true},
+                             {KVCacheType::kQ8_0, 9, 2, 0, false, 5},
+                             {KVCacheType::kBfloat16, 70, 2, 0, false},
+                             {KVCacheType::kBfloat16, 7, 5, 70, true, 0, true}};
 
-// An extension has at most an int16 kernel of its own.
+// An extension has at most an int16 or a bf16 kernel of its own.
 bool has_kernel(Isa isa, const Shape& shape) {
   return isa == base_isa(isa) ||
-         (shape.type == KVCacheType::kInt16 && isa == isa_row(isa).quantised);
+         (shape.type == KVCacheType::kInt16 && isa == isa_row(isa).quantised) ||
+         (shape.type == KVCacheType::kBfloat16 && isa == isa_row(isa).bf16);
 }
 
 // One sequence in a KV cache whose pages are shuffled, and hold NaN wherever nothing was written.
@@ -81,7 +87,7 @@ class Sequence {
                  .last_positions = full_ ? last_positions.data() : nullptr,
                  .sinks = shape_.sinks ? keys_[0] : nullptr};
     dispatch_among<INFERENCE_SETS>(
-        isa, [&]<Isa I>() { op.int16_matmul = int16_matmul<isa_row(I).quantised>; });
+        isa, [&]<Isa I>() { op.pair_matmul = pair_matmul_for<I>(shape_.type); });
     CALL(attend, op, threads.workspace);
   }
 
@@ -142,9 +148,10 @@ TEST(kAnySet, attention_matches_a_scalar_softmax) {
     if (!has_kernel(isa, shape)) continue;
     const Sequence sequence(isa, shape);
     // The tolerance is half a quantisation step of the KV cache type.
-    const double tolerance = shape.type == KVCacheType::kFloat32 ? 2e-6
-                             : shape.type == KVCacheType::kQ8_0  ? 1e-2
-                                                                 : 1e-3;
+    const double tolerance = shape.type == KVCacheType::kFloat32    ? 2e-6
+                             : shape.type == KVCacheType::kQ8_0     ? 1e-2
+                             : shape.type == KVCacheType::kBfloat16 ? 8e-3
+                                                                    : 1e-3;
     for (int position : {0, 31, 32, 256, kLength - 1}) {
       note("heads of %d, position %d", shape.head_size, position);
       const Values out(1, sequence.width());

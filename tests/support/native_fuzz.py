@@ -283,7 +283,7 @@ def attention(case):
         case.size(3),
         case.size(70),
     )
-    latent = case.pick(0, case.size(size) - 1)
+    latent = case.pick(0, case.size(size) - 1) * (kind != native.KVCacheType.bfloat16)
     shared, scratch = case.call(native.attention_sizes, size, group, ROWS, latent)
     program, width = case.start(scratch), heads * group * size
     case.full_attention = case.pick(False, True)

@@ -1,7 +1,11 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from tests.support.graphs import LOGITS, Bench
+from unpad import _native
+from unpad.backends.cpu import state_layout
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
@@ -12,6 +16,8 @@ CACHES = [
     dict(kv_dtype="float16", dtype="float32"),
     dict(kv_dtype="q8_0"),
 ]
+# Arm's type, which the other sets can run too. A latent cache never has it.
+BF16 = dict(kv_dtype="float16", bf16=True)
 
 
 def attention(
@@ -25,6 +31,7 @@ def attention(
     fill=None,
     kind="causal",
     sinks=False,
+    bf16=False,
     **arguments,
 ):
     generator, bench = np.random.default_rng(0), Bench()
@@ -41,7 +48,8 @@ def attention(
     bench.set("sinks", 3 * generator.standard_normal(heads))
     sinks = "sinks" if sinks else None
     attended = g.attend(q, cache, size**-0.5, alibi_slopes=slopes, kind=kind, sinks=sinks)
-    return bench.start(attended, **{"rows": ROWS, **arguments})
+    with mock.patch.object(state_layout, "_FAST_BF16", _native.instruction_sets() * bf16):
+        return bench.start(attended, **{"rows": ROWS, **arguments})
 
 
 SHAPES = [
@@ -61,13 +69,13 @@ def test_attention_matches_the_reference(shape):
     exact = attention(**shape)
     expected = exact.reference([list(sequence) for sequence in sequences])
     np.testing.assert_allclose(exact.step(sequences), expected, atol=2e-5)
-    for cache, tolerance in zip(CACHES, (1e-3, 1e-3, 1.5e-2), strict=True):
+    for cache, tolerance in zip([*CACHES, BF16], (1e-3, 1e-3, 1.5e-2, 5e-3), strict=True):
         error = attention(**shape, **cache).step(sequences) - expected
         assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("cache", CACHES)
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("cache", [*CACHES, BF16])
+@pytest.mark.parametrize("shape", [*SHAPES, dict(heads=10, kv_heads=10, size=4)])
 def test_splitting_keys_and_sharing_pages_change_no_bit(shape, cache):
     whole = attention(**shape, **cache)
     bench = attention(**shape, **cache, threads=4)
@@ -93,6 +101,22 @@ def test_partitions_that_overflow_the_partial_results_are_merged_in_waves():
             bench.step([ids[start : start + 400]], [state])
         results.append(bench.step([[1, 2]], [state]))
     assert np.array_equal(*results)
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+def test_prefills_and_decodes_in_one_step_keep_their_own_bits(threads):
+    shape = dict(heads=9, kv_heads=3, size=8, kv_dtype="float16")
+    alone, bench = attention(**shape), attention(**shape, threads=threads)
+    generator = np.random.default_rng(threads)
+    for _ in range(4):
+        count = generator.integers(1, 5)
+        earlier, new = generator.integers(1, 400, count), generator.choice([1, 1, 4, 17, 40], count)
+        states = [bench.store.new() for _ in earlier]
+        for state, length in zip(states, earlier, strict=True):
+            bench.step([range(length)], [state])
+        chunks = [range(start, start + rows) for start, rows in zip(earlier, new, strict=True)]
+        expected = [alone.step([range(chunk.stop)])[chunk.start :] for chunk in chunks]
+        assert np.array_equal(bench.step(chunks, states), np.concatenate(expected))
 
 
 def test_a_window_of_four_sees_three_tokens_back_and_not_four():
@@ -130,7 +154,7 @@ def test_sixteen_bit_integers_are_as_accurate_as_halves_beside_outliers_and_a_si
     assert integers <= halves
 
 
-@pytest.mark.parametrize("cache", [dict(kv_dtype="float32"), *CACHES])
+@pytest.mark.parametrize("cache", [dict(kv_dtype="float32"), *CACHES, BF16])
 @pytest.mark.parametrize("kind", ["causal", "full"])
 def test_nan_left_in_a_freed_page_affects_no_later_sequence(kind, cache):
     def fill(q, k, v):

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.graphs import Bench
 from tests.support.zoo import random_ids, tiny
+from unpad.backends.cpu.state_layout import kv_cache_type
+from unpad.config import EngineConfig
 from unpad.errors import OptionError
 
 BF16 = gguf.GGMLQuantizationType.BF16
@@ -63,6 +65,14 @@ def test_auto_rounds_activations_only_on_a_bf16_instruction_set(columns, instruc
         assert np.array_equal(auto.step([range(rows)]), together[:rows])
     exact = linear(x, raw, "bf16", kv_dtype="float16", dtype="float32").step([range(30)])
     assert np.array_equal(exact, linear(x, values, "f32").step([range(30)]))
+
+
+def test_only_arm_keeps_its_default_kv_cache_in_bf16():
+    assert kv_cache_type(EngineConfig(), "neon_bf16") == "bfloat16"
+    assert kv_cache_type(EngineConfig(), "neon_bf16", latent=True) == "float16"
+    assert kv_cache_type(EngineConfig(dtype="float32"), "neon_bf16") == "float16"
+    assert kv_cache_type(EngineConfig(kv_dtype="q8_0"), "neon_bf16") == "q8_0"
+    assert kv_cache_type(EngineConfig(), "avx512_bf16") == "int16"
 
 
 def test_bfloat16_is_refused_without_the_instruction(instruction_set):

@@ -14,17 +14,23 @@ from unpad.ragged import PAGE_TOKENS
 
 # Where int16 products are faster than float32's. Skylake's AVX-512 and Arm's are not.
 _FAST_INT16 = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16")
+_FAST_BF16 = ("neon_bf16",)
 
 
-def kv_cache_type(config: EngineConfig, instruction_set: str, *, one_step: bool = False) -> str:
-    """The native type for `kv_dtype`. A 16-bit cache holds scaled integers where that is faster."""
+def kv_cache_type(
+    config: EngineConfig, instruction_set: str, *, one_step: bool = False, latent: bool = False
+) -> str:
+    """The native type for `kv_dtype`. A 16-bit cache has the type that multiplies fastest."""
     wanted = config.kv_dtype
     if one_step:  # these are activations, which are rounded only beside quantised weights
         wanted = (
             "float16" if config.quant and "float32" not in (wanted, config.dtype) else "float32"
         )
-    integers = config.dtype != "float32" and instruction_set in _FAST_INT16
-    return "int16" if integers and wanted == "float16" else wanted
+    if wanted != "float16" or config.dtype == "float32":
+        return wanted
+    if instruction_set in _FAST_BF16 and not (one_step or latent):
+        return "bfloat16"
+    return "int16" if instruction_set in _FAST_INT16 else wanted
 
 
 class StateLayout:
@@ -39,7 +45,6 @@ class StateLayout:
         self.windows: list[int | None] = []
         for group, caches in enumerate(graph.cache_groups()):
             size, one_step = 0, caches[0].lifetime == "step"
-            kind = _native.KVCacheType[kv_cache_type(config, isa, one_step=one_step)]
             for cache in caches:
                 if cache in hidden:
                     self.hidden_states[cache] = group, size
@@ -49,7 +54,8 @@ class StateLayout:
                     raise UnsupportedError(
                         f"the head size is {cache.head_size}; the limit is {_native.MAX_HEAD_SIZE}"
                     )
-                shape = cache.heads, cache.head_size, kind, cache.latent
+                kind = kv_cache_type(config, isa, one_step=one_step, latent=bool(cache.latent))
+                shape = cache.heads, cache.head_size, _native.KVCacheType[kind], cache.latent
                 self.caches[cache] = _native.KVCache(group, size, *shape)
                 size += aligned(_native.cache_page_bytes(*shape))
             self.page_bytes.append(size)

@@ -1,5 +1,5 @@
-// Products of int16 pairs with int32 sums, for attention over an int16 KV cache. On x86 they have
-// up to twice the rate of F32's. Integer sums are exact, so the tile's shape does not affect them.
+// Products of 16-bit pairs, for attention: int16 with int32 sums, or bf16 with F32 sums. They have
+// up to twice the rate of F32's. Each sum takes its pairs in order, whatever the tile's shape.
 #pragma once
 
 #include <array>
@@ -15,23 +15,26 @@ struct PrefetchStreams {
 
 // acc[panel][row][32] = x[block][row][32 pairs] times weights[panel][pairs][32], a pair being 32
 // bits.
-struct Int16Product {
+struct PairProduct {
   const float* x;
   int x_block_stride, rows;
   const uint8_t* weights;
   int pairs;  // an even number
   int panels, panel_bytes;
-  float* acc;  // holds int32
+  float* acc;  // holds int32 for int16 pairs
   int acc_panel_stride;
   bool accumulate;
   PrefetchStreams prefetch;
   int block_pairs = kBlock;  // how many of a block's 32 are used
 };
 
-using Int16Matmul = void (*)(const Int16Product&);
+using PairMatmul = void (*)(const PairProduct&);
 
 // Compiled for the same ISAs as the quantised matmul, to use VNNI.
 template <Isa>
-void int16_matmul(const Int16Product& product);
+void int16_matmul(const PairProduct& product);
+// Compiled for the same ISAs as the bf16 matmul.
+template <Isa>
+void bf16_pair_matmul(const PairProduct& product);
 
 }  // namespace unpad
