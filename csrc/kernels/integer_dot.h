@@ -103,19 +103,20 @@ inline void quantise_row(Format weights, const float* x, int width, uint8_t* til
 
 // What a group's integer sums start from.
 template <class Block>
-UNPAD_INLINE I32 initial_sums(const ActivationBlock& x, int group) {
-  return (I32)splat_u32(Block::kHasMins || Block::kSigned ? &x.bias : x.offsets + group);
+UNPAD_INLINE float initial_sum(const ActivationBlock& x, int group) {
+  return Block::kHasMins || Block::kSigned ? x.bias : x.offsets[group];
 }
 
 // True if the accumulators and operands leave no registers to hold a block's packed bytes.
 template <int kRows, int kVectors>
 constexpr bool kReloadWeights = (kRows + 5) * kVectors + kRows * kSignedQuants > kRegisters - 5;
 
-// One group's integer sums, a quad at a time.
+// One group's dot products, summed a quad at a time.
 template <class Block, int kRows, int kVectors, class Prefetcher>
 UNPAD_INLINE void sum_quads(Block& block, int group, int first, const ActivationBlock* x,
-                            I32 (&dots)[kRows][kVectors], Prefetcher& prefetcher) {
+                            F32 (&dots)[kRows][kVectors], Prefetcher& prefetcher) {
   constexpr int kGroupQuads = kQuads / Block::kGroups;
+  I32 sums[kRows][kVectors];
   UNPAD_UNROLL
   for (int step = 0; step < kGroupQuads; ++step) {
     const int quad = group * kGroupQuads + step;
@@ -129,12 +130,16 @@ UNPAD_INLINE void sum_quads(Block& block, int group, int first, const Activation
     for (int r = 0; r < kRows; ++r) {
       UNPAD_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        if (step == 0) dots[r][v] = initial_sums<Block>(x[r], group);
-        dots[r][v] = dot_accumulate(dots[r][v], quants[v], x[r].quants, quad);
-        if constexpr (!kHasDot) keep_in_register(dots[r][v]);
+        if (step == 0) sums[r][v] = (I32)splat(initial_sum<Block>(x[r], group));
+        sums[r][v] = dot_accumulate(sums[r][v], quants[v], x[r].quants, quad);
+        if constexpr (!kHasDot) keep_in_register(sums[r][v]);
       }
     }
   }
+  asm volatile("" : "+r"(x));  // the biases are read again, since no registers are left for them
+  UNPAD_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i)
+    dots[i / kVectors][i % kVectors] = (F32)sums[i / kVectors][i % kVectors] - x[i / kVectors].bias;
 }
 
 #ifdef UNPAD_TARGET_NEON_I8MM
@@ -142,9 +147,14 @@ UNPAD_INLINE void sum_quads(Block& block, int group, int first, const Activation
 // paired with itself.
 template <class Block, int kRows, int kVectors, class Prefetcher>
 UNPAD_INLINE void sum_quad_pairs(Block& block, int group, int first, const ActivationBlock* x,
-                                 I32 (&dots)[kRows][kVectors], Prefetcher& prefetcher) {
+                                 F32 (&dots)[kRows][kVectors], Prefetcher& prefetcher) {
   constexpr int kSteps = kQuads / 2 / Block::kGroups, kPairs = (kRows + 1) / 2;
   I32 squares[kPairs][2 * kVectors];
+  // A value of each row of a pair, where its square has that row's sums.
+  const auto by_row = [&](int pair, const auto& value) __attribute__((always_inline)) {
+    const float32x2_t both = {value(x[2 * pair]), value(x[std::min(2 * pair + 1, kRows - 1)])};
+    return __builtin_shufflevector(both, both, 0, 0, 1, 1);
+  };
   UNPAD_UNROLL
   for (int step = 0; step < kSteps; ++step) {
     const int at = group * kSteps + step;
@@ -159,9 +169,8 @@ UNPAD_INLINE void sum_quad_pairs(Block& block, int group, int first, const Activ
       const U32 rows = 2 * pair + 1 < kRows
                            ? load<U32>(x[2 * pair + at / 2].quants + at % 2 * 16)
                            : (U32)vdupq_n_u64(load<uint64_t>(x[2 * pair].quants + 8 * at));
-      const I32 initial = __builtin_shufflevector(
-          initial_sums<Block>(x[2 * pair], group),
-          initial_sums<Block>(x[std::min(2 * pair + 1, kRows - 1)], group), 0, 1, 4, 5);
+      const I32 initial = (I32)by_row(
+          pair, [&](const ActivationBlock& row) { return initial_sum<Block>(row, group); });
       UNPAD_UNROLL
       for (int i = 0; i < 2 * kVectors; ++i)
         squares[pair][i] = smmla(step ? squares[pair][i] : initial, rows, channels[i]);
@@ -171,7 +180,9 @@ UNPAD_INLINE void sum_quad_pairs(Block& block, int group, int first, const Activ
   for (int r = 0; r < kRows; ++r) {
     UNPAD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const I32 low = squares[r / 2][2 * v], high = squares[r / 2][2 * v + 1];
+      const F32 biases = by_row(r / 2, [](const ActivationBlock& row) { return row.bias; });
+      const F32 low = (F32)squares[r / 2][2 * v] - biases,
+                high = (F32)squares[r / 2][2 * v + 1] - biases;
       dots[r][v] = r % 2 ? __builtin_shufflevector(low, high, 2, 3, 6, 7)
                          : __builtin_shufflevector(low, high, 0, 1, 4, 5);
     }
@@ -189,7 +200,7 @@ UNPAD_INLINE void accumulate_block(Block block, int first, const ActivationBlock
     // The empty asm statements hide values from the optimiser. Without this one, GCC spills the
     // broadcast activations and the accumulators to reuse them later.
     asm volatile("" : "+r"(x), "+r"(acc));
-    I32 dots[kRows][kVectors];
+    F32 dots[kRows][kVectors];
     if constexpr (kHasMatrixDot && (kRows > 1 || Block::kPackedBytes == 0))
       sum_quad_pairs(block, group, first, x, dots, prefetcher);
     else
@@ -208,12 +219,11 @@ UNPAD_INLINE void accumulate_block(Block block, int first, const ActivationBlock
       }
       UNPAD_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const F32 bias = splat(x[r].bias), offset = splat(x[r].offsets[group]);
+        const F32 offset = splat(x[r].offsets[group]);
         UNPAD_UNROLL
         for (int v = start; v < start + kScaledAtOnce; ++v) {
           F32& sum = acc[r * kPanelVectors + v];
-          sum = fma((F32)dots[r][v] - bias, scales[v],
-                    Block::kHasMins ? fma(offset, mins[v], sum) : sum);
+          sum = fma(dots[r][v], scales[v], Block::kHasMins ? fma(offset, mins[v], sum) : sum);
         }
       }
     }
