@@ -3,7 +3,7 @@
     python tools/inner_loops.py avx512_vnni avx_vnni neon_dot neon
 
 Compiles the kernels to assembly as the build does, and prints a table for each instruction set.
-Needs LLVM 19 or later, and a cross compiler for the other architecture.
+Needs LLVM 19 or later, the gguf package, and a cross compiler for the other architecture.
 """
 
 import argparse
@@ -11,16 +11,18 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build" / "inner_loops"
 FLAGS = "-std=c++20 -O3 -DNDEBUG -fPIC -ffp-contract=off -fno-math-errno -fno-strict-aliasing"
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 ARM_MODELS = ("neoverse-n1", "neoverse-v1", "neoverse-v2")
-# In the order of the enumeration in kernels/matrix.h.
+# In the order of the enumeration in kernels/formats.h.
 FORMATS = "F32 F16 BF16 BF12 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL IQ4_XS Q2_K Q3_K Q4_K Q5_K Q6_K"
 SHOWN = ("Q8_0", "Q4_0", "Q4_K", "Unpacked", "F32", "F16", "Bf16")
 ITERATIONS = 50
@@ -41,7 +43,7 @@ TARGETS = {
     "avx_vnni": Target("x86_64", f"{AVX2} -mavxvnni", "vpdpbusd", ("alderlake",), "avx2"),
     "avx512": Target("x86_64", AVX512, "vpmaddubsw", ("skylake-avx512",)),
     "avx512_vnni": Target(
-        "x86_64", f"{AVX512} -mavx512vnni", "vpdpbusd", ("icelake-server",), "avx512"
+        "x86_64", f"{AVX512} -mavx512vnni", "vpdpbusd", ("icelake-server", "znver4"), "avx512"
     ),
     "neon": Target("aarch64", "-fno-schedule-insns", "smull", ARM_MODELS),
     "neon_dot": Target("aarch64", "-march=armv8.2-a+dotprod", "sdot", ARM_MODELS, "neon"),
@@ -73,14 +75,19 @@ def assemble(name: str, source: str, compiler: str | None) -> str:
     target = TARGETS[name]
     native = platform.machine() == target.architecture
     command = (compiler or ("g++" if native else f"{target.architecture}-linux-gnu-g++")).split()
-    output = ROOT / "build" / "inner_loops" / f"{name}_{source}.s"
-    output.parent.mkdir(parents=True, exist_ok=True)
+    output = BUILD / f"{name}_{source}.s"
     output_of(
         *(["ccache"] if shutil.which("ccache") else []),
         *command,
         *f"{FLAGS} {target.flags} -DUNPAD_SIMD={name} -S".split(),
         *(f"-DUNPAD_TARGET_{it.upper()}" for it in {name, target.base or name}),
-        *("-I", str(ROOT / "csrc"), "-o", str(output), str(ROOT / f"csrc/kernels/{source}.cpp")),
+        *(
+            f"-I{ROOT / 'csrc'}",
+            f"-I{BUILD}",
+            "-o",
+            str(output),
+            str(ROOT / f"csrc/kernels/{source}.cpp"),
+        ),
     )
     return output.read_text()
 
@@ -102,13 +109,20 @@ def innermost_loop(function: str, multiply: str) -> list[str]:
 def loops_of(assembly: str, kernel: str, multiply: str) -> Iterator[Loop]:
     functions = re.findall(rf"^(_Z\w*{kernel}[\w.]*):(.*?)\.cfi_endproc", assembly, re.M | re.S)
     names = output_of("c++filt", given="\n".join(name for name, _ in functions)).splitlines()
+    names_of_formats = dict(enumerate(FORMATS.split()))
     for name, (_, body) in zip(names, functions, strict=True):
-        shape = re.search(rf"{kernel}<(.*?), (\d+)(?:, \w+)?>\(", name)
+        shape = re.search(rf"{kernel}<(.*?), (\d+)(?:, [\w:()]+)?>\(", name)
         if not shape or multiply not in body:  # one row has no use for smmla
             continue
         packed = re.search(r"Format\)(\d+)", shape[1])
         floats = re.search(r"(\w+)Weights", shape[1])
-        weights = FORMATS.split()[int(packed[1])] if packed else floats[1] if floats else "Unpacked"
+        weights = (
+            names_of_formats.get(int(packed[1]), f"Format {packed[1]}")
+            if packed
+            else floats[1]
+            if floats
+            else "Unpacked"
+        )
         lines = innermost_loop(body, multiply)
         yield Loop(weights, int(shape[2]), lines, [line for line in lines if multiply in line])
 
@@ -144,9 +158,8 @@ def report(name: str, compiler: str | None) -> None:
             (loop for loop in loops if loop.weights == weights),
             key=lambda loop: len(loop.instructions) / len(loop.multiplies),
         )
-        for rows in sorted({1, max(loop.rows for loop in kind)} if kind else ()):
-            if weights == "Unpacked" and rows == 1:
-                continue
+        sizes = sorted({loop.rows for loop in kind})
+        for rows in sorted({*sizes[: weights != "Unpacked"], *sizes[-1:]}):
             loop = next(loop for loop in kind if loop.rows == rows)
             cells = [weights, str(rows), str(len(loop.multiplies)), str(len(loop.instructions))]
             for model in target.models:
@@ -161,5 +174,8 @@ if __name__ == "__main__":
     parser.add_argument("sets", nargs="+", choices=list(TARGETS))
     parser.add_argument("--compiler", help="such as 'clang++ --target=aarch64-linux-gnu'")
     arguments = parser.parse_args()
+    BUILD.mkdir(parents=True, exist_ok=True)
+    generator = ROOT / "csrc" / "generate_codebooks.py"
+    output_of(sys.executable, str(generator), str(BUILD / "gguf_codebooks.h"))
     for instruction_set in arguments.sets:
         report(instruction_set, arguments.compiler)
