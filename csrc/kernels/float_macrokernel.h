@@ -173,7 +173,7 @@ __attribute__((noinline)) void bf12_microkernel(const Matrix matrix, const Bf12T
       const float* x = block_x;
       UNPAD_NO_UNROLL
       for (int start = 0; start < kQuads; start += kStreams) {
-        uint8_t* to = unpacked.unit(start, Weights::kBlockBytes / kQuads);
+        uint8_t* to = kUnpacks ? unpacked.unit(start, Weights::kBlockBytes / kQuads) : nullptr;
         UNPAD_NO_UNROLL
         for (Bf12Quad quad = block.quad(start); quad.index < start + kStreams; ++quad.index) {
           const uint8_t* ahead =
