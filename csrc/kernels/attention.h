@@ -52,10 +52,11 @@ struct KVCache {
   }
   bool is_paired() const { return type == KVCacheType::kInt16 || type == KVCacheType::kBfloat16; }
   int key_pairs() const { return round_up(key_size(), 4) / 2; }
-  int64_t int16_scales_offset() const { return key_pairs() * kPageTokens * 4; }
+  int64_t paired_key_bytes() const { return key_pairs() * kPageTokens * 4; }
+  int64_t int16_scales_offset() const { return paired_key_bytes(); }
   int64_t key_bytes() const {
     if (type == KVCacheType::kInt16) return int16_scales_offset() + kPageTokens * 4;
-    if (type == KVCacheType::kBfloat16) return int16_scales_offset();
+    if (type == KVCacheType::kBfloat16) return paired_key_bytes();
     return type == KVCacheType::kQ8_0 ? chunks() * chunk_bytes()
                                       : key_size() * chunk_bytes() / kPanel;
   }

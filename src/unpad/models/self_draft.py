@@ -10,7 +10,7 @@ from unpad.graph import Graph, Weight, ops
 from unpad.graph.ir import Op
 from unpad.models.model import Model
 
-# A draft token reads 4.5 bits of each weight, and a step of the model 12 or more.
+# A draft token reads about 4.5 bits of each weight, and a step of the model 12 or more.
 RELATIVE_COST = 0.4
 # In a smaller model, attention and the cost of a step outweigh the bytes that drafting saves.
 _MIN_PARAMETERS = 500_000_000

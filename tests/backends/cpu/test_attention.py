@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from tests.support.graphs import LOGITS, Bench
-from unpad import _native
 from unpad.backends.cpu import state_layout
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
@@ -48,7 +47,8 @@ def attention(
     bench.set("sinks", 3 * generator.standard_normal(heads))
     sinks = "sinks" if sinks else None
     attended = g.attend(q, cache, size**-0.5, alibi_slopes=slopes, kind=kind, sinks=sinks)
-    with mock.patch.object(state_layout, "_FAST_BF16", _native.instruction_sets() * bf16):
+    kind = (lambda *_, **__: "bfloat16") if bf16 else state_layout.kv_cache_type
+    with mock.patch.object(state_layout, "kv_cache_type", kind):
         return bench.start(attended, **{"rows": ROWS, **arguments})
 
 

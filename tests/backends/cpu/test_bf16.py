@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.graphs import Bench
 from tests.support.zoo import random_ids, tiny
-from unpad.backends.cpu.state_layout import kv_cache_type
+from unpad.backends.cpu import state_layout
 from unpad.config import EngineConfig
 from unpad.errors import OptionError
 
@@ -68,11 +68,28 @@ def test_auto_rounds_activations_only_on_a_bf16_instruction_set(columns, instruc
 
 
 def test_only_arm_keeps_its_default_kv_cache_in_bf16():
-    assert kv_cache_type(EngineConfig(), "neon_bf16") == "bfloat16"
-    assert kv_cache_type(EngineConfig(), "neon_bf16", latent=True) == "float16"
-    assert kv_cache_type(EngineConfig(dtype="float32"), "neon_bf16") == "float16"
-    assert kv_cache_type(EngineConfig(kv_dtype="q8_0"), "neon_bf16") == "q8_0"
-    assert kv_cache_type(EngineConfig(), "avx512_bf16") == "int16"
+    def kind(instruction_set, **options):
+        return state_layout.kv_cache_type(EngineConfig(**options), instruction_set, bf16=True)
+
+    assert kind("neon_bf16") == "bfloat16"
+    assert kind("neon_bf16", dtype="float32") == "float16"
+    assert kind("neon_bf16", kv_dtype="q8_0") == "q8_0"
+    assert kind("avx512_bf16") == "int16"
+
+
+@pytest.mark.parametrize(
+    ("name", "quant", "in_bf16"),
+    [("llama", None, False), ("llama", "q8_0", True), ("deepseek_v3", "q8_0", False)],
+)
+def test_float32_weights_and_latent_attention_get_no_bf16_kv_cache(
+    name, quant, in_bf16, instruction_set, monkeypatch
+):
+    logits = []
+    for fast in ((), (instruction_set,)):
+        monkeypatch.setattr(state_layout, "_FAST_BF16", fast)
+        with tiny(name).llm(quant=quant, kv_dtype="float16") as llm:
+            logits.append(llm.logits(random_ids(8)))
+    assert np.array_equal(*logits) != in_bf16
 
 
 def test_bfloat16_is_refused_without_the_instruction(instruction_set):

@@ -85,7 +85,10 @@ class Lowering:
         # An encoder's attention is rounded beside a file's quantised weights, as with quant=.
         if any(source.dtype in QUANTISED for source in model.weights.values()):
             config = replace(config, quant="q8_0")
-        self.state = StateLayout(graphs, config, isa)
+        # A bf16 KV cache would be the largest error beside weights whose activations stay float32.
+        linears = (node.op for node in model.graph.nodes if isinstance(node.op, ops.Linear))
+        rounded = any(self._formats[op.weight] not in ("f32", "f16") for op in linears)
+        self.state = StateLayout(graphs, config, isa, bf16=rounded)
         if (encoder := EncoderLimits.of(model, config)) and kv_cache_type(
             config, isa, one_step=True
         ) == "int16":

@@ -18,9 +18,12 @@ _FAST_BF16 = ("neon_bf16",)
 
 
 def kv_cache_type(
-    config: EngineConfig, instruction_set: str, *, one_step: bool = False, latent: bool = False
+    config: EngineConfig, instruction_set: str, *, one_step: bool = False, bf16: bool = False
 ) -> str:
-    """The native type for `kv_dtype`. A 16-bit cache has the type that multiplies fastest."""
+    """The native type for `kv_dtype`. A 16-bit cache has the type that multiplies fastest.
+
+    `bf16` allows that type, which has three bits fewer than an IEEE half.
+    """
     wanted = config.kv_dtype
     if one_step:  # these are activations, which are rounded only beside quantised weights
         wanted = (
@@ -28,7 +31,7 @@ def kv_cache_type(
         )
     if wanted != "float16" or config.dtype == "float32":
         return wanted
-    if instruction_set in _FAST_BF16 and not (one_step or latent):
+    if instruction_set in _FAST_BF16 and bf16 and not one_step:
         return "bfloat16"
     return "int16" if instruction_set in _FAST_INT16 else wanted
 
@@ -36,7 +39,9 @@ def kv_cache_type(
 class StateLayout:
     """A page holds all of its group's layers, so a short sequence touches little memory."""
 
-    def __init__(self, graphs: Mapping[str, Graph], config: EngineConfig, isa: str) -> None:
+    def __init__(
+        self, graphs: Mapping[str, Graph], config: EngineConfig, isa: str, *, bf16: bool
+    ) -> None:
         graph = Graph.union(graphs.values())
         self.caches: dict[KVCache, Any] = {}
         self.hidden_states: dict[KVCache, tuple[int, int]] = {}  # cache group, offset in a page
@@ -54,7 +59,7 @@ class StateLayout:
                     raise UnsupportedError(
                         f"the head size is {cache.head_size}; the limit is {_native.MAX_HEAD_SIZE}"
                     )
-                kind = kv_cache_type(config, isa, one_step=one_step, latent=bool(cache.latent))
+                kind = kv_cache_type(config, isa, one_step=one_step, bf16=bf16 and not cache.latent)
                 shape = cache.heads, cache.head_size, _native.KVCacheType[kind], cache.latent
                 self.caches[cache] = _native.KVCache(group, size, *shape)
                 size += aligned(_native.cache_page_bytes(*shape))
