@@ -120,6 +120,8 @@ class Tab:
         return self.finish(self.ask(question), answer)
 
     def copied(self, button):
+        # An earlier copy's toast would pass for this one's.
+        self.page.evaluate("toast.replaceChildren()")
         self.button(button).click()
         self.see("#toast").to_have_text("Copied")
         self.page.fill("#message", "")
@@ -227,7 +229,12 @@ def test_the_page_completes_without_a_template_and_else_shows_a_command(
 
 
 @pytest.mark.parametrize("host", ["lan.test", "127.0.0.1"])
-def test_markdown_is_formatted_and_code_and_answers_are_copied(open_tab, scripted, host):
+def test_markdown_is_formatted_and_code_and_answers_are_copied(context, open_tab, scripted, host):
+    # As on a busy machine, so that "Copied" must wait for the clipboard.
+    context.add_init_script("""
+      const write = navigator.clipboard?.writeText.bind(navigator.clipboard);
+      const pause = () => new Promise((resolve) => setTimeout(resolve, 150));
+      if (write) navigator.clipboard.writeText = (text) => pause().then(() => write(text));""")
     tab = open_tab(f"http://{host}:{scripted[0]}/")
     assert tab.page.evaluate("Boolean(navigator.clipboard)") == (host == "127.0.0.1")
     tab.chat("Hi", MARKDOWN)
