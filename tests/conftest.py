@@ -1,6 +1,9 @@
 import gc
 import os
+import random
 import signal
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -26,6 +29,16 @@ def interruptible():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Seeds torch, and requests without a seed, so that a test draws the same in every run."""
+    source = random.Random(item.nodeid)
+    if processor := sys.modules.get("unpad.decoding.output_processor"):
+        processor.os = SimpleNamespace(urandom=source.randbytes)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(source.getrandbits(32))
 
 
 def pytest_collection_modifyitems(items):
