@@ -37,6 +37,20 @@ alignas(64) constexpr auto kBf12Tables = [] {
   return tables;
 }();
 
+// kVectors vectors of each of a quad's two input pairs, of which the high bytes are decoded.
+template <int kVectors>
+struct Bf12Part {
+  const uint8_t* bytes;
+  U32 high[2][kVectors / 2];
+
+  // Vectors `vector` and `vector` + 1 of one pair, as in a BF16 block. `vector` is even.
+  UNPAD_INLINE void pairs(int second, int vector, U32* out) const {
+    const U32 low = load<U32>(bytes + 64 + 64 * second + vector / 2 * sizeof(U32));
+    out[0] = zip_bytes<0>(low, high[second][vector / 2]);
+    out[1] = zip_bytes<1>(low, high[second][vector / 2]);
+  }
+};
+
 struct Bf12Quad {
   int index;  // in its block
   const uint8_t* bytes;
@@ -51,25 +65,17 @@ class Bf12Block {
         table_(kBf12Tables[header_.table].data()),
         exceptions_(matrix.exceptions) {}
 
-  UNPAD_INLINE bool is_exception(int quad) const { return header_.exception_quads >> quad & 1; }
-
   UNPAD_INLINE Bf12Quad quad(int index) const {
     return {index, quads_.unit(index, kBf12QuadBytes)};
   }
 
-  // Vectors `vector` and `vector` + 1 of one of the quad's two input pairs, as in a BF16 block.
-  // `vector` is even.
-  template <bool kException>
-  UNPAD_INLINE void pairs(Bf12Quad quad, int second, int vector, U32* out) const {
-    const int at = unsigned(vector) / 2 * sizeof(U32);
-    const uint8_t* bytes = quad.bytes + at;
-    U32 high = load<U32>(bytes);
-    if constexpr (!kException)
-      high = lookup_bytes(table_, and_constant<0x0f0f0f0f>(second ? high >> 4 : high));
-    else if (second)
-      high = load<U32>(exception_line(quad.index) + at);
-    const U32 low = load<U32>(bytes + 64 + 64 * second);
-    out[0] = zip_bytes<0>(low, high), out[1] = zip_bytes<1>(low, high);
+  // The part from vector `first` on, which is even. The branch ends here, before any arithmetic:
+  // with a copy of that in each arm, GCC spills accumulators.
+  template <int kVectors>
+  UNPAD_INLINE Bf12Part<kVectors> part(Bf12Quad quad, int first) const {
+    if (header_.exception_quads >> quad.index & 1) [[unlikely]]
+      return decode<kVectors, true>(quad, first);
+    return decode<kVectors, false>(quad, first);
   }
 
   // Prefetches what lies outside the streams: this block's exceptions, and later headers.
@@ -78,29 +84,60 @@ class Bf12Block {
     __builtin_prefetch(header_address_ + 128);
   }
 
-  // Calls body(pair, vector, pairs) for each vector of the BF16 block.
-  template <class Body>
-  UNPAD_INLINE void unpack(const Body& body) const {
-    for (unsigned quad = 0; quad < kQuads; ++quad) {
-      const auto decode = [&]<bool kException>() __attribute__((always_inline)) {
-        UNPAD_UNROLL
-        for (int second = 0; second < 2; ++second) {
-          UNPAD_UNROLL
-          for (int vector = 0; vector < kPanel / kLanes; vector += 2) {
-            U32 out[2];
-            pairs<kException>(this->quad(quad), second, vector, out);
-            body(2 * quad + second, vector, out[0]), body(2 * quad + second, vector + 1, out[1]);
-          }
-        }
-      };
-      if (is_exception(quad)) [[unlikely]]
-        decode.template operator()<true>();
-      else
-        decode.template operator()<false>();
+  // Stores the block as `Weights`. Quads go to the streams in turn, and lie kStep bytes apart in
+  // each. Exceptions are mended afterwards, which keeps branches out of the loop.
+  template <class Weights, int kStep>
+  UNPAD_INLINE void unpack(Streams to) const {
+    const uint8_t* from = quads_.data;
+    uint8_t* out = to.data;
+    UNPAD_NO_UNROLL
+    for (int stream = 0; stream < kStreams; ++stream, from += quads_.stride, out += to.stride) {
+      UNPAD_UNROLL
+      for (int i = 0; i < kQuads / kStreams; ++i)
+        unpack_quad<Weights, false>({0, from + i * kBf12QuadBytes}, out + i * kStep);
+    }
+    for (unsigned left = header_.exception_quads; left; left &= left - 1) {
+      const int index = __builtin_ctz(left);
+      unpack_quad<Weights, true>(quad(index), to.unit(index, kStep));
     }
   }
 
  private:
+  template <int kVectors, bool kException>
+  UNPAD_INLINE Bf12Part<kVectors> decode(Bf12Quad quad, int first) const {
+    const int at = unsigned(first) / 2 * sizeof(U32);
+    Bf12Part<kVectors> part{quad.bytes + at};
+    UNPAD_UNROLL
+    for (int i = 0; i < kVectors / 2; ++i) {
+      const U32 stored = load<U32>(part.bytes + i * sizeof(U32));
+      if constexpr (kException) {
+        part.high[0][i] = stored;
+        part.high[1][i] = load<U32>(exception_line(quad.index) + at + i * sizeof(U32));
+      } else {
+        part.high[1][i] = lookup_bytes(table_, and_constant<0x0f0f0f0f>(stored >> 4));
+        part.high[0][i] = lookup_bytes(table_, and_constant<0x0f0f0f0f>(stored));
+      }
+    }
+    return part;
+  }
+
+  template <class Weights, bool kException>
+  UNPAD_INLINE void unpack_quad(Bf12Quad quad, uint8_t* to) const {
+    asm volatile("" : "+r"(to), "+r"(quad.bytes));  // or else each access computes its own address
+    constexpr int kVectors = kPanel / kLanes;
+    const auto part = decode<kVectors, kException>(quad, 0);
+    UNPAD_UNROLL
+    for (int second = 0; second < 2; ++second) {
+      UNPAD_UNROLL
+      for (int vector = 0; vector < kVectors; vector += 2) {
+        U32 pairs[2];
+        part.pairs(second, vector, pairs);
+        Weights::store_pairs(to, second, vector, pairs[0]);
+        Weights::store_pairs(to, second, vector + 1, pairs[1]);
+      }
+    }
+  }
+
   // Clamped, so that a damaged header cannot cause a read out of bounds.
   UNPAD_INLINE const uint8_t* exception_line(int quad) const {
     const int earlier = __builtin_popcount(header_.exception_quads & ((1u << quad) - 1));

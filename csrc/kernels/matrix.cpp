@@ -167,10 +167,7 @@ void unpack_bf12(const Matrix& matrix, int64_t first_block, int lane, float* out
     const Bf12Block block(matrix, first_block + index);
     for (int pair = 0; pair < kBlock / 2; ++pair) {
       U32 pairs[2];
-      if (block.is_exception(pair / 2))
-        block.pairs<true>(block.quad(pair / 2), pair % 2, vector & ~1, pairs);
-      else
-        block.pairs<false>(block.quad(pair / 2), pair % 2, vector & ~1, pairs);
+      block.part<2>(block.quad(pair / 2), vector & ~1).pairs(pair % 2, 0, pairs);
       for (int odd = 0; odd < 2; ++odd) *out++ = widen_bf16(pairs[vector % 2], odd)[lane % kLanes];
     }
   }

@@ -122,7 +122,7 @@ TEST(kAnySet, bf12_multiplies_to_the_same_bits_as_bf16) {
   const Packed bf12(isa, file), bf16(Format::kBf16, kChannels, file.inputs);
   CALL(pack_rows, file.rows, bf16);
   check(*bf12.exceptions.used > 0, "the weights have no exception");
-  for (int rows : {1, 3, 6, 7, 10, 11, 13, 50}) {
+  for (int rows : {1, 3, 5, 6, 7, 10, 11, 13, 22, 50}) {
     const Values x(rows, file.inputs, -2, 2), out(rows, kChannels), expected(rows, kChannels);
     matmul(isa, {.matrix = bf12, .x = x, .out = out});
     matmul(isa, {.matrix = bf16, .x = x, .out = expected});
@@ -212,7 +212,7 @@ TEST(kAnySet, matmul_is_bitwise_equal_across_tiles_threads_and_arm_extensions) {
   for (Format format : formats_of(isa)) {
     const FileRows file(format, kChannels, std::min(256, inputs_for(format)));
     const Packed matrix(isa, file);
-    const Values x(29, file.inputs, -2, 2), together(x.count, kChannels);
+    const Values x(50, file.inputs, -2, 2), together(x.count, kChannels);
     const bool as_base = is_quantised(format) && base_isa(isa) == Isa::kNeon;
     matmul(as_base ? host_isa(isa) : isa, {.matrix = matrix, .x = x, .out = together});
     for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 29}) {
