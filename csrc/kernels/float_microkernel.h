@@ -123,8 +123,10 @@ UNPAD_INLINE void add_input(F32 (&acc)[kRows][kVectors], const float* x, int64_t
 enum class Layout {
   kPaged,     // contiguous; prefetches two streams
   kStriped,   // whole blocks of a matrix (matrix.h); prefetches its four streams
-  kUnpacked,  // contiguous; prefetches nothing
+  kUnpacked,  // contiguous whole blocks; prefetches nothing
 };
+
+alignas(64) inline constexpr float kZeroTile[kFloatTileRows * kPanel]{};
 
 // Not inlined: the accumulators need every register.
 template <class Weights, int kRows, Layout kLayout>
@@ -139,11 +141,14 @@ __attribute__((noinline)) void float_microkernel(const FloatTile& tile, Prefetch
   float* const tile_acc = tile.acc;
   for (int first = 0; first < kPanelVectors; first += kVectors) {
     F32 acc[kRows][kVectors];
+    // Where paths join, here or past an empty loop, GCC copies the accumulators through the stack.
+    const float* initial = tile.accumulate ? tile_acc + first * kLanes : kZeroTile;
+    asm volatile("" : "+r"(initial));
+    if (kLayout != Layout::kPaged && tile.depth <= 0) __builtin_unreachable();
     UNPAD_UNROLL
     for (int r = 0; r < kRows; ++r) {
       UNPAD_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        acc[r][v] = tile.accumulate ? load(tile_acc + r * kPanel + (first + v) * kLanes) : F32{};
+      for (int v = 0; v < kVectors; ++v) acc[r][v] = load(initial + r * kPanel + v * kLanes);
     }
     const float* x = tile.x;
     const uint8_t* block = tile.weights;
@@ -177,7 +182,7 @@ __attribute__((noinline)) void float_microkernel(const FloatTile& tile, Prefetch
           block += kQuadSize;
         }
       } else {
-        const int inputs = std::min(remaining, kBlock);
+        const int inputs = kLayout == Layout::kPaged ? std::min(remaining, kBlock) : kBlock;
         UNPAD_NO_UNROLL
         for (int64_t pair = 0; pair < inputs / 4 * 2; pair += 2, ahead += kPrefetches / 2 * step) {
           add_pair(pair, block, pair, ahead);
