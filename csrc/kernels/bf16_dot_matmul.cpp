@@ -38,7 +38,7 @@ void multiply(const MatmulTask& task) {
 
 template <>
 const MatmulKernel& bf16_dot_kernel<kIsa>() {
-  // Packed rows fill half of their room, so a row block is as large as the float kernel's.
+  // Packed rows fill half of their room, so a row block takes 768 KiB.
   static constexpr MatmulKernel kKernel{kFloatTileRows, 1536 << 10, pack_row, multiply};
   return kKernel;
 }

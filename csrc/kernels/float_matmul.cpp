@@ -29,7 +29,9 @@ void multiply(const MatmulTask& task) {
 
 template <>
 const MatmulKernel& float_kernel<kIsa>() {
-  static constexpr MatmulKernel kKernel{kFloatTileRows, 768 << 10, pack_row, multiply};
+  // AVX2 multiplies slowly enough to read its rows from L3, and more rows share each conversion.
+  constexpr int kRowBlockBytes = kIsa == Isa::kAvx2 ? 3 << 20 : 768 << 10;
+  static constexpr MatmulKernel kKernel{kFloatTileRows, kRowBlockBytes, pack_row, multiply};
   return kKernel;
 }
 
