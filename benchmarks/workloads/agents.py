@@ -39,14 +39,20 @@ class Turn:
 
 
 def tool_loop(
-    llm: unpad.LLM, *, turns: int = TURNS, system_words: int = 1500, result_words: int = 150
+    llm: unpad.LLM,
+    *,
+    turns: int = TURNS,
+    system_words: int = 1500,
+    result_words: int = 150,
+    seed: int | None = None,
 ) -> list[Turn]:
     """The billing line changes in every request, and every other one adds a system message.
 
     The model's own reasoning and calls go back to it. Every few turns it answers in text, and the
     user sets a new task, for which Qwen3.5's template drops the last task's reasoning.
     """
-    rng = random.Random()  # new text for each sample, so that none finds another's in the cache
+    # Without a seed, each sample has new text, so that none finds another's in the cache.
+    rng = random.Random(seed)
 
     def words(count: int) -> str:
         return " ".join(rng.choices(_WORDS, k=count))
