@@ -26,9 +26,12 @@ struct ActivationBlock {
 template <Format kFormat>
 using ChunkBlock = UnpackedOf<PackedBase<kFormat>>;
 
-// With a dot product instruction, the largest tile whose accumulators and operands fit the
-// registers.
-constexpr int kTileRows = !kHasDot ? 6 : kRegisters == 32 ? 8 : 5;
+// With a dot product instruction, the largest tile whose sums and operands fit the registers. With
+// 512 bits, one pass covers a panel, so the float accumulators stay in registers too.
+constexpr int kTileRows = !kHasDot || kLanes == 16 ? 6 : kRegisters == 32 ? 8 : 5;
+
+template <class Block, int kRows>
+constexpr bool kAccumulatesInRegisters = kLanes == 16;
 
 // How many vectors of a panel one pass covers. Each also needs a register for its quants.
 constexpr int vectors_per_pass(int rows) {
@@ -132,7 +135,7 @@ UNPAD_INLINE void sum_quads(Block& block, int group, int first, const Activation
       for (int v = 0; v < kVectors; ++v) {
         if (step == 0) sums[r][v] = (I32)splat(initial_sum<Block>(x[r], group));
         sums[r][v] = dot_accumulate(sums[r][v], quants[v], x[r].quants, quad);
-        if constexpr (!kHasDot) keep_in_register(sums[r][v]);
+        if constexpr (!kHasDot || kLanes == 16) keep_in_register(sums[r][v]);
       }
     }
   }
@@ -194,12 +197,14 @@ UNPAD_INLINE void sum_quad_pairs(Block& block, int group, int first, const Activ
 template <class Block, int kRows, int kVectors, class Prefetcher>
 UNPAD_INLINE void accumulate_block(Block block, int first, const ActivationBlock* x, F32* acc,
                                    Prefetcher& prefetcher) {
+  constexpr bool kInRegisters = kAccumulatesInRegisters<Block, kRows>;
   acc += first;
   UNPAD_UNROLL
   for (int group = 0; group < Block::kGroups; ++group) {
     // The empty asm statements hide values from the optimiser. Without this one, GCC spills the
     // broadcast activations and the accumulators to reuse them later.
-    asm volatile("" : "+r"(x), "+r"(acc));
+    asm volatile("" : "+r"(x));
+    if constexpr (!kInRegisters) asm volatile("" : "+r"(acc));
     F32 dots[kRows][kVectors];
     if constexpr (kHasMatrixDot && (kRows > 1 || Block::kPackedBytes == 0))
       sum_quad_pairs(block, group, first, x, dots, prefetcher);
@@ -223,7 +228,12 @@ UNPAD_INLINE void accumulate_block(Block block, int first, const ActivationBlock
         UNPAD_UNROLL
         for (int v = start; v < start + kScaledAtOnce; ++v) {
           F32& sum = acc[r * kPanelVectors + v];
-          sum = fma(dots[r][v], scales[v], Block::kHasMins ? fma(offset, mins[v], sum) : sum);
+          if constexpr (kInRegisters) {
+            if (Block::kHasMins) fma_in_place(sum, offset, mins[v]);
+            fma_in_place(sum, dots[r][v], scales[v]);
+          } else {
+            sum = fma(dots[r][v], scales[v], Block::kHasMins ? fma(offset, mins[v], sum) : sum);
+          }
         }
       }
     }

@@ -55,6 +55,10 @@ UNPAD_INLINE const float* in_lane_order(const float* x, float (&reordered)[kBloc
 // The portable ISA uses small tiles because large ones take minutes to compile.
 constexpr int kTileRows = kIsa == Isa::kPortable ? 3 : 6;
 
+template <class Block, int kRows>
+constexpr bool kAccumulatesInRegisters =
+    kLanes == 16 && (Block::kSpans + 1) * kRows * kPanelVectors + 8 <= kRegisters;
+
 // How many vectors of a panel one pass covers.
 constexpr int vectors_per_pass(int rows) {
   return kIsa == Isa::kPortable ? 1 : tile_vectors(rows, 12);

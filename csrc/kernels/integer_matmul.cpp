@@ -29,7 +29,8 @@ struct IntegerTile {
 
 using IntegerMicrokernel = void (*)(const IntegerTile&, Prefetch);
 
-constexpr int kChunkBlocks = 12;  // unpacked, they fill about half of L1
+constexpr bool kWideDot = kHasDot && kLanes == 16;
+constexpr int kChunkBlocks = kWideDot ? 16 : 12;  // unpacked, they fill about half of L1
 constexpr int kCodedChunkBlocks = 16;
 constexpr int kUnpackedBytes = kCodedChunkBlocks * (kQuads + 4) * kQuadBytes;
 static_assert(kUnpackedBytes + kMaxCodedBlockRows * kPanel * 4 <=
@@ -40,6 +41,7 @@ constexpr int max_rows_without_unpacking(Format format) {
   using enum Format;
   if (only_unpacks(format)) return 0;
   const bool cheap = format == kQ8_0 || format == kQ4_0 || format == kQ4K || format == kMxfp4;
+  if (kWideDot) return stored_as(format) == kQ8_0 ? kMaxBlockRows : (cheap ? 4 : 1) * kTileRows;
   return cheap ? 3 * kTileRows : std::min(4, kTileRows);
 }
 
@@ -51,8 +53,7 @@ using PrefetcherFor =
 template <class Block, int kRows>
 void integer_microkernel(const IntegerTile& tile, Prefetch prefetch) {
   constexpr int kVectors = vectors_per_pass(kRows), kAccumulators = kRows * kPanelVectors;
-  constexpr bool kInRegisters =
-      !kHasDot && kLanes == 16 && (Block::kSpans + 1) * kAccumulators + 8 <= kRegisters;
+  constexpr bool kInRegisters = kAccumulatesInRegisters<Block, kRows>;
   const auto [first_x, weights, first_block, blocks, tile_acc, accumulate] = tile;
   F32 registers[kAccumulators];
   F32* const stored_acc = reinterpret_cast<F32*>(tile_acc);
@@ -138,7 +139,7 @@ void integer_macrokernel(const MatmulTask& task) {
   const bool streaming = tiles == 1 && !unpack;
   const int chunk = streaming                           ? blocks
                     : only_unpacks(format) && tiles > 1 ? kCodedChunkBlocks
-                    : q.superblock_blocks == 8          ? 8
+                    : q.superblock_blocks == 8          ? kChunkBlocks / 8 * 8
                                                         : Tiling(blocks, kChunkBlocks).size(0);
   float* const acc = (float*)(task.scratch + kUnpackedBytes);
   const Streams unpacked{task.scratch, task.matrix.stream_stride};
