@@ -5,6 +5,8 @@
 // worth one step. Read as a float, it ends as the bias plus the step times the dot product.
 #pragma once
 
+#include <functional>
+
 #include "kernels/float_microkernel.h"
 #include "kernels/quantised_weights.h"
 
@@ -39,15 +41,14 @@ constexpr int vectors_per_pass(int rows) {
   return tile_vectors(rows + 1, 14);
 }
 
-// The maximum over lanes of magnitudes compared as integers. NaN sorts highest, so it propagates to
-// the scale.
-template <int Distance = kLanes / 2>
-UNPAD_INLINE I32 broadcast_amax(I32 x) {
-  if constexpr (Distance > 0) {
-    const I32 other = (I32)shuffle_xor<Distance>((F32)x);
-    return broadcast_amax<Distance / 2>(x > other ? x : other);
-  }
-  return x;
+// Magnitudes are compared as integers. NaN sorts highest, so it propagates to the scale.
+UNPAD_INLINE I32 larger(I32 a, I32 b) { return a > b ? a : b; }
+
+UNPAD_INLINE I32 block_magnitudes(const float* x) {
+  I32 amax = (I32)abs(load(x));
+  UNPAD_UNROLL
+  for (int i = kLanes; i < kBlock; i += kLanes) amax = larger(amax, (I32)abs(load(x + i)));
+  return amax;
 }
 
 // Where input i of a row's block goes. With i8mm, rows 2n and 2n + 1 of a tile share the quants of
@@ -57,39 +58,44 @@ UNPAD_INLINE int8_t* quant_address(ActivationBlock* block, int i, int row, int r
   return block[i / 16 - row % 2].quants + i / 8 % 2 * 16 + row % 2 * 8 + i % 8;
 }
 
-// Returns the row's scale. Until the second loop, a block's bias holds its largest magnitude. Short
-// loops let the CPU overlap their long dependency chains.
+// Returns the row's scale. kLanes blocks share each horizontal reduction and each division.
 template <int kGroups>
 float quantise_blocks(const float* x, int blocks, int zero_point, ActivationBlock* to, int row,
                       int rows) {
-  constexpr int kBlockVectors = kBlock / kLanes;
+  I32 magnitudes{};
+  for (int index = 0; index < blocks; ++index)
+    magnitudes = larger(magnitudes, block_magnitudes(x + index * kBlock));
   int32_t largest = 0;
-  for (int index = 0; index < blocks; ++index) {
-    I32 amax{};
-    UNPAD_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      const I32 magnitude = (I32)abs(load(x + index * kBlock + v * kLanes));
-      amax = amax > magnitude ? amax : magnitude;
-    }
-    const int32_t own = broadcast_amax(amax)[0];
-    store(&to[index * rows].bias, own), largest = std::max(largest, own);
-  }
+  for (int lane = 0; lane < kLanes; ++lane) largest = std::max(largest, magnitudes[lane]);
   const float row_amax = load<float>(&largest), inverse = row_amax > 1e-23f ? 127 / row_amax : 0;
-  for (int index = 0; index < blocks; ++index, x += kBlock, to += rows) {
-    const float share = inverse ? std::max(to->bias / row_amax, kSmallestStep) : 1;
-    const uint32_t rounded_up = (load<uint32_t>(&share) + 0x7fffff) & 0x7f800000;
-    const float step = load<float>(&rounded_up), factor = inverse / step;
-    U32 sums[kGroups] = {};
+  for (int count; (count = std::min(blocks, kLanes)); blocks -= count, x += count * kBlock) {
+    const F32 amax = (F32)reduce_each(larger, [&](int index) {
+      return index < count ? block_magnitudes(x + index * kBlock) : I32{};
+    });
+    const F32 share = inverse ? max(splat(kSmallestStep), amax / row_amax) : splat(1);
+    const F32 steps = (F32)(((U32)share + 0x7fffff) & 0x7f800000), factors = inverse / steps;
+    const F32 biases = kBias * steps;
+    F32 offsets[kGroups];
     UNPAD_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      const I32 quants = round_to_int(load(x + v * kLanes) * factor);
-      store_int8(quant_address(to, v * kLanes, row, rows), quants);
-      sums[v * kGroups / kBlockVectors] += (U32)quants;
-    }
-    to->bias = kBias * step;
     for (int group = 0; group < kGroups; ++group) {
-      const float sum = reduce_sum(to_float((I32)sums[group])) * step;
-      to->offsets[group] = zero_point ? to->bias - zero_point * sum : sum;
+      const U32 sums = reduce_each(std::plus<U32>(), [&](int index) {
+        U32 sum{};
+        if (index >= count) return sum;
+        UNPAD_UNROLL
+        for (int i = 0; i < kBlock / kGroups; i += kLanes) {
+          const int input = group * kBlock / kGroups + i;
+          const I32 quants = round_to_int(load(x + index * kBlock + input) * factors[index]);
+          store_int8(quant_address(to + index * rows, input, row, rows), quants);
+          sum += (U32)quants;
+        }
+        return sum;
+      });
+      const F32 sum = to_float((I32)sums) * steps;
+      offsets[group] = zero_point ? biases - float(zero_point) * sum : sum;
+    }
+    for (int index = 0; index < count; ++index, to += rows) {
+      to->bias = biases[index];
+      for (int group = 0; group < kGroups; ++group) to->offsets[group] = offsets[group][index];
     }
   }
   return row_amax * (1.0f / 127);

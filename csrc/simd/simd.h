@@ -162,6 +162,33 @@ UNPAD_INLINE F32 broadcast_max(F32 x) {
 UNPAD_INLINE float reduce_sum(F32 x) { return broadcast_sum(x)[0]; }
 UNPAD_INLINE float reduce_max(F32 x) { return broadcast_max(x)[0]; }
 
+// The first or the second kRun of every 2 * kRun lanes of a, then those of b.
+template <int kRun, int kSecond, class Vector, int... Lane>
+UNPAD_INLINE Vector alternate_runs(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(a, b, (Lane + (Lane / kRun + kSecond) * kRun)...);
+}
+
+// Lane i of the result combines all lanes of vector_of(i), in broadcast_sum's order. Far cheaper
+// than a reduction for each.
+template <int kCount = kLanes, class Combine, class VectorOf>
+UNPAD_INLINE auto reduce_each(const Combine& combine, const VectorOf& vector_of, int first = 0) {
+  if constexpr (kCount == 1) {
+    return vector_of(first);
+  } else {
+    const auto a = reduce_each<kCount / 2>(combine, vector_of, first);
+    const auto b = reduce_each<kCount / 2>(combine, vector_of, first + kCount / 2);
+    constexpr std::make_integer_sequence<int, kLanes> lanes;
+    return combine(alternate_runs<kLanes / kCount, 0>(a, b, lanes),
+                   alternate_runs<kLanes / kCount, 1>(a, b, lanes));
+  }
+}
+UNPAD_INLINE F32 sum_each(const F32* vectors) {
+  return reduce_each([](F32 a, F32 b) { return a + b; }, [&](int i) { return vectors[i]; });
+}
+UNPAD_INLINE F32 max_each(const F32* vectors) {
+  return reduce_each([](F32 a, F32 b) { return max(a, b); }, [&](int i) { return vectors[i]; });
+}
+
 // Turns a run-time count in [1, Max] into a constant: calls body(std::integral_constant<int,
 // count>).
 template <int Max, class Body>
