@@ -82,6 +82,7 @@ void attend<kIsa>(const Attention& op, const Workspace& workspace) {
       const SoftmaxAccumulator sum = block.scratch_accumulator(0);
       const SoftmaxAccumulator current = block.scratch_accumulator(1);
       block.load_queries();
+      next_block.prefetch_queries();
       block.start(sum, 0, sum.queries);
       for (int partition = block.first_partition(); partition < block.end_partition();
            ++partition) {

@@ -1,6 +1,8 @@
 // Attention of a block of queries over one partition of the keys, and the merging of the results.
 #pragma once
 
+#include <tuple>
+
 #include "kernels/attention_bf16.h"
 #include "kernels/attention_latent.h"
 #include "kernels/attention_prefetch.h"
@@ -106,6 +108,15 @@ class QueryBlock {
     const int64_t start = cache_.chunks() * query_count_ * kPanel;
     return accumulator(queries_.values + start +
                        index * SoftmaxAccumulator::floats(query_count_, cache_.value_chunks()));
+  }
+
+  // Rows are far apart, which no hardware prefetcher foresees.
+  void prefetch_queries() const {
+    const int size = gqa_ratio_ * cache_.head_size;
+    for (int row = first_row_; row < first_row_ + rows_; ++row) {
+      for (int i = 0; i < size; i += 16)
+        __builtin_prefetch(op_.queries[row] + kv_head_ * size + i, 0, 2);
+    }
   }
 
   void load_queries() const {
@@ -379,52 +390,89 @@ class QueryBlock {
     }
   }
 
+  struct QueryScores {
+    ScoreRow row;
+    int query, head, position;  // the position counts from the partition's start
+  };
+
+  // Takes kLanes queries at a time, whose scores stay in L1.
   template <bool kInt16>
   void softmax(int partition, const SoftmaxAccumulator& out, KVPrefetcher& prefetcher) const {
-    // A step runs for every query before the next, so that each horizontal reduction's latency
-    // overlaps the next query's work.
-    const auto for_each_query = [&](const auto& body) {
-      for (int row = 0; row < rows_; ++row) {
-        const int start = partition * kPartitionTokens;
-        const uint32_t* page_scales[kPartitionPages];
-        ScoreRow visible{.page_stride = query_count_ * kPageTokens,
-                         .first = std::max(0, cache_.first_visible(position(row)) - start),
-                         .last = std::min(kPartitionTokens - 1, last_visible_[row] - start),
-                         .scales = page_scales};
-        if (visible.first > visible.last) continue;
-        const int32_t* pages = op_.row_pages.pages(first_row_ + row) + partition * kPartitionPages;
-        const uint8_t* scales = head_keys_ + cache_.int16_scales_offset();
-        for (int page = visible.first_page(); kInt16 && page < visible.end_page(); ++page)
-          page_scales[page] = (const uint32_t*)(scales + pages[page] * cache_.page_stride);
-        for (int head = 0; head < gqa_ratio_; ++head) {
-          if constexpr (!kInt16) prefetcher.softmax_step();
-          visible.scores = scores(0, row * gqa_ratio_ + head);
-          body(visible, row * gqa_ratio_ + head, head, position(row) - start);
-        }
+    const int start = partition * kPartitionTokens;
+    const uint8_t* const scales = head_keys_ + cache_.int16_scales_offset();
+    const uint32_t* page_scales[kBlockQueries][kPartitionPages];
+    QueryScores batch[kLanes];
+    int count = 0;
+    for (int row = 0; row < rows_; ++row) {
+      ScoreRow visible{.page_stride = query_count_ * kPageTokens,
+                       .first = std::max(0, cache_.first_visible(position(row)) - start),
+                       .last = std::min(kPartitionTokens - 1, last_visible_[row] - start),
+                       .scales = page_scales[row]};
+      if (visible.first > visible.last) continue;
+      const int32_t* pages = op_.row_pages.pages(first_row_ + row) + partition * kPartitionPages;
+      for (int page = visible.first_page(); kInt16 && page < visible.end_page(); ++page)
+        page_scales[row][page] = (const uint32_t*)(scales + pages[page] * cache_.page_stride);
+      for (int head = 0; head < gqa_ratio_; ++head) {
+        const int query = row * gqa_ratio_ + head;
+        visible.scores = scores(0, query);
+        batch[count++] = {visible, query, kv_head_ * gqa_ratio_ + head, position(row) - start};
+        if (count == kLanes) softmax_batch<kInt16>(batch, std::exchange(count, 0), out, prefetcher);
       }
-    };
-    for_each_query([&](const ScoreRow row, int query, int head, int query_position) {
+    }
+    if (count) softmax_batch<kInt16>(batch, count, out, prefetcher);
+  }
+
+  template <bool kInt16>
+  __attribute__((noinline)) void softmax_batch(const QueryScores* batch, int count,
+                                               const SoftmaxAccumulator& out,
+                                               KVPrefetcher& prefetcher) const {
+    constexpr bool kFused = kInt16 && kLanes == 16;  // it takes 32 wide registers
+    F32 largest[kLanes], sums[kLanes], scaled_sums[kLanes];
+    for (int i = count; i < kLanes; ++i) largest[i] = sums[i] = scaled_sums[i] = splat(1);
+    for (int i = 0; i < count; ++i) {
+      const auto [row, query, head, position] = batch[i];
+      if constexpr (!kInt16) prefetcher.softmax_step();
+      if (kFused && !cache_.latent && !op_.slopes && !op_.bias.table) {
+        largest[i] = row.dequantise_visible(query_scale(query, cache_.chunks()));
+        continue;
+      }
       if (kInt16 && !cache_.latent) row.dequantise(query_scale(query, cache_.chunks()));
-      if (op_.slopes) row.add_alibi(op_.slopes[kv_head_ * gqa_ratio_ + head], query_position);
-      if (op_.bias.table) row.add_bias(op_.bias, kv_head_ * gqa_ratio_ + head, query_position);
+      if (op_.slopes) row.add_alibi(op_.slopes[head], position);
+      if (op_.bias.table) row.add_bias(op_.bias, head, position);
       row.mask(-kInfinity);
-      out.row_max(query) = row.maximum();
-    });
-    for_each_query([&](const ScoreRow row, int query, int, int) {
-      out.row_sum(query) = row.exponentiate(out.row_max(query));
-    });
+      largest[i] = row.maximum();
+    }
+    const F32 row_max = max_each(largest);
+    for (int i = 0; i < count; ++i) {
+      const ScoreRow row = batch[i].row;
+      if constexpr (!kInt16) prefetcher.softmax_step();
+      if constexpr (kFused) {
+        const WeightTotals totals = row.weigh(row_max[i]);
+        sums[i] = totals.sum, largest[i] = totals.scaled_max, scaled_sums[i] = totals.scaled_sum;
+      } else {
+        sums[i] = row.exponentiate(row_max[i]);
+      }
+    }
+    const F32 row_sum = sum_each(sums);
+    for (int i = 0; i < count; ++i)
+      out.row_max(batch[i].query) = row_max[i], out.row_sum(batch[i].query) = row_sum[i];
     if constexpr (kInt16) {
-      for_each_query([&](const ScoreRow row, int query, int, int) {
-        out.int_scale(query) = row.apply_value_scales();
-      });
-      for_each_query([&](const ScoreRow row, int query, int, int) {
-        const float inverse = 1 / out.int_scale(query);
-        row.round_and_pair([&](F32 weights) { return (U32)round_to_int(weights * inverse); });
-      });
+      for (int i = 0; i < count && !kFused; ++i)
+        std::tie(largest[i], scaled_sums[i]) = ScoreRow(batch[i].row).apply_value_scales();
+      // The scale at which the weights fit int16.
+      const F32 scale = max(max_each(largest) * (1.0f / INT16_MAX),
+                            sum_each(scaled_sums) * (1 / kMaxInt16WeightSum));
+      const F32 inverses = 1 / scale;
+      for (int i = 0; i < count; ++i) {
+        const float inverse = inverses[i];
+        out.int_scale(batch[i].query) = scale[i];
+        ScoreRow(batch[i].row).round_and_pair([&](F32 weights) {
+          return (U32)round_to_int(weights * inverse);
+        });
+      }
     } else if (is_bf16()) {
-      for_each_query([](const ScoreRow row, int, int, int) {
-        row.round_and_pair([](F32 weights) { return to_bf16(weights); });
-      });
+      for (int i = 0; i < count; ++i)
+        ScoreRow(batch[i].row).round_and_pair([](F32 weights) { return to_bf16(weights); });
     }
   }
 

@@ -1,10 +1,18 @@
-// The steps of attention's softmax, on one query's scores within one partition of the keys.
+// The steps of attention's softmax, on one query's scores within one partition of the keys. Sums
+// and maxima are returned for each lane, so that several queries can share the horizontal step.
 #pragma once
+
+#include <functional>
 
 #include "kernels/attention_int16.h"
 #include "simd/math.h"
 
 namespace unpad::UNPAD_SIMD {
+
+struct WeightTotals {
+  F32 sum;
+  F32 scaled_max, scaled_sum;  // of each weight times its value's scale
+};
 
 struct ScoreRow {
   float* scores;  // 32 for each page
@@ -42,7 +50,7 @@ struct ScoreRow {
     if (last % kPageTokens != kPageTokens - 1) map_page(end_page() - 1, masked);
   }
 
-  UNPAD_INLINE float maximum() const {
+  UNPAD_INLINE F32 maximum() const {
     F32 running_max = splat(-kInfinity);
     for (int page = first_page(), end = end_page(); page < end; ++page) {
       const float* at = scores + page * page_stride;
@@ -50,11 +58,11 @@ struct ScoreRow {
       for (int i = kLanes; i < kPageTokens; i += kLanes) page_max = max(load(at + i), page_max);
       running_max = max(page_max, running_max);
     }
-    return reduce_max(running_max);
+    return running_max;
   }
 
   // Replaces scores by exp(score - row_max), and returns their sum.
-  UNPAD_INLINE float exponentiate(float row_max) const {
+  UNPAD_INLINE F32 exponentiate(float row_max) const {
     F32 sum{};
     for (int page = first_page(), end = end_page(); page < end; ++page) {
       float* const at = scores + page * page_stride;
@@ -66,11 +74,11 @@ struct ScoreRow {
       for (int i = 0; i < kPageTokens; i += kLanes)
         store(at + i, weights[i / kLanes]), sum += weights[i / kLanes];
     }
-    return reduce_sum(sum);
+    return sum;
   }
 
-  // Multiplies each weight by its value's scale. Returns the scale at which they fit int16.
-  UNPAD_INLINE float apply_value_scales() const {
+  // Multiplies each weight by its value's scale. Returns their maximum and their sum.
+  UNPAD_INLINE std::pair<F32, F32> apply_value_scales() const {
     F32 largest{}, sum{};
     for (int page = first_page(), end = end_page(); page < end; ++page) {
       const bool whole = first <= page * kPageTokens && (page + 1) * kPageTokens - 1 <= last;
@@ -84,8 +92,41 @@ struct ScoreRow {
       });
       largest = max(page_largest, largest), sum += page_sum;
     }
-    return max(broadcast_max(largest) * (1.0f / INT16_MAX),
-               broadcast_sum(sum) * (1 / kMaxInt16WeightSum))[0];
+    return {largest, sum};
+  }
+
+  // dequantise, mask and maximum in one pass.
+  UNPAD_INLINE F32 dequantise_visible(float query_scale) const {
+    F32 largest = splat(-kInfinity);
+    for_pages([&]<int kCount>(int page, F32(&x)[kCount], bool whole)
+                  __attribute__((always_inline)) {
+                    UNPAD_UNROLL
+                    for (int v = 0; v < kCount; ++v) {
+                      x[v] = to_float((I32)x[v]) * key_scales(scale_words(page, v)) * query_scale;
+                      if (!whole) x[v] = visible_or(-kInfinity, x[v], page, v * kLanes);
+                    }
+                    largest = max(combine(x, max), largest);
+                  });
+    return largest;
+  }
+
+  // exponentiate and apply_value_scales in one pass.
+  UNPAD_INLINE WeightTotals weigh(float row_max) const {
+    WeightTotals totals{};
+    for_pages([&]<int kCount>(int page, F32(&x)[kCount], bool whole)
+                  __attribute__((always_inline)) {
+                    in_step(x, [&](int v) { return x[v] - row_max; });
+                    exp_rough(x);
+                    totals.sum += combine(x, std::plus<F32>());
+                    UNPAD_UNROLL
+                    for (int v = 0; v < kCount; ++v) {
+                      x[v] *= value_scales(scale_words(page, v));
+                      if (!whole) x[v] = visible_or(0, x[v], page, v * kLanes);
+                    }
+                    totals.scaled_max = max(combine(x, max), totals.scaled_max);
+                    totals.scaled_sum += combine(x, std::plus<F32>());
+                  });
+    return totals;
   }
 
   // Rounds the weights to 16 bits, and pairs them as the values are paired.
@@ -99,6 +140,43 @@ struct ScoreRow {
   }
 
  private:
+  static constexpr int kPageVectors = kPageTokens / kLanes;
+
+  // Lets body(first page, its vectors, whether all are visible) change several pages at a time.
+  template <class Body>
+  UNPAD_INLINE void for_pages(const Body& body) const {
+    const auto run = [&]<int kPages>(int page, bool whole) __attribute__((always_inline)) {
+      F32 x[kPages * kPageVectors];
+      const auto at = [&](int v) {
+        return scores + (page + v / kPageVectors) * page_stride + v % kPageVectors * kLanes;
+      };
+      UNPAD_UNROLL
+      for (int v = 0; v < kPages * kPageVectors; ++v) x[v] = load(at(v));
+      body(page, x, whole);
+      UNPAD_UNROLL
+      for (int v = 0; v < kPages * kPageVectors; ++v) store(at(v), x[v]);
+    };
+    int page = first_page();
+    if (first % kPageTokens == 0) {
+      const int end_whole = unsigned(last + 1) / kPageTokens;
+      for (; page + 4 <= end_whole; page += 4) run.template operator()<4>(page, true);
+      for (; page < end_whole; ++page) run.template operator()<1>(page, true);
+    }
+    for (const int end = end_page(); page < end; ++page) run.template operator()<1>(page, false);
+  }
+
+  UNPAD_INLINE U32 scale_words(int page, int vector) const {
+    return load<U32>(scales[page + vector / kPageVectors] + vector % kPageVectors * kLanes);
+  }
+
+  template <int kCount, class Combine>
+  static UNPAD_INLINE F32 combine(const F32 (&x)[kCount], const Combine& both) {
+    F32 result = x[0];
+    UNPAD_UNROLL
+    for (int v = 1; v < kCount; ++v) result = both(x[v], result);
+    return result;
+  }
+
   static I32 keys(int page, int i) { return lane_indices() + (page * kPageTokens + i); }
 
   UNPAD_INLINE F32 visible_or(float fill, F32 x, int page, int i) const {

@@ -5,31 +5,51 @@
 
 namespace unpad::UNPAD_SIMD {
 
-// exp of each x <= 88. Exactly 1 at 0, and exactly 0 below -87.7. The vectors take each step
-// together, since one long dependency chain after another would fill the CPU's scheduler.
+// results[i] = result(i). Vectors take each step of a function together, since one long dependency
+// chain after another would fill the CPU's scheduler.
+template <int kCount, class Result>
+UNPAD_INLINE void in_step(F32 (&results)[kCount], const Result& result) {
+  UNPAD_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    F32 value = result(i);
+    if constexpr (kCount > 1) keep_in_register(value);
+    results[i] = value;
+  }
+}
+
+// exp of each x <= 88. Exactly 1 at 0, and exactly 0 below -87.7.
 template <int kCount>
 UNPAD_INLINE void exp_below_88(F32 (&x)[kCount]) {
   F32 shifted[kCount], n[kCount], poly[kCount];
-  const auto step = [](F32(&results)[kCount], const auto& result) __attribute__((always_inline)) {
-    UNPAD_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      F32 value = result(i);
-      if constexpr (kCount > 1) keep_in_register(value);
-      results[i] = value;
-    }
-  };
   // x = n ln 2 + r. Adding `magic` leaves n + 127, the exponent field of 2^n, in the mantissa.
   const F32 magic = splat(12582912.0f + 127);
-  step(x, [&](int i) { return max(splat(-88.0f), x[i]); });
-  step(shifted, [&](int i) { return fma(x[i], splat(1.44269504f), magic); });
-  step(n, [&](int i) { return shifted[i] - magic; });
-  step(x, [&](int i) { return fma(n[i], splat(-0.693145752f), x[i]); });
-  step(x, [&](int i) { return fma(n[i], splat(-1.42860677e-6f), x[i]); });
-  step(poly, [&](int i) { return fma(splat(8.29031505e-3f), x[i], splat(4.18978221e-2f)); });
+  in_step(x, [&](int i) { return max(splat(-88.0f), x[i]); });
+  in_step(shifted, [&](int i) { return fma(x[i], splat(1.44269504f), magic); });
+  in_step(n, [&](int i) { return shifted[i] - magic; });
+  in_step(x, [&](int i) { return fma(n[i], splat(-0.693145752f), x[i]); });
+  in_step(x, [&](int i) { return fma(n[i], splat(-1.42860677e-6f), x[i]); });
+  in_step(poly, [&](int i) { return fma(splat(8.29031505e-3f), x[i], splat(4.18978221e-2f)); });
   UNPAD_UNROLL
   for (float term : {1.66676521e-1f, 4.99991506e-1f, 9.99999702e-1f, 1.0f})
-    step(poly, [&](int i) { return fma(poly[i], x[i], splat(term)); });
-  step(x, [&](int i) { return poly[i] * (F32)((U32)shifted[i] << 23); });
+    in_step(poly, [&](int i) { return fma(poly[i], x[i], splat(term)); });
+  in_step(x, [&](int i) { return poly[i] * (F32)((U32)shifted[i] << 23); });
+}
+
+// Within 3e-6 of exp, for each x <= 0 whose result is rounded to 16 bits. Also exactly 1 at 0, and
+// exactly 0 below -87.7.
+template <int kCount>
+UNPAD_INLINE void exp_rough(F32 (&x)[kCount]) {
+  F32 shifted[kCount], n[kCount], poly[kCount];
+  const F32 magic = splat(12582912.0f + 127), log2_e = splat(1.44269504f);
+  in_step(x, [&](int i) { return max(splat(-88.0f), x[i]); });
+  in_step(shifted, [&](int i) { return fma(x[i], log2_e, magic); });
+  in_step(n, [&](int i) { return magic - shifted[i]; });
+  in_step(x, [&](int i) { return fma(x[i], log2_e, n[i]); });
+  in_step(poly, [&](int i) { return fma(splat(0.00958285324f), x[i], splat(0.0559064258f)); });
+  UNPAD_UNROLL
+  for (float term : {0.240240986f, 0.693124193f, 1.0f})
+    in_step(poly, [&](int i) { return fma(poly[i], x[i], splat(term)); });
+  in_step(x, [&](int i) { return poly[i] * (F32)((U32)shifted[i] << 23); });
 }
 
 UNPAD_INLINE F32 exp_below_88(F32 x) {
