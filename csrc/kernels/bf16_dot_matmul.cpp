@@ -38,8 +38,9 @@ void multiply(const MatmulTask& task) {
 
 template <>
 const MatmulKernel& bf16_dot_kernel<kIsa>() {
-  // Packed rows fill half of their room, so a row block takes 768 KiB.
-  static constexpr MatmulKernel kKernel{kFloatTileRows, 1536 << 10, pack_row, multiply};
+  // Packed rows fill half of their room, so a row block takes 3 MiB. Reading it from L3 costs less
+  // than reading and unpacking the weights more often.
+  static constexpr MatmulKernel kKernel{kFloatTileRows, 6 << 20, pack_row, multiply};
   return kKernel;
 }
 

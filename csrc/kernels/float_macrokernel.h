@@ -199,10 +199,13 @@ void bf12_macrokernel(const MatmulTask& task) {
     }
     return;
   }
-  if (tiles < kManyTiles)
-    return multiply_unpacked<Weights, Layout::kStriped>(task, kUnpackedChunkBytes);
-  using Widest = std::conditional_t<kIsPaired<Weights>, Weights, F32Weights>;
-  multiply_unpacked<Widest, Layout::kUnpacked>(task, kMaxChunkBytes);
+  // A dot product is too fast to wait for a burst of prefetches.
+  if constexpr (!kIsPaired<Weights>) {
+    if (tiles >= kManyTiles)
+      return multiply_unpacked<F32Weights, Layout::kUnpacked>(task, kMaxChunkBytes);
+  }
+  multiply_unpacked<Weights, Layout::kStriped>(
+      task, tiles < kManyTiles ? kUnpackedChunkBytes : kFloatChunkBytes);
 }
 
 }  // namespace unpad::UNPAD_SIMD

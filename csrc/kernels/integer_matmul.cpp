@@ -30,7 +30,7 @@ struct IntegerTile {
 using IntegerMicrokernel = void (*)(const IntegerTile&, Prefetch);
 
 constexpr bool kWideDot = kHasDot && kLanes == 16;
-constexpr int kChunkBlocks = kWideDot ? 16 : 12;  // unpacked, they fill about half of L1
+constexpr int kChunkBlocks = kWideDot ? 18 : 12;  // unpacked, they fill about half of L1
 constexpr int kCodedChunkBlocks = 16;
 constexpr int kUnpackedBytes = kCodedChunkBlocks * (kQuads + 4) * kQuadBytes;
 static_assert(kUnpackedBytes + kMaxCodedBlockRows * kPanel * 4 <=
@@ -177,7 +177,8 @@ void integer_macrokernel(const MatmulTask& task) {
 
 template <>
 const MatmulKernel& integer_kernel<kIsa>() {
-  static constexpr MatmulKernel kKernel{kTileRows, 512 << 10, quantise_row, integer_macrokernel};
+  static constexpr MatmulKernel kKernel{kTileRows, (kWideDot ? 1024 : 512) << 10, quantise_row,
+                                        integer_macrokernel};
   return kKernel;
 }
 

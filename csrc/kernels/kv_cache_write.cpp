@@ -128,6 +128,7 @@ void write_kv_cache<kIsa>(const KVCacheWrite& op, const Workspace& workspace) {
                                                               : write_head<float>;
   // One task writes about 32 rows, and all of a page's, since its tokens share words.
   const int rows = op.keys.count, heads = op.cache.heads, size = op.cache.head_size;
+  const int token_bytes = op.cache.head_bytes() / kPageTokens;
   const auto first_row = [&](int block) {
     const int32_t *positions = op.row_pages.positions, *sequences = op.row_pages.sequences;
     int row = std::min(block * kPageTokens, rows);
@@ -141,6 +142,12 @@ void write_kv_cache<kIsa>(const KVCacheWrite& op, const Workspace& workspace) {
       // Rows are far apart, which no hardware prefetcher foresees. These are for the next task.
       for (int i = (head + 1) * size; i < (head + 2) * size; i += 16)
         __builtin_prefetch(op.keys[row] + i), __builtin_prefetch(op.values[row] + i);
+      // Each of a page's tokens fetches its share of the next head, most likely from memory.
+      const int position = op.row_pages.positions[row];
+      const uint8_t* next =
+          op.cache.keys(op.row_pages.pages(row)[position / kPageTokens], head + 1);
+      for (int i = 0; i < token_bytes && head + 1 < heads; i += 64)
+        __builtin_prefetch(next + position % kPageTokens * token_bytes + i, 1);
       write(op, row, head);
     }
   });

@@ -5,11 +5,13 @@
 #pragma once
 
 #include "kernels/matrix.h"
+#include "simd/simd.h"
 
 namespace unpad {
 
-// How many bytes ahead in each stream a memory-bound microkernel prefetches.
-constexpr int kPrefetchDistance = 768;
+// How many bytes ahead in each stream a memory-bound microkernel prefetches. The newer cores keep
+// more reads in flight.
+constexpr int kPrefetchDistance = simd::kHasDot && simd::kLanes == 16 ? 1536 : 768;
 
 struct Prefetch {
   const uint8_t* next = nullptr;  // in the first stream

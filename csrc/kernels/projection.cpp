@@ -31,6 +31,18 @@ void finish_whole_panel(const Projection& op, int panel, int first_row, int rows
   }
 }
 
+void finish_swiglu(const Projection& op, int panel, int first_row, int rows, const float* acc) {
+  constexpr int kHalf = kPanel / 2;
+  const int64_t stride = op.out.stride;
+  float* out = op.out[first_row] + panel * kHalf;
+  for (int row = 0; row < rows; ++row, acc += kPanel, out += stride) {
+    __builtin_prefetch(out + rows * stride, 1);
+    UNPAD_UNROLL
+    for (int i = 0; i < kHalf; i += kLanes)
+      store(out + i, silu(load(acc + i)) * load(acc + i + kHalf));
+  }
+}
+
 void finish_clamped(const Projection& op, int panel, int first_row, int rows, const float* acc) {
   constexpr int kHalf = kPanel / 2;
   const Rows out = op.out;
@@ -62,6 +74,9 @@ void epilogue(const Projection& op, int panel, int first_row, int rows, const fl
       return finish_whole_panel<false>(op, panel, first_row, rows, acc,
                                        [](F32 x) { return gelu_tanh(x); });
   }
+  if (op.gated && op.activation == Activation::kSilu && !op.bias && !op.residual.data &&
+      (panel + 1) * kPanel <= 2 * op.out.width)
+    return finish_swiglu(op, panel, first_row, rows, acc);
   // Copies, since every store would otherwise force them to be read again.
   const Rows out = op.out, residual = op.residual;
   const Activation activation = op.activation;
