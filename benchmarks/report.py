@@ -9,7 +9,12 @@ from benchmarks.workload import Resource, Target
 
 JSON_VERSION = 1
 HEADER = ("Workload", "unpad", "Peer", "unpad / peer (range)", "Share of the limit", "Target")
-LIMIT_UNITS: dict[Resource, str] = {"read": "GB/s", "int8": "GOP/s int8", "f32": "GFLOP/s"}
+LIMIT_UNITS: dict[Resource, str] = {
+    "read": "GB/s",
+    "int8": "GOP/s int8",
+    "bf16": "GFLOP/s bf16",
+    "f32": "GFLOP/s",
+}
 
 
 def table(results: list[Result]) -> str:

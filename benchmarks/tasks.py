@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from benchmarks.models import Shape, checkpoint_folder, decode_bytes, shape_of
-from benchmarks.workload import Demand, Setup
+from benchmarks.workload import Demand, Resource, Setup
 from benchmarks.workspace import BenchmarkError, Workspace
 
 
@@ -129,9 +129,10 @@ def _operations(model: str, rows: int, outputs: int, units: int) -> Demand:
     if shape is None:
         return {}
     matrices, attention = needed_operations(shape, rows, outputs)
-    if model.endswith(("f16", "f32")):
+    if model.endswith(("-f16", "-f32")):
         return {"f32": (matrices + attention) / units}
-    return {"int8": matrices / units, "f32": attention / units}
+    weights: Resource = "bf16" if model.endswith("-bf16") else "int8"
+    return {weights: matrices / units, "f32": attention / units}
 
 
 def needed_operations(shape: Shape, rows: int, outputs: int) -> tuple[int, int]:

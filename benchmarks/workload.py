@@ -34,7 +34,7 @@ Contender = Callable[[Setup], AbstractContextManager[Sampler]]
 """Loads and warms up on entry, so that every pair pays for neither."""
 
 DataFlag = Literal["text", "questions", "clips"]
-Resource = Literal["read", "int8", "f32"]
+Resource = Literal["read", "int8", "bf16", "f32"]
 Demand = Mapping[Resource, float]
 """Bytes read, or operations by type, that one unit of a rate (such as one token) needs."""
 

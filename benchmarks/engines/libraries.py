@@ -111,5 +111,5 @@ CTRANSLATE2 = Library(
     lambda task: ("int8",),
 )
 TRANSFORMERS = Library(
-    "transformers", "Transformers", {"bf16": "bfloat16"}, None, lambda task: ("float32",)
+    "transformers", "Transformers", {"bf16": "bfloat16"}, None, lambda task: ("float32", "bfloat16")
 )

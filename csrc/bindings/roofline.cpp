@@ -39,13 +39,14 @@ double read_bandwidth(int threads) {
 }
 
 double multiply_rate(int threads, const std::string& dtype) {
-  require(dtype == "f32" || dtype == "int8", "dtype must be f32 or int8");
+  require(dtype == "f32" || dtype == "bf16" || dtype == "int8", "dtype must be f32, bf16 or int8");
   CpuContext cpu(supported_isa_names().front(), threads);
   double best = 0;
   for (int trial = 0; trial < 3; ++trial) {
     double operations = 0;
     const double time = seconds([&] {
       operations = dispatch(cpu.isa, [&]<Isa I>() {
+        if (dtype == "bf16") return peak_multiply_adds<isa_row(I).bf16>(false, 1 << 22, cpu.pool);
         return peak_multiply_adds<isa_row(I).quantised>(dtype == "int8", 1 << 22, cpu.pool);
       });
     });

@@ -1,6 +1,6 @@
 #include "kernels/roofline.h"
 
-#include "simd/simd.h"
+#include "kernels/bf16_dot.h"
 
 namespace unpad {
 using namespace simd;
@@ -14,6 +14,7 @@ UNPAD_INLINE void do_not_optimise(Vector x) {
 }
 
 constexpr int kChains = 12;
+constexpr bool kHasBf16Dot = kIsa == Isa::kAvx512Bf16 || kIsa == Isa::kNeonBf16;
 
 // The ISA's fastest way to multiply bytes.
 UNPAD_INLINE U16 multiply_add_bytes(U16 sum, U32 factor) {
@@ -32,12 +33,15 @@ __attribute__((noinline)) void run_chains(int64_t rounds) {
   Accumulator sums[kChains], all{};
   UNPAD_UNROLL
   for (int chain = 0; chain < kChains; ++chain) sums[chain] = (Accumulator)splat(chain);
-  const F32 factor = splat(1e-3f);
+  static constexpr float kFactor = 1e-3f;
+  const F32 factor = splat(kFactor);
   for (int64_t round = 0; round < rounds; ++round) {
     UNPAD_UNROLL
     for (Accumulator& sum : sums) {
       if constexpr (kInt8)
         sum = multiply_add_bytes(sum, (U32)factor);
+      else if constexpr (kHasBf16Dot)
+        sum = dot_bf16(sum, (U32)factor, &kFactor);
       else
         sum = fma(factor, factor, sum);
     }
@@ -72,7 +76,8 @@ template <>
 double peak_multiply_adds<kIsa>(bool int8, int64_t rounds, ThreadPool& pool) {
   pool.run(pool.threads(),
            [&](int, int) { int8 ? run_chains<true>(rounds) : run_chains<false>(rounds); });
-  return 2.0 * kLanes * (int8 ? 4 << kHasMatrixDot : 1) * kChains * rounds * pool.threads();
+  const int products = int8 ? 4 << kHasMatrixDot : 1 << kHasBf16Dot;
+  return 2.0 * kLanes * products * kChains * rounds * pool.threads();
 }
 
 }  // namespace unpad

@@ -12,7 +12,8 @@ namespace unpad {
 template <Isa>
 void read_memory(const uint8_t* data, int64_t bytes, int streams, ThreadPool& pool);
 
-// Runs multiply-adds with no memory access, and returns the number of operations.
+// Runs multiply-adds with no memory access, and returns the number of operations. Floats are bf16
+// in a set that has a bf16 dot product.
 template <Isa>
 double peak_multiply_adds(bool int8, int64_t rounds, ThreadPool& pool);
 
