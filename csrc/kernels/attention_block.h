@@ -1,8 +1,6 @@
 // Attention of a block of queries over one partition of the keys, and the merging of the results.
 #pragma once
 
-#include <tuple>
-
 #include "kernels/attention_bf16.h"
 #include "kernels/attention_latent.h"
 #include "kernels/attention_prefetch.h"
@@ -457,8 +455,10 @@ class QueryBlock {
     for (int i = 0; i < count; ++i)
       out.row_max(batch[i].query) = row_max[i], out.row_sum(batch[i].query) = row_sum[i];
     if constexpr (kInt16) {
-      for (int i = 0; i < count && !kFused; ++i)
-        std::tie(largest[i], scaled_sums[i]) = ScoreRow(batch[i].row).apply_value_scales();
+      for (int i = 0; i < count && !kFused; ++i) {
+        const WeightTotals totals = ScoreRow(batch[i].row).apply_value_scales();
+        largest[i] = totals.scaled_max, scaled_sums[i] = totals.scaled_sum;
+      }
       // The scale at which the weights fit int16.
       const F32 scale = max(max_each(largest) * (1.0f / INT16_MAX),
                             sum_each(scaled_sums) * (1 / kMaxInt16WeightSum));

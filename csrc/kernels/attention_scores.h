@@ -77,8 +77,8 @@ struct ScoreRow {
     return sum;
   }
 
-  // Multiplies each weight by its value's scale. Returns their maximum and their sum.
-  UNPAD_INLINE std::pair<F32, F32> apply_value_scales() const {
+  // Multiplies each weight by its value's scale. The totals leave out `sum`.
+  UNPAD_INLINE WeightTotals apply_value_scales() const {
     F32 largest{}, sum{};
     for (int page = first_page(), end = end_page(); page < end; ++page) {
       const bool whole = first <= page * kPageTokens && (page + 1) * kPageTokens - 1 <= last;
@@ -92,7 +92,7 @@ struct ScoreRow {
       });
       largest = max(page_largest, largest), sum += page_sum;
     }
-    return {largest, sum};
+    return {F32{}, largest, sum};
   }
 
   // dequantise, mask and maximum in one pass.
