@@ -32,10 +32,10 @@ struct SoftmaxAccumulator {
 
   static int64_t floats(int queries, int chunks) { return queries * (chunks * kPanel + 16); }
   float* chunk(int index, int query) const { return values + (index * queries + query) * kPanel; }
-  float& row_max(int query) const { return chunk(chunks, 0)[4 * query]; }
-  float& row_sum(int query) const { return chunk(chunks, 0)[4 * query + 1]; }
+  float& row_max(int query) const { return chunk(chunks, 0)[query]; }
+  float& row_sum(int query) const { return chunk(chunks, 0)[queries + query]; }
   // While the output is still summed in int32, its scale.
-  float& int_scale(int query) const { return chunk(chunks, 0)[4 * query + 2]; }
+  float& int_scale(int query) const { return chunk(chunks, 0)[2 * queries + query]; }
 
   void clear_values() const { std::fill_n(values, chunks * queries * kPanel, 0.0f); }
   void clear_totals() const {
@@ -45,13 +45,19 @@ struct SoftmaxAccumulator {
 
   // Adds a partition's result for queries [first, end). Its output is int32 if `integers`.
   void merge(const SoftmaxAccumulator& next, bool integers, int first, int end) const {
+    F32 new_maxes{}, old_scales{}, next_scales{};  // of kLanes queries
     for (int query = first; query < end; ++query) {
+      const int lane = (query - first) % kLanes;
+      if (lane == 0) {
+        const F32 old_maxes = load_partial(&row_max(query), end - query);
+        const F32 next_maxes = load_partial(&next.row_max(query), end - query);
+        new_maxes = max(old_maxes, next_maxes);
+        old_scales = exp(old_maxes - new_maxes), next_scales = exp(next_maxes - new_maxes);
+      }
       if (next.row_sum(query) == 0) continue;
-      const F32 new_max = max(splat(row_max(query)), splat(next.row_max(query)));
-      const F32 old_scale = exp(row_max(query) - new_max);
-      const F32 next_scale = exp(next.row_max(query) - new_max);
+      const F32 old_scale = splat(old_scales[lane]), next_scale = splat(next_scales[lane]);
       const float int_scale = next.int_scale(query);
-      row_max(query) = new_max[0];
+      row_max(query) = new_maxes[lane];
       row_sum(query) = row_sum(query) * old_scale[0] + next.row_sum(query) * next_scale[0];
       float *to = chunk(0, query), *from = next.chunk(0, query);
       const int stride = queries * kPanel;
@@ -92,8 +98,13 @@ class QueryBlock {
         scores_(scratch),
         queries_{scratch + query_count_ * kPartitionTokens, query_count_, cache_.chunks()} {
     for (int row = 0; row < rows_; ++row) {
-      first_key_ = std::min(first_key_, cache_.first_visible(position(row)));
+      const int first = cache_.first_visible(position(row));
+      first_key_ = std::min(first_key_, first);
       last_key_ = std::max(last_key_, last_visible_[row]);
+      first_common_page_ = std::max(first_common_page_, first / kPageTokens);
+      last_common_page_ = std::min(last_common_page_, last_visible_[row] / kPageTokens);
+      if (op.row_pages.sequences[first_row + row] != op.row_pages.sequences[first_row])
+        last_common_page_ = -1;
     }
   }
 
@@ -245,6 +256,11 @@ class QueryBlock {
 
   // Returns the number of groups written.
   int find_query_groups(int page, QueryGroup* groups) const {
+    if (first_common_page_ <= page && page <= last_common_page_) {
+      const int depth = std::min(kPageTokens, last_key_ + 1 - page * kPageTokens);
+      *groups = {keys(0, page), page, 0, query_count_, depth};
+      return 1;
+    }
     int count = 0;
     for (int first = 0, last = 0; first < rows_; first = ++last) {
       const uint8_t* shared = keys(first, page);
@@ -484,6 +500,7 @@ class QueryBlock {
   float* const scores_;               // [page in the partition][query][32]
   const SoftmaxAccumulator queries_;  // scaled Q; uses only the [chunk][query][32] layout
   int first_key_ = INT32_MAX, last_key_ = 0;
+  int first_common_page_ = 0, last_common_page_ = INT32_MAX;  // pages that every row sees
 };
 
 }  // namespace
