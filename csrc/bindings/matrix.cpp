@@ -54,17 +54,18 @@ void convert(const Matrix& matrix, const CpuContext& cpu, const Matrix& from, in
 }
 
 // Frees the memory of `count` panels from `first` on, until they are filled again.
-void release(const Matrix& matrix, int first, int count) {
+void release(const Matrix& matrix, const CpuContext& cpu, int first, int count) {
   require(matrix.format != Format::kBf12, "bf12's exceptions cannot be freed");
   require(first >= 0 && count >= 0 && first <= matrix.panels() - count,
           "panels lie outside the matrix");
-  const int64_t start = ceil_div(matrix.first_block(first), kStreams) * matrix.block_bytes();
-  const int64_t end = matrix.first_block(first + count) / kStreams * matrix.block_bytes();
-  for (int stream = 0; stream < kStreams; ++stream) {
+  const int streams = stream_count(cpu.isa);
+  const int64_t start = ceil_div(matrix.first_block(first), streams) * matrix.block_bytes();
+  const int64_t end = matrix.first_block(first + count) / streams * matrix.block_bytes();
+  for (int stream = 0; stream < streams; ++stream) {
     uint8_t* const data = matrix.data + stream * matrix.stream_stride;
     release_pages(data + start, data + end);
   }
-  uint8_t* const headers = matrix.streams().headers();
+  uint8_t* const headers = matrix.headers();
   const int64_t header_bytes = panel_header_bytes(matrix.format, matrix.blocks());
   release_pages(headers + first * header_bytes, headers + (first + count) * header_bytes);
 }
@@ -156,7 +157,7 @@ void bind_matrix(nb::module_& module) {
           "memory"_a, "offset"_a, "format"_a, "channels"_a, "inputs"_a, "exceptions"_a = nb::none(),
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 7>())
       .def("convert", &convert, "cpu"_a, "source"_a, "first_panel"_a, "panels"_a)
-      .def("release", &release, "first_panel"_a, "panels"_a)
+      .def("release", &release, "cpu"_a, "first_panel"_a, "panels"_a)
       .def("fill", &fill, "cpu"_a, "rows"_a, "format"_a, "first"_a, "half"_a);
 }
 

@@ -245,7 +245,7 @@ void add_projection(Program& program, const Matrix& matrix, const NormSpec* norm
     hidden.data = (float*)program.arena_range(lora_hidden, hidden.stride * program.limits.rows * 4);
     program.limits.adapters = std::min<int64_t>(program.limits.adapters, adapters.size());
   }
-  const PrefetchHint* next = &program.register_weights(prefetch_hint_for(matrix));
+  const PrefetchHint* next = &program.register_weights(prefetch_hint_for(matrix, program.isa()));
   program.add("projection", [=](const StepContext& ctx) {
     Projection op = prototype;
     if (hidden.width) op.lora = {ctx.indices(out).by_adapter, loras->by_adapter.data(), hidden};
@@ -271,7 +271,7 @@ void add_lm_head(Program& program, const Matrix& matrix, View x, int tile_rows, 
       .out = {(float*)program.arena_range(logits, tile_rows * stride * 4), 0, vocabulary, stride},
       .packed_x = program.arena_range(packed_x, packed_row_bytes(matrix) * tile_rows)};
   program.vocabulary = vocabulary;
-  const PrefetchHint* next = &program.register_weights(prefetch_hint_for(matrix));
+  const PrefetchHint* next = &program.register_weights(prefetch_hint_for(matrix, program.isa()));
   program.add("lm head", [=](const StepContext& ctx) {
     if (ctx.params.empty()) return;
     const Rows rows = ctx.rows(x);

@@ -82,7 +82,8 @@ bool compress_block(Streams bf16, Bf12Header& header, Streams quads,
 template <>
 bool compress_matrix<kIsa>(const Matrix& bf16, const Matrix& matrix) {
   const auto quads_of = [](const Matrix& of, int64_t block) {
-    return Streams{of.streams().unit(block * kQuads, of.block_bytes() / kQuads), of.stream_stride};
+    return Streams{streams_of(of).unit(block * kQuads, of.block_bytes() / kQuads),
+                   of.stream_stride};
   };
   for (int64_t index = 0; index < matrix.total_blocks(); ++index) {
     const int64_t block = matrix.first_block(0) + index;
@@ -90,7 +91,7 @@ bool compress_matrix<kIsa>(const Matrix& bf16, const Matrix& matrix) {
     if (!compress_block(quads_of(bf16, bf16.first_block(0) + index), header,
                         quads_of(matrix, block), matrix.exceptions))
       return false;
-    store(matrix.streams().headers() + block * sizeof header, header);
+    store(matrix.headers() + block * sizeof header, header);
   }
   return true;
 }

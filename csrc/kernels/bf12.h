@@ -18,7 +18,7 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/matrix.h"
+#include "kernels/streams.h"
 #include "simd/simd.h"
 
 namespace unpad::UNPAD_SIMD {
@@ -59,9 +59,9 @@ struct Bf12Quad {
 class Bf12Block {
  public:
   UNPAD_INLINE Bf12Block(const Matrix& matrix, int64_t index)
-      : header_address_(matrix.streams().headers() + index * sizeof(Bf12Header)),
+      : header_address_(matrix.headers() + index * sizeof(Bf12Header)),
         header_(load<Bf12Header>(header_address_)),
-        quads_{matrix.streams().unit(index * kQuads, kBf12QuadBytes), matrix.stream_stride},
+        quads_{streams_of(matrix).unit(index * kQuads, kBf12QuadBytes), matrix.stream_stride},
         table_(kBf12Tables[header_.table].data()),
         exceptions_(matrix.exceptions) {}
 

@@ -28,7 +28,8 @@ void multiply_chunks(const MatmulTask& task, int chunk, const WeightsOf& weights
     const int count = std::min(chunk, blocks - start);
     const int64_t first = matrix.first_block(task.panel) + start;
     const Streams weights = weights_of(first, count);
-    Prefetch prefetch = split_prefetch(matrix.position(first + count), matrix.block_bytes(), tiles);
+    Prefetch prefetch =
+        split_prefetch(stream_position(matrix, first + count), matrix.block_bytes(), tiles);
     float* acc = (float*)task.scratch;
     for (int tile = task.first; tile < task.end; acc += tiling.size(tile++) * kPanel) {
       const int rows = tiling.size(tile), stride = rows * kRowWords<Weights>;
@@ -52,7 +53,7 @@ void multiply_widened(const MatmulTask& task) {
   const Matrix& matrix = task.matrix;
   const int blocks = Tiling(matrix.blocks(), kMaxChunkBytes / F32Weights::kBlockBytes).size(0);
   multiply_chunks<F32Weights, Layout::kUnpacked>(task, blocks, [&](int64_t first, int count) {
-    const Streams from = matrix.streams(), chunk{task.scratch + kAccumulatorBytes};
+    const Streams from = streams_of(matrix), chunk{task.scratch + kAccumulatorBytes};
     uint8_t* to = chunk.data;
     for (int64_t index = first * kQuads; index < (first + count) * kQuads; ++index) {
       const uint8_t* quad = from.unit(index, Weights::kBlockBytes / kQuads);
@@ -69,7 +70,7 @@ template <class Weights>
 void float_macrokernel(const MatmulTask& task) {
   const Matrix& matrix = task.matrix;
   const auto in_place = [&](int64_t block, int) {
-    return Streams{const_cast<uint8_t*>(matrix.position(block)), matrix.stream_stride};
+    return Streams{const_cast<uint8_t*>(stream_position(matrix, block)), matrix.stream_stride};
   };
   const int rows = task.tiling.size(task.first);
   const bool one_tile = task.end - task.first == 1;
@@ -81,7 +82,7 @@ void float_macrokernel(const MatmulTask& task) {
     const int bytes = one_tile ? kFloatChunkBytes / 2 : kFloatChunkBytes;
     return multiply_chunks<Weights, Layout::kStriped>(task, bytes / Weights::kBlockBytes, in_place);
   }
-  const uint8_t* weights = matrix.position(matrix.first_block(task.panel));
+  const uint8_t* weights = stream_position(matrix, matrix.first_block(task.panel));
   const float* x = (const float*)task.x(task.first);
   float* acc = (float*)task.scratch;
   float_microkernel<Weights, Layout::kStriped>(

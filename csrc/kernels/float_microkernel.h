@@ -122,7 +122,7 @@ UNPAD_INLINE void add_input(F32 (&acc)[kRows][kVectors], const float* x, int64_t
 // How weights lie in memory, and what the microkernel prefetches meanwhile.
 enum class Layout {
   kPaged,     // contiguous; prefetches two streams
-  kStriped,   // whole blocks of a matrix (matrix.h); prefetches its four streams
+  kStriped,   // whole blocks of a matrix (matrix.h); prefetches its streams
   kUnpacked,  // contiguous whole blocks; prefetches nothing
 };
 

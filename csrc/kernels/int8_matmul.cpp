@@ -174,20 +174,21 @@ void int8_macrokernel(const MatmulTask& task) {
   const int blocks = matrix.blocks(), tiles = task.end - task.first;
   const int64_t first = matrix.first_block(task.panel);
   // Each of several tiles prefetches a part of the next panel.
-  Prefetch prefetch = split_prefetch(tiles == 1 ? matrix.position(first) + kPrefetchDistance
-                                                : matrix.position(first + blocks + kStreams),
-                                     matrix.block_bytes(), tiles);
+  Prefetch prefetch =
+      split_prefetch(tiles == 1 ? stream_position(matrix, first) + kPrefetchDistance
+                                : stream_position(matrix, first + blocks + kStreams),
+                     matrix.block_bytes(), tiles);
   const int tile_bytes = prefetch.bytes / kStreams * blocks;  // of each stream
   for (int tile = task.first; tile < task.end; ++tile) {
     // A tile's part is less than a cache line for each block, so it is not spread over the blocks.
     for (int offset = 0; tiles > 1 && offset < tile_bytes; offset += 64) {
       for (int stream = 0; stream < kStreams; ++stream)
-        __builtin_prefetch(prefetch.next + offset + stream * matrix.streams().stride, 0, 2);
+        __builtin_prefetch(prefetch.next + offset + stream * matrix.stream_stride, 0, 2);
     }
     with_constant<kTileRows>(task.tiling.size(tile), [&](auto rows) {
       const auto kernel =
           tiles == 1 ? int8_microkernel<rows(), true> : int8_microkernel<rows(), false>;
-      kernel((const ActivationBlock*)task.x(tile), matrix.streams(), first, blocks, prefetch,
+      kernel((const ActivationBlock*)task.x(tile), streams_of(matrix), first, blocks, prefetch,
              task.scratch);
     });
     task.finish(tile, (const float*)task.scratch);

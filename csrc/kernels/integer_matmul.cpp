@@ -86,7 +86,7 @@ IntegerMicrokernel microkernel_for(int rows) {
 }
 
 void unpack_blocks(const Matrix& matrix, int64_t first, int blocks, Streams chunk) {
-  const Streams streams = matrix.streams();
+  const Streams streams = streams_of(matrix);
   with_format(matrix.format, [&]<Format kFormat>() {
     for (int index = 0; index < blocks; ++index) {
       const LoaderOf<kFormat> packed(streams, first + index);
@@ -147,15 +147,15 @@ void integer_macrokernel(const MatmulTask& task) {
   const IntegerMicrokernel microkernels[] = {
       select_microkernel(format, unpack, max_tile_rows),
       select_microkernel(format, unpack, tiling.size(task.end - 1))};
-  const Streams weights = unpack ? unpacked : task.matrix.streams();
+  const Streams weights = unpack ? unpacked : streams_of(task.matrix);
   for (int block = 0; block < blocks; block += chunk) {
     const int count = std::min(chunk, blocks - block);
     const int64_t first = task.matrix.first_block(task.panel) + block;
     if (unpack) unpack_blocks(task.matrix, first, count, unpacked);
     // Each tile prefetches a part of the next chunk.
     Prefetch prefetch =
-        split_prefetch(streaming ? task.matrix.position(first) + kPrefetchDistance
-                                 : task.matrix.position(first + chunk + kStreams),
+        split_prefetch(streaming ? stream_position(task.matrix, first) + kPrefetchDistance
+                                 : stream_position(task.matrix, first + chunk + kStreams),
                        tiles == 1 && only_unpacks(format) ? 0 : task.matrix.block_bytes(), tiles);
     for (int tile = task.first; tile < task.end;
          ++tile, prefetch.next += prefetch.bytes / kStreams * count) {

@@ -16,7 +16,7 @@ template <Format kFormat, class Element>
 void pack_floats(const uint8_t* from, int64_t bytes, const Matrix& matrix, int64_t block,
                  int lane) {
   constexpr int kQuadSize = packed_block_bytes(kFormat) / kQuads, kPerChannel = kQuadSize / kPanel;
-  const Streams quads{matrix.streams().unit(block * kQuads, kQuadSize), matrix.stream_stride};
+  const Streams quads{streams_of(matrix).unit(block * kQuads, kQuadSize), matrix.stream_stride};
   uint8_t padded[kBlock * sizeof(float)];
   if (bytes < kQuads * kPerChannel) {
     std::fill(std::copy_n(from, bytes, padded), std::end(padded), 0);
@@ -146,7 +146,7 @@ void for_each_superblock(const SourceRows& rows, const Matrix& matrix, const Pac
 
 template <class Weights>
 void unpack_floats(const Matrix& matrix, int64_t first_block, int lane, float* out) {
-  const Streams streams = matrix.streams();
+  const Streams streams = streams_of(matrix);
   for (int start = 0, inputs = matrix.inputs; start < inputs; start += 4) {
     const uint8_t* quad =
         streams.unit(first_block * kQuads + start / 4, Weights::kBlockBytes / kQuads);
@@ -188,11 +188,11 @@ void pack_rows<kIsa>(const SourceRows& rows, const Matrix& matrix) {
         rows, matrix, [&](const uint8_t* from, int64_t, const Matrix& to, int64_t block, int lane) {
           constexpr Coding kCoding = quant_layout(kFormat).coding;
           if constexpr (kCoding == Coding::kGrid)
-            pack_grid<kFormat>(from, to.streams(), block, lane);
+            pack_grid<kFormat>(from, streams_of(to), block, lane);
           else if constexpr (kCoding == Coding::kBase3)
-            pack_base3<kFormat>(from, to.streams(), block, lane);
+            pack_base3<kFormat>(from, streams_of(to), block, lane);
           else
-            pack_planes<kFormat>(from, to.streams(), block, lane);
+            pack_planes<kFormat>(from, streams_of(to), block, lane);
         });
   });
   if (!quant_layout(matrix.format).has_channel_factors()) return;
@@ -222,7 +222,7 @@ void unpack_channel<kIsa>(const Matrix& matrix, int channel, float* out) {
     const float factor =
         q.has_channel_factors() ? matrix.channel_factors(channel / kPanel)[panel_lane] : 1;
     for (int index = 0; index < matrix.blocks(); ++index) {
-      LoaderOf<kFormat>(matrix.streams(), first + index).unpack(vector, block);
+      LoaderOf<kFormat>(streams_of(matrix), first + index).unpack(vector, block);
       for (int quad = 0; quad < kQuads; ++quad) {
         const int group = quad * q.groups / kQuads;
         const float scale = block.scales(group, vector)[lane];

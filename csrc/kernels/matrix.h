@@ -12,10 +12,8 @@
 //
 // A quad is 4 consecutive inputs: what one 32-bit lane of an int8 dot product consumes.
 //
-// The matrix is striped over 4 regions of memory, so a thread reads 4 sequential streams. Hardware
-// prefetchers keep only a few lines in flight for each stream, and a Zen 3 core reads 4 streams up
-// to half again as fast as one. Units (quantised blocks, or float quads) go to the streams in turn.
-// Headers that are not part of a block follow the streams.
+// The blocks lie in one or more sequential streams (streams.h). Headers that are not part of a
+// block follow the streams.
 #pragma once
 
 #include "kernels/formats.h"
@@ -23,7 +21,10 @@
 
 namespace unpad {
 
-constexpr int kStreams = PrefetchHint::kStreams;
+constexpr int kMaxStreams = 4;
+
+// A Zen 3 core reads 4 streams up to half again as fast as one. A Zen 5 reads one a fifth faster.
+constexpr int stream_count(Isa isa) { return base_isa(isa) == Isa::kAvx2 ? kMaxStreams : 1; }
 
 struct Bf12Header {
   uint32_t first_exception;  // a line of Bf12Exceptions
@@ -47,16 +48,6 @@ struct Bf12Exceptions {
   int64_t* used;
 };
 
-struct Streams {
-  uint8_t* data;
-  int64_t stride;
-
-  uint8_t* unit(uint64_t index, int bytes) const {
-    return data + index % kStreams * stride + index / kStreams * bytes;
-  }
-  uint8_t* headers() const { return data + kStreams * stride; }
-};
-
 struct Matrix {
   Format format;
   int channels;
@@ -64,6 +55,7 @@ struct Matrix {
   uint8_t* data;
   Bf12Exceptions exceptions;
   // An odd number of cache lines, so that the streams do not compete for cache sets or DRAM banks.
+  // A lone stream runs on through the others' room, so a matrix has one size on every ISA.
   int64_t stream_stride = round_up(stream_bytes(), 64) | 64;
   int first_panel = 0;  // of a slice, in the whole matrix
 
@@ -73,21 +65,20 @@ struct Matrix {
   int block_bytes() const { return packed_block_bytes(format); }
   int64_t stream_bytes() const {
     const int units_per_block = is_quantised(format) ? 1 : kQuads;
-    return ceil_div(total_blocks() * units_per_block, kStreams) * block_bytes() / units_per_block;
+    return ceil_div(total_blocks() * units_per_block, kMaxStreams) * block_bytes() /
+           units_per_block;
   }
   int64_t bytes() const {
-    return kStreams * stream_stride + panels() * panel_header_bytes(format, blocks());
+    return kMaxStreams * stream_stride + panels() * panel_header_bytes(format, blocks());
   }
 
-  Streams streams() const { return {data, stream_stride}; }
+  uint8_t* headers() const { return data + kMaxStreams * stream_stride; }
   // Blocks are numbered through the whole matrix.
   int64_t first_block(int panel) const { return int64_t{first_panel + panel} * blocks(); }
   // A panel's 32 factors, if the format has them.
   float* channel_factors(int panel) const {
-    return (float*)streams().headers() + int64_t{first_panel + panel} * kPanel;
+    return (float*)headers() + int64_t{first_panel + panel} * kPanel;
   }
-  // How far the first stream has been read when a block's turn comes. For prefetching.
-  const uint8_t* position(int64_t block) const { return data + block * block_bytes() / kStreams; }
 
   Matrix slice(int first, int count) const {
     Matrix part = *this;

@@ -4,14 +4,15 @@
 // that read 10% faster than bursts into L2 with one row, and 25% faster with four rows.
 #pragma once
 
-#include "kernels/matrix.h"
+#include <algorithm>
+
+#include "kernels/streams.h"
 #include "simd/simd.h"
 
-namespace unpad {
+namespace unpad::UNPAD_SIMD {
 
-// How many bytes ahead in each stream a memory-bound microkernel prefetches. The newer cores keep
-// more reads in flight.
-constexpr int kPrefetchDistance = simd::kHasDot && simd::kLanes == 16 ? 1536 : 768;
+// How many bytes ahead in each stream a memory-bound microkernel prefetches.
+constexpr int kPrefetchDistance = kStreams == 1 ? 5 << 10 : 768;
 
 struct Prefetch {
   const uint8_t* next = nullptr;  // in the first stream
@@ -42,14 +43,15 @@ class BurstPrefetcher {
 };
 
 // Spreads the prefetches over the steps, taking the streams in turn; several passes divide the
-// streams. Their number suits kMaxBytes per block; with fewer bytes, some hit the same line twice.
+// streams, or a lone stream's lines. Their number suits kMaxBytes per block; with fewer bytes, some
+// hit the same line twice.
 template <int kMaxBytes, int kPasses>
 class InterleavedPrefetcher {
  public:
   InterleavedPrefetcher(Prefetch prefetch, int64_t stream_stride)
       : next_(prefetch.next),
         bytes_(prefetch.bytes / kStreams),
-        step_(ceil_div(bytes_, kLines)),
+        step_(ceil_div(bytes_, kLines * ceil_div(kPasses, kStreams))),
         stream_stride_(stream_stride) {}
 
   __attribute__((always_inline)) void start_block() { address_ = next_, next_ += bytes_; }
@@ -58,11 +60,11 @@ class InterleavedPrefetcher {
       __builtin_prefetch(address_ + i % kPassStreams * stream_stride_);
       if ((i + 1) % kPassStreams == 0) address_ += step_;
     }
-    if (step == 7) address_ += kPassStreams * stream_stride_ - kLines * step_;
+    if (kStreams > 1 && step == 7) address_ += kPassStreams * stream_stride_ - kLines * step_;
   }
 
  private:
-  static constexpr int kLines = ceil_div(kMaxBytes, 64 * kStreams);
+  static constexpr int kLines = ceil_div(kMaxBytes, 64 * std::max(kStreams, kPasses));
   static constexpr int kPassStreams = ceil_div(kStreams, kPasses), kPerPass = kLines * kPassStreams;
 
   const uint8_t *next_, *address_ = nullptr;
@@ -78,7 +80,7 @@ struct NoPrefetcher {
 
 // A microkernel prefetches only ahead of its position. This fetches a panel's first weights.
 inline void prefetch_start(const Matrix& matrix, int panel) {
-  BurstPrefetcher({matrix.position(matrix.first_block(panel)), 2048}, matrix.stream_stride)
+  BurstPrefetcher({stream_position(matrix, matrix.first_block(panel)), 2048}, matrix.stream_stride)
       .start_block();
 }
 
@@ -87,4 +89,4 @@ inline Prefetch split_prefetch(const uint8_t* next, int bytes, int tiles) {
   return {next, int(round_up(ceil_div(bytes, tiles), kStreams))};
 }
 
-}  // namespace unpad
+}  // namespace unpad::UNPAD_SIMD

@@ -47,9 +47,10 @@ inline int64_t lora_scratch_bytes(int inputs) {
                            kLoraSumsOffset + kMaxCodedBlockRows * kPanel * 4);
 }
 
-inline PrefetchHint prefetch_hint_for(const Matrix& matrix) {
-  return {matrix.data, matrix.position(matrix.blocks()) - matrix.data, matrix.panels(),
-          matrix.stream_stride};
+inline PrefetchHint prefetch_hint_for(const Matrix& matrix, Isa isa) {
+  const int streams = stream_count(isa);
+  return {matrix.data, int64_t{matrix.blocks()} * matrix.block_bytes() / streams, matrix.panels(),
+          streams, matrix.stream_stride};
 }
 
 template <Isa>

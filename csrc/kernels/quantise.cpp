@@ -13,7 +13,7 @@ using Column = F32[kBlock];
 template <class Weights>
 void read_floats(const Matrix& from, int64_t block, int vector, Column& values) {
   for (int quad = 0; quad < kQuads; ++quad) {
-    const uint8_t* at = from.streams().unit(block * kQuads + quad, Weights::kBlockBytes / kQuads);
+    const uint8_t* at = streams_of(from).unit(block * kQuads + quad, Weights::kBlockBytes / kQuads);
     UNPAD_UNROLL
     for (int i = 0; i < 4; ++i) values[4 * quad + i] = Weights::at(at, i / 2, i % 2, vector);
   }
@@ -23,7 +23,7 @@ void read_floats(const Matrix& from, int64_t block, int vector, Column& values) 
 constexpr uint32_t kQ8SignFlip = kSignedQuants ? 0 : 0x80808080;
 
 void read_q8_0(const Matrix& from, int64_t index, int vector, Column& values) {
-  const PackedBlock<Format::kQ8_0> block(from.streams(), index);
+  const PackedBlock<Format::kQ8_0> block(streams_of(from), index);
   for (int i = 0; i < kBlock; ++i) {
     const U32 quants = block.quants(i / 4, vector) ^ kQ8SignFlip;
     values[i] = to_float((I32)(quants << (24 - i % 4 * 8)) >> 24) * block.scales(0, vector);
@@ -69,7 +69,7 @@ void write_quants(const Column& values, F32 scale, const Matrix& to, int64_t ind
   constexpr QuantLayout q = quant_layout(kFormat);
   constexpr bool kNibbles = q.low_bits == 4;
   const F32 inverse = abs(scale) > 1e-30f ? 1 / scale : F32{};
-  uint8_t* block = PackedBlock<kFormat>(to.streams(), index).block;
+  uint8_t* block = PackedBlock<kFormat>(streams_of(to), index).block;
   store_half((uint16_t*)block + vector * kLanes, scale);
 
   U32 rows[q.low_bits + q.high_bits] = {};

@@ -5,7 +5,7 @@
 #include <array>
 
 #include "kernels/codebooks.h"
-#include "kernels/matrix.h"
+#include "kernels/streams.h"
 #include "simd/simd.h"
 
 namespace unpad::UNPAD_SIMD {

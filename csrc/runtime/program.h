@@ -67,6 +67,7 @@ class Program {
   void check_view(const View& view, int width) const;
   uint8_t* arena_range(int64_t offset, int64_t bytes) const { return arena_->range(offset, bytes); }
   void require_scratch(int64_t bytes) const;
+  Isa isa() const { return cpu_.isa; }
   // Returns a copy that lives as long as the program, or null if `values` is empty.
   const float* copy_constant(std::span<const float> values);
   void add(const char* name, Instruction instruction);

@@ -155,6 +155,7 @@ void ThreadPool::run_tasks(int thread) {
 void ThreadPool::set_prefetch_hint(const PrefetchHint& hint) {
   hint_task_bytes_.store(hint.task_bytes, std::memory_order_relaxed);
   hint_stream_stride_.store(hint.stream_stride, std::memory_order_relaxed);
+  hint_streams_.store(hint.streams, std::memory_order_relaxed);
   hint_tasks_.store(hint.tasks, std::memory_order_relaxed);
   hint_data_.store(hint.data, std::memory_order_relaxed);
 }
@@ -164,16 +165,18 @@ bool ThreadPool::prefetch_more(PrefetchCursor& cursor, int thread) const {
   if (const uint8_t* data = hint_data_.load(std::memory_order_relaxed); data != cursor.source) {
     const uint64_t task_bytes = hint_task_bytes_.load(std::memory_order_relaxed);
     const int tasks = hint_tasks_.load(std::memory_order_relaxed);
+    const int streams = hint_streams_.load(std::memory_order_relaxed);
     const uintptr_t start = uintptr_t(data) + first_task(tasks, thread, threads_) * task_bytes;
     const uintptr_t end = uintptr_t(data) + first_task(tasks, thread + 1, threads_) * task_bytes;
-    cursor = {data, start,
-              std::min<uintptr_t>(end, start + kMaxPrefetchBytes / PrefetchHint::kStreams),
-              uintptr_t(hint_stream_stride_.load(std::memory_order_relaxed))};
+    cursor = {data, start, std::min<uintptr_t>(end, start + kMaxPrefetchBytes / streams),
+              uintptr_t(hint_stream_stride_.load(std::memory_order_relaxed)), streams};
   }
   if (cursor.next >= cursor.end) return false;
-  for (int stream = 0; stream < PrefetchHint::kStreams; ++stream)
-    __builtin_prefetch(reinterpret_cast<const void*>(cursor.next + stream * cursor.stream_stride));
-  cursor.next += 64;
+  for (int lines = 0; lines < 4; cursor.next += 64) {
+    for (int stream = 0; stream < cursor.streams; ++stream, ++lines)
+      __builtin_prefetch(
+          reinterpret_cast<const void*>(cursor.next + stream * cursor.stream_stride));
+  }
   return true;
 }
 

@@ -18,11 +18,10 @@ namespace unpad {
 // Memory that the next job will read: task i reads `task_bytes` from data + i * task_bytes, and the
 // same range of each later stream.
 struct PrefetchHint {
-  static constexpr int kStreams = 4;
-
   const uint8_t* data = nullptr;
   int64_t task_bytes = 0;
   int tasks = 0;
+  int streams = 1;
   int64_t stream_stride = 0;
 };
 
@@ -63,6 +62,7 @@ class ThreadPool {
   struct PrefetchCursor {
     const uint8_t* source = nullptr;
     uintptr_t next = 0, end = 0, stream_stride = 0;
+    int streams = 1;
   };
 
   void run_job(int tasks, const void* context, Call call);
@@ -84,7 +84,7 @@ class ThreadPool {
   // Not updated together: a worker may read a mix of two hints, which only wastes a prefetch.
   std::atomic<const uint8_t*> hint_data_{nullptr};
   std::atomic<int64_t> hint_task_bytes_{0}, hint_stream_stride_{0};
-  std::atomic<int> hint_tasks_{0};
+  std::atomic<int> hint_tasks_{0}, hint_streams_{1};
   alignas(128) std::atomic<int> pending_tasks_{0};
   alignas(128) std::atomic<int> sleepers_{0};
 };

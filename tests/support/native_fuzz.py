@@ -272,7 +272,7 @@ def experts(case):
     options = gated, *map(case.floats, channels), 1.7, gated * case.pick(0.0, 7.0)
     case.call(program.add_expert_fetch, count, len, routes)
     if case.pick(False, True):
-        case.call(down.release, 0, channels[1] // 32)
+        case.call(down.release, case.cpu, 0, channels[1] // 32)
     case.call(program.add_experts, up, down, count, native.Function.silu, *values, *options)
 
 

@@ -63,14 +63,15 @@ def test_the_same_bits_in_less_memory_than_the_weights(name, stored, quant, capl
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's counters")
 @pytest.mark.parametrize("dtype", ["f16", "q4_k", "iq2_xs", "tq1_0", "nvfp4"])
-def test_released_panels_free_their_memory(dtype):
-    cpu, shape = _native.CpuContext("portable", 1), (_native.Format[dtype], 32 * 500, 2304)
+@pytest.mark.parametrize("isa", _native.instruction_sets())
+def test_released_panels_free_their_memory(dtype, isa):
+    cpu, shape = _native.CpuContext(isa, 1), (_native.Format[dtype], 32 * 500, 2304)
     size = _native.matrix_sizes(*shape)[0]
     matrix = _native.Matrix(_native.Memory(size, False), 0, *shape)
     raw = np.full((shape[1], row_bytes(dtype, shape[2])), 0x33, np.uint8)
     matrix.fill(cpu, raw, shape[0], 0, -1)
     before = resident_bytes()
-    matrix.release(101, 300)
+    matrix.release(cpu, 101, 300)
     assert before - resident_bytes() == pytest.approx(0.6 * size, rel=0.1)
 
 

@@ -93,7 +93,7 @@ class ExpertCache:
             start = others[others < expert].max(initial=-1) + 1
             stop = others[others > expert].min(initial=layer.count)
             for merged, panels in layer.panels(start, stop):
-                self._matrices[merged].release(panels.start, len(panels))
+                self._matrices[merged].release(self._cpu, panels.start, len(panels))
 
 
 def _freeable(merged: MergedWeight) -> MergedWeight:
