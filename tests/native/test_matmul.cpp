@@ -86,11 +86,11 @@ TEST(kBase, packed_weights_decode_as_in_the_portable_build) {
     const Packed matrix(to, kChannels, file.inputs);
     const Values decoded(kChannels, file.inputs);
     if (from == to)
-      CALL(pack_rows, file.rows, matrix);
+      CALL_PACKER(pack_rows, file.rows, matrix);
     else
-      CALL(quantise_matrix, Packed(isa, file), matrix);
+      CALL_PACKER(quantise_matrix, Packed(isa, file), matrix);
     for (int channel = 0; channel < kChannels; ++channel)
-      CALL(unpack_channel, matrix, channel, decoded[channel]);
+      CALL_PACKER(unpack_channel, matrix, channel, decoded[channel]);
     check_same_bits(decoded, Decoded(file, to));
   };
   for (Format format : formats_of(isa)) {
@@ -111,7 +111,7 @@ TEST(kBase, bf12_keeps_every_bit_of_any_weights) {
     const Packed matrix(isa, file);
     const Values decoded(kChannels, file.inputs);
     for (int channel = 0; channel < kChannels; ++channel)
-      CALL(unpack_channel, matrix, channel, decoded[channel]);
+      CALL_PACKER(unpack_channel, matrix, channel, decoded[channel]);
     check_same_bits(decoded, Decoded(file));
   }
 }
@@ -120,7 +120,7 @@ TEST(kAnySet, bf12_multiplies_to_the_same_bits_as_bf16) {
   if (formats_of(isa)[0] > Format::kBf12) return;
   const FileRows file(Format::kBf12, kChannels, inputs_for(Format::kBf12));
   const Packed bf12(isa, file), bf16(Format::kBf16, kChannels, file.inputs);
-  CALL(pack_rows, file.rows, bf16);
+  CALL_PACKER(pack_rows, file.rows, bf16);
   check(*bf12.exceptions.used > 0, "the weights have no exception");
   for (int rows : {1, 3, 5, 6, 7, 10, 11, 13, 22, 50}) {
     const Values x(rows, file.inputs, -2, 2), out(rows, kChannels), expected(rows, kChannels);
@@ -254,10 +254,10 @@ struct Int8Weights {
     const Packed stored(Format::kF32, floats.count, floats.width);
     const SourceRows rows{
         Format::kF32, (uint8_t*)floats.data, floats.count, floats.stride * 4, 0, -1};
-    CALL(pack_rows, rows, stored);
-    CALL(quantise_matrix, stored, matrix);
+    CALL_PACKER(pack_rows, rows, stored);
+    CALL_PACKER(quantise_matrix, stored, matrix);
     for (int channel = 0; channel < floats.count; ++channel)
-      CALL(unpack_channel, matrix, channel, decoded[channel]);
+      CALL_PACKER(unpack_channel, matrix, channel, decoded[channel]);
   }
 
   const Packed matrix;

@@ -7,6 +7,14 @@
 
 namespace unpad::test {
 
+// Weights must be packed in as many streams as the matmul kernels read.
+constexpr Isa packer_isa(Isa isa) {
+  return stream_count(host_isa(isa)) == stream_count(isa) ? host_isa(isa) : Isa::kPortable;
+}
+
+#define CALL_PACKER(kernel, ...) \
+  dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() { kernel<packer_isa(I)>(__VA_ARGS__); })
+
 struct Packed : private Buffer, Matrix {
   Packed(Format format, int channels, int inputs)
       : Buffer(Matrix{format, channels, inputs}.bytes(), 0),
@@ -18,10 +26,10 @@ struct Packed : private Buffer, Matrix {
   Packed(Isa isa, const FileRows& file) : Packed(file.format, file.rows.count, file.inputs) {
     if (format == Format::kBf12) {
       const Packed bf16(Format::kBf16, channels, inputs);
-      CALL(pack_rows, file.rows, bf16);
+      CALL_PACKER(pack_rows, file.rows, bf16);
       CALL_BASE(compress_matrix, bf16, *this);
     } else {
-      CALL(pack_rows, file.rows, *this);
+      CALL_PACKER(pack_rows, file.rows, *this);
     }
   }
 
