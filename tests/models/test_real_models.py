@@ -47,12 +47,12 @@ MEASURED = {
     (GPT2, "q8_0"): (1.031, 0.0205),
     (GPT2, "q4_0"): (1.122, 0.086),
 }
-# VNNI and Arm give 32 activations one scale, where the others give 8 or 16.
+# VNNI and Arm scale 32 activations by a power of two. The others scale 8 or 16 by an integer.
 MEASURED_BY_BLOCK = {
-    (SMOL, "q8_0"): (1.006, 0.0043),
-    (SMOL, "q4_0"): (1.154, 0.199),
-    (GPT2, "q8_0"): (1.059, 0.0548),
-    (GPT2, "q4_0"): (1.164, 0.1245),
+    (SMOL, "q8_0"): (1.008, 0.0054),
+    (SMOL, "q4_0"): (1.154, 0.198),
+    (GPT2, "q8_0"): (1.081, 0.0640),
+    (GPT2, "q4_0"): (1.172, 0.1305),
 }
 
 

@@ -55,7 +55,8 @@ def command(monkeypatch, capfd, *arguments):
         (dict(backend="torch", memory="1MiB"), MemoryBudgetError, "memory= allows"),
     ],
 )
-def test_bad_arguments_are_named(arguments, error, message):
+def test_bad_arguments_are_named(arguments, error, message, monkeypatch):
+    monkeypatch.setenv("UNPAD_INSTRUCTION_SET", "portable")  # some sets accept bfloat16
     with pytest.raises(error, match=message):
         tiny("llama").llm(**arguments)
 

@@ -46,8 +46,10 @@ def test_tokens_and_logprobs_are_the_same_bits_as_without_drafts(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5", "mamba"])
-def test_weights_that_4_bits_hold_exactly_have_every_draft_accepted(name):
+def test_weights_that_4_bits_hold_exactly_have_every_draft_accepted(name, monkeypatch):
     """A wrong KV cache or recurrent state while drafting would only lower the acceptance."""
+    # Near ties fall by how the set rounds activations.
+    monkeypatch.setenv("UNPAD_INSTRUCTION_SET", "portable")
 
     def round_to_4_bits(tensors):
         for values in tensors.values():
