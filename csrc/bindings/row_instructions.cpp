@@ -257,7 +257,7 @@ void add_projection(Program& program, const Matrix& matrix, const NormSpec* norm
 
 // Logits are computed and sampled `tile_rows` rows at a time, which bounds their memory.
 void add_lm_head(Program& program, const Matrix& matrix, View x, int tile_rows, int64_t logits,
-                 int64_t packed_x, float cap, std::optional<Floats> bias) {
+                 int64_t packed_x, int64_t outliers, float cap, std::optional<Floats> bias) {
   const int vocabulary = matrix.channels;
   const int64_t stride = logits_row_floats(vocabulary);
   program.check_view(x, matrix.inputs);
@@ -269,7 +269,8 @@ void add_lm_head(Program& program, const Matrix& matrix, View x, int tile_rows, 
       .matrix = matrix,
       .bias = bias ? copy_weight(program, *bias, matrix.panels() * kPanel) : nullptr,
       .out = {(float*)program.arena_range(logits, tile_rows * stride * 4), 0, vocabulary, stride},
-      .packed_x = program.arena_range(packed_x, packed_row_bytes(matrix) * tile_rows)};
+      .packed_x = program.arena_range(packed_x, packed_row_bytes(matrix) * tile_rows),
+      .outliers = program.arena_range(outliers, kOutlierRowBytes * tile_rows)};
   program.vocabulary = vocabulary;
   const PrefetchHint* next = &program.register_weights(prefetch_hint_for(matrix, program.isa()));
   program.add("lm head", [=](const StepContext& ctx) {
@@ -309,6 +310,8 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
            "following_bytes"_a = 0);
   module.def("lora_scratch_bytes", &lora_scratch_bytes);
 
+  module.attr("OUTLIER_ROW_BYTES") = kOutlierRowBytes;
+
   // Returns (bytes of one row of logits, bytes of scratch per thread).
   module.def("sampler_sizes", [](int vocabulary) {
     return nb::make_tuple(logits_row_floats(vocabulary) * 4, sampler_scratch_bytes(vocabulary));
@@ -345,7 +348,7 @@ void bind_row_instructions(nb::module_& module, nb::class_<Program>& program) {
            "adapters"_a = std::vector<const PackedLora*>{}, "lora_hidden"_a = 0,
            nb::keep_alive<1, 2>())
       .def("add_lm_head", &add_lm_head, "matrix"_a, "x"_a, "tile_rows"_a, "logits"_a, "packed_x"_a,
-           "cap"_a = 0.0f, "bias"_a = nb::none(), nb::keep_alive<1, 2>());
+           "outliers"_a, "cap"_a = 0.0f, "bias"_a = nb::none(), nb::keep_alive<1, 2>());
 }
 
 }  // namespace unpad

@@ -15,6 +15,7 @@ namespace unpad::UNPAD_SIMD {
 // In steps. A dot product is below 2^20, so adding one leaves the exponent alone.
 constexpr float kBias = 0x1.8p23f;
 constexpr float kSmallestStep = 0x1p-40f;
+constexpr float kSmallestMagnitude = 1e-23f;  // a smaller row counts as zeros
 
 // A tile's blocks are followed by a float scale for each row.
 struct ActivationBlock {
@@ -67,7 +68,8 @@ float quantise_blocks(const float* x, int blocks, int zero_point, ActivationBloc
     magnitudes = larger(magnitudes, block_magnitudes(x + index * kBlock));
   int32_t largest = 0;
   for (int lane = 0; lane < kLanes; ++lane) largest = std::max(largest, magnitudes[lane]);
-  const float row_amax = load<float>(&largest), inverse = row_amax > 1e-23f ? 127 / row_amax : 0;
+  const float row_amax = load<float>(&largest);
+  const float inverse = row_amax > kSmallestMagnitude ? 127 / row_amax : 0;
   for (int count; (count = std::min(blocks, kLanes)); blocks -= count, x += count * kBlock) {
     const F32 amax = (F32)reduce_each(larger, [&](int index) {
       return index < count ? block_magnitudes(x + index * kBlock) : I32{};

@@ -9,6 +9,7 @@
 
 #ifdef UNPAD_SUMS_IN_INT32
 #include "kernels/integer_dot.h"
+#include "kernels/integer_outliers.h"
 #else
 #include "kernels/integer_int16.h"
 #endif
@@ -115,6 +116,22 @@ IntegerMicrokernel select_microkernel(Format format, bool unpacked, int rows) {
   return kernel;
 }
 
+#ifdef UNPAD_SUMS_IN_INT32
+constexpr auto kPackOutliers = quantise_outliers;
+
+void add_tile_outliers(const MatmulTask& task, int tile, float* acc) {
+  with_format(task.matrix.format, [&]<Format kFormat>() {
+    add_outliers<kFormat>(task.matrix, task.panel,
+                          task.outliers + task.tiling.start(tile) * kOutlierRowBytes,
+                          task.tiling.size(tile), acc);
+  });
+}
+#else
+// An outlier coarsens only 8 or 16 inputs here.
+constexpr auto kPackOutliers = nullptr;
+void add_tile_outliers(const MatmulTask&, int, float*) {}
+#endif
+
 // Applies each row's scale to a tile's finished sums.
 void scale_rows(const ActivationBlock* end_of_tile, int rows, float* acc) {
   for (int row = 0; row < rows; ++row, acc += kPanel) {
@@ -165,6 +182,7 @@ void integer_macrokernel(const MatmulTask& task) {
       microkernels[rows < max_tile_rows](
           {x, weights, unpack ? 0 : first, count, tile_acc, block > 0}, prefetch);
       if (block + count < blocks) continue;
+      if (task.outliers) add_tile_outliers(task, tile, tile_acc);
       scale_rows(x + count * rows, rows, tile_acc);
       if (q.has_channel_factors())
         scale_channels(task.matrix.channel_factors(task.panel), rows, tile_acc);
@@ -178,7 +196,7 @@ void integer_macrokernel(const MatmulTask& task) {
 template <>
 const MatmulKernel& integer_kernel<kIsa>() {
   static constexpr MatmulKernel kKernel{kTileRows, (kWideDot ? 1024 : 512) << 10, quantise_row,
-                                        integer_macrokernel};
+                                        integer_macrokernel, kPackOutliers};
   return kKernel;
 }
 

@@ -24,6 +24,9 @@ inline int64_t packed_row_bytes(const Matrix& matrix) {
   return is_quantised(matrix.format) ? blocks * (kBlock + 16) + 16 : blocks * kBlock * 4;
 }
 
+// The room for a row's outliers (integer_outliers.h).
+constexpr int kOutlierRowBytes = 384;
+
 // Splits rows into tiles of nearly equal size: a last tile of one or two rows would run at half
 // speed.
 struct Tiling {
@@ -54,6 +57,7 @@ struct MatmulTask {
   uint8_t* scratch;  // kAccumulatorBytes + kMaxChunkBytes
   const Projection& op;
   void (*epilogue)(const Projection&, int panel, int first_row, int rows, const float* acc);
+  const uint8_t* outliers = nullptr;  // of every row, if the kernel has packed them
 
   const uint8_t* x(int tile) const {
     return packed_x + tiling.start(tile) * packed_row_bytes(matrix);
@@ -71,6 +75,9 @@ struct MatmulKernel {
   // Packs x as row `row` of a tile of `rows`.
   void (*pack_row)(Format weights, const float* x, int width, uint8_t* tile, int row, int rows);
   void (*multiply)(const MatmulTask& task);
+  // Optional, after pack_row: keeps more bits of the row's largest inputs at `to`.
+  void (*pack_outliers)(Format weights, const float* x, int width, uint8_t* tile, int row, int rows,
+                        uint8_t* to) = nullptr;
 };
 
 // Every base ISA defines the first two. An extension defines one of the last two.

@@ -129,6 +129,7 @@ class ProjectionTasks {
       : op_(op),
         workspace_(workspace),
         kernel_(workspace.matmul(op.matrix.format)),
+        outliers_(kernel_.pack_outliers ? op.outliers : nullptr),
         row_tiles(op.x.count, kernel_.tile_rows),
         row_blocks(split_into_blocks()) {}
 
@@ -140,13 +141,16 @@ class ProjectionTasks {
       const float* x = op_.x[first + row];
       if (op_.norm.group) norm_row<kIsa>(op_.norm, x, width, normed), x = normed;
       kernel_.pack_row(op_.matrix.format, x, width, packed_x, row, rows);
+      if (outliers_)
+        kernel_.pack_outliers(op_.matrix.format, x, width, packed_x, row, rows,
+                              outliers_ + (first + row) * kOutlierRowBytes);
     }
   }
 
   void multiply(int row_block, int panel, int thread) const {
     kernel_.multiply({op_.matrix, panel, op_.packed_x, row_tiles, row_blocks.start(row_block),
                       row_blocks.start(row_block + 1), workspace_.scratch<uint8_t>(thread), op_,
-                      epilogue});
+                      epilogue, outliers_});
   }
 
   // An adapter's rows may lie in any tiles, and are multiplied together to read B once.
@@ -157,7 +161,7 @@ class ProjectionTasks {
                                     row_tiles.start(first), std::min(end - first, 3)};
     deferred.prefetch(panel);
     kernel_.multiply({op_.matrix, panel, op_.packed_x, row_tiles, first, end, scratch, deferred,
-                      DeferredEpilogue::keep});
+                      DeferredEpilogue::keep, outliers_});
     expand_rows<kIsa>(op_.lora, panel, deferred.first_row, row_tiles.start(end), deferred.sums);
     for (int tile = first; tile < end; ++tile) {
       const int row = row_tiles.start(tile);
@@ -184,6 +188,7 @@ class ProjectionTasks {
   const Projection& op_;
   const Workspace& workspace_;
   const MatmulKernel& kernel_;
+  uint8_t* const outliers_;
 
  public:
   const Tiling row_tiles, row_blocks;  // of rows, and of those tiles

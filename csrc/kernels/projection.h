@@ -32,6 +32,7 @@ struct Projection {
   PrefetchHint next;  // optional: the next matmul's weights
   ClampedGate clamp;  // in place of `activation`
   LoraBatch lora;
+  uint8_t* outliers;  // optional: kOutlierRowBytes for each row, to round its inputs less
 };
 
 // Scratch holds a normalised row, or an unpacked chunk and a row block's accumulators.

@@ -49,10 +49,10 @@ MEASURED = {
 }
 # VNNI and Arm scale 32 activations by a power of two. The others scale 8 or 16 by an integer.
 MEASURED_BY_BLOCK = {
-    (SMOL, "q8_0"): (1.008, 0.0054),
-    (SMOL, "q4_0"): (1.154, 0.198),
-    (GPT2, "q8_0"): (1.081, 0.0640),
-    (GPT2, "q4_0"): (1.172, 0.1305),
+    (SMOL, "q8_0"): (1.006, 0.0046),
+    (SMOL, "q4_0"): (1.151, 0.199),
+    (GPT2, "q8_0"): (1.026, 0.0167),
+    (GPT2, "q4_0"): (1.118, 0.0811),
 }
 
 

@@ -236,7 +236,8 @@ def head(case):
     program, logits, x = case.start(max(matmul, sampler)), case.buffer(row), case.view(8, True)
     program.add_select_rows(case.filled(8), x)
     matrix, cap = case.matrix(f32, ids, 8), case.pick(0.0, 3.0)
-    case.call(program.add_lm_head, matrix, x, 1, logits, case.buffer(packed_x), cap)
+    buffers = logits, case.buffer(packed_x), case.buffer(native.OUTLIER_ROW_BYTES)
+    case.call(program.add_lm_head, matrix, x, 1, *buffers, cap)
     some = indices(sorted({case.random.randrange(ids) for _ in range(5)}))
     stages = [
         dict(keep_logits=True, logprobs=case.size(400)),

@@ -289,10 +289,11 @@ class Lowering:
         fitting = [rows for rows in _HEAD_TILE_ROWS if rows * row_bytes <= _HEAD_TILE_BYTES]
         rows = min(max(fitting, default=_HEAD_TILE_ROWS[0]), self._rows)
         logits, packed_x = self._buffer(rows * row_bytes), self._packed_input(merged, rows)
+        outliers = self._buffer(rows * _native.OUTLIER_ROW_BYTES)
 
         def emit(program: Any, x: Any) -> None:
             bias = merged.by_channel([self._floats(op.bias)]) if op.bias else None
-            buffers = rows, logits.offset, packed_x.offset
+            buffers = rows, logits.offset, packed_x.offset, outliers.offset
             program.add_lm_head(self.matrices[merged], x, *buffers, op.cap or 0.0, bias)
 
         return emit
