@@ -18,8 +18,20 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kSpinBeforeSleep = std::chrono::microseconds(1000);
 constexpr auto kMigrationInterval = std::chrono::milliseconds(20);
 constexpr int kSpinsPerYield = 128;
+// A job's closure and what it refers to lie on the caller's stack, within about this many bytes.
+constexpr int kClosureBytes = 768;
 // Half of the smallest L2 cache among current CPUs.
 constexpr int64_t kMaxPrefetchBytes = 256 << 10;
+// About what memory delivers during a pause. AMD's cores drop the prefetches that come faster.
+constexpr int kLinesPerPause = 12;
+
+void pause_core() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
 
 // One iteration of a spin wait. Yields the core periodically, and returns true when it did.
 bool spin_pause(unsigned& spins) {
@@ -27,12 +39,17 @@ bool spin_pause(unsigned& spins) {
     std::this_thread::yield();
     return true;
   }
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
+  pause_core();
   return false;
+}
+
+// The builtin asks x86 only for a shared copy, unless a compiler flag names the instruction.
+void prefetch_for_write(const void* line) {
+#ifdef __x86_64__
+  asm volatile("prefetchw (%0)" : : "r"(line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
 }
 
 int current_core() {
@@ -119,9 +136,11 @@ void ThreadPool::stop() {
 
 void ThreadPool::run_job(int tasks, const void* context, Call call) {
   if (const int core = current_core(); core != workers_->caller_core) workers_->caller_core = core;
-  context_ = context;
+  for (int thread = 0; thread < threads_; ++thread) prefetch_for_write(&queues_[thread]);
+  prefetch_for_write(&generation_);
+  context_.store(context, std::memory_order_relaxed);
   call_ = call;
-  pending_tasks_.store(tasks, std::memory_order_relaxed);
+  publish_hint();
   for (int thread = 0; thread < threads_; ++thread) {
     const uint64_t begin = first_task(tasks, thread, threads_);
     const uint64_t end = first_task(tasks, thread + 1, threads_);
@@ -132,32 +151,32 @@ void ThreadPool::run_job(int tasks, const void* context, Call call) {
     std::lock_guard guard(workers_->mutex);
     workers_->wake.notify_all();
   }
-  run_tasks(0);
-  for (unsigned spins = 0; pending_tasks_.load(std::memory_order_acquire) > 0;) {
+  expected_finished_ += tasks - run_queue(0, 0);
+  __builtin_prefetch(&finished_by_workers_);
+  for (int owner = 1; owner < threads_; ++owner) expected_finished_ -= run_queue(owner, 0);
+  for (unsigned spins = 0;
+       finished_by_workers_.load(std::memory_order_acquire) != expected_finished_;) {
     if (!prefetch_more(caller_cursor_, 0)) spin_pause(spins);
   }
 }
 
-// call_ and context_ are read only after taking a task: a pending task keeps the job alive.
-void ThreadPool::run_tasks(int thread) {
-  for (int distance = 0; distance < threads_; ++distance) {
-    auto& bounds = queues_[(thread + distance) % threads_].bounds;
-    int finished = 0;
-    for (TaskRange taken; (taken = take_tasks(bounds, distance == 0)).end;) {
-      for (uint32_t task = taken.first; task < taken.end; ++task, ++finished)
-        call_(context_, task, thread);
-    }
-    // Report now: scanning the other queues is slow when there are many threads.
-    if (finished) pending_tasks_.fetch_sub(finished, std::memory_order_release);
+// Returns how many tasks it ran. call_ and context_ are read only after taking a task: a pending
+// task keeps the job alive.
+uint32_t ThreadPool::run_queue(int owner, int thread) {
+  uint32_t finished = 0;
+  for (TaskRange taken; (taken = take_tasks(queues_[owner].bounds, owner == thread)).end;) {
+    for (uint32_t task = taken.first; task < taken.end; ++task, ++finished)
+      call_(context_.load(std::memory_order_relaxed), task, thread);
   }
+  return finished;
 }
 
-void ThreadPool::set_prefetch_hint(const PrefetchHint& hint) {
-  hint_task_bytes_.store(hint.task_bytes, std::memory_order_relaxed);
-  hint_stream_stride_.store(hint.stream_stride, std::memory_order_relaxed);
-  hint_streams_.store(hint.streams, std::memory_order_relaxed);
-  hint_tasks_.store(hint.tasks, std::memory_order_relaxed);
-  hint_data_.store(hint.data, std::memory_order_relaxed);
+void ThreadPool::publish_hint() {
+  hint_task_bytes_.store(next_hint_.task_bytes, std::memory_order_relaxed);
+  hint_stream_stride_.store(next_hint_.stream_stride, std::memory_order_relaxed);
+  hint_streams_.store(next_hint_.streams, std::memory_order_relaxed);
+  hint_tasks_.store(next_hint_.tasks, std::memory_order_relaxed);
+  hint_data_.store(next_hint_.data, std::memory_order_relaxed);
 }
 
 // Prefetches a few more cache lines of the hint. Returns false when none are left.
@@ -172,11 +191,12 @@ bool ThreadPool::prefetch_more(PrefetchCursor& cursor, int thread) const {
               uintptr_t(hint_stream_stride_.load(std::memory_order_relaxed)), streams};
   }
   if (cursor.next >= cursor.end) return false;
-  for (int lines = 0; lines < 4; cursor.next += 64) {
+  for (int lines = 0; lines < kLinesPerPause; cursor.next += 64) {
     for (int stream = 0; stream < cursor.streams; ++stream, ++lines)
       __builtin_prefetch(
           reinterpret_cast<const void*>(cursor.next + stream * cursor.stream_stride));
   }
+  pause_core();
   return true;
 }
 
@@ -196,13 +216,22 @@ void ThreadPool::worker_loop(int thread) {
     }
     seen = generation_.load(std::memory_order_acquire);
     if (stopping_) return;
+    // A line can take 300 ns to come from another core, so these are asked for together.
+    prefetch_for_write(&queues_[thread]);
+    const uintptr_t closure = uintptr_t(context_.load(std::memory_order_relaxed));
+    for (int offset = -128; offset < kClosureBytes; offset += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(closure + offset));
     const int core = current_core();
     if (core >= 0 && core == workers_->caller_core &&
         Clock::now() - last_migration > kMigrationInterval) {
       migrate_off_core(core, threads_);
       last_migration = Clock::now();
     }
-    run_tasks(thread);
+    for (int distance = 0; distance < threads_; ++distance) {
+      // Report now: scanning the other queues is slow when there are many threads.
+      if (const uint32_t finished = run_queue((thread + distance) % threads_, thread))
+        finished_by_workers_.fetch_add(finished, std::memory_order_release);
+    }
   }
 }
 

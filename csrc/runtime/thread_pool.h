@@ -47,8 +47,8 @@ class ThreadPool {
     }
   }
 
-  // Sets what idle threads prefetch from now on. Affects only speed.
-  void set_prefetch_hint(const PrefetchHint& hint);
+  // Sets what idle threads prefetch from the next job on. Affects only speed.
+  void set_prefetch_hint(const PrefetchHint& hint) { next_hint_ = hint; }
 
   // Serialises callers. After a fork the child has no workers, and the caller runs every task.
   std::unique_lock<std::mutex> lock() { return std::unique_lock(caller_mutex_); }
@@ -66,7 +66,8 @@ class ThreadPool {
   };
 
   void run_job(int tasks, const void* context, Call call);
-  void run_tasks(int thread);
+  void publish_hint();
+  uint32_t run_queue(int owner, int thread);
   bool prefetch_more(PrefetchCursor& cursor, int thread) const;
   void worker_loop(int thread);
   void stop();
@@ -76,16 +77,18 @@ class ThreadPool {
   std::unique_ptr<Workers> workers_;
   std::mutex caller_mutex_;
   alignas(128) PrefetchCursor caller_cursor_;
+  PrefetchHint next_hint_;
+  uint32_t expected_finished_ = 0;
 
   alignas(128) std::atomic<uint32_t> generation_{0};
-  const void* context_ = nullptr;
-  Call call_ = nullptr;
   std::atomic<bool> stopping_{false};
+  std::atomic<const void*> context_{nullptr};
+  Call call_ = nullptr;
   // Not updated together: a worker may read a mix of two hints, which only wastes a prefetch.
   std::atomic<const uint8_t*> hint_data_{nullptr};
   std::atomic<int64_t> hint_task_bytes_{0}, hint_stream_stride_{0};
   std::atomic<int> hint_tasks_{0}, hint_streams_{1};
-  alignas(128) std::atomic<int> pending_tasks_{0};
+  alignas(128) std::atomic<uint32_t> finished_by_workers_{0};  // tasks of all jobs
   alignas(128) std::atomic<int> sleepers_{0};
 };
 
