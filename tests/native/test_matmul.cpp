@@ -208,6 +208,39 @@ TEST(kAnySet, a_massive_activation_leaves_the_other_blocks_accurate_at_any_scale
   }
 }
 
+TEST(kAnySet, a_second_pass_over_outliers_removes_their_rounding_at_every_row_count) {
+  if (rounds_to_bf16(isa) || !linked_matmul_table(isa)(Format::kQ8_0).pack_outliers) return;
+  for (Format format : formats_of(isa)) {
+    if (!is_quantised(format)) continue;
+    note("format %d", int(format));
+    const FileRows file(format, kChannels, 256);
+    const Packed matrix(isa, file);
+    const Decoded weights(file);
+    const Values x(27, file.inputs, -1, 1), once(x.count, kChannels), twice(x.count, kChannels);
+    for (int row = 0; row < x.count; ++row) {
+      for (int outlier = 0; outlier < 2; ++outlier) x[row][random_bits() % x.width] = 100 - row;
+    }
+    std::fill_n(x[1], x.width, 0.0f);
+    const Buffer outliers(x.count * kOutlierRowBytes);
+    matmul(isa, {.matrix = matrix, .x = x, .out = once});
+    matmul(isa, {.matrix = matrix, .x = x, .out = twice, .outliers = outliers.data}, 2);
+    double before = 0, after = 0;
+    for (int row = 0; row < x.count; ++row) {
+      for (int channel = 0; channel < kChannels; ++channel) {
+        const double exact = weights.dot(channel, x[row]);
+        before += std::pow(once[row][channel] - exact, 2);
+        after += std::pow(twice[row][channel] - exact, 2);
+      }
+    }
+    check_near(std::sqrt(after / before), 0, 0.1);
+    for (int rows : {1, 4}) {
+      const Values out(rows, kChannels);
+      matmul(isa, {.matrix = matrix, .x = x.slice(7, rows), .out = out, .outliers = outliers.data});
+      check_same_bits(out, twice.slice(7, rows));
+    }
+  }
+}
+
 TEST(kAnySet, matmul_is_bitwise_equal_across_tiles_threads_and_arm_extensions) {
   for (Format format : formats_of(isa)) {
     const FileRows file(format, kChannels, std::min(256, inputs_for(format)));
