@@ -117,6 +117,15 @@ void write_paired_head(const KVCacheWrite& op, int row, int head) {
                      [&](F32 x) { return (U32)round_to_int(x * inverse) & 0xffff; });
 }
 
+// The lines of a paired page that a token is written to.
+void prefetch_slot(const KVCache& cache, const uint8_t* keys, int slot) {
+  if (!cache.is_paired()) return;
+  const int key_bytes = cache.key_bytes(), head_bytes = cache.head_bytes();
+  for (int at = 4 * slot; at < key_bytes; at += kQuadBytes) __builtin_prefetch(keys + at, 1);
+  for (int at = key_bytes + slot % 16 * kQuadBytes; at < head_bytes; at += 16 * kQuadBytes)
+    __builtin_prefetch(keys + at, 1), __builtin_prefetch(keys + at + 64, 1);
+}
+
 }  // namespace
 
 template <>
@@ -126,28 +135,34 @@ void write_kv_cache<kIsa>(const KVCacheWrite& op, const Workspace& workspace) {
                      : op.cache.is_paired()                   ? write_paired
                      : op.cache.type == KVCacheType::kFloat16 ? write_head<uint16_t>
                                                               : write_head<float>;
-  // One task writes about 32 rows, and all of a page's, since its tokens share words.
+  // One task writes about `task_rows` rows, and all of a page's, since its tokens share words.
   const int rows = op.keys.count, heads = op.cache.heads, size = op.cache.head_size;
   const int token_bytes = op.cache.head_bytes() / kPageTokens;
+  const int32_t *positions = op.row_pages.positions, *sequences = op.row_pages.sequences;
+  const int task_rows = std::min<int>(kPageTokens, ceil_div(rows, workspace.pool.threads()));
+  const auto keys_of = [&](int row, int head) {
+    return op.cache.keys(op.row_pages.pages(row)[positions[row] / kPageTokens], head);
+  };
   const auto first_row = [&](int block) {
-    const int32_t *positions = op.row_pages.positions, *sequences = op.row_pages.sequences;
-    int row = std::min(block * kPageTokens, rows);
+    int row = std::min(block * task_rows, rows);
     while (row % rows && positions[row] % kPageTokens && sequences[row] == sequences[row - 1])
       ++row;
     return row;
   };
-  workspace.pool.run(ceil_div(rows, kPageTokens) * heads, [&](int task, int) {
+  workspace.pool.run(ceil_div(rows, std::max(task_rows, 1)) * heads, [&](int task, int) {
     const int block = task / heads, head = task % heads;
     for (int row = first_row(block), end = first_row(block + 1); row < end; ++row) {
       // Rows are far apart, which no hardware prefetcher foresees. These are for the next task.
       for (int i = (head + 1) * size; i < (head + 2) * size; i += 16)
         __builtin_prefetch(op.keys[row] + i), __builtin_prefetch(op.values[row] + i);
-      // Each of a page's tokens fetches its share of the next head, most likely from memory.
-      const int position = op.row_pages.positions[row];
-      const uint8_t* next =
-          op.cache.keys(op.row_pages.pages(row)[position / kPageTokens], head + 1);
-      for (int i = 0; i < token_bytes && head + 1 < heads; i += 64)
-        __builtin_prefetch(next + position % kPageTokens * token_bytes + i, 1);
+      // The pages most likely come from memory. In decode, each row has another one. In prefill,
+      // each of a page's tokens fetches its share of the next head.
+      if (row + 1 < end && sequences[row + 1] != sequences[row]) {
+        prefetch_slot(op.cache, keys_of(row + 1, head), positions[row + 1] % kPageTokens);
+      } else if (head + 1 < heads) {
+        const uint8_t* next = keys_of(row, head + 1) + positions[row] % kPageTokens * token_bytes;
+        for (int i = 0; i < token_bytes; i += 64) __builtin_prefetch(next + i, 1);
+      }
       write(op, row, head);
     }
   });

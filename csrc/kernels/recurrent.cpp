@@ -43,6 +43,13 @@ void convolve<kIsa>(const Convolution& op, ThreadPool& pool) {
       return history ? load_partial(history + (row - start + history_rows) * width + i, end - i)
                      : F32{};
     };
+    // In decode these come from memory, in runs too short for hardware to read ahead.
+    for (int i = first; i < std::min(end + kConvolutionChannels, width); i += 16) {
+      for (int tap = 0; tap < op.taps; ++tap) {
+        __builtin_prefetch(op.weight + tap * width + i);
+        if (history && tap < history_rows) __builtin_prefetch(history + tap * width + i);
+      }
+    }
     for (int row = start; row < stop; ++row) {
       prefetch_columns(op.x, row, first, end);
       for (int i = first; i < end; i += kLanes) {
