@@ -47,7 +47,8 @@ endfunction()
 
 # An extension of a base set compiles one of these, and takes the rest from other sets (isa.h).
 set(integer_sources csrc/kernels/integer_matmul.cpp csrc/kernels/int16_matmul.cpp
-                    csrc/kernels/full_attention.cpp csrc/kernels/roofline.cpp)
+                    csrc/kernels/attention_tile.cpp csrc/kernels/full_attention.cpp
+                    csrc/kernels/roofline.cpp)
 set(bf16_sources csrc/kernels/bf16_dot_matmul.cpp csrc/kernels/bf16_pair_matmul.cpp
                  csrc/kernels/roofline.cpp)
 list(FILTER kernel_sources EXCLUDE REGEX bf16_dot_matmul)

@@ -125,22 +125,22 @@ void add_attend(Program& program, KVCacheSpec spec, float scale, Floats slope_ar
   program.add("attend", [=](const StepContext& ctx) {
     const RowIndices& rows = ctx.indices(out);
     const bool sees_ahead = kind == AttentionKind::kWithinImages && !rows.visible.empty();
-    const Attention op{cache,
-                       row_pages(ctx, out, spec.group),
-                       ctx.rows(queries),
-                       ctx.rows(out),
-                       ctx.rows(angles),
-                       scale,
-                       slopes,
-                       share_pages,
-                       shared,
-                       full         ? rows.last_positions.data()
-                       : cross      ? rows.last_source_positions.data()
-                       : sees_ahead ? rows.visible.data()
-                                    : nullptr,
-                       dispatch(ctx.isa, [&]<Isa I>() { return pair_matmul_for<I>(cache.type); }),
-                       bias,
-                       sinks};
+    Attention op{cache,
+                 row_pages(ctx, out, spec.group),
+                 ctx.rows(queries),
+                 ctx.rows(out),
+                 ctx.rows(angles),
+                 scale,
+                 slopes,
+                 share_pages,
+                 shared,
+                 full         ? rows.last_positions.data()
+                 : cross      ? rows.last_source_positions.data()
+                 : sees_ahead ? rows.visible.data()
+                              : nullptr,
+                 bias,
+                 sinks};
+    dispatch(ctx.isa, [&]<Isa I>() { choose_kernels<I>(op); });
     UNPAD_DISPATCH(ctx.isa, attend, op, ctx.workspace);
   });
 }

@@ -98,6 +98,9 @@ struct RelativeBias {
   }
 };
 
+struct AttentionTile;
+using AttendTile = void (*)(const AttentionTile&);
+
 struct Attention {
   KVCache cache;
   RowPages row_pages;
@@ -109,19 +112,31 @@ struct Attention {
   uint8_t* shared;      // shared by all threads; attention_shared_bytes long
   // The last position of each row's sequence, source or picture. Null for causal attention.
   const int32_t* last_positions = nullptr;
+  RelativeBias bias;             // optional
+  const float* sinks = nullptr;  // optional; per query head
+  // Set by choose_kernels.
   PairMatmul pair_matmul = nullptr;  // for a paired cache
-  RelativeBias bias;                 // optional
-  const float* sinks = nullptr;      // optional; per query head
+  AttendTile attend_tile = nullptr;  // optional; attention_tile.h
 
   const int32_t* last_visible() const {
     return last_positions ? last_positions : row_pages.positions;
   }
 };
 
+// Only AVX-512 with VNNI has it.
+template <Isa>
+void attend_tile(const AttentionTile& tile);
+
+// Sets the kernels that an extension of the base ISA may have. Call it last.
 template <Isa kIsa>
-PairMatmul pair_matmul_for(KVCacheType type) {
-  return type == KVCacheType::kBfloat16 ? bf16_pair_matmul<isa_row(kIsa).bf16>
-                                        : int16_matmul<isa_row(kIsa).quantised>;
+void choose_kernels(Attention& op) {
+  constexpr IsaRow row = isa_row(kIsa);
+  op.pair_matmul = op.cache.type == KVCacheType::kBfloat16 ? bf16_pair_matmul<row.bf16>
+                                                           : int16_matmul<row.quantised>;
+  if constexpr (row.quantised == Isa::kAvx512Vnni) {
+    if (op.cache.type == KVCacheType::kInt16 && !op.cache.latent && !op.slopes && !op.bias.table)
+      op.attend_tile = attend_tile<row.quantised>;
+  }
 }
 
 constexpr int kBlockQueries = 48;

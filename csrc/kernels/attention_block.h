@@ -1,11 +1,13 @@
-// Attention of a block of queries over one partition of the keys, and the merging of the results.
+// Attention of a block of queries over one partition of the keys.
 #pragma once
 
 #include "kernels/attention_bf16.h"
 #include "kernels/attention_latent.h"
 #include "kernels/attention_prefetch.h"
-#include "kernels/attention_scores.h"
+#include "kernels/attention_softmax.h"
+#include "kernels/attention_tile.h"
 #include "kernels/float_microkernel.h"
+#include "kernels/matmul.h"
 #include "kernels/rotary.h"
 #include "simd/math.h"
 
@@ -21,56 +23,6 @@ struct Q8Weights {
     const F32 quants =
         to_float(load_int8(block + 4 * kPageTokens + input * kPanel + vector * kLanes));
     return quants * (kKeys ? load(scales + vector * kLanes) : splat(scales[input]));
-  }
-};
-
-// Online softmax state per query: the unnormalised output, the maximum score and the sum of
-// exponentials.
-struct SoftmaxAccumulator {
-  float* values;  // [chunk][query][32]
-  int queries, chunks;
-
-  static int64_t floats(int queries, int chunks) { return queries * (chunks * kPanel + 16); }
-  float* chunk(int index, int query) const { return values + (index * queries + query) * kPanel; }
-  float& row_max(int query) const { return chunk(chunks, 0)[query]; }
-  float& row_sum(int query) const { return chunk(chunks, 0)[queries + query]; }
-  // While the output is still summed in int32, its scale.
-  float& int_scale(int query) const { return chunk(chunks, 0)[2 * queries + query]; }
-
-  void clear_values() const { std::fill_n(values, chunks * queries * kPanel, 0.0f); }
-  void clear_totals() const {
-    for (int query = 0; query < queries; ++query)
-      row_max(query) = -kInfinity, row_sum(query) = 0, int_scale(query) = 0;
-  }
-
-  // Adds a partition's result for queries [first, end). Its output is int32 if `integers`.
-  void merge(const SoftmaxAccumulator& next, bool integers, int first, int end) const {
-    F32 new_maxes{}, old_scales{}, next_scales{};  // of kLanes queries
-    for (int query = first; query < end; ++query) {
-      const int lane = (query - first) % kLanes;
-      if (lane == 0) {
-        const F32 old_maxes = load_partial(&row_max(query), end - query);
-        const F32 next_maxes = load_partial(&next.row_max(query), end - query);
-        new_maxes = max(old_maxes, next_maxes);
-        old_scales = exp(old_maxes - new_maxes), next_scales = exp(next_maxes - new_maxes);
-      }
-      if (next.row_sum(query) == 0) continue;
-      const F32 old_scale = splat(old_scales[lane]), next_scale = splat(next_scales[lane]);
-      const float int_scale = next.int_scale(query);
-      row_max(query) = new_maxes[lane];
-      row_sum(query) = row_sum(query) * old_scale[0] + next.row_sum(query) * next_scale[0];
-      float *to = chunk(0, query), *from = next.chunk(0, query);
-      const int stride = queries * kPanel;
-      for (int left = chunks; left > 0; --left, to += stride, from += stride) {
-        // Another core may have written it, and the stride hides it from hardware prefetchers.
-        __builtin_prefetch(from + 2 * kPanel), __builtin_prefetch(from + 2 * kPanel + 16);
-        UNPAD_UNROLL
-        for (int i = 0; i < kPanel; i += kLanes) {
-          const F32 sum = integers ? to_float(load<I32>(from + i)) * int_scale : load(from + i);
-          store(to + i, fma(sum, next_scale, load(to + i) * old_scale));
-        }
-      }
-    }
   }
 };
 
@@ -104,7 +56,7 @@ class QueryBlock {
       first_common_page_ = std::max(first_common_page_, first / kPageTokens);
       last_common_page_ = std::min(last_common_page_, last_visible_[row] / kPageTokens);
       if (op.row_pages.sequences[first_row + row] != op.row_pages.sequences[first_row])
-        last_common_page_ = -1;
+        last_common_page_ = -1, one_sequence_ = false;
     }
   }
 
@@ -165,6 +117,8 @@ class QueryBlock {
   void attend_partition(int partition, const SoftmaxAccumulator& out, const QueryBlock& next,
                         int next_partition) const {
     const auto [begin, end] = pages_of(partition);
+    if (op_.attend_tile && begin < end && one_sequence_)
+      return attend_tiles(partition, out, next.first_keys(next_partition));
     QueryGroup groups[kPartitionPages * kBlockQueries];
     int count = 0;
     for (int page = begin; page < end; ++page) count += find_query_groups(page, groups + count);
@@ -251,6 +205,38 @@ class QueryBlock {
       const bool is_value = page >= end && !cache_.latent;
       const uint8_t* block = begin < end ? keys(0, is_value ? begin + page - end : page) : nullptr;
       prefetcher.add(block ? block + is_value * key_bytes_ : spare);
+    }
+  }
+
+  // What a partition reads first, or any valid address.
+  const uint8_t* first_keys(int partition) const {
+    const auto [begin, end] = pages_of(partition);
+    const uint8_t* const first = begin < end ? keys(0, begin) : nullptr;
+    return first ? first : head_keys_;
+  }
+
+  // The block's rows must be of one sequence.
+  void attend_tiles(int partition, const SoftmaxAccumulator& out, const uint8_t* next_keys) const {
+    const int start = partition * kPartitionTokens;
+    const auto [begin, end] = pages_of(partition);
+    const int32_t* const pages = op_.row_pages.pages(first_row_);
+    AttentionTile tile{.cache = cache_,
+                       .scores = scores_,
+                       .out = out.values,
+                       .block_queries = query_count_,
+                       .queries = queries_.values};
+    for (int page = begin; page < end; ++page)
+      tile.pages[page % kPartitionPages] = head_keys_ + pages[page] * cache_.page_stride;
+    const Tiling tiling(query_count_, AttentionTile::kMaxQueries);
+    for (int index = 0, row = 0, head = 0; index < tiling.tiles; ++index) {
+      tile.first_query = tiling.start(index), tile.count = tiling.size(index);
+      for (int i = 0; i < tile.count; ++i) {
+        tile.first_keys[i] = std::max(0, cache_.first_visible(position(row)) - start);
+        tile.last_keys[i] = std::min(kPartitionTokens - 1, last_visible_[row] - start);
+        if (++head == gqa_ratio_) head = 0, ++row;
+      }
+      tile.next_keys = index + 1 < tiling.tiles ? tile.pages[begin % kPartitionPages] : next_keys;
+      op_.attend_tile(tile);
     }
   }
 
@@ -404,11 +390,6 @@ class QueryBlock {
     }
   }
 
-  struct QueryScores {
-    ScoreRow row;
-    int query, head, position;  // the position counts from the partition's start
-  };
-
   // Takes kLanes queries at a time, whose scores stay in L1.
   template <bool kInt16>
   void softmax(int partition, const SoftmaxAccumulator& out, KVPrefetcher& prefetcher) const {
@@ -440,53 +421,23 @@ class QueryBlock {
   __attribute__((noinline)) void softmax_batch(const QueryScores* batch, int count,
                                                const SoftmaxAccumulator& out,
                                                KVPrefetcher& prefetcher) const {
-    constexpr bool kFused = kInt16 && kLanes == 16;  // it takes 32 wide registers
-    F32 largest[kLanes], sums[kLanes], scaled_sums[kLanes];
-    for (int i = count; i < kLanes; ++i) largest[i] = sums[i] = scaled_sums[i] = splat(1);
+    F32 largest[kLanes];
     for (int i = 0; i < count; ++i) {
       const auto [row, query, head, position] = batch[i];
       if constexpr (!kInt16) prefetcher.softmax_step();
-      if (kFused && !cache_.latent && !op_.slopes && !op_.bias.table) {
-        largest[i] = row.dequantise_visible(query_scale(query, cache_.chunks()));
+      if (kFusedSoftmax<kInt16> && !cache_.latent && !op_.slopes && !op_.bias.table) {
+        largest[i] = row.dequantise_visible(query_scale(query, cache_.chunks()) * kLog2E);
         continue;
       }
       if (kInt16 && !cache_.latent) row.dequantise(query_scale(query, cache_.chunks()));
       if (op_.slopes) row.add_alibi(op_.slopes[head], position);
       if (op_.bias.table) row.add_bias(op_.bias, head, position);
+      if (kFusedSoftmax<kInt16>) row.to_base_2();
       row.mask(-kInfinity);
       largest[i] = row.maximum();
     }
-    const F32 row_max = max_each(largest);
-    for (int i = 0; i < count; ++i) {
-      const ScoreRow row = batch[i].row;
-      if constexpr (!kInt16) prefetcher.softmax_step();
-      if constexpr (kFused) {
-        const WeightTotals totals = row.weigh(row_max[i]);
-        sums[i] = totals.sum, largest[i] = totals.scaled_max, scaled_sums[i] = totals.scaled_sum;
-      } else {
-        sums[i] = row.exponentiate(row_max[i]);
-      }
-    }
-    const F32 row_sum = sum_each(sums);
-    for (int i = 0; i < count; ++i)
-      out.row_max(batch[i].query) = row_max[i], out.row_sum(batch[i].query) = row_sum[i];
-    if constexpr (kInt16) {
-      for (int i = 0; i < count && !kFused; ++i) {
-        const WeightTotals totals = ScoreRow(batch[i].row).apply_value_scales();
-        largest[i] = totals.scaled_max, scaled_sums[i] = totals.scaled_sum;
-      }
-      // The scale at which the weights fit int16.
-      const F32 scale = max(max_each(largest) * (1.0f / INT16_MAX),
-                            sum_each(scaled_sums) * (1 / kMaxInt16WeightSum));
-      const F32 inverses = 1 / scale;
-      for (int i = 0; i < count; ++i) {
-        const float inverse = inverses[i];
-        out.int_scale(batch[i].query) = scale[i];
-        ScoreRow(batch[i].row).round_and_pair([&](F32 weights) {
-          return (U32)round_to_int(weights * inverse);
-        });
-      }
-    } else if (is_bf16()) {
+    scores_to_weights<kInt16>(batch, count, largest, out, [&] { prefetcher.softmax_step(); });
+    if (!kInt16 && is_bf16()) {
       for (int i = 0; i < count; ++i)
         ScoreRow(batch[i].row).round_and_pair([](F32 weights) { return to_bf16(weights); });
     }
@@ -499,6 +450,7 @@ class QueryBlock {
   const uint8_t* const head_keys_;    // in page 0
   float* const scores_;               // [page in the partition][query][32]
   const SoftmaxAccumulator queries_;  // scaled Q; uses only the [chunk][query][32] layout
+  bool one_sequence_ = true;
   int first_key_ = INT32_MAX, last_key_ = 0;
   int first_common_page_ = 0, last_common_page_ = INT32_MAX;  // pages that every row sees
 };

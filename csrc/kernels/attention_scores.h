@@ -50,6 +50,14 @@ struct ScoreRow {
     if (last % kPageTokens != kPageTokens - 1) map_page(end_page() - 1, masked);
   }
 
+  UNPAD_INLINE void to_base_2() const {
+    map([](F32 x, int, int) { return x * kLog2E; });
+  }
+
+  UNPAD_INLINE void clear(int page) const {
+    map_page(page, [](F32, int, int) { return F32{}; });
+  }
+
   UNPAD_INLINE F32 maximum() const {
     F32 running_max = splat(-kInfinity);
     for (int page = first_page(), end = end_page(); page < end; ++page) {
@@ -110,13 +118,13 @@ struct ScoreRow {
     return largest;
   }
 
-  // exponentiate and apply_value_scales in one pass.
+  // exponentiate and apply_value_scales in one pass, for scores in base 2.
   UNPAD_INLINE WeightTotals weigh(float row_max) const {
     WeightTotals totals{};
     for_pages([&]<int kCount>(int page, F32(&x)[kCount], bool whole)
                   __attribute__((always_inline)) {
                     in_step(x, [&](int v) { return x[v] - row_max; });
-                    exp_rough(x);
+                    exp2_rough(x);
                     totals.sum += combine(x, std::plus<F32>());
                     UNPAD_UNROLL
                     for (int v = 0; v < kCount; ++v) {

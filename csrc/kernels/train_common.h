@@ -18,8 +18,6 @@ using train::Forest;
 using train::Matrix;
 using train::Segment;
 
-constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
-
 // 2^x, exactly 1 at 0. A third cheaper than exp, where the scans would spend most of their time.
 UNPAD_INLINE F32 exp2(F32 x) {
 #ifdef UNPAD_TARGET_AVX512

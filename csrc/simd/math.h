@@ -5,6 +5,8 @@
 
 namespace unpad::UNPAD_SIMD {
 
+constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
+
 // results[i] = result(i). Vectors take each step of a function together, since one long dependency
 // chain after another would fill the CPU's scheduler.
 template <int kCount, class Result>
@@ -24,7 +26,7 @@ UNPAD_INLINE void exp_below_88(F32 (&x)[kCount]) {
   // x = n ln 2 + r. Adding `magic` leaves n + 127, the exponent field of 2^n, in the mantissa.
   const F32 magic = splat(12582912.0f + 127);
   in_step(x, [&](int i) { return max(splat(-88.0f), x[i]); });
-  in_step(shifted, [&](int i) { return fma(x[i], splat(1.44269504f), magic); });
+  in_step(shifted, [&](int i) { return fma(x[i], splat(kLog2E), magic); });
   in_step(n, [&](int i) { return shifted[i] - magic; });
   in_step(x, [&](int i) { return fma(n[i], splat(-0.693145752f), x[i]); });
   in_step(x, [&](int i) { return fma(n[i], splat(-1.42860677e-6f), x[i]); });
@@ -35,21 +37,26 @@ UNPAD_INLINE void exp_below_88(F32 (&x)[kCount]) {
   in_step(x, [&](int i) { return poly[i] * (F32)((U32)shifted[i] << 23); });
 }
 
-// Within 3e-6 of exp, for each x <= 0 whose result is rounded to 16 bits. Also exactly 1 at 0, and
-// exactly 0 below -87.7.
+// Within 3e-6 of 2^x, for each x <= 0 whose result is rounded to 16 bits. Exactly 1 at 0. It is at
+// least 2^-100, since some CPUs are slow with subnormals.
 template <int kCount>
-UNPAD_INLINE void exp_rough(F32 (&x)[kCount]) {
-  F32 shifted[kCount], n[kCount], poly[kCount];
-  const F32 magic = splat(12582912.0f + 127), log2_e = splat(1.44269504f);
-  in_step(x, [&](int i) { return max(splat(-88.0f), x[i]); });
-  in_step(shifted, [&](int i) { return fma(x[i], log2_e, magic); });
-  in_step(n, [&](int i) { return magic - shifted[i]; });
-  in_step(x, [&](int i) { return fma(x[i], log2_e, n[i]); });
-  in_step(poly, [&](int i) { return fma(splat(0.00958285324f), x[i], splat(0.0559064258f)); });
+UNPAD_INLINE void exp2_rough(F32 (&x)[kCount]) {
+  in_step(x, [&](int i) { return max(splat(-100.0f), x[i]); });
+#ifdef UNPAD_TARGET_AVX512
+  F32 fraction[kCount], poly[kCount];
+  in_step(fraction, [&](int i) {
+    return _mm512_maskz_reduce_ps(-1, x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  });
+  in_step(poly,
+          [&](int i) { return fma(splat(0.0134266829f), fraction[i], splat(0.0522424765f)); });
   UNPAD_UNROLL
-  for (float term : {0.240240986f, 0.693124193f, 1.0f})
-    in_step(poly, [&](int i) { return fma(poly[i], x[i], splat(term)); });
-  in_step(x, [&](int i) { return poly[i] * (F32)((U32)shifted[i] << 23); });
+  for (float term : {0.241280198f, 0.693044841f, 1.0f})
+    in_step(poly, [&](int i) { return fma(poly[i], fraction[i], splat(term)); });
+  in_step(x, [&](int i) { return _mm512_maskz_scalef_ps(-1, poly[i], x[i]); });
+#else
+  in_step(x, [&](int i) { return x[i] * kLn2; });
+  exp_below_88(x);
+#endif
 }
 
 UNPAD_INLINE F32 exp_below_88(F32 x) {

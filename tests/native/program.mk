@@ -10,7 +10,7 @@ inference := $(filter-out train_% bf16_dot_matmul,$(kernels))
 # As in CMakeLists.txt: each set's base, and the sources that it compiles.
 base_of = $(shell awk '$$1 ~ /^add_kernels.$1$$/ {print $$2}' $(ROOT)/CMakeLists.txt)
 sources_of = $(strip $(if $(filter %_bf16,$1),bf16_dot_matmul bf16_pair_matmul roofline, \
-	$(if $(filter %_vnni %_dot %_i8mm,$1),integer_matmul int16_matmul full_attention roofline,$(inference))))
+	$(if $(filter %_vnni %_dot %_i8mm,$1),integer_matmul int16_matmul attention_tile full_attention roofline,$(inference))))
 flags_neon_bf16 := -march=armv8.2-a+bf16
 flags_neon_i8mm := -march=armv8.2-a+dotprod+i8mm
 flags_neon_dot := -march=armv8.2-a+dotprod

@@ -19,6 +19,8 @@ constexpr Shape kShapes[] = {{KVCacheType::kFloat32, 20, 3, 0, true},
                              {KVCacheType::kQ8_0, 40, 2, 0, true},
                              {KVCacheType::kInt16, 70, 1, 0, false},
                              {KVCacheType::kInt16, 7, 5, 70, true, 0, true},
+                             {KVCacheType::kInt16, 64, 3, 5, false},
+                             {KVCacheType::kInt16, 128, 2, 70, false, 0, true},
                              {KVCacheType::kInt16, 76, 3, 0, false, 70},
                              {KVCacheType::kFloat16, 40, 2, 0, false, 32, true},
                              {KVCacheType::kQ8_0, 9, 2, 0, false, 5},
@@ -86,8 +88,7 @@ class Sequence {
                  .shared = shared.data,
                  .last_positions = full_ ? last_positions.data() : nullptr,
                  .sinks = shape_.sinks ? keys_[0] : nullptr};
-    dispatch_among<INFERENCE_SETS>(
-        isa, [&]<Isa I>() { op.pair_matmul = pair_matmul_for<I>(shape_.type); });
+    dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() { choose_kernels<I>(op); });
     CALL(attend, op, threads.workspace);
   }
 
