@@ -45,7 +45,8 @@ constexpr Isa host_isa(Isa isa) {
   return Isa::kAvx2;
 }
 
-// BF12's byte order depends on the vector width, so it is compressed by the ISA's real base.
+// For kernels that must be of the ISA's real base: BF12's byte order depends on the vector width,
+// and so do the bits of attention's softmax.
 #define CALL_BASE(kernel, ...) \
   dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() { kernel<base_isa(I)>(__VA_ARGS__); })
 

@@ -26,7 +26,7 @@ bases := $(foreach set,$(INFERENCE),$(call base_of,$(set)))
 # The portable build is the reference for decoding weights, and for training.
 objects := $(sort $(tests:%=$(NAME).tests/%) $(addprefix runtime/,isa memory omp_pool thread_pool) \
 	$(if $(INFERENCE),portable/matrix portable/quantise) \
-	$(foreach base,$(bases),$(addprefix $(base)/,float_matmul bf12 bf16_pair_matmul)) \
+	$(foreach base,$(bases),$(addprefix $(base)/,float_matmul bf12 bf16_pair_matmul attention)) \
 	$(foreach set,$(INFERENCE),$(addprefix $(set)/,$(call sources_of,$(set)))) \
 	$(foreach set,$(if $(TRAINING),portable $(TRAINING)),$(addprefix $(set)/,$(training))))
 objects := $(objects:%=$(OUT)/%.o)

@@ -89,7 +89,7 @@ class Sequence {
                  .last_positions = full_ ? last_positions.data() : nullptr,
                  .sinks = shape_.sinks ? keys_[0] : nullptr};
     dispatch_among<INFERENCE_SETS>(isa, [&]<Isa I>() { choose_kernels<I>(op); });
-    CALL(attend, op, threads.workspace);
+    CALL_BASE(attend, op, threads.workspace);
   }
 
   std::vector<double> expected(int position, int head) const {
