@@ -1,5 +1,6 @@
 import re
 import sys
+import time
 
 import pexpect
 import pytest
@@ -56,6 +57,7 @@ def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(terminal, reference):
         child.sendintr()
         child.expect_exact("Stopped")
         child.expect_exact("> ")
+    time.sleep(0.5)  # Python's readline misses a signal between its prompt and its wait for a key
     child.sendintr()
     child.expect_exact("> ")
     assert leave(child) == 0
