@@ -193,6 +193,14 @@ class QueryBlock {
     return head_keys_ + op_.row_pages.pages(first_row_ + row)[page] * cache_.page_stride;
   }
 
+  // The keys of a partition that a row sees, counted from its start. None if first > last.
+  int first_in(int partition, int row) const {
+    return std::max(0, cache_.first_visible(position(row)) - partition * kPartitionTokens);
+  }
+  int last_in(int partition, int row) const {
+    return std::min(kPartitionTokens - 1, last_visible_[row] - partition * kPartitionTokens);
+  }
+
   std::pair<int, int> pages_of(int partition) const {
     return {std::max(partition * kPartitionPages, first_key_ / kPageTokens),
             std::min((partition + 1) * kPartitionPages, last_key_ / kPageTokens + 1)};
@@ -217,7 +225,6 @@ class QueryBlock {
 
   // The block's rows must be of one sequence.
   void attend_tiles(int partition, const SoftmaxAccumulator& out, const uint8_t* next_keys) const {
-    const int start = partition * kPartitionTokens;
     const auto [begin, end] = pages_of(partition);
     const int32_t* const pages = op_.row_pages.pages(first_row_);
     AttentionTile tile{.cache = cache_,
@@ -231,8 +238,7 @@ class QueryBlock {
     for (int index = 0, row = 0, head = 0; index < tiling.tiles; ++index) {
       tile.first_query = tiling.start(index), tile.count = tiling.size(index);
       for (int i = 0; i < tile.count; ++i) {
-        tile.first_keys[i] = std::max(0, cache_.first_visible(position(row)) - start);
-        tile.last_keys[i] = std::min(kPartitionTokens - 1, last_visible_[row] - start);
+        tile.first_keys[i] = first_in(partition, row), tile.last_keys[i] = last_in(partition, row);
         if (++head == gqa_ratio_) head = 0, ++row;
       }
       tile.next_keys = index + 1 < tiling.tiles ? tile.pages[begin % kPartitionPages] : next_keys;
@@ -400,8 +406,8 @@ class QueryBlock {
     int count = 0;
     for (int row = 0; row < rows_; ++row) {
       ScoreRow visible{.page_stride = query_count_ * kPageTokens,
-                       .first = std::max(0, cache_.first_visible(position(row)) - start),
-                       .last = std::min(kPartitionTokens - 1, last_visible_[row] - start),
+                       .first = first_in(partition, row),
+                       .last = last_in(partition, row),
                        .scales = page_scales[row]};
       if (visible.first > visible.last) continue;
       const int32_t* pages = op_.row_pages.pages(first_row_ + row) + partition * kPartitionPages;
