@@ -50,7 +50,7 @@ MEASURED = {
 # VNNI and Arm scale 32 activations by a power of two. The others scale 8 or 16 by an integer.
 MEASURED_BY_BLOCK = {
     (SMOL, "q8_0"): (1.006, 0.0046),
-    (SMOL, "q4_0"): (1.151, 0.199),
+    (SMOL, "q4_0"): (1.151, 0.198),
     (GPT2, "q8_0"): (1.026, 0.0167),
     (GPT2, "q4_0"): (1.118, 0.0811),
 }
